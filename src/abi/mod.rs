@@ -1,0 +1,1 @@
+//! The C types and constants of the API, with no logic. The headers are generated from them.

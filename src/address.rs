@@ -1,0 +1,154 @@
+//! Endpoint addresses, and their C and wire forms.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use crate::error::{Error, Result};
+use crate::limits::ADDRESS_SIZE;
+
+pub const SOCKADDR_IN_SIZE: usize = 16;
+pub const SOCKADDR_IN6_SIZE: usize = 28;
+const SHM_SCHEME: &str = "fi_shm://";
+const TOKEN_DIGITS: usize = 16;
+
+pub type AddressBytes = ArrayVec<u8, ADDRESS_SIZE>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Address {
+    Ip(SocketAddr),
+    /// A shm name that the library chose. They all have one length, as both MPIs assume, and
+    /// take no heap memory in an address vector.
+    Token(u64),
+    /// A shm name that the program chose, without its scheme.
+    Name(Arc<str>),
+}
+
+impl Address {
+    /// The shm address `fi_shm://NAME`.
+    pub fn shm(name: &str) -> Result<Self> {
+        let is_token_digit = |digit: u8| matches!(digit, b'0'..=b'9' | b'a'..=b'f');
+        if name.len() == TOKEN_DIGITS && name.bytes().all(is_token_digit) {
+            return u64::from_str_radix(name, 16).map(Self::Token).or(Err(Error::INVAL));
+        }
+        let fits = SHM_SCHEME.len() + name.len() < ADDRESS_SIZE;
+        if name.is_empty() || !fits || name.contains('\0') {
+            return Err(Error::INVAL);
+        }
+        Ok(Self::Name(name.into()))
+    }
+
+    /// Reads the text that `Display` writes.
+    pub fn parse(text: &str) -> Result<Self> {
+        match text.split_once("://").ok_or(Error::INVAL)? {
+            ("fi_shm" | "fi_ns", name) => Self::shm(name),
+            ("fi_sockaddr" | "fi_sockaddr_in" | "fi_sockaddr_in6", rest) => {
+                rest.parse().map(Self::Ip).or(Err(Error::INVAL))
+            }
+            _ => Err(Error::INVAL),
+        }
+    }
+
+    /// The size of the `sockaddr` that starts with these two bytes, if its family is supported.
+    pub fn sockaddr_size(family: [u8; 2]) -> Option<usize> {
+        match i32::from(u16::from_ne_bytes(family)) {
+            libc::AF_INET => Some(SOCKADDR_IN_SIZE),
+            libc::AF_INET6 => Some(SOCKADDR_IN6_SIZE),
+            _ => None,
+        }
+    }
+
+    /// Reads a `sockaddr_in`, a `sockaddr_in6` or a string. Bytes after the address are ignored.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        fn field<const N: usize>(bytes: &[u8], at: usize) -> Result<[u8; N]> {
+            let field = bytes.get(at..).and_then(<[u8]>::first_chunk);
+            field.copied().ok_or(Error::INVAL)
+        }
+        let Some(size) = Self::sockaddr_size(field(bytes, 0)?) else {
+            let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
+            return Self::parse(str::from_utf8(text).or(Err(Error::INVAL))?);
+        };
+        let bytes = bytes.get(..size).ok_or(Error::INVAL)?;
+        let port = u16::from_be_bytes(field(bytes, 2)?);
+        if size == SOCKADDR_IN_SIZE {
+            let ip = Ipv4Addr::from(field::<4>(bytes, 4)?);
+            return Ok(Self::Ip(SocketAddrV4::new(ip, port).into()));
+        }
+        let ip = Ipv6Addr::from(field::<16>(bytes, 8)?);
+        // A scope means something only for a link-local address; elsewhere it would split one peer in two.
+        let scope = u32::from_ne_bytes(field(bytes, 24)?);
+        let scope = if ip.is_unicast_link_local() { scope } else { 0 };
+        Ok(Self::Ip(SocketAddrV6::new(ip, port, 0, scope).into()))
+    }
+
+    /// The form that `fi_getname` gives: a `sockaddr`, or a string with its terminator.
+    pub fn to_bytes(&self) -> AddressBytes {
+        let mut bytes = AddressBytes::new();
+        match self {
+            Self::Ip(SocketAddr::V4(socket)) => {
+                bytes.extend((libc::AF_INET as u16).to_ne_bytes());
+                bytes.extend(socket.port().to_be_bytes());
+                bytes.extend(socket.ip().octets());
+                bytes.extend([0; 8]);
+            }
+            Self::Ip(SocketAddr::V6(socket)) => {
+                bytes.extend((libc::AF_INET6 as u16).to_ne_bytes());
+                bytes.extend(socket.port().to_be_bytes());
+                bytes.extend([0; 4]);
+                bytes.extend(socket.ip().octets());
+                bytes.extend(socket.scope_id().to_ne_bytes());
+            }
+            Self::Token(_) | Self::Name(_) => bytes.extend(self.to_string().bytes().chain([0])),
+        }
+        bytes
+    }
+
+    pub fn ip(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Ip(socket) => Some(*socket),
+            Self::Token(_) | Self::Name(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(SocketAddr::V4(socket)) => write!(f, "fi_sockaddr_in://{socket}"),
+            Self::Ip(SocketAddr::V6(socket)) => write!(f, "fi_sockaddr_in6://{socket}"),
+            Self::Token(token) => write!(f, "{SHM_SCHEME}{token:0TOKEN_DIGITS$x}"),
+            Self::Name(name) => write!(f, "{SHM_SCHEME}{name}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kind_survives_both_forms() {
+        for text in [
+            "fi_sockaddr_in://127.0.0.1:47592",
+            "fi_sockaddr_in6://[::1]:9",
+            "fi_sockaddr_in6://[fe80::1%3]:9",
+            "fi_shm://00000000000000ff",
+            "fi_shm://server:7",
+        ] {
+            let address = Address::parse(text).unwrap();
+            assert_eq!(address.to_string(), text);
+            assert_eq!(Address::from_bytes(&address.to_bytes()), Ok(address));
+        }
+    }
+
+    #[test]
+    fn short_unknown_and_overlong_addresses_are_refused() {
+        let whole = Address::parse("fi_sockaddr_in://127.0.0.1:1").unwrap().to_bytes();
+        assert_eq!(Address::from_bytes(&whole[..15]), Err(Error::INVAL));
+        assert_eq!(Address::from_bytes(b"http://x\0"), Err(Error::INVAL));
+        assert_eq!(Address::shm(&"x".repeat(ADDRESS_SIZE)), Err(Error::INVAL));
+    }
+}

@@ -1,0 +1,146 @@
+//! The one place that turns C handles into Rust objects, and Rust results into C codes.
+
+use std::ffi::c_void;
+use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::abi::{fi_ops, fid};
+use crate::error::{Error, Result};
+
+/// What a kind of `fid_*` handle holds.
+///
+/// # Safety
+/// `C` must be `repr(C)` and start with a `fid`. `ops()` must be a static that no other
+/// implementation returns: its address is what tells a handle of this kind from any other.
+pub unsafe trait Object: Sized {
+    /// The structure that C sees.
+    type C;
+    fn ops() -> &'static fi_ops;
+}
+
+/// One allocation with the C structure first, so that a `fid` pointer points at all of it.
+#[repr(C)]
+pub struct Handle<T: Object> {
+    c: T::C,
+    object: T,
+}
+
+impl<T: Object> Handle<T> {
+    /// The `fid` that starts a `T::C`.
+    pub fn fid(class: u32, context: *mut c_void) -> fid {
+        fid { fclass: class as usize, context, ops: table(T::ops()) }
+    }
+
+    /// Hands the object to C, until `close`.
+    pub fn publish(c: T::C, object: T) -> *mut T::C {
+        Box::into_raw(Box::new(Self { c, object })).cast()
+    }
+
+    /// The object behind a handle; `FI_EINVAL` for NULL or another kind of object.
+    ///
+    /// # Safety
+    /// `handle` is NULL or points to a `fid` that stays open for `'a`.
+    #[inline(always)]
+    pub unsafe fn get<'a, P>(handle: *const P) -> Result<&'a Self> {
+        let fid = handle.cast::<fid>();
+        // SAFETY: the caller promises a live `fid`, and only a `Handle<T>` has this table.
+        unsafe {
+            if fid.is_null() || !std::ptr::eq((*fid).ops, T::ops()) {
+                return Err(Error::INVAL);
+            }
+            Ok(&*handle.cast::<Self>())
+        }
+    }
+
+    /// Frees the handle, unless `release` refuses (with `FI_EBUSY`, say).
+    ///
+    /// # Safety
+    /// As for `get`, and nobody uses the handle after a successful close.
+    pub unsafe fn close(handle: *mut fid, release: impl FnOnce(&T) -> Result<()>) -> Result<()> {
+        // SAFETY: the caller's promise; `publish` made the box.
+        unsafe {
+            release(Self::get(handle)?)?;
+            drop(Box::from_raw(handle.cast::<Self>()));
+        }
+        Ok(())
+    }
+
+    pub fn c(&self) -> &T::C {
+        &self.c
+    }
+}
+
+impl<T: Object> Deref for Handle<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.object
+    }
+}
+
+/// An operation table as C declares it. Nothing writes through the pointer.
+pub const fn table<T>(ops: &'static T) -> *mut T {
+    std::ptr::from_ref(ops).cast_mut()
+}
+
+/// Runs an entry point that returns `ssize_t`. A panic becomes `FI_EOTHER`.
+#[inline(always)]
+pub fn counted(body: impl FnOnce() -> Result<usize>) -> isize {
+    match catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Error::OTHER)) {
+        Ok(count) => count as isize,
+        Err(error) => -error.code() as isize,
+    }
+}
+
+/// Runs an entry point that returns zero or a negative code as `ssize_t`.
+#[inline(always)]
+pub fn posted(body: impl FnOnce() -> Result<()>) -> isize {
+    counted(|| body().map(|()| 0))
+}
+
+/// Runs an entry point that returns zero or a negative code as `int`.
+#[inline(always)]
+pub fn status(body: impl FnOnce() -> Result<()>) -> i32 {
+    posted(body) as i32
+}
+
+/// Runs an entry point that has no way to report an error.
+#[inline(always)]
+pub fn or_else<R>(fallback: R, body: impl FnOnce() -> Result<R>) -> R {
+    catch_unwind(AssertUnwindSafe(body)).ok().and_then(Result::ok).unwrap_or(fallback)
+}
+
+/// A required input.
+///
+/// # Safety
+/// `pointer` is NULL or valid for reads for `'a`.
+#[inline(always)]
+pub unsafe fn input<'a, T>(pointer: *const T) -> Result<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_ref() }.ok_or(Error::INVAL)
+}
+
+/// A required output, which may be uninitialised.
+///
+/// # Safety
+/// `pointer` is NULL or valid for writes for `'a`.
+#[inline(always)]
+pub unsafe fn output<'a, T>(pointer: *mut T) -> Result<&'a mut std::mem::MaybeUninit<T>> {
+    // SAFETY: the caller's promise; `MaybeUninit<T>` has the layout of `T`.
+    unsafe { pointer.cast::<std::mem::MaybeUninit<T>>().as_mut() }.ok_or(Error::INVAL)
+}
+
+/// An input array, which may be NULL when it is empty.
+///
+/// # Safety
+/// `pointer` is NULL or valid for reads of `count` items for `'a`.
+#[inline(always)]
+pub unsafe fn array<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]> {
+    match (count, pointer.is_null()) {
+        (0, _) => Ok(&[]),
+        (_, true) => Err(Error::INVAL),
+        // SAFETY: the caller's promise.
+        _ => Ok(unsafe { std::slice::from_raw_parts(pointer, count) }),
+    }
+}

@@ -1,0 +1,1 @@
+//! The C edge: each entry point checks pointers, converts, makes one call and maps the result.

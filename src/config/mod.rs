@@ -1,0 +1,1 @@
+//! Parameters, their precedence, and logging.

@@ -1,0 +1,1 @@
+//! Endpoints, queues, counters and regions: everything that providers have in common.

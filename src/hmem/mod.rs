@@ -1,0 +1,1 @@
+//! Device memory, and the policy on when the library may call a GPU driver.

@@ -1,0 +1,1 @@
+//! What each provider offers, hint matching, and the reason for each refusal.

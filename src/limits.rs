@@ -1,0 +1,22 @@
+//! The limits that `fi_getinfo` reports and the engine enforces. `docs/limits.md` explains them.
+
+pub const INJECT_SIZE: usize = 4096;
+pub const MAX_MESSAGE_SIZE: usize = isize::MAX as usize;
+/// Local segments in one operation, remote segments in one operation, and segments in a region.
+pub const IOV_LIMIT: usize = 4;
+/// Bytes of operands in one atomic operation.
+pub const ATOMIC_SIZE: usize = 4096;
+/// The largest read that a later write cannot overtake: the target copies its answer at once.
+pub const ORDERED_READ_SIZE: usize = 4096;
+/// Unfinished transmit operations, and posted receives, on one endpoint.
+pub const QUEUE_SIZE: usize = 1 << 20;
+/// Unread entries in a completion queue before new work is refused, unless its size is larger.
+pub const COMPLETION_BACKLOG: usize = 1 << 20;
+/// Transmit contexts, and receive contexts, of one scalable endpoint.
+pub const CONTEXTS: usize = 256;
+/// Bytes in an address, a string's terminator included.
+pub const ADDRESS_SIZE: usize = 96;
+/// Bytes of text in an error entry, its terminator included.
+pub const ERROR_TEXT_SIZE: usize = 256;
+/// Bytes in an `auth_key`.
+pub const AUTH_KEY_SIZE: usize = 256;

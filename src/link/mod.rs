@@ -1,0 +1,1 @@
+//! Links move frames to a peer, reliably and in order.

@@ -1,0 +1,1 @@
+//! Providers loaded from other libraries.
