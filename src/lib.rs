@@ -3,7 +3,7 @@
 //! Imports point one way: `capi` -> `info`, `engine`, `plugin` -> `link`, `hmem` -> `config` ->
 //! `sys`, `abi` and the small shared vocabulary (`address`, `error`, `limits`).
 
-mod abi;
+pub mod abi;
 mod address;
 mod capi;
 mod config;
