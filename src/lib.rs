@@ -14,4 +14,5 @@ mod info;
 mod limits;
 mod link;
 mod plugin;
+mod provider;
 mod sys;

@@ -1,1 +1,4 @@
 //! Small safe wrappers over the operating system.
+
+pub mod environment;
+pub mod pthread_mutex;

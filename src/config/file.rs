@@ -1,0 +1,129 @@
+//! `libfabric.conf`: lines of `NAME=value`.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+
+use super::value::{QUOTES, variable};
+
+/// Stops a path such as `/dev/zero` from taking all memory.
+const SIZE_LIMIT: u64 = 1 << 20;
+
+#[derive(Debug, Default)]
+pub struct File {
+    /// Each variable's value and line number.
+    pub values: BTreeMap<String, (String, usize)>,
+    /// What was ignored, and why. No value is quoted, as it could be a secret.
+    pub faults: Vec<String>,
+}
+
+impl File {
+    pub fn read(path: &str) -> io::Result<Self> {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)?.take(SIZE_LIMIT + 1).read_to_end(&mut bytes)?;
+        if bytes.len() as u64 > SIZE_LIMIT {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        Ok(Self::parse(&bytes))
+    }
+
+    pub fn parse(bytes: &[u8]) -> Self {
+        let mut file = Self::default();
+        let text =
+            decode(bytes).replace("\r\n", "\n").replace(['\u{feff}', '\u{200b}', '\x1a'], "");
+        for (line, number) in text.split(['\n', '\r']).map(str::trim).zip(1..) {
+            if line.is_empty() || line.starts_with(['#', ';']) {
+                continue;
+            }
+            match assignment(line) {
+                Err(fault) => file.faults.push(format!("line {number} is ignored: {fault}")),
+                Ok((name, value)) => match file.values.get(&name) {
+                    Some((earlier, _)) if earlier == value => {}
+                    Some((_, first)) => file.faults.push(format!(
+                        "line {number} is ignored: line {first} has already set {name}"
+                    )),
+                    None => drop(file.values.insert(name, (value.into(), number))),
+                },
+            }
+        }
+        file
+    }
+}
+
+fn decode(bytes: &[u8]) -> String {
+    let from_pair = match bytes {
+        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8_lossy(bytes).into(),
+    };
+    let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(from_pair).collect();
+    String::from_utf16_lossy(&units)
+}
+
+fn assignment(line: &str) -> Result<(String, &str), &'static str> {
+    const EXPECTED: &str = "expected NAME=value";
+    let (name, rest) = line.split_once('=').ok_or(EXPECTED)?;
+    let name = match *name.split_whitespace().collect::<Vec<_>>() {
+        [name] | ["export", name] => name,
+        _ => return Err(EXPECTED),
+    };
+    if !name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) {
+        return Err(EXPECTED);
+    }
+    if rest.contains('\0') {
+        return Err("the value holds a NUL character");
+    }
+    Ok((variable(None, name), value(rest)?))
+}
+
+/// The value without its quotes or a comment after it.
+fn value(text: &str) -> Result<&str, &'static str> {
+    for (open, close) in QUOTES {
+        if let Some(quoted) = text.trim_start().strip_prefix(open) {
+            let (value, after) = quoted.split_once(close).ok_or("the closing quote is missing")?;
+            let ends_there = after.is_empty() || after.trim_start().starts_with(['#', ';']);
+            return if ends_there { Ok(value) } else { Err("text follows the closing quote") };
+        }
+    }
+    let starts_comment = |&at: &usize| text[..at].ends_with(char::is_whitespace);
+    let comment = text.match_indices('#').map(|(at, _)| at).find(starts_comment);
+    Ok(text[..comment.unwrap_or(text.len())].trim())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pairs(file: &File) -> Vec<(&str, &str)> {
+        file.values.iter().map(|(name, (value, _))| (&**name, &**value)).collect()
+    }
+
+    #[test]
+    fn every_way_to_write_a_line_gives_the_same_value() {
+        for text in [
+            "FI_A=x#y",
+            "\u{feff}FI_A=x#y\r\n",
+            "# note\r; note\r\rFI_A=x#y\r",
+            "\t export  FI_A = x#y  # note\n",
+            "fi_a=\"x#y\" # note",
+            "A\u{a0}=\u{a0}“x#y”",
+        ] {
+            let wide = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
+            for bytes in [Vec::from(text), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
+                let file = File::parse(&bytes);
+                assert_eq!((pairs(&file), file.faults.len()), (vec![("FI_A", "x#y")], 0), "{text}");
+            }
+        }
+    }
+
+    #[test]
+    fn faults_name_their_line_and_spare_the_rest() {
+        let file = File::parse(b"FI_A=1\nFI_B 2\nFI_A=3\nFI_C=\"4\nFI_D=a=b;c\n");
+        assert_eq!(pairs(&file), [("FI_A", "1"), ("FI_D", "a=b;c")]);
+        let expected = [
+            "line 2 is ignored: expected NAME=value",
+            "line 3 is ignored: line 1 has already set FI_A",
+            "line 4 is ignored: the closing quote is missing",
+        ];
+        assert_eq!(file.faults, expected);
+    }
+}

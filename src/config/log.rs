@@ -1,0 +1,307 @@
+//! Logging, in libfabric's line format or through a program's own logger.
+
+use std::fmt;
+use std::fs::{File, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use super::settings::{LOG_LEVEL, LOG_LOCATION, LOG_LOCATION_MODE, LOG_PROV, LOG_SUBSYS};
+use super::value::NameFilter;
+use crate::error::{Error, Result};
+use crate::provider::Provider;
+use crate::sys::pthread_mutex::PthreadMutex;
+
+/// `log!(Warn, provider, EpCtrl, "format {}", argument)`. The arguments are evaluated only if the
+/// line is wanted.
+macro_rules! log {
+    ($level:ident, $source:expr, $subsystem:ident, $($format:tt)+) => {
+        if $crate::config::log::may_want($crate::config::log::Level::$level) {
+            let topic = $crate::config::log::Topic {
+                source: $source.into(),
+                level: $crate::config::log::Level::$level,
+                subsystem: $crate::config::log::Subsystem::$subsystem,
+            };
+            if topic.is_wanted() {
+                let module = module_path!().rsplit("::").next().unwrap_or_default();
+                topic.write(module, line!(), format_args!($($format)+));
+            }
+        }
+    };
+}
+pub(crate) use log;
+
+/// In the order of `enum fi_log_level`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    Warn,
+    Trace,
+    Info,
+    Debug,
+}
+
+/// In the order of `enum fi_log_subsys`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subsystem {
+    Core,
+    Fabric,
+    Domain,
+    EpCtrl,
+    EpData,
+    Av,
+    Cq,
+    Eq,
+    Mr,
+    Cntr,
+}
+
+pub const LEVELS: [(Level, &str); 4] = [
+    (Level::Warn, "warn"),
+    (Level::Trace, "trace"),
+    (Level::Info, "info"),
+    (Level::Debug, "debug"),
+];
+
+pub const SUBSYSTEMS: [(Subsystem, &str); 10] = [
+    (Subsystem::Core, "core"),
+    (Subsystem::Fabric, "fabric"),
+    (Subsystem::Domain, "domain"),
+    (Subsystem::EpCtrl, "ep_ctrl"),
+    (Subsystem::EpData, "ep_data"),
+    (Subsystem::Av, "av"),
+    (Subsystem::Cq, "cq"),
+    (Subsystem::Eq, "eq"),
+    (Subsystem::Mr, "mr"),
+    (Subsystem::Cntr, "cntr"),
+];
+
+impl Level {
+    pub fn from_name(name: &str) -> Option<Self> {
+        LEVELS.iter().find(|(_, known)| known.eq_ignore_ascii_case(name)).map(|&(level, _)| level)
+    }
+}
+
+/// The source of a line that belongs to no provider.
+#[derive(Clone, Copy)]
+pub struct Core;
+
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    Core,
+    BuiltIn(Provider),
+    /// A caller of `fi_log`, with the address of its `struct fi_provider`.
+    External(&'a str, usize),
+}
+
+impl Source<'_> {
+    fn name(&self) -> &str {
+        match self {
+            Self::Core => "core",
+            Self::BuiltIn(provider) => provider.name(),
+            Self::External(name, _) => name,
+        }
+    }
+}
+
+impl From<Core> for Source<'_> {
+    fn from(_: Core) -> Self {
+        Self::Core
+    }
+}
+
+impl From<Provider> for Source<'_> {
+    fn from(provider: Provider) -> Self {
+        Self::BuiltIn(provider)
+    }
+}
+
+/// A program's own logger. It is called with no lock held.
+pub trait Sink: Send + Sync {
+    /// `filtered` says that `FI_LOG_PROV` leaves the source out.
+    fn wants(&self, topic: &Topic, filtered: bool) -> bool;
+    fn is_ready(&self, topic: &Topic, filtered: bool, show_time: &mut u64) -> bool;
+    fn write(&self, topic: &Topic, function: &str, line: u32, text: &str);
+}
+
+struct Logger {
+    level: Option<Level>,
+    providers: NameFilter,
+    subsystems: NameFilter,
+    sink: Option<Arc<dyn Sink>>,
+    output: Option<Output>,
+}
+
+static LOGGER: PthreadMutex<Logger> = PthreadMutex::new(Logger {
+    level: None,
+    providers: NameFilter::EVERYTHING,
+    subsystems: NameFilter::EVERYTHING,
+    sink: None,
+    output: None,
+});
+
+/// Levels below this may be wanted. It starts wide open so that the first line configures it.
+static GATE: AtomicU8 = AtomicU8::new(UNCONFIGURED);
+const UNCONFIGURED: u8 = u8::MAX;
+
+#[inline(always)]
+pub fn may_want(level: Level) -> bool {
+    (level as u8) < GATE.load(Ordering::Relaxed)
+}
+
+/// Follows the `FI_LOG_*` settings as they now stand.
+pub(super) fn configure() {
+    LOGGER.with(|logger| {
+        logger.level = LOG_LEVEL.get().map(|name| Level::from_name(&name).unwrap_or(Level::Warn));
+        logger.providers = NameFilter::new(LOG_PROV.get().as_deref());
+        logger.subsystems = NameFilter::new(LOG_SUBSYS.get().as_deref());
+        // An imported logger chooses for itself, but debug lines would slow the data path.
+        let widest = logger.level.max(logger.sink.as_ref().map(|_| Level::Info));
+        // Race detectors take a plain store for a race with `may_want`.
+        GATE.swap(widest.map_or(0, |level| level as u8 + 1), Ordering::Relaxed);
+    });
+}
+
+/// Sends every later line to `sink`.
+pub fn import(sink: Arc<dyn Sink>) -> Result<()> {
+    LOGGER.with(|logger| match logger.sink {
+        Some(_) => Err(Error::ALREADY),
+        None => {
+            logger.sink = Some(sink);
+            Ok(())
+        }
+    })?;
+    configure();
+    Ok(())
+}
+
+pub fn is_imported() -> bool {
+    LOGGER.with(|logger| logger.sink.is_some())
+}
+
+pub fn end_import() {
+    LOGGER.with(|logger| logger.sink = None);
+    configure();
+}
+
+#[derive(Clone, Copy)]
+pub struct Topic<'a> {
+    pub source: Source<'a>,
+    pub level: Level,
+    pub subsystem: Subsystem,
+}
+
+/// Who decides whether a line is wanted.
+enum Judge {
+    Settings { wanted: bool },
+    Sink { sink: Arc<dyn Sink>, filtered: bool },
+}
+
+impl Topic<'_> {
+    fn judge(&self) -> Judge {
+        if GATE.load(Ordering::Relaxed) == UNCONFIGURED {
+            configure();
+        }
+        LOGGER.with(|logger| {
+            let filtered = !logger.providers.admits(self.source.name());
+            if let Some(sink) = logger.sink.clone() {
+                return Judge::Sink { sink, filtered };
+            }
+            let in_subsystems = logger.subsystems.admits(SUBSYSTEMS[self.subsystem as usize].1);
+            Judge::Settings {
+                wanted: Some(self.level) <= logger.level && in_subsystems && !filtered,
+            }
+        })
+    }
+
+    #[cold]
+    pub fn is_wanted(&self) -> bool {
+        match self.judge() {
+            Judge::Settings { wanted } => wanted,
+            Judge::Sink { sink, filtered } => sink.wants(self, filtered),
+        }
+    }
+
+    /// Whether a paced line is wanted and due. `show_time` is the caller's record of when.
+    pub fn is_ready(&self, show_time: &mut u64) -> bool {
+        match self.judge() {
+            Judge::Sink { sink, filtered } => sink.is_ready(self, filtered, show_time),
+            Judge::Settings { wanted } => {
+                let now = since_epoch().as_millis() as u64;
+                let due = wanted && now >= *show_time;
+                if due {
+                    *show_time = now + super::settings::LOG_INTERVAL.get() as u64;
+                }
+                due
+            }
+        }
+    }
+
+    #[cold]
+    pub fn write(&self, function: &str, line: u32, text: fmt::Arguments) {
+        let mut text = text.to_string();
+        if !text.ends_with('\n') {
+            text.push('\n');
+        }
+        if let Judge::Sink { sink, .. } = self.judge() {
+            return sink.write(self, function, line, &text);
+        }
+        let line = self.format(function, line, &text);
+        LOGGER.with(|logger| logger.output.get_or_insert_with(Output::open).write(&line));
+    }
+
+    fn format(&self, function: &str, line: u32, text: &str) -> String {
+        let (pid, seconds) = (std::process::id(), since_epoch().as_secs());
+        let (source, subsystem) = (self.source.name(), SUBSYSTEMS[self.subsystem as usize].1);
+        let level = LEVELS[self.level as usize].1;
+        format!(
+            "libfabric:{pid}:{seconds}::{source}:{subsystem}:{function}():{line}<{level}> {text}"
+        )
+    }
+}
+
+fn since_epoch() -> std::time::Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+enum Output {
+    Stderr,
+    Stdout,
+    File(File),
+}
+
+impl Output {
+    fn open() -> Self {
+        let mut path = match LOG_LOCATION.settle() {
+            Some(name) if name.eq_ignore_ascii_case("stdout") => return Self::Stdout,
+            Some(name) if !name.eq_ignore_ascii_case("stderr") => PathBuf::from(name),
+            _ => return Self::Stderr,
+        };
+        if path.is_dir() {
+            path.push(format!("ofi_{}.log", std::process::id()));
+        }
+        let mode = LOG_LOCATION_MODE.settle() as u32;
+        match OpenOptions::new().append(true).create_new(true).mode(mode).open(&path) {
+            Ok(file) => Self::File(file),
+            Err(error) => {
+                let topic =
+                    Topic { source: Source::Core, level: Level::Warn, subsystem: Subsystem::Core };
+                let text = format!("FI_LOG_LOCATION: cannot create {}: {error}\n", path.display());
+                Self::Stderr.write(&topic.format("log", line!(), &text));
+                Self::Stderr
+            }
+        }
+    }
+
+    /// One write for a line, so that the lines of several ranks do not mix.
+    fn write(&mut self, line: &str) {
+        // A log that cannot be written has nowhere to say so.
+        let _ = match self {
+            Self::Stderr => std::io::stderr().write_all(line.as_bytes()),
+            Self::Stdout => std::io::stdout().write_all(line.as_bytes()),
+            Self::File(file) => file.write_all(line.as_bytes()),
+        };
+    }
+}

@@ -1,0 +1,113 @@
+//! Parameters as the C interface sees them: the library's own, and those that others define.
+
+use super::log::{self, Core, log};
+use super::settings;
+use super::sources::{reread, with_store};
+use super::store::{Entry, Origin};
+use super::value::Kind;
+use crate::error::{Error, Result};
+use crate::sys::pthread_mutex::PthreadMutex;
+
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    pub variable: String,
+    pub kind: Kind,
+    pub help: String,
+    /// Known for the library's own parameters only.
+    pub default: Option<&'static str>,
+    /// The address of the `struct fi_provider` that defined it, or 0.
+    pub owner: usize,
+}
+
+static DEFINED: PthreadMutex<Vec<Parameter>> = PthreadMutex::new(Vec::new());
+
+pub fn define(parameter: Parameter) {
+    DEFINED.with(|defined| {
+        defined.retain(|old| (old.owner, &old.variable) != (parameter.owner, &parameter.variable));
+        defined.push(parameter);
+    });
+}
+
+/// Forgets the parameters of a provider that was unloaded.
+pub fn undefine(owner: usize) {
+    DEFINED.with(|defined| defined.retain(|parameter| parameter.owner != owner));
+}
+
+/// The library's own parameters, then the others in the order of their definition.
+pub fn all() -> Vec<Parameter> {
+    let own = settings::ALL.iter().map(|spec| Parameter {
+        variable: spec.variable.into(),
+        kind: spec.kind,
+        help: spec.help.into(),
+        default: Some(spec.default),
+        owner: 0,
+    });
+    own.chain(DEFINED.with(|defined| defined.clone())).collect()
+}
+
+/// An owner's own definition comes first, as it decides the size of what `fi_param_get` writes.
+pub fn find(variable: &str, owner: usize) -> Option<Parameter> {
+    let named = all().into_iter().filter(|parameter| parameter.variable == variable);
+    named.max_by_key(|parameter| parameter.owner == owner)
+}
+
+impl Parameter {
+    /// Everything written for this parameter, strongest first.
+    pub fn entries(&self) -> Vec<Entry> {
+        with_store(|store| store.entries(&self.variable))
+    }
+
+    pub fn in_force(&self) -> Option<Entry> {
+        self.entries().into_iter().find(|entry| entry.value(self.kind).is_some())
+    }
+
+    /// A sentence for each entry that is ignored because it is no value of this kind.
+    pub fn faults(&self) -> Vec<String> {
+        let mut entries = self.entries();
+        entries.retain(|entry| !entry.is_blank() && entry.value(self.kind).is_none());
+        let (variable, accepted) = (&self.variable, self.kind.accepted());
+        let fault = |Entry { text, setter, .. }| {
+            format!("{variable}={text:?}, set by {setter}, is ignored: it accepts {accepted}")
+        };
+        entries.into_iter().map(fault).collect()
+    }
+}
+
+/// Records or withdraws the program's setting of a variable, defined or not.
+pub fn set(variable: &str, text: Option<&str>) -> Result<()> {
+    let kind = find(variable, 0).map_or(Kind::Text, |parameter| parameter.kind);
+    let (outcome, in_force) = with_store(|store| {
+        let outcome = store.set(variable, kind, text);
+        reread(store);
+        (outcome, store.in_force(variable, kind))
+    });
+    log::configure();
+    let shown = kind.shown(text.unwrap_or_default());
+    match (outcome, in_force) {
+        (Err(Error::BUSY), _) => {
+            log!(Warn, Core, Core, "{variable} cannot change: the library has already acted on it");
+        }
+        (Err(_), _) => {
+            log!(
+                Warn,
+                Core,
+                Core,
+                "{variable}={shown:?} is refused: it accepts {}",
+                kind.accepted()
+            );
+        }
+        (Ok(()), Some((value, entry))) if entry.origin != Origin::Program => {
+            if text.is_some_and(|text| kind == Kind::Secret || kind.parse(text) != Some(value)) {
+                let (winner, setter) = (kind.shown(&entry.text), &entry.setter);
+                log!(
+                    Warn,
+                    Core,
+                    Core,
+                    "the program's {variable}={shown:?} is overridden by {winner:?}, set by {setter}"
+                );
+            }
+        }
+        (Ok(()), _) => {}
+    }
+    outcome
+}

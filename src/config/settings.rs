@@ -1,0 +1,92 @@
+//! Every variable that the library reads. `docs/configuration.md` lists the same ones.
+
+use std::marker::PhantomData;
+
+use super::setting::{Setting, Spec};
+use super::sources::DEFAULT_FILE;
+use super::value::Kind::{self, Bool, Choice, Int, Secret, Text};
+
+type Words = Option<String>;
+
+const PORT: Kind = Int(0, 65535);
+const COUNT: Kind = Int(0, i32::MAX);
+
+macro_rules! settings {
+    ($($name:ident: $type:ty = $kind:expr, $default:expr, $help:literal;)*) => {
+        $(pub static $name: Setting<$type> = Setting {
+            spec: Spec {
+                variable: concat!("FI_", stringify!($name)),
+                kind: $kind,
+                default: $default,
+                help: $help,
+            },
+            value: PhantomData,
+        };)*
+
+        pub static ALL: &[&Spec] = &[$(&$name.spec),*];
+    };
+}
+
+settings! {
+    PROVIDER: Words = Text, "",
+        "Providers to use, separated by commas. A leading ^ lists those to leave out.";
+    PROVIDER_PATH: Words = Text, "",
+        "Directories to search for external providers, separated by colons.";
+    CONFIG_FILE: Words = Text, DEFAULT_FILE, "The file of NAME=value lines to read.";
+    PREFER_SYSCONFIG: bool = Bool, "0", "Let the configuration file override the environment.";
+
+    LOG_LEVEL: Words = Text, "", "What to log: warn, trace, info or debug. Unset logs nothing.";
+    LOG_PROV: Words = Text, "",
+        "Providers to log, separated by commas. A leading ^ lists those to leave out.";
+    LOG_SUBSYS: Words = Text, "",
+        "Subsystems to log, written like FI_LOG_PROV: core, fabric, domain, ep_ctrl, ep_data, av, \
+         cq, eq, mr, cntr.";
+    LOG_INTERVAL: usize = COUNT, "2000", "Milliseconds between messages paced by fi_log_ready.";
+    LOG_LOCATION: Words = Text, "stderr",
+        "Where to log: stderr, stdout, a new file, or a directory to hold ofi_PID.log.";
+    LOG_LOCATION_MODE: usize = Int(0, 0o777), "0600", "Permissions of a new log file.";
+    STATS: bool = Bool, "0", "Print each endpoint's traffic counters when it closes.";
+
+    PEER_TIMEOUT: usize = COUNT, "0",
+        "Seconds that a peer which owes an answer may stay silent. 0 waits for ever.";
+    LINGER: usize = COUNT, "5000",
+        "Milliseconds that closing or exiting may wait to deliver finished sends.";
+
+    TCP_IFACE: Words = Text, "",
+        "Network interfaces for hybrid and tcp, best first, separated by commas. A leading ^ lists \
+         those to leave out.";
+    TCP_PORT_LOW_RANGE: usize = PORT, "0", "Lowest port to listen on. 0 lets the kernel choose.";
+    TCP_PORT_HIGH_RANGE: usize = PORT, "0", "Highest port to listen on. 0 lets the kernel choose.";
+    TCP_SHM: bool = Bool, "0", "Let the tcp provider use shared memory for peers on this host.";
+    TCP_SECRET: Words = Secret, "", "A secret that peers must prove they share before they connect.";
+    TCP_KEEPALIVE: usize = COUNT, "30",
+        "Seconds until an unreachable host is declared lost. 0 turns the check off.";
+
+    SHM_DIR: Words = Text, "",
+        "A directory for the sockets by which local peers meet, for containers that share a volume \
+         but no network namespace.";
+    SHM_DISABLE_CMA: bool = Bool, "0", "Never copy straight between the memory of two processes.";
+
+    HMEM: Words = Text, "",
+        "Memory interfaces to use, separated by semicolons: system, cuda. Unset means all.";
+    HMEM_CUDA_API_PERMITTED: bool = Bool, "1", "Allow CUDA calls that could wait on a kernel.";
+    HMEM_P2P: usize = Choice(&["enabled", "required", "preferred", "disabled"]), "enabled",
+        "Peer-to-peer transfers of device memory: enabled, required, preferred or disabled.";
+    HMEM_DISABLE_P2P: bool = Bool, "0", "When true, the same as FI_HMEM_P2P=disabled.";
+    HMEM_CUDA_USE_GDRCOPY: bool = Bool, "1", "Allow copies through a GDRCopy mapping.";
+    HMEM_CUDA_USE_DMABUF: bool = Bool, "1", "Allow registration of CUDA memory through dmabuf.";
+    HMEM_CUDA_SYNC_MEMOPS: bool = Bool, "1",
+        "Set SYNC_MEMOPS on registered CUDA memory. 0 says that the program orders its own copies.";
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_default_is_a_value_of_its_kind() {
+        for spec in ALL {
+            assert!(spec.kind.parse(spec.default).is_some(), "{}", spec.variable);
+        }
+    }
+}
