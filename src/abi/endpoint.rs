@@ -45,6 +45,26 @@ pub struct fi_msg {
 
 type OptionLevel = i32;
 pub const FI_OPT_ENDPOINT: OptionLevel = 0;
+/// An extension: the option covers a domain, its memory regions and its endpoints.
+pub const FI_OPT_DOMAIN: OptionLevel = 1;
+
+/// Weft's own options and commands count up from the negative of this, as a provider's do.
+pub const FI_PROV_SPECIFIC_WEFT: i32 = 0x3ef << 16;
+
+// Extensions: the `fi_control` commands that carry an option to a domain, with a `fi_opt`.
+type OptionCommand = i32;
+pub const FI_GET_OPT: OptionCommand = -FI_PROV_SPECIFIC_WEFT + 0x100;
+pub const FI_SET_OPT: OptionCommand = -FI_PROV_SPECIFIC_WEFT + 0x101;
+
+/// The arguments of `fi_getopt` or `fi_setopt`. `FI_SET_OPT` writes through neither pointer.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fi_opt {
+    pub level: c_int,
+    pub optname: c_int,
+    pub optval: *mut c_void,
+    pub optlen: *mut usize,
+}
 
 type OptionName = i32;
 pub const FI_OPT_MIN_MULTI_RECV: OptionName = 0;

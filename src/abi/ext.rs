@@ -109,4 +109,101 @@ pub struct fid_logging {
     pub ops: *mut fi_ops_log,
 }
 
-zeroed_default!(fi_fid_export, fid_mem_monitor, fid_logging);
+// Extensions: options of a domain or an endpoint, each a `bool`.
+type HmemOption = i32;
+pub const FI_OPT_HMEM_DEV_REG_COPY: HmemOption = -FI_PROV_SPECIFIC_WEFT;
+pub const FI_OPT_HMEM_DMABUF: HmemOption = -FI_PROV_SPECIFIC_WEFT + 1;
+pub const FI_OPT_CUDA_SYNC_MEMOPS: HmemOption = -FI_PROV_SPECIFIC_WEFT + 2;
+
+/// An extension: the class of the handle from `fi_open("hmem")`.
+pub const FI_CLASS_HMEM: u32 = 0x3ef << 16;
+
+/// An extension: a process-wide choice about device memory.
+pub type fi_hmem_setting = u32;
+pub const FI_HMEM_SETTING_API_PERMITTED: fi_hmem_setting = 0;
+pub const FI_HMEM_SETTING_USE_P2P: fi_hmem_setting = 1;
+pub const FI_HMEM_SETTING_USE_DEV_REG_COPY: fi_hmem_setting = 2;
+pub const FI_HMEM_SETTING_USE_DMABUF: fi_hmem_setting = 3;
+pub const FI_HMEM_SETTING_SYNC_MEMOPS: fi_hmem_setting = 4;
+
+/// An extension: who chose the value in force.
+pub type fi_hmem_origin = u32;
+pub const FI_HMEM_ORIGIN_DEFAULT: fi_hmem_origin = 0;
+pub const FI_HMEM_ORIGIN_PROGRAM: fi_hmem_origin = 1;
+pub const FI_HMEM_ORIGIN_ADMIN: fi_hmem_origin = 2;
+
+/// An extension: what one kind of device memory can do on this machine.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fi_hmem_caps {
+    /// The caller sets this to the size of its structure, and no more than that is written.
+    pub size: usize,
+    pub device_count: c_int,
+    /// A network device can reach the memory directly.
+    pub p2p: bool,
+    /// Another process on this host can map the memory.
+    pub ipc: bool,
+    pub dmabuf: bool,
+    /// The processor can copy through a mapping, with no call to the device's API.
+    pub mapped_copy: bool,
+    pub async_copy: bool,
+    /// Allocations from the device's virtual memory API can be used.
+    pub virtual_memory: bool,
+    pub managed_memory: bool,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fi_ops_hmem {
+    pub size: usize,
+    pub set_attr: Option<
+        unsafe extern "C" fn(
+            hmem: *mut fid_hmem,
+            iface: fi_hmem_iface,
+            setting: fi_hmem_setting,
+            value: c_int,
+        ) -> c_int,
+    >,
+    pub get_attr: Option<
+        unsafe extern "C" fn(
+            hmem: *mut fid_hmem,
+            iface: fi_hmem_iface,
+            setting: fi_hmem_setting,
+            value: *mut c_int,
+            origin: *mut fi_hmem_origin,
+        ) -> c_int,
+    >,
+    pub query: Option<
+        unsafe extern "C" fn(
+            hmem: *mut fid_hmem,
+            iface: fi_hmem_iface,
+            caps: *mut fi_hmem_caps,
+        ) -> c_int,
+    >,
+}
+
+/// An extension: the handle from `fi_open("hmem")`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fid_hmem {
+    pub fid: fid,
+    pub ops: *mut fi_ops_hmem,
+}
+
+// An extension: the `fi_control` command of an endpoint that takes a `fi_join_hint`.
+type JoinCommand = i32;
+pub const FI_JOIN_HINTED: JoinCommand = -FI_PROV_SPECIFIC_WEFT + 0x102;
+
+/// The arguments of `fi_join_collective_hinted`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fi_join_hint {
+    pub addr: fi_collective_addr,
+    pub flags: u64,
+    /// `FI_BARRIER_SET` and its kin: those wanted on the way in, those enabled on the way out.
+    pub collectives: *mut u64,
+    pub mc: *mut *mut fid_mc,
+    pub context: *mut c_void,
+}
+
+zeroed_default!(fi_hmem_caps, fi_fid_export, fid_mem_monitor, fid_logging);

@@ -44,6 +44,8 @@ pub const FI_PEER_TRANSFER: u64 = 1u64 << 36;
 pub const FI_AV_USER_ID: u64 = 1u64 << 41;
 pub const FI_FIREWALL_ADDR: u64 = 1u64 << 42;
 pub const FI_PEER: u64 = 1u64 << 43;
+/// An extension, for API versions up to 2.6 only: later versions give this bit another meaning.
+pub const FI_XPU_TRIGGER: u64 = 1u64 << 44;
 pub const FI_TAGGED_DIRECTED_RECV: u64 = 1u64 << 45;
 pub const FI_TAGGED_MULTI_RECV: u64 = 1u64 << 46;
 pub const FI_HMEM: u64 = 1u64 << 47;

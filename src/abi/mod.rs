@@ -11,7 +11,7 @@ macro_rules! zeroed_default {
     ($($name:ty),+) => {$(
         impl Default for $name {
             fn default() -> Self {
-                // SAFETY: the structure holds only integers and raw pointers.
+                // SAFETY: the structure holds only integers, booleans and raw pointers.
                 unsafe { std::mem::zeroed() }
             }
         }

@@ -1,0 +1,64 @@
+//! Links the library as a versioned `libfabric.so.1` and compiles its C-variadic entry points.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+const SONAME: &str = "libfabric.so.1";
+const VARIADIC_SHIM: &str = "src/capi/variadic.c";
+const NEWEST_FABRIC_NODE: u32 = 9;
+
+fn main() -> io::Result<()> {
+    let out_dir = PathBuf::from(variable("OUT_DIR"));
+
+    println!("cargo::rerun-if-changed={VARIADIC_SHIM}");
+    cc::Build::new().file(VARIADIC_SHIM).flag("-fvisibility=hidden").compile("variadic");
+
+    let script = out_dir.join("libfabric.map");
+    fs::write(&script, version_script())?;
+    link_arg(&format!("-Wl,--version-script={}", script.display()));
+    link_arg(&format!("-Wl,-soname,{SONAME}"));
+    // The library's threads and exit hooks must survive dlclose.
+    link_arg("-Wl,-z,nodelete");
+    use_lld()?;
+    link_soname(&out_dir)
+}
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("cargo did not set {name}"))
+}
+
+fn link_arg(argument: &str) {
+    println!("cargo::rustc-cdylib-link-arg={argument}");
+}
+
+/// Only declares the nodes: `src/capi/exports.rs` puts the symbols in them.
+fn version_script() -> String {
+    let later = (1..=NEWEST_FABRIC_NODE)
+        .map(|minor| format!("FABRIC_1.{minor} {{ }} FABRIC_1.{};\n", minor - 1));
+    format!("FABRIC_1.0 {{ }};\n{}WEFT_1.0 {{ }};\n", later.collect::<String>())
+}
+
+/// GNU ld refuses a second version script beside rustc's own. Prefers the toolchain's lld.
+fn use_lld() -> io::Result<()> {
+    let sysroot = Command::new(variable("RUSTC")).args(["--print", "sysroot"]).output()?.stdout;
+    let bundled = Path::new(String::from_utf8_lossy(&sysroot).trim())
+        .join("lib/rustlib")
+        .join(variable("HOST"))
+        .join("bin/gcc-ld");
+    if bundled.is_dir() {
+        link_arg(&format!("-B{}", bundled.display()));
+    }
+    link_arg("-fuse-ld=lld");
+    Ok(())
+}
+
+/// Cargo writes only `libfabric.so`, three levels above `OUT_DIR`; the loader wants the SONAME.
+fn link_soname(out_dir: &Path) -> io::Result<()> {
+    let Some(profile_dir) = out_dir.ancestors().nth(3) else { return Ok(()) };
+    match std::os::unix::fs::symlink("libfabric.so", profile_dir.join(SONAME)) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        other => other,
+    }
+}
