@@ -71,8 +71,8 @@ pub const FI_AUTH_KEY: u64 = 1u64 << 57;
 pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
 pub const FI_ADDR_NOTAVAIL: fi_addr_t = u64::MAX;
 pub const FI_KEY_NOTAVAIL: u64 = u64::MAX;
-pub const FI_SHARED_CONTEXT: usize = usize::MAX;
-pub const FI_AV_AUTH_KEY: usize = usize::MAX;
+pub const FI_SHARED_CONTEXT: usize = u64::MAX as usize;
+pub const FI_AV_AUTH_KEY: usize = u64::MAX as usize;
 
 // Memory registration modes.
 pub const FI_MR_UNSPEC: i32 = 0;
