@@ -1,1 +1,86 @@
-//! Device memory, and the policy on when the library may call a GPU driver.
+//! Device memory: who may do what with it, and the ways to move it. `docs/gpu.md` is the manual.
+
+mod access;
+mod cuda;
+mod driver;
+mod failure;
+mod ipc;
+mod memory;
+mod policy;
+pub mod process;
+mod scope;
+mod staging;
+
+use std::sync::atomic::Ordering;
+
+pub use self::access::Access;
+use self::driver::Driver;
+pub use self::driver::{Caps, OwnCopies, Place};
+pub use self::failure::{Failure, Outcome};
+pub use self::ipc::{Description, forget_imports};
+pub use self::memory::{DeviceMemory, NicAccess, Request};
+pub use self::policy::{Means, Origin, Setting};
+pub use self::scope::Scope;
+use crate::abi::{FI_HMEM_CUDA, FI_HMEM_SYSTEM, fi_hmem_iface};
+use crate::config::settings;
+use crate::error::Error;
+
+/// In the order of `enum fi_hmem_iface`, as `FI_HMEM` spells them.
+const INTERFACES: [&str; 6] = ["system", "cuda", "rocr", "ze", "neuron", "synapseai"];
+
+/// Refuses, by name, every interface that has no driver here.
+pub fn check_interface(iface: fi_hmem_iface) -> Outcome<()> {
+    match INTERFACES.get(iface as usize) {
+        Some(_) if iface == FI_HMEM_CUDA => Ok(()),
+        Some(name) if iface != FI_HMEM_SYSTEM => {
+            let cause = format!("FI_HMEM_{} is not supported", name.to_uppercase());
+            Err(Failure::new(Error::NOSYS, cause))
+        }
+        _ => Err(Failure::new(Error::INVAL, format!("{iface} is not a device interface"))),
+    }
+}
+
+/// Loads the driver if this is its first use.
+fn driver_of(iface: fi_hmem_iface) -> Outcome<&'static dyn Driver> {
+    check_interface(iface)?;
+    let name = INTERFACES[iface as usize];
+    match settings::HMEM.settle() {
+        Some(list) if !list.split([';', ',']).any(|it| it.trim().eq_ignore_ascii_case(name)) => {
+            Err(Failure::new(Error::NODEV, format!("FI_HMEM={list} leaves out {name}")))
+        }
+        _ => cuda::open(),
+    }
+}
+
+/// All false, with no devices, where the driver is missing or left out.
+pub fn caps(iface: fi_hmem_iface) -> Outcome<Caps> {
+    check_interface(iface)?;
+    Ok(driver_of(iface).map(Driver::caps).unwrap_or_default())
+}
+
+/// What an object with `FI_HMEM` has to work with.
+pub fn means(has_local_link: bool) -> Means {
+    let caps = caps(FI_HMEM_CUDA).unwrap_or_default();
+    Means {
+        mapped_copy: caps.mapped_copy,
+        peer_copy: caps.ipc && has_local_link,
+        own_copies: false,
+    }
+}
+
+/// Whether a provider may offer `FI_HMEM`, or else why not. It loads the driver.
+pub fn check_offer(has_local_link: bool) -> Outcome<()> {
+    driver_of(FI_HMEM_CUDA)?;
+    let value_of = |setting| process::get(setting).0;
+    if policy::leaves_a_way(value_of, means(has_local_link)) {
+        return Ok(());
+    }
+    let restricting = Setting::ALL.into_iter().filter(|it| it.restricts(value_of(*it)));
+    let causes = restricting.map(process::explain).collect::<Vec<_>>().join("; ");
+    Err(Failure::new(Error::PERM, format!("no way to move device memory is left by {causes}")))
+}
+
+/// The calls into device drivers that the library has made in this process.
+pub fn driver_calls() -> u64 {
+    cuda::CALLS.load(Ordering::Relaxed)
+}

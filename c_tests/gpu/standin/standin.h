@@ -1,0 +1,35 @@
+/* What the stand-in driver offers to tests. The symbols are weak: on a real driver they are NULL.
+ *
+ * STANDIN_DEVICES sets the number of devices (2). STANDIN_NO_GDRCOPY makes gdr_open fail, as it
+ * does without its kernel module. Misuse by the library prints its cause and aborts. */
+#ifndef STANDIN_H
+#define STANDIN_H
+
+#include "../cuda_driver.h"
+
+#ifndef STANDIN_EXPORT
+#define STANDIN_EXPORT __attribute__((weak))
+#endif
+
+/* The record holds the calls that libfabric.so made, not the test's own. */
+STANDIN_EXPORT long standin_calls(const char *function);
+/* How many of them a ban forbids: copies, synchronisation, allocation, streams, pointer queries. */
+STANDIN_EXPORT long standin_forbidden_calls(void);
+/* The most copies that have been in flight on one stream. */
+STANDIN_EXPORT long standin_deepest_queue(void);
+
+/* A kernel that holds the whole device until a word of device memory has this value. Until then
+ * every call of the kinds that a ban forbids blocks. */
+STANDIN_EXPORT void standin_hold_device(CUdeviceptr word, uint32_t value);
+/* Ends that kernel from outside, as a reset would. */
+STANDIN_EXPORT void standin_kill_kernel(void);
+/* The threads that it blocks now. */
+STANDIN_EXPORT int standin_blocked_calls(void);
+
+/* Makes the library's next call of this function fail. */
+STANDIN_EXPORT void standin_fail_next(const char *function, CUresult result);
+
+/* Reads device memory as it is now, waiting for nothing. */
+STANDIN_EXPORT void standin_peek(void *to, CUdeviceptr from, size_t size);
+
+#endif

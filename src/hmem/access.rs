@@ -1,0 +1,176 @@
+//! One transfer's access to device memory, and the choice of path for each of its pieces.
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::driver::{Mapping, OwnCopies, Place};
+use super::failure::{Failure, Outcome};
+use super::ipc::{self, Description};
+use super::memory::DeviceMemory;
+use super::policy::Setting;
+use super::scope::Scope;
+use super::staging::Pipeline;
+use crate::error::Error;
+
+/// The largest transfers that prefer a mapping. The processor writes through one at bus speed,
+/// but each read of it waits for a round trip.
+const MAPPED_WRITE_LIMIT: usize = 32 << 10;
+const MAPPED_READ_LIMIT: usize = 2 << 10;
+
+enum Piece<'a> {
+    Read(&'a mut [u8]),
+    Write(&'a [u8]),
+}
+
+pub struct Access {
+    /// First, so that its copies end before the memory is let go.
+    pipeline: Option<Pipeline>,
+    memory: Arc<DeviceMemory>,
+    scope: Arc<Scope>,
+    own_copies: Option<Arc<dyn OwnCopies>>,
+    range: Range<usize>,
+    /// The last byte written through the mapping since `settle`.
+    unflushed: Option<usize>,
+}
+
+impl Access {
+    /// Fails at once if the settings leave no path at all.
+    pub fn new(
+        memory: &Arc<DeviceMemory>,
+        scope: &Arc<Scope>,
+        range: Range<usize>,
+    ) -> Outcome<Self> {
+        if range.start < memory.range.start || range.end > memory.range.end {
+            return Err(Failure::new(Error::INVAL, "the buffer is not inside its region"));
+        }
+        let own_copies = scope.own_copies();
+        let (memory, scope) = (memory.clone(), scope.clone());
+        let access = Self { pipeline: None, memory, scope, own_copies, range, unflushed: None };
+        if access.own_copies.is_none() {
+            if !access.has_mapping()
+                && let Err(banned) = access.scope.enter()
+            {
+                access.mapping().map_err(|unmapped| banned.and(&unmapped))?;
+            }
+            access.memory.order_for(&access.scope);
+        }
+        Ok(access)
+    }
+
+    fn has_mapping(&self) -> bool {
+        self.memory.mapping.is_ok() && self.scope.permits(Setting::MappedCopy)
+    }
+
+    fn mapping(&self) -> Outcome<&dyn Mapping> {
+        if !self.scope.permits(Setting::MappedCopy) {
+            return Err(self.scope.refusal("mapped copies", Setting::MappedCopy));
+        }
+        self.memory.mapping.as_deref().map_err(Failure::clone)
+    }
+
+    pub fn read_at(&mut self, offset: usize, out: &mut [u8]) -> Outcome<()> {
+        self.copy(offset, Piece::Read(out))
+    }
+
+    /// The data may land as late as `settle`.
+    pub fn write_at(&mut self, offset: usize, data: &[u8]) -> Outcome<()> {
+        self.copy(offset, Piece::Write(data))
+    }
+
+    fn copy(&mut self, offset: usize, mut piece: Piece) -> Outcome<()> {
+        let (len, is_small) = match &piece {
+            Piece::Read(out) => (out.len(), self.range.len() <= MAPPED_READ_LIMIT),
+            // A small message often arrives in a large buffer.
+            Piece::Write(data) => (data.len(), offset + data.len() <= MAPPED_WRITE_LIMIT),
+        };
+        assert!(offset + len <= self.range.len());
+        let address = self.range.start + offset;
+        if len == 0 {
+            return Ok(());
+        }
+        if self.scope.requires_p2p() {
+            return Err(self.scope.refusal("copies through the host", Setting::P2p));
+        }
+        if let Some(own) = &self.own_copies {
+            let place = Place { address, ..self.memory.place };
+            return match piece {
+                Piece::Read(out) => own.read(place, out),
+                Piece::Write(data) => own.write(place, data),
+            };
+        }
+        if (is_small || !self.scope.permits(Setting::ApiPermitted)) && self.has_mapping() {
+            return self.copy_mapped(address, piece);
+        }
+        match self.copy_staged(address, &mut piece) {
+            // Also when the ban came half-way through this piece.
+            Err(banned) if banned.error == Error::PERM => {
+                self.copy_mapped(address, piece).map_err(|unmapped| banned.and(&unmapped))
+            }
+            other => other,
+        }
+    }
+
+    fn copy_mapped(&mut self, address: usize, piece: Piece) -> Outcome<()> {
+        self.pipeline.as_mut().map_or(Ok(()), Pipeline::settle)?;
+        match piece {
+            Piece::Read(out) => self.mapping()?.read(address, out),
+            Piece::Write(data) => {
+                self.mapping()?.write(address, data)?;
+                self.unflushed = Some(address + data.len() - 1);
+                Ok(())
+            }
+        }
+    }
+
+    fn copy_staged(&mut self, address: usize, piece: &mut Piece) -> Outcome<()> {
+        let pipeline = Self::pipeline(&mut self.pipeline, &self.memory, &self.scope)?;
+        match piece {
+            Piece::Read(out) => pipeline.read(&self.scope, &self.range, address, out),
+            Piece::Write(data) => pipeline.write(&self.scope, address, data),
+        }
+    }
+
+    fn pipeline<'a>(
+        pipeline: &'a mut Option<Pipeline>,
+        memory: &DeviceMemory,
+        scope: &Scope,
+    ) -> Outcome<&'a mut Pipeline> {
+        let staging = memory.prepared(scope)?.staging;
+        Ok(pipeline.get_or_insert_with(|| Pipeline::new(staging)))
+    }
+
+    /// Returns when everything written has landed.
+    pub fn settle(&mut self) -> Outcome<()> {
+        self.pipeline.as_mut().map_or(Ok(()), Pipeline::settle)?;
+        match (self.unflushed.take(), &self.memory.mapping) {
+            // On PCIe a read does not overtake the writes before it.
+            (Some(address), Ok(mapping)) => mapping.read(address, &mut [0]),
+            _ => Ok(()),
+        }
+    }
+
+    fn allows_peer_copy(&self) -> bool {
+        let permits = |setting| self.scope.permits(setting);
+        self.own_copies.is_none() && permits(Setting::P2p) && permits(Setting::ApiPermitted)
+    }
+
+    /// What a local peer needs to copy from this memory, if it may.
+    pub fn describe(&self) -> Option<Description> {
+        self.allows_peer_copy().then(|| ipc::describe(&self.memory, &self.scope, &self.range))?
+    }
+
+    /// Copies the start of a local peer's memory to the start of this. False if that cannot be
+    /// done from device to device, so that the data has to travel through the host.
+    pub fn copy_from_peer(&mut self, peer: &Description, len: usize) -> Outcome<bool> {
+        if !self.allows_peer_copy() || len > self.range.len().min(peer.len()) {
+            return Ok(false);
+        }
+        let Some(source) = ipc::open(&self.memory, &self.scope, peer) else { return Ok(false) };
+        let pipeline = Self::pipeline(&mut self.pipeline, &self.memory, &self.scope)?;
+        match pipeline.copy(&self.scope, self.range.start, source.address, len) {
+            Err(banned) if banned.error == Error::PERM => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! What the rest of the library needs from one kind of device.
+
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+
+use super::failure::Outcome;
+use super::scope::Pass;
+use crate::abi::fi_hmem_iface;
+
+/// Facts about the machine, whatever the settings allow. Each holds for all its devices.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Caps {
+    pub devices: i32,
+    pub p2p: bool,
+    pub ipc: bool,
+    pub dmabuf: bool,
+    pub mapped_copy: bool,
+    pub async_copy: bool,
+    pub virtual_memory: bool,
+    pub managed_memory: bool,
+}
+
+/// Where copies of an allocation run. The id is never used again, though the handle may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Context {
+    pub handle: usize,
+    pub id: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Allocation {
+    pub context: Context,
+    pub range: Range<usize>,
+    /// Tells it from an earlier allocation at the same address.
+    pub id: u64,
+    /// It migrates, so only the driver may copy it.
+    pub managed: bool,
+    /// `export` works on it.
+    pub shareable: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    ToDevice,
+    ToHost,
+    BetweenDevices,
+}
+
+#[derive(Clone, Copy)]
+pub struct Copying {
+    pub direction: Direction,
+    pub to: usize,
+    pub from: usize,
+    pub len: usize,
+}
+
+/// Copies that run in order, and wait for none of the program's work.
+#[derive(Clone, Copy)]
+pub struct Stream(pub usize);
+
+/// Tells when a stream has reached the end of a copy.
+#[derive(Clone, Copy)]
+pub struct Marker(pub usize);
+
+pub type IpcHandle = [u8; 64];
+
+/// A method that takes a `Pass` may wait on a kernel. The others must not.
+pub trait Driver: Sync {
+    fn caps(&self) -> Caps;
+
+    /// The allocation at an address, or `None` if it is the driver's page-locked host memory.
+    fn inspect(&self, pass: &Pass, address: usize) -> Outcome<Option<Allocation>>;
+    /// Makes the program's own synchronous copies of this memory land before they return.
+    fn order_copies(&self, pass: &Pass, allocation: &Allocation) -> Outcome<()>;
+
+    /// These three last as long as the context.
+    fn pinned_memory(&self, pass: &Pass, context: Context, len: usize) -> Outcome<NonNull<u8>>;
+    fn stream(&self, pass: &Pass, context: Context) -> Outcome<Stream>;
+    fn marker(&self, pass: &Pass, context: Context) -> Outcome<Marker>;
+
+    /// # Safety
+    /// Both ranges stay valid until the marker is reached; a host range is `pinned_memory`.
+    unsafe fn start(
+        &self,
+        pass: &Pass,
+        context: Context,
+        copying: Copying,
+        stream: Stream,
+        marker: Marker,
+    ) -> Outcome<()>;
+    fn has_reached(&self, context: Context, marker: Marker) -> Outcome<bool>;
+
+    fn export(&self, pass: &Pass, allocation: &Allocation) -> Outcome<IpcHandle>;
+    /// Maps another process's allocation, and gives its address here.
+    fn import(&self, pass: &Pass, context: Context, handle: &IpcHandle) -> Outcome<usize>;
+    fn close_import(&self, context: Context, address: usize);
+
+    /// Lets the processor copy to and from a range without the driver.
+    fn map(&self, range: Range<usize>) -> Outcome<Box<dyn Mapping>>;
+    /// A descriptor, and where in it the range starts. With no context, the device's own is used.
+    fn dmabuf(
+        &self,
+        context: Option<Context>,
+        device: u64,
+        range: Range<usize>,
+    ) -> Outcome<(OwnedFd, usize)>;
+}
+
+/// Addresses are the device's. A write is posted: it has surely landed only after a later read.
+pub trait Mapping: Send + Sync {
+    fn read(&self, address: usize, out: &mut [u8]) -> Outcome<()>;
+    fn write(&self, address: usize, data: &[u8]) -> Outcome<()>;
+}
+
+/// A place in device memory, as the program described it.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub iface: fi_hmem_iface,
+    pub device: u64,
+    pub address: usize,
+}
+
+/// The program's own copy functions.
+pub trait OwnCopies: Send + Sync {
+    fn read(&self, from: Place, out: &mut [u8]) -> Outcome<()>;
+    fn write(&self, to: Place, data: &[u8]) -> Outcome<()>;
+}

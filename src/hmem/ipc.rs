@@ -1,0 +1,193 @@
+//! Copies between the devices of local processes, and the cache of what has been opened for them.
+#![forbid(unsafe_code)]
+
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::driver::{Context, Driver, IpcHandle};
+use super::failure::Outcome;
+use super::memory::DeviceMemory;
+use super::scope::Scope;
+use crate::config::log::{Core, log};
+
+/// An open import keeps its memory from returning to the device when its owner frees it.
+const CACHE_SIZE: usize = 64;
+
+/// A range of one process's device memory, as another needs it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Description {
+    owner: u64,
+    allocation_id: u64,
+    /// Both are addresses in the owner.
+    allocation: Range<usize>,
+    range: Range<usize>,
+    handle: IpcHandle,
+}
+
+impl Description {
+    const WORDS: usize = 6;
+    pub const SIZE: usize = Self::WORDS * 8 + size_of::<IpcHandle>();
+
+    pub(super) fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    pub fn encode(&self) -> [u8; Self::SIZE] {
+        let Self { allocation, range, .. } = self;
+        let addresses =
+            [allocation.start, allocation.end, range.start, range.end].map(|a| a as u64);
+        let words = [self.owner, self.allocation_id].into_iter().chain(addresses);
+        let mut bytes = words.flat_map(u64::to_le_bytes).chain(self.handle);
+        std::array::from_fn(|_| bytes.next().unwrap_or_default())
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (words, handle) = bytes.split_at_checked(Self::WORDS * 8)?;
+        let word = |index: usize| u64::from_le_bytes(words.as_chunks().0[index]);
+        let range_at = |index| word(index) as usize..word(index + 1) as usize;
+        let (allocation, range, handle) = (range_at(2), range_at(4), handle.try_into().ok()?);
+        [allocation.start, range.start, range.end, allocation.end].is_sorted().then(|| Self {
+            owner: word(0),
+            allocation_id: word(1),
+            allocation,
+            range,
+            handle,
+        })
+    }
+
+    /// Whether the two are of the same addresses, in whole or in part.
+    fn overlaps(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.allocation, &other.allocation);
+        self.owner == other.owner && ours.start < theirs.end && theirs.start < ours.end
+    }
+}
+
+/// Unlike a process id, it is not shared with a process in another container.
+fn this_process() -> u64 {
+    static KEY: OnceLock<RandomState> = OnceLock::new();
+    KEY.get_or_init(RandomState::new).hash_one(std::process::id())
+}
+
+fn or_stream<T>(outcome: Outcome<Option<T>>) -> Option<T> {
+    let note = |cause| log!(Info, Core, EpData, "copying through the host, because {cause}");
+    outcome.map_err(|failure| note(failure.cause)).ok().flatten()
+}
+
+pub(super) fn describe(
+    memory: &DeviceMemory,
+    scope: &Scope,
+    range: &Range<usize>,
+) -> Option<Description> {
+    or_stream(scope.enter().and_then(|pass| {
+        // Asked each time: an MPI's registration cache can outlive the allocation.
+        let allocation = memory.inspect(&pass)?;
+        if !allocation.shareable || range.end > allocation.range.end {
+            return Ok(None);
+        }
+        let handle = memory.driver.export(&pass, &allocation)?;
+        Ok(Some(Description {
+            owner: this_process(),
+            allocation_id: allocation.id,
+            allocation: allocation.range,
+            range: range.clone(),
+            handle,
+        }))
+    }))
+}
+
+struct Import {
+    driver: &'static dyn Driver,
+    context: Context,
+    of: Description,
+    address: usize,
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        self.driver.close_import(self.context, self.address);
+    }
+}
+
+/// The most recently used is last. No driver call is made under this lock.
+static IMPORTS: Mutex<Vec<Arc<Import>>> = Mutex::new(Vec::new());
+
+/// A peer's range at an address of ours, for as long as this lasts.
+pub(super) struct Source {
+    pub address: usize,
+    _import: Option<Arc<Import>>,
+}
+
+/// Makes a peer's memory reachable for a copy to `target`.
+pub(super) fn open(target: &DeviceMemory, scope: &Scope, peer: &Description) -> Option<Source> {
+    or_stream(target.prepared(scope).and_then(|prepared| {
+        if prepared.allocation.managed {
+            return Ok(None);
+        }
+        // A process cannot open its own handle, and has no need to.
+        if peer.owner == this_process() {
+            return Ok(Some(Source { address: peer.range.start, _import: None }));
+        }
+        let import = import(target.driver, prepared.allocation.context, scope, peer)?;
+        let address = import.address + (peer.range.start - peer.allocation.start);
+        Ok(Some(Source { address, _import: Some(import) }))
+    }))
+}
+
+fn import(
+    driver: &'static dyn Driver,
+    context: Context,
+    scope: &Scope,
+    peer: &Description,
+) -> Outcome<Arc<Import>> {
+    let is_same = |old: &Import| {
+        (old.of.allocation_id, &old.of.allocation) == (peer.allocation_id, &peer.allocation)
+    };
+    let displaced =
+        |old: &mut Arc<Import>| old.of.overlaps(peer) && (old.context == context || !is_same(old));
+    let mut found: Vec<_> = IMPORTS.lock().extract_if(.., displaced).collect();
+    // The owner has freed the others, and the driver refuses their addresses until they close.
+    found.retain(|old| is_same(old));
+    let import = match found.pop() {
+        Some(import) => import,
+        None => {
+            let address = driver.import(&scope.enter()?, context, &peer.handle)?;
+            Arc::new(Import { driver, context, of: peer.clone(), address })
+        }
+    };
+    let _evicted = {
+        let mut imports = IMPORTS.lock();
+        imports.push(import.clone());
+        (imports.len() > CACHE_SIZE).then(|| imports.remove(0))
+    };
+    Ok(import)
+}
+
+/// Closes what no copy is using, so that peers get back the memory that they have freed.
+pub fn forget_imports() {
+    let imports = std::mem::take(&mut *IMPORTS.lock());
+    drop(imports);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_description_is_accepted_only_whole_and_inside_its_allocation() {
+        let good = Description {
+            owner: 1,
+            allocation_id: 2,
+            allocation: 100..200,
+            range: 150..200,
+            handle: [7; _],
+        };
+        assert_eq!(Description::decode(&good.encode()), Some(good.clone()));
+        assert_eq!(Description::decode(&good.encode()[1..]), None);
+        for range in [99..150, 150..201] {
+            assert_eq!(Description::decode(&Description { range, ..good.clone() }.encode()), None);
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! A registered range of device memory.
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::driver::{Allocation, Driver, Mapping, Place};
+use super::failure::{Failure, Outcome};
+use super::policy::Setting;
+use super::scope::{Pass, Scope};
+use super::staging::Staging;
+use crate::abi::{FI_HMEM_DEVICE_ONLY, FI_HMEM_HOST_ALLOC, FI_HMEM_SYSTEM};
+use crate::config::log::{Core, log};
+use crate::error::{Error, Result};
+
+/// What the program says in `fi_mr_regattr` about one segment.
+pub struct Request {
+    pub place: Place,
+    pub len: usize,
+    pub flags: u64,
+}
+
+/// What driver calls have found out and prepared.
+pub(super) struct Prepared {
+    pub allocation: Allocation,
+    pub staging: &'static Staging,
+}
+
+pub struct DeviceMemory {
+    pub(super) driver: &'static dyn Driver,
+    pub(super) place: Place,
+    pub(super) range: Range<usize>,
+    /// Made at registration, or else with the reason why not.
+    pub(super) mapping: Outcome<Box<dyn Mapping>>,
+    /// Empty if it was registered under a ban, and not used outside one since.
+    prepared: OnceLock<Prepared>,
+    is_ordered: AtomicBool,
+    is_said_device_only: bool,
+}
+
+impl DeviceMemory {
+    /// `None` if the processor can use the memory as it is.
+    pub fn register(domain: &Scope, request: &Request) -> Result<Option<Arc<Self>>> {
+        let (address, len) = (request.place.address, request.len);
+        match Self::examine(domain, request) {
+            Ok(memory) => Ok(memory.map(Arc::new)),
+            Err(failure) => Err(failure.report(&format!("register {len} bytes at {address:#x}"))),
+        }
+    }
+
+    fn examine(domain: &Scope, &Request { place, len, flags }: &Request) -> Outcome<Option<Self>> {
+        let is_said_device_only = flags & FI_HMEM_DEVICE_ONLY != 0;
+        let is_said_host = flags & FI_HMEM_HOST_ALLOC != 0;
+        if place.iface == FI_HMEM_SYSTEM {
+            return Ok(None);
+        }
+        let driver = super::driver_of(place.iface)?;
+        if is_said_host && is_said_device_only {
+            let cause = "FI_HMEM_HOST_ALLOC and FI_HMEM_DEVICE_ONLY contradict each other";
+            return Err(Failure::new(Error::BADFLAGS, cause));
+        }
+        if is_said_host || len == 0 {
+            return Ok(None);
+        }
+        let end = place.address.checked_add(len);
+        let end = end.ok_or_else(|| Failure::new(Error::INVAL, "the range wraps around"))?;
+        let mut memory = Self {
+            driver,
+            place,
+            range: place.address..end,
+            mapping: Err(Failure::new(Error::OPNOTSUPP, "managed memory cannot be mapped")),
+            prepared: OnceLock::new(),
+            is_ordered: AtomicBool::new(false),
+            is_said_device_only,
+        };
+        if domain.own_copies().is_some() {
+            return Ok(Some(memory));
+        }
+
+        let pass = domain.enter();
+        if let Ok(pass) = &pass {
+            let Some(allocation) = driver.inspect(pass, place.address)? else { return Ok(None) };
+            let is_managed = allocation.managed;
+            memory.adopt(pass, allocation)?;
+            memory.order(domain, pass);
+            if is_managed {
+                return Ok(Some(memory));
+            }
+        }
+        memory.mapping = match domain.permits(Setting::MappedCopy) {
+            true => driver.map(memory.range.clone()),
+            false => Err(domain.refusal("mapped copies", Setting::MappedCopy)),
+        };
+        match (pass, &memory.mapping) {
+            (Err(banned), Err(unmapped)) => Err(banned.and(unmapped)),
+            _ => Ok(Some(memory)),
+        }
+    }
+
+    fn adopt(&self, pass: &Pass, allocation: Allocation) -> Outcome<&Prepared> {
+        // Virtual-memory allocations may lie end to end, so only a plain one has a known end.
+        if (allocation.shareable || allocation.managed) && self.range.end > allocation.range.end {
+            return Err(Failure::new(
+                Error::INVAL,
+                "the range runs past the end of its allocation",
+            ));
+        }
+        let staging = Staging::of(self.driver, pass, allocation.context)?;
+        Ok(self.prepared.get_or_init(|| Prepared { allocation, staging }))
+    }
+
+    /// What the driver says of the memory now.
+    pub(super) fn inspect(&self, pass: &Pass) -> Outcome<Allocation> {
+        let allocation = self.driver.inspect(pass, self.range.start)?;
+        allocation.ok_or_else(|| Failure::new(Error::INVAL, "the memory is not on a device"))
+    }
+
+    pub(super) fn prepared(&self, scope: &Scope) -> Outcome<&Prepared> {
+        if let Some(prepared) = self.prepared.get() {
+            return Ok(prepared);
+        }
+        let pass = scope.enter()?;
+        self.adopt(&pass, self.inspect(&pass)?)
+    }
+
+    fn wants_order(&self, scope: &Scope) -> bool {
+        !self.is_ordered.load(Ordering::Acquire) && scope.get(Setting::SyncMemops) != 0
+    }
+
+    fn order(&self, scope: &Scope, pass: &Pass) {
+        let Some(prepared) = self.prepared.get().filter(|_| self.wants_order(scope)) else {
+            return;
+        };
+        if let Err(Failure { cause, .. }) = self.driver.order_copies(pass, &prepared.allocation) {
+            let address = self.range.start;
+            log!(Warn, Core, Mr, "the program must order its own copies of {address:#x}: {cause}");
+        }
+        self.is_ordered.store(true, Ordering::Release);
+    }
+
+    /// Sets `SYNC_MEMOPS` for an endpoint that wants it, if registration did not.
+    pub(super) fn order_for(&self, scope: &Scope) {
+        if self.wants_order(scope)
+            && let Some(pass) = scope.pass()
+            && self.prepared(scope).is_ok()
+        {
+            self.order(scope, &pass);
+        }
+    }
+
+    /// How a network device may register this memory, under the settings now in force.
+    pub fn nic_access(&self, scope: &Scope) -> NicAccess {
+        let (caps, prepared) = (self.driver.caps(), self.prepared.get());
+        // Without a pointer query, only the program's word or a mapping shows it is not managed.
+        let stays_put = prepared
+            .map_or(self.is_said_device_only || self.mapping.is_ok(), |it| !it.allocation.managed);
+        if !caps.p2p || !stays_put || !scope.permits(Setting::P2p) || scope.own_copies().is_some() {
+            return NicAccess::Never;
+        }
+        if caps.dmabuf && scope.permits(Setting::Dmabuf) {
+            let context = prepared.map(|it| it.allocation.context);
+            match self.driver.dmabuf(context, self.place.device, self.range.clone()) {
+                Ok((fd, offset)) => return NicAccess::Dmabuf { fd, offset },
+                Err(failure) => log!(Info, Core, Mr, "no dmabuf: {}", failure.cause),
+            }
+        }
+        NicAccess::PeerMemory
+    }
+}
+
+pub enum NicAccess {
+    /// The memory starts at `offset` in the descriptor.
+    Dmabuf { fd: OwnedFd, offset: usize },
+    /// By its address, which works if the kernel has a peer-memory module.
+    PeerMemory,
+    /// It has to be copied.
+    Never,
+}

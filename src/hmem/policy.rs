@@ -1,0 +1,146 @@
+//! The precedence rules of the GPU settings. Nothing here does I/O or keeps state.
+#![forbid(unsafe_code)]
+
+use crate::abi::{FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_REQUIRED};
+use crate::error::{Error, Result};
+
+/// In the order of `enum fi_hmem_setting`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setting {
+    ApiPermitted,
+    P2p,
+    MappedCopy,
+    Dmabuf,
+    SyncMemops,
+}
+
+impl Setting {
+    pub const ALL: [Self; 5] =
+        [Self::ApiPermitted, Self::P2p, Self::MappedCopy, Self::Dmabuf, Self::SyncMemops];
+
+    pub const fn default_value(self) -> i32 {
+        if matches!(self, Self::P2p) { FI_HMEM_P2P_ENABLED } else { 1 }
+    }
+
+    /// How a value is written in the setting's variable, or `None` if it is no value of it.
+    pub fn text(self, value: i32) -> Option<&'static str> {
+        let texts: &[_] = match self {
+            Self::P2p => &["enabled", "required", "preferred", "disabled"],
+            _ => &["0", "1"],
+        };
+        texts.get(usize::try_from(value).ok()?).copied()
+    }
+
+    /// A ban binds every level below it. Any other value is only their default.
+    pub fn is_ban(self, value: i32) -> bool {
+        match self {
+            Self::P2p => value == FI_HMEM_P2P_DISABLED,
+            Self::SyncMemops => false,
+            _ => value == 0,
+        }
+    }
+
+    /// Whether a value takes away one of the ways to move device memory.
+    pub fn restricts(self, value: i32) -> bool {
+        self.is_ban(value) || (self == Self::P2p && value == FI_HMEM_P2P_REQUIRED)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Default,
+    Program,
+    Admin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    Process,
+    Domain,
+    Endpoint,
+}
+
+/// The process-wide value, from what was written in the variables that bear on a setting.
+pub fn process_value(setting: Setting, written: &[(i32, Origin)]) -> (i32, Origin) {
+    let rank = |&(value, origin): &(i32, Origin)| (origin as u8, setting.is_ban(value));
+    written.iter().copied().max_by_key(rank).unwrap_or((setting.default_value(), Origin::Default))
+}
+
+/// Whether the program may write a process-wide value, or withdraw its own with `None`.
+pub fn check_process_change(
+    setting: Setting,
+    (in_force, origin): (i32, Origin),
+    wanted: Option<i32>,
+) -> Result<()> {
+    let lifts = setting.is_ban(in_force) && wanted != Some(in_force);
+    // What the administrator overrides is accepted, so that an `export` aborts no program.
+    if lifts && origin == Origin::Program { Err(Error::PERM) } else { Ok(()) }
+}
+
+/// Whether a domain's or an endpoint's own value counts, given the one in force above it.
+pub fn may_differ(setting: Setting, above: i32) -> bool {
+    !setting.is_ban(above)
+}
+
+/// Whether a domain or an endpoint may take a value.
+pub fn check_object_change(level: Level, setting: Setting, above: i32, wanted: i32) -> Result<()> {
+    match level {
+        _ if wanted == above || may_differ(setting, above) => Ok(()),
+        Level::Endpoint => Err(Error::OPNOTSUPP),
+        _ => Err(Error::PERM),
+    }
+}
+
+/// What could move device memory if the settings allowed it, besides staging.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Means {
+    pub mapped_copy: bool,
+    /// There is IPC, and a link to local peers.
+    pub peer_copy: bool,
+    /// The program gave its own copy functions, which replace every other way.
+    pub own_copies: bool,
+}
+
+pub fn leaves_a_way(value_of: impl Fn(Setting) -> i32, means: Means) -> bool {
+    let permits = |setting: Setting| !setting.is_ban(value_of(setting));
+    if value_of(Setting::P2p) == FI_HMEM_P2P_REQUIRED {
+        return permits(Setting::ApiPermitted) && means.peer_copy && !means.own_copies;
+    }
+    means.own_copies
+        || permits(Setting::ApiPermitted)
+        || (permits(Setting::MappedCopy) && means.mapped_copy)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Origin::{Admin, Program};
+    use super::Setting::{ApiPermitted, P2p, SyncMemops};
+    use super::*;
+
+    #[test]
+    fn the_administrator_decides_and_a_ban_wins_among_equals() {
+        assert_eq!(process_value(ApiPermitted, &[]), (1, Origin::Default));
+        let written = [(FI_HMEM_P2P_REQUIRED, Admin), (FI_HMEM_P2P_DISABLED, Program)];
+        assert_eq!(process_value(P2p, &written), (FI_HMEM_P2P_REQUIRED, Admin));
+        let written = [(FI_HMEM_P2P_DISABLED, Admin), (FI_HMEM_P2P_REQUIRED, Admin)];
+        assert_eq!(process_value(P2p, &written), (FI_HMEM_P2P_DISABLED, Admin));
+    }
+
+    #[test]
+    fn only_the_programs_own_ban_refuses_a_process_wide_change() {
+        assert_eq!(check_process_change(ApiPermitted, (0, Program), Some(1)), Err(Error::PERM));
+        assert_eq!(check_process_change(ApiPermitted, (0, Program), None), Err(Error::PERM));
+        assert_eq!(check_process_change(ApiPermitted, (0, Program), Some(0)), Ok(()));
+        assert_eq!(check_process_change(ApiPermitted, (0, Admin), Some(1)), Ok(()));
+        assert_eq!(check_process_change(SyncMemops, (0, Program), Some(1)), Ok(()));
+    }
+
+    #[test]
+    fn required_needs_a_peer_copy_and_the_calls_that_make_it() {
+        let required = |api| move |setting| if setting == P2p { FI_HMEM_P2P_REQUIRED } else { api };
+        let local = Means { peer_copy: true, mapped_copy: true, own_copies: false };
+        assert!(leaves_a_way(required(1), local));
+        assert!(!leaves_a_way(required(0), local));
+        assert!(!leaves_a_way(required(1), Means { peer_copy: false, ..local }));
+    }
+}
