@@ -28,6 +28,7 @@ mod errno;
 mod ext;
 mod fabric;
 mod log;
+pub mod names;
 mod peer;
 mod profile;
 mod prov;

@@ -52,6 +52,8 @@ macro_rules! export {
 
 export! {
     fi_strerror: ["FABRIC_1.0"] => super::strerror::fi_strerror;
+    fi_tostr: ["FABRIC_1.0"] => super::tostr::fi_tostr;
+    fi_tostr_r: ["FABRIC_1.4"] => super::tostr::fi_tostr_r;
     fi_version: ["FABRIC_1.0"] => fi_version;
 }
 

@@ -3,3 +3,4 @@
 mod exports;
 pub mod handle;
 pub mod strerror;
+mod tostr;

@@ -23,7 +23,7 @@ impl Abi {
             let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
             // A comment over a group of items reaches the header only as documentation.
             let source = fs::read_to_string(&path)?.replace("\n// ", "\n/// ");
-            if name != "mod" {
+            if !matches!(name.as_str(), "mod" | "names") {
                 modules.insert(name, restate(&syn::parse_file(&source)?.items));
             }
         }
