@@ -1,0 +1,3 @@
+//! Collective operations over the endpoint's internal tagged queue.
+
+mod schedule;
