@@ -1,0 +1,123 @@
+//! The program's memory. Every access that the engine makes to it goes through this type.
+
+use crate::error::{Error, Result};
+use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
+use crate::sys::span::{Local, Span, Spans, copy_bytes, cut};
+
+/// Up to `IOV_LIMIT` segments, seen as one run of bytes.
+#[derive(Clone, Default)]
+pub struct Buffers {
+    len: usize,
+    segments: Spans,
+}
+
+impl Buffers {
+    /// # Safety
+    /// The program lends the memory, for reading or writing as the operation needs, until the
+    /// operation that holds this value or a slice of it has ended.
+    #[inline(always)]
+    pub unsafe fn single(start: *const libc::c_void, len: usize) -> Result<Self> {
+        if start.is_null() && len > 0 {
+            return Err(Error::INVAL);
+        }
+        if len > MAX_MESSAGE_SIZE {
+            return Err(Error::MSGSIZE);
+        }
+        let mut segments = Spans::new();
+        segments.push(Span { start: start.expose_provenance(), len });
+        Ok(Self { len, segments })
+    }
+
+    /// A segment may start at NULL, as a region that covers all memory does.
+    ///
+    /// # Safety
+    /// As for `single`.
+    #[inline]
+    pub unsafe fn from_iovecs(iovecs: &[libc::iovec]) -> Result<Self> {
+        if iovecs.len() > IOV_LIMIT {
+            return Err(Error::INVAL);
+        }
+        let mut buffers = Self::default();
+        for iovec in iovecs {
+            buffers.len = buffers.len.checked_add(iovec.iov_len).ok_or(Error::MSGSIZE)?;
+            let start = iovec.iov_base.expose_provenance();
+            buffers.segments.push(Span { start, len: iovec.iov_len });
+        }
+        Ok(buffers)
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The address of the first byte, as completions report it.
+    #[inline(always)]
+    pub fn start(&self) -> usize {
+        self.segments.first().map_or(0, |segment| segment.start)
+    }
+
+    /// `len` bytes from `offset`, or as many of them as there are.
+    #[inline]
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        let len = len.min(self.len.saturating_sub(offset));
+        Self { len, segments: cut(&self.segments, offset, len).collect() }
+    }
+
+    /// Part of the memory for a system call; `None` when the host cannot address it.
+    #[inline]
+    pub fn host_iovecs(&self, offset: usize, len: usize) -> Option<Local<'_>> {
+        // SAFETY: the constructor's promise.
+        Some(unsafe { Local::new(cut(&self.segments, offset, len).collect()) })
+    }
+
+    /// Calls `visit` with each piece of a range and the piece's place in the range.
+    #[inline(always)]
+    fn visit(&self, offset: usize, len: usize, mut visit: impl FnMut(usize, Span)) {
+        if let [only] = self.segments[..] {
+            let len = len.min(only.len.saturating_sub(offset));
+            if len > 0 {
+                visit(0, Span { start: only.start + offset, len });
+            }
+            return;
+        }
+        let mut place = 0;
+        for piece in cut(&self.segments, offset, len) {
+            visit(place, piece);
+            place += piece.len;
+        }
+    }
+
+    /// Fills `to` from `offset`, as far as the memory goes.
+    #[inline(always)]
+    pub fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()> {
+        self.visit(offset, to.len(), |place, piece| {
+            // SAFETY: the constructor's promise.
+            let from = unsafe { std::slice::from_raw_parts(pointer(piece), piece.len) };
+            copy_bytes(&mut to[place..], from);
+        });
+        Ok(())
+    }
+
+    /// Stores `from` at `offset`. What does not fit is dropped: that is truncation.
+    #[inline(always)]
+    pub fn write_at(&self, offset: usize, from: &[u8]) -> Result<()> {
+        self.visit(offset, from.len(), |place, piece| {
+            // SAFETY: the constructor's promise.
+            let to = unsafe { std::slice::from_raw_parts_mut(pointer(piece), piece.len) };
+            copy_bytes(to, &from[place..place + piece.len]);
+        });
+        Ok(())
+    }
+
+    /// Returns once everything written has landed. It comes before any completion or answer.
+    #[inline(always)]
+    pub fn settle(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn pointer(span: Span) -> *mut u8 {
+    std::ptr::with_exposed_provenance_mut(span.start)
+}

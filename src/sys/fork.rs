@@ -1,0 +1,113 @@
+//! What a forked child must not share with its parent: descriptors and process-wide state.
+
+use std::cell::UnsafeCell;
+use std::os::fd::RawFd;
+use std::ptr;
+use std::sync::Once;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
+
+static GENERATION: AtomicU32 = AtomicU32::new(1);
+
+/// Never 0, and different in a child from what its parent saw.
+#[inline(always)]
+pub fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
+/// Which descriptor numbers are the library's.
+pub struct Descriptors(Vec<bool>);
+
+impl Descriptors {
+    pub fn mark(&mut self, fd: RawFd, ours: bool) {
+        let index = fd as usize;
+        if index >= self.0.len() {
+            self.0.resize(index + 1, false);
+        }
+        self.0[index] = ours;
+    }
+}
+
+/// A pthread mutex, because that kind may be unlocked in the child.
+struct Registry(UnsafeCell<libc::pthread_mutex_t>, UnsafeCell<Descriptors>);
+
+// SAFETY: the mutex guards the descriptors.
+unsafe impl Sync for Registry {}
+
+static REGISTRY: Registry = Registry(
+    UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
+    UnsafeCell::new(Descriptors(Vec::new())),
+);
+
+extern "C" fn lock() {
+    // SAFETY: the mutex is initialised and never moves.
+    unsafe { libc::pthread_mutex_lock(REGISTRY.0.get()) };
+}
+
+extern "C" fn unlock() {
+    // SAFETY: every caller has locked it.
+    unsafe { libc::pthread_mutex_unlock(REGISTRY.0.get()) };
+}
+
+/// Copies left open in a child would hide the parent's death from its peers.
+extern "C" fn enter_child() {
+    GENERATION.fetch_add(1, Relaxed);
+    // SAFETY: `lock` ran before the fork, and the child has only this thread.
+    let descriptors = unsafe { &mut *REGISTRY.1.get() };
+    for (fd, ours) in descriptors.0.iter_mut().enumerate() {
+        if std::mem::take(ours) {
+            // SAFETY: its `Fd` belongs to an earlier generation, so it will not use the number again.
+            unsafe { libc::close(fd as RawFd) };
+        }
+    }
+    unlock();
+}
+
+fn watch_for_forks() {
+    static WATCHING: Once = Once::new();
+    // SAFETY: the handlers are plain functions of a library that is never unloaded.
+    WATCHING.call_once(|| unsafe {
+        libc::pthread_atfork(Some(lock), Some(unlock), Some(enter_child));
+    });
+}
+
+/// Opens or closes descriptors with forks held off. `change` must not block, panic or drop an `Fd`.
+pub fn with_descriptors<R>(change: impl FnOnce(&mut Descriptors) -> R) -> R {
+    watch_for_forks();
+    lock();
+    // SAFETY: the mutex is held.
+    let result = change(unsafe { &mut *REGISTRY.1.get() });
+    unlock();
+    result
+}
+
+/// A lazy static that a forked child makes anew: its parent's threads and lock holders are gone.
+pub struct PerProcess<T>(AtomicPtr<(u32, T)>);
+
+impl<T: Default + Sync> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    /// The value, if this process has made it.
+    pub fn existing(&self) -> Option<&'static T> {
+        // SAFETY: a published value is never freed.
+        let (made_in, value) = unsafe { self.0.load(Acquire).as_ref() }?;
+        (*made_in == generation()).then_some(value)
+    }
+
+    pub fn get(&self) -> &'static T {
+        loop {
+            let inherited = self.0.load(Acquire);
+            if let Some(value) = self.existing() {
+                return value;
+            }
+            watch_for_forks();
+            let fresh = Box::into_raw(Box::new((generation(), T::default())));
+            if self.0.compare_exchange(inherited, fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: another thread won, so this box was never published.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Runs of memory that Rust does not own: the program's buffers, or another process's.
+
+use std::marker::PhantomData;
+
+use arrayvec::ArrayVec;
+
+use super::fd::check;
+use crate::error::{Error, Result};
+use crate::limits::IOV_LIMIT;
+
+/// An address and a length, laid out as an `iovec`. It promises nothing about the memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Span {
+    pub start: usize,
+    pub len: usize,
+}
+
+pub type Spans = ArrayVec<Span, IOV_LIMIT>;
+
+/// The part of `spans` that is `len` bytes from `offset`, or as much of that as there is.
+#[inline]
+pub fn cut(spans: &[Span], mut offset: usize, mut len: usize) -> impl Iterator<Item = Span> {
+    spans.iter().filter_map(move |span| {
+        let skipped = offset.min(span.len);
+        let taken = len.min(span.len - skipped);
+        offset -= skipped;
+        len -= taken;
+        (taken > 0).then(|| Span { start: span.start.wrapping_add(skipped), len: taken })
+    })
+}
+
+/// Memory of this process that the kernel may read, or write, for `'a`.
+pub struct Local<'a>(Spans, PhantomData<&'a ()>);
+
+impl<'a> Local<'a> {
+    /// # Safety
+    /// For `'a`, the spans are the program's to lend for what they will be used for.
+    pub unsafe fn new(spans: Spans) -> Self {
+        Self(spans, PhantomData)
+    }
+
+    pub fn spans(&self) -> &[Span] {
+        &self.0
+    }
+}
+
+pub fn read_process(pid: i32, from: &[Span], to: &Local<'_>) -> Result<()> {
+    copy_across(libc::SYS_process_vm_readv, pid, to.spans(), from)
+}
+
+pub fn write_process(pid: i32, from: &Local<'_>, to: &[Span]) -> Result<()> {
+    copy_across(libc::SYS_process_vm_writev, pid, from.spans(), to)
+}
+
+fn copy_across(call: libc::c_long, pid: i32, local: &[Span], remote: &[Span]) -> Result<()> {
+    let len: usize = local.iter().map(|span| span.len).sum();
+    let mut done = 0;
+    // One call moves at most 2 GiB.
+    while done < len {
+        let here: Spans = cut(local, done, len).collect();
+        let there: Spans = cut(remote, done, len - done).collect();
+        // SAFETY: `Span` is an `iovec`, the local ones come from a `Local`, and the kernel checks
+        // the remote ones.
+        let moved = check(unsafe {
+            libc::syscall(call, pid, here.as_ptr(), here.len(), there.as_ptr(), there.len(), 0usize)
+        })?;
+        if moved == 0 {
+            return Err(Error::FAULT);
+        }
+        done += moved as usize;
+    }
+    Ok(())
+}
+
+/// `copy_from_slice`, without the call into libc for the sizes of a small message.
+#[inline(always)]
+pub fn copy_bytes(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
+    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..last + N].copy_from_slice(&from[last..]);
+    }
+    let to = &mut to[..from.len()];
+    match from.len() {
+        8..=16 => both_ends::<8>(to, from),
+        17..=32 => both_ends::<16>(to, from),
+        4..=7 => both_ends::<4>(to, from),
+        2..=3 => both_ends::<2>(to, from),
+        1 => to[0] = from[0],
+        0 => {}
+        _ => to.copy_from_slice(from),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cut_crosses_spans_and_skips_empty_ones() {
+        let span = |start, len| Span { start, len };
+        let spans = [span(100, 10), span(0, 0), span(200, 10), span(300, 10)];
+        assert_eq!(
+            cut(&spans, 8, 13).collect::<Vec<_>>(),
+            [span(108, 2), span(200, 10), span(300, 1)]
+        );
+        assert_eq!(cut(&spans, 25, 99).collect::<Vec<_>>(), [span(305, 5)]);
+    }
+
+    #[test]
+    fn every_small_size_is_copied_and_no_more() {
+        let from: Vec<u8> = (1..=40).collect();
+        for len in 0..=from.len() {
+            let mut to = [0; 41];
+            copy_bytes(&mut to, &from[..len]);
+            assert_eq!((&to[..len], to[len]), (&from[..len], 0));
+        }
+    }
+}
