@@ -3,6 +3,17 @@
 
 use std::fmt;
 
+use crate::abi::{FI_MAJOR_VERSION, FI_MINOR_VERSION, version};
+
+/// libfabric numbers its providers after its own release.
+pub const PROVIDER_VERSION: u32 = version(FI_MAJOR_VERSION * 100 + FI_MINOR_VERSION, 0);
+
+/// Whether this part of a name like `tcp;ofi_rxm` is a provider that needs another beneath it.
+pub fn is_layer(part: &str) -> bool {
+    let prefix = part.get(..4).unwrap_or_default();
+    prefix.eq_ignore_ascii_case("ofi_") || prefix.eq_ignore_ascii_case("off_")
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Provider {
     Hybrid,

@@ -51,11 +51,49 @@ macro_rules! export {
 }
 
 export! {
+    fi_dupinfo: "FABRIC_1.0" => super::getinfo::fi_dupinfo::<0>;
+    fi_dupinfo: "FABRIC_1.1" => super::getinfo::fi_dupinfo::<1>;
+    fi_dupinfo: "FABRIC_1.2" => super::getinfo::fi_dupinfo::<2>;
+    fi_dupinfo: "FABRIC_1.3" => super::getinfo::fi_dupinfo::<3>;
+    fi_dupinfo: "FABRIC_1.7" => super::getinfo::fi_dupinfo::<7>;
+    fi_dupinfo: "FABRIC_1.8" => super::getinfo::fi_dupinfo::<8>;
+    fi_dupinfo: ["FABRIC_1.9"] => super::getinfo::fi_dupinfo::<9>;
+    fi_freeinfo: "FABRIC_1.0" => super::getinfo::fi_freeinfo::<0>;
+    fi_freeinfo: "FABRIC_1.1" => super::getinfo::fi_freeinfo::<1>;
+    fi_freeinfo: "FABRIC_1.2" => super::getinfo::fi_freeinfo::<2>;
+    fi_freeinfo: "FABRIC_1.3" => super::getinfo::fi_freeinfo::<3>;
+    fi_freeinfo: "FABRIC_1.7" => super::getinfo::fi_freeinfo::<7>;
+    fi_freeinfo: "FABRIC_1.8" => super::getinfo::fi_freeinfo::<8>;
+    fi_freeinfo: ["FABRIC_1.9"] => super::getinfo::fi_freeinfo::<9>;
+    fi_getinfo: "FABRIC_1.0" => super::getinfo::fi_getinfo::<0>;
+    fi_getinfo: "FABRIC_1.1" => super::getinfo::fi_getinfo::<1>;
+    fi_getinfo: "FABRIC_1.2" => super::getinfo::fi_getinfo::<2>;
+    fi_getinfo: "FABRIC_1.3" => super::getinfo::fi_getinfo::<3>;
+    fi_getinfo: "FABRIC_1.7" => super::getinfo::fi_getinfo::<7>;
+    fi_getinfo: "FABRIC_1.8" => super::getinfo::fi_getinfo::<8>;
+    fi_getinfo: ["FABRIC_1.9"] => super::getinfo::fi_getinfo::<9>;
+    fi_freeparams: ["FABRIC_1.0"] => super::params::fi_freeparams;
+    fi_getparams: ["FABRIC_1.0"] => super::params::fi_getparams;
+    fi_log: ["FABRIC_1.0"] => weft_log;
+    fi_log_enabled: ["FABRIC_1.0"] => super::log::fi_log_enabled;
+    fi_log_ready: ["FABRIC_1.6"] => super::log::fi_log_ready;
+    fi_open: ["FABRIC_1.5"] => super::open::fi_open;
+    fi_param_define: ["FABRIC_1.0"] => weft_param_define;
+    fi_param_get: ["FABRIC_1.0"] => super::params::fi_param_get;
+    fi_param_set: ["WEFT_1.0"] => super::params::fi_param_set;
     fi_strerror: ["FABRIC_1.0"] => super::strerror::fi_strerror;
     fi_tostr: ["FABRIC_1.0"] => super::tostr::fi_tostr;
     fi_tostr_r: ["FABRIC_1.4"] => super::tostr::fi_tostr_r;
     fi_version: ["FABRIC_1.0"] => fi_version;
 }
+
+// The two halves of each variadic function: `variadic.c` formats, then calls back.
+unsafe extern "C" {
+    fn weft_log();
+    fn weft_param_define();
+}
+stub!("weft_log_text", ".hidden weft_log_text", super::log::log_text);
+stub!("weft_param_define_text", ".hidden weft_param_define_text", super::params::define_text);
 
 extern "C" fn fi_version() -> u32 {
     crate::abi::API_VERSION

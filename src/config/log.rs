@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::settings::{LOG_LEVEL, LOG_LOCATION, LOG_LOCATION_MODE, LOG_PROV, LOG_SUBSYS};
+use super::settings::{
+    LOG_INTERVAL, LOG_LEVEL, LOG_LOCATION, LOG_LOCATION_MODE, LOG_PROV, LOG_SUBSYS,
+};
 use super::value::NameFilter;
 use crate::error::{Error, Result};
 use crate::provider::Provider;
@@ -97,7 +99,7 @@ pub enum Source<'a> {
 }
 
 impl Source<'_> {
-    fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         match self {
             Self::Core => "core",
             Self::BuiltIn(provider) => provider.name(),
@@ -193,49 +195,27 @@ pub struct Topic<'a> {
     pub subsystem: Subsystem,
 }
 
-/// Who decides whether a line is wanted.
-enum Judge {
-    Settings { wanted: bool },
-    Sink { sink: Arc<dyn Sink>, filtered: bool },
-}
-
 impl Topic<'_> {
-    fn judge(&self) -> Judge {
-        if GATE.load(Ordering::Relaxed) == UNCONFIGURED {
-            configure();
-        }
+    /// The imported logger, and whether `FI_LOG_PROV` leaves this source out.
+    fn sink(&self) -> Option<(Arc<dyn Sink>, bool)> {
         LOGGER.with(|logger| {
-            let filtered = !logger.providers.admits(self.source.name());
-            if let Some(sink) = logger.sink.clone() {
-                return Judge::Sink { sink, filtered };
-            }
-            let in_subsystems = logger.subsystems.admits(SUBSYSTEMS[self.subsystem as usize].1);
-            Judge::Settings {
-                wanted: Some(self.level) <= logger.level && in_subsystems && !filtered,
-            }
+            logger.sink.clone().map(|sink| (sink, !logger.providers.admits(self.source.name())))
         })
     }
 
     #[cold]
     pub fn is_wanted(&self) -> bool {
-        match self.judge() {
-            Judge::Settings { wanted } => wanted,
-            Judge::Sink { sink, filtered } => sink.wants(self, filtered),
+        match self.sink() {
+            Some((sink, filtered)) => sink.wants(self, filtered),
+            None => self.is_wanted_by_settings(),
         }
     }
 
     /// Whether a paced line is wanted and due. `show_time` is the caller's record of when.
     pub fn is_ready(&self, show_time: &mut u64) -> bool {
-        match self.judge() {
-            Judge::Sink { sink, filtered } => sink.is_ready(self, filtered, show_time),
-            Judge::Settings { wanted } => {
-                let now = since_epoch().as_millis() as u64;
-                let due = wanted && now >= *show_time;
-                if due {
-                    *show_time = now + super::settings::LOG_INTERVAL.get() as u64;
-                }
-                due
-            }
+        match self.sink() {
+            Some((sink, filtered)) => sink.is_ready(self, filtered, show_time),
+            None => self.is_wanted_by_settings() && is_due(show_time),
         }
     }
 
@@ -245,10 +225,25 @@ impl Topic<'_> {
         if !text.ends_with('\n') {
             text.push('\n');
         }
-        if let Judge::Sink { sink, .. } = self.judge() {
-            return sink.write(self, function, line, &text);
+        match self.sink() {
+            Some((sink, _)) => sink.write(self, function, line, &text),
+            None => self.write_to_location(function, line, &text),
         }
-        let line = self.format(function, line, &text);
+    }
+
+    pub fn is_wanted_by_settings(&self) -> bool {
+        if GATE.load(Ordering::Relaxed) == UNCONFIGURED {
+            configure();
+        }
+        LOGGER.with(|logger| {
+            Some(self.level) <= logger.level
+                && logger.providers.admits(self.source.name())
+                && logger.subsystems.admits(SUBSYSTEMS[self.subsystem as usize].1)
+        })
+    }
+
+    pub fn write_to_location(&self, function: &str, line: u32, text: &str) {
+        let line = self.format(function, line, text);
         LOGGER.with(|logger| logger.output.get_or_insert_with(Output::open).write(&line));
     }
 
@@ -260,6 +255,16 @@ impl Topic<'_> {
             "libfabric:{pid}:{seconds}::{source}:{subsystem}:{function}():{line}<{level}> {text}"
         )
     }
+}
+
+/// Whether `show_time` has come. If so, moves it on by `FI_LOG_INTERVAL`.
+pub fn is_due(show_time: &mut u64) -> bool {
+    let now = since_epoch().as_millis() as u64;
+    let is_due = now >= *show_time;
+    if is_due {
+        *show_time = now + LOG_INTERVAL.get() as u64;
+    }
+    is_due
 }
 
 fn since_epoch() -> std::time::Duration {

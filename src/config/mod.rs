@@ -1,6 +1,7 @@
 //! Parameters, their precedence, and logging.
 #![forbid(unsafe_code)]
 
+pub mod audit;
 mod file;
 pub mod log;
 pub mod parameters;

@@ -4,7 +4,7 @@ use super::log::{self, Core, log};
 use super::settings;
 use super::sources::{reread, with_store};
 use super::store::{Entry, Origin};
-use super::value::Kind;
+use super::value::{Kind, Value};
 use crate::error::{Error, Result};
 use crate::sys::pthread_mutex::PthreadMutex;
 
@@ -59,6 +59,22 @@ impl Parameter {
 
     pub fn in_force(&self) -> Option<Entry> {
         self.entries().into_iter().find(|entry| entry.value(self.kind).is_some())
+    }
+
+    /// The value as C reads it: `FI_ENODATA` if unset, and `FI_EINVAL` if there is only a bad one.
+    pub fn value(&self) -> Result<Value> {
+        let entries = self.entries();
+        // Another provider's text is its own to interpret, blank or quoted.
+        if let (Kind::Text, None, Some(entry)) = (self.kind, self.default, entries.first()) {
+            return Ok(Value::Text(entry.text.clone()));
+        }
+        let faults = self.faults();
+        let missing = if faults.is_empty() { Error::NODATA } else { Error::INVAL };
+        super::audit::warn_once(faults);
+        match (entries.iter().find_map(|entry| entry.value(self.kind)).ok_or(missing)?, self.kind) {
+            (Value::Number(at), Kind::Choice(words)) => Ok(Value::Text(words[at as usize].into())),
+            (value, _) => Ok(value),
+        }
     }
 
     /// A sentence for each entry that is ignored because it is no value of this kind.

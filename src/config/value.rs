@@ -143,6 +143,12 @@ impl NameFilter {
     }
 }
 
+impl std::fmt::Display for NameFilter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{}", if self.negated { "^" } else { "" }, self.names.join(","))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,1 +1,105 @@
-//! Providers loaded from other libraries.
+//! External providers: finding, starting and stopping them.
+
+mod library;
+mod search_path;
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+
+use self::library::Library;
+pub use self::library::Plugin;
+use self::search_path::{Candidate, SearchPath};
+use crate::config::log::{Core, log};
+use crate::config::settings::PROVIDER_PATH;
+use crate::hmem;
+use crate::provider::{PROVIDER_VERSION, Provider};
+use crate::sys::pthread_mutex::PthreadMutex;
+
+/// With the process that started each.
+static PLUGINS: PthreadMutex<Vec<(Plugin, u32)>> = PthreadMutex::new(Vec::new());
+
+/// Starts the external providers, the first time. Other threads wait until that is done.
+pub fn load() {
+    static IS_LOADED: PthreadMutex<bool> = PthreadMutex::new(false);
+    thread_local! {
+        /// A plugin may call back into the library while it starts.
+        static IS_LOADING: Cell<bool> = const { Cell::new(false) };
+    }
+    if IS_LOADING.replace(true) {
+        return;
+    }
+    IS_LOADED.with(|is_loaded| {
+        if !std::mem::replace(is_loaded, true) {
+            let started = start_all().into_iter().map(|plugin| (plugin, std::process::id()));
+            PLUGINS.with(|plugins| plugins.extend(started));
+        }
+    });
+    IS_LOADING.set(false);
+}
+
+pub fn all() -> Vec<Plugin> {
+    PLUGINS.with(|plugins| plugins.iter().map(|(plugin, _)| plugin.clone()).collect())
+}
+
+/// A plugin has its own CUDA code, which only keeping device memory from it can stop.
+pub fn may_use_device_memory() -> bool {
+    hmem::process::get(hmem::Setting::ApiPermitted).0 != 0
+}
+
+fn start_all() -> Vec<Plugin> {
+    let search = match PROVIDER_PATH.settle() {
+        Some(list) => SearchPath::parse(&list),
+        None => SearchPath::usual(library::own_path().as_deref()),
+    };
+    let mut seen = BTreeSet::new();
+    let mut chosen: Vec<(Plugin, bool)> = Vec::new();
+    // Preferred files go first, so that one which a directory also holds keeps its mark.
+    let (preferred, others): (Vec<_>, Vec<_>) =
+        search.candidates.iter().partition(|it| it.is_preferred);
+    for candidate in preferred.into_iter().chain(others) {
+        let Some(plugin) = start(candidate, &mut seen) else { continue };
+        let is_fixed = candidate.is_preferred || search.ranks_by_discovery;
+        let is_built_in = Provider::from_name(&plugin.name).is_some();
+        let loser =
+            match chosen.iter_mut().find(|(it, _)| it.name.eq_ignore_ascii_case(&plugin.name)) {
+                Some((rival, false)) if plugin.version > rival.version => {
+                    std::mem::replace(rival, plugin)
+                }
+                Some(_) => plugin,
+                None if is_built_in && !is_fixed && plugin.version < PROVIDER_VERSION => plugin,
+                None => {
+                    chosen.push((plugin, is_fixed));
+                    continue;
+                }
+            };
+        log!(Info, Core, Core, "one provider named {} gives way to another", loser.name);
+        loser.stop();
+    }
+    chosen.into_iter().map(|(plugin, _)| plugin).collect()
+}
+
+fn start(candidate: &Candidate, seen: &mut BTreeSet<usize>) -> Option<Plugin> {
+    let path = candidate.path.display();
+    let library = Library::open(&candidate.path).inspect_err(|error| {
+        // The loader's text starts with the name of the file that it could not find.
+        if !(candidate.is_guess && error.starts_with(&format!("{path}: cannot open"))) {
+            log!(Warn, Core, Core, "cannot load the provider in {path}: {error}");
+        }
+    });
+    let library = library.ok().filter(|library| seen.insert(library.identity()))?;
+    let plugin =
+        library.start().inspect_err(|why| log!(Warn, Core, Core, "{path} is not used: {why}"));
+    plugin.ok().inspect(|plugin| log!(Info, Core, Core, "loaded {} from {path}", plugin.name))
+}
+
+/// Runs after the program's own exit handlers, which may still close a plugin's objects.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = stop_all;
+
+extern "C" fn stop_all() {
+    // A forked child must leave its parent's plugins alone.
+    let plugins = PLUGINS.try_with(std::mem::take).unwrap_or_default();
+    let own = plugins.into_iter().filter(|&(_, starter)| starter == std::process::id());
+    own.for_each(|(plugin, _)| plugin.stop());
+}

@@ -31,6 +31,21 @@ impl<T> PthreadMutex<T> {
     pub fn with<R>(&'static self, body: impl FnOnce(&mut T) -> R) -> R {
         // SAFETY: the mutex is initialised, and being static it never moves.
         unsafe { libc::pthread_mutex_lock(self.mutex.get()) };
+        // SAFETY: the lock is held.
+        unsafe { self.while_held(body) }
+    }
+
+    /// As `with`, but gives up rather than wait. The holder may be gone after a `fork`.
+    pub fn try_with<R>(&'static self, body: impl FnOnce(&mut T) -> R) -> Option<R> {
+        // SAFETY: as in `with`.
+        unsafe {
+            (libc::pthread_mutex_trylock(self.mutex.get()) == 0).then(|| self.while_held(body))
+        }
+    }
+
+    /// # Safety
+    /// This thread has just locked the mutex.
+    unsafe fn while_held<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
         let _held = Held(self.mutex.get());
         // SAFETY: the lock is held until `body` returns.
         body(unsafe { &mut *self.value.get() })

@@ -1,0 +1,146 @@
+//! Putting `fi_getinfo` and `fi_fabric` to an external provider.
+
+use std::ffi::{CString, c_void};
+use std::ptr::{null, null_mut};
+
+use super::copy::{OwnedInfo, free_list};
+use super::heap::{Heap, free};
+use super::layout::{Abi, Grown};
+use crate::abi::*;
+use crate::capi::text::{c_string, text};
+use crate::error::{Error, Result};
+use crate::info::names::Selection;
+use crate::info::{Refusal, Request};
+use crate::plugin::{self, Plugin};
+use crate::provider::is_layer;
+
+/// The plugin's answers, with the fields that are the library's to fill in.
+///
+/// # Safety
+/// `hints` is NULL or valid, with the sizes of `abi`.
+pub(super) unsafe fn ask(
+    plugin: &Plugin,
+    request: &Request,
+    selection: &Selection,
+    hints: *const fi_info,
+    abi: Abi,
+) -> std::result::Result<Vec<OwnedInfo>, Refusal> {
+    if !is_layer(&plugin.name) {
+        selection.admits(&plugin.name)?;
+    } else if !selection.may_want_layer(&plugin.name) {
+        return Err(Refusal("this layer is not wanted".into()));
+    }
+    if request.flags & super::OFFLOAD_ONLY != 0 && !plugin.is_offload() {
+        return Err(Refusal("only offload providers are wanted".into()));
+    }
+    if request.version > plugin.api_version {
+        let spell = |version: u32| format!("{}.{}", version >> 16, version & 0xffff);
+        return Err(Refusal::differs(
+            "API version",
+            spell(request.version),
+            spell(plugin.api_version),
+        ));
+    }
+    // SAFETY: the caller's promise.
+    let answers = unsafe { call(plugin, request, hints, abi) };
+    let answers = answers.map_err(|error| Refusal(format!("its getinfo returned {error:?}")))?;
+    let mut reason = Refusal("its getinfo returned nothing".into());
+    let mut is_kept = |answer: &OwnedInfo| {
+        // SAFETY: the answer is ours and whole.
+        let verdict = complete(unsafe { &mut *answer.as_ptr() }, plugin, request, selection);
+        verdict.map_err(|why| reason = why).is_ok()
+    };
+    let answers: Vec<_> = answers.into_iter().filter(|answer| is_kept(answer)).collect();
+    if answers.is_empty() { Err(reason) } else { Ok(answers) }
+}
+
+/// The program and the plugin may be of different ages, so each gets its own copies.
+///
+/// # Safety
+/// As for `ask`.
+unsafe fn call(
+    plugin: &Plugin,
+    request: &Request,
+    hints: *const fi_info,
+    abi: Abi,
+) -> Result<Vec<OwnedInfo>> {
+    let [node, service] = [&request.node, &request.service].map(|it| it.as_deref().map(c_string));
+    let pointer = |text: &Option<CString>| text.as_ref().map_or(null(), |text| text.as_ptr());
+    let (node, service) = (pointer(&node), pointer(&service));
+    // SAFETY: the caller's promise, and the plugin's contract: its list is ours to free.
+    unsafe {
+        let hints = (!hints.is_null()).then(|| OwnedInfo::copy(hints, abi)).transpose()?;
+        let hints = hints.as_ref().map_or(null_mut(), OwnedInfo::as_ptr);
+        let mut list = null_mut();
+        outcome((plugin.getinfo)(request.version, node, service, request.flags, hints, &mut list))?;
+        let next = |&entry: &*mut fi_info| (!entry.is_null()).then(|| (*entry).next);
+        let entries = std::iter::successors(Some(list), next).filter(|entry| !entry.is_null());
+        let plugin_abi = Abi::of_api(plugin.api_version);
+        let answers = entries.map(|entry| OwnedInfo::copy(entry, plugin_abi.min(abi))).collect();
+        free_list(list, plugin_abi);
+        answers
+    }
+}
+
+fn complete(
+    answer: &mut fi_info,
+    plugin: &Plugin,
+    request: &Request,
+    selection: &Selection,
+) -> std::result::Result<(), Refusal> {
+    // SAFETY: `answer` is a whole copy whose parts came from `malloc`.
+    unsafe {
+        let fabric = answer.fabric_attr.as_mut().ok_or(Refusal("it gave no fabric_attr".into()))?;
+        let name = match text(fabric.prov_name) {
+            Some(beneath) if is_layer(&plugin.name) => format!("{beneath};{}", plugin.name),
+            _ => plugin.name.clone(),
+        };
+        selection.admits(&name)?;
+        free(fabric.prov_name);
+        fabric.prov_name = Heap::default().bytes(Some(name.as_bytes()));
+        fabric.prov_version = plugin.version;
+        fabric.api_version = request.version;
+        if answer.caps & FI_HMEM != 0 && !plugin::may_use_device_memory() {
+            if request.hints.caps & FI_HMEM != 0 {
+                return Err(Refusal(
+                    "caps: FI_HMEM is withheld, as the process bans CUDA calls".into(),
+                ));
+            }
+            answer.caps &= !FI_HMEM;
+            answer.tx_attr.as_mut().into_iter().for_each(|tx| tx.caps &= !FI_HMEM);
+            answer.rx_attr.as_mut().into_iter().for_each(|rx| rx.caps &= !FI_HMEM);
+        }
+    }
+    Ok(())
+}
+
+fn outcome(code: i32) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(Error::from_code(code)) }
+}
+
+/// Opens the fabric if `attr` names an external provider, and otherwise returns `None`.
+///
+/// # Safety
+/// `attr` is valid, with the size that it has in `abi`.
+pub unsafe fn open_fabric(
+    attr: *const fi_fabric_attr,
+    abi: Abi,
+    context: *mut c_void,
+) -> Option<Result<*mut fid_fabric>> {
+    // SAFETY: the caller's promise, and the plugin's contract.
+    unsafe {
+        let mut attr = fi_fabric_attr::widen(attr, abi)?;
+        let name = text(attr.prov_name)?;
+        plugin::load();
+        let top = name.rsplit(';').next()?;
+        let plugin = plugin::all().into_iter().find(|it| it.name.eq_ignore_ascii_case(top))?;
+        let mut fabric = null_mut();
+        Some(outcome((plugin.fabric)(&mut attr, &mut fabric, context)).and_then(|()| {
+            let opened = fabric.as_mut().ok_or(Error::OTHER)?;
+            if plugin.api_version >= version(1, 5) {
+                opened.api_version = attr.api_version;
+            }
+            Ok(fabric)
+        }))
+    }
+}

@@ -1,0 +1,159 @@
+//! `fi_getinfo`, `fi_dupinfo` and `fi_freeinfo`, in every symbol version.
+
+mod copy;
+pub mod external;
+mod heap;
+mod layout;
+mod nic;
+
+use std::ffi::{c_char, c_int};
+use std::ptr::null_mut;
+
+pub use self::copy::OwnedInfo;
+pub use self::layout::{Abi, read_info};
+use super::handle::{or_else, output, status};
+use super::text::text;
+use crate::abi::*;
+use crate::config::log::{Core, Source, log};
+use crate::config::settings::PROVIDER;
+use crate::config::value::NameFilter;
+use crate::config::{self, audit};
+use crate::error::{Error, Result};
+use crate::info::names::{Selection, has_part};
+use crate::info::offer::offers;
+use crate::info::{self, Info, Refusal, Request};
+use crate::plugin::{self, Plugin};
+use crate::provider::{PROVIDER_VERSION, Provider};
+
+const PUBLIC_FLAGS: u64 = FI_SOURCE | FI_NUMERICHOST | FI_PROV_ATTR_ONLY | FI_RESCAN;
+/// Bits 58 to 61 are for external providers that call back to find what to layer themselves on.
+const LAYERING_FLAGS: u64 = 0xf << 58;
+const CORE_ONLY: u64 = 1 << 59;
+const IGNORE_FILTER: u64 = 1 << 60;
+const OFFLOAD_ONLY: u64 = 1 << 61;
+
+pub unsafe extern "C" fn fi_getinfo<const ABI: u8>(
+    version: u32,
+    node: *const c_char,
+    service: *const c_char,
+    flags: u64,
+    hints: *const fi_info,
+    list: *mut *mut fi_info,
+) -> c_int {
+    // SAFETY: the C contract; the symbol version gives the sizes of the hints.
+    status(|| unsafe {
+        let list = output(list)?.write(null_mut());
+        let read = layout::read(hints, Abi(ABI));
+        let request = Request {
+            version,
+            node: text(node).filter(|node| !node.is_empty()).map(String::from),
+            service: text(service).filter(|service| !service.is_empty()).map(String::from),
+            flags,
+            has_hints: read.is_some(),
+            hints: read.unwrap_or_default(),
+        };
+        *list = OwnedInfo::into_list(getinfo(&request, hints, Abi(ABI))?);
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `hints` is NULL or valid, with the sizes of `abi`.
+unsafe fn getinfo(request: &Request, hints: *const fi_info, abi: Abi) -> Result<Vec<OwnedInfo>> {
+    config::refresh();
+    check_call(request)?;
+    plugin::load();
+    let plugins = plugin::all();
+    if request.flags & FI_PROV_ATTR_ONLY != 0 {
+        return providers(&plugins).iter().map(|info| OwnedInfo::new(info, abi)).collect();
+    }
+    let filter = NameFilter::new(PROVIDER.settle().as_deref());
+    audit::report();
+    report_unknown_providers(&filter, &plugins);
+    let selection = Selection {
+        filter: if request.flags & IGNORE_FILTER == 0 { &filter } else { &NameFilter::default() },
+        hint: request.hints.prov_name.as_deref().unwrap_or_default(),
+        core_only: request.flags & CORE_ONLY != 0,
+    };
+    let is_asked = |provider| request.flags & OFFLOAD_ONLY == 0 && !is_replaced(provider, &plugins);
+    let found = info::search(request, &selection, is_asked);
+    let answers = found.answers.iter().map(|info| OwnedInfo::new(info, abi));
+    let mut answers = answers.collect::<Result<Vec<_>>>()?;
+    let mut refusals: Vec<(Source, Refusal)> =
+        found.refusals.into_iter().map(|(provider, why)| (provider.into(), why)).collect();
+    for plugin in &plugins {
+        // SAFETY: the caller's promise.
+        match unsafe { external::ask(plugin, request, &selection, hints, abi) } {
+            Ok(more) => answers.extend(more),
+            Err(why) => refusals.push((plugin.source(), why)),
+        }
+    }
+    // A layer that finds nothing to stand on is one refusal among many, not the program's failure.
+    let has_failed = answers.is_empty() && request.flags & LAYERING_FLAGS == 0;
+    for (source, Refusal(why)) in refusals {
+        if has_failed {
+            log!(Warn, source, Core, "no match: {why}");
+        } else {
+            log!(Info, source, Core, "no match: {why}");
+        }
+    }
+    if answers.is_empty() { Err(Error::NODATA) } else { Ok(answers) }
+}
+
+fn check_call(request: &Request) -> Result<()> {
+    if request.version > API_VERSION {
+        let (major, minor) = (request.version >> 16, request.version & 0xffff);
+        let newest = format!("{FI_MAJOR_VERSION}.{FI_MINOR_VERSION}");
+        log!(Warn, Core, Core, "API version: asked {major}.{minor}, offered at most {newest}");
+        return Err(Error::NOSYS);
+    }
+    let unknown = request.flags & !(PUBLIC_FLAGS | LAYERING_FLAGS);
+    if unknown != 0 {
+        log!(Warn, Core, Core, "fi_getinfo does not take the flags {unknown:#x}");
+        return Err(Error::BADFLAGS);
+    }
+    Ok(())
+}
+
+fn is_replaced(provider: Provider, plugins: &[Plugin]) -> bool {
+    plugins.iter().any(|plugin| plugin.name.eq_ignore_ascii_case(provider.name()))
+}
+
+/// An entry for each provider, holding only its name and version.
+fn providers(plugins: &[Plugin]) -> Vec<Info> {
+    let mut built_in: Vec<Provider> = offers().iter().map(|offer| offer.provider).collect();
+    built_in.dedup();
+    built_in.retain(|&provider| !is_replaced(provider, plugins));
+    let built_in = built_in.into_iter().map(|provider| (provider.name(), PROVIDER_VERSION));
+    let external = plugins.iter().map(|plugin| (&*plugin.name, plugin.version));
+    let entry = |(name, prov_version): (&str, u32)| Info {
+        prov_name: Some(name.into()),
+        fabric: fi_fabric_attr { prov_version, ..Default::default() },
+        ..Default::default()
+    };
+    built_in.chain(external).map(entry).collect()
+}
+
+fn report_unknown_providers(filter: &NameFilter, plugins: &[Plugin]) {
+    let mut known: Vec<&str> = Provider::ALL.map(Provider::name).into();
+    known.extend(Provider::ALL.iter().filter_map(|provider| provider.layered_name()));
+    known.extend(plugins.iter().map(|plugin| &*plugin.name));
+    let mut names = filter.names().to_vec();
+    names.retain(|name| !name.split(';').all(|part| known.iter().any(|it| has_part(it, part))));
+    audit::warn_once(audit::unknown_words(PROVIDER.variable, &names, &known));
+}
+
+pub unsafe extern "C" fn fi_dupinfo<const ABI: u8>(info: *const fi_info) -> *mut fi_info {
+    or_else(null_mut(), || {
+        if info.is_null() {
+            return OwnedInfo::new(&Info::default(), Abi(ABI)).map(OwnedInfo::into_raw);
+        }
+        // SAFETY: the C contract.
+        unsafe { OwnedInfo::copy(info, Abi(ABI)) }.map(OwnedInfo::into_raw)
+    })
+}
+
+pub unsafe extern "C" fn fi_freeinfo<const ABI: u8>(list: *mut fi_info) {
+    // SAFETY: the C contract.
+    unsafe { copy::free_list(list, Abi(ABI)) }
+}

@@ -1,0 +1,247 @@
+//! Which network interfaces can serve a request, best first.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use super::{End, Refusal, Request, Site};
+use crate::abi::names::ADDRESS_FORMATS;
+use crate::abi::*;
+use crate::address::Address;
+use crate::config::settings::TCP_IFACE;
+use crate::config::value::NameFilter;
+use crate::sys::interfaces::{self, Interface};
+use crate::sys::resolve::resolve;
+
+pub(super) fn sites(request: &Request) -> Result<Vec<Site>, Refusal> {
+    let ends = Ends::of(request)?;
+    let mut interfaces = interfaces::list()
+        .map_err(|error| Refusal(format!("cannot list the network interfaces: {error}")))?;
+    if interfaces.iter().any(|interface| !interface.is_loopback) {
+        rank(&mut interfaces, &interfaces::default_routes());
+    }
+    let host = Host {
+        interfaces,
+        chosen: NameFilter::new(TCP_IFACE.get().as_deref()),
+        source_for: &interfaces::source_for,
+    };
+    host.sites(&ends, request.hints.domain_name.is_some() || request.hints.fabric_name.is_some())
+}
+
+/// The addresses that each end may have. A wildcard source gives only a family and a port.
+pub(super) struct Ends {
+    pub sources: Vec<SocketAddr>,
+    pub destinations: Vec<SocketAddr>,
+}
+
+fn wildcards(port: u16) -> Vec<SocketAddr> {
+    vec![(Ipv4Addr::UNSPECIFIED, port).into(), (Ipv6Addr::UNSPECIFIED, port).into()]
+}
+
+impl Ends {
+    fn of(request: &Request) -> Result<Self, Refusal> {
+        let format = request.hints.addr_format;
+        let refusal = |offered| Refusal::value("addr_format", &ADDRESS_FORMATS, format, offered);
+        let is_open = matches!(format, FI_FORMAT_UNSPEC | FI_SOCKADDR | FI_SOCKADDR_IP);
+        if !is_open && !matches!(format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6) {
+            return Err(refusal(FI_SOCKADDR_IP));
+        }
+        let in_format = |mut addresses: Vec<SocketAddr>| {
+            let first = addresses.first().map(|&address| format_of(address));
+            addresses.retain(|&address| is_open || format_of(address) == format);
+            first
+                .filter(|_| addresses.is_empty())
+                .map_or(Ok(addresses), |other| Err(refusal(other)))
+        };
+        let sources = Some(end(request, End::Source)?).filter(|sources| !sources.is_empty());
+        Ok(Self {
+            sources: in_format(sources.unwrap_or_else(|| wildcards(0)))?,
+            destinations: in_format(end(request, End::Destination)?)?,
+        })
+    }
+}
+
+fn end(request: &Request, end: End) -> Result<Vec<SocketAddr>, Refusal> {
+    let only_ip = |address: Option<Address>, what: &str| match address.and_then(|it| it.ip()) {
+        Some(address) => Ok(vec![address]),
+        None => Err(Refusal(format!("{what} is not an IPv4 or IPv6 address"))),
+    };
+    if request.named_end() != Some(end) {
+        let (bytes, field) = match end {
+            End::Source => (&request.hints.src_addr, "src_addr"),
+            End::Destination => (&request.hints.dest_addr, "dest_addr"),
+        };
+        return if bytes.is_empty() {
+            Ok(vec![])
+        } else {
+            only_ip(Address::from_bytes(bytes).ok(), field)
+        };
+    }
+    let (node, service) = (request.node.as_deref(), request.service.as_deref());
+    if let Some(text) = node.filter(|node| node.contains("://")) {
+        return only_ip(Address::parse(text).ok(), text);
+    }
+    let found = resolve(node, service, request.flags & FI_NUMERICHOST != 0).map_err(|error| {
+        let (node, service) = (node.unwrap_or_default(), service.unwrap_or_default());
+        Refusal(format!("cannot resolve node {node:?}, service {service:?}: {error}"))
+    })?;
+    Ok(match (node, end, found.first()) {
+        (None, End::Source, Some(first)) => wildcards(first.port()),
+        _ => found,
+    })
+}
+
+fn format_of(address: SocketAddr) -> u32 {
+    if address.is_ipv4() { FI_SOCKADDR_IN } else { FI_SOCKADDR_IN6 }
+}
+
+/// From the most to the least likely to reach another host.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Class {
+    /// With its place among the default routes.
+    Routed(usize),
+    Plain,
+    Bridge,
+    ContainerLink,
+    Tunnel,
+    Loopback,
+    /// Its scope number means something else on every other host.
+    LinkLocal,
+    NoCarrier,
+}
+
+fn class(interface: &Interface, default_routes: &[String]) -> Class {
+    let is = |drivers: &[&str], prefixes: &[&str]| {
+        drivers.contains(&&*interface.driver)
+            || prefixes.iter().any(|prefix| interface.name.starts_with(prefix))
+    };
+    let device = interface.name.split(':').next();
+    if !interface.has_carrier {
+        Class::NoCarrier
+    } else if matches!(interface.address.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+        Class::LinkLocal
+    } else if interface.is_loopback {
+        Class::Loopback
+    } else if let Some(place) = default_routes.iter().position(|name| Some(&**name) == device) {
+        Class::Routed(place)
+    } else if is(&["bridge", "openvswitch"], &["docker", "br-", "virbr", "cni", "podman"]) {
+        Class::Bridge
+    } else if interface.is_point_to_point
+        || is(&["tun", "vxlan", "geneve"], &["tun", "tap", "wg", "flannel"])
+    {
+        Class::Tunnel
+    } else if is(&["veth", "dummy"], &["veth", "cali", "kube-"]) {
+        Class::ContainerLink
+    } else {
+        Class::Plain
+    }
+}
+
+pub(super) fn rank(interfaces: &mut [Interface], default_routes: &[String]) {
+    interfaces.sort_by_key(|it| (class(it, default_routes), it.address.is_ipv6()));
+}
+
+pub(super) struct Host<'a> {
+    /// Best first.
+    pub interfaces: Vec<Interface>,
+    /// `FI_TCP_IFACE`.
+    pub chosen: NameFilter,
+    pub source_for: &'a dyn Fn(SocketAddr) -> io::Result<IpAddr>,
+}
+
+impl Host<'_> {
+    /// `is_domain_named` says that the hints will pick an interface, routed or not.
+    pub fn sites(&self, ends: &Ends, is_domain_named: bool) -> Result<Vec<Site>, Refusal> {
+        let is_source_open = ends.sources.iter().any(|source| source.ip().is_unspecified());
+        let candidates =
+            if is_source_open { self.any(&ends.sources) } else { self.owners(&ends.sources) }?;
+        if ends.destinations.is_empty() {
+            return Ok(candidates.into_iter().map(|(at, source)| site(at, source, None)).collect());
+        }
+        let follows_route = is_source_open && !is_domain_named && self.chosen.names().is_empty();
+        let (mut sites, mut fault) = (Vec::new(), String::new());
+        for &destination in &ends.destinations {
+            let routed = (self.source_for)(destination);
+            let is_local = self.owner(destination.ip()).is_some();
+            let mut usable: Vec<_> = candidates.iter().collect();
+            usable.retain(|(at, source)| {
+                let is_routed = routed.as_ref().is_ok_and(|&routed| routed == source.ip());
+                let could_reach = routed.is_ok() && (is_local || !at.is_loopback);
+                source.is_ipv4() == destination.is_ipv4()
+                    && (is_routed || could_reach && !follows_route)
+            });
+            usable.sort_by_key(|(_, source)| routed.as_ref().ok() != Some(&source.ip()));
+            sites.extend(usable.iter().map(|&&(at, source)| site(at, source, Some(destination))));
+            fault = match routed {
+                Ok(_) => {
+                    let names = listing(candidates.iter().map(|&(at, _)| at));
+                    format!("{} cannot be reached from {names}", destination.ip())
+                }
+                Err(error) => format!("no route to {}: {error}", destination.ip()),
+            };
+        }
+        if sites.is_empty() { Err(Refusal(fault)) } else { Ok(sites) }
+    }
+
+    /// Every chosen interface, with the port of the wildcard of its family.
+    fn any(&self, wildcards: &[SocketAddr]) -> Result<Vec<(&Interface, SocketAddr)>, Refusal> {
+        let goes_by = |at: &Interface, name: &str| {
+            name == at.name || name == at.subnet() || name.parse() == Ok(at.address.ip())
+        };
+        let mut chosen: Vec<_> = self.interfaces.iter().collect();
+        chosen.retain(|at| self.chosen.admits_by(|name| goes_by(at, name)));
+        if chosen.is_empty() && !self.chosen.names().is_empty() {
+            return Err(self.missing(format!("FI_TCP_IFACE={} leaves no interface", self.chosen)));
+        }
+        chosen.sort_by_key(|at| self.chosen.names().iter().position(|name| goes_by(at, name)));
+        let with_port = |at: &Interface| {
+            let wildcard = wildcards.iter().find(|any| any.is_ipv4() == at.address.is_ipv4())?;
+            let mut address = at.address;
+            address.set_port(wildcard.port());
+            Some(address)
+        };
+        let found: Vec<_> =
+            chosen.into_iter().filter_map(|at| Some((at, with_port(at)?))).collect();
+        if found.is_empty() {
+            return Err(self.missing("no usable interface has an address of this format".into()));
+        }
+        Ok(found)
+    }
+
+    /// An address that the program gives outright is its own choice of interface.
+    fn owners(&self, sources: &[SocketAddr]) -> Result<Vec<(&Interface, SocketAddr)>, Refusal> {
+        let owned = sources.iter().filter_map(|&source| Some((self.owner(source.ip())?, source)));
+        match (owned.collect::<Vec<_>>(), sources) {
+            (found, [first, ..]) if found.is_empty() => {
+                Err(self.missing(format!("no interface has the source address {}", first.ip())))
+            }
+            (found, _) => Ok(found),
+        }
+    }
+
+    fn owner(&self, ip: IpAddr) -> Option<&Interface> {
+        // All of 127/8 is local, and host names often resolve to 127.0.1.1.
+        let ip = if ip.is_ipv4() && ip.is_loopback() { Ipv4Addr::LOCALHOST.into() } else { ip };
+        self.interfaces.iter().find(|interface| interface.address.ip() == ip)
+    }
+
+    fn missing(&self, what: String) -> Refusal {
+        Refusal(format!("{what}; those that are up: {}", listing(self.interfaces.iter())))
+    }
+}
+
+fn listing<'a>(interfaces: impl Iterator<Item = &'a Interface>) -> String {
+    let names: Vec<_> = interfaces.map(|at| format!("{} ({})", at.name, at.address.ip())).collect();
+    if names.is_empty() { "none".into() } else { names.join(", ") }
+}
+
+fn site(interface: &Interface, source: SocketAddr, destination: Option<SocketAddr>) -> Site {
+    let bytes = |address| Address::Ip(address).to_bytes().to_vec();
+    Site {
+        fabric: interface.subnet(),
+        domain: interface.name.clone(),
+        addr_format: format_of(source),
+        src_addr: bytes(source),
+        dest_addr: destination.map(bytes).unwrap_or_default(),
+        is_up: interface.has_carrier,
+    }
+}

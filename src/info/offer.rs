@@ -1,0 +1,122 @@
+//! The table of what the built-in providers offer.
+
+use super::{Info, caps};
+use crate::abi::*;
+use crate::limits::*;
+use crate::provider::Provider;
+
+/// Where an offer's domains come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Domains {
+    /// One for each address of each network interface.
+    EveryInterface,
+    /// Only the best of those: given several, MPI and NCCL spread their ranks over them.
+    BestInterface,
+    /// One, for this host.
+    Host,
+}
+
+/// One kind of endpoint on one provider.
+#[derive(Clone)]
+pub struct Offer {
+    pub provider: Provider,
+    pub domains: Domains,
+    /// The most that a program may ask for; `mode` and `mr_mode` are what it must allow. The
+    /// capabilities of the contexts and the domain follow from `caps`.
+    pub best: Info,
+}
+
+/// In the order of `fi_getinfo`'s answers.
+pub fn offers() -> Vec<Offer> {
+    use {Domains::*, Provider::*};
+    let row = |provider, domains, best| Offer { provider, domains, best };
+    vec![
+        row(Hybrid, BestInterface, reliable(FI_PROTO_XNET, FI_REMOTE_COMM)),
+        row(Tcp, EveryInterface, reliable(FI_PROTO_XNET, FI_REMOTE_COMM)),
+        row(Shm, Host, reliable(FI_PROTO_SHM, 0)),
+    ]
+}
+
+const RELIABLE_CAPS: u64 = caps::TRANSFERS
+    | FI_MULTI_RECV
+    | FI_TAGGED_MULTI_RECV
+    | FI_DIRECTED_RECV
+    | FI_TAGGED_DIRECTED_RECV
+    | FI_EXACT_DIRECTED_RECV
+    | FI_SOURCE
+    | FI_FENCE
+    | FI_RMA_EVENT
+    | FI_LOCAL_COMM;
+
+const EVERY_ORDER: u64 = FI_ORDER_STRICT
+    | FI_ORDER_RMA_RAR
+    | FI_ORDER_RMA_RAW
+    | FI_ORDER_RMA_WAR
+    | FI_ORDER_RMA_WAW
+    | FI_ORDER_ATOMIC_RAR
+    | FI_ORDER_ATOMIC_RAW
+    | FI_ORDER_ATOMIC_WAR
+    | FI_ORDER_ATOMIC_WAW;
+
+const COMPLETION_LEVELS: u64 =
+    FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+
+/// Only memory and descriptors limit these, and the API calls them advice.
+const ADVISED_OBJECTS: usize = 1024;
+const ADVISED_REGIONS: usize = 1 << 20;
+
+/// The engine's reliable unconnected endpoint.
+fn reliable(protocol: u32, more_caps: u64) -> Info {
+    Info {
+        caps: RELIABLE_CAPS | more_caps,
+        tx: fi_tx_attr {
+            op_flags: FI_COMPLETION | FI_INJECT | COMPLETION_LEVELS,
+            msg_order: EVERY_ORDER,
+            inject_size: INJECT_SIZE,
+            size: QUEUE_SIZE,
+            iov_limit: IOV_LIMIT,
+            rma_iov_limit: IOV_LIMIT,
+            ..Default::default()
+        },
+        rx: fi_rx_attr {
+            op_flags: FI_COMPLETION | FI_MULTI_RECV,
+            msg_order: EVERY_ORDER,
+            size: QUEUE_SIZE,
+            iov_limit: IOV_LIMIT,
+            ..Default::default()
+        },
+        ep: fi_ep_attr {
+            r#type: FI_EP_RDM,
+            protocol,
+            protocol_version: 1,
+            max_msg_size: MAX_MESSAGE_SIZE,
+            max_order_raw_size: usize::MAX,
+            max_order_war_size: ORDERED_READ_SIZE,
+            max_order_waw_size: usize::MAX,
+            // Sixty-four fields of one bit: any mask works.
+            mem_tag_format: 0xaaaa_aaaa_aaaa_aaaa,
+            auth_key_size: AUTH_KEY_SIZE,
+            ..Default::default()
+        },
+        domain: fi_domain_attr {
+            mr_key_size: size_of::<u64>(),
+            cq_data_size: size_of::<u64>(),
+            cq_cnt: ADVISED_OBJECTS,
+            ep_cnt: ADVISED_OBJECTS,
+            tx_ctx_cnt: ADVISED_OBJECTS,
+            rx_ctx_cnt: ADVISED_OBJECTS,
+            cntr_cnt: ADVISED_OBJECTS,
+            mr_cnt: ADVISED_REGIONS,
+            max_ep_tx_ctx: 1,
+            max_ep_rx_ctx: 1,
+            mr_iov_limit: IOV_LIMIT,
+            auth_key_size: AUTH_KEY_SIZE,
+            max_ep_auth_key: 1,
+            max_err_data: ERROR_TEXT_SIZE,
+            max_cntr_value: u64::MAX,
+            max_err_cntr_value: u64::MAX,
+            ..Default::default()
+        },
+        ..Default::default()
+    }
+}
