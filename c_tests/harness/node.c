@@ -291,11 +291,9 @@ void check_transfer(const char *where, struct node *a, fi_addr_t to, struct node
 	char *sent = malloc(len + 1), *received = calloc(len + 1, 1);
 	CHECK(sent && received);
 	fill_pattern(sent, len, len);
-	struct iovec from = {sent, len}, into = {received, len};
-	struct fi_msg_tagged send = {&from, NULL, 1, to, TAG, 0, sent, 0};
-	struct fi_msg_tagged receive = {&into, NULL, 1, FI_ADDR_UNSPEC, TAG, 0, received, 0};
-	check_result(where, "fi_trecvmsg", RETRY(fi_trecvmsg(b->ep, &receive, FI_COMPLETION)), 0);
-	check_result(where, "fi_tsendmsg", RETRY(fi_tsendmsg(a->ep, &send, FI_COMPLETION)), 0);
+	check_result(where, "fi_trecvmsg",
+		     RETRY(tagged_receive(b, FI_ADDR_UNSPEC, received, len, TAG, FI_COMPLETION)), 0);
+	check_result(where, "fi_tsendmsg", RETRY(tagged_send(a, to, sent, len, TAG, FI_COMPLETION)), 0);
 	await_at(where, a, sent, 0);
 	check_equal(where, "the length", await_at(where, b, received, 0).len, len);
 	check_pattern(where, received, len, len);

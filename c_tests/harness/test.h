@@ -20,6 +20,7 @@
 #include "check.h"
 #include "node.h"
 #include "peer.h"
+#include "post.h"
 
 struct test_case {
 	const char *file, *function;

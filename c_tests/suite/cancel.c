@@ -1,0 +1,127 @@
+/* A cancelled operation ends exactly once, one way or the other. */
+#include "test.h"
+
+TEST(an_unmatched_receive_ends_cancelled, .quick = true)
+{
+	OPEN_PAIR(a, b, .caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV, .selective = true);
+	char *plain = buffer_of(8), *tagged = buffer_of(8), *wild = buffer_of(8);
+	POST(fi_recv(b->ep, plain, 8, NULL, FI_ADDR_UNSPEC, plain));
+	POST(fi_trecv(b->ep, tagged, 8, NULL, a->addr, 1, 0, tagged));
+	POST(fi_trecv(b->ep, wild, 8, NULL, FI_ADDR_UNSPEC, 0, ~0ull, wild));
+	OK(fi_cancel(&b->ep->fid, tagged));
+	CHECK_EQ(AWAIT_ERROR(b, tagged, FI_ECANCELED).flags, FI_TAGGED | FI_RECV);
+	OK(fi_cancel(&b->ep->fid, wild));
+	AWAIT_ERROR(b, wild, FI_ECANCELED);
+	OK(fi_cancel(&b->ep->fid, plain));
+	CHECK_EQ(AWAIT_ERROR(b, plain, FI_ECANCELED).flags, FI_MSG | FI_RECV);
+
+	POST(fi_inject(a->ep, pattern_of(8, 1), 8, b->addr));
+	POST(fi_tinject(a->ep, pattern_of(8, 1), 8, b->addr, 1));
+	AWAIT_ARRIVAL(b, 1);
+	CHECK_FILLED(plain, 8, 0);
+	CHECK_FILLED(tagged, 8, 0);
+	CHECK_FILLED(wild, 8, 0);
+}
+
+TEST(the_receives_around_a_cancelled_one_keep_their_order)
+{
+	char buffers[5][8];
+	OPEN_PAIR(a, b);
+	for (int i = 0; i < 5; i++)
+		POST(tagged_receive(b, FI_ADDR_UNSPEC, buffers[i], 8, 1, 0));
+	for (int i = 0; i < 5; i += 2) {
+		OK(fi_cancel(&b->ep->fid, buffers[i]));
+		AWAIT_ERROR(b, buffers[i], FI_ECANCELED);
+	}
+	for (int i = 1; i < 5; i += 2) {
+		POST(fi_tinject(a->ep, pattern_of(8, i), 8, b->addr, 1));
+		AWAIT(b, buffers[i]);
+		CHECK_PATTERN(buffers[i], 8, i);
+	}
+}
+
+TEST(one_call_cancels_one_of_the_operations_that_share_a_context)
+{
+	char buffer[8];
+	struct node *node = OPEN_NODE();
+	POST(tagged_receive(node, FI_ADDR_UNSPEC, buffer, 8, 1, 0));
+	POST(tagged_receive(node, FI_ADDR_UNSPEC, buffer, 8, 2, 0));
+	for (int i = 0; i < 2; i++) {
+		OK(fi_cancel(&node->ep->fid, buffer));
+		AWAIT_ERROR(node, buffer, FI_ECANCELED);
+		CHECK_QUIET(node);
+	}
+}
+
+TEST(cancelling_what_has_finished_adds_no_entry)
+{
+	char buffer[8];
+	OPEN_PAIR(a, b);
+	POST(tagged_receive(b, FI_ADDR_UNSPEC, buffer, 8, 1, 0));
+	SEND(a, b->addr, 8, 1);
+	AWAIT(b, buffer);
+	ssize_t result = fi_cancel(&b->ep->fid, buffer);
+	CHECK(result == 0 || result == -FI_ENOENT);
+	CHECK_QUIET(b);
+}
+
+TEST(a_send_that_has_not_left_is_cancelled_and_never_arrives)
+{
+	enum { COUNT = 5000, LEN = 4096 };
+	char *sent = pattern_of(COUNT + LEN, 1), *received = buffer_of(LEN);
+	OPEN_PAIR(a, b);
+	TRANSFER(a, b, 8);
+	/* More than the link holds, to a receiver that is not reading. */
+	b->paused = true;
+	for (int i = 0; i < COUNT; i++)
+		OK(tagged_send(a, b->addr, sent + i, LEN, i, i == COUNT - 2 ? FI_FENCE : 0));
+	OK(fi_cancel(&a->ep->fid, sent + COUNT - 1));
+	CHECK_EQ(AWAIT_ERROR(a, sent + COUNT - 1, FI_ECANCELED).flags, FI_TAGGED | FI_SEND);
+
+	b->paused = false;
+	for (int i = 0; i < COUNT - 1; i++) {
+		POST(tagged_receive(b, FI_ADDR_UNSPEC, received, LEN, i, 0));
+		AWAIT(b, received);
+		CHECK(!memcmp(received, sent + i, LEN));
+		AWAIT(a, sent + i);
+	}
+	TRANSFER(a, b, 8);
+	CHECK_EQ(peek(b, FI_ADDR_UNSPEC, 0, ~0ull, 0, received).err, FI_ENOMSG);
+}
+
+TEST(a_send_that_waits_for_its_connection_is_cancelled, .providers = "tcp")
+{
+	OPEN_PAIR(a, b);
+	char *sent = pattern_of(MIB, 1);
+	b->paused = true;
+	POST(tagged_send(a, b->addr, sent, MIB, 1, 0));
+	OK(fi_cancel(&a->ep->fid, sent));
+	AWAIT_ERROR(a, sent, FI_ECANCELED);
+	b->paused = false;
+	TRANSFER(a, b, 8);
+	CHECK_EQ(peek(b, FI_ADDR_UNSPEC, 1, 0, 0, sent).err, FI_ENOMSG);
+}
+
+/* At whatever point the call comes, the message is delivered whole or waits for the next receive. */
+TEST(cancelling_a_receive_in_progress_loses_nothing)
+{
+	OPEN_PAIR(a, b);
+	TRANSFER(a, b, 8);
+	FOR_SOME_SIZES(len)
+		for (int rounds = 0; rounds < 6; rounds++) {
+			char *sent = pattern_of(len, 1), *received = buffer_of(len);
+			POST(tagged_receive(b, FI_ADDR_UNSPEC, received, len, 1, 0));
+			POST(tagged_send(a, b->addr, sent, len, 1, 0));
+			for (int i = 0; i < rounds; i++)
+				drive();
+			fi_cancel(&b->ep->fid, received);
+			struct completion done = AWAIT_END(b, received);
+			if (done.err) {
+				CHECK_EQ(done.err, FI_ECANCELED);
+				RECEIVE(b, len, 1);
+			} else {
+				CHECK_PATTERN(received, len, 1);
+			}
+			AWAIT(a, sent);
+		}
+}
