@@ -3,6 +3,8 @@
 mod exports;
 mod getinfo;
 pub mod handle;
+mod hmem;
+mod hmem_external;
 mod log;
 mod open;
 mod params;

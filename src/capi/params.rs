@@ -113,7 +113,9 @@ pub unsafe extern "C" fn fi_param_set(
     status(|| {
         // SAFETY: the C contract.
         let ((_, variable), value) = unsafe { (names(provider, name)?, text(value)) };
-        crate::hmem::process::set_variable(&variable, value.as_deref())
+        let outcome = crate::hmem::process::set_variable(&variable, value.as_deref());
+        super::hmem_external::warn_if_banned();
+        outcome
     })
 }
 

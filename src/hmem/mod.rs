@@ -11,6 +11,7 @@ pub mod process;
 mod scope;
 mod staging;
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
 pub use self::access::Access;
@@ -24,6 +25,7 @@ pub use self::scope::Scope;
 use crate::abi::{FI_HMEM_CUDA, FI_HMEM_SYSTEM, fi_hmem_iface};
 use crate::config::settings;
 use crate::error::Error;
+use crate::provider::Provider;
 
 /// In the order of `enum fi_hmem_iface`, as `FI_HMEM` spells them.
 const INTERFACES: [&str; 6] = ["system", "cuda", "rocr", "ze", "neuron", "synapseai"];
@@ -40,12 +42,23 @@ pub fn check_interface(iface: fi_hmem_iface) -> Outcome<()> {
     }
 }
 
+fn names(list: &str, iface: fi_hmem_iface) -> bool {
+    list.split([';', ',']).any(|name| name.trim().eq_ignore_ascii_case(INTERFACES[iface as usize]))
+}
+
+/// Whether `FI_HMEM` is set, and names an interface that has a driver here.
+pub fn is_asked_for_by_name() -> bool {
+    settings::HMEM.get().is_some_and(|list| names(&list, FI_HMEM_CUDA))
+}
+
 /// Loads the driver if this is its first use.
 fn driver_of(iface: fi_hmem_iface) -> Outcome<&'static dyn Driver> {
+    // Every registration comes here, and must not wait for the store's lock.
+    static LIST: OnceLock<Option<String>> = OnceLock::new();
     check_interface(iface)?;
-    let name = INTERFACES[iface as usize];
-    match settings::HMEM.settle() {
-        Some(list) if !list.split([';', ',']).any(|it| it.trim().eq_ignore_ascii_case(name)) => {
+    match LIST.get_or_init(|| settings::HMEM.settle()) {
+        Some(list) if !names(list, iface) => {
+            let name = INTERFACES[iface as usize];
             Err(Failure::new(Error::NODEV, format!("FI_HMEM={list} leaves out {name}")))
         }
         _ => cuda::open(),
@@ -53,14 +66,18 @@ fn driver_of(iface: fi_hmem_iface) -> Outcome<&'static dyn Driver> {
 }
 
 /// All false, with no devices, where the driver is missing or left out.
-pub fn caps(iface: fi_hmem_iface) -> Outcome<Caps> {
-    check_interface(iface)?;
-    Ok(driver_of(iface).map(Driver::caps).unwrap_or_default())
+pub fn caps(iface: fi_hmem_iface) -> Caps {
+    driver_of(iface).map(Driver::caps).unwrap_or_default()
 }
 
-/// What an object with `FI_HMEM` has to work with.
-pub fn means(has_local_link: bool) -> Means {
-    let caps = caps(FI_HMEM_CUDA).unwrap_or_default();
+/// What a provider's objects that have `FI_HMEM` have to work with.
+pub fn means(provider: Provider) -> Means {
+    let caps = caps(FI_HMEM_CUDA);
+    let has_local_link = match provider {
+        Provider::Hybrid | Provider::Shm => true,
+        Provider::Tcp => settings::TCP_SHM.get(),
+        _ => false,
+    };
     Means {
         mapped_copy: caps.mapped_copy,
         peer_copy: caps.ipc && has_local_link,
@@ -69,10 +86,10 @@ pub fn means(has_local_link: bool) -> Means {
 }
 
 /// Whether a provider may offer `FI_HMEM`, or else why not. It loads the driver.
-pub fn check_offer(has_local_link: bool) -> Outcome<()> {
+pub fn check_offer(provider: Provider) -> Outcome<()> {
     driver_of(FI_HMEM_CUDA)?;
     let value_of = |setting| process::get(setting).0;
-    if policy::leaves_a_way(value_of, means(has_local_link)) {
+    if policy::leaves_a_way(value_of, means(provider)) {
         return Ok(());
     }
     let restricting = Setting::ALL.into_iter().filter(|it| it.restricts(value_of(*it)));

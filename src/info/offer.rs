@@ -1,7 +1,8 @@
 //! The table of what the built-in providers offer.
 
-use super::{Info, caps};
+use super::{Info, Refusal, Request, caps};
 use crate::abi::*;
+use crate::hmem;
 use crate::limits::*;
 use crate::provider::Provider;
 
@@ -24,6 +25,28 @@ pub struct Offer {
     /// The most that a program may ask for; `mode` and `mr_mode` are what it must allow. The
     /// capabilities of the contexts and the domain follow from `caps`.
     pub best: Info,
+}
+
+impl Offer {
+    /// `best`, with `FI_HMEM` for a request that asks for it: only then is a GPU library loaded.
+    pub(super) fn best_for(&self, request: &Request) -> Result<Info, Refusal> {
+        let (hints, mut best) = (&request.hints, self.best.clone());
+        let is_asked = (hints.caps | hints.tx.caps | hints.rx.caps) & FI_HMEM != 0;
+        // MPICH asks only for what a survey without hints has shown it.
+        let is_wanted = is_asked || (!request.has_hints && hmem::is_asked_for_by_name());
+        if !is_wanted || best.ep.r#type == FI_EP_DGRAM {
+            return Ok(best);
+        }
+        match hmem::check_offer(self.provider) {
+            Ok(()) => {
+                best.caps |= FI_HMEM;
+                best.domain.mr_mode |= FI_MR_HMEM;
+            }
+            Err(why) if is_asked => return Err(Refusal(format!("caps: FI_HMEM: {}", why.cause))),
+            Err(_) => {}
+        }
+        Ok(best)
+    }
 }
 
 /// In the order of `fi_getinfo`'s answers.

@@ -27,8 +27,8 @@ pub fn search(
         named_offers(request, selection).into_iter().filter(|(_, it)| is_asked(it.provider))
     {
         let answers = selection.admits(name).and_then(|()| {
-            let answer =
-                Info { prov_name: Some(name.into()), ..matching::answer(&offer.best, request)? };
+            let answer = matching::answer(&offer.best_for(request)?, request)?;
+            let answer = Info { prov_name: Some(name.into()), ..answer };
             let sites = match offer.domains {
                 Domains::EveryInterface | Domains::BestInterface => interfaces.clone()?,
                 Domains::Host => vec![shm_site::site(request)?],

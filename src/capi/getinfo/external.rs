@@ -140,6 +140,7 @@ pub unsafe fn open_fabric(
             if plugin.api_version >= version(1, 5) {
                 opened.api_version = attr.api_version;
             }
+            crate::capi::hmem_external::watch(opened);
             Ok(fabric)
         }))
     }
