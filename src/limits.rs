@@ -12,6 +12,8 @@ pub const ORDERED_READ_SIZE: usize = 4096;
 pub const QUEUE_SIZE: usize = 1 << 20;
 /// Unread entries in a completion queue before new work is refused, unless its size is larger.
 pub const COMPLETION_BACKLOG: usize = 1 << 20;
+/// Unread entries in an event queue before `fi_eq_write` is refused, unless its size is larger.
+pub const EVENT_BACKLOG: usize = 1 << 16;
 /// Transmit contexts, and receive contexts, of one scalable endpoint.
 pub const CONTEXTS: usize = 256;
 /// Bytes in an address, a string's terminator included.

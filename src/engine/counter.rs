@@ -1,0 +1,111 @@
+//! Completion counters.
+#![forbid(unsafe_code)]
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::domain::Domain;
+use super::held::{Held, Users, holdable};
+use super::sleeper::Sources;
+use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
+use crate::error::{Error, Result};
+use crate::sys::lock::Lock;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub successes: u64,
+    pub errors: u64,
+}
+
+#[derive(Default)]
+struct State {
+    counts: Counts,
+    /// What each kind of observer last saw.
+    seen_by_sleeper: Counts,
+    seen_by_poll_set: Counts,
+}
+
+pub struct Counter {
+    state: Lock<State>,
+    counts_bytes: bool,
+    wait: Wait,
+    domain: Held<Domain>,
+    users: Users,
+}
+
+holdable!(Counter);
+drives_progress!(Counter);
+
+impl Counter {
+    pub fn open(domain: &Arc<Domain>, counts_bytes: bool, kind: WaitKind) -> Result<Arc<Self>> {
+        Wait::open(Self {
+            state: Lock::new(State::default(), domain.sharing()),
+            counts_bytes,
+            wait: Wait::new(kind, domain.sharing()),
+            domain: Held::new(domain),
+            users: Users::default(),
+        })
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    /// Counts one operation that moved `bytes`.
+    #[inline]
+    pub fn complete(&self, bytes: usize) {
+        let step = if self.counts_bytes { bytes as u64 } else { 1 };
+        self.update(|state| state.counts.successes = state.counts.successes.wrapping_add(step));
+    }
+
+    pub fn fail(&self) {
+        self.update(|state| state.counts.errors = state.counts.errors.wrapping_add(1));
+    }
+
+    /// A change that the program makes, which is no news to it.
+    pub fn change(&self, change: impl FnOnce(&mut Counts)) {
+        self.update(|state| {
+            change(&mut state.counts);
+            state.seen_by_poll_set = state.counts;
+        });
+    }
+
+    #[inline(always)]
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.lock());
+        self.wait.notify();
+    }
+
+    #[inline]
+    pub fn read(&self) -> Counts {
+        self.wait.progress();
+        self.state.lock().counts
+    }
+
+    /// Waits for `threshold` successes. Fails with `FI_EAVAIL` if the error count changes first.
+    pub fn wait_for(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
+        let before = self.state.lock().counts;
+        let mut now = before;
+        self.wait.block_through_signals(timeout, || {
+            now = self.state.lock().counts;
+            now.successes >= threshold || now.errors != before.errors
+        })?;
+        if now.successes >= threshold { Ok(()) } else { Err(Error::AVAIL) }
+    }
+}
+
+impl Waitable for Counter {
+    fn wait(&self) -> &Wait {
+        &self.wait
+    }
+
+    fn has_news(&self, observer: Observer) -> bool {
+        let state = &mut *self.state.lock();
+        let seen = match observer {
+            Observer::Sleeper => &mut state.seen_by_sleeper,
+            Observer::PollSet => &mut state.seen_by_poll_set,
+        };
+        mem::replace(seen, state.counts) != state.counts
+    }
+}

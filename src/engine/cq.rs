@@ -1,0 +1,230 @@
+//! Completion queues.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use super::domain::Domain;
+use super::error_data::ErrorData;
+use super::held::{Held, Users, holdable};
+use super::sleeper::Sources;
+use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
+use crate::address::Address;
+use crate::error::{Error, Result};
+use crate::limits::COMPLETION_BACKLOG;
+use crate::sys::lock::Lock;
+
+/// Marks the place of a failure among the successes. The API leaves the top flags to providers.
+const FAILED: u64 = 1 << 63;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Completion {
+    pub context: usize,
+    pub flags: u64,
+    pub len: usize,
+    pub buf: usize,
+    pub data: u64,
+    pub tag: u64,
+    pub source: u64,
+}
+
+pub struct Failure {
+    pub completion: Completion,
+    /// Bytes that did not fit the receive buffer.
+    pub overflow: usize,
+    pub error: Error,
+    /// Names the peer and the cause. If empty, which allocates nothing, `error` speaks for itself.
+    pub text: String,
+    /// For `FI_SOURCE_ERR`: takes the place of `text` as the entry's `err_data`.
+    pub sender: Option<Address>,
+}
+
+#[derive(Default)]
+struct Entries {
+    ring: VecDeque<Completion>,
+    /// One for each entry of `ring` that is marked `FAILED`.
+    failures: VecDeque<Failure>,
+}
+
+pub struct CompletionQueue {
+    entries: Lock<Entries>,
+    /// The ring's length, for looking without the lock.
+    len: AtomicUsize,
+    backlog_limit: usize,
+    wait: Wait,
+    has_threshold: bool,
+    /// Counts calls of `signal`, each of which releases every blocked reader.
+    signals: AtomicU64,
+    /// A signal that no reader has seen yet.
+    is_signalled: AtomicBool,
+    error_data: ErrorData,
+    domain: Held<Domain>,
+    users: Users,
+}
+
+holdable!(CompletionQueue);
+drives_progress!(CompletionQueue);
+
+impl CompletionQueue {
+    /// The ring grows as it is used, so `size` only ever raises the limit on unread entries.
+    pub fn open(
+        domain: &Arc<Domain>,
+        size: usize,
+        kind: WaitKind,
+        has_threshold: bool,
+    ) -> Result<Arc<Self>> {
+        Wait::open(Self {
+            entries: Lock::new(Entries::default(), domain.sharing()),
+            len: AtomicUsize::new(0),
+            backlog_limit: size.max(COMPLETION_BACKLOG),
+            wait: Wait::new(kind, domain.sharing()),
+            has_threshold,
+            signals: AtomicU64::new(0),
+            is_signalled: AtomicBool::new(false),
+            error_data: ErrorData::new(),
+            domain: Held::new(domain),
+            users: Users::default(),
+        })
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    pub fn error_data(&self) -> &ErrorData {
+        &self.error_data
+    }
+
+    /// Whether so much is unread that endpoints should refuse new work.
+    #[inline(always)]
+    pub fn is_backlogged(&self) -> bool {
+        self.len.load(Ordering::Relaxed) >= self.backlog_limit
+    }
+
+    #[inline]
+    pub fn push(&self, completion: Completion) {
+        self.add(|entries| entries.ring.push_back(completion));
+    }
+
+    pub fn push_failure(&self, failure: Failure) {
+        self.add(|entries| {
+            entries.ring.push_back(Completion { flags: FAILED, ..Completion::default() });
+            entries.failures.push_back(failure);
+        });
+    }
+
+    #[inline(always)]
+    fn add(&self, push: impl FnOnce(&mut Entries)) {
+        let mut entries = self.entries.lock();
+        push(&mut entries);
+        self.len.store(entries.ring.len(), Ordering::Relaxed);
+        drop(entries);
+        self.wait.notify();
+    }
+
+    /// Hands up to `count` successes to `deliver`, each with its place in the answer. Fails with
+    /// `FI_EAGAIN` if the queue is empty, and `FI_EAVAIL` if a failure is next.
+    #[inline(always)]
+    pub fn read(&self, count: usize, deliver: impl FnMut(usize, &Completion)) -> Result<usize> {
+        // A count of zero, which asks for progress alone, wraps to the largest.
+        if self.len.load(Ordering::Relaxed) <= count.wrapping_sub(1) {
+            self.wait.progress();
+            if self.len.load(Ordering::Relaxed) == 0 {
+                return Err(Error::AGAIN);
+            }
+        }
+        self.take(count, 1, deliver)
+    }
+
+    /// As `read`, but first waits for `threshold` entries, a failure, a signal or the timeout.
+    pub fn read_blocking(
+        &self,
+        count: usize,
+        threshold: usize,
+        timeout: Option<Duration>,
+        mut deliver: impl FnMut(usize, &Completion),
+    ) -> Result<usize> {
+        let wanted = if self.has_threshold { threshold.min(count).max(1) } else { 1 };
+        let signals = self.signals.load(Ordering::Relaxed);
+        let mut answer = Err(Error::AGAIN);
+        let outcome = self.wait.block(timeout, || {
+            answer = self.take(count, wanted, &mut deliver);
+            answer != Err(Error::AGAIN)
+                || self.take_signal()
+                || self.signals.load(Ordering::Relaxed) != signals
+        });
+        match (outcome, answer) {
+            (Ok(()) | Err(Error::TIMEDOUT | Error::INTR), Err(Error::AGAIN)) => {
+                self.take(count, 1, deliver)
+            }
+            _ => outcome.and(answer),
+        }
+    }
+
+    /// Takes nothing while fewer than `wanted` entries wait, unless one is a failure.
+    #[inline(always)]
+    fn take(
+        &self,
+        count: usize,
+        wanted: usize,
+        mut deliver: impl FnMut(usize, &Completion),
+    ) -> Result<usize> {
+        let mut entries = self.entries.lock();
+        if entries.ring.len() < wanted && entries.failures.is_empty() {
+            return Err(Error::AGAIN);
+        }
+        let mut taken = 0;
+        while let Some(completion) = entries.ring.front() {
+            if completion.flags & FAILED != 0 {
+                if taken == 0 {
+                    return Err(Error::AVAIL);
+                }
+                break;
+            }
+            if taken == count {
+                break;
+            }
+            deliver(taken, completion);
+            entries.ring.pop_front();
+            taken += 1;
+        }
+        self.len.store(entries.ring.len(), Ordering::Relaxed);
+        Ok(taken)
+    }
+
+    /// The next entry, if it is a failure.
+    pub fn read_failure(&self) -> Option<Failure> {
+        let mut entries = self.entries.lock();
+        if entries.ring.front()?.flags & FAILED == 0 {
+            return None;
+        }
+        entries.ring.pop_front();
+        self.len.store(entries.ring.len(), Ordering::Relaxed);
+        entries.failures.pop_front()
+    }
+
+    /// Releases every blocked reader, or else the next. Any thread may call it, under any model.
+    pub fn signal(&self) {
+        self.is_signalled.store(true, Ordering::SeqCst);
+        self.signals.fetch_add(1, Ordering::SeqCst);
+        self.wait.wake();
+    }
+
+    fn take_signal(&self) -> bool {
+        self.is_signalled.load(Ordering::SeqCst) && self.is_signalled.swap(false, Ordering::SeqCst)
+    }
+}
+
+impl Waitable for CompletionQueue {
+    fn wait(&self) -> &Wait {
+        &self.wait
+    }
+
+    fn has_news(&self, observer: Observer) -> bool {
+        let has_entries = !self.entries.lock().ring.is_empty();
+        has_entries || matches!(observer, Observer::Sleeper) && self.take_signal()
+    }
+}

@@ -1,0 +1,131 @@
+//! A domain: the settings, memory regions and progress thread that its objects share.
+#![forbid(unsafe_code)]
+
+use std::sync::{Arc, OnceLock};
+
+use super::event_queue::EventQueue;
+use super::fabric::Fabric;
+use super::held::{Held, Users, holdable};
+use super::progress::Progress;
+use super::progress_thread::ProgressThread;
+use super::region::Regions;
+use crate::abi::{FI_ADDR_STR, FI_THREAD_DOMAIN, fi_threading};
+use crate::address::{Address, AddressBytes};
+use crate::config::log::log;
+use crate::error::{Error, Result};
+use crate::provider::Provider;
+use crate::sys::lock::Sharing;
+
+/// What a domain keeps of the `fi_info` that opened it.
+#[derive(Default)]
+pub struct DomainSettings {
+    pub caps: u64,
+    pub addr_format: u32,
+    pub source: Option<Address>,
+    pub threading: fi_threading,
+    pub has_automatic_progress: bool,
+    pub mr_mode: i32,
+    pub auth_key: Vec<u8>,
+}
+
+struct BoundQueue {
+    queue: Held<EventQueue>,
+    reports_registrations: bool,
+}
+
+pub struct Domain {
+    fabric: Held<Fabric>,
+    settings: DomainSettings,
+    regions: Regions,
+    thread: Option<ProgressThread>,
+    events: OnceLock<BoundQueue>,
+    users: Users,
+}
+
+holdable!(Domain);
+
+impl Domain {
+    pub fn new(fabric: &Arc<Fabric>, settings: DomainSettings) -> Self {
+        Self {
+            fabric: Held::new(fabric),
+            regions: Regions::new(settings.mr_mode),
+            thread: settings.has_automatic_progress.then(ProgressThread::new),
+            settings,
+            events: OnceLock::new(),
+            users: Users::default(),
+        }
+    }
+
+    pub fn provider(&self) -> Provider {
+        self.fabric.provider()
+    }
+
+    pub fn api_version(&self) -> u32 {
+        self.fabric.api_version()
+    }
+
+    /// How the locks of this domain's objects are used.
+    pub fn sharing(&self) -> Sharing {
+        match self.settings.threading {
+            _ if self.thread.is_some() => Sharing::Shared,
+            FI_THREAD_DOMAIN => Sharing::Serial,
+            _ => Sharing::Biased,
+        }
+    }
+
+    pub fn regions(&self) -> &Regions {
+        &self.regions
+    }
+
+    pub fn auth_key(&self) -> &[u8] {
+        &self.settings.auth_key
+    }
+
+    pub fn source(&self) -> Option<&Address> {
+        self.settings.source.as_ref()
+    }
+
+    pub fn addr_format(&self) -> u32 {
+        self.settings.addr_format
+    }
+
+    pub fn caps(&self) -> u64 {
+        self.settings.caps
+    }
+
+    /// An address in this domain's format, which may be text even for an IP address.
+    pub fn address_bytes(&self, address: &Address) -> AddressBytes {
+        if self.addr_format() == FI_ADDR_STR {
+            return address.to_string().bytes().chain([0]).collect();
+        }
+        address.to_bytes()
+    }
+
+    /// With automatic progress, has the domain's thread drive `source`. See `Wait::attach`.
+    pub fn attach(&self, source: Arc<dyn Progress>) -> Result<()> {
+        let Some(thread) = &self.thread else { return Ok(()) };
+        thread.attach(source).inspect_err(|error| {
+            log!(Warn, self.provider(), Domain, "cannot start automatic progress: {error}");
+        })
+    }
+
+    pub fn detach(&self, source: &Arc<dyn Progress>) {
+        if let Some(thread) = &self.thread {
+            thread.detach(source);
+        }
+    }
+
+    pub fn bind(&self, queue: &Arc<EventQueue>, reports_registrations: bool) -> Result<()> {
+        self.events.set(BoundQueue { queue: Held::new(queue), reports_registrations }).map_err(
+            |_| {
+                log!(Warn, self.provider(), Domain, "the domain already has an event queue");
+                Error::INVAL
+            },
+        )
+    }
+
+    /// The queue that hears of each registration, for programs that bound it with `FI_REG_MR`.
+    pub fn registration_queue(&self) -> Option<&EventQueue> {
+        self.events.get().filter(|bound| bound.reports_registrations).map(|bound| &*bound.queue)
+    }
+}

@@ -1,0 +1,163 @@
+//! Event queues, which report control operations.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::error_data::ErrorData;
+use super::fabric::Fabric;
+use super::held::{Held, Users, holdable};
+use super::sleeper::Sources;
+use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
+use crate::error::{Error, Result};
+use crate::limits::EVENT_BACKLOG;
+use crate::sys::lock::Sharing;
+
+/// Whom an event is about: the fields of `fi_eq_entry`.
+#[derive(Clone, Copy)]
+pub struct Subject {
+    pub fid: usize,
+    pub context: usize,
+    pub data: u64,
+}
+
+pub struct Event {
+    pub kind: u32,
+    /// The entry as the program reads it.
+    pub bytes: Vec<u8>,
+}
+
+impl Event {
+    /// The end of a control operation.
+    pub fn control(kind: u32, subject: Subject) -> Self {
+        let (fid, context) = (subject.fid.to_ne_bytes(), subject.context.to_ne_bytes());
+        Self { kind, bytes: [&fid[..], &context, &subject.data.to_ne_bytes()].concat() }
+    }
+}
+
+pub struct EventFailure {
+    pub subject: Subject,
+    pub error: Error,
+    pub text: String,
+}
+
+type Entry = std::result::Result<Event, EventFailure>;
+
+pub struct EventQueue {
+    entries: Mutex<VecDeque<Entry>>,
+    /// Unread entries before the program's own are refused. `None` if it may write none.
+    write_limit: Option<usize>,
+    wait: Wait,
+    error_data: ErrorData,
+    fabric: Held<Fabric>,
+    users: Users,
+}
+
+holdable!(EventQueue);
+drives_progress!(EventQueue);
+
+impl EventQueue {
+    pub fn open(
+        fabric: &Arc<Fabric>,
+        size: usize,
+        is_writable: bool,
+        kind: WaitKind,
+    ) -> Result<Arc<Self>> {
+        Wait::open(Self {
+            entries: Mutex::default(),
+            write_limit: is_writable.then_some(size.max(EVENT_BACKLOG)),
+            wait: Wait::new(kind, Sharing::Shared),
+            error_data: ErrorData::new(),
+            fabric: Held::new(fabric),
+            users: Users::default(),
+        })
+    }
+
+    pub fn fabric(&self) -> &Fabric {
+        &self.fabric
+    }
+
+    pub fn error_data(&self) -> &ErrorData {
+        &self.error_data
+    }
+
+    pub fn push(&self, event: Event) {
+        self.add(Ok(event));
+    }
+
+    pub fn push_failure(&self, failure: EventFailure) {
+        self.add(Err(failure));
+    }
+
+    fn add(&self, entry: Entry) {
+        self.entries.lock().push_back(entry);
+        self.wait.notify();
+    }
+
+    /// An event of the program's own.
+    pub fn write(&self, event: Event) -> Result<()> {
+        if self.entries.lock().len() >= self.write_limit.ok_or(Error::NOSYS)? {
+            return Err(Error::AGAIN);
+        }
+        self.push(event);
+        Ok(())
+    }
+
+    /// Hands the next event to `deliver`. It stays queued if that fails, or for a peek.
+    pub fn read<R>(&self, peek: bool, deliver: impl FnOnce(&Event) -> Result<R>) -> Result<R> {
+        self.wait.progress();
+        self.take(peek, deliver)
+    }
+
+    /// As `read`, but first waits for an entry, a signal or the timeout.
+    pub fn read_blocking<R>(
+        &self,
+        peek: bool,
+        timeout: Option<Duration>,
+        mut deliver: impl FnMut(&Event) -> Result<R>,
+    ) -> Result<R> {
+        let mut answer = Err(Error::AGAIN);
+        let outcome = self.wait.block(timeout, || {
+            answer = self.take(peek, &mut deliver);
+            !matches!(answer, Err(Error::AGAIN))
+        });
+        match outcome {
+            Ok(()) | Err(Error::TIMEDOUT | Error::INTR) => answer,
+            Err(error) => Err(error),
+        }
+    }
+
+    fn take<R>(&self, peek: bool, deliver: impl FnOnce(&Event) -> Result<R>) -> Result<R> {
+        let mut entries = self.entries.lock();
+        let event = entries.front().ok_or(Error::AGAIN)?.as_ref().or(Err(Error::AVAIL))?;
+        let answer = deliver(event)?;
+        if !peek {
+            entries.pop_front();
+        }
+        Ok(answer)
+    }
+
+    /// As `read`, for the next entry if it is a failure.
+    pub fn read_failure(&self, peek: bool, deliver: impl FnOnce(&EventFailure)) -> Result<()> {
+        let mut entries = self.entries.lock();
+        let Some(Err(failure)) = entries.front() else { return Err(Error::AGAIN) };
+        deliver(failure);
+        if !peek {
+            entries.pop_front();
+        }
+        Ok(())
+    }
+}
+
+impl Waitable for EventQueue {
+    fn wait(&self) -> &Wait {
+        &self.wait
+    }
+
+    fn has_news(&self, _: Observer) -> bool {
+        !self.entries.lock().is_empty()
+    }
+}

@@ -1,0 +1,192 @@
+//! Memory regions, and the check of a peer's access to them.
+#![forbid(unsafe_code)]
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use hashbrown::HashMap;
+use parking_lot::RwLock;
+
+use super::buffer::Buffers;
+use super::counter::Counter;
+use super::domain::Domain;
+use super::held::{Held, Users, holdable};
+use crate::abi::{
+    FI_KEY_NOTAVAIL, FI_MR_BASIC, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR, FI_REMOTE_READ, FI_REMOTE_WRITE,
+};
+use crate::config::log::log;
+use crate::error::{Error, Result};
+
+/// What the program asks to register.
+pub struct Registration {
+    pub memory: Buffers,
+    pub rights: u64,
+    pub requested_key: u64,
+    /// The region that this one is a part of.
+    pub parent: Option<Held<Region>>,
+}
+
+pub struct Region {
+    registration: Registration,
+    key: u64,
+    /// What a peer calls the first byte.
+    base: u64,
+    counter: OnceLock<Held<Counter>>,
+    domain: Held<Domain>,
+    users: Users,
+}
+
+holdable!(Region);
+
+impl Region {
+    pub fn open(domain: &Arc<Domain>, registration: Registration) -> Result<Arc<Self>> {
+        let regions = domain.regions();
+        if registration.parent.as_ref().is_some_and(|parent| !parent.contains(&registration)) {
+            log!(Warn, domain.provider(), Mr, "the region is not inside its base_mr");
+            return Err(Error::INVAL);
+        }
+        let mut by_key = regions.by_key.write();
+        let key = match &regions.keys {
+            Some(keys) => keys.next(|key| !by_key.contains_key(&key)),
+            None => registration.requested_key,
+        };
+        let region = Arc::new(Self {
+            base: if regions.has_virtual_addresses {
+                registration.memory.start() as u64
+            } else {
+                0
+            },
+            registration,
+            key,
+            counter: OnceLock::new(),
+            domain: Held::new(domain),
+            users: Users::default(),
+        });
+        if region.is_remote() && by_key.try_insert(key, Arc::clone(&region)).is_err() {
+            log!(Info, domain.provider(), Mr, "another region has the key {key:#x}");
+            return Err(Error::NOKEY);
+        }
+        Ok(region)
+    }
+
+    /// Returns once no peer is accessing the memory, nor ever will.
+    pub fn close(&self) {
+        if self.is_remote() {
+            self.domain.regions().by_key.write().remove(&self.key);
+        }
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
+    pub fn base(&self) -> u64 {
+        self.base
+    }
+
+    /// The counter of remote writes and atomics to this region.
+    #[inline]
+    pub fn counter(&self) -> Option<Arc<Counter>> {
+        self.counter.get().map(|counter| Arc::clone(counter.arc()))
+    }
+
+    pub fn bind(&self, counter: &Arc<Counter>) -> Result<()> {
+        self.counter.set(Held::new(counter)).map_err(|_| {
+            log!(Warn, self.domain.provider(), Mr, "the region already has a counter");
+            Error::INVAL
+        })
+    }
+
+    fn is_remote(&self) -> bool {
+        self.registration.rights & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0
+    }
+
+    fn contains(&self, part: &Registration) -> bool {
+        let (whole, part) = (&self.registration.memory, &part.memory);
+        offset_in(whole.start() as u64, whole.len(), part.start() as u64, part.len()).is_some()
+    }
+}
+
+/// Where `len` bytes at `address` start in `size` bytes at `base`, if they are all inside.
+#[inline(always)]
+fn offset_in(base: u64, size: usize, address: u64, len: usize) -> Option<usize> {
+    let offset = usize::try_from(address.checked_sub(base)?).ok()?;
+    (len <= size.checked_sub(offset)?).then_some(offset)
+}
+
+/// Keys that a peer cannot guess from those it has seen: a count under a secretly keyed hash.
+#[derive(Default)]
+struct RandomKeys {
+    secret: RandomState,
+    count: AtomicU64,
+}
+
+impl RandomKeys {
+    fn next(&self, is_free: impl Fn(u64) -> bool) -> u64 {
+        loop {
+            let key = self.secret.hash_one(self.count.fetch_add(1, Ordering::Relaxed));
+            if key != FI_KEY_NOTAVAIL && is_free(key) {
+                return key;
+            }
+        }
+    }
+}
+
+/// The regions of a domain that peers may reach.
+pub struct Regions {
+    by_key: RwLock<HashMap<u64, Arc<Region>>>,
+    has_virtual_addresses: bool,
+    /// `None` where the program chooses the keys.
+    keys: Option<RandomKeys>,
+}
+
+impl Regions {
+    pub fn new(mr_mode: i32) -> Self {
+        Self {
+            by_key: RwLock::default(),
+            has_virtual_addresses: mr_mode & (FI_MR_VIRT_ADDR | FI_MR_BASIC) != 0,
+            keys: (mr_mode & (FI_MR_PROV_KEY | FI_MR_BASIC) != 0).then(RandomKeys::default),
+        }
+    }
+
+    /// Runs `use_it` on the memory that a peer names, which stays registered meanwhile. Calls may
+    /// nest. Fails with `FI_ENOKEY` for an unknown key, and `FI_EACCES` for rights or bounds.
+    #[inline]
+    pub fn access<R>(
+        &self,
+        key: u64,
+        address: u64,
+        len: usize,
+        rights: u64,
+        use_it: impl FnOnce(&Region, Buffers) -> R,
+    ) -> Result<R> {
+        let by_key = self.by_key.read_recursive();
+        let region = by_key.get(&key).ok_or(Error::NOKEY)?;
+        let Registration { memory, rights: granted, .. } = &region.registration;
+        let offset = offset_in(region.base, memory.len(), address, len);
+        let offset = offset.filter(|_| granted & rights == rights).ok_or(Error::ACCES)?;
+        Ok(use_it(region, memory.slice(offset, len)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bounds_hold_at_the_edges_of_the_address_space() {
+        assert_eq!(offset_in(100, 10, 100, 10), Some(0));
+        assert_eq!(offset_in(100, 10, 110, 0), Some(10));
+        assert_eq!(offset_in(100, 10, 99, 1), None);
+        assert_eq!(offset_in(100, 10, 101, 10), None);
+        assert_eq!(offset_in(100, 10, 101, usize::MAX), None);
+        assert_eq!(offset_in(100, 10, u64::MAX, 2), None);
+        assert_eq!(offset_in(0, usize::MAX, 4096, 8), Some(4096));
+        assert_eq!(offset_in(0, usize::MAX, u64::MAX - 3, 8), None);
+    }
+}
