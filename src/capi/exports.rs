@@ -51,6 +51,9 @@ macro_rules! export {
 }
 
 export! {
+    fi_fabric: "FABRIC_1.0" => super::fabric::fi_fabric::<0>;
+    fi_fabric: ["FABRIC_1.1"] => super::fabric::fi_fabric::<1>;
+    fi_fabric2: ["FABRIC_1.8"] => super::fabric::fi_fabric2;
     fi_dupinfo: "FABRIC_1.0" => super::getinfo::fi_dupinfo::<0>;
     fi_dupinfo: "FABRIC_1.1" => super::getinfo::fi_dupinfo::<1>;
     fi_dupinfo: "FABRIC_1.2" => super::getinfo::fi_dupinfo::<2>;

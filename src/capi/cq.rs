@@ -1,0 +1,196 @@
+//! Completion queues, with an operation table for each entry format.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use super::error_entry::{Detail, strerror};
+use super::handle::{Handle, counted, input, status, table};
+use super::object::{check_flags, close_unused, invalid, object, open};
+use super::unsupported::fid_ops;
+use super::wait::{self, ensure_may_block, wait_kind};
+use crate::abi::*;
+use crate::engine::cq::{Completion, CompletionQueue};
+use crate::engine::domain::Domain;
+use crate::engine::wait::{WaitKind, Waitable};
+use crate::error::{Error, Result};
+
+type Queue = Handle<Arc<CompletionQueue>>;
+
+object!(Arc<CompletionQueue>, fid_cq, fi_ops { control: Some(wait::control), ..fid_ops(close) });
+
+static CONTEXT_OPS: fi_ops_cq = ops::<fi_cq_entry>();
+static MSG_OPS: fi_ops_cq = ops::<fi_cq_msg_entry>();
+static DATA_OPS: fi_ops_cq = ops::<fi_cq_data_entry>();
+static TAGGED_OPS: fi_ops_cq = ops::<fi_cq_tagged_entry>();
+
+const fn ops<Entry>() -> fi_ops_cq {
+    fi_ops_cq {
+        size: size_of::<fi_ops_cq>(),
+        read: Some(read::<Entry>),
+        readfrom: Some(read_from::<Entry>),
+        readerr: Some(read_failure),
+        sread: Some(read_blocking::<Entry>),
+        sreadfrom: Some(read_from_blocking::<Entry>),
+        signal: Some(signal),
+        strerror: Some(strerror),
+    }
+}
+
+pub unsafe fn fi_cq_open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cq_attr,
+    queue: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the program passes valid pointers or NULL.
+    unsafe {
+        open(queue, || {
+            let (domain, wanted) = (Handle::<Arc<Domain>>::get(domain)?, *input(attr)?);
+            let provider = domain.provider();
+            check_flags(provider, "fi_cq_open", wanted.flags, FI_AFFINITY)?;
+            let ops = match wanted.format {
+                FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &CONTEXT_OPS,
+                FI_CQ_FORMAT_MSG => &MSG_OPS,
+                FI_CQ_FORMAT_DATA => &DATA_OPS,
+                FI_CQ_FORMAT_TAGGED => &TAGGED_OPS,
+                format => return Err(invalid!(provider, Cq, "there is no format {format}")),
+            };
+            if wanted.wait_obj != FI_WAIT_NONE && wanted.wait_cond > FI_CQ_COND_THRESHOLD {
+                return Err(invalid!(provider, Cq, "there is no wait_cond {}", wanted.wait_cond));
+            }
+            let kind = wait_kind(provider, wanted.wait_obj, wanted.wait_set)?;
+            let has_threshold = wanted.wait_cond == FI_CQ_COND_THRESHOLD;
+            let queue = CompletionQueue::open(domain, wanted.size, kind, has_threshold)?;
+            let fid = Queue::fid(FI_CLASS_CQ, context);
+            Ok(Handle::publish(fid_cq { fid, ops: table(ops) }, queue))
+        })
+    }
+}
+
+/// Stores a completion as an `Entry`: every format is the first few words of a `Completion`.
+#[inline(always)]
+unsafe fn write_entry<Entry>(entry: *mut Entry, completion: &Completion) {
+    const { assert!(size_of::<Entry>() <= size_of::<Completion>()) };
+    let words = std::ptr::from_ref(completion).cast::<u64>();
+    for word in 0..size_of::<Entry>() / size_of::<u64>() {
+        // Volatile keeps the loads one word wide. A wider one would stall on the fresh stores.
+        // SAFETY: both structures have this word, and the caller passes room for an entry.
+        unsafe { entry.cast::<u64>().add(word).write_unaligned(words.add(word).read_volatile()) };
+    }
+}
+
+/// What stores completions in the program's arrays. `sources` may be NULL.
+#[inline(always)]
+unsafe fn deliverer<Entry>(
+    entries: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> Result<impl Fn(usize, &Completion)> {
+    if entries.is_null() && count > 0 {
+        return Err(Error::INVAL);
+    }
+    // SAFETY: the caller passes room for `count` of each, and the queue delivers no more.
+    Ok(move |place, completion: &Completion| unsafe {
+        write_entry(entries.cast::<Entry>().add(place), completion);
+        if !sources.is_null() {
+            sources.add(place).write(completion.source);
+        }
+    })
+}
+
+unsafe extern "C" fn read<Entry>(queue: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
+    let no_sources = std::ptr::null_mut();
+    // SAFETY: the program passes an open handle, and room for `count` entries.
+    counted(|| unsafe {
+        Queue::get(queue)?.read(count, deliverer::<Entry>(entries, count, no_sources)?)
+    })
+}
+
+unsafe extern "C" fn read_from<Entry>(
+    queue: *mut fid_cq,
+    entries: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
+    // SAFETY: the program passes an open handle, and room for `count` entries and sources.
+    counted(|| unsafe {
+        Queue::get(queue)?.read(count, deliverer::<Entry>(entries, count, sources)?)
+    })
+}
+
+unsafe extern "C" fn read_blocking<Entry>(
+    queue: *mut fid_cq,
+    entries: *mut c_void,
+    count: usize,
+    threshold: *const c_void,
+    timeout: c_int,
+) -> isize {
+    let no_sources = std::ptr::null_mut();
+    // SAFETY: the same contract.
+    unsafe { read_from_blocking::<Entry>(queue, entries, count, no_sources, threshold, timeout) }
+}
+
+/// The threshold is the pointer's own value.
+unsafe extern "C" fn read_from_blocking<Entry>(
+    queue: *mut fid_cq,
+    entries: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+    threshold: *const c_void,
+    timeout: c_int,
+) -> isize {
+    counted(|| {
+        // SAFETY: the program passes an open handle, and room for `count` entries and sources.
+        let (queue, deliver) =
+            unsafe { (Queue::get(queue)?, deliverer::<Entry>(entries, count, sources)?) };
+        ensure_may_block(queue.domain().provider(), "fi_cq_sread", queue.wait())?;
+        queue.read_blocking(count, threshold.addr(), wait::timeout(timeout), deliver)
+    })
+}
+
+unsafe extern "C" fn read_failure(
+    queue: *mut fid_cq,
+    entry: *mut fi_cq_err_entry,
+    flags: u64,
+) -> isize {
+    // SAFETY: the program passes an open handle, and an entry as long as its API version says.
+    counted(|| unsafe {
+        let queue = Queue::get(queue)?;
+        let domain = queue.domain();
+        check_flags(domain.provider(), "fi_cq_readerr", flags, 0)?;
+        if entry.is_null() {
+            return Err(Error::INVAL);
+        }
+        let failure = queue.read_failure().ok_or(Error::AGAIN)?;
+        write_entry(entry.cast::<fi_cq_tagged_entry>(), &failure.completion);
+        (*entry).olen = failure.overflow;
+        (*entry).err = failure.error.code();
+        let sender = failure.sender.map(|sender| domain.address_bytes(&sender));
+        (*entry).prov_errno = if sender.is_some() { 0 } else { failure.error.code() };
+        let detail = sender.as_deref().map_or(Detail::Text(&failure.text), Detail::Address);
+        let (data, size) = (&raw mut (*entry).err_data, &raw mut (*entry).err_data_size);
+        detail.write(queue.error_data(), domain.api_version(), data, size);
+        if domain.api_version() >= version(1, 20) {
+            (*entry).src_addr = failure.completion.source;
+        }
+        Ok(1)
+    })
+}
+
+unsafe extern "C" fn signal(queue: *mut fid_cq) -> c_int {
+    status(|| {
+        // SAFETY: the program passes an open handle.
+        let queue = unsafe { Queue::get(queue) }?;
+        if let WaitKind::None = queue.wait().kind() {
+            return Err(Error::NOSYS);
+        }
+        queue.signal();
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn close(fid: *mut fid) -> c_int {
+    let describe = |queue: &CompletionQueue| (queue.domain().provider(), "completion queue");
+    // SAFETY: the program passes an open handle.
+    unsafe { close_unused(fid, describe) }
+}

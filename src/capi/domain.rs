@@ -1,0 +1,154 @@
+//! `fi_domain` and the operations of a domain.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use super::domain_option::{self, with_getopt, with_setopt};
+use super::fabric::provider_named;
+use super::getinfo::read_info;
+use super::handle::{Handle, input, status, table};
+use super::object::{check_flags, close_unused, invalid, object, open};
+use super::unsupported::{fid_ops, takes4, takes5};
+use super::{av, counter, poll_set, region};
+use crate::abi::*;
+use crate::config;
+use crate::engine::domain::{Domain, DomainSettings};
+use crate::engine::event_queue::EventQueue;
+use crate::engine::fabric::Fabric;
+use crate::error::{Error, Result};
+use crate::info::Info;
+use crate::limits::AUTH_KEY_SIZE;
+use crate::provider::Provider;
+
+object!(
+    Arc<Domain>,
+    fid_domain,
+    fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) }
+);
+
+static OPS: fi_ops_domain = fi_ops_domain {
+    size: size_of::<fi_ops_domain>(),
+    av_open: Some(av::fi_av_open),
+    cq_open: Some(with_getopt()),
+    endpoint: Some(with_setopt()),
+    scalable_ep: Some(takes4),
+    cntr_open: Some(counter::fi_cntr_open),
+    poll_open: Some(poll_set::fi_poll_open),
+    stx_ctx: Some(takes4),
+    srx_ctx: Some(takes4),
+    query_atomic: Some(takes5),
+    query_collective: Some(takes4),
+    endpoint2: Some(fi_endpoint2),
+};
+
+pub unsafe extern "C" fn fi_domain(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    domain: *mut *mut fid_domain,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the same contract.
+    unsafe { fi_domain2(fabric, info, domain, 0, context) }
+}
+
+pub unsafe extern "C" fn fi_domain2(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    domain: *mut *mut fid_domain,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the program passes valid pointers or NULL.
+    unsafe {
+        open(domain, || {
+            let fabric = Handle::<Arc<Fabric>>::get(fabric)?;
+            config::refresh();
+            check_flags(fabric.provider(), "fi_domain2", flags, 0)?;
+            let info = read_info(info, fabric.api_version())?;
+            let domain = Domain::new(fabric, settings(fabric.provider(), info)?);
+            let fid = Handle::<Arc<Domain>>::fid(FI_CLASS_DOMAIN, context);
+            let c = fid_domain { fid, ops: table(&OPS), mr: table(&region::OPS) };
+            Ok(Handle::publish(c, Arc::new(domain)))
+        })
+    }
+}
+
+fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
+    let attr = &info.domain;
+    if info.prov_name.as_deref().is_some_and(|name| provider_named(name) != Some(provider)) {
+        return Err(invalid!(provider, Domain, "the fi_info is another provider's"));
+    }
+    if attr.threading > FI_THREAD_ENDPOINT || attr.data_progress > FI_PROGRESS_CONTROL_UNIFIED {
+        return Err(invalid!(provider, Domain, "unknown threading or progress model"));
+    }
+    if info.domain_auth_key.len() > AUTH_KEY_SIZE {
+        return Err(invalid!(provider, Domain, "an auth_key has at most {AUTH_KEY_SIZE} bytes"));
+    }
+    // Making a connection is the only control operation that outlasts its call.
+    let connects_alone = attr.control_progress == FI_PROGRESS_AUTO && info.ep.r#type == FI_EP_MSG;
+    Ok(DomainSettings {
+        caps: info.caps | attr.caps,
+        addr_format: address_format(provider, info.addr_format)?,
+        source: info.source().map_err(|_| invalid!(provider, Domain, "src_addr is no address"))?,
+        threading: attr.threading,
+        has_automatic_progress: attr.data_progress == FI_PROGRESS_AUTO || connects_alone,
+        mr_mode: attr.mr_mode,
+        auth_key: info.domain_auth_key,
+    })
+}
+
+fn address_format(provider: Provider, format: u32) -> Result<u32> {
+    let is_ip = provider != Provider::Shm;
+    match format {
+        FI_FORMAT_UNSPEC if is_ip => Ok(FI_SOCKADDR),
+        FI_FORMAT_UNSPEC | FI_ADDR_STR => Ok(FI_ADDR_STR),
+        FI_SOCKADDR | FI_SOCKADDR_IN | FI_SOCKADDR_IN6 | FI_SOCKADDR_IP if is_ip => Ok(format),
+        _ => Err(invalid!(provider, Domain, "address format {format} is not supported")),
+    }
+}
+
+pub unsafe extern "C" fn fi_endpoint2(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    endpoint: *mut *mut fid_ep,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the program passes valid pointers or NULL.
+    unsafe {
+        open(endpoint, || {
+            let domain: &Arc<Domain> = Handle::get(domain)?;
+            check_flags(domain.provider(), "fi_endpoint2", flags, 0)?;
+            input(info)?;
+            let _ = context;
+            Err(Error::NOSYS)
+        })
+    }
+}
+
+unsafe extern "C" fn bind(fid: *mut fid, queue: *mut fid, flags: u64) -> c_int {
+    status(|| {
+        // SAFETY: the program passes open handles or NULL.
+        let (domain, queue) =
+            unsafe { (Handle::<Arc<Domain>>::get(fid)?, Handle::<Arc<EventQueue>>::get(queue)?) };
+        check_flags(domain.provider(), "fi_domain_bind", flags, FI_REG_MR)?;
+        domain.bind(queue, flags & FI_REG_MR != 0)
+    })
+}
+
+unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    // SAFETY: the program passes an open handle, and the argument that the command takes.
+    status(|| unsafe {
+        let domain: &Arc<Domain> = Handle::get(fid)?;
+        match command {
+            FI_MAP_RAW_MR => region::map_raw_key(domain, input(argument.cast())?),
+            FI_UNMAP_KEY => input(argument.cast::<u64>()).map(drop),
+            _ => domain_option::control(domain, command, argument),
+        }
+    })
+}
+
+unsafe extern "C" fn close(fid: *mut fid) -> c_int {
+    // SAFETY: the program passes an open handle.
+    unsafe { close_unused(fid, |domain: &Domain| (domain.provider(), "domain")) }
+}

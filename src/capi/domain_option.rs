@@ -1,0 +1,155 @@
+//! Options of a domain, and the three ways to reach them.
+//!
+//! Our headers use `fi_control`, and anyone's can use `fi_get_val` and `fi_set_val`. But libfabric's
+//! own `fi_getopt` and `fi_setopt` take any handle for an endpoint, so on a domain they land in the
+//! `cq_open` and `endpoint` slots. Those therefore take five registers and look at what they got.
+
+use std::ffi::{c_int, c_void};
+use std::mem::transmute;
+use std::sync::Arc;
+
+use super::cq::fi_cq_open;
+use super::domain::fi_endpoint2;
+use super::handle::{Handle, input, status};
+use crate::abi::*;
+use crate::engine::domain::Domain;
+use crate::error::{Error, Result};
+
+/// No object lives below this address, and no standard option has a higher number.
+const FIRST_PAGE: usize = 4096;
+
+/// The program's value of an option.
+pub struct OptionValue<Len> {
+    pub level: c_int,
+    pub name: c_int,
+    pub value: *mut c_void,
+    /// `None` from `fi_get_val` and `fi_set_val`, where the name implies the size.
+    pub len: Option<Len>,
+}
+
+unsafe fn get_option(domain: &Arc<Domain>, option: OptionValue<&mut usize>) -> Result<()> {
+    refuse(domain, &option)
+}
+
+unsafe fn set_option(domain: &Arc<Domain>, option: OptionValue<usize>) -> Result<()> {
+    refuse(domain, &option)
+}
+
+fn refuse<Len>(domain: &Domain, option: &OptionValue<Len>) -> Result<()> {
+    let OptionValue { level, name, .. } = option;
+    crate::config::log::log!(Info, domain.provider(), Domain, "no option {name} at level {level}");
+    Err(Error::NOPROTOOPT)
+}
+
+/// The `fi_control` commands that reach options; `FI_ENOSYS` for any other.
+pub unsafe fn control(domain: &Arc<Domain>, command: c_int, argument: *mut c_void) -> Result<()> {
+    // SAFETY: the program passes the argument that the command takes.
+    unsafe {
+        let (level, name, value, len) = match command {
+            FI_GET_VAL | FI_SET_VAL => {
+                let variable = input(argument.cast::<fi_fid_var>())?;
+                (FI_OPT_DOMAIN, variable.name, variable.val, None)
+            }
+            FI_GET_OPT | FI_SET_OPT => {
+                let option = input(argument.cast::<fi_opt>())?;
+                let len = option.optlen.as_mut().ok_or(Error::INVAL)?;
+                (option.level, option.optname, option.optval, Some(len))
+            }
+            _ => return Err(Error::NOSYS),
+        };
+        match command {
+            FI_GET_VAL | FI_GET_OPT => get_option(domain, OptionValue { level, name, value, len }),
+            _ => set_option(domain, OptionValue { level, name, value, len: len.copied() }),
+        }
+    }
+}
+
+/// The level and name, if two registers hold those rather than an input and an output pointer.
+/// The upper half of a register that holds an `int` is unspecified.
+fn as_option(input: usize, output: usize) -> Option<(c_int, c_int)> {
+    let (level, name) = (input as c_int, output as c_int);
+    let is_level = level == FI_OPT_ENDPOINT || level == FI_OPT_DOMAIN;
+    // A provider's options count up from a negative multiple of 2^16, whose top four bits are set.
+    let is_providers = name >> 28 == -1 && name & 0xff00 == 0;
+    let is_name = (0..FIRST_PAGE as c_int).contains(&name) || is_providers;
+    let is_no_pointer = input != 0 && (input < FIRST_PAGE || !input.is_multiple_of(8));
+    (is_level && is_name || is_no_pointer).then_some((level, name))
+}
+
+type Slot<In, Out> =
+    unsafe extern "C" fn(*mut fid_domain, *mut In, *mut *mut Out, *mut c_void) -> c_int;
+type WideSlot<In, Out> =
+    unsafe extern "C" fn(*mut fid_domain, *mut In, *mut *mut Out, *mut c_void, usize) -> c_int;
+
+const fn narrow<In, Out>(slot: WideSlot<In, Out>) -> Slot<In, Out> {
+    // SAFETY: on x86-64 and AArch64 the fifth argument is a register, used only if it was passed.
+    unsafe { transmute(slot) }
+}
+
+/// The `cq_open` slot.
+pub const fn with_getopt() -> Slot<fi_cq_attr, fid_cq> {
+    narrow(cq_open_or_getopt)
+}
+
+/// The `endpoint` slot.
+pub const fn with_setopt() -> Slot<fi_info, fid_ep> {
+    narrow(endpoint_or_setopt)
+}
+
+unsafe extern "C" fn cq_open_or_getopt(
+    domain: *mut fid_domain,
+    attr: *mut fi_cq_attr,
+    queue: *mut *mut fid_cq,
+    value: *mut c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: the program passes the arguments of one call or of the other.
+    unsafe {
+        let Some((level, name)) = as_option(attr.addr(), queue.addr()) else {
+            return fi_cq_open(domain, attr, queue, value);
+        };
+        status(|| {
+            // Two NULL pointers look like an option too, and then `len` is whatever was lying there.
+            let len = (name != 0).then(|| (len as *mut usize).as_mut().ok_or(Error::INVAL));
+            let len = len.transpose()?;
+            get_option(Handle::get(domain)?, OptionValue { level, name, value, len })
+        })
+    }
+}
+
+unsafe extern "C" fn endpoint_or_setopt(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    endpoint: *mut *mut fid_ep,
+    value: *mut c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: the program passes the arguments of one call or of the other.
+    unsafe {
+        let Some((level, name)) = as_option(info.addr(), endpoint.addr()) else {
+            return fi_endpoint2(domain, info, endpoint, 0, value);
+        };
+        status(|| {
+            set_option(Handle::get(domain)?, OptionValue { level, name, value, len: Some(len) })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_and_pointers_are_told_apart() {
+        let (heap, stack, dirt) = (0x5555_0000_12a0, 0x7ffd_f3a1_4b28, 0xdead_beef << 32);
+        assert_eq!(as_option(heap, stack), None);
+        assert_eq!(as_option(0, stack), None);
+        assert_eq!(as_option(heap, 0), None);
+        assert_eq!(as_option(0x5555 << 32, stack), None);
+        assert_eq!(as_option(dirt, dirt | 10), Some((0, 10)));
+        assert_eq!(as_option(dirt | 1, 100_000), Some((1, 100_000)));
+        assert_eq!(as_option(64, 3), Some((64, 3)));
+        let ours = FI_OPT_HMEM_DMABUF;
+        assert_eq!(as_option(0, ours as u32 as usize), Some((0, ours)));
+    }
+}

@@ -1,0 +1,94 @@
+//! `fi_fabric` and the operations of a fabric.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use super::getinfo::{Abi, external};
+use super::handle::{Handle, input, table};
+use super::object::{close_unused, object, open};
+use super::text::text;
+use super::unsupported::{fid_ops, takes4};
+use super::{domain, event_queue, wait, wait_set};
+use crate::abi::*;
+use crate::config;
+use crate::config::log::{Core, log};
+use crate::engine::fabric::Fabric;
+use crate::error::{Error, Result};
+use crate::provider::Provider;
+
+object!(Arc<Fabric>, fid_fabric, fid_ops(close));
+
+static OPS: fi_ops_fabric = fi_ops_fabric {
+    size: size_of::<fi_ops_fabric>(),
+    domain: Some(domain::fi_domain),
+    passive_ep: Some(takes4),
+    eq_open: Some(event_queue::fi_eq_open),
+    wait_open: Some(wait_set::fi_wait_open),
+    trywait: Some(wait::fi_trywait),
+    domain2: Some(domain::fi_domain2),
+};
+
+/// `ABI` is that of the symbol's version: before 1, `fi_fabric_attr` had no `api_version`.
+pub unsafe extern "C" fn fi_fabric<const ABI: u8>(
+    attr: *mut fi_fabric_attr,
+    fabric: *mut *mut fid_fabric,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the program passes valid pointers or NULL.
+    unsafe { open(fabric, || open_fabric(attr, Abi(ABI), context)) }
+}
+
+pub unsafe extern "C" fn fi_fabric2(
+    info: *mut fi_info,
+    fabric: *mut *mut fid_fabric,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the program passes valid pointers or NULL.
+    unsafe {
+        open(fabric, || {
+            if flags != 0 {
+                log!(Warn, Core, Fabric, "fi_fabric2 takes no flags");
+                return Err(Error::BADFLAGS);
+            }
+            open_fabric(input(info)?.fabric_attr, Abi::NEWEST, context)
+        })
+    }
+}
+
+unsafe fn open_fabric(
+    attr: *const fi_fabric_attr,
+    abi: Abi,
+    context: *mut c_void,
+) -> Result<*mut fid_fabric> {
+    if attr.is_null() {
+        return Err(Error::INVAL);
+    }
+    config::refresh();
+    // SAFETY: the caller passes the program's attributes, with the size that they have in `abi`.
+    let (name, api_version) = unsafe {
+        if let Some(external) = external::open_fabric(attr, abi, context) {
+            return external;
+        }
+        let api_version = if abi.0 == 0 { version(1, 4) } else { (*attr).api_version };
+        (text((*attr).prov_name).ok_or(Error::INVAL)?, api_version)
+    };
+    let Some(provider) = provider_named(&name) else {
+        log!(Warn, Core, Fabric, "there is no provider named {name}");
+        return Err(Error::NODEV);
+    };
+    let fid = Handle::<Arc<Fabric>>::fid(FI_CLASS_FABRIC, context);
+    let c = fid_fabric { fid, ops: table(&OPS), api_version };
+    Ok(Handle::publish(c, Arc::new(Fabric::new(provider, api_version))))
+}
+
+/// The built-in provider of this name. Layers may come in either order.
+pub fn provider_named(name: &str) -> Option<Provider> {
+    let reversed = || name.rsplit(';').collect::<Vec<_>>().join(";");
+    Provider::from_name(name).or_else(|| Provider::from_name(&reversed()))
+}
+
+unsafe extern "C" fn close(fid: *mut fid) -> c_int {
+    // SAFETY: the program passes an open handle.
+    unsafe { close_unused(fid, |fabric: &Fabric| (fabric.provider(), "fabric")) }
+}
