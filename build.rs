@@ -12,8 +12,7 @@ const NEWEST_FABRIC_NODE: u32 = 9;
 fn main() -> io::Result<()> {
     let out_dir = PathBuf::from(variable("OUT_DIR"));
 
-    println!("cargo::rerun-if-changed={VARIADIC_SHIM}");
-    cc::Build::new().file(VARIADIC_SHIM).flag("-fvisibility=hidden").compile("variadic");
+    compile_shim()?;
 
     let script = out_dir.join("libfabric.map");
     fs::write(&script, version_script())?;
@@ -21,6 +20,7 @@ fn main() -> io::Result<()> {
     link_arg(&format!("-Wl,-soname,{SONAME}"));
     // The library's threads and exit hooks must survive dlclose.
     link_arg("-Wl,-z,nodelete");
+    link_arg("-Wl,-z,defs");
     use_lld()?;
     link_soname(&out_dir)
 }
@@ -31,6 +31,19 @@ fn variable(name: &str) -> String {
 
 fn link_arg(argument: &str) {
     println!("cargo::rustc-cdylib-link-arg={argument}");
+}
+
+fn compile_shim() -> io::Result<()> {
+    println!("cargo::rerun-if-changed={VARIADIC_SHIM}");
+    let mut build = cc::Build::new();
+    match build.file(VARIADIC_SHIM).flag("-fvisibility=hidden").try_compile("variadic") {
+        // `cargo check` for another target needs no C compiler. A link still fails, by `-z defs`.
+        Err(error) if variable("HOST") != variable("TARGET") => {
+            println!("cargo::warning=this target can be checked but not linked: {error}");
+            Ok(())
+        }
+        other => other.map_err(io::Error::other),
+    }
 }
 
 /// Only declares the nodes: `src/capi/exports.rs` puts the symbols in them.
