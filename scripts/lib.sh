@@ -52,10 +52,10 @@ check() {
 	fi
 }
 
-# Ends a suite that used check.
+# The last command of a suite that used check.
 finish() {
 	echo "$passed passed, $failed failed"
-	exit $((failed > 0))
+	[ "$failed" = 0 ]
 }
 
 # need_apt PACKAGE...: Debian packages, installed if this is root.
