@@ -20,6 +20,11 @@ struct fi_info *hints_for(const struct node_spec *spec)
 	hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 	hints->domain_attr->cq_data_size = 8;
 	hints->fabric_attr->prov_name = strdup(spec->provider ? spec->provider : provider);
+	if (spec->name) {
+		CHECK(hints->src_addr = malloc(spec->name->len));
+		hints->src_addrlen = spec->name->len;
+		memcpy(hints->src_addr, spec->name->bytes, spec->name->len);
+	}
 	if (spec->edit_hints)
 		spec->edit_hints(hints);
 	return hints;

@@ -13,6 +13,11 @@
 
 struct node;
 
+struct name {
+	char bytes[128];
+	size_t len;
+};
+
 /* Every field may be left out. */
 struct node_spec {
 	const char *provider;          /* the one under test */
@@ -20,6 +25,7 @@ struct node_spec {
 	uint64_t caps;                 /* FI_MSG | FI_TAGGED */
 	uint32_t addr_format;
 	const char *host, *service;    /* the address to listen on */
+	const struct name *name;       /* or that address as fi_getname gave it */
 	enum fi_threading threading;   /* FI_THREAD_DOMAIN */
 	enum fi_progress progress;     /* FI_PROGRESS_MANUAL */
 	enum fi_wait_obj wait;         /* of the queues */
@@ -39,11 +45,6 @@ struct completion {
 	fi_addr_t source;
 	int err;                       /* 0, or a positive FI_E... */
 	const char *text;              /* from fi_cq_strerror, for an error */
-};
-
-struct name {
-	char bytes[128];
-	size_t len;
 };
 
 struct node {
