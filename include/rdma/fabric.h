@@ -41,17 +41,6 @@ extern "C" {
 // Whether an operation table is long enough to have a slot, and fills it.
 #define FI_CHECK_OP(ops, type, slot) ((ops) && (ops)->size > offsetof(type, slot) && (ops)->slot)
 
-struct fid_domain;
-struct fid_pep;
-struct fid_ep;
-struct fi_eq_attr;
-struct fid_eq;
-struct fi_wait_attr;
-struct fid_wait;
-struct fid;
-struct fi_fabric_attr;
-struct fid_fabric;
-
 // The API version.
 #define FI_MAJOR_VERSION 2
 #define FI_MINOR_VERSION 6
@@ -405,7 +394,20 @@ enum fi_param_type {
   FI_PARAM_SIZE_T = 3,
 };
 
-typedef uint64_t fi_addr_t;
+// Values with a special meaning.
+#define FI_ADDR_UNSPEC UINT64_MAX
+#define FI_ADDR_NOTAVAIL UINT64_MAX
+
+struct fid_domain;
+struct fid_pep;
+struct fid_ep;
+struct fi_eq_attr;
+struct fid_eq;
+struct fi_wait_attr;
+struct fid_wait;
+struct fid;
+struct fi_fabric_attr;
+struct fid_fabric;
 
 struct fi_ops {
   size_t size;
@@ -429,6 +431,8 @@ struct fi_ioc {
   void *addr;
   size_t count;
 };
+
+typedef uint64_t fi_addr_t;
 
 struct fi_tx_attr {
   uint64_t caps;
@@ -638,10 +642,6 @@ struct fi_recv_context {
   struct fid_ep *ep;
   void *context;
 };
-
-// Values with a special meaning.
-#define FI_ADDR_UNSPEC UINT64_MAX
-#define FI_ADDR_NOTAVAIL UINT64_MAX
 
 uint32_t fi_version(void);
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,

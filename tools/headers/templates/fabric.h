@@ -31,6 +31,7 @@
 // Whether an operation table is long enough to have a slot, and fills it.
 #define FI_CHECK_OP(ops, type, slot) ((ops) && (ops)->size > offsetof(type, slot) && (ops)->slot)
 
+@types fabric_values
 @types fabric
 
 uint32_t fi_version(void);
