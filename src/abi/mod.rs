@@ -4,7 +4,8 @@
 //! C may put any integer in an enumeration, so each is an integer alias here, followed by its
 //! constants. A public alias becomes `enum name` in the header, a private one an unnamed `enum`.
 
-#![allow(non_camel_case_types, non_upper_case_globals)]
+// Names and signatures are C's.
+#![allow(non_camel_case_types, non_upper_case_globals, clippy::type_complexity)]
 
 /// All zeros is what a C program starts from, and means "unspecified" in every attribute.
 macro_rules! zeroed_default {
