@@ -209,7 +209,8 @@ unsafe extern "C" fn import(handle: *mut fid, logger: *mut fid, flags: u64) -> c
     // SAFETY: the C contract; a `fid` of this class starts a `fid_logging`.
     status(|| unsafe {
         Handle::<Logging>::get(handle)?;
-        if input(logger)?.fclass != FI_CLASS_LOG as usize {
+        if input(logger)?.fclass != FI_CLASS_LOG as usize || Handle::<Logging>::get(logger).is_ok()
+        {
             return Err(Error::INVAL);
         }
         if flags != 0 {

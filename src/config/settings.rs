@@ -84,6 +84,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn every_setting_is_in_the_manual() {
+        let manual = include_str!("../../docs/configuration.md");
+        for spec in ALL {
+            assert!(manual.contains(&format!("| `{}` |", spec.variable)), "{}", spec.variable);
+        }
+    }
+
+    #[test]
     fn every_default_is_a_value_of_its_kind() {
         for spec in ALL {
             assert!(spec.kind.parse(spec.default).is_some(), "{}", spec.variable);

@@ -4,8 +4,9 @@ use std::ffi::CStr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
-use std::{fs, io, ptr};
+use std::{io, ptr};
 
+use super::kernel_file;
 use super::resolve::socket_address;
 
 /// One address of an interface that is up.
@@ -101,7 +102,7 @@ fn driver(name: &CStr, probe: &UnixDatagram) -> String {
 
 /// The interfaces that hold a default route: IPv4 before IPv6, and the lowest metric first.
 pub fn default_routes() -> Vec<String> {
-    let table = |name| fs::read_to_string(format!("/proc/thread-self/net/{name}"));
+    let table = |name| kernel_file::read(format!("/proc/thread-self/net/{name}"));
     let (four, six) = (table("route").unwrap_or_default(), table("ipv6_route").unwrap_or_default());
     let mut routes = Vec::new();
     for line in four.lines().chain(six.lines()) {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use super::kernel_file;
 use crate::abi::fi_pci_attr;
 
 #[derive(Clone)]
@@ -26,8 +27,7 @@ impl Nic {
         let entry = Path::new("/sys/class").join(class).join(name);
         let target = entry.with_file_name(fs::read_link(&entry).ok()?);
         let (device, pci) = target.ancestors().find_map(|path| Some((path, pci_address(path)?)))?;
-        let text =
-            |path: &Path, file| Some(fs::read_to_string(path.join(file)).ok()?.trim().into());
+        let text = |path: &Path, file| Some(kernel_file::read(path.join(file))?.trim().into());
         let number = |file| text(&entry, file).and_then(|text: String| text.parse::<usize>().ok());
         let driver = fs::read_link(entry.join("device/driver")).unwrap_or_default();
         let is_ethernet = number("type") == Some(libc::ARPHRD_ETHER.into());

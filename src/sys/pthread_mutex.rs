@@ -4,6 +4,8 @@
 
 use std::cell::UnsafeCell;
 
+use super::fork_gate;
+
 pub struct PthreadMutex<T> {
     mutex: UnsafeCell<libc::pthread_mutex_t>,
     value: UnsafeCell<T>,
@@ -29,14 +31,16 @@ impl<T> PthreadMutex<T> {
 
     /// Runs `body` under the lock. `body` must not take the same lock.
     pub fn with<R>(&'static self, body: impl FnOnce(&mut T) -> R) -> R {
+        let _no_fork = fork_gate::enter();
         // SAFETY: the mutex is initialised, and being static it never moves.
         unsafe { libc::pthread_mutex_lock(self.mutex.get()) };
         // SAFETY: the lock is held.
         unsafe { self.while_held(body) }
     }
 
-    /// As `with`, but gives up rather than wait. The holder may be gone after a `fork`.
+    /// As `with`, but gives up rather than wait.
     pub fn try_with<R>(&'static self, body: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let _no_fork = fork_gate::enter();
         // SAFETY: as in `with`.
         unsafe {
             (libc::pthread_mutex_trylock(self.mutex.get()) == 0).then(|| self.while_held(body))
