@@ -23,7 +23,12 @@ use crate::provider::Provider;
 object!(
     Arc<Domain>,
     fid_domain,
-    fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) }
+    fi_ops {
+        bind: Some(bind),
+        control: Some(control),
+        ops_set: Some(super::hmem_options::set_domain_ops),
+        ..fid_ops(close)
+    }
 );
 
 static OPS: fi_ops_domain = fi_ops_domain {

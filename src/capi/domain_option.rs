@@ -11,9 +11,12 @@ use std::sync::Arc;
 use super::cq::fi_cq_open;
 use super::domain::fi_endpoint2;
 use super::handle::{Handle, input, status};
+use super::hmem_options;
 use crate::abi::*;
+use crate::config::log::log;
 use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
+use crate::hmem::Setting;
 
 /// No object lives below this address, and no standard option has a higher number.
 const FIRST_PAGE: usize = 4096;
@@ -28,17 +31,24 @@ pub struct OptionValue<Len> {
 }
 
 unsafe fn get_option(domain: &Arc<Domain>, option: OptionValue<&mut usize>) -> Result<()> {
-    refuse(domain, &option)
+    // SAFETY: the caller passes the program's value.
+    unsafe { hmem_options::get(domain.scope(), setting_of(domain, &option)?, option) }
 }
 
 unsafe fn set_option(domain: &Arc<Domain>, option: OptionValue<usize>) -> Result<()> {
-    refuse(domain, &option)
+    let object = (&**domain.scope(), domain.provider(), domain.caps());
+    // SAFETY: the caller passes the program's value.
+    unsafe { hmem_options::set(object, setting_of(domain, &option)?, option) }
 }
 
-fn refuse<Len>(domain: &Domain, option: &OptionValue<Len>) -> Result<()> {
-    let OptionValue { level, name, .. } = option;
-    crate::config::log::log!(Info, domain.provider(), Domain, "no option {name} at level {level}");
-    Err(Error::NOPROTOOPT)
+/// `FI_OPT_ENDPOINT` serves too, as libfabric's own headers know no other level.
+fn setting_of<Len>(domain: &Domain, option: &OptionValue<Len>) -> Result<Setting> {
+    let OptionValue { level, name, .. } = *option;
+    let is_level = level == FI_OPT_DOMAIN || level == FI_OPT_ENDPOINT;
+    hmem_options::setting_of(name).filter(|_| is_level).ok_or_else(|| {
+        log!(Info, domain.provider(), Domain, "no option {name} at level {level}");
+        Error::NOPROTOOPT
+    })
 }
 
 /// The `fi_control` commands that reach options; `FI_ENOSYS` for any other.

@@ -14,6 +14,7 @@ mod getinfo;
 pub mod handle;
 mod hmem;
 mod hmem_external;
+mod hmem_options;
 mod log;
 mod object;
 mod open;

@@ -13,6 +13,7 @@ use crate::abi::{FI_ADDR_STR, FI_THREAD_DOMAIN, fi_threading};
 use crate::address::{Address, AddressBytes};
 use crate::config::log::log;
 use crate::error::{Error, Result};
+use crate::hmem::Scope;
 use crate::provider::Provider;
 use crate::sys::lock::Sharing;
 
@@ -37,6 +38,7 @@ pub struct Domain {
     fabric: Held<Fabric>,
     settings: DomainSettings,
     regions: Regions,
+    scope: Arc<Scope>,
     thread: Option<ProgressThread>,
     events: OnceLock<BoundQueue>,
     users: Users,
@@ -50,6 +52,7 @@ impl Domain {
             fabric: Held::new(fabric),
             regions: Regions::new(settings.mr_mode),
             thread: settings.has_automatic_progress.then(ProgressThread::new),
+            scope: Scope::of_domain(),
             settings,
             events: OnceLock::new(),
             users: Users::default(),
@@ -71,6 +74,11 @@ impl Domain {
             FI_THREAD_DOMAIN => Sharing::Serial,
             _ => Sharing::Biased,
         }
+    }
+
+    /// Its GPU settings.
+    pub fn scope(&self) -> &Arc<Scope> {
+        &self.scope
     }
 
     pub fn regions(&self) -> &Regions {
