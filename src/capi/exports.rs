@@ -95,7 +95,7 @@ unsafe extern "C" {
     fn weft_log();
     fn weft_param_define();
 }
-stub!("weft_log_text", ".hidden weft_log_text", super::log::log_text);
+stub!("weft_log_text", ".hidden weft_log_text", super::log::log_text::<false>);
 stub!("weft_param_define_text", ".hidden weft_param_define_text", super::params::define_text);
 
 extern "C" fn fi_version() -> u32 {

@@ -57,7 +57,8 @@ pub unsafe extern "C" fn fi_log_ready(
 }
 
 /// `fi_log`, after the shim has formatted the message. Callers ask `fi_log_enabled` themselves.
-pub unsafe extern "C" fn log_text(
+/// With `OWN`, the line bypasses an imported logger.
+pub unsafe extern "C" fn log_text<const OWN: bool>(
     provider: *const fi_provider,
     level: fi_log_level,
     subsystem: fi_log_subsys,
@@ -69,8 +70,13 @@ pub unsafe extern "C" fn log_text(
     unsafe {
         with_topic(provider, level, subsystem, |topic| {
             let function = text(function).unwrap_or_default();
-            let write = |message| topic.write(&function, line as u32, format_args!("{message}"));
-            text(message).map(write).is_some()
+            let Some(message) = text(message) else { return false };
+            if OWN {
+                topic.write_to_location(&function, line as u32, &message);
+            } else {
+                topic.write(&function, line as u32, format_args!("{message}"));
+            }
+            true
         });
     }
 }
@@ -80,7 +86,7 @@ static OWN_LOGGER: fi_ops_log = fi_ops_log {
     size: size_of::<fi_ops_log>(),
     enabled: Some(own_enabled),
     ready: Some(own_ready),
-    log: Some(own_log),
+    log: Some(log_text::<true>),
 };
 
 unsafe extern "C" fn own_enabled(
@@ -105,23 +111,6 @@ unsafe extern "C" fn own_ready(
         let is_ready =
             |topic: Topic| topic.is_wanted() && show_time.as_mut().is_some_and(log::is_due);
         with_topic(provider, level, subsystem, is_ready)
-    }
-}
-
-unsafe extern "C" fn own_log(
-    provider: *const fi_provider,
-    level: fi_log_level,
-    subsystem: fi_log_subsys,
-    function: *const c_char,
-    line: c_int,
-    message: *const c_char,
-) {
-    // SAFETY: the C contract.
-    unsafe {
-        with_topic(provider, level, subsystem, |topic| {
-            let function = text(function).unwrap_or_default();
-            text(message).map(|it| topic.write_to_location(&function, line as u32, &it)).is_some()
-        });
     }
 }
 
@@ -170,7 +159,7 @@ impl Sink for Imported {
     fn write(&self, topic: &Topic, function: &str, line: u32, text: &str) {
         let (level, subsystem) = (topic.level as u32, topic.subsystem as u32);
         let (function, text) = (c_string(function), c_string(text));
-        let log = self.0.log.unwrap_or(own_log);
+        let log = self.0.log.unwrap_or(log_text::<true>);
         // SAFETY: as in `wants`.
         with_provider(topic, |provider| unsafe {
             log(provider, level, subsystem, function.as_ptr(), line as c_int, text.as_ptr());

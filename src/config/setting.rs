@@ -82,13 +82,6 @@ impl<T: FromValue> Setting<T> {
         with_store(|store| store.fix_admin(self.variable));
     }
 
-    /// What the program has set, even if the administrator overrides it.
-    pub fn program(&self) -> Option<T> {
-        let entries = with_store(|store| store.entries(self.variable));
-        let entry = entries.into_iter().find(|entry| entry.origin == Origin::Program)?;
-        entry.value(self.kind).map(T::from_value)
-    }
-
     pub fn parse(&self, text: &str) -> Option<T> {
         self.kind.parse(text).map(T::from_value)
     }
