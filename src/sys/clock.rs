@@ -1,7 +1,6 @@
 //! Monotonic time in nanoseconds, read without a system call.
 
 pub const MICROSECOND: u64 = 1_000;
-pub const MILLISECOND: u64 = 1_000_000;
 pub const SECOND: u64 = 1_000_000_000;
 
 #[inline]

@@ -1,0 +1,332 @@
+//! The links of one endpoint, behind one `Transport`.
+#![forbid(unsafe_code)]
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::listener;
+use super::pace::Pace;
+use super::shm::Shm;
+use super::tcp::{self, Secret, Tcp};
+use super::token::Token;
+use super::transport::{
+    ChannelId, Fault, Header, Identity, LinkKind, PeerMemory, Sink, Source, Transport, Urgency,
+};
+use crate::address::Address;
+use crate::config::log::{Core, log};
+use crate::error::{Error, Result};
+use crate::sys::poll::{Epoll, Timer};
+use crate::sys::random;
+
+/// Above these sizes a message is announced first. On shm that lets it be copied only once.
+const DIRECT_EAGER_LIMIT: usize = 20 << 10;
+const STREAMED_EAGER_LIMIT: usize = 256 << 10;
+/// Polls between looks at the other sockets, while one is read directly.
+const BUSY_SOCKET_POLLS: u32 = 16;
+
+/// Which links an endpoint has.
+#[derive(Clone, Default)]
+pub struct LinkChoice {
+    pub shm: bool,
+    pub tcp: bool,
+    pub secret: Secret,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sleep {
+    Awake,
+    /// Somebody may be asleep on `wait_fd`.
+    Asleep,
+    /// And a poll has since taken an event that would have woken them.
+    Disturbed,
+}
+
+pub struct Links {
+    shm: Option<Shm>,
+    tcp: Option<Tcp>,
+    pub pace: Pace,
+    sleep: Sleep,
+    epoll: Arc<Epoll>,
+    alarm: Option<Timer>,
+    identity: Identity,
+    choice: LinkChoice,
+}
+
+impl Links {
+    /// Starts listening. An IP address with port 0 is given a port.
+    pub fn open(wanted: &Address, choice: LinkChoice) -> Result<Self> {
+        listener::keep_spare_descriptor();
+        Self::listen(wanted, choice, Arc::new(Epoll::new()?))
+    }
+
+    fn listen(wanted: &Address, choice: LinkChoice, epoll: Arc<Epoll>) -> Result<Self> {
+        let incarnation = u64::from_ne_bytes(random::bytes()?);
+        let mut identity = Identity { address: wanted.clone(), incarnation };
+        let mut tcp = None;
+        if choice.tcp {
+            let listener;
+            (listener, identity.address) = tcp::listen(wanted.ip().ok_or(Error::INVAL)?)?;
+            tcp = Some(Tcp::new(listener, &identity, choice.secret.clone(), &epoll)?);
+        }
+        let wants_shm = choice.shm;
+        let mut links = Self {
+            shm: None,
+            tcp,
+            pace: Pace::default(),
+            sleep: Sleep::Awake,
+            epoll,
+            alarm: None,
+            identity,
+            choice,
+        };
+        links.choose_shm(wants_shm)?;
+        Ok(links)
+    }
+
+    /// Before there is any channel: listens at another address instead.
+    pub fn move_to(&mut self, wanted: &Address) -> Result<()> {
+        if wanted != self.address() {
+            let moved = Self::listen(wanted, self.choice.clone(), self.epoll.clone())?;
+            *self = Self { alarm: self.alarm.take(), ..moved };
+        }
+        Ok(())
+    }
+
+    /// Before there is any channel: adds or removes the shm link.
+    pub fn choose_shm(&mut self, wanted: bool) -> Result<()> {
+        self.choice.shm = wanted;
+        if !wanted {
+            self.shm = None;
+        } else if self.shm.is_none() {
+            match Shm::listen(&self.identity, &self.epoll) {
+                Err(error) if self.tcp.is_some() && !listener::is_out_of_descriptors(error) => {
+                    log!(
+                        Warn,
+                        Core,
+                        EpCtrl,
+                        "no shared memory, so local peers use tcp too: {error}"
+                    );
+                }
+                shm => self.shm = Some(shm?),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has_shm(&self) -> bool {
+        self.shm.is_some()
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.identity.address
+    }
+
+    pub fn wait_fd(&self) -> RawFd {
+        self.epoll.raw()
+    }
+
+    #[inline(always)]
+    fn shm(&mut self) -> &mut Shm {
+        self.shm.as_mut().expect("a shm channel has a shm link")
+    }
+
+    #[inline(always)]
+    fn tcp(&mut self) -> &mut Tcp {
+        self.tcp.as_mut().expect("a tcp channel has a tcp link")
+    }
+
+    /// Makes `wait_fd` readable at the next input, or at space on a `blocked` channel. False if
+    /// there is some already.
+    pub fn fall_asleep(&mut self, mut blocked: impl Iterator<Item = ChannelId>) -> bool {
+        self.sleep = Sleep::Asleep;
+        if let Some(tcp) = &mut self.tcp {
+            tcp.fall_asleep();
+        }
+        self.shm.as_mut().is_none_or(Shm::fall_asleep)
+            && blocked.all(|channel| match channel.link() {
+                LinkKind::Shm => self.shm().channel(channel.index()).wait_for_space(),
+                LinkKind::Tcp => {
+                    self.tcp().wait_for_space(channel.index());
+                    true
+                }
+            })
+    }
+
+    #[inline(always)]
+    pub fn is_asleep(&self) -> bool {
+        self.sleep != Sleep::Awake
+    }
+
+    pub fn was_disturbed(&self) -> bool {
+        self.sleep == Sleep::Disturbed
+    }
+
+    #[inline(always)]
+    fn note_event(&mut self) {
+        if self.is_asleep() {
+            self.sleep = Sleep::Disturbed;
+        }
+    }
+
+    pub fn get_up(&mut self) {
+        self.sleep = Sleep::Awake;
+        self.shm.as_ref().inspect(|shm| shm.get_up());
+    }
+
+    /// Handles every descriptor that is ready, and returns whether one was.
+    #[inline(never)]
+    fn serve_sockets(&mut self, sink: &mut impl Sink) -> bool {
+        let ready = self.epoll.ready();
+        for &(token, writable) in &ready {
+            match Token::decode(token) {
+                Token::ShmListener => self.shm().accept(sink),
+                Token::ShmCaller(index) => self.shm().serve_caller(index, sink),
+                Token::ShmChannel(index) => self.shm().serve_socket(index, sink),
+                Token::TcpListener => self.tcp().accept(sink),
+                Token::TcpChannel(index) => self.tcp().serve(index, writable, sink),
+                Token::TcpHealth => self.tcp().check_health(sink),
+                Token::Alarm => {
+                    self.alarm.as_ref().inspect(|alarm| alarm.clear());
+                    sink.alarm();
+                }
+            }
+        }
+        if !ready.is_empty() {
+            self.pace.note_work();
+            self.note_event();
+        }
+        !ready.is_empty()
+    }
+
+    #[cold]
+    fn tick(&mut self, sink: &mut impl Sink) {
+        if let Some(shm) = self.shm.as_mut().filter(|_| self.sleep == Sleep::Awake) {
+            shm.tick(sink);
+        }
+        if let Some(tcp) = &mut self.tcp {
+            tcp.tick();
+        }
+    }
+
+    /// Tells the peers that this endpoint is closing, and delivers what it can until `deadline`.
+    pub fn close(self, deadline: Instant) {
+        if let Some(shm) = self.shm {
+            shm.say_goodbye();
+        }
+        if let Some(tcp) = self.tcp {
+            tcp.close(deadline);
+        }
+    }
+}
+
+impl Transport for Links {
+    fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault> {
+        let local = self.shm.as_mut().map(|shm| shm.connect(to));
+        match (local, self.tcp.as_mut().zip(to.ip())) {
+            (Some(Ok(channel)), _) => Ok(channel),
+            (Some(Err(fault)), _) if fault.error == Error::AGAIN => Err(fault),
+            (_, Some((tcp, address))) => tcp.connect(address),
+            (Some(Err(fault)), None) => Err(fault),
+            (None, None) => Err(Fault::new(Error::HOSTUNREACH, "no link reaches such an address")),
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let mut worked = self.shm.as_mut().is_some_and(|shm| shm.poll(sink));
+        let mut look = self.is_asleep();
+        if let Some(tcp) = self.tcp.as_mut().filter(|tcp| tcp.is_warm()) {
+            worked |= tcp.poll(sink);
+            look |= (!worked && !tcp.has_busy_socket()) || self.pace.every(BUSY_SOCKET_POLLS);
+        }
+        if self.pace.count(worked) {
+            self.tick(sink);
+            look = true;
+        }
+        if look || self.pace.should_look_at_quiet_sockets() {
+            if worked {
+                self.note_event();
+            }
+            worked |= self.serve_sockets(sink);
+        }
+        worked
+    }
+
+    fn is_accepted(&self, channel: ChannelId) -> bool {
+        channel.link() == LinkKind::Shm
+    }
+
+    fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool {
+        self.shm().channel(channel.index()).retract_offer(ticket)
+    }
+
+    fn look_for_callers(&mut self, sink: &mut impl Sink) {
+        self.serve_sockets(sink);
+    }
+
+    fn abort(&mut self, channel: ChannelId, fault: Fault, sink: &mut impl Sink) {
+        match channel.link() {
+            LinkKind::Shm => self.shm().abort(channel.index(), fault, sink),
+            LinkKind::Tcp => self.tcp().abort(channel.index(), fault, sink),
+        }
+    }
+
+    fn set_alarm(&mut self, delay: Duration) -> Result<()> {
+        let alarm = match &self.alarm {
+            Some(alarm) => alarm,
+            None => {
+                let alarm = Timer::new()?;
+                self.epoll.add(alarm.raw(), Token::Alarm.encode())?;
+                self.alarm.insert(alarm)
+            }
+        };
+        alarm.start(delay);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn write(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        match channel.link() {
+            LinkKind::Shm => self.shm().channel(channel.index()).write(header, len, fill),
+            LinkKind::Tcp => self.tcp().write(channel.index(), header, len, fill),
+        }
+    }
+
+    fn write_stream(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        source: &impl Source,
+        offset: usize,
+        len: usize,
+    ) -> Result<usize> {
+        match channel.link() {
+            LinkKind::Shm => self.shm().write_stream(channel.index(), header, source, offset, len),
+            LinkKind::Tcp => self.tcp().write_stream(channel.index(), header, source, offset, len),
+        }
+    }
+
+    #[inline(always)]
+    fn push(&mut self, channel: ChannelId, urgency: Urgency) {
+        match channel.link() {
+            LinkKind::Shm => self.shm().channel(channel.index()).notify(),
+            LinkKind::Tcp => self.tcp().push(channel.index(), urgency),
+        }
+    }
+
+    fn eager_limit(&mut self, channel: ChannelId) -> usize {
+        if self.peer_memory(channel).is_some() { DIRECT_EAGER_LIMIT } else { STREAMED_EAGER_LIMIT }
+    }
+
+    fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory> {
+        let shm = self.shm.as_mut().filter(|_| channel.link() == LinkKind::Shm)?;
+        Some(shm.channel(channel.index())).filter(|channel| channel.can_copy_directly())
+    }
+}

@@ -1,0 +1,341 @@
+//! One peer over shared memory: two rings, and a socket that tells of its sleep and its death.
+#![forbid(unsafe_code)]
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+use std::time::{Duration, Instant};
+
+use super::layout::{Home, Lane, Pair};
+use super::ring::{Consumer, Payload, Producer};
+use super::wake::Attention;
+use crate::config::log::{Core, log};
+use crate::error::{Error, Result};
+use crate::link::greeting::{GREETING_SIZE, Greeting};
+use crate::link::transport::{
+    ChannelId, Checked, Fault, Header, Identity, PeerMemory, Sink, Violation,
+};
+use crate::sys::shared::Mapping;
+use crate::sys::socket::{PassedFds, Socket};
+use crate::sys::span::{self, Local, Span};
+use crate::sys::{clock, poll};
+
+/// Frames taken from one ring in one go, so that a flood does not starve the others.
+pub const FRAMES_PER_POLL: usize = 256;
+/// How long dropping a channel waits for a copy into our memory that the peer has begun.
+const COPY_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The peer, once it has greeted us.
+pub struct Remote {
+    pub identity: Identity,
+    home: Mapping<Home>,
+    bell_bit: usize,
+}
+
+impl Remote {
+    /// Reads a greeting, if one has come. Any descriptors after the home segment's are returned.
+    pub fn read(socket: &Socket) -> std::result::Result<Option<(Self, PassedFds)>, Fault> {
+        let mut bytes = [0; GREETING_SIZE];
+        let received = match socket.receive_with_fds(&mut bytes) {
+            // A reset is reported ahead of what the peer sent before it.
+            Err(Error::CONNRESET) => socket.receive_with_fds(&mut bytes),
+            received => received,
+        };
+        let (len, mut fds) = match received {
+            Err(Error::AGAIN) => return Ok(None),
+            Ok((0, _)) => return Err(Fault::new(Error::CONNRESET, "it left before the handshake")),
+            received => {
+                received.map_err(|error| Fault::os("cannot take its shared memory", error))?
+            }
+        };
+        let greeting = Greeting::decode(&bytes[..len])?.ok_or(Violation("a short greeting"))?;
+        let home = fds.pop_at(0).ok_or(Violation("a greeting with no memory"))?;
+        let home =
+            Mapping::attach(&home).map_err(|error| Fault::os("cannot map its memory", error))?;
+        Ok(Some((
+            Self { identity: greeting.identity, home, bell_bit: greeting.detail.into() },
+            fds,
+        )))
+    }
+}
+
+pub struct Channel {
+    pair: Mapping<Pair>,
+    dialled: bool,
+    producer: Producer,
+    consumer: Consumer,
+    /// Ticks since the last frame, while the ring is in the hot list.
+    pub quiet_ticks: Option<u8>,
+    /// Whether the engine has been told who the peer is.
+    pub introduced: bool,
+    pub remote: Option<Remote>,
+    /// Found where it could not be reported.
+    pub fault: Option<Fault>,
+    pub socket: Socket,
+    /// Set while direct copies work.
+    pid: Option<i32>,
+    last_ticket: u64,
+    seen_alive_at: u64,
+}
+
+impl Channel {
+    pub fn new(
+        socket: Socket,
+        pair: Mapping<Pair>,
+        pid: Option<i32>,
+        remote: Option<Remote>,
+    ) -> Self {
+        Self {
+            pair,
+            dialled: remote.is_none(),
+            producer: Producer::default(),
+            consumer: Consumer::default(),
+            quiet_ticks: None,
+            introduced: false,
+            remote,
+            fault: None,
+            socket,
+            pid,
+            last_ticket: 0,
+            seen_alive_at: 0,
+        }
+    }
+
+    #[inline(always)]
+    fn outgoing(&self) -> &Lane {
+        &self.pair.0[usize::from(!self.dialled)]
+    }
+
+    #[inline(always)]
+    fn incoming(&self) -> &Lane {
+        &self.pair.0[usize::from(self.dialled)]
+    }
+
+    #[inline(always)]
+    pub fn write(
+        &mut self,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        self.producer.write(&self.pair.0[usize::from(!self.dialled)].ring, header, len, fill)
+    }
+
+    pub fn has_slot(&mut self) -> bool {
+        self.producer.has_slot(&self.pair.0[usize::from(!self.dialled)].ring)
+    }
+
+    pub fn write_pooled(&mut self, header: &Header, len: usize, chunk: usize) -> u32 {
+        self.producer.write_pooled(
+            &self.pair.0[usize::from(!self.dialled)].ring,
+            header,
+            len,
+            chunk,
+        )
+    }
+
+    pub fn is_consumed(&self, frame: u32) -> bool {
+        self.producer.is_consumed(&self.outgoing().ring, frame)
+    }
+
+    /// Makes sure that the peer will notice what has been written.
+    #[inline(always)]
+    pub fn notify(&mut self) {
+        if !self.outgoing().signals.is_polled() {
+            self.announce();
+        }
+    }
+
+    #[inline(never)]
+    fn announce(&mut self) {
+        if self.remote.is_none() {
+            // A peer that has not answered by now looks at the ring after it does.
+            fence(SeqCst);
+            self.read_answer();
+        }
+        if let Some(remote) = &self.remote
+            && self.outgoing().signals.announce(&remote.home.bell, remote.bell_bit)
+        {
+            self.wake_peer();
+        }
+    }
+
+    fn wake_peer(&self) {
+        // If this fails the peer has wake-ups waiting already, or is gone.
+        let _ = self.socket.send(&[0]);
+    }
+
+    fn read_answer(&mut self) {
+        if self.remote.is_none() && self.fault.is_none() {
+            match Remote::read(&self.socket) {
+                Ok(answer) => self.remote = answer.map(|(remote, _)| remote),
+                Err(fault) => {
+                    // Keeps the socket readable, so that the fault is reported at the next look.
+                    self.socket.shutdown(libc::SHUT_RDWR);
+                    self.fault = Some(fault);
+                }
+            }
+        }
+    }
+
+    /// Reads the socket, and returns the fault if the channel has ended.
+    pub fn check_socket(&mut self) -> Option<Fault> {
+        self.read_answer();
+        if self.remote.is_none() {
+            return self.fault.take();
+        }
+        match self.socket.receive(&mut [0]) {
+            Ok(1) | Err(Error::AGAIN) => None,
+            _ => Some(Fault::hang_up(self.incoming().control.0.orderly.load(Acquire) != 0)),
+        }
+    }
+
+    /// Tells the sink who the peer is, once that is known. No frame may be taken before.
+    #[cold]
+    pub fn introduce(&mut self, id: ChannelId, sink: &mut impl Sink) -> bool {
+        self.read_answer();
+        if let Some(remote) = self.remote.as_ref().filter(|_| !self.introduced) {
+            self.introduced = true;
+            sink.opened(id, &remote.identity);
+        }
+        self.introduced
+    }
+
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.consumer.has_frame(&self.incoming().ring)
+    }
+
+    /// After `has_frame`: delivers up to `FRAMES_PER_POLL` frames.
+    #[inline(always)]
+    pub fn drain(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
+        if !self.introduced && !self.introduce(id, sink) {
+            return Err(Violation("a frame before its greeting"));
+        }
+        let lane = &self.pair.0[usize::from(self.dialled)];
+        for _ in 0..FRAMES_PER_POLL {
+            let (header, payload) = self.consumer.take(&lane.ring)?;
+            let (payload, borrowed) = match payload {
+                Payload::Here(payload) => (payload, false),
+                Payload::Pooled { chunk, len } => {
+                    let home = self.remote.as_ref().filter(|_| header.kind == Header::STREAM);
+                    let payload = home.and_then(|remote| remote.home.chunk(chunk, len));
+                    (payload.ok_or(Violation("a payload outside its pool"))?, true)
+                }
+            };
+            sink.frame(id, &header, payload)?;
+            if borrowed || self.consumer.owes_space() {
+                self.consumer.return_space(&lane.ring);
+                self.answer_space_request();
+            }
+            if !self.consumer.has_frame(&lane.ring) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn answer_space_request(&self) {
+        if self.incoming().signals.take_space_request()
+            && self.remote.as_ref().is_some_and(|remote| remote.home.bell.needs_waking())
+        {
+            self.wake_peer();
+        }
+    }
+
+    /// Asks to be woken when the peer returns space. False if it has just done so.
+    pub fn wait_for_space(&mut self) -> bool {
+        let lane = &self.pair.0[usize::from(!self.dialled)];
+        lane.signals.ask_for_space();
+        !self.producer.refresh(&lane.ring)
+    }
+
+    pub fn set_attention(&self, attention: Attention) {
+        self.incoming().signals.set_attention(attention);
+    }
+
+    pub fn can_copy_directly(&self) -> bool {
+        self.pid.is_some()
+    }
+
+    pub fn retract_offer(&self, ticket: u64) -> bool {
+        self.incoming().control.0.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok()
+    }
+
+    pub fn say_goodbye(&self) {
+        self.outgoing().control.0.orderly.store(1, Release);
+    }
+
+    fn has_hung_up(&self) -> bool {
+        poll::is_ready(self.socket.raw(), libc::POLLRDHUP)
+    }
+
+    /// The pid, unless the peer has died and it may now be another process's. No pid comes round
+    /// again within one tick of the clock.
+    fn live_pid(&mut self) -> Result<i32> {
+        let now = clock::coarse();
+        if now != self.seen_alive_at && self.has_hung_up() {
+            self.pid = None;
+        }
+        self.seen_alive_at = now;
+        self.pid.ok_or(Error::CONNRESET)
+    }
+
+    /// A refusal holds for every later copy, unlike a bad address.
+    fn note_refusal(&mut self, outcome: Result<()>) -> Result<()> {
+        if let Err(error @ (Error::PERM | Error::NOSYS | Error::ACCES)) = outcome {
+            log!(
+                Info,
+                Core,
+                EpData,
+                "cross-process copy is refused ({error}): using shared buffers"
+            );
+            self.pid = None;
+        }
+        outcome
+    }
+}
+
+impl PeerMemory for Channel {
+    fn read(&mut self, from: &[Span], to: &Local<'_>) -> Result<()> {
+        let outcome = span::read_process(self.live_pid()?, from, to);
+        self.note_refusal(outcome)?;
+        fence(SeqCst);
+        match self.incoming().control.0.dropped.load(Relaxed) {
+            0 => Ok(()),
+            _ => Err(Error::CONNRESET),
+        }
+    }
+
+    fn offer(&mut self) -> u64 {
+        self.last_ticket += 1;
+        self.incoming().control.0.offer.store(self.last_ticket, Release);
+        self.last_ticket
+    }
+
+    fn write_offered(&mut self, ticket: u64, from: &Local<'_>, to: &[Span]) -> Option<Result<()>> {
+        let pid = self.live_pid().ok()?;
+        let control = &self.outgoing().control.0;
+        control.writing.store(1, SeqCst);
+        let taken =
+            ticket != 0 && control.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok();
+        let outcome = taken.then(|| span::write_process(pid, from, to));
+        control.writing.store(0, Release);
+        Some(self.note_refusal(outcome?))
+    }
+}
+
+impl Drop for Channel {
+    /// Afterwards the program may free its buffers, so the peer must be done with them.
+    fn drop(&mut self) {
+        self.outgoing().control.0.dropped.store(1, SeqCst);
+        let deadline = Instant::now() + COPY_PATIENCE;
+        while self.last_ticket > 0
+            && self.incoming().control.0.writing.load(SeqCst) != 0
+            && !self.has_hung_up()
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+}

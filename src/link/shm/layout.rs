@@ -1,0 +1,64 @@
+//! The two kinds of shared segment: one for each endpoint, and one for each channel.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use super::ring::{Padded, Ring};
+use super::wake::{Doorbell, Signals};
+use crate::sys::shared::Plain;
+
+pub const CHUNKS: usize = 16;
+pub const CHUNK_SIZE: usize = 32 << 10;
+
+/// What an endpoint shares with all its peers.
+#[repr(C)]
+pub struct Home {
+    pub bell: Doorbell,
+    /// Its outgoing bulk data, whichever peer that is for.
+    pool: [Padded<UnsafeCell<[u8; CHUNK_SIZE]>>; CHUNKS],
+}
+
+// SAFETY: atomics and cells of bytes.
+unsafe impl Plain for Home {}
+
+impl Home {
+    /// A chunk that its owner has lent to us.
+    pub fn chunk(&self, index: usize, len: usize) -> Option<&[u8]> {
+        // SAFETY: the owner leaves a lent chunk alone. If it does not, we copy wrong bytes for it.
+        unsafe { &*self.pool.get(index)?.0.get() }.get(..len)
+    }
+
+    /// # Safety
+    /// This is the caller's own segment, and the chunk is not on loan.
+    pub unsafe fn fill_chunk<R>(&self, index: usize, fill: impl FnOnce(&mut [u8]) -> R) -> R {
+        // SAFETY: the caller's promise.
+        fill(unsafe { &mut *self.pool[index].0.get() })
+    }
+}
+
+/// One direction of a channel.
+#[repr(C)]
+pub struct Lane {
+    pub signals: Signals,
+    pub control: Padded<Control>,
+    pub ring: Ring,
+}
+
+#[repr(C)]
+pub struct Control {
+    /// The ticket of the copy that the consumer offers to the producer, or 0.
+    pub offer: AtomicU64,
+    /// Set while the producer may be writing into the consumer's memory.
+    pub writing: AtomicU32,
+    /// The producer has dropped the channel, so what it announced may have been freed.
+    pub dropped: AtomicU32,
+    /// It did so by closing its endpoint.
+    pub orderly: AtomicU32,
+}
+
+/// The lane from the side that dialled, and the lane back.
+#[repr(C)]
+pub struct Pair(pub [Lane; 2]);
+
+// SAFETY: atomics and cells of integers.
+unsafe impl Plain for Pair {}

@@ -1,0 +1,222 @@
+//! A ring of frames with one producer and one consumer, in memory that both have mapped.
+//!
+//! A slot is one cache line, and holds its own sequence stamp, the header and a small payload: a
+//! small message is one line transfer. Larger payloads go in a byte ring beside the slots, so a
+//! stamp's place never holds payload that could pass for a stamp.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::error::Result;
+use crate::link::transport::{Checked, FRAME_LIMIT, Header, Violation};
+
+const SLOTS: u32 = 256;
+const INLINE: usize = 32;
+const DATA: u32 = 32 << 10;
+const LINE: u32 = 64;
+/// Space is handed back in batches, to keep that cache line still.
+const RETURN_SLOTS: u32 = SLOTS / 4;
+const RETURN_DATA: u32 = DATA / 4;
+const _: () = assert!(
+    RETURN_DATA as usize + 2 * FRAME_LIMIT <= DATA as usize,
+    "a drained ring must have room for the largest frame and the gap before it"
+);
+
+/// Keeps a value off its neighbours' cache lines, and off the line that is prefetched with them.
+#[repr(C, align(128))]
+pub struct Padded<T>(pub T);
+
+#[repr(C, align(64))]
+struct Slot {
+    stamp: AtomicU32,
+    len: AtomicU32,
+    header: UnsafeCell<Header>,
+    /// The payload, or its `Place`.
+    inline: UnsafeCell<[u8; INLINE]>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Place {
+    in_pool: u32,
+    /// A chunk number, or a running position in the byte ring.
+    at: u32,
+}
+
+#[repr(C)]
+pub struct Ring {
+    /// A `Position`: how far the consumer has come.
+    returned: Padded<AtomicU64>,
+    slots: [Slot; SLOTS as usize],
+    data: UnsafeCell<[u8; DATA as usize]>,
+}
+
+/// Running counts of slots and bytes, which wrap.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Position {
+    slots: u32,
+    bytes: u32,
+}
+
+impl Ring {
+    #[inline(always)]
+    fn slot(&self, number: u32) -> &Slot {
+        &self.slots[(number % SLOTS) as usize]
+    }
+
+    fn returned(&self) -> Position {
+        let word = self.returned.0.load(Acquire);
+        Position { slots: word as u32, bytes: (word >> 32) as u32 }
+    }
+
+    fn data_at(&self, position: u32) -> *mut u8 {
+        self.data.get().cast::<u8>().wrapping_add((position % DATA) as usize)
+    }
+}
+
+#[derive(Default)]
+pub struct Producer {
+    next: Position,
+    /// The consumer's position when we last looked. A false one can only garble its own input.
+    returned: Position,
+}
+
+impl Producer {
+    /// Looks at the consumer's position, and returns whether it has moved.
+    #[inline(never)]
+    pub fn refresh(&mut self, ring: &Ring) -> bool {
+        let returned = ring.returned();
+        std::mem::replace(&mut self.returned, returned) != returned
+    }
+
+    #[inline(always)]
+    pub fn has_slot(&mut self, ring: &Ring) -> bool {
+        let is_free = |own: &Self| own.next.slots.wrapping_sub(own.returned.slots) < SLOTS;
+        is_free(self) || (self.refresh(ring) && is_free(self))
+    }
+
+    /// False if the ring is full.
+    #[inline(always)]
+    pub fn write(
+        &mut self,
+        ring: &Ring,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        if !self.has_slot(ring) {
+            return Ok(false);
+        }
+        let slot = ring.slot(self.next.slots);
+        if len <= INLINE {
+            // SAFETY: the consumer has returned this slot.
+            fill(unsafe { &mut (&mut *slot.inline.get())[..len] })?;
+        } else {
+            let Some((at, end)) = self.find_room(ring, len) else { return Ok(false) };
+            // SAFETY: `find_room` gives returned bytes that do not wrap, and the slot is returned too.
+            unsafe {
+                fill(std::slice::from_raw_parts_mut(ring.data_at(at), len))?;
+                slot.inline.get().cast::<Place>().write(Place { in_pool: 0, at });
+            }
+            self.next.bytes = end;
+        }
+        self.publish(slot, header, len);
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn find_room(&mut self, ring: &Ring, len: usize) -> Option<(u32, u32)> {
+        assert!(len <= FRAME_LIMIT);
+        let len = (len as u32).next_multiple_of(LINE);
+        let until_wrap = DATA - self.next.bytes % DATA;
+        let at = self.next.bytes.wrapping_add(if len > until_wrap { until_wrap } else { 0 });
+        let end = at.wrapping_add(len);
+        let is_free = |own: &Self| end.wrapping_sub(own.returned.bytes) <= DATA;
+        (is_free(self) || (self.refresh(ring) && is_free(self))).then_some((at, end))
+    }
+
+    /// After `has_slot`: a frame whose payload is in a chunk of the pool. Returns its number.
+    pub fn write_pooled(&mut self, ring: &Ring, header: &Header, len: usize, chunk: usize) -> u32 {
+        assert!(len > INLINE);
+        let (number, slot) = (self.next.slots, ring.slot(self.next.slots));
+        // SAFETY: the consumer has returned this slot.
+        unsafe { slot.inline.get().cast::<Place>().write(Place { in_pool: 1, at: chunk as u32 }) };
+        self.publish(slot, header, len);
+        number
+    }
+
+    pub fn is_consumed(&self, ring: &Ring, number: u32) -> bool {
+        let unreturned = self.next.slots.wrapping_sub(ring.returned().slots);
+        self.next.slots.wrapping_sub(number) > unreturned
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, slot: &Slot, header: &Header, len: usize) {
+        self.next.slots = self.next.slots.wrapping_add(1);
+        // SAFETY: the consumer has returned this slot.
+        unsafe { slot.header.get().write(*header) };
+        slot.len.store(len as u32, Release);
+        // Pairs with the load in `Consumer::has_frame`.
+        slot.stamp.store(self.next.slots, Release);
+    }
+}
+
+pub enum Payload<'a> {
+    Here(&'a [u8]),
+    Pooled { chunk: usize, len: usize },
+}
+
+#[derive(Default)]
+pub struct Consumer {
+    next: Position,
+    returned: Position,
+}
+
+impl Consumer {
+    #[inline(always)]
+    pub fn has_frame(&self, ring: &Ring) -> bool {
+        ring.slot(self.next.slots).stamp.load(Acquire) == self.next.slots.wrapping_add(1)
+    }
+
+    /// After `has_frame`: the next frame. Its payload stays in place until `return_space`.
+    #[inline(always)]
+    pub fn take<'a>(&mut self, ring: &'a Ring) -> Checked<(Header, Payload<'a>)> {
+        let slot = ring.slot(self.next.slots);
+        self.next.slots = self.next.slots.wrapping_add(1);
+        let len = slot.len.load(Acquire) as usize;
+        // SAFETY: any bytes are a `Header`. A volatile read is made once, so what is checked is used.
+        let header = unsafe { slot.header.get().read_volatile() };
+        if len <= INLINE {
+            // SAFETY: the producer has published this slot.
+            return Ok((header, Payload::Here(unsafe { &(&*slot.inline.get())[..len] })));
+        }
+        // SAFETY: as for the header.
+        let place = unsafe { slot.inline.get().cast::<Place>().read_volatile() };
+        if place.in_pool != 0 {
+            return Ok((header, Payload::Pooled { chunk: place.at as usize, len }));
+        }
+        if len > FRAME_LIMIT || (place.at % DATA) as usize + len > DATA as usize {
+            return Err(Violation("a payload outside its ring"));
+        }
+        self.next.bytes = place.at.wrapping_add((len as u32).next_multiple_of(LINE));
+        // SAFETY: the range was just checked to lie inside the byte ring.
+        Ok((
+            header,
+            Payload::Here(unsafe { std::slice::from_raw_parts(ring.data_at(place.at), len) }),
+        ))
+    }
+
+    #[inline(always)]
+    pub fn owes_space(&self) -> bool {
+        self.next.slots.wrapping_sub(self.returned.slots) >= RETURN_SLOTS
+            || self.next.bytes.wrapping_sub(self.returned.bytes) >= RETURN_DATA
+    }
+
+    /// Lets the producer reuse everything that `take` has given out.
+    pub fn return_space(&mut self, ring: &Ring) {
+        self.returned = self.next;
+        let word = u64::from(self.next.slots) | u64::from(self.next.bytes) << 32;
+        ring.returned.0.store(word, Release);
+    }
+}

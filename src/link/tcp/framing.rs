@@ -1,0 +1,154 @@
+//! Frames on a byte stream: a fixed prefix with the payload's length, then the payload.
+#![forbid(unsafe_code)]
+
+use crate::link::transport::{Checked, FRAME_LIMIT, Header, Violation};
+
+pub const PREFIX_SIZE: usize = 28;
+/// The kind of the last frame of an endpoint that closes.
+pub const GOODBYE: u8 = Header::RESERVED;
+
+#[inline]
+pub fn encode(header: &Header, len: usize) -> [u8; PREFIX_SIZE] {
+    let mut bytes = [0; PREFIX_SIZE];
+    bytes[..4].copy_from_slice(&(len as u32).to_le_bytes());
+    bytes[4] = header.kind;
+    bytes[5] = header.flags;
+    bytes[6..8].copy_from_slice(&header.context.to_le_bytes());
+    bytes[8..12].copy_from_slice(&header.id.to_le_bytes());
+    bytes[12..20].copy_from_slice(&header.tag.to_le_bytes());
+    bytes[20..].copy_from_slice(&header.data.to_le_bytes());
+    bytes
+}
+
+#[inline]
+fn decode(bytes: &[u8; PREFIX_SIZE]) -> (Header, usize) {
+    fn field<const N: usize>(bytes: &[u8; PREFIX_SIZE], at: usize) -> [u8; N] {
+        std::array::from_fn(|index| bytes[at + index])
+    }
+    let header = Header {
+        kind: bytes[4],
+        flags: bytes[5],
+        context: u16::from_le_bytes(field(bytes, 6)),
+        id: u32::from_le_bytes(field(bytes, 8)),
+        tag: u64::from_le_bytes(field(bytes, 12)),
+        data: u64::from_le_bytes(field(bytes, 20)),
+    };
+    (header, u32::from_le_bytes(field(bytes, 0)) as usize)
+}
+
+/// What one connection remembers between reads. It owns no buffer while it is between frames.
+#[derive(Default)]
+pub struct Parser {
+    partial: Vec<u8>,
+    /// The stream frame that is arriving, and how many of its bytes are still to come.
+    stream: Option<(Header, usize)>,
+    said_goodbye: bool,
+}
+
+impl Parser {
+    pub fn stream(&self) -> Option<(Header, usize)> {
+        self.stream
+    }
+
+    pub fn said_goodbye(&self) -> bool {
+        self.said_goodbye
+    }
+
+    /// Notes that bytes of the current stream frame were read past this parser.
+    pub fn skip_stream(&mut self, len: usize) {
+        self.stream =
+            self.stream.map(|(header, left)| (header, left - len)).filter(|stream| stream.1 > 0);
+    }
+
+    /// Copies the start of an unfinished frame to `buffer`, where the next read must continue it.
+    #[inline]
+    pub fn restore(&self, buffer: &mut [u8]) -> usize {
+        if !self.partial.is_empty() {
+            buffer[..self.partial.len()].copy_from_slice(&self.partial);
+        }
+        self.partial.len()
+    }
+
+    /// Delivers the frames in `bytes`, which start with what `restore` gave.
+    #[inline]
+    pub fn parse(
+        &mut self,
+        mut bytes: &[u8],
+        mut deliver: impl FnMut(&Header, &[u8]) -> Checked,
+    ) -> Checked {
+        while !bytes.is_empty() {
+            let (header, payload);
+            if let Some((stream, left)) = self.stream {
+                header = stream;
+                (payload, bytes) = bytes.split_at(left.min(bytes.len()));
+                self.skip_stream(payload.len());
+            } else {
+                let Some((prefix, rest)) = bytes.split_first_chunk() else { break };
+                let len;
+                (header, len) = decode(prefix);
+                if header.kind == Header::STREAM {
+                    self.stream = (len > 0).then_some((header, len));
+                    bytes = rest;
+                    continue;
+                }
+                if len > FRAME_LIMIT {
+                    return Err(Violation("an oversized frame"));
+                }
+                let Some(split) = rest.split_at_checked(len) else { break };
+                (payload, bytes) = split;
+            }
+            match header.kind {
+                GOODBYE => self.said_goodbye = true,
+                _ => deliver(&header, payload)?,
+            }
+        }
+        self.partial.clear();
+        self.partial.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_survive_reads_of_any_size() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut sent = Vec::new();
+        let mut wire = Vec::new();
+        for id in 0..200 {
+            let header =
+                Header { kind: random.u8(1..4), id, tag: random.u64(..), ..Header::default() };
+            let limit = if header.kind == Header::STREAM { 3 * FRAME_LIMIT } else { FRAME_LIMIT };
+            let payload = vec![id as u8; random.usize(1..=limit)];
+            wire.extend(encode(&header, payload.len()));
+            wire.extend(&payload);
+            sent.push((header, payload));
+        }
+        let mut received: Vec<(Header, Vec<u8>)> = Vec::new();
+        let (mut parser, mut buffer, mut wire) =
+            (Parser::default(), [0; 2 * FRAME_LIMIT], &wire[..]);
+        while !wire.is_empty() {
+            let kept = parser.restore(&mut buffer);
+            let most = if random.bool() { 40 } else { buffer.len() - kept };
+            let read = wire.split_off(..random.usize(1..=most).min(wire.len())).unwrap();
+            buffer[kept..kept + read.len()].copy_from_slice(read);
+            let collect = |header: &Header, payload: &[u8]| {
+                match received.last_mut().filter(|last| last.0 == *header) {
+                    Some(last) => last.1.extend(payload),
+                    None => received.push((*header, payload.to_vec())),
+                }
+                Ok(())
+            };
+            parser.parse(&buffer[..kept + read.len()], collect).unwrap();
+        }
+        assert_eq!(received, sent);
+    }
+
+    #[test]
+    fn an_oversized_frame_is_refused_before_it_is_buffered() {
+        let prefix = encode(&Header { kind: 2, ..Header::default() }, FRAME_LIMIT + 1);
+        assert!(Parser::default().parse(&prefix, |_, _| Ok(())).is_err());
+    }
+}

@@ -1,0 +1,44 @@
+//! What each descriptor in an endpoint's epoll set stands for.
+#![forbid(unsafe_code)]
+
+/// An index may be stale by the time its event is handled; a spurious look is harmless.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    ShmListener,
+    ShmCaller(usize),
+    ShmChannel(usize),
+    TcpListener,
+    TcpChannel(usize),
+    TcpHealth,
+    Alarm,
+}
+
+const KIND_BITS: u32 = 4;
+
+impl Token {
+    pub fn encode(self) -> u64 {
+        let (kind, index) = match self {
+            Self::ShmListener => (0, 0),
+            Self::ShmCaller(index) => (1, index),
+            Self::ShmChannel(index) => (2, index),
+            Self::TcpListener => (3, 0),
+            Self::TcpChannel(index) => (4, index),
+            Self::TcpHealth => (5, 0),
+            Self::Alarm => (6, 0),
+        };
+        (index as u64) << KIND_BITS | kind
+    }
+
+    pub fn decode(token: u64) -> Self {
+        let index = (token >> KIND_BITS) as usize;
+        match token & ((1 << KIND_BITS) - 1) {
+            0 => Self::ShmListener,
+            1 => Self::ShmCaller(index),
+            2 => Self::ShmChannel(index),
+            3 => Self::TcpListener,
+            4 => Self::TcpChannel(index),
+            5 => Self::TcpHealth,
+            _ => Self::Alarm,
+        }
+    }
+}

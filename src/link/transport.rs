@@ -1,0 +1,237 @@
+//! The contract between the engine and whatever carries its frames.
+#![forbid(unsafe_code)]
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use crate::address::Address;
+use crate::error::{Error, Result};
+use crate::limits::ATOMIC_SIZE;
+use crate::sys::span::{Local, Span};
+
+/// The largest payload that arrives in one piece: a compare-and-swap with its remote segments.
+pub const FRAME_LIMIT: usize = 2 * ATOMIC_SIZE + 128;
+
+/// The start of every frame. Links read only `kind`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Header {
+    pub kind: u8,
+    pub flags: u8,
+    /// The receive context that the frame is for.
+    pub context: u16,
+    pub id: u32,
+    pub tag: u64,
+    pub data: u64,
+}
+
+impl Header {
+    /// The one kind whose payload a link may cut anywhere, repeating the header for each piece.
+    pub const STREAM: u8 = 1;
+    /// Kinds from here up belong to the links.
+    pub const RESERVED: u8 = 0xf0;
+}
+
+/// One two-way connection of one link. Small, so that it can index a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChannelId(u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkKind {
+    Shm,
+    Tcp,
+}
+
+impl LinkKind {
+    pub const ALL: [Self; 2] = [Self::Shm, Self::Tcp];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        }
+    }
+}
+
+impl ChannelId {
+    const LINK_BITS: u32 = 2;
+
+    #[inline(always)]
+    pub fn new(link: LinkKind, index: usize) -> Self {
+        Self((index as u32) << Self::LINK_BITS | link as u32)
+    }
+
+    #[inline(always)]
+    pub fn link(self) -> LinkKind {
+        match self.0 & ((1 << Self::LINK_BITS) - 1) {
+            0 => LinkKind::Shm,
+            _ => LinkKind::Tcp,
+        }
+    }
+
+    /// Its place among its own link's channels.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        (self.0 >> Self::LINK_BITS) as usize
+    }
+
+    /// Its place among all channels.
+    #[inline(always)]
+    pub fn slot(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// An endpoint, and which of the endpoints that have had its address it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub address: Address,
+    pub incarnation: u64,
+}
+
+/// Why a channel ended or could not be made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub error: Error,
+    pub cause: Cow<'static, str>,
+    /// The peer closed its endpoint, and all that it sent has arrived.
+    pub orderly: bool,
+}
+
+impl Fault {
+    pub fn new(error: Error, cause: impl Into<Cow<'static, str>>) -> Self {
+        Self { error, cause: cause.into(), orderly: false }
+    }
+
+    /// A failed system call, with what it was for.
+    pub fn os(doing: &str, error: Error) -> Self {
+        Self::new(error, format!("{doing}: {error}"))
+    }
+
+    pub fn hang_up(orderly: bool) -> Self {
+        let cause = if orderly {
+            "it closed its endpoint"
+        } else {
+            "it ended without closing its endpoint"
+        };
+        Self { orderly, ..Self::new(Error::CONNRESET, cause) }
+    }
+}
+
+/// Something that a correct peer never sends. It costs the peer its channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Violation(pub &'static str);
+
+pub type Checked<T = ()> = std::result::Result<T, Violation>;
+
+impl From<Violation> for Fault {
+    fn from(violation: Violation) -> Self {
+        Self::new(Error::PROTO, format!("it broke the protocol: {}", violation.0))
+    }
+}
+
+/// Takes what arrives. It never calls back into the transport.
+pub trait Sink {
+    /// The handshake is done, whichever side dialled. No frame comes before this.
+    fn opened(&mut self, channel: ChannelId, peer: &Identity);
+
+    /// A peer may still be writing `payload`: read nothing in it twice.
+    fn frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked;
+
+    /// Lets `read` put up to `limit` bytes of a stream straight where they belong; it returns how
+    /// many it put. False if they have no such place, and must come through `frame`.
+    fn stream_in_place(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        limit: usize,
+        read: impl FnOnce(&Local<'_>) -> usize,
+    ) -> Checked<bool>;
+
+    /// Everything that could be delivered has been, and the id is free for reuse.
+    fn closed(&mut self, channel: ChannelId, fault: Fault);
+
+    /// The time given to `Transport::set_alarm` has passed.
+    fn alarm(&mut self);
+}
+
+/// The bytes of an outgoing stream.
+pub trait Source {
+    fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()>;
+    fn host_iovecs(&self, offset: usize, len: usize) -> Option<Local<'_>>;
+}
+
+/// When written frames must leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    Now,
+    /// Now, unless they are part of a burst.
+    Soon,
+    /// The program has said that more is coming.
+    Later,
+}
+
+/// Reliable, ordered channels. A channel stays valid until `Sink::closed`.
+pub trait Transport {
+    /// `FI_EAGAIN` asks for another try after some progress.
+    fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault>;
+
+    /// Whether a channel that was just dialled is sure to reach an endpoint that takes its frames.
+    fn is_accepted(&self, channel: ChannelId) -> bool;
+
+    /// Delivers what has arrived, and returns whether anything happened.
+    fn poll(&mut self, sink: &mut impl Sink) -> bool;
+
+    /// Accepts waiting connections now, in case one makes dialling needless.
+    fn look_for_callers(&mut self, sink: &mut impl Sink);
+
+    /// Ends a channel, after delivering what has already arrived on it.
+    fn abort(&mut self, channel: ChannelId, fault: Fault, sink: &mut impl Sink);
+
+    fn set_alarm(&mut self, delay: Duration) -> Result<()>;
+
+    /// Takes a whole frame of up to `FRAME_LIMIT` bytes, or returns false because it is full.
+    fn write(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool>;
+
+    /// Takes some of `len` bytes from `offset`, and returns how many: none when it is full.
+    fn write_stream(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        source: &impl Source,
+        offset: usize,
+        len: usize,
+    ) -> Result<usize>;
+
+    /// Follows every run of writes. From then on they arrive with no further call.
+    fn push(&mut self, channel: ChannelId, urgency: Urgency);
+
+    /// The largest message that is cheaper to send unasked than to announce first.
+    fn eager_limit(&mut self, channel: ChannelId) -> usize;
+
+    /// The peer's memory, while this process can copy to and from it.
+    fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory>;
+
+    /// False if the peer has taken the offer up. It works after direct copies have stopped working.
+    fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool;
+}
+
+/// Direct copies between two processes, and the means to share one between both.
+///
+/// The receiver offers part of a copy and does the rest. Then it retracts the offer, which fails
+/// only if the sender has taken it up; so the copy never waits for a sender that is not running.
+pub trait PeerMemory {
+    fn read(&mut self, from: &[Span], to: &Local<'_>) -> Result<()>;
+
+    /// Returns the ticket that names the offer.
+    fn offer(&mut self) -> u64;
+
+    /// Takes up the peer's offer and does the copy; `None` if the offer is gone.
+    fn write_offered(&mut self, ticket: u64, from: &Local<'_>, to: &[Span]) -> Option<Result<()>>;
+}
