@@ -41,7 +41,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     poll_open: Some(poll_set::fi_poll_open),
     stx_ctx: Some(takes4),
     srx_ctx: Some(takes4),
-    query_atomic: Some(takes5),
+    query_atomic: Some(super::endpoint::atomic::fi_query_atomic),
     query_collective: Some(takes4),
     endpoint2: Some(fi_endpoint2),
 };
@@ -124,9 +124,7 @@ pub unsafe extern "C" fn fi_endpoint2(
         open(endpoint, || {
             let domain: &Arc<Domain> = Handle::get(domain)?;
             check_flags(domain.provider(), "fi_endpoint2", flags, 0)?;
-            input(info)?;
-            let _ = context;
-            Err(Error::NOSYS)
+            super::endpoint::open(domain, info, context)
         })
     }
 }

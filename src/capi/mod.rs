@@ -6,6 +6,7 @@ mod counter;
 mod cq;
 mod domain;
 mod domain_option;
+mod endpoint;
 mod error_entry;
 mod event_queue;
 mod exports;

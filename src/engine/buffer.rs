@@ -1,5 +1,6 @@
 //! The program's memory. Every access that the engine makes to it goes through this type.
 
+use super::atomic::Operation;
 use crate::error::{Error, Result};
 use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
 use crate::sys::span::{Local, Span, Spans, copy_bytes, cut};
@@ -106,6 +107,32 @@ impl Buffers {
             // SAFETY: the constructor's promise.
             let to = unsafe { std::slice::from_raw_parts_mut(pointer(piece), piece.len) };
             copy_bytes(to, &from[place..place + piece.len]);
+        });
+        Ok(())
+    }
+
+    /// Applies an atomic operation to all of the memory. Slices that it does not use are empty.
+    #[inline]
+    pub fn apply_atomic(
+        &self,
+        operation: Operation,
+        operand: &[u8],
+        compare: &[u8],
+        previous: &mut [u8],
+    ) -> Result<()> {
+        // An element that lies in two places cannot be changed in one step.
+        if self.segments.len() > 1
+            && self.segments.iter().any(|piece| piece.len % operation.element_size() != 0)
+        {
+            return Err(Error::INVAL);
+        }
+        self.visit(0, self.len, |place, piece| {
+            let range = place..place + piece.len;
+            let [operand, compare] =
+                [operand, compare].map(|values| values.get(range.clone()).unwrap_or_default());
+            let previous = previous.get_mut(range).unwrap_or_default();
+            // SAFETY: the constructor's promise.
+            unsafe { operation.apply(pointer(piece), piece.len, operand, compare, previous) };
         });
         Ok(())
     }

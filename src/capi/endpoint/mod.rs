@@ -1,0 +1,205 @@
+//! `fid_ep`: opening, binding, enabling and closing. The data calls are in the modules below.
+
+pub mod atomic;
+mod context;
+mod message;
+mod naming;
+mod option;
+mod rma;
+mod tagged;
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+pub use self::context::Context;
+use super::getinfo::read_info;
+use super::handle::{Handle, input, output, status, table};
+use super::object::{check_flags, ensure_unused, invalid, object};
+use super::unsupported::{self, fid_ops};
+use crate::abi::*;
+use crate::address::Address;
+use crate::config::log::log;
+use crate::config::settings;
+use crate::engine::av::AddressVector;
+use crate::engine::counter::Counter;
+use crate::engine::cq::CompletionQueue;
+use crate::engine::domain::Domain;
+use crate::engine::endpoint::{Endpoint, Settings, Side};
+use crate::engine::event_queue::EventQueue;
+use crate::error::{Error, Result};
+use crate::info::Info;
+use crate::limits::AUTH_KEY_SIZE;
+use crate::provider::Provider;
+
+object!(Context, fid_ep, fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) });
+
+const TRANSMIT_CAPS: u64 = FI_SEND | FI_READ | FI_WRITE;
+const RECEIVE_CAPS: u64 = FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE;
+
+/// # Safety
+/// `info` is NULL or a valid `fi_info`.
+pub unsafe fn open(
+    domain: &Arc<Domain>,
+    info: *mut fi_info,
+    context: *mut c_void,
+) -> Result<*mut fid_ep> {
+    // SAFETY: the caller's promise.
+    let info = unsafe { read_info(info, domain.api_version()) }?;
+    if info.ep.r#type != FI_EP_RDM {
+        return Err(invalid!(
+            domain.provider(),
+            EpCtrl,
+            "endpoint type {} is not offered",
+            info.ep.r#type
+        ));
+    }
+    let endpoint = open_engine(domain, &info, (1, 1))?;
+    Ok(publish(Context::new(endpoint, &info, Some(0), Some(0)), FI_CLASS_EP, context))
+}
+
+fn open_engine(
+    domain: &Arc<Domain>,
+    info: &Info,
+    (transmit_ports, receive_ports): (usize, usize),
+) -> Result<Arc<Endpoint>> {
+    let provider = domain.provider();
+    let auth_key = if info.ep_auth_key.is_empty() { domain.auth_key() } else { &info.ep_auth_key };
+    if auth_key.len() > AUTH_KEY_SIZE {
+        return Err(invalid!(provider, EpCtrl, "an auth_key has at most {AUTH_KEY_SIZE} bytes"));
+    }
+    let timeout = settings::PEER_TIMEOUT.get() as u64;
+    let settings = Settings {
+        caps: info.caps,
+        order: info.tx.msg_order,
+        transmit_ports,
+        receive_ports,
+        peer_timeout: (timeout > 0).then(|| Duration::from_secs(timeout)),
+    };
+    Endpoint::open(domain, settings, own_address(domain, info)?, auth_key)
+}
+
+/// The address in the `fi_info`, or else any port at the domain's.
+fn own_address(domain: &Domain, info: &Info) -> Result<Option<Address>> {
+    let provider = domain.provider();
+    let given = info.source().map_err(|_| invalid!(provider, EpCtrl, "src_addr is no address"))?;
+    match given {
+        Some(address) => naming::concrete(domain, address).map(Some),
+        None if provider == Provider::Shm => Ok(None),
+        None => {
+            let socket = domain.source().and_then(Address::ip);
+            let socket =
+                socket.ok_or_else(|| invalid!(provider, EpCtrl, "the fi_info has no src_addr"))?;
+            let mut any_port = socket;
+            any_port.set_port(0);
+            Ok(Some(Address::Ip(any_port)))
+        }
+    }
+}
+
+fn publish(object: Context, class: u32, context: *mut c_void) -> *mut fid_ep {
+    let c = fid_ep {
+        fid: Handle::<Context>::fid(class, context),
+        ops: table(&option::OPS),
+        cm: table(&naming::OPS),
+        msg: table(&message::OPS),
+        rma: table(&rma::OPS),
+        tagged: table(&tagged::OPS),
+        atomic: table(&atomic::OPS),
+        collective: table(&unsupported::COLLECTIVE_OPS),
+    };
+    Handle::publish(c, object)
+}
+
+unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
+    // SAFETY: the program passes open handles or NULL.
+    status(|| unsafe {
+        let own = Handle::<Context>::get(fid)?;
+        let (endpoint, provider) = (&own.endpoint, own.provider());
+        if endpoint.is_enabled() {
+            return Err(Error::OPBADSTATE);
+        }
+        match input(other)?.fclass as u32 {
+            FI_CLASS_AV => {
+                check_flags(provider, "binding an address vector", flags, 0)?;
+                endpoint.bind_vector(Handle::<Arc<AddressVector>>::get(other)?)
+            }
+            FI_CLASS_CQ => {
+                let allowed = FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION;
+                check_flags(provider, "binding a completion queue", flags, allowed)?;
+                let queue = Handle::<Arc<CompletionQueue>>::get(other)?;
+                endpoint.bind_queue(&own.sides(flags)?, queue, flags & FI_SELECTIVE_COMPLETION != 0)
+            }
+            FI_CLASS_CNTR => {
+                check_flags(provider, "binding a counter", flags, TRANSMIT_CAPS | RECEIVE_CAPS)?;
+                endpoint.bind_counter(
+                    &own.sides(flags)?,
+                    Handle::<Arc<Counter>>::get(other)?,
+                    flags,
+                )
+            }
+            FI_CLASS_EQ => endpoint.bind_events(Handle::<Arc<EventQueue>>::get(other)?),
+            class => Err(invalid!(provider, EpCtrl, "an object of class {class} cannot be bound")),
+        }
+    })
+}
+
+unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    // SAFETY: the program passes an open handle, and the argument that the command takes.
+    status(|| unsafe {
+        let own = Handle::<Context>::get(fid)?;
+        match command {
+            FI_ENABLE => enable(own),
+            FI_GETOPSFLAG => {
+                let flags = argument.cast::<u64>().as_mut().ok_or(Error::INVAL)?;
+                *flags = own.default_flags(*flags)?.load(Relaxed);
+                Ok(())
+            }
+            FI_SETOPSFLAG => own.set_default_flags(*input(argument.cast::<u64>())?),
+            FI_ALIAS => {
+                let wanted = input(argument.cast::<fi_alias>())?;
+                let (result, alias) = (output(wanted.fid)?, own.alias());
+                alias.set_default_flags(wanted.flags)?;
+                result.write(publish(alias, own.c().fid.fclass as u32, own.c().fid.context).cast());
+                Ok(())
+            }
+            _ => Err(Error::NOSYS),
+        }
+    })
+}
+
+fn enable(own: &Context) -> Result<()> {
+    // With no modifier, a capability goes both ways.
+    let is_used = |side: u64, of: u64| own.caps & side != 0 || own.caps & of == 0;
+    let transmits = is_used(TRANSMIT_CAPS, TRANSMIT_CAPS | RECEIVE_CAPS);
+    let receives = own.caps & (FI_MSG | FI_TAGGED) != 0 && is_used(FI_RECV, FI_SEND | FI_RECV);
+    let needed = [
+        own.transmit_port.filter(|_| transmits).map(Side::Transmit),
+        own.receive_port.filter(|_| receives).map(Side::Receive),
+    ];
+    for side in needed.into_iter().flatten() {
+        if !own.endpoint.is_observed(side)? {
+            log!(
+                Warn,
+                own.provider(),
+                EpCtrl,
+                "cannot enable: no completion queue is bound for {side:?}"
+            );
+            return Err(Error::NOCQ);
+        }
+    }
+    own.endpoint.enable()
+}
+
+unsafe extern "C" fn close(fid: *mut fid) -> c_int {
+    let release = |own: &Context| {
+        if let Some(aliases) = own.open_aliases() {
+            ensure_unused(own.provider(), "endpoint", aliases)?;
+            own.endpoint.close();
+        }
+        Ok(())
+    };
+    // SAFETY: the program passes an open handle.
+    status(|| unsafe { Handle::close(fid, release) })
+}

@@ -1,0 +1,77 @@
+//! `fi_getname` and `fi_setname`.
+
+use std::ffi::{c_int, c_void};
+
+use super::Context;
+use crate::abi::*;
+use crate::address::Address;
+use crate::capi::handle::{Handle, array, status};
+use crate::capi::object::{copy_out, invalid};
+use crate::capi::unsupported::{takes1, takes2, takes3, takes4, takes5};
+use crate::engine::domain::Domain;
+use crate::error::{Error, Result};
+use crate::provider::Provider;
+
+pub static OPS: fi_ops_cm = fi_ops_cm {
+    size: size_of::<fi_ops_cm>(),
+    setname: Some(set_name),
+    getname: Some(get_name),
+    getpeer: Some(takes3),
+    connect: Some(takes4),
+    listen: Some(takes1),
+    accept: Some(takes3),
+    reject: Some(takes4),
+    shutdown: Some(takes2),
+    join: Some(takes5),
+};
+
+/// Checks the kind of an address to listen at. A wildcard becomes the domain's interface, because
+/// peers must be able to dial what `fi_getname` says.
+pub fn concrete(domain: &Domain, address: Address) -> Result<Address> {
+    let provider = domain.provider();
+    match (address.ip(), domain.source().and_then(Address::ip)) {
+        (ip, _) if ip.is_none() != (provider == Provider::Shm) => {
+            Err(invalid!(provider, EpCtrl, "{address} is no address of this provider"))
+        }
+        (Some(wanted), Some(mut interface)) if wanted.ip().is_unspecified() => {
+            interface.set_port(wanted.port());
+            Ok(Address::Ip(interface))
+        }
+        _ => Ok(address),
+    }
+}
+
+/// Copies out as much of an address as fits, and its whole length.
+///
+/// # Safety
+/// `len` is NULL or valid, and `buffer` is NULL or valid for writes of `*len` bytes.
+pub unsafe fn copy_address_out(
+    domain: &Domain,
+    address: &Address,
+    buffer: *mut c_void,
+    len: *mut usize,
+) -> Result<()> {
+    let bytes = domain.address_bytes(address);
+    // SAFETY: the caller's promise.
+    let copied = unsafe {
+        let len = len.as_mut().ok_or(Error::INVAL)?;
+        copy_out(&bytes, buffer, std::mem::replace(len, bytes.len()))
+    };
+    if copied < bytes.len() { Err(Error::TOOSMALL) } else { Ok(()) }
+}
+
+unsafe extern "C" fn get_name(fid: *mut fid, buffer: *mut c_void, len: *mut usize) -> c_int {
+    // SAFETY: the program passes valid pointers or NULL.
+    status(|| unsafe {
+        let endpoint = &Handle::<Context>::get(fid)?.endpoint;
+        copy_address_out(endpoint.domain(), &endpoint.address()?, buffer, len)
+    })
+}
+
+unsafe extern "C" fn set_name(fid: *mut fid, name: *mut c_void, len: usize) -> c_int {
+    status(|| {
+        // SAFETY: the program passes an open handle and `len` bytes.
+        let (own, name) = unsafe { (Handle::<Context>::get(fid)?, array(name.cast::<u8>(), len)?) };
+        own.endpoint.set_address(&concrete(own.endpoint.domain(), Address::from_bytes(name)?)?)
+    })
+}

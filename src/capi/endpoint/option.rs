@@ -1,0 +1,150 @@
+//! An endpoint's options, and `fi_cancel`.
+
+use std::ffi::{c_int, c_void};
+
+use super::Context;
+use crate::abi::*;
+use crate::capi::handle::{Handle, array, counted, posted, status};
+use crate::capi::object::copy_out;
+use crate::capi::unsupported::takes5;
+use crate::error::{Error, Result};
+use crate::limits::{ATOMIC_SIZE, INJECT_SIZE, MAX_MESSAGE_SIZE, QUEUE_SIZE};
+
+pub static OPS: fi_ops_ep = fi_ops_ep {
+    size: size_of::<fi_ops_ep>(),
+    cancel: Some(cancel),
+    getopt: Some(get_option),
+    setopt: Some(set_option),
+    tx_ctx: Some(takes5),
+    rx_ctx: Some(takes5),
+    rx_size_left: Some(receives_left),
+    tx_size_left: Some(transmits_left),
+};
+
+/// The options that state a size, and the most that each can be.
+pub const SIZE_OPTIONS: [(c_int, usize); 8] = [
+    (FI_OPT_MAX_MSG_SIZE, MAX_MESSAGE_SIZE),
+    (FI_OPT_MAX_TAGGED_SIZE, MAX_MESSAGE_SIZE),
+    (FI_OPT_MAX_RMA_SIZE, MAX_MESSAGE_SIZE),
+    (FI_OPT_MAX_ATOMIC_SIZE, ATOMIC_SIZE),
+    (FI_OPT_INJECT_MSG_SIZE, INJECT_SIZE),
+    (FI_OPT_INJECT_TAGGED_SIZE, INJECT_SIZE),
+    (FI_OPT_INJECT_RMA_SIZE, INJECT_SIZE),
+    (FI_OPT_INJECT_ATOMIC_SIZE, INJECT_SIZE),
+];
+
+enum Value {
+    Size(usize),
+    Bool(bool),
+}
+
+fn size_option(name: c_int) -> Result<usize> {
+    SIZE_OPTIONS.iter().position(|&(option, _)| option == name).ok_or(Error::NOPROTOOPT)
+}
+
+fn get(own: &Context, name: c_int) -> Result<Value> {
+    Ok(match name {
+        FI_OPT_MIN_MULTI_RECV => {
+            Value::Size(own.endpoint.min_multi_recv(own.receive_port.ok_or(Error::NOPROTOOPT)?)?)
+        }
+        FI_OPT_SHARED_MEMORY_PERMITTED => Value::Bool(own.endpoint.uses_shared_memory()?),
+        // Answers go back on the connection that the peer made.
+        FI_OPT_FIREWALL_ADDR => Value::Bool(true),
+        _ => Value::Size(own.sizes.lock()[size_option(name)?]),
+    })
+}
+
+fn set(own: &Context, name: c_int, value: &[u8]) -> Result<()> {
+    let size = || value.try_into().map(usize::from_ne_bytes).or(Err(Error::INVAL));
+    match (name, value) {
+        (FI_OPT_MIN_MULTI_RECV, _) => {
+            own.endpoint.set_min_multi_recv(own.receive_port.ok_or(Error::NOPROTOOPT)?, size()?)
+        }
+        (FI_OPT_SHARED_MEMORY_PERMITTED, [permitted]) => {
+            own.endpoint.permit_shared_memory(*permitted != 0)
+        }
+        (FI_OPT_SHARED_MEMORY_PERMITTED, _) => Err(Error::INVAL),
+        _ => {
+            // A smaller size is the program's promise. Nothing is gained by holding it to that.
+            let (index, size) = (size_option(name)?, size()?);
+            if size > SIZE_OPTIONS[index].1 {
+                return Err(Error::INVAL);
+            }
+            own.sizes.lock()[index] = size;
+            Ok(())
+        }
+    }
+}
+
+unsafe extern "C" fn get_option(
+    fid: *mut fid,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    len: *mut usize,
+) -> c_int {
+    status(|| {
+        // SAFETY: the program passes valid pointers or NULL.
+        let (own, len) =
+            unsafe { (Handle::<Context>::get(fid)?, len.as_mut().ok_or(Error::INVAL)?) };
+        if level != FI_OPT_ENDPOINT {
+            return Err(Error::NOPROTOOPT);
+        }
+        let bytes: &[u8] = match get(own, name)? {
+            Value::Size(size) => &size.to_ne_bytes(),
+            // Some programs read a boolean option into an int.
+            Value::Bool(value) if *len == size_of::<c_int>() => &c_int::from(value).to_ne_bytes(),
+            Value::Bool(value) => &[value.into()],
+        };
+        if std::mem::replace(len, bytes.len()) < bytes.len() {
+            return Err(Error::TOOSMALL);
+        }
+        // SAFETY: the program's buffer has room, as just checked.
+        if unsafe { copy_out(bytes, value, bytes.len()) } == 0 { Err(Error::INVAL) } else { Ok(()) }
+    })
+}
+
+unsafe extern "C" fn set_option(
+    fid: *mut fid,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    len: usize,
+) -> c_int {
+    status(|| {
+        // SAFETY: the program passes an open handle and `len` bytes.
+        let (own, value) =
+            unsafe { (Handle::<Context>::get(fid)?, array(value.cast::<u8>(), len)?) };
+        if level == FI_OPT_ENDPOINT { set(own, name, value) } else { Err(Error::NOPROTOOPT) }
+    })
+}
+
+/// An operation that has begun, or has ended already, ends as it would have: that is no error.
+unsafe extern "C" fn cancel(fid: *mut fid, context: *mut c_void) -> ssize_t {
+    posted(|| {
+        // SAFETY: the program passes an open handle.
+        let own = unsafe { Handle::<Context>::get(fid) }?;
+        own.endpoint.post(|engine| {
+            engine.cancel(context.addr());
+            Ok(())
+        })
+    })
+}
+
+unsafe extern "C" fn transmits_left(ep: *mut fid_ep) -> ssize_t {
+    counted(|| {
+        // SAFETY: the program passes an open handle.
+        unsafe { Handle::<Context>::get(ep) }?
+            .endpoint
+            .post(|engine| Ok(QUEUE_SIZE - engine.transmits_under_way()))
+    })
+}
+
+unsafe extern "C" fn receives_left(ep: *mut fid_ep) -> ssize_t {
+    counted(|| {
+        // SAFETY: the program passes an open handle.
+        let own = unsafe { Handle::<Context>::get(ep) }?;
+        let port = own.receive_port.ok_or(Error::OPNOTSUPP)?;
+        own.endpoint.post(|engine| Ok(QUEUE_SIZE.saturating_sub(engine.receives_posted(port))))
+    })
+}

@@ -1,0 +1,170 @@
+//! The protocol state of each channel. An answer goes back on the channel of its request.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+
+use super::credit::Credit;
+use super::peers::PeerId;
+use super::protocol::{RemoteSegments, Share};
+use super::stash::Stash;
+use super::stats::Traffic;
+use crate::limits::{ONE_SIDED_IN_FLIGHT, UNMATCHED_MESSAGES};
+use crate::link::transport::{ChannelId, Checked, Header, Violation};
+
+/// Twice what a peer that keeps to its limits can have us owe it.
+const MOST_OWED: usize = 4 * (UNMATCHED_MESSAGES + ONE_SIDED_IN_FLIGHT);
+
+/// Something short that the peer is waiting for.
+pub enum Reply {
+    Frame(Header),
+    Result {
+        id: u32,
+        bytes: Stash,
+    },
+    /// Get the bytes of an inbound transfer that has been matched.
+    Fetch {
+        transfer: u32,
+    },
+    /// Copy part of our message `id` into the receiver, as its `SHARE` frame offers.
+    Share {
+        offer: Header,
+        share: Share,
+    },
+}
+
+/// Bytes that the peer has asked for. Replies go ahead of them.
+pub struct Stream {
+    /// The header of each piece.
+    pub header: Header,
+    pub from: StreamSource,
+    pub sent: usize,
+    pub len: usize,
+}
+
+pub enum StreamSource {
+    Message(u32),
+    /// Checked anew for each piece, so that closing a region ends the read.
+    Regions(RemoteSegments),
+}
+
+/// Where the bytes that follow the peer's latest request go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Following {
+    Arrival(u32),
+    Transfer(u32),
+}
+
+pub struct Connection {
+    pub peer: PeerId,
+    /// Nothing yet says that the peer will take our frames, so every send waits for an answer.
+    pub is_tentative: bool,
+    /// A frame has come since the last look for silent peers.
+    pub was_heard: bool,
+    pub is_scheduled: bool,
+    pub credit: Credit,
+    pub traffic: Traffic,
+    /// Operations that have not wholly left, in order.
+    pub requests: VecDeque<u32>,
+    pub replies: VecDeque<Reply>,
+    pub streams: VecDeque<Stream>,
+    /// Operations that have begun to leave and have not ended.
+    pub under_way: usize,
+    /// Reads among them that the target answers bit by bit.
+    pub streamed_reads: usize,
+    /// RMA and atomic operations that have been accepted and have not ended.
+    pub one_sided: usize,
+    pub following: Option<Following>,
+    pub incarnation: Option<u64>,
+    pub silent_looks: u32,
+}
+
+impl Connection {
+    pub fn new(peer: PeerId, is_tentative: bool) -> Self {
+        Self {
+            peer,
+            is_tentative,
+            was_heard: false,
+            is_scheduled: false,
+            credit: Credit::default(),
+            traffic: Traffic::default(),
+            requests: VecDeque::new(),
+            replies: VecDeque::new(),
+            streams: VecDeque::new(),
+            under_way: 0,
+            streamed_reads: 0,
+            one_sided: 0,
+            following: None,
+            incarnation: None,
+            silent_looks: 0,
+        }
+    }
+
+    /// A peer that asks and never reads must not make us grow.
+    pub fn check_debts(&self) -> Checked {
+        if self.replies.len() + self.streams.len() > MOST_OWED {
+            return Err(Violation("it keeps asking and takes no answers"));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub struct Connections {
+    slots: Vec<Option<(ChannelId, Box<Connection>)>>,
+    /// Those that may have something to send.
+    pub scheduled: Vec<ChannelId>,
+}
+
+impl Connections {
+    pub fn insert(&mut self, channel: ChannelId, connection: Connection) {
+        if channel.slot() >= self.slots.len() {
+            self.slots.resize_with(channel.slot() + 1, || None);
+        }
+        self.slots[channel.slot()] = Some((channel, Box::new(connection)));
+    }
+
+    pub fn remove(&mut self, channel: ChannelId) -> Option<Box<Connection>> {
+        self.scheduled.retain(|&scheduled| scheduled != channel);
+        Some(self.slots.get_mut(channel.slot())?.take()?.1)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, channel: ChannelId) -> Option<&mut Connection> {
+        Some(&mut self.slots.get_mut(channel.slot())?.as_mut()?.1)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (ChannelId, &Connection)> {
+        self.slots.iter().flatten().map(|(channel, connection)| (*channel, &**connection))
+    }
+
+    /// Has the channel's queues looked at before the present call returns.
+    #[inline]
+    pub fn schedule(&mut self, channel: ChannelId) -> &mut Connection {
+        if !std::mem::replace(&mut self[channel].is_scheduled, true) {
+            self.scheduled.push(channel);
+        }
+        &mut self[channel]
+    }
+
+    #[inline(never)]
+    pub fn reply(&mut self, channel: ChannelId, header: Header) {
+        self.schedule(channel).replies.push_back(Reply::Frame(header));
+    }
+}
+
+impl Index<ChannelId> for Connections {
+    type Output = Connection;
+
+    #[inline(always)]
+    fn index(&self, channel: ChannelId) -> &Connection {
+        &self.slots[channel.slot()].as_ref().expect("an open channel has a connection").1
+    }
+}
+
+impl IndexMut<ChannelId> for Connections {
+    #[inline(always)]
+    fn index_mut(&mut self, channel: ChannelId) -> &mut Connection {
+        self.get_mut(channel).expect("an open channel has a connection")
+    }
+}

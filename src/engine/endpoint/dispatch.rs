@@ -1,0 +1,73 @@
+//! Hands each frame and event from the transport to the code for it.
+#![forbid(unsafe_code)]
+
+use super::credit::Amount;
+use super::protocol::kind;
+use super::state::Core;
+use crate::link::transport::{ChannelId, Checked, Fault, Header, Identity, Sink, Violation};
+use crate::sys::span::Local;
+
+impl Core {
+    #[inline(never)]
+    fn on_other_frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        match header.kind {
+            kind::STREAM => self.on_stream(channel, header, payload)?,
+            kind::ANNOUNCE => self.on_announce(channel, header, payload)?,
+            kind::PULL => self.on_pull(channel, header)?,
+            kind::SHARE => self.on_share(channel, header, payload)?,
+            kind::SHARED => self.on_shared(channel, header)?,
+            kind::ABORT => self.on_abort(channel, header)?,
+            kind::ACK => self.on_ack(channel, header)?,
+            kind::WRITE => self.on_write(channel, header, payload)?,
+            kind::READ => self.on_read(channel, header, payload)?,
+            kind::ATOMIC => self.on_atomic(channel, header, payload)?,
+            kind::RESULT => self.on_result(channel, header.id, payload.len(), |into, at| {
+                into.write_at(at, payload).map(|()| payload.len())
+            })?,
+            kind::CREDIT => self.connections[channel]
+                .credit
+                .regain(Amount { messages: header.tag, bytes: header.data }),
+            kind::PING => {
+                self.connections.reply(channel, Header { kind: kind::PONG, ..Header::default() })
+            }
+            kind::PONG => {}
+            _ => return Err(Violation("an unknown kind of frame")),
+        }
+        let connection = &mut self.connections[channel];
+        connection.was_heard = true;
+        connection.check_debts()
+    }
+}
+
+impl Sink for Core {
+    fn opened(&mut self, channel: ChannelId, peer: &Identity) {
+        self.on_opened(channel, peer);
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        if header.kind == kind::MESSAGE {
+            self.on_message(channel, header, payload)
+        } else {
+            self.on_other_frame(channel, &{ *header }, payload)
+        }
+    }
+
+    fn stream_in_place(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        limit: usize,
+        read: impl FnOnce(&Local<'_>) -> usize,
+    ) -> Checked<bool> {
+        self.on_stream_in_place(channel, header, limit, |memory| read(memory))
+    }
+
+    fn closed(&mut self, channel: ChannelId, fault: Fault) {
+        self.on_closed(channel, &fault);
+    }
+
+    fn alarm(&mut self) {
+        self.look_for_silent_peers();
+    }
+}

@@ -1,0 +1,133 @@
+//! Getting the bytes of an announced message: a direct copy on both cores, or else a stream.
+#![forbid(unsafe_code)]
+
+use super::connection::Reply;
+use super::outbound::Outbound;
+use super::protocol::{Location, Share, kind, outcome_frame, outcome_of};
+use super::request::Work;
+use super::state::{Core, Engine};
+use super::transfer::{Awaits, Landing};
+use crate::engine::buffer::Buffers;
+use crate::error::{Error, Result};
+use crate::link::transport::{ChannelId, Checked, Header, PeerMemory, Transport, Urgency};
+use crate::sys::span::{Span, Spans, cut};
+
+/// Below this, a second system call costs more than half of the copy.
+const SHARE_FROM: usize = 16 << 10;
+const PAGE: usize = 4 << 10;
+
+impl<T: Transport> Engine<T> {
+    pub fn fetch(&mut self, channel: ChannelId, key: u32) {
+        let transfer = &mut self.core.transfers[key as usize];
+        let (len, request) = (transfer.len, transfer.header.id);
+        let Landing::Receive(_, receive) = &transfer.landing else {
+            return self.core.end_transfer(key, Ok(()));
+        };
+        if len == 0 {
+            return self.core.end_transfer(key, Ok(()));
+        }
+        let (Location::Host(from), into) = (&transfer.location, &receive.buffers) else {
+            return self.core.pull(key);
+        };
+        let (from, into) = (from.clone(), into.clone());
+        // The sender starts later and must report back, so it gets the smaller part.
+        let own = if len < SHARE_FROM { len } else { (len / 2).next_multiple_of(PAGE) };
+        let Some(ticket) = self.offer_share(channel, (request, key), &into, own, len - own) else {
+            let copied = self.copy_from_peer(channel, &from, &into, 0, len);
+            return self.core.end_copy(key, copied);
+        };
+        let copied = self.copy_from_peer(channel, &from, &into, 0, own);
+        if self.transport.retract_offer(channel, ticket) {
+            let copied =
+                copied.and_then(|()| self.copy_from_peer(channel, &from, &into, own, len - own));
+            return self.core.end_copy(key, copied);
+        }
+        let transfer = &mut self.core.transfers[key as usize];
+        (transfer.awaits, transfer.outcome) = (Awaits::SendersShare, copied);
+    }
+
+    fn offer_share(
+        &mut self,
+        channel: ChannelId,
+        (id, key): (u32, u32),
+        into: &Buffers,
+        offset: usize,
+        len: usize,
+    ) -> Option<u64> {
+        let memory = (len > 0).then(|| into.host_iovecs(offset, len))??;
+        let share = Share { offset, len, destination: memory.spans().iter().copied().collect() };
+        let ticket = self.transport.peer_memory(channel)?.offer();
+        let header =
+            Header { kind: kind::SHARE, id, tag: ticket, data: key.into(), ..Header::default() };
+        if !self.write_frame(channel, &header, &share.encode()) {
+            self.transport.retract_offer(channel, ticket);
+            return None;
+        }
+        self.transport.push(channel, Urgency::Now);
+        Some(ticket)
+    }
+
+    fn copy_from_peer(
+        &mut self,
+        channel: ChannelId,
+        from: &[Span],
+        into: &Buffers,
+        offset: usize,
+        len: usize,
+    ) -> Result<()> {
+        let (peer, memory) = self
+            .transport
+            .peer_memory(channel)
+            .zip(into.host_iovecs(offset, len))
+            .ok_or(Error::OPNOTSUPP)?;
+        peer.read(&cut(from, offset, len).collect::<Spans>(), &memory)
+    }
+
+    /// Takes up a receiver's offer, if it still stands.
+    pub fn copy_share(&mut self, channel: ChannelId, offer: &Header, share: &Share) {
+        // If the operation has ended, the offer was retracted before that.
+        if let Some(Outbound { work: Work::Message { data, .. }, channel: own, .. }) =
+            self.core.outbound.get(offer.id as usize)
+            && *own == channel
+            && let Some(memory) = data.host_iovecs(share.offset, share.len)
+            && let Some(peer) = self.transport.peer_memory(channel)
+            && let Some(copied) = peer.write_offered(offer.tag, &memory, &share.destination)
+        {
+            let done = outcome_frame(kind::SHARED, 0, offer.data as u32, copied);
+            self.core.connections[channel].replies.push_front(Reply::Frame(done));
+        }
+    }
+}
+
+impl Core {
+    pub fn on_shared(&mut self, channel: ChannelId, header: &Header) -> Checked {
+        let transfer = self.transfer_awaiting(channel, header.id, Awaits::SendersShare)?;
+        let copied = std::mem::replace(&mut transfer.outcome, Ok(())).and(outcome_of(header));
+        self.stats.copies_shared += u64::from(copied.is_ok());
+        self.end_copy(header.id, copied);
+        Ok(())
+    }
+
+    /// A direct copy may be refused at any moment, and a stream always works.
+    fn end_copy(&mut self, key: u32, copied: Result<()>) {
+        if copied.is_err() {
+            return self.pull(key);
+        }
+        self.stats.copied_directly += 1;
+        self.end_transfer(key, Ok(()));
+    }
+
+    fn pull(&mut self, key: u32) {
+        let transfer = &mut self.transfers[key as usize];
+        transfer.awaits = Awaits::Stream;
+        self.stats.pulled += 1;
+        let header = Header {
+            kind: kind::PULL,
+            id: transfer.header.id,
+            tag: key.into(),
+            data: transfer.len as u64,
+            ..Header::default()
+        };
+        self.connections.reply(transfer.channel, header);
+    }
+}

@@ -1,0 +1,291 @@
+//! Posted receives and unexpected messages, and how a receive ends.
+#![forbid(unsafe_code)]
+
+use super::outbound::message_flags;
+use super::peers::PeerId;
+use super::port::{Counted, Outcome, Problem};
+use super::protocol::{Queue, flag};
+use super::stash::Stash;
+use super::state::Core;
+use crate::abi::{
+    FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE, FI_SOURCE_ERR,
+};
+use crate::engine::buffer::Buffers;
+use crate::engine::cq::{Completion, Failure};
+use crate::engine::matching::{Label, NodeId, Posted, Unexpected};
+use crate::error::Error;
+use crate::link::transport::{ChannelId, Header};
+
+#[derive(Default)]
+pub struct Inbox {
+    pub posted: Posted<Receive>,
+    /// Keys of `Core::arrivals`.
+    pub unexpected: Unexpected<u32>,
+}
+
+/// Which inbox.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub port: u16,
+    pub queue: Queue,
+}
+
+/// Who hears of a receive's end.
+#[derive(Clone, Copy)]
+pub struct Receipt {
+    pub context: usize,
+    pub is_reported: bool,
+    /// The key of the `MultiBuffer` that it is, or is part of.
+    pub multi: Option<u32>,
+}
+
+pub struct Receive {
+    pub receipt: Receipt,
+    pub buffers: Buffers,
+}
+
+/// A buffer that takes one message after another.
+pub struct MultiBuffer {
+    pub used: usize,
+    pub min_free: usize,
+    /// Messages that have their place in it and have not ended.
+    pub landing: usize,
+    /// It takes no more, and is released with the last of those.
+    pub is_retired: bool,
+}
+
+/// All that is known of a message but its bytes.
+#[derive(Clone, Copy)]
+pub struct Envelope {
+    pub header: Header,
+    pub len: usize,
+    pub peer: PeerId,
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub fn place(&self) -> Place {
+        Place { port: self.header.context, queue: Queue::of(self.header.flags) }
+    }
+
+    #[inline(always)]
+    pub fn label(&self) -> Label {
+        Label { tag: self.header.tag, source: self.peer }
+    }
+}
+
+pub enum Contents {
+    Whole,
+    /// This many bytes have come, and the rest follow.
+    Filling(usize),
+    /// The bytes are at the sender, and the stash holds its announcement.
+    Announced,
+    /// It was claimed, and then its sender failed.
+    Lost(Box<Problem>),
+}
+
+/// A message that no receive has taken.
+pub struct Arrival {
+    pub envelope: Envelope,
+    /// `None` once the channel has closed.
+    pub channel: Option<ChannelId>,
+    /// Its entry among the unexpected messages; `None` once it is claimed.
+    pub node: Option<NodeId>,
+    pub contents: Contents,
+    /// What it cost its sender in credit.
+    pub payload: usize,
+    pub stash: Stash,
+}
+
+impl Core {
+    #[inline(always)]
+    pub fn inbox(&mut self, place: Place) -> &mut Inbox {
+        &mut self.receive_ports[usize::from(place.port)].inboxes[place.queue as usize]
+    }
+
+    /// Takes the receive, or the part of a multi-receive buffer, that a message goes to.
+    #[inline(never)]
+    pub fn take_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
+        loop {
+            let node = self.inbox(envelope.place()).posted.find(envelope.label())?;
+            if let Some(receive) = self.take_from(envelope.place(), node, envelope.len) {
+                return Some(receive);
+            }
+        }
+    }
+
+    /// `None` if it was a multi-receive buffer with too little left, which is now released.
+    pub fn take_from(&mut self, place: Place, node: NodeId, len: usize) -> Option<Receive> {
+        let posted =
+            &mut self.receive_ports[usize::from(place.port)].inboxes[place.queue as usize].posted;
+        let whole = posted.get(node);
+        let Some(key) = whole.receipt.multi else { return Some(posted.remove(node)) };
+        let (multi, receipt) = (&mut self.multi_buffers[key as usize], whole.receipt);
+        // The next buffer may hold what this one would truncate.
+        if multi.used > 0 && len > whole.buffers.len() - multi.used {
+            posted.remove(node);
+            if self.retire(receipt) != 0 {
+                let release = Completion {
+                    context: receipt.context,
+                    flags: FI_MULTI_RECV,
+                    ..Completion::default()
+                };
+                self.receive_ports[usize::from(place.port)].port.report(release);
+            }
+            return None;
+        }
+        // At least a byte is named, so that an empty message too says where it would be.
+        let buffers = whole.buffers.slice(multi.used, len.max(1));
+        multi.used += len.min(buffers.len());
+        multi.landing += 1;
+        if whole.buffers.len() - multi.used < multi.min_free.max(1) {
+            multi.is_retired = true;
+            posted.remove(node);
+        }
+        Some(Receive { receipt, buffers })
+    }
+
+    /// For a receive that is no longer posted: `FI_MULTI_RECV` if that releases a buffer.
+    fn retire(&mut self, receipt: Receipt) -> u64 {
+        let Some(key) = receipt.multi else { return 0 };
+        self.multi_buffers[key as usize].is_retired = true;
+        self.release_if_done(key)
+    }
+
+    fn release_if_done(&mut self, key: u32) -> u64 {
+        let multi = &self.multi_buffers[key as usize];
+        if !multi.is_retired || multi.landing > 0 {
+            return 0;
+        }
+        self.multi_buffers.remove(key as usize);
+        FI_MULTI_RECV
+    }
+
+    /// The entry that describes a message, for a receive or a peek.
+    #[inline(always)]
+    pub fn describe(&mut self, envelope: &Envelope, context: usize) -> Completion {
+        let header = &envelope.header;
+        let has_data = header.flags & flag::HAS_DATA != 0;
+        let source = if self.settings.caps & FI_SOURCE == 0 {
+            FI_ADDR_NOTAVAIL
+        } else {
+            self.peers.source(envelope.peer)
+        };
+        Completion {
+            context,
+            flags: FI_RECV
+                | message_flags(envelope.place().queue)
+                | if has_data { FI_REMOTE_CQ_DATA } else { 0 },
+            len: envelope.len,
+            buf: 0,
+            data: header.data,
+            tag: header.tag,
+            source,
+        }
+    }
+
+    /// Ends a receive whose memory starts at `buf` and has room for `room` bytes.
+    #[inline(always)]
+    pub fn end_receive(
+        &mut self,
+        envelope: &Envelope,
+        receipt: Receipt,
+        (buf, room): (usize, usize),
+        outcome: Outcome,
+    ) {
+        let place = envelope.place();
+        if outcome.is_err()
+            || envelope.len > room
+            || receipt.multi.is_some()
+            || place.queue == Queue::Internal
+            || self.settings.caps & FI_SOURCE_ERR != 0
+        {
+            return self.end_unusual_receive(*envelope, receipt, (buf, room), outcome);
+        }
+        let completion = Completion { buf, ..self.describe(envelope, receipt.context) };
+        let port = &self.receive_ports[usize::from(place.port)].port;
+        if receipt.is_reported {
+            port.report(completion);
+        }
+        port.count(Counted::Message, envelope.len);
+    }
+
+    #[inline(never)]
+    fn end_unusual_receive(
+        &mut self,
+        envelope: Envelope,
+        receipt: Receipt,
+        (buf, room): (usize, usize),
+        outcome: Outcome,
+    ) {
+        let (place, overflow) = (envelope.place(), envelope.len.saturating_sub(room));
+        if place.queue == Queue::Internal {
+            let outcome = outcome.map_err(|problem| problem.error);
+            let fitted = if overflow > 0 { Err(Error::TRUNC) } else { Ok(envelope.len) };
+            return self.report_internal(receipt.context, outcome.and(fitted));
+        }
+        let mut completion = Completion {
+            buf,
+            len: envelope.len - overflow,
+            ..self.describe(&envelope, receipt.context)
+        };
+        if let Some(key) = receipt.multi {
+            self.multi_buffers[key as usize].landing -= 1;
+            completion.flags |= self.release_if_done(key);
+        }
+        let (port, sender) =
+            (&self.receive_ports[usize::from(place.port)].port, &self.peers[envelope.peer].address);
+        let failure = match outcome {
+            Err(problem) => problem.entry(Completion { len: 0, ..completion }),
+            Ok(()) if overflow > 0 => {
+                let text = format!(
+                    "{sender}: its message of {} bytes met a buffer of {room}",
+                    envelope.len
+                );
+                Failure { overflow, ..Problem { error: Error::TRUNC, text }.entry(completion) }
+            }
+            Ok(())
+                if self.settings.caps & FI_SOURCE_ERR != 0
+                    && completion.source == FI_ADDR_NOTAVAIL =>
+            {
+                Failure {
+                    sender: Some(sender.clone()),
+                    ..Problem::from(Error::ADDRNOTAVAIL).entry(completion)
+                }
+            }
+            Ok(()) => {
+                if receipt.is_reported || completion.flags & FI_MULTI_RECV != 0 {
+                    port.report(completion);
+                }
+                return port.count(Counted::Message, envelope.len);
+            }
+        };
+        port.fail(Some(Counted::Message), failure);
+    }
+
+    /// Ends a posted receive that no message will come for.
+    pub fn fail_posted(&mut self, place: Place, node: NodeId, tag: u64, problem: Problem) {
+        let Receive { receipt, buffers } = self.inbox(place).posted.remove(node);
+        if place.queue == Queue::Internal {
+            return self.report_internal(receipt.context, Err(problem.error));
+        }
+        let flags = FI_RECV | message_flags(place.queue) | self.retire(receipt);
+        let completion = Completion {
+            context: receipt.context,
+            flags,
+            buf: buffers.start(),
+            tag,
+            source: FI_ADDR_NOTAVAIL,
+            ..Completion::default()
+        };
+        self.receive_ports[usize::from(place.port)]
+            .port
+            .fail(Some(Counted::Message), problem.entry(completion));
+    }
+
+    pub fn places(&self) -> impl Iterator<Item = Place> + use<> {
+        let queues = [Queue::Untagged, Queue::Tagged, Queue::Internal];
+        (0..self.receive_ports.len() as u16)
+            .flat_map(move |port| queues.map(|queue| Place { port, queue }))
+    }
+}

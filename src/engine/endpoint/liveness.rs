@@ -1,0 +1,215 @@
+//! Peers coming and going. A lost peer fails its own operations and nobody else's.
+#![forbid(unsafe_code)]
+
+use std::time::Duration;
+
+use hashbrown::HashSet;
+
+use super::connection::Connection;
+use super::inbox::Contents;
+use super::peers::PeerId;
+use super::port::Problem;
+use super::protocol::kind;
+use super::state::{Core, Engine};
+use super::transfer::Landing;
+use crate::config::log::log;
+use crate::error::Error;
+use crate::link::transport::{ChannelId, Fault, Header, Identity, Transport};
+
+/// A peer is declared dead after this many looks in a row, each with a ping, find it silent.
+/// Counting looks rather than time means that our own absence never counts against it.
+const SILENT_LOOKS: u32 = 4;
+
+impl<T: Transport> Engine<T> {
+    /// Makes the channel that will carry our requests to a peer.
+    #[cold]
+    pub fn dial(&mut self, peer: PeerId) -> Result<ChannelId, Problem> {
+        // If the peer has just dialled us, its channel serves both.
+        self.transport.look_for_callers(&mut self.core);
+        if let Some(channel) = self.core.peers[peer].channel {
+            return Ok(channel);
+        }
+        match self.transport.connect(&self.core.peers[peer].address) {
+            Ok(channel) => {
+                self.core.add_connection(
+                    channel,
+                    Connection::new(peer, !self.transport.is_accepted(channel)),
+                );
+                Ok(channel)
+            }
+            Err(fault) if fault.error == Error::AGAIN => Err(fault.error.into()),
+            Err(fault) => {
+                let problem = self.core.explain(peer, &fault);
+                log!(Warn, self.core.domain.provider(), EpCtrl, "{}", problem.text);
+                self.core.note_loss(peer, &fault, &problem);
+                Err(problem)
+            }
+        }
+    }
+}
+
+impl Core {
+    fn explain(&self, peer: PeerId, fault: &Fault) -> Problem {
+        Problem {
+            error: fault.error,
+            text: format!("{}: {}", self.peers[peer].address, fault.cause),
+        }
+    }
+
+    /// An error that the peer on `channel` has reported.
+    #[cold]
+    pub fn blame(&self, channel: ChannelId, error: Error, cause: &'static str) -> Problem {
+        self.explain(self.connections[channel].peer, &Fault::new(error, cause))
+    }
+
+    fn add_connection(&mut self, channel: ChannelId, connection: Connection) {
+        let peer = &mut self.peers[connection.peer];
+        peer.channels.push(channel);
+        peer.channel.get_or_insert(channel);
+        self.connections.insert(channel, connection);
+    }
+
+    fn doom(&mut self, channel: ChannelId, fault: Fault) {
+        if !self.doomed.iter().any(|(doomed, _)| *doomed == channel) {
+            self.doomed.push((channel, fault));
+        }
+        self.needs_attention = true;
+    }
+
+    pub fn on_opened(&mut self, channel: ChannelId, identity: &Identity) {
+        if self.connections.get_mut(channel).is_none() {
+            let peer = self.peers.at(&identity.address);
+            self.add_connection(channel, Connection::new(peer, false));
+        }
+        let connection = &mut self.connections[channel];
+        (connection.is_tentative, connection.was_heard) = (false, true);
+        connection.incarnation = Some(identity.incarnation);
+        let peer = connection.peer;
+        self.stats.reconnects += u64::from(std::mem::take(&mut self.peers[peer].is_lost));
+        // A host that crashed and came back never hung up.
+        for stale in self.peers[peer].channels.clone() {
+            if self.connections[stale]
+                .incarnation
+                .is_some_and(|other| other != identity.incarnation)
+            {
+                self.doom(stale, Fault::new(Error::CONNRESET, "it has restarted"));
+                if self.peers[peer].channel == Some(stale) {
+                    self.peers[peer].channel = Some(channel);
+                }
+            }
+        }
+    }
+
+    pub fn on_closed(&mut self, channel: ChannelId, fault: &Fault) {
+        let Some(connection) = self.connections.remove(channel) else { return };
+        self.doomed.retain(|(doomed, _)| *doomed != channel);
+        self.stats.add_connection(channel.link(), connection.traffic);
+        let (problem, provider) = (self.explain(connection.peer, fault), self.domain.provider());
+        if fault.orderly {
+            log!(Info, provider, EpCtrl, "{}", problem.text);
+        } else {
+            log!(Warn, provider, EpCtrl, "{}", problem.text);
+        }
+
+        let peer = &mut self.peers[connection.peer];
+        peer.channels.retain(|&other| other != channel);
+        if peer.channel == Some(channel) {
+            peer.channel = peer.channels.last().copied();
+        }
+        self.fail_operations(channel, &connection, &problem);
+        self.note_loss(connection.peer, fault, &problem);
+        self.sweep_peers();
+    }
+
+    fn fail_operations(&mut self, channel: ChannelId, connection: &Connection, problem: &Problem) {
+        if connection.under_way + connection.requests.len() > 0 {
+            let own = self.outbound.iter().filter(|(_, operation)| operation.channel == channel);
+            for id in own.map(|(id, _)| id as u32).collect::<Vec<_>>() {
+                self.end_outbound(id, Err(problem.clone()));
+            }
+        }
+        let own = self.transfers.iter().filter(|(_, transfer)| transfer.channel == channel);
+        for key in own.map(|(key, _)| key as u32).collect::<Vec<_>>() {
+            self.end_transfer(key, Err(problem.clone()));
+        }
+        if connection.credit.holds_messages() {
+            let mut partial = Vec::new();
+            for (key, arrival) in &mut self.arrivals {
+                if arrival.channel.take_if(|own| *own == channel).is_some()
+                    && !matches!(arrival.contents, Contents::Whole)
+                {
+                    partial.push(key as u32);
+                }
+            }
+            partial.into_iter().for_each(|key| self.lose_arrival(key, problem));
+        }
+    }
+
+    /// Fails the receives that name a peer which has vanished. They stay posted for one that closed
+    /// its endpoint, or has not been heard of and may be yet to start.
+    fn note_loss(&mut self, id: PeerId, fault: &Fault, problem: &Problem) {
+        let peer = &mut self.peers[id];
+        if fault.orderly
+            || !peer.channels.is_empty()
+            || (fault.error == Error::CONNREFUSED && !peer.is_lost)
+        {
+            return;
+        }
+        self.stats.peers_lost += u64::from(!std::mem::replace(&mut peer.is_lost, true));
+        for place in self.places() {
+            let directed =
+                self.inbox(place).posted.iter().filter(|(_, pattern, _)| pattern.source() == id);
+            for (node, tag) in
+                directed.map(|(node, pattern, _)| (node, pattern.tag())).collect::<Vec<_>>()
+            {
+                self.fail_posted(place, node, tag, problem.clone());
+            }
+        }
+    }
+
+    fn awaited_peers(&self) -> impl Iterator<Item = PeerId> {
+        let inboxes = self.receive_ports.iter().flat_map(|port| &port.inboxes);
+        let posted =
+            inboxes.flat_map(|inbox| inbox.posted.iter().map(|(_, pattern, _)| pattern.source()));
+        let landing = self.transfers.iter().filter_map(|(_, transfer)| match &transfer.landing {
+            Landing::Receive(envelope, _) => Some(envelope.peer),
+            _ => None,
+        });
+        posted.chain(landing)
+    }
+
+    pub fn sweep_peers(&mut self) {
+        if self.peers.is_due_for_sweep() {
+            let senders = self.arrivals.iter().map(|(_, arrival)| arrival.envelope.peer);
+            let in_use: Vec<PeerId> = self.awaited_peers().chain(senders).collect();
+            self.peers.sweep(in_use.into_iter());
+        }
+    }
+
+    pub fn silence_period(&self) -> Option<Duration> {
+        self.settings.peer_timeout.map(|timeout| timeout / SILENT_LOOKS)
+    }
+
+    pub fn look_for_silent_peers(&mut self) {
+        (self.alarm_is_due, self.needs_attention) = (true, true);
+        let awaited: HashSet<PeerId> = self.awaited_peers().collect();
+        for channel in self.connections.iter().map(|(channel, _)| channel).collect::<Vec<_>>() {
+            let connection = &mut self.connections[channel];
+            let owes = connection.under_way + connection.requests.len() > 0
+                || awaited.contains(&connection.peer);
+            let is_silent = !std::mem::take(&mut connection.was_heard) && owes;
+            connection.silent_looks = if is_silent { connection.silent_looks + 1 } else { 0 };
+            if connection.silent_looks > SILENT_LOOKS {
+                self.doom(
+                    channel,
+                    Fault::new(
+                        Error::TIMEDOUT,
+                        "it has been silent for longer than FI_PEER_TIMEOUT",
+                    ),
+                );
+            } else if is_silent {
+                self.connections.reply(channel, Header { kind: kind::PING, ..Header::default() });
+            }
+        }
+    }
+}

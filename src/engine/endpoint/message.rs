@@ -1,0 +1,294 @@
+//! Arriving messages: matching them, or keeping them until a receive comes.
+#![forbid(unsafe_code)]
+
+use super::connection::{Following, Reply};
+use super::inbox::{Arrival, Contents, Envelope, Receive};
+use super::port::Problem;
+use super::protocol::{Announcement, Location, flag, kind, outcome_frame};
+use super::stash::Stash;
+use super::state::Core;
+use super::transfer::{Landing, Transfer};
+use crate::error::Result;
+use crate::link::transport::{ChannelId, Checked, Header, Violation};
+
+const ANY_ACK: u8 = flag::ACK_ARRIVAL | flag::ACK_MATCH;
+/// No link sends more than this unasked.
+const MOST_FOLLOWING: usize = 1 << 20;
+
+impl Core {
+    #[inline(always)]
+    fn envelope(&mut self, channel: ChannelId, header: &Header, len: usize) -> Checked<Envelope> {
+        self.check_context(header)?;
+        let connection = &mut self.connections[channel];
+        connection.was_heard = true;
+        Ok(Envelope { header: *header, len, peer: connection.peer })
+    }
+
+    #[inline(always)]
+    pub fn check_context(&self, header: &Header) -> Checked {
+        if usize::from(header.context) >= self.receive_ports.len() {
+            return Err(Violation("it named a receive context that this endpoint does not have"));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn on_message(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        let envelope = self.envelope(channel, header, payload.len())?;
+        let posted = &mut self.inbox(envelope.place()).posted;
+        // The common case works on the receive where it lies, which spares moving it.
+        if let Some(node) = posted.find(envelope.label())
+            && let Receive { receipt, buffers } = posted.get(node)
+            && receipt.multi.is_none()
+            && header.flags & ANY_ACK == 0
+        {
+            let landed = buffers.write_at(0, payload).and_then(|()| buffers.settle());
+            let (receipt, memory) = (*receipt, (buffers.start(), buffers.len()));
+            posted.remove(node);
+            self.end_receive(&envelope, receipt, memory, landed.map_err(Problem::from));
+            self.note_match(channel, payload.len());
+            return Ok(());
+        }
+        self.on_other_message(channel, envelope, payload)
+    }
+
+    #[inline(never)]
+    fn on_other_message(
+        &mut self,
+        channel: ChannelId,
+        mut envelope: Envelope,
+        payload: &[u8],
+    ) -> Checked {
+        if let Some(receive) = self.take_receive(&envelope) {
+            self.note_match(channel, payload.len());
+            self.land_whole(Some(channel), &envelope, Some(receive), payload);
+        } else {
+            self.acknowledge_arrival(channel, &mut envelope.header, Ok(()));
+            let stash = self.stashes.copy(payload);
+            self.keep(channel, envelope, Contents::Whole, stash)?;
+        }
+        self.connections[channel].check_debts()
+    }
+
+    pub fn on_announce(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        // A copy, because it is read again when a receive comes.
+        let stash = self.stashes.copy(payload);
+        let Announcement { len, location } = Announcement::decode(&stash)?;
+        let (envelope, follows) =
+            (self.envelope(channel, header, len)?, header.flags & flag::FOLLOWS != 0);
+        if follows
+            && (len == 0 || len > MOST_FOLLOWING || self.connections[channel].following.is_some())
+        {
+            return Err(Violation("a stream that is out of place"));
+        }
+        match (self.take_receive(&envelope), follows) {
+            (None, false) => {
+                return self.keep(channel, envelope, Contents::Announced, stash).map(drop);
+            }
+            (None, true) => {
+                let room = self.stashes.take(len);
+                let key = self.keep(channel, envelope, Contents::Filling(0), room)?;
+                self.connections[channel].following = Some(Following::Arrival(key));
+            }
+            (Some(receive), false) => {
+                self.note_match(channel, 0);
+                self.start_fetch(channel, envelope, Some(receive), location);
+            }
+            (Some(receive), true) => {
+                self.note_match(channel, len);
+                self.follow(Transfer::new(
+                    channel,
+                    *header,
+                    Landing::message(envelope, Some(receive)),
+                    len,
+                ));
+            }
+        }
+        self.stashes.give_back(stash);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn note_match(&mut self, channel: ChannelId, payload: usize) {
+        if let Some(amount) = self.connections[channel].credit.note_match(payload) {
+            let header = Header {
+                kind: kind::CREDIT,
+                tag: amount.messages,
+                data: amount.bytes,
+                ..Header::default()
+            };
+            self.connections.reply(channel, header);
+        }
+    }
+
+    /// Sends the answer that a request is waiting for, if it is waiting for one.
+    #[inline]
+    pub fn acknowledge(&mut self, channel: ChannelId, header: &Header, outcome: Result<()>) {
+        if header.flags & ANY_ACK != 0 {
+            self.connections.reply(channel, outcome_frame(kind::ACK, 0, header.id, outcome));
+        }
+    }
+
+    #[inline]
+    fn acknowledge_arrival(
+        &mut self,
+        channel: ChannelId,
+        header: &mut Header,
+        outcome: Result<()>,
+    ) {
+        if header.flags & flag::ACK_ARRIVAL != 0 {
+            self.acknowledge(channel, header, outcome);
+            header.flags &= !ANY_ACK;
+        }
+    }
+
+    /// With no receive, the message is dropped.
+    #[inline]
+    fn land_whole(
+        &mut self,
+        channel: Option<ChannelId>,
+        envelope: &Envelope,
+        receive: Option<Receive>,
+        bytes: &[u8],
+    ) {
+        let mut landed = Ok(());
+        if let Some(Receive { receipt, buffers }) = receive {
+            landed = buffers.write_at(0, bytes).and_then(|()| buffers.settle());
+            self.end_receive(
+                envelope,
+                receipt,
+                (buffers.start(), buffers.len()),
+                landed.map_err(Problem::from),
+            );
+        }
+        if let Some(channel) = channel {
+            self.acknowledge(channel, &envelope.header, landed);
+        }
+    }
+
+    #[inline]
+    fn keep(
+        &mut self,
+        channel: ChannelId,
+        envelope: Envelope,
+        contents: Contents,
+        stash: Stash,
+    ) -> Checked<u32> {
+        let payload = if matches!(contents, Contents::Announced) { 0 } else { envelope.len };
+        self.connections[channel].credit.hold(payload)?;
+        let key = self.arrivals.vacant_key() as u32;
+        let node = Some(self.inbox(envelope.place()).unexpected.push(envelope.label(), key));
+        self.arrivals.insert(Arrival {
+            envelope,
+            channel: Some(channel),
+            node,
+            contents,
+            payload,
+            stash,
+        });
+        self.stats.add_unexpected(payload, self.arrivals.len());
+        Ok(key)
+    }
+
+    /// Hides an arrival from further searches.
+    #[inline]
+    pub fn unlist(&mut self, key: u32) {
+        let arrival = &mut self.arrivals[key as usize];
+        let place = arrival.envelope.place();
+        if let Some(node) = arrival.node.take() {
+            self.inbox(place).unexpected.remove(node);
+        }
+    }
+
+    #[inline]
+    fn remove_arrival(&mut self, key: u32) -> Arrival {
+        self.unlist(key);
+        let arrival = self.arrivals.remove(key as usize);
+        self.stats.remove_unexpected(arrival.payload);
+        if let Some(channel) = arrival.channel {
+            self.connections[channel].credit.release(arrival.payload);
+            self.note_match(channel, arrival.payload);
+        }
+        arrival
+    }
+
+    /// Gives an arrival to a receive, or with none drops it.
+    pub fn deliver(&mut self, key: u32, receive: Option<Receive>) {
+        let Arrival { envelope, channel, contents, stash, .. } = self.remove_arrival(key);
+        match (contents, channel) {
+            (Contents::Filling(filled), Some(channel)) => {
+                let mut transfer = Transfer::new(
+                    channel,
+                    envelope.header,
+                    Landing::message(envelope, receive),
+                    envelope.len,
+                );
+                transfer.land(self.domain.regions(), &stash[..filled]);
+                self.follow(transfer);
+            }
+            (Contents::Announced, Some(channel)) => {
+                let location =
+                    Announcement::decode(&stash).map_or(Location::Unsaid, |found| found.location);
+                self.start_fetch(channel, envelope, receive, location);
+            }
+            (Contents::Lost(problem), _) => {
+                if let Some(Receive { receipt, buffers }) = receive {
+                    self.end_receive(
+                        &envelope,
+                        receipt,
+                        (buffers.start(), buffers.len()),
+                        Err(*problem),
+                    );
+                }
+            }
+            // Only a whole message outlives its channel.
+            _ => self.land_whole(channel, &envelope, receive, &stash),
+        }
+        self.stashes.give_back(stash);
+    }
+
+    fn start_fetch(
+        &mut self,
+        channel: ChannelId,
+        envelope: Envelope,
+        receive: Option<Receive>,
+        location: Location,
+    ) {
+        let len = receive.as_ref().map_or(0, |receive| receive.buffers.len().min(envelope.len));
+        let transfer = Transfer {
+            location,
+            ..Transfer::new(channel, envelope.header, Landing::message(envelope, receive), len)
+        };
+        let transfer = self.transfers.insert(transfer) as u32;
+        self.connections.schedule(channel).replies.push_back(Reply::Fetch { transfer });
+    }
+
+    /// The next bytes of an unexpected message.
+    pub fn fill_arrival(&mut self, channel: ChannelId, key: u32, bytes: &[u8]) -> Checked {
+        let arrival = &mut self.arrivals[key as usize];
+        let Contents::Filling(filled) = &mut arrival.contents else {
+            unreachable!("a followed arrival is filling")
+        };
+        let room = arrival.stash.get_mut(*filled..*filled + bytes.len());
+        room.ok_or(Violation("more bytes than it announced"))?.copy_from_slice(bytes);
+        *filled += bytes.len();
+        if *filled == arrival.envelope.len {
+            arrival.contents = Contents::Whole;
+            let mut header = arrival.envelope.header;
+            self.connections[channel].following = None;
+            self.acknowledge_arrival(channel, &mut header, Ok(()));
+            self.arrivals[key as usize].envelope.header = header;
+        }
+        Ok(())
+    }
+
+    /// Gives up an arrival whose bytes will never come. No receive fails for it, unless it claimed it.
+    pub fn lose_arrival(&mut self, key: u32, problem: &Problem) {
+        let arrival = &mut self.arrivals[key as usize];
+        if arrival.node.is_none() {
+            arrival.contents = Contents::Lost(Box::new(problem.clone()));
+        } else {
+            self.remove_arrival(key);
+        }
+    }
+}

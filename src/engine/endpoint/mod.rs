@@ -1,0 +1,307 @@
+//! A reliable endpoint: its life from opening to closing, and the lock around its `Engine`.
+#![forbid(unsafe_code)]
+
+mod binding;
+mod connection;
+mod credit;
+mod dispatch;
+mod fetch;
+mod inbox;
+mod liveness;
+mod message;
+mod outbound;
+mod peers;
+mod port;
+mod protocol;
+mod pump;
+mod receive;
+pub mod request;
+mod stash;
+mod state;
+mod stats;
+mod target;
+mod transfer;
+mod transmit;
+
+use std::io::Write;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
+
+pub use self::binding::Side;
+pub use self::state::{Engine, Settings};
+use super::av::RemovalWatcher;
+use super::domain::Domain;
+use super::held::Held;
+use super::progress::Progress;
+use crate::abi::FI_COMPLETION;
+use crate::address::Address;
+use crate::config::log::log;
+use crate::config::settings;
+use crate::error::{Error, Result};
+use crate::link::{self, LinkChoice, Links, pace};
+use crate::provider::Provider;
+use crate::sys::lock::Lock;
+use crate::sys::poll::EventFd;
+use crate::sys::{fork, random};
+
+struct State {
+    /// `None` once the endpoint is closed.
+    engine: Option<Engine<Links>>,
+    /// Of the threads that may be asleep on the links.
+    wakers: Vec<Arc<EventFd>>,
+    /// Queues that this endpoint holds, and whatever else it must leave when it closes.
+    bound: Vec<binding::Bound>,
+}
+
+pub struct Endpoint {
+    /// The fork generation that enabled it, so that a child can never touch its parent's rings.
+    enabled_in: AtomicU32,
+    state: Lock<State>,
+    opened_in: u32,
+    wait_fd: RawFd,
+    domain: Held<Domain>,
+}
+
+impl Endpoint {
+    /// Starts listening, at `address` or for `None` under a new shm name.
+    pub fn open(
+        domain: &Arc<Domain>,
+        settings: Settings,
+        address: Option<Address>,
+        auth_key: &[u8],
+    ) -> Result<Arc<Self>> {
+        let provider = domain.provider();
+        let secret = match auth_key {
+            [] => settings::TCP_SECRET.get().map(|secret| secret.as_bytes().into()),
+            key => Some(key.into()),
+        };
+        let choice =
+            LinkChoice { shm: offers_shm(provider), tcp: provider != Provider::Shm, secret };
+        let address = address
+            .map_or_else(|| random::bytes().map(u64::from_ne_bytes).map(Address::Token), Ok)?;
+        let links = Links::open(&address, choice).inspect_err(|error| {
+            log!(Warn, provider, EpCtrl, "cannot listen at {address}: {error}")
+        })?;
+        let wait_fd = links.wait_fd();
+        let engine = Some(Engine::new(Held::new(domain), settings, links)?);
+        Ok(Arc::new(Self {
+            enabled_in: AtomicU32::new(0),
+            state: Lock::new(
+                State { engine, wakers: Vec::new(), bound: Vec::new() },
+                domain.sharing(),
+            ),
+            opened_in: fork::generation(),
+            wait_fd,
+            domain: Held::new(domain),
+        }))
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    #[inline(always)]
+    pub fn is_enabled(&self) -> bool {
+        self.enabled_in.load(Acquire) == fork::generation()
+    }
+
+    /// Runs a control operation, whether or not the endpoint is enabled.
+    pub fn configure<R>(&self, change: impl FnOnce(&mut Engine<Links>) -> Result<R>) -> Result<R> {
+        if self.opened_in != fork::generation() {
+            return Err(Error::OPBADSTATE);
+        }
+        change(self.state.lock().engine.as_mut().ok_or(Error::OPBADSTATE)?)
+    }
+
+    /// Runs one of the engine's `_at_once` calls, which leave nothing for a sleeper to do.
+    #[inline(always)]
+    pub fn try_at_once(&self, attempt: impl FnOnce(&mut Engine<Links>) -> bool) -> bool {
+        self.is_enabled() && self.state.lock().engine.as_mut().is_some_and(attempt)
+    }
+
+    /// Runs any data operation.
+    #[inline]
+    pub fn post<R>(&self, operation: impl FnOnce(&mut Engine<Links>) -> Result<R>) -> Result<R> {
+        if !self.is_enabled() {
+            return Err(Error::OPBADSTATE);
+        }
+        let mut state = self.state.lock();
+        let engine = state.engine.as_mut().ok_or(Error::OPBADSTATE)?;
+        let result = operation(engine);
+        if engine.transport.is_asleep() {
+            state.review_sleep();
+        }
+        if result.as_ref().is_err_and(|error| *error == Error::AGAIN) {
+            self.consider_yielding(state);
+        }
+        result
+    }
+
+    #[inline(always)]
+    fn consider_yielding(&self, state: crate::sys::lock::Guard<'_, State>) {
+        if state.engine.as_ref().is_some_and(|engine| engine.transport.pace.should_yield()) {
+            drop(state);
+            self.yield_core();
+        }
+    }
+
+    #[cold]
+    fn yield_core(&self) {
+        let crowded = pace::yield_core();
+        if let Some(engine) = &mut self.state.lock().engine {
+            engine.transport.pace.set_crowded(crowded);
+        }
+    }
+
+    pub fn address(&self) -> Result<Address> {
+        self.configure(|engine| Ok(engine.transport.address().clone()))
+    }
+
+    fn before_enabling(&self, change: impl FnOnce(&mut Links) -> Result<()>) -> Result<()> {
+        self.configure(|engine| {
+            if self.is_enabled() { Err(Error::OPBADSTATE) } else { change(&mut engine.transport) }
+        })
+    }
+
+    pub fn set_address(&self, address: &Address) -> Result<()> {
+        self.before_enabling(|links| links.move_to(address))
+    }
+
+    pub fn uses_shared_memory(&self) -> Result<bool> {
+        self.configure(|engine| Ok(engine.transport.has_shm()))
+    }
+
+    pub fn permit_shared_memory(&self, permitted: bool) -> Result<()> {
+        if !permitted && self.domain.provider() == Provider::Shm {
+            return Err(Error::OPNOTSUPP);
+        }
+        self.before_enabling(|links| {
+            links.choose_shm(permitted && offers_shm(self.domain.provider()))
+        })
+    }
+
+    pub fn enable(self: &Arc<Self>) -> Result<()> {
+        if !self.is_enabled() {
+            self.configure(|engine| engine.core.peers.vector().map(drop).ok_or(Error::NOAV))?;
+            self.enabled_in.store(self.opened_in, Release);
+            self.domain.attach(self.clone()).inspect_err(|_| self.enabled_in.store(0, Release))?;
+        }
+        Ok(())
+    }
+
+    /// Unfinished operations are dropped with no entry. What was injected or reported complete is
+    /// delivered, for as long as `FI_LINGER` allows.
+    pub fn close(self: &Arc<Self>) {
+        if self.opened_in != fork::generation() {
+            // The parent's endpoint lives on, and another thread may have held its lock at the fork.
+            return std::mem::forget(self.clone());
+        }
+        self.enabled_in.store(0, Release);
+        self.unbind_all();
+        let Some(mut engine) = self.state.lock().engine.take() else { return };
+        let deadline = Instant::now() + link::linger_time();
+        engine.core.silence_ports();
+        while engine.owes_frames() && Instant::now() < deadline {
+            if !engine.progress() {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+        let Engine { mut core, transport } = engine;
+        let prefix = format!(
+            "weft: {} {} {}:",
+            std::process::id(),
+            self.domain.provider().name(),
+            transport.address()
+        );
+        transport.close(deadline);
+        if settings::STATS.get() {
+            for (channel, connection) in core.connections.iter() {
+                core.stats.add_connection(channel.link(), connection.traffic);
+            }
+            let _ = std::io::stderr().write_all(core.stats.summary(&prefix).as_bytes());
+        }
+    }
+}
+
+fn offers_shm(provider: Provider) -> bool {
+    matches!(provider, Provider::Hybrid | Provider::Shm)
+        || (provider == Provider::Tcp && settings::TCP_SHM.get())
+}
+
+impl Engine<Links> {
+    /// Whether a peer waits for a reply, or a send that the program cannot follow is still queued.
+    fn owes_frames(&self) -> bool {
+        let core = &self.core;
+        let is_unwatched = |&id: &u32| core.outbound[id as usize].notice.flags & FI_COMPLETION == 0;
+        core.connections.scheduled.iter().map(|&channel| &core.connections[channel]).any(
+            |connection| {
+                !connection.replies.is_empty() || connection.requests.iter().any(is_unwatched)
+            },
+        )
+    }
+}
+
+impl State {
+    /// After a call into an endpoint that somebody sleeps on. If the call used up the event that
+    /// would have woken them, or left work that no event announces, they must look again.
+    #[cold]
+    fn review_sleep(&mut self) {
+        let Some(engine) = &mut self.engine else { return };
+        if engine.transport.was_disturbed()
+            || !engine.core.connections.scheduled.is_empty()
+            || engine.core.needs_attention
+        {
+            engine.transport.get_up();
+            self.wakers.drain(..).for_each(|waker| waker.signal());
+        }
+    }
+}
+
+impl Progress for Endpoint {
+    fn progress(&self) {
+        if !self.is_enabled() {
+            return;
+        }
+        // Whoever holds the lock may only be posting, so this waits rather than skips its turn.
+        let mut state = self.state.lock();
+        let Some(engine) = &mut state.engine else { return };
+        engine.progress();
+        if engine.transport.is_asleep() {
+            state.review_sleep();
+        }
+        self.consider_yielding(state);
+    }
+
+    fn arm(&self, waker: &Arc<EventFd>) -> bool {
+        if !self.is_enabled() {
+            return true;
+        }
+        let mut state = self.state.lock();
+        let State { engine: Some(engine), wakers, .. } = &mut *state else { return true };
+        if (engine.core.needs_attention && !engine.attend()) || engine.pump_scheduled() {
+            return false;
+        }
+        if !wakers.iter().any(|known| Arc::ptr_eq(known, waker)) {
+            wakers.push(waker.clone());
+        }
+        engine.transport.fall_asleep(engine.core.connections.scheduled.iter().copied())
+    }
+
+    fn wait_fd(&self) -> RawFd {
+        self.wait_fd
+    }
+}
+
+impl RemovalWatcher for Endpoint {
+    fn removed(&self, fi_addr: u64) {
+        // A closed or inherited endpoint has no route to forget.
+        let _ = self.configure(|engine| {
+            engine.core.peers.remove_route(fi_addr);
+            engine.core.sweep_peers();
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,262 @@
+//! Transmit operations that have been accepted and have not ended, and how each ends.
+#![forbid(unsafe_code)]
+
+use super::connection::{Reply, Stream, StreamSource};
+use super::port::{Counted, Outcome, Problem};
+use super::protocol::{Queue, Share, flag, kind, outcome_of};
+use super::request::Work;
+use super::state::Core;
+use crate::abi::{FI_ATOMIC, FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
+use crate::engine::atomic::Kind;
+use crate::engine::cq::Completion;
+use crate::error::Error;
+use crate::limits::ORDERED_READ_SIZE;
+use crate::link::transport::{ChannelId, Checked, Header, Violation};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Queued,
+    /// Its first frame has left, and `moved` of the bytes that follow it.
+    Streaming,
+    /// It waits for the peer. A read has got `moved` bytes.
+    Awaiting,
+}
+
+/// Who hears of an operation's end.
+#[derive(Clone, Copy)]
+pub struct Notice {
+    pub port: u16,
+    pub context: usize,
+    /// The operation's flags.
+    pub flags: u64,
+}
+
+pub struct Outbound {
+    pub channel: ChannelId,
+    pub notice: Notice,
+    /// The header of its first frame.
+    pub header: Header,
+    pub stage: Stage,
+    pub moved: usize,
+    pub work: Work,
+}
+
+impl Outbound {
+    pub fn expects_answer(&self) -> bool {
+        !matches!(self.work, Work::Message { .. })
+            || self.header.flags & (flag::ACK_ARRIVAL | flag::ACK_MATCH) != 0
+    }
+
+    pub fn is_streamed_read(&self) -> bool {
+        matches!(&self.work, Work::Read { remote, .. } if remote.len() > ORDERED_READ_SIZE)
+    }
+
+    /// A message whose bytes wait here until the receiver wants them.
+    pub fn is_held_back(&self) -> bool {
+        self.header.kind == kind::ANNOUNCE && self.header.flags & flag::FOLLOWS == 0
+    }
+}
+
+#[inline(always)]
+pub fn message_flags(queue: Queue) -> u64 {
+    if queue == Queue::Untagged { FI_MSG } else { FI_TAGGED }
+}
+
+/// The flags of an operation's completion, and the counter that counts it.
+fn classify(work: &Work) -> (u64, Counted) {
+    match work {
+        Work::Message { queue, .. } => (FI_SEND | message_flags(*queue), Counted::Message),
+        Work::Write { .. } => (FI_RMA | FI_WRITE, Counted::Write),
+        Work::Read { .. } => (FI_RMA | FI_READ, Counted::Read),
+        Work::Atomic { operation, .. } if operation.kind() == Kind::Write => {
+            (FI_ATOMIC | FI_WRITE, Counted::Write)
+        }
+        Work::Atomic { .. } => (FI_ATOMIC | FI_READ, Counted::Read),
+    }
+}
+
+impl Core {
+    #[inline(always)]
+    pub fn report_success(&mut self, notice: Notice, (flags, counted): (u64, Counted), len: usize) {
+        let Some(port) = self.transmit_ports.get(usize::from(notice.port)) else {
+            return self.report_internal(notice.context, Ok(len));
+        };
+        if port.reports(notice.flags) {
+            port.report(Completion {
+                context: notice.context,
+                flags,
+                len,
+                ..Completion::default()
+            });
+        }
+        port.count(counted, len);
+    }
+
+    #[cold]
+    pub fn report_failure(&mut self, notice: Notice, work: &Work, problem: Problem) {
+        let Some(port) = self.transmit_ports.get(usize::from(notice.port)) else {
+            return self.report_internal(notice.context, Err(problem.error));
+        };
+        let (flags, counted) = classify(work);
+        let tag = if let Work::Message { tag, .. } = work { *tag } else { 0 };
+        port.fail(
+            Some(counted),
+            problem.entry(Completion {
+                context: notice.context,
+                flags,
+                tag,
+                ..Completion::default()
+            }),
+        );
+    }
+
+    #[inline(never)]
+    pub fn report_internal(&mut self, context: usize, outcome: crate::error::Result<usize>) {
+        self.internal.push_back((context, outcome));
+    }
+
+    /// Takes an operation off the books, unreported. One that is queued must be out of its queue.
+    #[inline]
+    pub fn withdraw(&mut self, id: u32) -> Outbound {
+        let operation = self.outbound.remove(id as usize);
+        let Some(connection) = self.connections.get_mut(operation.channel) else {
+            return operation;
+        };
+        match &operation.work {
+            Work::Message { data, .. } if operation.stage == Stage::Queued => {
+                connection.credit.refund(if operation.is_held_back() { 0 } else { data.len() });
+            }
+            Work::Message { .. } => {}
+            _ => connection.one_sided -= 1,
+        }
+        if operation.stage != Stage::Queued {
+            connection.under_way -= 1;
+            connection.streamed_reads -= usize::from(operation.is_streamed_read());
+        }
+        // A request may have been waiting for this one.
+        if !connection.requests.is_empty() {
+            self.connections.schedule(operation.channel);
+        }
+        operation
+    }
+
+    pub fn end_outbound(&mut self, id: u32, outcome: Outcome) {
+        let operation = self.withdraw(id);
+        match outcome {
+            Ok(()) => self.report_success(
+                operation.notice,
+                classify(&operation.work),
+                operation.work.len(),
+            ),
+            Err(problem) => self.report_failure(operation.notice, &operation.work, problem),
+        }
+    }
+
+    /// The operation that a peer's answer names.
+    #[inline]
+    pub fn awaiting(&mut self, channel: ChannelId, id: u32) -> Checked<&mut Outbound> {
+        let operation = self.outbound.get_mut(id as usize);
+        let awaiting =
+            operation.filter(|found| found.channel == channel && found.stage == Stage::Awaiting);
+        awaiting.ok_or(Violation("an answer to nothing that we asked"))
+    }
+
+    pub fn on_ack(&mut self, channel: ChannelId, header: &Header) -> Checked {
+        let operation = self.awaiting(channel, header.id)?;
+        let outcome = outcome_of(header);
+        let is_read = classify(&operation.work).1 == Counted::Read;
+        if outcome.is_ok() && is_read {
+            return Err(Violation("a read that succeeded with no bytes"));
+        }
+        let outcome = outcome.map_err(|error| self.blame(channel, error, explain_refusal(error)));
+        self.end_outbound(header.id, outcome);
+        Ok(())
+    }
+
+    /// A read's or a fetching atomic's bytes: the `len` that `land` puts at the given place.
+    #[inline]
+    pub fn on_result(
+        &mut self,
+        channel: ChannelId,
+        id: u32,
+        most: usize,
+        land: impl FnOnce(&crate::engine::buffer::Buffers, usize) -> crate::error::Result<usize>,
+    ) -> Checked {
+        let operation = self.awaiting(channel, id)?;
+        let (Work::Read { into, .. } | Work::Atomic { result: into, .. }) = &operation.work else {
+            return Err(Violation("bytes for an operation that reads none"));
+        };
+        if most > into.len() - operation.moved {
+            return Err(Violation("more bytes than we asked for"));
+        }
+        let landed = land(into, operation.moved);
+        operation.moved += landed.unwrap_or(most);
+        // A failed copy is remembered in the header, which has left, until the stream has ended.
+        if let Err(error) = landed {
+            operation.header.data = error.code() as u64;
+            operation.header.flags |= flag::RESULT;
+        }
+        if operation.moved == into.len() {
+            let copied = if operation.header.flags & flag::RESULT == 0 {
+                Ok(())
+            } else {
+                outcome_of(&operation.header)
+            };
+            let outcome = copied.and_then(|()| into.settle()).map_err(Problem::from);
+            self.end_outbound(id, outcome);
+        }
+        Ok(())
+    }
+
+    pub fn on_pull(&mut self, channel: ChannelId, header: &Header) -> Checked {
+        let operation = self.awaiting(channel, header.id)?;
+        if !operation.is_held_back() || header.data > operation.work.len() as u64 {
+            return Err(Violation("a request for bytes that we did not announce"));
+        }
+        let stream = Stream {
+            header: Header { kind: kind::STREAM, id: header.tag as u32, ..Header::default() },
+            from: StreamSource::Message(header.id),
+            sent: 0,
+            len: header.data as usize,
+        };
+        self.connections.schedule(channel).streams.push_back(stream);
+        Ok(())
+    }
+
+    pub fn on_share(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        let (operation, share) = (self.awaiting(channel, header.id)?, Share::decode(payload)?);
+        if !operation.is_held_back()
+            || share.offset.saturating_add(share.len) > operation.work.len()
+        {
+            return Err(Violation("a request for bytes that we did not announce"));
+        }
+        self.connections
+            .schedule(channel)
+            .replies
+            .push_back(Reply::Share { offer: *header, share });
+        Ok(())
+    }
+
+    /// Ends a transmit operation that has not begun to leave. Returns whether there was one.
+    pub fn cancel_transmit(&mut self, context: usize) -> bool {
+        let is_wanted = |operation: &Outbound| {
+            operation.notice.context == context && operation.stage == Stage::Queued
+        };
+        let Some((id, operation)) =
+            self.outbound.iter().find(|(_, operation)| is_wanted(operation))
+        else {
+            return false;
+        };
+        self.connections[operation.channel].requests.retain(|&queued| queued != id as u32);
+        self.end_outbound(id as u32, Err(Error::CANCELED.into()));
+        true
+    }
+}
+
+fn explain_refusal(error: Error) -> &'static str {
+    match error {
+        Error::NOKEY => "it has no memory region with that key",
+        Error::ACCES => "the access is outside its memory region, or the region does not allow it",
+        _ => "it could not carry out the operation",
+    }
+}

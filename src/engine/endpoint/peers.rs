@@ -1,0 +1,156 @@
+//! The endpoints that this one has dealt with, by address and by `fi_addr_t`.
+//!
+//! Messages are matched by peer, not by `fi_addr_t`, so a sender may be inserted into the address
+//! vector after its message has come. Nothing but four bytes exists for an address until it is used.
+#![forbid(unsafe_code)]
+
+use std::ops::{Index, IndexMut};
+
+use hashbrown::HashMap;
+use slab::Slab;
+
+use crate::abi::FI_ADDR_NOTAVAIL;
+use crate::address::Address;
+use crate::engine::Held;
+use crate::engine::av::AddressVector;
+use crate::error::{Error, Result};
+use crate::link::transport::ChannelId;
+
+pub type PeerId = u32;
+const NO_PEER: PeerId = PeerId::MAX;
+const FEW_PEERS: usize = 64;
+
+pub struct Peer {
+    /// The one channel that carries our requests, which keeps them in order.
+    pub channel: Option<ChannelId>,
+    /// It vanished without closing, and has not been heard from since.
+    pub is_lost: bool,
+    /// Two sides that dial each other at the same moment have two.
+    pub channels: Vec<ChannelId>,
+    pub address: Address,
+    /// What `FI_SOURCE` reports, and the generation of the address vector that said so.
+    source: Option<(u64, u64)>,
+}
+
+#[derive(Default)]
+pub struct Peers {
+    routes: Vec<PeerId>,
+    peers: Slab<Peer>,
+    /// The bits of a `fi_addr_t` that name a receive context.
+    context_mask: u64,
+    by_address: HashMap<Address, PeerId>,
+    vector: Option<Held<AddressVector>>,
+    kept_last_time: usize,
+}
+
+impl Peers {
+    pub fn vector(&self) -> Option<&Held<AddressVector>> {
+        self.vector.as_ref()
+    }
+
+    pub fn set_vector(&mut self, vector: Option<Held<AddressVector>>) {
+        let bits = vector.as_ref().map_or(0, |vector| vector.rx_ctx_bits());
+        self.context_mask = !u64::MAX.unbounded_shr(bits);
+        self.vector = vector;
+    }
+
+    /// The receive context that an address names.
+    #[inline(always)]
+    pub fn context_of(&self, fi_addr: u64) -> u16 {
+        match fi_addr & self.context_mask {
+            0 => 0,
+            bits => (bits >> self.context_mask.trailing_zeros()).min(u16::MAX.into()) as u16,
+        }
+    }
+
+    /// The peer at an address that has been used before.
+    #[inline(always)]
+    pub fn known(&self, fi_addr: u64) -> Option<(PeerId, &Peer)> {
+        let id = *self.routes.get((fi_addr & !self.context_mask) as usize)?;
+        Some((id, self.peers.get(id as usize)?))
+    }
+
+    #[inline(always)]
+    pub fn resolve(&mut self, fi_addr: u64) -> Result<PeerId> {
+        match self.known(fi_addr) {
+            Some((id, _)) => Ok(id),
+            None => self.add_route(fi_addr & !self.context_mask),
+        }
+    }
+
+    #[cold]
+    fn add_route(&mut self, index: u64) -> Result<PeerId> {
+        let address =
+            self.vector.as_ref().ok_or(Error::NOAV)?.address(index).ok_or(Error::INVAL)?;
+        let (id, index) = (self.at(&address), index as usize);
+        if index >= self.routes.len() {
+            self.routes.resize(index + 1, NO_PEER);
+        }
+        self.routes[index] = id;
+        Ok(id)
+    }
+
+    pub fn remove_route(&mut self, fi_addr: u64) {
+        if let Some(route) = self.routes.get_mut(fi_addr as usize) {
+            *route = NO_PEER;
+        }
+    }
+
+    /// The peer with this address, which is added if it is new.
+    pub fn at(&mut self, address: &Address) -> PeerId {
+        *self.by_address.entry(address.clone()).or_insert_with(|| {
+            let address = address.clone();
+            let peer =
+                Peer { channel: None, is_lost: false, channels: Vec::new(), address, source: None };
+            self.peers.insert(peer) as PeerId
+        })
+    }
+
+    /// `FI_ADDR_NOTAVAIL` for a sender that is not in the address vector.
+    pub fn source(&mut self, id: PeerId) -> u64 {
+        let Some(vector) = &self.vector else { return FI_ADDR_NOTAVAIL };
+        let (peer, generation) = (&mut self.peers[id as usize], vector.generation());
+        match peer.source {
+            Some((source, seen)) if seen == generation => source,
+            _ => {
+                peer.source
+                    .insert((vector.source(&peer.address).unwrap_or(FI_ADDR_NOTAVAIL), generation))
+                    .0
+            }
+        }
+    }
+
+    /// Whether there are enough peers to pay for a search for the unused ones. Counting
+    /// references instead would cost every message something.
+    pub fn is_due_for_sweep(&self) -> bool {
+        self.peers.len() > 2 * self.kept_last_time + FEW_PEERS + self.routes.len() / FEW_PEERS
+    }
+
+    /// Forgets each peer that has no route and no channel and is not among `in_use`.
+    pub fn sweep(&mut self, in_use: impl Iterator<Item = PeerId>) {
+        let mut keep = vec![false; self.peers.capacity()];
+        for id in in_use.chain(self.routes.iter().copied()) {
+            if let Some(keep) = keep.get_mut(id as usize) {
+                *keep = true;
+            }
+        }
+        self.peers.retain(|id, peer| keep[id] || !peer.channels.is_empty());
+        self.by_address.retain(|_, id| self.peers.contains(*id as usize));
+        self.kept_last_time = self.peers.len();
+    }
+}
+
+impl Index<PeerId> for Peers {
+    type Output = Peer;
+
+    #[inline(always)]
+    fn index(&self, id: PeerId) -> &Peer {
+        &self.peers[id as usize]
+    }
+}
+
+impl IndexMut<PeerId> for Peers {
+    fn index_mut(&mut self, id: PeerId) -> &mut Peer {
+        &mut self.peers[id as usize]
+    }
+}

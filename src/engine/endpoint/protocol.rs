@@ -1,0 +1,250 @@
+//! The frames that endpoints exchange. `docs/architecture.md` shows how they combine.
+#![forbid(unsafe_code)]
+
+use arrayvec::ArrayVec;
+
+use crate::error::{Error, Result};
+use crate::limits::IOV_LIMIT;
+use crate::link::transport::{Checked, Header, Violation};
+use crate::sys::span::{Span, Spans};
+
+/// Values of `Header::kind`. `id` is the asking side's operation unless it says otherwise.
+pub mod kind {
+    /// Bytes of a transfer: the `FOLLOWS` one, the `RESULT` of a read, or else inbound transfer `id`.
+    pub const STREAM: u8 = super::Header::STREAM;
+    /// A whole message.
+    pub const MESSAGE: u8 = 2;
+    /// A message's `Announcement`. Its bytes follow, or wait to be pulled or copied.
+    pub const ANNOUNCE: u8 = 3;
+    /// Asks for `data` bytes of an announced message, as inbound transfer `tag`.
+    pub const PULL: u8 = 4;
+    /// Offers the sender the `Share` of inbound transfer `data` under ticket `tag`.
+    pub const SHARE: u8 = 5;
+    /// The sender has copied its share of inbound transfer `id`, with outcome `data`.
+    pub const SHARED: u8 = 6;
+    /// The stream that `STREAM` would name ends early, with outcome `data`.
+    pub const ABORT: u8 = 7;
+    /// The operation has ended, with outcome `data`.
+    pub const ACK: u8 = 8;
+    /// `tag` remote segments, then the bytes unless they follow.
+    pub const WRITE: u8 = 9;
+    /// `tag` remote segments.
+    pub const READ: u8 = 10;
+    /// As `WRITE`, with the operation in the upper half of `tag`, then any values to compare.
+    pub const ATOMIC: u8 = 11;
+    /// All that a small read or a fetching atomic returns.
+    pub const RESULT: u8 = 12;
+    /// The receiver has matched `tag` more messages, with `data` bytes.
+    pub const CREDIT: u8 = 13;
+    pub const PING: u8 = 14;
+    pub const PONG: u8 = 15;
+}
+
+/// Bits of `Header::flags`.
+pub mod flag {
+    /// The `Queue` of a message.
+    pub const QUEUE: u8 = 3;
+    pub const HAS_DATA: u8 = 1 << 2;
+    /// The sender waits for an `ACK` once the bytes have arrived, matched or not.
+    pub const ACK_ARRIVAL: u8 = 1 << 3;
+    /// The sender waits for an `ACK` once a receive has the bytes.
+    pub const ACK_MATCH: u8 = 1 << 4;
+    /// The bytes come next, as a stream, ahead of the sender's next request.
+    pub const FOLLOWS: u8 = 1 << 5;
+    pub const RESULT: u8 = 1 << 6;
+}
+
+/// The most bytes that share a frame with their header.
+pub const SMALL: usize = 8 << 10;
+
+/// Messages of one queue never meet receives of another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    Untagged,
+    Tagged,
+    /// The library's own tagged messages.
+    Internal,
+}
+
+impl Queue {
+    pub const COUNT: usize = 3;
+
+    #[inline(always)]
+    pub fn of(flags: u8) -> Self {
+        match flags & flag::QUEUE {
+            0 => Self::Untagged,
+            1 => Self::Tagged,
+            _ => Self::Internal,
+        }
+    }
+}
+
+/// A frame that carries an outcome for `id`.
+pub fn outcome_frame(kind: u8, flags: u8, id: u32, outcome: Result<()>) -> Header {
+    let data = outcome.err().map_or(0, |error| error.code() as u64);
+    Header { kind, flags, id, data, ..Header::default() }
+}
+
+pub fn outcome_of(header: &Header) -> Result<()> {
+    if header.data == 0 { Ok(()) } else { Err(Error::from_code(header.data as i32)) }
+}
+
+/// The part of a payload that describes the rest, as little-endian words.
+pub type Preface = ArrayVec<u8, { 24 * IOV_LIMIT + 32 }>;
+
+fn put(preface: &mut Preface, words: &[u64]) {
+    for word in words {
+        preface.try_extend_from_slice(&word.to_le_bytes()).expect("every preface fits");
+    }
+}
+
+fn take(bytes: &mut &[u8]) -> Checked<u64> {
+    let (word, rest) = bytes.split_first_chunk().ok_or(Violation("a frame that is cut short"))?;
+    *bytes = rest;
+    Ok(u64::from_le_bytes(*word))
+}
+
+fn take_size(bytes: &mut &[u8]) -> Checked<usize> {
+    isize::try_from(take(bytes)?).map(|size| size as usize).or(Err(Violation("an impossible size")))
+}
+
+fn put_spans(preface: &mut Preface, spans: &[Span]) {
+    spans.iter().for_each(|span| put(preface, &[span.start as u64, span.len as u64]));
+}
+
+/// The spans that fill `bytes`, and their total length.
+fn take_spans(mut bytes: &[u8]) -> Checked<(Spans, usize)> {
+    let (mut spans, mut total) = (Spans::new(), 0usize);
+    while !bytes.is_empty() {
+        let span = Span { start: take(&mut bytes)? as usize, len: take_size(&mut bytes)? };
+        total = total.checked_add(span.len).ok_or(Violation("an impossible size"))?;
+        spans.try_push(span).or(Err(Violation("too many segments")))?;
+    }
+    Ok((spans, total))
+}
+
+/// Where an announced message lies, for a receiver that can copy it from there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Location {
+    Unsaid,
+    Host(Spans),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Announcement {
+    pub len: usize,
+    pub location: Location,
+}
+
+impl Announcement {
+    pub fn encode(&self) -> Preface {
+        let mut preface = Preface::new();
+        match &self.location {
+            Location::Unsaid => put(&mut preface, &[self.len as u64, 0]),
+            Location::Host(spans) => {
+                put(&mut preface, &[self.len as u64, 1]);
+                put_spans(&mut preface, spans);
+            }
+        }
+        preface
+    }
+
+    pub fn decode(mut bytes: &[u8]) -> Checked<Self> {
+        let len = take_size(&mut bytes)?;
+        let location = match (take(&mut bytes)?, take_spans(bytes)?) {
+            (0, _) => Location::Unsaid,
+            (1, (spans, total)) if total == len => Location::Host(spans),
+            _ => return Err(Violation("a malformed announcement")),
+        };
+        Ok(Self { len, location })
+    }
+}
+
+/// The part of a message that its sender is offered to copy, and where in the receiver it goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Share {
+    pub offset: usize,
+    pub len: usize,
+    pub destination: Spans,
+}
+
+impl Share {
+    pub fn encode(&self) -> Preface {
+        let mut preface = Preface::new();
+        put(&mut preface, &[self.offset as u64]);
+        put_spans(&mut preface, &self.destination);
+        preface
+    }
+
+    pub fn decode(mut bytes: &[u8]) -> Checked<Self> {
+        let offset = take_size(&mut bytes)?;
+        let (destination, len) = take_spans(bytes)?;
+        Ok(Self { offset, len, destination })
+    }
+}
+
+/// A range of a peer's memory region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteSegment {
+    pub address: u64,
+    pub len: usize,
+    pub key: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RemoteSegments {
+    segments: ArrayVec<RemoteSegment, IOV_LIMIT>,
+    len: usize,
+}
+
+impl RemoteSegments {
+    #[inline]
+    pub fn push(&mut self, segment: RemoteSegment) -> Result<()> {
+        self.len = self.len.checked_add(segment.len).ok_or(Error::MSGSIZE)?;
+        self.segments.try_push(segment).or(Err(Error::INVAL))
+    }
+
+    /// Their total length.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn as_slice(&self) -> &[RemoteSegment] {
+        &self.segments
+    }
+
+    /// The rest of the segment that holds byte `offset` of them all.
+    pub fn at(&self, mut offset: usize) -> Option<RemoteSegment> {
+        self.segments.iter().find_map(|segment| {
+            if offset >= segment.len {
+                offset -= segment.len;
+                return None;
+            }
+            let address = segment.address.wrapping_add(offset as u64);
+            Some(RemoteSegment { address, len: segment.len - offset, key: segment.key })
+        })
+    }
+
+    #[inline]
+    pub fn encode(&self) -> Preface {
+        let mut preface = Preface::new();
+        for segment in &self.segments {
+            put(&mut preface, &[segment.address, segment.len as u64, segment.key]);
+        }
+        preface
+    }
+
+    /// The segments at the start of a frame's payload, and the rest of it.
+    #[inline]
+    pub fn decode<'a>(header: &Header, mut bytes: &'a [u8]) -> Checked<(Self, &'a [u8])> {
+        let mut segments = Self::default();
+        for _ in 0..header.tag as u32 {
+            let (address, len, key) =
+                (take(&mut bytes)?, take_size(&mut bytes)?, take(&mut bytes)?);
+            segments
+                .push(RemoteSegment { address, len, key })
+                .or(Err(Violation("too many segments")))?;
+        }
+        Ok((segments, bytes))
+    }
+}

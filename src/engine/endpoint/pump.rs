@@ -1,0 +1,324 @@
+//! Moving each connection's replies, requests and streams onto its channel.
+#![forbid(unsafe_code)]
+
+use super::connection::{Reply, StreamSource};
+use super::outbound::{Outbound, Stage};
+use super::port::Counted;
+use super::protocol::{Announcement, Location, Preface, flag, kind, outcome_frame};
+use super::request::Work;
+use super::state::Engine;
+use crate::abi::{
+    FI_FENCE, FI_ORDER_ATOMIC_RAR, FI_ORDER_ATOMIC_WAR, FI_ORDER_RAR, FI_ORDER_RMA_RAR,
+    FI_ORDER_RMA_WAR, FI_ORDER_SAR, FI_ORDER_WAR, FI_REMOTE_READ,
+};
+use crate::engine::buffer::Buffers;
+use crate::error::{Error, Result};
+use crate::link::transport::{ChannelId, Header, Source, Transport, Urgency};
+use crate::sys::span::{Local, copy_bytes};
+
+/// Bytes streamed to one peer in one turn, so that the others and the program get theirs.
+const STREAM_BUDGET: usize = 2 << 20;
+const ORDERS_AFTER_READ: u64 = FI_ORDER_RAR
+    | FI_ORDER_WAR
+    | FI_ORDER_RMA_RAR
+    | FI_ORDER_RMA_WAR
+    | FI_ORDER_ATOMIC_RAR
+    | FI_ORDER_ATOMIC_WAR;
+
+/// How an attempt to send one thing went.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    Moved,
+    /// There is nothing that may leave.
+    Idle,
+    /// The channel is full.
+    Blocked,
+}
+
+impl Source for Buffers {
+    fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()> {
+        self.read_at(offset, to)
+    }
+
+    fn host_iovecs(&self, offset: usize, len: usize) -> Option<Local<'_>> {
+        self.host_iovecs(offset, len)
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    /// Gives every scheduled connection a turn, and returns whether anything left.
+    #[inline(never)]
+    pub fn pump_scheduled(&mut self) -> bool {
+        let mut moved = false;
+        let mut place = 0;
+        while let Some(&channel) = self.core.connections.scheduled.get(place) {
+            let (has_moved, has_more) = self.pump(channel, Urgency::Now);
+            moved |= has_moved;
+            if has_more {
+                place += 1;
+            } else {
+                self.core.connections[channel].is_scheduled = false;
+                self.core.connections.scheduled.swap_remove(place);
+            }
+        }
+        moved
+    }
+
+    #[inline]
+    pub fn pump_now(&mut self, channel: ChannelId, urgency: Urgency) {
+        if self.pump(channel, urgency).1 {
+            self.core.connections.schedule(channel);
+        }
+    }
+
+    /// Returns whether anything left, and whether the connection needs another turn.
+    fn pump(&mut self, channel: ChannelId, urgency: Urgency) -> (bool, bool) {
+        let start = self.core.connections[channel].traffic;
+        let mut moved = false;
+        let has_more = loop {
+            let mut step = self.send_reply(channel);
+            if step == Step::Idle {
+                step = self.send_request(channel);
+                // A piece of each in turn, so that neither starves the other.
+                if step != Step::Blocked && !self.core.connections[channel].streams.is_empty() {
+                    moved |= step == Step::Moved;
+                    step = self.send_stream_piece(channel);
+                }
+            }
+            if step != Step::Moved {
+                break step == Step::Blocked;
+            }
+            moved = true;
+            let connection = &self.core.connections[channel];
+            if connection.requests.is_empty()
+                && connection.replies.is_empty()
+                && connection.streams.is_empty()
+            {
+                break false;
+            }
+            if connection.traffic.bytes_sent - start.bytes_sent >= STREAM_BUDGET as u64 {
+                break true;
+            }
+        };
+        if moved {
+            self.transport.push(channel, urgency);
+        }
+        (moved, has_more)
+    }
+
+    /// Writes a frame whose payload is ready. False if the channel is full.
+    #[inline]
+    pub fn write_frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> bool {
+        let fill = |to: &mut [u8]| {
+            copy_bytes(to, payload);
+            Ok(())
+        };
+        let written = self.transport.write(channel, header, payload.len(), fill) == Ok(true);
+        if written {
+            self.core.connections[channel].traffic.note(payload.len());
+        }
+        written
+    }
+
+    #[inline]
+    fn send_reply(&mut self, channel: ChannelId) -> Step {
+        let Some(reply) = self.core.connections[channel].replies.pop_front() else {
+            return Step::Idle;
+        };
+        let written = match &reply {
+            Reply::Frame(header) => self.write_frame(channel, header, &[]),
+            Reply::Result { id, bytes } => self.write_frame(
+                channel,
+                &Header { kind: kind::RESULT, id: *id, ..Header::default() },
+                bytes,
+            ),
+            Reply::Fetch { transfer } => {
+                self.fetch(channel, *transfer);
+                true
+            }
+            Reply::Share { offer, share } => {
+                self.copy_share(channel, offer, share);
+                true
+            }
+        };
+        if !written {
+            self.core.connections[channel].replies.push_front(reply);
+            return Step::Blocked;
+        }
+        if let Reply::Result { bytes, .. } = reply {
+            self.core.stashes.give_back(bytes);
+        }
+        Step::Moved
+    }
+
+    /// Whether a request must let earlier ones end first. The target reads a large range bit by
+    /// bit, so what came later could otherwise be seen to overtake it.
+    #[inline]
+    fn must_wait(&self, operation: &Outbound) -> bool {
+        let connection = &self.core.connections[operation.channel];
+        let order = match operation.work {
+            Work::Message { .. } => FI_ORDER_SAR,
+            _ if operation.is_streamed_read() => 0,
+            _ => ORDERS_AFTER_READ,
+        };
+        (operation.notice.flags & FI_FENCE != 0 && connection.under_way > 0)
+            || (connection.streamed_reads > 0 && self.core.settings.order & order != 0)
+    }
+
+    #[inline]
+    fn send_request(&mut self, channel: ChannelId) -> Step {
+        let Some(&id) = self.core.connections[channel].requests.front() else { return Step::Idle };
+        let operation = &self.core.outbound[id as usize];
+        let sent = match operation.stage {
+            Stage::Queued if self.must_wait(operation) => return Step::Idle,
+            Stage::Queued => self.start_request(channel, id),
+            _ => self.continue_request(channel, id),
+        };
+        let operation = &mut self.core.outbound[id as usize];
+        match sent {
+            Ok(false) => return Step::Blocked,
+            Ok(true) if operation.stage == Stage::Streaming => return Step::Moved,
+            _ => self.core.connections[channel].requests.pop_front(),
+        };
+        if let (Err(error), Stage::Streaming) = (sent, operation.stage) {
+            // The peer must hear that the rest will not come, and an answer that it owes says so too.
+            operation.stage = Stage::Awaiting;
+            self.core
+                .connections
+                .reply(channel, outcome_frame(kind::ABORT, flag::FOLLOWS, 0, Err(error)));
+        }
+        if operation.stage == Stage::Queued || !operation.expects_answer() {
+            self.core.end_outbound(id, sent.map(drop).map_err(Into::into));
+        }
+        Step::Moved
+    }
+
+    /// Writes a request's first frame. False if the channel is full.
+    #[inline]
+    fn start_request(&mut self, channel: ChannelId, id: u32) -> Result<bool> {
+        let (operation, stats) = (&mut self.core.outbound[id as usize], &mut self.core.stats);
+        let follows = operation.header.flags & flag::FOLLOWS != 0;
+        let (preface, parts, count): (Preface, [Option<&Buffers>; 2], _) = match &operation.work {
+            Work::Message { data, .. } if operation.header.kind == kind::MESSAGE => {
+                (Preface::new(), [Some(data), None], &mut stats.small_sends)
+            }
+            Work::Message { data, .. } => {
+                let is_reachable = !follows && self.transport.peer_memory(channel).is_some();
+                let location = match is_reachable.then(|| data.host_iovecs(0, data.len())).flatten()
+                {
+                    Some(memory) => Location::Host(memory.spans().iter().copied().collect()),
+                    None => Location::Unsaid,
+                };
+                let count =
+                    if follows { &mut stats.streamed_sends } else { &mut stats.announced_sends };
+                (Announcement { len: data.len(), location }.encode(), [None, None], count)
+            }
+            Work::Write { data, remote } => {
+                (remote.encode(), [(!follows).then_some(data), None], &mut stats.writes)
+            }
+            Work::Read { remote, .. } => (remote.encode(), [None, None], &mut stats.reads),
+            Work::Atomic { operand, compare, remote, .. } => {
+                (remote.encode(), [Some(operand), Some(compare)], &mut stats.atomics)
+            }
+        };
+        let len = preface.len() + parts.iter().flatten().map(|part| part.len()).sum::<usize>();
+        let fill = |to: &mut [u8]| {
+            copy_bytes(to, &preface);
+            let mut at = preface.len();
+            for part in parts.iter().flatten() {
+                part.read_at(0, &mut to[at..at + part.len()])?;
+                at += part.len();
+            }
+            Ok(())
+        };
+        if !self.transport.write(channel, &operation.header, len, fill)? {
+            return Ok(false);
+        }
+        *count += 1;
+        operation.stage = if follows { Stage::Streaming } else { Stage::Awaiting };
+        let connection = &mut self.core.connections[channel];
+        connection.traffic.note(len);
+        connection.under_way += 1;
+        connection.streamed_reads += usize::from(operation.is_streamed_read());
+        Ok(true)
+    }
+
+    /// Writes the next piece of the bytes that follow a request. False if the channel is full.
+    fn continue_request(&mut self, channel: ChannelId, id: u32) -> Result<bool> {
+        let operation = &mut self.core.outbound[id as usize];
+        let (Work::Message { data, .. } | Work::Write { data, .. }) = &operation.work else {
+            unreachable!("only messages and writes have bytes that follow");
+        };
+        let header = Header { kind: kind::STREAM, flags: flag::FOLLOWS, ..Header::default() };
+        let sent = self.transport.write_stream(
+            channel,
+            &header,
+            data,
+            operation.moved,
+            data.len() - operation.moved,
+        )?;
+        if sent > 0 {
+            self.core.connections[channel].traffic.note(sent);
+            operation.moved += sent;
+            if operation.moved == data.len() {
+                operation.stage = Stage::Awaiting;
+            }
+        }
+        Ok(sent > 0)
+    }
+
+    fn send_stream_piece(&mut self, channel: ChannelId) -> Step {
+        let (core, transport) = (&mut self.core, &mut self.transport);
+        let connection = &mut core.connections[channel];
+        let Some(stream) = connection.streams.front_mut() else { return Step::Idle };
+        let left = stream.len - stream.sent;
+        let sent = match &stream.from {
+            StreamSource::Message(id) => match core.outbound.get(*id as usize) {
+                Some(Outbound { channel: own, work: Work::Message { data, .. }, .. })
+                    if *own == channel && data.len() >= stream.len =>
+                {
+                    transport.write_stream(channel, &stream.header, data, stream.sent, left)
+                }
+                // The receiver ended the operation while it was still pulling.
+                _ => Err(Error::PROTO),
+            },
+            StreamSource::Regions(segments) => {
+                segments.at(stream.sent).map_or(Err(Error::PROTO), |segment| {
+                    let read = |_: &_, memory: Buffers| {
+                        transport.write_stream(channel, &stream.header, &memory, 0, segment.len)
+                    };
+                    core.domain.regions().access(
+                        segment.key,
+                        segment.address,
+                        segment.len,
+                        FI_REMOTE_READ,
+                        read,
+                    )?
+                })
+            }
+        };
+        match sent {
+            Ok(0) if left > 0 => return Step::Blocked,
+            Ok(sent) => {
+                connection.traffic.note(sent);
+                stream.sent += sent;
+            }
+            Err(_) => stream.sent = stream.len,
+        }
+        if let Some(stream) = connection.streams.pop_front_if(|stream| stream.sent == stream.len) {
+            let is_read = matches!(stream.from, StreamSource::Regions(_));
+            match sent {
+                Ok(_) if is_read => core.receive_ports[usize::from(stream.header.context)]
+                    .port
+                    .count(Counted::Read, stream.len),
+                Ok(_) => {}
+                Err(error) => {
+                    let kind = if is_read { kind::ACK } else { kind::ABORT };
+                    core.connections
+                        .reply(channel, outcome_frame(kind, 0, stream.header.id, Err(error)));
+                }
+            }
+        }
+        Step::Moved
+    }
+}

@@ -1,0 +1,202 @@
+//! Posting, peeking, claiming and cancelling receives.
+#![forbid(unsafe_code)]
+
+use super::inbox::{MultiBuffer, Place, Receipt, Receive};
+use super::outbound::message_flags;
+use super::peers::PeerId;
+use super::port::Problem;
+use super::request::{Queue, Wanted};
+use super::state::Engine;
+use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULTI_RECV, FI_RECV};
+use crate::engine::buffer::Buffers;
+use crate::engine::cq::Completion;
+use crate::engine::matching::{ANY_SOURCE, Pattern};
+use crate::error::{Error, Result};
+use crate::limits::QUEUE_SIZE;
+use crate::link::transport::Transport;
+
+impl Wanted {
+    #[inline(always)]
+    fn place(&self) -> Place {
+        Place { port: self.port, queue: self.queue }
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    /// Posts a plain receive when no message is waiting. Returns false, having done nothing, in
+    /// every other case.
+    #[inline(always)]
+    pub fn receive_at_once(&mut self, wanted: &Wanted, buffers: Buffers) -> bool {
+        let source = match self.core.peers.known(wanted.from) {
+            Some((id, peer)) if !peer.is_lost => id,
+            _ if wanted.from == FI_ADDR_UNSPEC => ANY_SOURCE,
+            _ => return false,
+        };
+        let Some(receive) = self.core.receive_ports.get_mut(usize::from(wanted.port)) else {
+            return false;
+        };
+        let inbox = &mut receive.inboxes[wanted.queue as usize];
+        if !inbox.unexpected.is_empty()
+            || wanted.flags & FI_MULTI_RECV != 0
+            || inbox.posted.len() >= QUEUE_SIZE
+            || receive.port.is_backlogged()
+        {
+            return false;
+        }
+        let receipt = Receipt {
+            context: wanted.context,
+            is_reported: receive.port.reports(wanted.flags),
+            multi: None,
+        };
+        inbox
+            .posted
+            .push(Pattern::new(wanted.tag, wanted.ignore, source), Receive { receipt, buffers });
+        true
+    }
+
+    #[inline(never)]
+    pub fn receive(&mut self, wanted: &Wanted, buffers: Buffers) -> Result<()> {
+        let (pattern, place, mut receipt) =
+            (self.pattern(wanted)?, wanted.place(), self.receipt(wanted));
+        let port = &self.core.receive_ports[usize::from(place.port)];
+        if port.port.is_backlogged()
+            || port.inboxes[place.queue as usize].posted.len() >= QUEUE_SIZE
+        {
+            return Err(self.try_later());
+        }
+        if wanted.flags & FI_MULTI_RECV != 0 {
+            let multi = MultiBuffer {
+                used: 0,
+                min_free: port.min_multi_recv,
+                landing: 0,
+                is_retired: false,
+            };
+            receipt.multi = Some(self.core.multi_buffers.insert(multi) as u32);
+            self.receive_many(place, pattern, Receive { receipt, buffers });
+        } else if let Some(key) = self.core.inbox(place).unexpected.find(pattern) {
+            self.core.deliver(key, Some(Receive { receipt, buffers }));
+        } else {
+            self.core.inbox(place).posted.push(pattern, Receive { receipt, buffers });
+        }
+        self.follow_up(pattern.source());
+        Ok(())
+    }
+
+    fn receive_many(&mut self, place: Place, pattern: Pattern, receive: Receive) {
+        let key = receive.receipt.multi.map_or(usize::MAX, |key| key as usize);
+        let node = self.core.inbox(place).posted.push(pattern, receive);
+        while self.core.multi_buffers.get(key).is_some_and(|multi| !multi.is_retired)
+            && let Some(arrival) = self.core.inbox(place).unexpected.find(pattern)
+            && let Some(part) =
+                self.core.take_from(place, node, self.core.arrivals[arrival as usize].envelope.len)
+        {
+            self.core.deliver(arrival, Some(part));
+        }
+    }
+
+    /// Sends what a match has left to send. A receive that names a lost peer is not left waiting
+    /// for ever: unless the peer is back, the attempt to reach it fails the receive.
+    #[inline]
+    fn follow_up(&mut self, source: PeerId) {
+        if source != ANY_SOURCE
+            && self.core.peers[source].is_lost
+            && self.core.peers[source].channel.is_none()
+        {
+            let _ = self.dial(source);
+        }
+        if !self.core.connections.scheduled.is_empty() {
+            self.pump_scheduled();
+        }
+    }
+
+    #[inline]
+    fn pattern(&mut self, wanted: &Wanted) -> Result<Pattern> {
+        let source = if wanted.from == FI_ADDR_UNSPEC {
+            ANY_SOURCE
+        } else {
+            self.core.peers.resolve(wanted.from)?
+        };
+        Ok(Pattern::new(wanted.tag, wanted.ignore, source))
+    }
+
+    #[inline]
+    fn receipt(&self, wanted: &Wanted) -> Receipt {
+        let is_reported =
+            self.core.receive_ports[usize::from(wanted.port)].port.reports(wanted.flags);
+        Receipt { context: wanted.context, is_reported, multi: None }
+    }
+
+    /// Reports the oldest message that fits. `FI_CLAIM` sets it aside, and `FI_DISCARD` drops it.
+    pub fn peek(&mut self, wanted: &Wanted) -> Result<()> {
+        let is_claim = wanted.flags & FI_CLAIM != 0;
+        if is_claim && (wanted.context == 0 || self.core.claimed.contains_key(&wanted.context)) {
+            return Err(Error::INVAL);
+        }
+        self.progress();
+        let (pattern, core) = (self.pattern(wanted)?, &mut self.core);
+        if core.receive_ports[usize::from(wanted.port)].port.is_backlogged() {
+            return Err(Error::AGAIN);
+        }
+        let Some(key) = core.inbox(wanted.place()).unexpected.find(pattern) else {
+            let flags = FI_RECV | message_flags(wanted.queue);
+            let miss = Completion {
+                context: wanted.context,
+                flags,
+                tag: wanted.tag,
+                source: FI_ADDR_NOTAVAIL,
+                ..Completion::default()
+            };
+            core.receive_ports[usize::from(wanted.port)]
+                .port
+                .fail(None, Problem::from(Error::NOMSG).entry(miss));
+            return Ok(());
+        };
+        self.report_message(wanted, key);
+        if wanted.flags & FI_DISCARD != 0 {
+            self.core.deliver(key, None);
+        } else if is_claim {
+            self.core.unlist(key);
+            self.core.claimed.insert(wanted.context, key);
+        }
+        self.follow_up(ANY_SOURCE);
+        Ok(())
+    }
+
+    /// A peek's answer is its entry, so selective completion does not suppress it.
+    fn report_message(&mut self, wanted: &Wanted, key: u32) {
+        let envelope = self.core.arrivals[key as usize].envelope;
+        let completion = self.core.describe(&envelope, wanted.context);
+        self.core.receive_ports[usize::from(wanted.port)].port.report(completion);
+    }
+
+    /// Receives, or with `FI_DISCARD` drops, the message that a peek claimed for this context.
+    pub fn receive_claimed(&mut self, wanted: &Wanted, buffers: Buffers) -> Result<()> {
+        let key = self.core.claimed.remove(&wanted.context).ok_or(Error::INVAL)?;
+        if wanted.flags & FI_DISCARD != 0 {
+            self.report_message(wanted, key);
+            self.core.deliver(key, None);
+        } else {
+            self.core.deliver(key, Some(Receive { receipt: self.receipt(wanted), buffers }));
+        }
+        self.follow_up(ANY_SOURCE);
+        Ok(())
+    }
+
+    /// Ends one operation with this context, if there is one that has not begun.
+    pub fn cancel(&mut self, context: usize) {
+        for place in self.core.places().filter(|place| place.queue != Queue::Internal) {
+            let found = self
+                .core
+                .inbox(place)
+                .posted
+                .iter()
+                .find(|(_, _, receive)| receive.receipt.context == context);
+            if let Some((node, tag)) = found.map(|(node, pattern, _)| (node, pattern.tag())) {
+                return self.core.fail_posted(place, node, tag, Error::CANCELED.into());
+            }
+        }
+        if self.core.cancel_transmit(context) {
+            self.follow_up(ANY_SOURCE);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What a caller asks of an endpoint.
+#![forbid(unsafe_code)]
+
+pub use super::protocol::{Queue, RemoteSegment, RemoteSegments};
+use crate::engine::atomic::Operation;
+use crate::engine::buffer::Buffers;
+
+/// Among an operation's flags: it never has a completion, as with `fi_inject`.
+pub const SILENT: u64 = 1 << 62;
+
+/// What every transmit operation has.
+#[derive(Clone, Copy)]
+pub struct Transmit {
+    /// The transmit context that it belongs to, or `INTERNAL_PORT`.
+    pub port: u16,
+    pub to: u64,
+    pub context: usize,
+    /// The API's operation flags, and `SILENT`.
+    pub flags: u64,
+    pub data: u64,
+}
+
+/// The work of a transmit operation.
+#[derive(Clone)]
+pub enum Work {
+    Message {
+        queue: Queue,
+        tag: u64,
+        data: Buffers,
+    },
+    Write {
+        data: Buffers,
+        remote: RemoteSegments,
+    },
+    Read {
+        into: Buffers,
+        remote: RemoteSegments,
+    },
+    Atomic {
+        operation: Operation,
+        operand: Buffers,
+        compare: Buffers,
+        result: Buffers,
+        remote: RemoteSegments,
+    },
+}
+
+impl Work {
+    /// The bytes that it moves, or changes at the target.
+    #[inline]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Message { data, .. } => data.len(),
+            Self::Write { remote, .. }
+            | Self::Read { remote, .. }
+            | Self::Atomic { remote, .. } => remote.len(),
+        }
+    }
+}
+
+/// A receive, without its buffers.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    /// The receive context that it belongs to.
+    pub port: u16,
+    pub queue: Queue,
+    /// `FI_ADDR_UNSPEC` takes any sender.
+    pub from: u64,
+    pub tag: u64,
+    pub ignore: u64,
+    pub context: usize,
+    pub flags: u64,
+}

@@ -1,0 +1,141 @@
+//! All that an endpoint remembers, and the loop that drives it.
+//!
+//! `Core` does no I/O: it takes frames and leaves work in each connection's queues. `Engine` adds
+//! the transport and empties those queues.
+#![forbid(unsafe_code)]
+
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use slab::Slab;
+
+use super::connection::Connections;
+use super::inbox::{Arrival, MultiBuffer};
+use super::outbound::Outbound;
+use super::peers::Peers;
+use super::port::{InternalCompletions, Port, ReceivePort};
+use super::stash::StashPool;
+use super::stats::Stats;
+use super::transfer::Transfer;
+use crate::engine::Held;
+use crate::engine::domain::Domain;
+use crate::error::{Error, Result};
+use crate::link::transport::{ChannelId, Fault, Transport};
+
+/// What an endpoint was opened to do.
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub caps: u64,
+    /// The `FI_ORDER_*` bits that the program relies on.
+    pub order: u64,
+    pub transmit_ports: usize,
+    pub receive_ports: usize,
+    /// How long a peer that owes an answer may stay silent.
+    pub peer_timeout: Option<Duration>,
+}
+
+pub struct Core {
+    pub connections: Connections,
+    pub peers: Peers,
+    pub transmit_ports: Box<[Port]>,
+    pub receive_ports: Box<[ReceivePort]>,
+    pub settings: Settings,
+    /// `Engine::attend` has work: ending `doomed` channels, setting the alarm, or a full queue.
+    pub needs_attention: bool,
+    pub outbound: Slab<Outbound>,
+    pub transfers: Slab<Transfer>,
+    pub arrivals: Slab<Arrival>,
+    /// Arrivals that a peek has set aside, by the context that will come for them.
+    pub claimed: HashMap<usize, u32>,
+    pub multi_buffers: Slab<MultiBuffer>,
+    pub stashes: StashPool,
+    pub internal: InternalCompletions,
+    pub doomed: Vec<(ChannelId, Fault)>,
+    pub alarm_is_due: bool,
+    pub stats: Stats,
+    pub domain: Held<Domain>,
+}
+
+pub struct Engine<T> {
+    pub core: Core,
+    pub transport: T,
+}
+
+impl<T: Transport> Engine<T> {
+    pub fn new(domain: Held<Domain>, settings: Settings, transport: T) -> Result<Self> {
+        let core = Core {
+            connections: Connections::default(),
+            peers: Peers::default(),
+            transmit_ports: (0..settings.transmit_ports).map(|_| Port::default()).collect(),
+            receive_ports: (0..settings.receive_ports).map(|_| ReceivePort::default()).collect(),
+            settings,
+            needs_attention: false,
+            outbound: Slab::new(),
+            transfers: Slab::new(),
+            arrivals: Slab::new(),
+            claimed: HashMap::new(),
+            multi_buffers: Slab::new(),
+            stashes: StashPool::default(),
+            internal: InternalCompletions::new(),
+            doomed: Vec::new(),
+            alarm_is_due: false,
+            stats: Stats::default(),
+            domain,
+        };
+        let mut engine = Self { core, transport };
+        engine.set_alarm()?;
+        Ok(engine)
+    }
+
+    /// Takes what has arrived and sends what is waiting. Returns whether anything moved.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        if self.core.needs_attention && !self.attend() {
+            return false;
+        }
+        let mut worked = self.transport.poll(&mut self.core);
+        if !self.core.connections.scheduled.is_empty() {
+            worked |= self.pump_scheduled();
+        }
+        worked
+    }
+
+    /// Returns false while peers' writes have filled a completion queue: their frames then wait.
+    #[cold]
+    pub fn attend(&mut self) -> bool {
+        while let Some((channel, fault)) = self.core.doomed.pop() {
+            self.transport.abort(channel, fault, &mut self.core);
+        }
+        if std::mem::take(&mut self.core.alarm_is_due) {
+            // Only making the timer can fail, and `new` did that.
+            let _ = self.set_alarm();
+        }
+        self.core.needs_attention =
+            self.core.receive_ports.iter().any(|receive| receive.port.is_backlogged());
+        !self.core.needs_attention
+    }
+
+    fn set_alarm(&mut self) -> Result<()> {
+        self.core.silence_period().map_or(Ok(()), |period| self.transport.set_alarm(period))
+    }
+
+    pub fn transmits_under_way(&self) -> usize {
+        self.core.outbound.len()
+    }
+
+    pub fn receives_posted(&self, port: u16) -> usize {
+        self.core.receive_ports[usize::from(port)]
+            .inboxes
+            .iter()
+            .map(|inbox| inbox.posted.len())
+            .sum()
+    }
+
+    /// Refuses an operation for now. The progress helps programs that retry without making any.
+    #[cold]
+    pub fn try_later(&mut self) -> Error {
+        self.core.stats.retries += 1;
+        self.progress();
+        Error::AGAIN
+    }
+}

@@ -1,0 +1,107 @@
+//! The summary that `FI_STATS` prints when an endpoint closes.
+#![forbid(unsafe_code)]
+
+use std::fmt::Write;
+
+use crate::link::transport::LinkKind;
+
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub frames_sent: u64,
+    pub bytes_sent: u64,
+}
+
+impl Traffic {
+    #[inline(always)]
+    pub fn note(&mut self, len: usize) {
+        self.frames_sent += 1;
+        self.bytes_sent += len as u64;
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct LinkStats {
+    connections: u64,
+    traffic: Traffic,
+}
+
+#[derive(Default)]
+pub struct Stats {
+    pub small_sends: u64,
+    pub streamed_sends: u64,
+    pub announced_sends: u64,
+    pub writes: u64,
+    pub reads: u64,
+    pub atomics: u64,
+    /// Announced messages, by how the receiver got them.
+    pub copied_directly: u64,
+    pub copies_shared: u64,
+    pub pulled: u64,
+    pub retries: u64,
+    pub reconnects: u64,
+    pub peers_lost: u64,
+    unexpected_bytes: usize,
+    peak_unexpected_bytes: usize,
+    peak_unexpected: usize,
+    links: [LinkStats; LinkKind::ALL.len()],
+}
+
+impl Stats {
+    /// `waiting` counts the new message too.
+    #[inline]
+    pub fn add_unexpected(&mut self, bytes: usize, waiting: usize) {
+        self.unexpected_bytes += bytes;
+        self.peak_unexpected_bytes = self.peak_unexpected_bytes.max(self.unexpected_bytes);
+        self.peak_unexpected = self.peak_unexpected.max(waiting);
+    }
+
+    #[inline]
+    pub fn remove_unexpected(&mut self, bytes: usize) {
+        self.unexpected_bytes -= bytes;
+    }
+
+    /// Called once for each connection, when it ends.
+    pub fn add_connection(&mut self, link: LinkKind, traffic: Traffic) {
+        let total = &mut self.links[link as usize];
+        total.connections += 1;
+        total.traffic.frames_sent += traffic.frames_sent;
+        total.traffic.bytes_sent += traffic.bytes_sent;
+    }
+
+    /// Every line starts with `prefix`, because many processes share one terminal.
+    pub fn summary(&self, prefix: &str) -> String {
+        let used =
+            LinkKind::ALL.into_iter().zip(self.links).filter(|(_, link)| link.connections > 0);
+        let links = used.map(|(kind, LinkStats { connections, traffic })| {
+            let (name, Traffic { frames_sent, bytes_sent }) = (kind.name(), traffic);
+            format!("link {name}: connections {connections}, frames sent {frames_sent}, bytes sent {bytes_sent}")
+        });
+        let rest = [
+            format!(
+                "sends: small {}, streamed {}, announced {}; writes {}, reads {}, atomics {}",
+                self.small_sends,
+                self.streamed_sends,
+                self.announced_sends,
+                self.writes,
+                self.reads,
+                self.atomics
+            ),
+            format!(
+                "announced receives: copied directly {} (with the sender's help {}), pulled {}",
+                self.copied_directly, self.copies_shared, self.pulled
+            ),
+            format!(
+                "unexpected peak: messages {}, bytes {}; retries {}, reconnects {}, peers lost {}",
+                self.peak_unexpected,
+                self.peak_unexpected_bytes,
+                self.retries,
+                self.reconnects,
+                self.peers_lost
+            ),
+        ];
+        links.chain(rest).fold(String::new(), |mut text, line| {
+            let _ = writeln!(text, "{prefix} {line}");
+            text
+        })
+    }
+}

@@ -1,0 +1,206 @@
+//! Serving peers' reads, writes and atomics. Every access goes through `Regions::access`.
+#![forbid(unsafe_code)]
+
+use super::connection::{Reply, Stream, StreamSource};
+use super::port::Counted;
+use super::protocol::{RemoteSegments, flag, kind, outcome_frame};
+use super::state::Core;
+use super::transfer::{Landing, Transfer};
+use crate::abi::{
+    FI_ADDR_NOTAVAIL, FI_ATOMIC, FI_REMOTE_CQ_DATA, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA,
+    FI_RMA_EVENT, FI_SOURCE,
+};
+use crate::config::log::log;
+use crate::engine::atomic::{Kind, Operation};
+use crate::engine::buffer::Buffers;
+use crate::engine::cq::Completion;
+use crate::error::Result;
+use crate::limits::{ATOMIC_SIZE, ORDERED_READ_SIZE};
+use crate::link::transport::{ChannelId, Checked, Header, Violation};
+
+impl Core {
+    /// Calls `use_it` with each segment's memory and its place among them all. A refused
+    /// operation touches none.
+    #[inline]
+    fn access(
+        &self,
+        segments: &RemoteSegments,
+        rights: u64,
+        mut use_it: impl FnMut(&Buffers, usize) -> Result<()>,
+    ) -> Result<()> {
+        let regions = self.domain.regions();
+        for later in segments.as_slice().iter().skip(1) {
+            regions.access(later.key, later.address, later.len, rights, |_, _| ())?;
+        }
+        let mut place = 0;
+        for segment in segments.as_slice() {
+            regions.access(segment.key, segment.address, segment.len, rights, |_, memory| {
+                use_it(&memory, place)
+            })??;
+            place += segment.len;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn answer(&mut self, channel: ChannelId, header: &Header, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            let peer = &self.peers[self.connections[channel].peer].address;
+            log!(Warn, self.domain.provider(), Mr, "refused a remote access from {peer}: {error}");
+        }
+        self.connections.reply(channel, outcome_frame(kind::ACK, 0, header.id, outcome));
+    }
+
+    pub fn on_write(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        self.check_context(header)?;
+        let (segments, bytes) = RemoteSegments::decode(header, payload)?;
+        if header.flags & flag::FOLLOWS != 0 {
+            if segments.len() == 0 || self.connections[channel].following.is_some() {
+                return Err(Violation("a stream that is out of place"));
+            }
+            let (outcome, len) =
+                (self.access(&segments, FI_REMOTE_WRITE, |_, _| Ok(())), segments.len());
+            self.follow(Transfer {
+                outcome,
+                ..Transfer::new(channel, *header, Landing::Regions(segments), len)
+            });
+            return Ok(());
+        }
+        if bytes.len() != segments.len() {
+            return Err(Violation("a write whose bytes do not fill its segments"));
+        }
+        let write = |memory: &Buffers, place| {
+            memory.write_at(0, &bytes[place..]).and_then(|()| memory.settle())
+        };
+        let outcome = self.access(&segments, FI_REMOTE_WRITE, write);
+        if outcome.is_ok() {
+            self.note_remote_write(channel, header, &segments);
+        }
+        self.answer(channel, header, outcome);
+        Ok(())
+    }
+
+    pub fn on_read(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        self.check_context(header)?;
+        let (segments, _) = RemoteSegments::decode(header, payload)?;
+        let len = segments.len();
+        let outcome = if len > ORDERED_READ_SIZE {
+            self.access(&segments, FI_REMOTE_READ, |_, _| Ok(())).map(|()| {
+                let header = Header { kind: kind::STREAM, flags: flag::RESULT, ..*header };
+                let stream = Stream { header, from: StreamSource::Regions(segments), sent: 0, len };
+                self.connections.schedule(channel).streams.push_back(stream);
+            })
+        } else {
+            let mut bytes = self.stashes.take(len);
+            self.access(&segments, FI_REMOTE_READ, |memory, place| {
+                memory.read_at(0, &mut bytes[place..place + memory.len()])
+            })
+            .map(|()| {
+                self.receive_ports[usize::from(header.context)].port.count(Counted::Read, len);
+                self.connections
+                    .schedule(channel)
+                    .replies
+                    .push_back(Reply::Result { id: header.id, bytes });
+            })
+        };
+        if outcome.is_err() {
+            self.answer(channel, header, outcome);
+        }
+        Ok(())
+    }
+
+    pub fn on_atomic(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        self.check_context(header)?;
+        let (segments, values) = RemoteSegments::decode(header, payload)?;
+        let operation =
+            Operation::decode((header.tag >> 32) as u16).or(Err(Violation("an unknown atomic")))?;
+        let len_if = |present: bool| if present { segments.len() } else { 0 };
+        let fetches = operation.kind() != Kind::Write;
+        let (operand_len, compare_len) =
+            (len_if(operation.has_operand()), len_if(operation.kind() == Kind::Compare));
+        if segments.len() > ATOMIC_SIZE
+            || values.len() != operand_len + compare_len
+            || segments.as_slice().iter().any(|segment| segment.len % operation.element_size() != 0)
+        {
+            return Err(Violation("an atomic whose values do not fill its segments"));
+        }
+        let (operand, compare) = values.split_at(operand_len);
+        let mut previous = self.stashes.take(len_if(fetches));
+        let rights = if fetches { FI_REMOTE_READ } else { 0 }
+            | if operation.has_operand() { FI_REMOTE_WRITE } else { 0 };
+        let outcome = self.access(&segments, rights, |memory, place| {
+            let range = place..place + memory.len();
+            let [operand, compare] =
+                [operand, compare].map(|values| values.get(range.clone()).unwrap_or_default());
+            memory.apply_atomic(
+                operation,
+                operand,
+                compare,
+                previous.get_mut(range).unwrap_or_default(),
+            )
+        });
+        if outcome.is_ok() {
+            if operation.has_operand() {
+                self.note_remote_write(channel, header, &segments);
+            } else {
+                self.receive_ports[usize::from(header.context)]
+                    .port
+                    .count(Counted::Read, segments.len());
+            }
+        }
+        if outcome.is_ok() && fetches {
+            self.connections
+                .schedule(channel)
+                .replies
+                .push_back(Reply::Result { id: header.id, bytes: previous });
+        } else {
+            self.answer(channel, header, outcome);
+        }
+        Ok(())
+    }
+
+    /// Tells this side's program of a write or an atomic, in whichever ways it has asked for.
+    #[inline]
+    pub fn note_remote_write(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        segments: &RemoteSegments,
+    ) {
+        let port = &self.receive_ports[usize::from(header.context)].port;
+        if header.flags & flag::HAS_DATA != 0 {
+            let peer = self.connections[channel].peer;
+            let source = if self.settings.caps & FI_SOURCE == 0 {
+                FI_ADDR_NOTAVAIL
+            } else {
+                self.peers.source(peer)
+            };
+            let flags = FI_REMOTE_WRITE
+                | FI_REMOTE_CQ_DATA
+                | if header.kind == kind::ATOMIC { FI_ATOMIC } else { FI_RMA };
+            port.report(Completion {
+                flags,
+                len: segments.len(),
+                data: header.data,
+                source,
+                ..Completion::default()
+            });
+            self.needs_attention |= port.is_backlogged();
+        }
+        port.count(Counted::Write, segments.len());
+        if self.settings.caps & FI_RMA_EVENT != 0 {
+            for segment in segments.as_slice() {
+                let counter = self.domain.regions().access(
+                    segment.key,
+                    segment.address,
+                    0,
+                    0,
+                    |region, _| region.counter(),
+                );
+                if let Ok(Some(counter)) = counter {
+                    counter.complete(segment.len);
+                }
+            }
+        }
+    }
+}

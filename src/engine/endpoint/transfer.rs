@@ -1,0 +1,240 @@
+//! Inbound bytes that take more than one frame, and have somewhere to go.
+#![forbid(unsafe_code)]
+
+use super::connection::Following;
+use super::inbox::{Envelope, Receive};
+use super::port::{Outcome, Problem};
+use super::protocol::{Location, RemoteSegments, flag, kind, outcome_frame, outcome_of};
+use super::state::Core;
+use crate::abi::FI_REMOTE_WRITE;
+use crate::engine::buffer::Buffers;
+use crate::engine::region::Regions;
+use crate::error::Result;
+use crate::link::transport::{ChannelId, Checked, Header, Violation};
+use crate::sys::span::Local;
+
+pub enum Landing {
+    Receive(Envelope, Receive),
+    /// Checked anew for each piece, so that closing a region ends the write.
+    Regions(RemoteSegments),
+    Nowhere,
+}
+
+impl Landing {
+    pub fn message(envelope: Envelope, receive: Option<Receive>) -> Self {
+        receive.map_or(Self::Nowhere, |receive| Self::Receive(envelope, receive))
+    }
+}
+
+/// Which frames may name a transfer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Awaits {
+    /// None: it is the one that follows, or is yet to be fetched.
+    Nothing,
+    Stream,
+    SendersShare,
+}
+
+pub struct Transfer {
+    pub channel: ChannelId,
+    /// The header of the request.
+    pub header: Header,
+    pub landing: Landing,
+    pub len: usize,
+    pub received: usize,
+    /// After an error the rest of the bytes are dropped.
+    pub outcome: Result<()>,
+    pub awaits: Awaits,
+    pub location: Location,
+}
+
+impl Transfer {
+    pub fn new(channel: ChannelId, header: Header, landing: Landing, len: usize) -> Self {
+        Self {
+            channel,
+            header,
+            landing,
+            len,
+            received: 0,
+            outcome: Ok(()),
+            awaits: Awaits::Nothing,
+            location: Location::Unsaid,
+        }
+    }
+
+    /// Calls `use_it` with the memory that the next bytes go to, and their place in it.
+    fn with_memory<R>(
+        &self,
+        regions: &Regions,
+        use_it: impl FnOnce(&Buffers, usize) -> R,
+    ) -> Option<Result<R>> {
+        self.outcome.ok()?;
+        match &self.landing {
+            Landing::Receive(_, receive) if self.received < receive.buffers.len() => {
+                Some(Ok(use_it(&receive.buffers, self.received)))
+            }
+            Landing::Regions(segments) => segments.at(self.received).map(|segment| {
+                regions.access(
+                    segment.key,
+                    segment.address,
+                    segment.len,
+                    FI_REMOTE_WRITE,
+                    |_, memory| use_it(&memory, 0),
+                )
+            }),
+            _ => None,
+        }
+    }
+
+    pub fn land(&mut self, regions: &Regions, mut bytes: &[u8]) {
+        let is_remote = matches!(self.landing, Landing::Regions(_));
+        while !bytes.is_empty() {
+            let write = |memory: &Buffers, at: usize| {
+                memory.write_at(at, bytes)?;
+                // A region may be closed between pieces, so nothing may be left on its way to it.
+                if is_remote {
+                    memory.settle()?;
+                }
+                Ok(bytes.len().min(memory.len() - at))
+            };
+            let written = self.with_memory(regions, write).map_or(Ok(bytes.len()), Result::flatten);
+            self.outcome = self.outcome.and(written.map(drop));
+            let written = written.unwrap_or(bytes.len());
+            self.received += written;
+            bytes = &bytes[written..];
+        }
+    }
+}
+
+impl Core {
+    /// Has the bytes that follow the peer's latest request go to `transfer`.
+    pub fn follow(&mut self, transfer: Transfer) {
+        let connection = &mut self.connections[transfer.channel];
+        connection.following = Some(Following::Transfer(self.transfers.insert(transfer) as u32));
+    }
+
+    pub fn transfer_awaiting(
+        &mut self,
+        channel: ChannelId,
+        key: u32,
+        awaits: Awaits,
+    ) -> Checked<&mut Transfer> {
+        let transfer = self.transfers.get_mut(key as usize);
+        let transfer =
+            transfer.filter(|transfer| transfer.channel == channel && transfer.awaits == awaits);
+        transfer.ok_or(Violation("bytes that we did not ask for"))
+    }
+
+    /// What a `STREAM` or `ABORT` frame is for, unless that is a read.
+    fn stream_target(&mut self, channel: ChannelId, header: &Header) -> Checked<Following> {
+        if header.flags & flag::FOLLOWS != 0 {
+            return self.connections[channel]
+                .following
+                .ok_or(Violation("a stream that is out of place"));
+        }
+        self.transfer_awaiting(channel, header.id, Awaits::Stream)?;
+        Ok(Following::Transfer(header.id))
+    }
+
+    /// Lets `land` add up to `most` bytes to a transfer, and ends the transfer with its last.
+    fn advance<R>(
+        &mut self,
+        key: u32,
+        most: usize,
+        land: impl FnOnce(&mut Transfer, &Regions) -> R,
+    ) -> Checked<R> {
+        let transfer = &mut self.transfers[key as usize];
+        if most > transfer.len - transfer.received {
+            return Err(Violation("more bytes than it announced"));
+        }
+        let result = land(transfer, self.domain.regions());
+        if transfer.received == transfer.len {
+            self.end_transfer(key, Ok(()));
+        }
+        Ok(result)
+    }
+
+    pub fn on_stream(&mut self, channel: ChannelId, header: &Header, bytes: &[u8]) -> Checked {
+        if header.flags & flag::RESULT != 0 {
+            return self.on_result(channel, header.id, bytes.len(), |into, at| {
+                into.write_at(at, bytes).map(|()| bytes.len())
+            });
+        }
+        match self.stream_target(channel, header)? {
+            Following::Arrival(key) => self.fill_arrival(channel, key, bytes),
+            Following::Transfer(key) => {
+                self.advance(key, bytes.len(), |transfer, regions| transfer.land(regions, bytes))
+            }
+        }
+    }
+
+    /// See `Sink::stream_in_place`.
+    pub fn on_stream_in_place(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        limit: usize,
+        read: impl FnOnce(&Local<'_>) -> usize,
+    ) -> Checked<bool> {
+        let read_into =
+            |memory: &Buffers, at: usize| memory.host_iovecs(at, limit).map(|memory| read(&memory));
+        if header.flags & flag::RESULT != 0 {
+            let mut landed = None;
+            self.on_result(channel, header.id, limit, |into, at| {
+                landed = read_into(into, at);
+                Ok(landed.unwrap_or(0))
+            })?;
+            return Ok(landed.is_some());
+        }
+        let Following::Transfer(key) = self.stream_target(channel, header)? else {
+            return Ok(false);
+        };
+        self.advance(key, limit, |transfer, regions| {
+            let landed = transfer.with_memory(regions, read_into).and_then(Result::ok).flatten();
+            transfer.received += landed.unwrap_or(0);
+            landed.is_some()
+        })
+    }
+
+    pub fn on_abort(&mut self, channel: ChannelId, header: &Header) -> Checked {
+        let error = outcome_of(header).err().ok_or(Violation("an abort with no error"))?;
+        let problem = self.blame(channel, error, "it could not read its own buffer");
+        match self.stream_target(channel, header)? {
+            Following::Transfer(key) => self.end_transfer(key, Err(problem)),
+            Following::Arrival(key) => {
+                self.connections[channel].following = None;
+                let request = self.arrivals[key as usize].envelope.header;
+                self.acknowledge(channel, &request, Err(error));
+                self.lose_arrival(key, &problem);
+            }
+        }
+        Ok(())
+    }
+
+    /// Reports a transfer here and, while its channel is open, to its sender.
+    pub fn end_transfer(&mut self, key: u32, outcome: Outcome) {
+        let Transfer { channel, header, landing, outcome: landed, .. } =
+            self.transfers.remove(key as usize);
+        let mut outcome = outcome.and(landed.map_err(Problem::from));
+        if let Landing::Receive(_, receive) = &landing {
+            let settled = receive.buffers.settle();
+            outcome = outcome.and(settled.map_err(Problem::from));
+        }
+        let answer = outcome.as_ref().map_err(|problem| problem.error).copied();
+        if let Some(connection) = self.connections.get_mut(channel) {
+            connection.following.take_if(|following| *following == Following::Transfer(key));
+            match &landing {
+                Landing::Regions(segments) => {
+                    self.connections.reply(channel, outcome_frame(kind::ACK, 0, header.id, answer));
+                    if answer.is_ok() {
+                        self.note_remote_write(channel, &header, segments);
+                    }
+                }
+                _ => self.acknowledge(channel, &header, answer),
+            }
+        }
+        if let Landing::Receive(envelope, Receive { receipt, buffers }) = landing {
+            self.end_receive(&envelope, receipt, (buffers.start(), buffers.len()), outcome);
+        }
+    }
+}

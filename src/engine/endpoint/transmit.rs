@@ -1,0 +1,187 @@
+//! Accepting transmit operations.
+#![forbid(unsafe_code)]
+
+use super::outbound::{Notice, Outbound, Stage, message_flags};
+use super::peers::PeerId;
+use super::port::{Counted, Port};
+use super::protocol::{SMALL, flag, kind};
+use super::request::{Queue, SILENT, Transmit, Work};
+use super::state::Engine;
+use crate::abi::{
+    FI_DELIVERY_COMPLETE, FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA,
+    FI_SEND, FI_TRANSMIT_COMPLETE,
+};
+use crate::engine::buffer::Buffers;
+use crate::error::{Error, Result};
+use crate::limits::{INJECT_SIZE, ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
+use crate::link::transport::{ChannelId, Header, Transport, Urgency};
+
+const ARRIVAL_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+
+impl Transmit {
+    #[inline(always)]
+    fn notice(&self) -> Notice {
+        Notice { port: self.port, context: self.context, flags: self.flags }
+    }
+
+    #[inline(always)]
+    fn header(&self, kind: u8, context: u16, tag: u64) -> Header {
+        let flags = if self.flags & FI_REMOTE_CQ_DATA != 0 { flag::HAS_DATA } else { 0 };
+        Header { kind, flags, context, id: 0, tag, data: self.data }
+    }
+
+    #[inline(always)]
+    fn urgency(&self) -> Urgency {
+        if self.flags & FI_MORE != 0 { Urgency::Later } else { Urgency::Soon }
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    /// Sends a small message that needs no answer, on a connection with nothing waiting. Returns
+    /// false, having done nothing, in every other case.
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        request: &Transmit,
+        queue: Queue,
+        tag: u64,
+        data: &Buffers,
+    ) -> bool {
+        let (core, len, inject) = (&mut self.core, data.len(), request.flags & FI_INJECT != 0);
+        let Some(channel) = core.peers.known(request.to).and_then(|(_, peer)| peer.channel) else {
+            return false;
+        };
+        let (Some(connection), Some(port)) =
+            (core.connections.get_mut(channel), core.transmit_ports.get(usize::from(request.port)))
+        else {
+            return false;
+        };
+        if len > if inject { INJECT_SIZE } else { SMALL }
+            || request.flags & (FI_FENCE | FI_MATCH_COMPLETE | ARRIVAL_LEVELS) != 0
+            || connection.is_tentative
+            || !connection.requests.is_empty()
+            || connection.streamed_reads > 0
+            || !connection.credit.allows_header()
+            || !connection.credit.allows_payload(len, inject)
+            || (request.flags & SILENT == 0 && port.is_backlogged())
+        {
+            return false;
+        }
+        let mut header = request.header(kind::MESSAGE, core.peers.context_of(request.to), tag);
+        header.flags |= queue as u8;
+        if self.transport.write(channel, &header, len, |to| data.read_at(0, to)) != Ok(true) {
+            return false;
+        }
+        self.transport.push(channel, request.urgency());
+        connection.credit.spend(len);
+        connection.traffic.note(len);
+        core.stats.small_sends += 1;
+        core.report_success(
+            request.notice(),
+            (FI_SEND | message_flags(queue), Counted::Message),
+            len,
+        );
+        true
+    }
+
+    /// Accepts any transmit operation. Once it has, the operation ends exactly once.
+    #[inline(never)]
+    pub fn transmit(&mut self, request: &Transmit, work: Work) -> Result<()> {
+        let inject = request.flags & FI_INJECT != 0 && !matches!(work, Work::Read { .. });
+        if inject && work.len() > INJECT_SIZE {
+            return Err(Error::MSGSIZE);
+        }
+        let peer = self.core.peers.resolve(request.to)?;
+        let port = self.core.transmit_ports.get(usize::from(request.port));
+        let is_backlogged = request.flags & SILENT == 0 && port.is_some_and(Port::is_backlogged);
+        if is_backlogged || self.core.outbound.len() >= QUEUE_SIZE {
+            return Err(self.try_later());
+        }
+        let channel = match self.channel_to(peer) {
+            Ok(channel) => channel,
+            Err(problem) if problem.error == Error::AGAIN => return Err(self.try_later()),
+            Err(problem) if request.flags & SILENT != 0 => return Err(problem.error),
+            Err(problem) => {
+                self.core.report_failure(request.notice(), &work, problem);
+                return Ok(());
+            }
+        };
+        let Some(mut header) = self.plan(channel, request, &work) else {
+            return Err(self.try_later());
+        };
+        let id = self.core.outbound.vacant_key() as u32;
+        header.id = id;
+        self.core.outbound.insert(Outbound {
+            channel,
+            notice: request.notice(),
+            header,
+            stage: Stage::Queued,
+            moved: 0,
+            work,
+        });
+        self.core.connections[channel].requests.push_back(id);
+        self.pump_now(channel, request.urgency());
+        // The program may reuse an inject's buffer and never call again, so it cannot wait here.
+        if inject
+            && self.core.connections[channel].requests.pop_back_if(|last| *last == id).is_some()
+        {
+            self.core.withdraw(id);
+            return Err(self.try_later());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn channel_to(&mut self, peer: PeerId) -> std::result::Result<ChannelId, super::port::Problem> {
+        self.core.peers[peer].channel.map_or_else(|| self.dial(peer), Ok)
+    }
+
+    /// Chooses an operation's first frame and charges it to the connection. `None` if a limit is
+    /// in the way.
+    #[inline]
+    fn plan(&mut self, channel: ChannelId, request: &Transmit, work: &Work) -> Option<Header> {
+        let (connection, len) = (&mut self.core.connections[channel], work.len());
+        let context = self.core.peers.context_of(request.to);
+        let (kind, tag) = match work {
+            Work::Message { queue, tag, .. } => {
+                if !connection.credit.allows_header() {
+                    return None;
+                }
+                let inject = request.flags & FI_INJECT != 0;
+                let eager = (len <= SMALL || len <= self.transport.eager_limit(channel))
+                    && connection.credit.allows_payload(len, inject);
+                if inject && !eager {
+                    return None;
+                }
+                connection.credit.spend(if eager { len } else { 0 });
+                let whole = eager && len <= SMALL;
+                let mut header = request.header(
+                    if whole { kind::MESSAGE } else { kind::ANNOUNCE },
+                    context,
+                    *tag,
+                );
+                header.flags |= *queue as u8 | if eager && !whole { flag::FOLLOWS } else { 0 };
+                if !eager || request.flags & FI_MATCH_COMPLETE != 0 {
+                    header.flags |= flag::ACK_MATCH;
+                } else if request.flags & ARRIVAL_LEVELS != 0 || connection.is_tentative {
+                    header.flags |= flag::ACK_ARRIVAL;
+                }
+                return Some(header);
+            }
+            Work::Write { remote, .. } => (kind::WRITE, remote.as_slice().len() as u64),
+            Work::Read { remote, .. } => (kind::READ, remote.as_slice().len() as u64),
+            Work::Atomic { remote, operation, .. } => {
+                (kind::ATOMIC, remote.as_slice().len() as u64 | u64::from(operation.encode()) << 32)
+            }
+        };
+        if connection.one_sided >= ONE_SIDED_IN_FLIGHT {
+            return None;
+        }
+        connection.one_sided += 1;
+        let mut header = request.header(kind, context, tag);
+        if kind == kind::WRITE && len > SMALL {
+            header.flags |= flag::FOLLOWS;
+        }
+        Some(header)
+    }
+}

@@ -1,0 +1,87 @@
+//! Receives that are waiting for a message.
+
+use super::index::Index;
+use super::list::{List, NodeId};
+use super::{Label, Pattern, SHORT_LIST, Shape};
+
+pub struct Posted<T> {
+    list: List<Pattern, T>,
+    index: Index,
+    /// The shapes in the index, each with its number of entries.
+    shapes: Vec<(Shape, usize)>,
+}
+
+impl<T> Default for Posted<T> {
+    fn default() -> Self {
+        Self { list: List::default(), index: Index::default(), shapes: Vec::new() }
+    }
+}
+
+impl<T> Posted<T> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.list.len()
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, pattern: Pattern, receive: T) -> NodeId {
+        self.list.push(pattern, receive)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: NodeId) -> &T {
+        &self.list.node(id).value
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (NodeId, &Pattern, &T)> {
+        self.list.iter().map(|(id, node)| (id, &node.key, &node.value))
+    }
+
+    /// The oldest receive that accepts `label`.
+    #[inline(always)]
+    pub fn find(&mut self, label: Label) -> Option<NodeId> {
+        let (id, oldest) = self.list.oldest()?;
+        if oldest.key.accepts(label) { Some(id) } else { self.search(label) }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, label: Label) -> Option<NodeId> {
+        if self.list.len() <= SHORT_LIST {
+            return self.list.iter().find(|(_, node)| node.key.accepts(label)).map(|(id, _)| id);
+        }
+        let pattern_of = |id| self.list.node(id).key;
+        for (id, node) in self.list.since(self.index.covers_up_to) {
+            self.index.add(id, pattern_of);
+            match self.shapes.iter_mut().find(|(shape, _)| *shape == node.key.shape()) {
+                Some((_, count)) => *count += 1,
+                None => self.shapes.push((node.key.shape(), 1)),
+            }
+        }
+        self.index.covers_up_to = self.list.next_order();
+        let found = self
+            .shapes
+            .iter()
+            .filter_map(|(shape, _)| self.index.find(shape.pattern_for(label), pattern_of));
+        found.min_by_key(|&id| self.list.node(id).order)
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, id: NodeId) -> T {
+        if self.list.node(id).order < self.index.covers_up_to {
+            self.remove_from_index(id);
+        }
+        self.list.remove(id)
+    }
+
+    #[inline(never)]
+    fn remove_from_index(&mut self, id: NodeId) {
+        let pattern = self.list.node(id).key;
+        self.index.remove(id, pattern);
+        if let Some(place) = self.shapes.iter().position(|(shape, _)| *shape == pattern.shape()) {
+            self.shapes[place].1 -= 1;
+            if self.shapes[place].1 == 0 {
+                self.shapes.swap_remove(place);
+            }
+        }
+    }
+}

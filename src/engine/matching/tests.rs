@@ -1,0 +1,71 @@
+//! Both queues against plain lists.
+
+use fastrand::Rng;
+
+use super::*;
+
+fn label(random: &mut Rng) -> Label {
+    Label { tag: random.u64(..64), source: random.u32(..3) }
+}
+
+/// More masks than `Unexpected` keeps indexes for.
+fn pattern(random: &mut Rng) -> Pattern {
+    let ignore = random.choice([0, 0, 0, 0, 1, 2, 4, 7, 48, u64::MAX]).unwrap();
+    let Label { tag, source } = label(random);
+    Pattern::new(tag, ignore, if random.bool() { source } else { ANY_SOURCE })
+}
+
+/// The share of steps that add an entry, so that the lists grow deep and drain again.
+fn growth(step: usize) -> f32 {
+    if step % 1000 < 400 { 0.8 } else { 0.15 }
+}
+
+#[test]
+fn a_message_takes_the_oldest_receive_that_accepts_it() {
+    for seed in 0..8 {
+        let mut random = Rng::with_seed(seed);
+        let (mut posted, mut model) = (Posted::default(), Vec::<(Pattern, usize, NodeId)>::new());
+        for step in 0..4000 {
+            if random.f32() < growth(step) {
+                let pattern = pattern(&mut random);
+                model.push((pattern, step, posted.push(pattern, step)));
+            } else if random.u8(..4) == 0 && !model.is_empty() {
+                let (_, cancelled, id) = model.remove(random.usize(..model.len()));
+                assert_eq!(posted.remove(id), cancelled);
+            } else {
+                let label = label(&mut random);
+                let expected = model.iter().position(|entry| entry.0.accepts(label));
+                let found = posted.find(label).map(|id| posted.remove(id));
+                assert_eq!(found, expected.map(|place| model.remove(place).1), "seed {seed}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_receive_takes_the_oldest_message_that_it_accepts() {
+    for seed in 0..8 {
+        let mut random = Rng::with_seed(seed);
+        let (mut waiting, mut model) =
+            (Unexpected::default(), Vec::<(Label, usize, NodeId)>::new());
+        for step in 0..4000 {
+            if random.f32() < growth(step) {
+                let label = label(&mut random);
+                model.push((label, step, waiting.push(label, step)));
+            } else if random.u8(..4) == 0 && !model.is_empty() {
+                waiting.remove(model.remove(random.usize(..model.len())).2);
+            } else {
+                let pattern = pattern(&mut random);
+                let expected = model.iter().position(|entry| pattern.accepts(entry.0));
+                assert_eq!(
+                    waiting.find(pattern),
+                    expected.map(|place| model[place].1),
+                    "seed {seed}"
+                );
+                if let Some(place) = expected {
+                    waiting.remove(model.remove(place).2);
+                }
+            }
+        }
+    }
+}
