@@ -24,6 +24,8 @@ pub const COMPLETION_BACKLOG: usize = 1 << 20;
 pub const EVENT_BACKLOG: usize = 1 << 16;
 /// Transmit contexts, and receive contexts, of one scalable endpoint.
 pub const CONTEXTS: usize = 256;
+/// Addresses in a named address vector.
+pub const SHARED_ADDRESSES: usize = 1 << 20;
 /// Bytes in an address, a string's terminator included.
 pub const ADDRESS_SIZE: usize = 96;
 /// Bytes of text in an error entry, its terminator included.

@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 
 type Vector = Handle<Arc<AddressVector>>;
 
-const OPEN_FLAGS: u64 = FI_EVENT | FI_READ | FI_SYMMETRIC | FI_AV_USER_ID;
+const OPEN_FLAGS: u64 = FI_EVENT | FI_SYMMETRIC;
 const INSERT_FLAGS: u64 = FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID | FI_FIREWALL_ADDR;
 /// What an `fi_addr_t` has left beside its index.
 const MAX_RX_CTX_BITS: c_int = 32;
@@ -51,20 +51,24 @@ pub unsafe extern "C" fn fi_av_open(
         open(vector, || {
             let (domain, wanted) = (Handle::<Arc<Domain>>::get(domain)?, *input(attr)?);
             let provider = domain.provider();
-            check_flags(provider, "fi_av_open", wanted.flags, OPEN_FLAGS)?;
+            let name = text(wanted.name);
+            let allowed = OPEN_FLAGS | if name.is_some() { FI_READ } else { FI_AV_USER_ID };
+            check_flags(provider, "opening such a vector", wanted.flags, allowed)?;
             if wanted.r#type > FI_AV_TABLE {
                 return Err(invalid!(provider, Av, "there is no vector type {}", wanted.r#type));
             }
             if !(0..=MAX_RX_CTX_BITS).contains(&wanted.rx_ctx_bits) {
                 return Err(invalid!(provider, Av, "rx_ctx_bits is at most {MAX_RX_CTX_BITS}"));
             }
-            if !wanted.name.is_null() {
-                return Err(Error::NOSYS);
+            let vector = AddressVector::open(
+                domain,
+                name.as_deref(),
+                wanted.rx_ctx_bits as u32,
+                wanted.flags,
+            )?;
+            if let Some(shared) = vector.shared() {
+                (*attr).map_addr = shared.fi_addrs().as_ptr().cast_mut().cast();
             }
-            if wanted.flags & FI_READ != 0 {
-                return Err(invalid!(provider, Av, "a read-only vector needs a name"));
-            }
-            let vector = AddressVector::new(domain, wanted.rx_ctx_bits as u32, wanted.flags);
             if wanted.r#type == FI_AV_UNSPEC {
                 (*attr).r#type = FI_AV_TABLE;
             }
@@ -117,12 +121,13 @@ impl Insertion {
 
     fn check<'a>(&self, vector: &'a AddressVector, count: usize) -> Result<Option<&'a EventQueue>> {
         let provider = vector.domain().provider();
+        vector.ensure_writable()?;
         let queue = vector.insertion_queue()?;
         let mut allowed = INSERT_FLAGS;
         if queue.is_some() {
             allowed &= !FI_SYNC_ERR;
         }
-        if vector.has_user_ids() {
+        if vector.has_user_ids() || vector.shared().is_some() {
             allowed &= !FI_AV_USER_ID;
         }
         check_flags(provider, "inserting into this vector", self.flags, allowed)?;
@@ -235,6 +240,7 @@ unsafe extern "C" fn remove(
         let (vector, fi_addrs) = unsafe { (Vector::get(vector)?, array(fi_addrs, count)?) };
         let provider = vector.domain().provider();
         check_flags(provider, "fi_av_remove", flags, 0)?;
+        vector.ensure_writable()?;
         let mut outcome = Ok(());
         for &fi_addr in fi_addrs {
             outcome = outcome.and(vector.remove(fi_addr).inspect_err(|error| {

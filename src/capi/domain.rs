@@ -99,6 +99,7 @@ fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
         has_automatic_progress: attr.data_progress == FI_PROGRESS_AUTO || connects_alone,
         mr_mode: attr.mr_mode,
         auth_key: info.domain_auth_key,
+        name: info.domain_name.unwrap_or_default(),
     })
 }
 

@@ -10,7 +10,8 @@ use super::address_table::AddressTable;
 use super::domain::Domain;
 use super::event_queue::EventQueue;
 use super::held::{Held, Users, holdable};
-use crate::abi::{FI_ADDR_NOTAVAIL, FI_AV_USER_ID, FI_EVENT};
+use super::shared_table::SharedTable;
+use crate::abi::{FI_ADDR_NOTAVAIL, FI_AV_USER_ID, FI_EVENT, FI_READ};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -21,8 +22,10 @@ pub trait RemovalWatcher: Send + Sync {
 }
 
 pub struct AddressVector {
+    /// Stays empty if the vector is shared.
     table: Mutex<AddressTable>,
     generation: AtomicU64,
+    shared: Option<SharedTable>,
     rx_ctx_bits: u32,
     /// Those of `fi_av_attr`.
     flags: u64,
@@ -35,8 +38,20 @@ pub struct AddressVector {
 holdable!(AddressVector);
 
 impl AddressVector {
-    pub fn new(domain: &Arc<Domain>, rx_ctx_bits: u32, flags: u64) -> Self {
-        Self {
+    /// A vector with a name is shared with every process of this user and host that gives it.
+    pub fn open(
+        domain: &Arc<Domain>,
+        name: Option<&str>,
+        rx_ctx_bits: u32,
+        flags: u64,
+    ) -> Result<Self> {
+        let shared = name.map(|name| {
+            SharedTable::open(domain, name, flags & FI_READ == 0).inspect_err(|error| {
+                log!(Warn, domain.provider(), Av, "cannot open the vector {name:?}: {error}");
+            })
+        });
+        Ok(Self {
+            shared: shared.transpose()?,
             table: Mutex::default(),
             generation: AtomicU64::new(0),
             rx_ctx_bits,
@@ -45,7 +60,7 @@ impl AddressVector {
             events: OnceLock::new(),
             domain: Held::new(domain),
             users: Users::default(),
-        }
+        })
     }
 
     pub fn domain(&self) -> &Domain {
@@ -59,16 +74,26 @@ impl AddressVector {
     /// Changes with every insertion, removal and user id, so that answers can be cached.
     #[inline(always)]
     pub fn generation(&self) -> u64 {
-        self.generation.load(Ordering::Acquire)
+        match &self.shared {
+            Some(shared) => shared.generation(),
+            None => self.generation.load(Ordering::Acquire),
+        }
     }
 
     /// Ignores the bits of `fi_addr` that name a receive context.
     pub fn address(&self, fi_addr: u64) -> Option<Address> {
-        self.table.lock().get(self.index(fi_addr).ok()?).cloned()
+        let index = self.index(fi_addr).ok()?;
+        match &self.shared {
+            Some(shared) => shared.get(index),
+            None => self.table.lock().get(index).cloned(),
+        }
     }
 
     /// What `FI_SOURCE` reports for a sender that is in the vector.
     pub fn source(&self, address: &Address) -> Option<u64> {
+        if let Some(shared) = &self.shared {
+            return shared.find(address).map(u64::from);
+        }
         let table = self.table.lock();
         let index = table.find(address)?;
         let default = if self.has_user_ids() { FI_ADDR_NOTAVAIL } else { index.into() };
@@ -80,13 +105,31 @@ impl AddressVector {
         self.flags & FI_AV_USER_ID != 0
     }
 
+    pub fn shared(&self) -> Option<&SharedTable> {
+        self.shared.as_ref()
+    }
+
+    /// `FI_EACCES` if the vector was opened with `FI_READ`.
+    pub fn ensure_writable(&self) -> Result<()> {
+        if self.flags & FI_READ != 0 {
+            log!(Warn, self.domain.provider(), Av, "the vector is open for reading only");
+            return Err(Error::ACCES);
+        }
+        Ok(())
+    }
+
+    /// Another process's removal from a shared vector is not reported.
     pub fn watch(&self, watcher: Weak<dyn RemovalWatcher>) {
         let mut watchers = self.watchers.lock();
         watchers.retain(|watcher| watcher.strong_count() > 0);
         watchers.push(watcher);
     }
 
+    /// A shared vector keeps no ids: they would mean nothing to another process.
     pub fn insert(&self, address: Address, user_id: Option<u64>) -> Result<u64> {
+        if let Some(shared) = &self.shared {
+            return shared.insert(&address).map(u64::from);
+        }
         self.change(|table| {
             let index = table.insert(address)?;
             if let Some(Err(error)) = user_id.map(|id| table.set_user_id(index, id)) {
@@ -99,7 +142,11 @@ impl AddressVector {
 
     pub fn remove(&self, fi_addr: u64) -> Result<()> {
         let index = self.index(fi_addr)?;
-        if self.change(|table| table.remove(index))? {
+        let is_freed = match &self.shared {
+            Some(shared) => shared.remove(index)?,
+            None => self.change(|table| table.remove(index))?,
+        };
+        if is_freed {
             let watchers = self.watchers.lock().clone();
             for watcher in watchers.iter().filter_map(Weak::upgrade) {
                 watcher.removed(index.into());

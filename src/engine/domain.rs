@@ -20,6 +20,7 @@ use crate::sys::lock::Sharing;
 /// What a domain keeps of the `fi_info` that opened it.
 #[derive(Default)]
 pub struct DomainSettings {
+    pub name: String,
     pub caps: u64,
     pub addr_format: u32,
     pub source: Option<Address>,
@@ -61,6 +62,10 @@ impl Domain {
 
     pub fn provider(&self) -> Provider {
         self.fabric.provider()
+    }
+
+    pub fn name(&self) -> &str {
+        &self.settings.name
     }
 
     pub fn api_version(&self) -> u32 {

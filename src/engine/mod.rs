@@ -12,11 +12,14 @@ pub mod event_queue;
 pub mod fabric;
 mod held;
 mod matching;
+mod named_memory;
 pub mod poll_set;
 pub mod progress;
 mod progress_thread;
 pub mod region;
+mod shared_table;
 mod sleeper;
 pub mod wait;
+mod worker;
 
 pub use held::{Held, Holdable};

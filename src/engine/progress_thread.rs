@@ -1,18 +1,16 @@
 //! `FI_PROGRESS_AUTO`: a thread that drives a domain's endpoints, and sleeps when they are idle.
 #![forbid(unsafe_code)]
 
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 
 use super::progress::Progress;
 use super::wait::{Wait, WaitKind};
+use super::worker::Worker;
 use crate::error::Result;
 use crate::sys::lock::Sharing;
-use crate::sys::{fork, thread};
 
 struct Work {
     wait: Wait,
@@ -26,14 +24,9 @@ impl Work {
     }
 }
 
-struct Running {
-    thread: JoinHandle<()>,
-    generation: u32,
-}
-
 pub struct ProgressThread {
     work: Arc<Work>,
-    running: Mutex<Option<Running>>,
+    running: Mutex<Option<Worker>>,
 }
 
 impl ProgressThread {
@@ -49,8 +42,7 @@ impl ProgressThread {
             // Here, unlike in the thread, a lack of descriptors can be reported.
             self.work.wait.fd()?;
             let work = Arc::clone(&self.work);
-            let thread = thread::spawn("weft-progress", move || work.run())?;
-            *running = Some(Running { thread, generation: fork::generation() });
+            *running = Some(Worker::spawn("weft-progress", move || work.run())?);
         }
         self.work.wait.attach(source)
     }
@@ -62,14 +54,11 @@ impl ProgressThread {
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
-        let Some(running) = self.running.get_mut().take() else { return };
-        if running.generation != fork::generation() {
-            // A forked child has no such thread.
-            return mem::forget(running);
+        if let Some(worker) = self.running.get_mut().take() {
+            worker.stop(|| {
+                self.work.stop.store(true, Ordering::Release);
+                self.work.wait.wake();
+            });
         }
-        self.work.stop.store(true, Ordering::Release);
-        self.work.wait.wake();
-        // A panic in the thread has been reported already.
-        let _ = running.thread.join();
     }
 }

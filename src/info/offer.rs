@@ -69,6 +69,8 @@ const RELIABLE_CAPS: u64 = caps::TRANSFERS
     | FI_SOURCE
     | FI_FENCE
     | FI_RMA_EVENT
+    | FI_AV_USER_ID
+    | FI_SHARED_AV
     | FI_LOCAL_COMM;
 
 const EVERY_ORDER: u64 = FI_ORDER_STRICT

@@ -13,6 +13,7 @@ pub mod poll;
 pub mod pthread_mutex;
 pub mod random;
 pub mod resolve;
+pub mod robust_mutex;
 pub mod shared;
 pub mod socket;
 pub mod span;

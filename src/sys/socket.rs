@@ -38,6 +38,10 @@ impl Socket {
         self.0.raw()
     }
 
+    pub fn fd(&self) -> &Fd {
+        &self.0
+    }
+
     /// `address` holds the bytes of a `sockaddr`.
     pub fn bind(&self, address: &[u8]) -> Result<()> {
         // SAFETY: the kernel reads only the given bytes.
@@ -211,6 +215,12 @@ impl Socket {
     ) -> Result<usize> {
         // SAFETY: the caller's promise.
         transferred(unsafe { libc::syscall(call, self.raw(), ptr::from_mut(message), flags) })
+    }
+}
+
+impl From<Fd> for Socket {
+    fn from(fd: Fd) -> Self {
+        Self(fd)
     }
 }
 

@@ -80,9 +80,14 @@ impl Peers {
 
     #[cold]
     fn add_route(&mut self, index: u64) -> Result<PeerId> {
-        let address =
-            self.vector.as_ref().ok_or(Error::NOAV)?.address(index).ok_or(Error::INVAL)?;
+        let vector = self.vector.as_ref().ok_or(Error::NOAV)?;
+        let (address, is_shared) =
+            (vector.address(index).ok_or(Error::INVAL)?, vector.shared().is_some());
         let (id, index) = (self.at(&address), index as usize);
+        // Another process could give the index to someone else, and no watcher would hear of it.
+        if is_shared {
+            return Ok(id);
+        }
         if index >= self.routes.len() {
             self.routes.resize(index + 1, NO_PEER);
         }
