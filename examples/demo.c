@@ -12,8 +12,9 @@
 
 #include <rdma/fi_cm.h>
 
-enum { SMALL = 8, LARGE = 1 << 20, SMALL_ROUNDS = 20000, LARGE_ROUNDS = 500, CHECKED_ROUNDS = 8 };
+enum { SMALL = 8, LARGE = 1 << 20, SMALL_BATCH = 200, LARGE_BATCH = 10, CHECKED_ROUNDS = 8 };
 enum { POLLS_BEFORE_YIELD = 2000, TIME_LIMIT_SECONDS = 60 };
+static const double measuring_seconds = 0.25;
 
 struct side {
     bool leads;
@@ -130,15 +131,33 @@ static void bounce(struct side *side, size_t size, unsigned rounds, bool check)
     }
 }
 
-/* The seconds that a message takes one way. */
-static double measure(struct side *side, size_t size, unsigned rounds)
+static double now(void)
 {
-    struct timespec start, end;
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+/* Gives both sides the leader's answer. */
+static bool agree(struct side *side, bool answer)
+{
+    buffer[0] = answer;
+    (side->leads ? send_buffer : receive_buffer)(side, 1);
+    return buffer[0];
+}
+
+/* The mean seconds that a message takes one way. It runs for a set time, even on a busy machine. */
+static double measure(struct side *side, size_t size, unsigned batch)
+{
     bounce(side, size, CHECKED_ROUNDS, true);
-    clock_gettime(CLOCK_MONOTONIC, &start);
-    bounce(side, size, rounds, false);
-    clock_gettime(CLOCK_MONOTONIC, &end);
-    return (end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) / 1e9) / (2 * rounds);
+    double seconds = 0, messages = 0;
+    while (agree(side, seconds < measuring_seconds)) {
+        double start = now();
+        bounce(side, size, batch, false);
+        seconds += now() - start;
+        messages += 2 * batch;
+    }
+    return seconds / messages;
 }
 
 int main(void)
@@ -158,8 +177,8 @@ int main(void)
     for (size_t i = 0; i < sizeof(providers) / sizeof(*providers); i++) {
         open_side(&side, providers[i]);
         meet(&side, sockets[side.leads]);
-        double latency = measure(&side, SMALL, SMALL_ROUNDS);
-        double bandwidth = LARGE / measure(&side, LARGE, LARGE_ROUNDS);
+        double latency = measure(&side, SMALL, SMALL_BATCH);
+        double bandwidth = LARGE / measure(&side, LARGE, LARGE_BATCH);
         if (side.leads)
             printf("%-10s %11.2f us %13.2f GB/s\n", providers[i], latency * 1e6, bandwidth / 1e9);
         close_side(&side);

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #ifdef WITH_MPI
 #include <mpi.h>
@@ -34,6 +35,7 @@ int main(void)
     if (!works() || !dladdr(dlsym(RTLD_DEFAULT, "fi_getinfo"), &library) ||
         !realpath(library.dli_fname, path))
         return EXIT_FAILURE;
-    printf("%s\n", path);
+    /* One write, so that the lines of two ranks cannot mix. */
+    dprintf(STDOUT_FILENO, "%s\n", path);
     return EXIT_SUCCESS;
 }
