@@ -45,6 +45,13 @@ const STORE_VISIBLE_WITHIN: u64 = 100 * clock::MICROSECOND;
 /// Ticks without sleep after which producers are spared their fence again.
 const SLEEPY_TICKS: u8 = 25;
 
+/// Accepted, and yet to greet us.
+struct Caller {
+    socket: Socket,
+    pid: Option<i32>,
+    accepted_at: u64,
+}
+
 pub struct Shm {
     channels: Slab<Channel>,
     hot: ArrayVec<usize, HOT_RINGS>,
@@ -55,8 +62,7 @@ pub struct Shm {
     next_to_sweep: usize,
     home_fd: Fd,
     listening: Listening,
-    /// Accepted, with their pids, and yet to greet us.
-    callers: Slab<(Socket, Option<i32>)>,
+    callers: Slab<Caller>,
     identity: Identity,
     directory: Option<PathBuf>,
     direct_copies: bool,
@@ -141,7 +147,10 @@ impl Shm {
             let socket = match self.listening.socket.accept() {
                 Ok(socket) => socket,
                 Err(error) if listener::is_out_of_descriptors(error) => {
-                    return listener::turn_away(&self.listening.socket);
+                    if !self.dismiss_silent_callers() {
+                        listener::turn_away(&self.listening.socket);
+                    }
+                    return;
                 }
                 Err(_) => return,
             };
@@ -153,17 +162,32 @@ impl Shm {
             match self.epoll.add(socket.raw(), Token::ShmCaller(index).encode()) {
                 Err(error) => refuse(&socket, &Fault::os("cannot watch its socket", error)),
                 Ok(()) => {
-                    self.callers.insert((socket, pid.filter(|_| self.direct_copies)));
+                    let pid = pid.filter(|_| self.direct_copies);
+                    self.callers.insert(Caller { socket, pid, accepted_at: clock::coarse() });
                     self.serve_caller(index, sink);
                 }
             }
         }
     }
 
+    /// Frees the descriptors of callers that have not greeted us within a second, if there are any.
+    fn dismiss_silent_callers(&mut self) -> bool {
+        let before = self.callers.len();
+        self.callers.retain(|_, caller| {
+            let is_recent = clock::coarse() - caller.accepted_at <= clock::SECOND;
+            if !is_recent {
+                self.epoll.remove(caller.socket.raw());
+                listener::refuse(&caller.socket, Refusal::Resources);
+            }
+            is_recent
+        });
+        self.callers.len() < before
+    }
+
     pub fn serve_caller(&mut self, caller: usize, sink: &mut impl Sink) {
-        let Some((socket, _)) = self.callers.get(caller) else { return };
+        let Some(Caller { socket, .. }) = self.callers.get(caller) else { return };
         let Some(greeted) = Remote::read(socket).transpose() else { return };
-        let (socket, pid) = self.callers.remove(caller);
+        let Caller { socket, pid, .. } = self.callers.remove(caller);
         self.epoll.remove(socket.raw());
         let mapped = greeted.and_then(|(remote, fds)| {
             let pair = fds.first().ok_or(Violation("a greeting with no rings"))?;
@@ -178,7 +202,12 @@ impl Shm {
             }
         });
         match mapped {
-            Err(fault) => refuse(&socket, &fault),
+            Err(fault) => {
+                refuse(&socket, &fault);
+                if fault.error == Error::MFILE {
+                    self.dismiss_silent_callers();
+                }
+            }
             Ok((remote, pair)) => match self.add(Channel::new(socket, pair, pid, Some(remote))) {
                 Err(error) => {
                     log!(Warn, Core, EpCtrl, "cannot watch a local peer's socket: {error}")
