@@ -11,8 +11,7 @@ failed=0
 # build_library debug|release: builds it and prints the folder of its libfabric.so.1.
 build_library() {
 	local folder=${CARGO_TARGET_DIR:-$ROOT/target}/$1
-	cargo build --quiet --manifest-path "$ROOT/Cargo.toml" --profile "${1/debug/dev}" >&2 || return
-	[ -e "$folder/libfabric.so.1" ] || ln -s libfabric.so "$folder/libfabric.so.1"
+	quietly cargo build --manifest-path "$ROOT/Cargo.toml" --profile "${1/debug/dev}" >&2 || return
 	realpath "$folder"
 }
 

@@ -40,6 +40,20 @@ TEST(a_directed_receive_takes_only_its_sender, .quick = true)
 	CHECK_PATTERN(from_2, 8, 2);
 }
 
+TEST(the_narrower_capabilities_direct_tagged_receives_too)
+{
+	uint64_t kinds[] = {FI_TAGGED_DIRECTED_RECV, FI_EXACT_DIRECTED_RECV};
+	for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+		OPEN_PAIR(a, b, .caps = FI_TAGGED | kinds[i]);
+		char *from_a = buffer_of(8), *from_b = buffer_of(8);
+		POST(tagged_receive(b, b->addr, from_b, 8, 1, 0));
+		POST(tagged_receive(b, a->addr, from_a, 8, 1, 0));
+		SEND(a, b->addr, 8, 1);
+		AWAIT(b, from_a);
+		CHECK_FILLED(from_b, 8, 0);
+	}
+}
+
 TEST(the_source_is_ignored_without_directed_receive)
 {
 	OPEN_PAIR(a, b);

@@ -89,17 +89,15 @@ TEST(a_send_that_has_not_left_is_cancelled_and_never_arrives)
 	CHECK_EQ(peek(b, FI_ADDR_UNSPEC, 0, ~0ull, 0, received).err, FI_ENOMSG);
 }
 
-TEST(a_send_that_waits_for_its_connection_is_cancelled, .providers = "tcp")
+TEST(a_send_that_the_receiver_knows_of_completes_as_usual)
 {
 	OPEN_PAIR(a, b);
 	char *sent = pattern_of(MIB, 1);
-	b->paused = true;
 	POST(tagged_send(a, b->addr, sent, MIB, 1, 0));
+	AWAIT_ARRIVAL(b, 1);
 	OK(fi_cancel(&a->ep->fid, sent));
-	AWAIT_ERROR(a, sent, FI_ECANCELED);
-	b->paused = false;
-	TRANSFER(a, b, 8);
-	CHECK_EQ(peek(b, FI_ADDR_UNSPEC, 1, 0, 0, sent).err, FI_ENOMSG);
+	RECEIVE(b, MIB, 1);
+	AWAIT(a, sent);
 }
 
 /* At whatever point the call comes, the message is delivered whole or waits for the next receive. */

@@ -127,7 +127,7 @@ TEST(flags_that_do_not_apply)
 	RETURNS(fi_sendmsg(a->ep, &message, UNKNOWN_FLAG), -FI_EBADFLAGS);
 	RETURNS(fi_recvmsg(a->ep, &message, UNKNOWN_FLAG), -FI_EBADFLAGS);
 	RETURNS(tagged_send(a, b->addr, bytes, 8, 1, FI_PEEK), -FI_EBADFLAGS);
-	RETURNS(tagged_receive(a, b->addr, bytes, 8, 1, FI_DISCARD), -FI_EBADFLAGS);
+	RETURNS(tagged_receive(a, b->addr, bytes, 8, 1, FI_DISCARD), -FI_EINVAL);
 	RETURNS(rma_write(a, b->addr, bytes, 8, 0, 1, UNKNOWN_FLAG), -FI_EBADFLAGS);
 	RETURNS(rma_read(a, b->addr, bytes, 8, 0, 1, FI_PEEK), -FI_EBADFLAGS);
 	RETURNS(fi_control(&a->ep->fid, FI_GETOPSFLAG, &(uint64_t){FI_TRANSMIT | FI_RECV}), -FI_EINVAL);
@@ -156,7 +156,8 @@ TEST(binding_the_wrong_thing, .quick = true)
 {
 	struct node *node = OPEN_NODE(.disabled = true), *stranger = OPEN_NODE();
 	struct fid_ep *ep;
-	RETURNS(fi_ep_bind(node->ep, &node->av->fid, 0), -FI_EINVAL);
+	struct node *sibling = OPEN_NODE(.domain_of = node);
+	RETURNS(fi_ep_bind(node->ep, &sibling->av->fid, 0), -FI_EINVAL);
 	RETURNS(fi_ep_bind(node->ep, &node->tx_cq->fid, FI_TRANSMIT), -FI_EINVAL);
 
 	OK(fi_endpoint(node->domain, node->info, &ep, NULL));

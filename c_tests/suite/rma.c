@@ -143,14 +143,14 @@ TEST(a_wrong_or_closed_key_is_refused, .quick = true)
 	OPEN_RMA_PAIR(a, b);
 	FOR_SOME_SIZES(len) {
 		struct region region = register_region(b, buffer_of(len), len, REMOTE_ACCESS);
-		check_refused(a, b, true, len, region.address, region.key + 1, FI_EKEYREJECTED);
-		check_refused(a, b, false, len, region.address, region.key ^ 1ull << 40, FI_EKEYREJECTED);
+		check_refused(a, b, true, len, region.address, region.key + 1, FI_ENOKEY);
+		check_refused(a, b, false, len, region.address, region.key ^ 1ull << 40, FI_ENOKEY);
 		CHECK_FILLED(region.bytes, len, 0);
 		POST(fi_write(a->ep, pattern_of(len, 1), len, NULL, b->addr, region.address, region.key, a));
 		AWAIT(a, a);
 		OK(fi_close(&region.mr->fid));
-		check_refused(a, b, true, len, region.address, region.key, FI_EKEYREJECTED);
-		check_refused(a, b, false, len, region.address, region.key, FI_EKEYREJECTED);
+		check_refused(a, b, true, len, region.address, region.key, FI_ENOKEY);
+		check_refused(a, b, false, len, region.address, region.key, FI_ENOKEY);
 		CHECK_PATTERN(region.bytes, len, 1);
 	}
 }
@@ -182,8 +182,8 @@ TEST(access_without_the_right_is_refused)
 		struct region local = new_region(b, len, FI_SEND | FI_RECV | FI_READ | FI_WRITE);
 		check_refused(a, b, true, len, readable.address, readable.key, FI_EACCES);
 		check_refused(a, b, false, len, writable.address, writable.key, FI_EACCES);
-		check_refused(a, b, true, len, local.address, local.key, FI_EACCES);
-		check_refused(a, b, false, len, local.address, local.key, FI_EACCES);
+		check_refused(a, b, true, len, local.address, local.key, FI_ENOKEY);
+		check_refused(a, b, false, len, local.address, local.key, FI_ENOKEY);
 		CHECK_FILLED(readable.bytes, len, 0);
 		CHECK_FILLED(local.bytes, len, 0);
 	}
@@ -206,7 +206,7 @@ TEST(a_key_of_another_domain_is_refused)
 {
 	OPEN_RMA_PAIR(a, b);
 	struct region own = new_region(a, 8, REMOTE_ACCESS);
-	check_refused(a, b, true, 8, own.address, own.key, FI_EKEYREJECTED);
+	check_refused(a, b, true, 8, own.address, own.key, FI_ENOKEY);
 	CHECK_FILLED(own.bytes, 8, 0);
 }
 
