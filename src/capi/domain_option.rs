@@ -17,6 +17,7 @@ use crate::config::log::log;
 use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
 use crate::hmem::Setting;
+use crate::link::offers_shm;
 
 /// No object lives below this address, and no standard option has a higher number.
 const FIRST_PAGE: usize = 4096;
@@ -36,9 +37,9 @@ unsafe fn get_option(domain: &Arc<Domain>, option: OptionValue<&mut usize>) -> R
 }
 
 unsafe fn set_option(domain: &Arc<Domain>, option: OptionValue<usize>) -> Result<()> {
-    let object = (&**domain.scope(), domain.provider(), domain.caps());
+    let (setting, is_local) = (setting_of(domain, &option)?, || offers_shm(domain.provider()));
     // SAFETY: the caller passes the program's value.
-    unsafe { hmem_options::set(object, setting_of(domain, &option)?, option) }
+    unsafe { hmem_options::set(domain.scope(), domain, is_local, setting, option) }
 }
 
 /// `FI_OPT_ENDPOINT` serves too, as libfabric's own headers know no other level.

@@ -11,7 +11,6 @@ use crate::abi::*;
 use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Failure, Outcome, OwnCopies, Place, Scope, Setting};
-use crate::provider::Provider;
 
 pub fn setting_of(option: c_int) -> Option<Setting> {
     Some(match option {
@@ -48,18 +47,25 @@ pub unsafe fn get(scope: &Scope, setting: Setting, option: OptionValue<&mut usiz
     Ok(())
 }
 
-/// Sets it on an object that has these capabilities.
+/// Sets it on a domain or one of its endpoints.
 ///
 /// # Safety
 /// As for `get`.
 pub unsafe fn set(
-    (scope, provider, caps): (&Scope, Provider, u64),
+    scope: &Scope,
+    domain: &Domain,
+    has_local_link: impl FnOnce() -> bool,
     setting: Setting,
     option: OptionValue<usize>,
 ) -> Result<()> {
     let size = size_of_option(setting);
     if option.value.is_null() || option.len.is_some_and(|len| len != size) {
-        return Err(invalid!(provider, Domain, "option {} takes {size} bytes", option.name));
+        return Err(invalid!(
+            domain.provider(),
+            Domain,
+            "option {} takes {size} bytes",
+            option.name
+        ));
     }
     // SAFETY: the caller's promise.
     let value = unsafe {
@@ -68,7 +74,9 @@ pub unsafe fn set(
             _ => (option.value.cast::<u8>().read() != 0).into(),
         }
     };
-    scope.set(setting, value, (caps & FI_HMEM != 0).then(|| hmem::means(provider)))
+    // Asked only if it matters: it takes an endpoint's lock, which a ban must not wait for.
+    let is_local = || setting != Setting::P2p || has_local_link();
+    scope.set(setting, value, (domain.caps() & FI_HMEM != 0).then(|| hmem::means(is_local())))
 }
 
 /// `fi_set_ops` on a domain.

@@ -15,6 +15,7 @@ mod getinfo;
 pub mod handle;
 mod hmem;
 mod hmem_external;
+mod hmem_memory;
 mod hmem_options;
 mod log;
 mod object;

@@ -5,10 +5,10 @@ use std::mem::offset_of;
 use std::sync::Arc;
 
 use super::handle::{Handle, array, input, output, status};
+use super::hmem_memory;
 use super::object::{check_flags, ensure_unused, invalid, object, open};
 use super::unsupported::fid_ops;
 use crate::abi::*;
-use crate::config::log::log;
 use crate::engine::buffer::Buffers;
 use crate::engine::counter::Counter;
 use crate::engine::domain::Domain;
@@ -16,6 +16,7 @@ use crate::engine::event_queue::{Event, Subject};
 use crate::engine::region::{Region, Registration};
 use crate::engine::{Held, Holdable};
 use crate::error::{Error, Result};
+use crate::hmem::Registered;
 use crate::limits::IOV_LIMIT;
 
 type RegionHandle = Handle<Arc<Region>>;
@@ -75,9 +76,10 @@ unsafe extern "C" fn register_attributes(
     unsafe {
         open(result, || {
             let domain = Handle::<Arc<Domain>>::get(domain)?;
-            check_flags(domain.provider(), "memory registration", flags, FLAGS)?;
+            let allowed = FLAGS | if domain.caps() & FI_HMEM != 0 { FI_MR_DMABUF } else { 0 };
+            check_flags(domain.provider(), "memory registration", flags, allowed)?;
             let attr = attributes(attr, domain.api_version())?;
-            let region = Region::open(domain, registration(domain, &attr)?)?;
+            let region = Region::open(domain, registration(domain, &attr, flags)?)?;
             let fid = RegionHandle::fid(FI_CLASS_MR, attr.context);
             let mem_desc = Arc::as_ptr(&region).cast_mut().cast();
             let handle = Handle::publish(fid_mr { fid, mem_desc, key: region.key() }, region);
@@ -111,19 +113,13 @@ unsafe fn attributes(attr: *const fi_mr_attr, api_version: u32) -> Result<fi_mr_
     Ok(whole)
 }
 
-unsafe fn registration(domain: &Domain, attr: &fi_mr_attr) -> Result<Registration> {
+unsafe fn registration(domain: &Domain, attr: &fi_mr_attr, flags: u64) -> Result<Registration> {
     let provider = domain.provider();
     if attr.iov_count > IOV_LIMIT {
         return Err(invalid!(provider, Mr, "a region has at most {IOV_LIMIT} segments"));
     }
     if attr.offset != 0 {
         return Err(invalid!(provider, Mr, "a region's offset must be 0"));
-    }
-    // Without FI_HMEM the field may be uninitialised, but device memory must not pass for host's.
-    let names_device = domain.caps() & FI_HMEM != 0 || attr.iface <= FI_HMEM_SYNAPSEAI;
-    if attr.iface != FI_HMEM_SYSTEM && names_device {
-        log!(Warn, provider, Mr, "memory interface {} is not supported", attr.iface);
-        return Err(Error::NOSYS);
     }
     // SAFETY: the caller passes the program's attributes, and it lends the memory until `close`.
     unsafe {
@@ -133,17 +129,24 @@ unsafe fn registration(domain: &Domain, attr: &fi_mr_attr) -> Result<Registratio
         {
             return Err(invalid!(provider, Mr, "a region's auth_key must be its domain's"));
         }
-        let segments = array(attr.mr_iov, attr.iov_count)?;
+        let segments = hmem_memory::segments(domain, attr, flags)?;
         if let Some(segment) = segments.iter().find(|segment| !is_memory(segment)) {
             let (start, len) = (segment.iov_base, segment.iov_len);
             return Err(invalid!(provider, Mr, "{len} bytes at {start:p} are not memory"));
         }
         let parent = (!attr.base_mr.is_null()).then(|| RegionHandle::get(attr.base_mr));
+        let (parent, memory) = (parent.transpose()?, Buffers::from_iovecs(&segments)?);
+        let device = match parent {
+            // A part is of the same kind as the whole, whatever its own attributes say.
+            Some(parent) => parent.device().map(Registered::part),
+            None => hmem_memory::register(domain, attr, flags, &memory)?,
+        };
         Ok(Registration {
-            memory: Buffers::from_iovecs(segments)?,
+            memory,
+            device,
             rights: attr.access,
             requested_key: attr.requested_key,
-            parent: parent.transpose()?.map(|parent| Held::new(parent)),
+            parent: parent.map(|parent| Held::new(parent)),
         })
     }
 }

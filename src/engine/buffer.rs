@@ -1,7 +1,10 @@
 //! The program's memory. Every access that the engine makes to it goes through this type.
 
+use std::sync::Arc;
+
 use super::atomic::Operation;
 use crate::error::{Error, Result};
+use crate::hmem::{Piece, Segments};
 use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
 use crate::sys::span::{Local, Span, Spans, copy_bytes, cut};
 
@@ -10,6 +13,8 @@ use crate::sys::span::{Local, Span, Spans, copy_bytes, cut};
 pub struct Buffers {
     len: usize,
     segments: Spans,
+    /// Present if any segment is in device memory. Slices share it.
+    device: Option<Arc<Segments>>,
 }
 
 impl Buffers {
@@ -26,7 +31,7 @@ impl Buffers {
         }
         let mut segments = Spans::new();
         segments.push(Span { start: start.expose_provenance(), len });
-        Ok(Self { len, segments })
+        Ok(Self { len, segments, device: None })
     }
 
     /// A segment may start at NULL, as a region that covers all memory does.
@@ -62,12 +67,38 @@ impl Buffers {
     #[inline]
     pub fn slice(&self, offset: usize, len: usize) -> Self {
         let len = len.min(self.len.saturating_sub(offset));
-        Self { len, segments: cut(&self.segments, offset, len).collect() }
+        Self {
+            len,
+            segments: cut(&self.segments, offset, len).collect(),
+            device: self.device.clone(),
+        }
+    }
+
+    pub fn spans(&self) -> &[Span] {
+        &self.segments
+    }
+
+    pub fn with_device(self, device: Arc<Segments>) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    #[inline(always)]
+    pub fn device(&self) -> Option<&Segments> {
+        self.device.as_deref()
+    }
+
+    /// The device and the only segment, if that is all there is.
+    pub fn on_one_device(&self) -> Option<(&Segments, Span)> {
+        let [only] = self.segments[..] else { return None };
+        Some((self.device()?, only))
     }
 
     /// Part of the memory for a system call; `None` when the host cannot address it.
     #[inline]
     pub fn host_iovecs(&self, offset: usize, len: usize) -> Option<Local<'_>> {
+        if self.device.is_some() {
+            return None;
+        }
         // SAFETY: the constructor's promise.
         Some(unsafe { Local::new(cut(&self.segments, offset, len).collect()) })
     }
@@ -92,6 +123,9 @@ impl Buffers {
     /// Fills `to` from `offset`, as far as the memory goes.
     #[inline(always)]
     pub fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()> {
+        if let Some(device) = &self.device {
+            return self.copy_with_device(device, offset, Piece::Read(to));
+        }
         self.visit(offset, to.len(), |place, piece| {
             // SAFETY: the constructor's promise.
             let from = unsafe { std::slice::from_raw_parts(pointer(piece), piece.len) };
@@ -103,11 +137,41 @@ impl Buffers {
     /// Stores `from` at `offset`. What does not fit is dropped: that is truncation.
     #[inline(always)]
     pub fn write_at(&self, offset: usize, from: &[u8]) -> Result<()> {
+        if let Some(device) = &self.device {
+            return self.copy_with_device(device, offset, Piece::Write(from));
+        }
         self.visit(offset, from.len(), |place, piece| {
             // SAFETY: the constructor's promise.
             let to = unsafe { std::slice::from_raw_parts_mut(pointer(piece), piece.len) };
             copy_bytes(to, &from[place..place + piece.len]);
         });
+        Ok(())
+    }
+
+    #[cold]
+    fn copy_with_device(
+        &self,
+        device: &Segments,
+        mut offset: usize,
+        mut rest: Piece,
+    ) -> Result<()> {
+        for &whole in &self.segments {
+            if let Some(part) = cut(&[whole], offset, rest.len()).next() {
+                let piece;
+                (piece, rest) = rest.split_at(part.len);
+                // SAFETY: the constructor's promise; a piece comes back only if it is host memory.
+                unsafe {
+                    match device.copy(whole, part.start, piece)? {
+                        Some(Piece::Read(to)) => pointer(part).copy_to(to.as_mut_ptr(), part.len),
+                        Some(Piece::Write(from)) => {
+                            pointer(part).copy_from(from.as_ptr(), part.len)
+                        }
+                        None => {}
+                    }
+                }
+            }
+            offset = offset.saturating_sub(whole.len);
+        }
         Ok(())
     }
 
@@ -126,6 +190,9 @@ impl Buffers {
         {
             return Err(Error::INVAL);
         }
+        if let Some(device) = &self.device {
+            return self.apply_to_copy(device, operation, [operand, compare], previous);
+        }
         self.visit(0, self.len, |place, piece| {
             let range = place..place + piece.len;
             let [operand, compare] =
@@ -137,10 +204,34 @@ impl Buffers {
         Ok(())
     }
 
+    #[cold]
+    fn apply_to_copy(
+        &self,
+        device: &Segments,
+        operation: Operation,
+        [operand, compare]: [&[u8]; 2],
+        previous: &mut [u8],
+    ) -> Result<()> {
+        let (mut copy, _alone) = (vec![0; self.len], device.scope().lock_updates());
+        self.read_at(0, &mut copy)?;
+        // SAFETY: the copy is ours alone.
+        unsafe { operation.apply(copy.as_mut_ptr(), self.len, operand, compare, previous) };
+        if operation.has_operand() {
+            self.write_at(0, &copy)?;
+        }
+        self.settle()
+    }
+
     /// Returns once everything written has landed. It comes before any completion or answer.
     #[inline(always)]
     pub fn settle(&self) -> Result<()> {
-        Ok(())
+        self.device().map_or(Ok(()), Segments::settle)
+    }
+
+    /// Why a copy to or from a device failed; empty if none did.
+    #[cold]
+    pub fn take_cause(&self) -> String {
+        self.device().map(Segments::take_cause).unwrap_or_default()
     }
 }
 

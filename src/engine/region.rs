@@ -17,10 +17,13 @@ use crate::abi::{
 };
 use crate::config::log::log;
 use crate::error::{Error, Result};
+use crate::hmem::{Registered, Scope, Visit};
 
 /// What the program asks to register.
 pub struct Registration {
     pub memory: Buffers,
+    /// The part of it that the host cannot address.
+    pub device: Option<Registered>,
     pub rights: u64,
     pub requested_key: u64,
     /// The region that this one is a part of.
@@ -74,7 +77,15 @@ impl Region {
     pub fn close(&self) {
         if self.is_remote() {
             self.domain.regions().by_key.write().remove(&self.key);
+            if let Some(device) = self.device() {
+                device.close();
+            }
         }
+    }
+
+    #[inline(always)]
+    pub fn device(&self) -> Option<&Registered> {
+        self.registration.device.as_ref()
     }
 
     pub fn domain(&self) -> &Domain {
@@ -156,6 +167,7 @@ impl Regions {
 
     /// Runs `use_it` on the memory that a peer names, which stays registered meanwhile. Calls may
     /// nest. Fails with `FI_ENOKEY` for an unknown key, and `FI_EACCES` for rights or bounds.
+    /// Device memory is reached under the endpoint's `scope`, and settles when `visit` does.
     #[inline]
     pub fn access<R>(
         &self,
@@ -163,6 +175,7 @@ impl Regions {
         address: u64,
         len: usize,
         rights: u64,
+        (scope, visit): (&Arc<Scope>, &Visit),
         use_it: impl FnOnce(&Region, Buffers) -> R,
     ) -> Result<R> {
         let by_key = self.by_key.read_recursive();
@@ -170,7 +183,11 @@ impl Regions {
         let Registration { memory, rights: granted, .. } = &region.registration;
         let offset = offset_in(region.base, memory.len(), address, len);
         let offset = offset.filter(|_| granted & rights == rights).ok_or(Error::ACCES)?;
-        Ok(use_it(region, memory.slice(offset, len)))
+        let mut memory = memory.slice(offset, len);
+        if let Some(device) = region.device() {
+            memory = memory.with_device(device.visit(scope, visit)?);
+        }
+        Ok(use_it(region, memory))
     }
 }
 

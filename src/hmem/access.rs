@@ -18,44 +18,59 @@ use crate::error::Error;
 const MAPPED_WRITE_LIMIT: usize = 32 << 10;
 const MAPPED_READ_LIMIT: usize = 2 << 10;
 
-enum Piece<'a> {
+pub enum Piece<'a> {
     Read(&'a mut [u8]),
     Write(&'a [u8]),
 }
 
-pub struct Access {
+impl Piece<'_> {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Read(out) => out.len(),
+            Self::Write(data) => data.len(),
+        }
+    }
+
+    pub fn split_at(self, len: usize) -> (Self, Self) {
+        match self {
+            Self::Read(out) => {
+                let (first, rest) = out.split_at_mut(len);
+                (Self::Read(first), Self::Read(rest))
+            }
+            Self::Write(data) => (Self::Write(&data[..len]), Self::Write(&data[len..])),
+        }
+    }
+}
+
+pub(super) struct Access {
     /// First, so that its copies end before the memory is let go.
     pipeline: Option<Pipeline>,
-    memory: Arc<DeviceMemory>,
+    pub memory: Arc<DeviceMemory>,
     scope: Arc<Scope>,
     own_copies: Option<Arc<dyn OwnCopies>>,
-    range: Range<usize>,
     /// The last byte written through the mapping since `settle`.
     unflushed: Option<usize>,
 }
 
 impl Access {
-    /// Fails at once if the settings leave no path at all.
-    pub fn new(
-        memory: &Arc<DeviceMemory>,
-        scope: &Arc<Scope>,
-        range: Range<usize>,
-    ) -> Outcome<Self> {
-        if range.start < memory.range.start || range.end > memory.range.end {
-            return Err(Failure::new(Error::INVAL, "the buffer is not inside its region"));
-        }
+    pub fn new(memory: &Arc<DeviceMemory>, scope: &Arc<Scope>) -> Self {
         let own_copies = scope.own_copies();
-        let (memory, scope) = (memory.clone(), scope.clone());
-        let access = Self { pipeline: None, memory, scope, own_copies, range, unflushed: None };
-        if access.own_copies.is_none() {
-            if !access.has_mapping()
-                && let Err(banned) = access.scope.enter()
-            {
-                access.mapping().map_err(|unmapped| banned.and(&unmapped))?;
-            }
-            access.memory.order_for(&access.scope);
+        if own_copies.is_none() {
+            memory.order_for(scope);
         }
-        Ok(access)
+        let (memory, scope) = (memory.clone(), scope.clone());
+        Self { pipeline: None, memory, scope, own_copies, unflushed: None }
+    }
+
+    /// Fails if the settings leave no path at all.
+    pub fn check(&self) -> Outcome<()> {
+        if self.own_copies.is_none()
+            && !self.has_mapping()
+            && let Err(banned) = self.scope.enter()
+        {
+            self.mapping().map_err(|unmapped| banned.and(&unmapped))?;
+        }
+        Ok(())
     }
 
     fn has_mapping(&self) -> bool {
@@ -69,26 +84,13 @@ impl Access {
         self.memory.mapping.as_deref().map_err(Failure::clone)
     }
 
-    pub fn read_at(&mut self, offset: usize, out: &mut [u8]) -> Outcome<()> {
-        self.copy(offset, Piece::Read(out))
-    }
-
-    /// The data may land as late as `settle`.
-    pub fn write_at(&mut self, offset: usize, data: &[u8]) -> Outcome<()> {
-        self.copy(offset, Piece::Write(data))
-    }
-
-    fn copy(&mut self, offset: usize, mut piece: Piece) -> Outcome<()> {
-        let (len, is_small) = match &piece {
-            Piece::Read(out) => (out.len(), self.range.len() <= MAPPED_READ_LIMIT),
+    /// Copies one piece of the range `whole`. What is written may land as late as `settle`.
+    pub fn copy(&mut self, whole: &Range<usize>, address: usize, mut piece: Piece) -> Outcome<()> {
+        let is_small = match &piece {
+            Piece::Read(_) => whole.len() <= MAPPED_READ_LIMIT,
             // A small message often arrives in a large buffer.
-            Piece::Write(data) => (data.len(), offset + data.len() <= MAPPED_WRITE_LIMIT),
+            Piece::Write(data) => address + data.len() - whole.start <= MAPPED_WRITE_LIMIT,
         };
-        assert!(offset + len <= self.range.len());
-        let address = self.range.start + offset;
-        if len == 0 {
-            return Ok(());
-        }
         if self.scope.requires_p2p() {
             return Err(self.scope.refusal("copies through the host", Setting::P2p));
         }
@@ -102,7 +104,7 @@ impl Access {
         if (is_small || !self.scope.permits(Setting::ApiPermitted)) && self.has_mapping() {
             return self.copy_mapped(address, piece);
         }
-        match self.copy_staged(address, &mut piece) {
+        match self.copy_staged(whole, address, &mut piece) {
             // Also when the ban came half-way through this piece.
             Err(banned) if banned.error == Error::PERM => {
                 self.copy_mapped(address, piece).map_err(|unmapped| banned.and(&unmapped))
@@ -123,10 +125,15 @@ impl Access {
         }
     }
 
-    fn copy_staged(&mut self, address: usize, piece: &mut Piece) -> Outcome<()> {
+    fn copy_staged(
+        &mut self,
+        whole: &Range<usize>,
+        address: usize,
+        piece: &mut Piece,
+    ) -> Outcome<()> {
         let pipeline = Self::pipeline(&mut self.pipeline, &self.memory, &self.scope)?;
         match piece {
-            Piece::Read(out) => pipeline.read(&self.scope, &self.range, address, out),
+            Piece::Read(out) => pipeline.read(&self.scope, whole, address, out),
             Piece::Write(data) => pipeline.write(&self.scope, address, data),
         }
     }
@@ -155,22 +162,37 @@ impl Access {
         self.own_copies.is_none() && permits(Setting::P2p) && permits(Setting::ApiPermitted)
     }
 
-    /// What a local peer needs to copy from this memory, if it may.
-    pub fn describe(&self) -> Option<Description> {
-        self.allows_peer_copy().then(|| ipc::describe(&self.memory, &self.scope, &self.range))?
+    /// What a local peer needs to reach a range of this memory, if it may.
+    pub fn describe(&self, range: Range<usize>) -> Option<Description> {
+        self.allows_peer_copy().then(|| ipc::describe(&self.memory, &self.scope, range))?
     }
 
-    /// Copies the start of a local peer's memory to the start of this. False if that cannot be
-    /// done from device to device, so that the data has to travel through the host.
-    pub fn copy_from_peer(&mut self, peer: &Description, len: usize) -> Outcome<bool> {
-        if !self.allows_peer_copy() || len > self.range.len().min(peer.len()) {
+    /// Copies between `range` and the start of a local peer's memory. False if that cannot be done
+    /// from device to device, so that the data has to travel through the host.
+    pub fn copy_peer(
+        &mut self,
+        range: Range<usize>,
+        way: Way,
+        peer: &Description,
+    ) -> Outcome<bool> {
+        if !self.allows_peer_copy() || range.len() > peer.len() {
             return Ok(false);
         }
-        let Some(source) = ipc::open(&self.memory, &self.scope, peer) else { return Ok(false) };
+        let Some(theirs) = ipc::open(&self.memory, &self.scope, peer) else { return Ok(false) };
+        let (to, from) = match way {
+            Way::FromPeer => (range.start, theirs.address),
+            Way::ToPeer => (theirs.address, range.start),
+        };
         let pipeline = Self::pipeline(&mut self.pipeline, &self.memory, &self.scope)?;
-        match pipeline.copy(&self.scope, self.range.start, source.address, len) {
+        match pipeline.copy(&self.scope, to, from, range.len()) {
             Err(banned) if banned.error == Error::PERM => Ok(false),
             other => other.map(|()| true),
         }
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum Way {
+    FromPeer,
+    ToPeer,
 }

@@ -79,7 +79,7 @@ fn or_stream<T>(outcome: Outcome<Option<T>>) -> Option<T> {
 pub(super) fn describe(
     memory: &DeviceMemory,
     scope: &Scope,
-    range: &Range<usize>,
+    range: Range<usize>,
 ) -> Option<Description> {
     or_stream(scope.enter().and_then(|pass| {
         // Asked each time: an MPI's registration cache can outlive the allocation.
@@ -92,7 +92,7 @@ pub(super) fn describe(
             owner: this_process(),
             allocation_id: allocation.id,
             allocation: allocation.range,
-            range: range.clone(),
+            range,
             handle,
         }))
     }))
@@ -115,24 +115,24 @@ impl Drop for Import {
 static IMPORTS: Mutex<Vec<Arc<Import>>> = Mutex::new(Vec::new());
 
 /// A peer's range at an address of ours, for as long as this lasts.
-pub(super) struct Source {
+pub(super) struct Reached {
     pub address: usize,
     _import: Option<Arc<Import>>,
 }
 
-/// Makes a peer's memory reachable for a copy to `target`.
-pub(super) fn open(target: &DeviceMemory, scope: &Scope, peer: &Description) -> Option<Source> {
-    or_stream(target.prepared(scope).and_then(|prepared| {
+/// Makes a peer's memory reachable for a copy to or from `ours`.
+pub(super) fn open(ours: &DeviceMemory, scope: &Scope, peer: &Description) -> Option<Reached> {
+    or_stream(ours.prepared(scope).and_then(|prepared| {
         if prepared.allocation.managed {
             return Ok(None);
         }
         // A process cannot open its own handle, and has no need to.
         if peer.owner == this_process() {
-            return Ok(Some(Source { address: peer.range.start, _import: None }));
+            return Ok(Some(Reached { address: peer.range.start, _import: None }));
         }
-        let import = import(target.driver, prepared.allocation.context, scope, peer)?;
+        let import = import(ours.driver, prepared.allocation.context, scope, peer)?;
         let address = import.address + (peer.range.start - peer.allocation.start);
-        Ok(Some(Source { address, _import: Some(import) }))
+        Ok(Some(Reached { address, _import: Some(import) }))
     }))
 }
 

@@ -3,24 +3,17 @@
 
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use super::driver::{Allocation, Driver, Mapping, Place};
 use super::failure::{Failure, Outcome};
 use super::policy::Setting;
 use super::scope::{Pass, Scope};
 use super::staging::Staging;
-use crate::abi::{FI_HMEM_DEVICE_ONLY, FI_HMEM_HOST_ALLOC, FI_HMEM_SYSTEM};
+use crate::abi::{FI_HMEM_DEVICE_ONLY, FI_HMEM_HOST_ALLOC};
 use crate::config::log::{Core, log};
-use crate::error::{Error, Result};
-
-/// What the program says in `fi_mr_regattr` about one segment.
-pub struct Request {
-    pub place: Place,
-    pub len: usize,
-    pub flags: u64,
-}
+use crate::error::Error;
 
 /// What driver calls have found out and prepared.
 pub(super) struct Prepared {
@@ -42,20 +35,9 @@ pub struct DeviceMemory {
 
 impl DeviceMemory {
     /// `None` if the processor can use the memory as it is.
-    pub fn register(domain: &Scope, request: &Request) -> Result<Option<Arc<Self>>> {
-        let (address, len) = (request.place.address, request.len);
-        match Self::examine(domain, request) {
-            Ok(memory) => Ok(memory.map(Arc::new)),
-            Err(failure) => Err(failure.report(&format!("register {len} bytes at {address:#x}"))),
-        }
-    }
-
-    fn examine(domain: &Scope, &Request { place, len, flags }: &Request) -> Outcome<Option<Self>> {
+    pub fn register(domain: &Scope, place: Place, len: usize, flags: u64) -> Outcome<Option<Self>> {
         let is_said_device_only = flags & FI_HMEM_DEVICE_ONLY != 0;
         let is_said_host = flags & FI_HMEM_HOST_ALLOC != 0;
-        if place.iface == FI_HMEM_SYSTEM {
-            return Ok(None);
-        }
         let driver = super::driver_of(place.iface)?;
         if is_said_host && is_said_device_only {
             let cause = "FI_HMEM_HOST_ALLOC and FI_HMEM_DEVICE_ONLY contradict each other";

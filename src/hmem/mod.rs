@@ -9,23 +9,24 @@ mod memory;
 mod policy;
 pub mod process;
 mod scope;
+mod segments;
 mod staging;
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
-pub use self::access::Access;
+pub use self::access::{Piece, Way};
 use self::driver::Driver;
 pub use self::driver::{Caps, OwnCopies, Place};
 pub use self::failure::{Failure, Outcome};
 pub use self::ipc::{Description, forget_imports};
-pub use self::memory::{DeviceMemory, NicAccess, Request};
+pub use self::memory::NicAccess;
 pub use self::policy::{Means, Origin, Setting};
 pub use self::scope::Scope;
+pub use self::segments::{Registered, Segments, Visit};
 use crate::abi::{FI_HMEM_CUDA, FI_HMEM_SYSTEM, fi_hmem_iface};
 use crate::config::settings;
 use crate::error::Error;
-use crate::provider::Provider;
 
 /// In the order of `enum fi_hmem_iface`, as `FI_HMEM` spells them.
 const INTERFACES: [&str; 6] = ["system", "cuda", "rocr", "ze", "neuron", "synapseai"];
@@ -70,14 +71,9 @@ pub fn caps(iface: fi_hmem_iface) -> Caps {
     driver_of(iface).map(Driver::caps).unwrap_or_default()
 }
 
-/// What a provider's objects that have `FI_HMEM` have to work with.
-pub fn means(provider: Provider) -> Means {
+/// What an object with `FI_HMEM` has to work with.
+pub fn means(has_local_link: bool) -> Means {
     let caps = caps(FI_HMEM_CUDA);
-    let has_local_link = match provider {
-        Provider::Hybrid | Provider::Shm => true,
-        Provider::Tcp => settings::TCP_SHM.get(),
-        _ => false,
-    };
     Means {
         mapped_copy: caps.mapped_copy,
         peer_copy: caps.ipc && has_local_link,
@@ -86,10 +82,10 @@ pub fn means(provider: Provider) -> Means {
 }
 
 /// Whether a provider may offer `FI_HMEM`, or else why not. It loads the driver.
-pub fn check_offer(provider: Provider) -> Outcome<()> {
+pub fn check_offer(has_local_link: bool) -> Outcome<()> {
     driver_of(FI_HMEM_CUDA)?;
     let value_of = |setting| process::get(setting).0;
-    if policy::leaves_a_way(value_of, means(provider)) {
+    if policy::leaves_a_way(value_of, means(has_local_link)) {
         return Ok(());
     }
     let restricting = Setting::ALL.into_iter().filter(|it| it.restricts(value_of(*it)));

@@ -147,7 +147,7 @@ impl Scope {
         !setting.is_ban(self.get(setting))
     }
 
-    pub(super) fn requires_p2p(&self) -> bool {
+    pub fn requires_p2p(&self) -> bool {
         self.get(Setting::P2p) == FI_HMEM_P2P_REQUIRED
     }
 

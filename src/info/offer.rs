@@ -37,7 +37,7 @@ impl Offer {
         if !is_wanted || best.ep.r#type == FI_EP_DGRAM {
             return Ok(best);
         }
-        match hmem::check_offer(self.provider) {
+        match hmem::check_offer(crate::link::offers_shm(self.provider)) {
             Ok(()) => {
                 best.caps |= FI_HMEM;
                 best.domain.mr_mode |= FI_MR_HMEM;

@@ -325,6 +325,11 @@ impl Transport for Links {
         if self.peer_memory(channel).is_some() { DIRECT_EAGER_LIMIT } else { STREAMED_EAGER_LIMIT }
     }
 
+    fn was_dropped(&mut self, channel: ChannelId) -> bool {
+        let shm = self.shm.as_mut().filter(|_| channel.link() == LinkKind::Shm);
+        shm.is_some_and(|shm| shm.channel(channel.index()).was_dropped())
+    }
+
     fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory> {
         let shm = self.shm.as_mut().filter(|_| channel.link() == LinkKind::Shm)?;
         Some(shm.channel(channel.index())).filter(|channel| channel.can_copy_directly())

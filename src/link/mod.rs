@@ -13,6 +13,13 @@ use std::time::Duration;
 
 pub use self::links::{LinkChoice, Links};
 use crate::config::settings;
+use crate::provider::Provider;
+
+/// Whether a provider's endpoints reach local peers through shared memory, unless told not to.
+pub fn offers_shm(provider: Provider) -> bool {
+    matches!(provider, Provider::Hybrid | Provider::Shm)
+        || (provider == Provider::Tcp && settings::TCP_SHM.get())
+}
 
 /// How long closing or exiting waits for peers to take what was sent.
 pub fn linger_time() -> Duration {

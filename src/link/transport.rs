@@ -218,6 +218,11 @@ pub trait Transport {
     /// The peer's memory, while this process can copy to and from it.
     fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory>;
 
+    /// Whether a local peer has left the channel, and so may have reused memory that it announced.
+    fn was_dropped(&mut self, _channel: ChannelId) -> bool {
+        false
+    }
+
     /// False if the peer has taken the offer up. It works after direct copies have stopped working.
     fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool;
 }

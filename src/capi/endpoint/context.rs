@@ -12,6 +12,7 @@ use super::option::SIZE_OPTIONS;
 use super::{RECEIVE_CAPS, TRANSMIT_CAPS};
 use crate::abi::*;
 use crate::capi::handle::{Handle, array, posted};
+use crate::capi::hmem_memory;
 use crate::capi::object::{check_flags, invalid};
 use crate::engine::buffer::Buffers;
 use crate::engine::endpoint::request::{Queue, SILENT, Transmit, Wanted, Work};
@@ -41,6 +42,8 @@ pub struct Context {
     /// The values of `SIZE_OPTIONS`. The original shares them with its aliases, which counts those.
     pub sizes: Arc<Mutex<[usize; SIZE_OPTIONS.len()]>>,
     is_alias: bool,
+    /// Its domain has `FI_HMEM`. Descriptors are not even read without.
+    has_hmem: bool,
 }
 
 /// The program's memory as a call describes it.
@@ -104,6 +107,19 @@ impl Memory {
     pub fn vector(iov: *const iovec, desc: *mut *mut c_void, count: usize) -> Self {
         Self::Vector { iov, desc, count }
     }
+
+    /// # Safety
+    /// The pointers are NULL or valid.
+    #[inline(always)]
+    unsafe fn descriptors(&self) -> &[*mut c_void] {
+        match self {
+            Self::Single { desc, .. } => std::slice::from_ref(desc),
+            Self::Vector { desc, count, .. } => {
+                // SAFETY: the caller's promise.
+                unsafe { array(*desc, IOV_LIMIT.min(*count)) }.unwrap_or_default()
+            }
+        }
+    }
 }
 
 /// Runs a data call on the context behind `ep`.
@@ -124,6 +140,7 @@ impl Context {
         receive_port: Option<u16>,
     ) -> Self {
         Self {
+            has_hmem: endpoint.domain().caps() & FI_HMEM != 0,
             endpoint,
             transmit_port,
             receive_port,
@@ -191,6 +208,31 @@ impl Context {
     pub unsafe fn buffers(&self, memory: Memory) -> Result<Buffers> {
         // SAFETY: the caller's promise.
         unsafe {
+            if self.is_on_device(memory) {
+                return hmem_memory::locate(
+                    Self::addresses(memory)?,
+                    memory.descriptors(),
+                    self.endpoint.scope(),
+                );
+            }
+            Self::addresses(memory)
+        }
+    }
+
+    /// # Safety
+    /// As for `buffers`.
+    #[inline(always)]
+    unsafe fn is_on_device(&self, memory: Memory) -> bool {
+        // SAFETY: the caller's promise.
+        self.has_hmem && unsafe { hmem_memory::names_device(memory.descriptors()) }
+    }
+
+    /// # Safety
+    /// As for `buffers`, and the result is used as it is only if the memory is not on a device.
+    #[inline(always)]
+    unsafe fn addresses(memory: Memory) -> Result<Buffers> {
+        // SAFETY: the caller's promise.
+        unsafe {
             match memory {
                 Memory::Single { start, len, desc: _ } => Buffers::single(start, len),
                 Memory::Vector { iov, count, desc: _ } => {
@@ -254,16 +296,16 @@ impl Context {
     pub unsafe fn send(&self, call: Call, queue: Queue, tag: u64, memory: Memory) -> Result<()> {
         let request = self.request(call)?;
         // SAFETY: the caller's promise.
-        let data = unsafe { self.buffers(memory) }?;
-        if self.endpoint.try_at_once(|engine| engine.send_at_once(&request, queue, tag, &data)) {
+        let (data, on_device) = unsafe { (Self::addresses(memory)?, self.is_on_device(memory)) };
+        if !on_device
+            && self.endpoint.try_at_once(|engine| engine.send_at_once(&request, queue, tag, &data))
+        {
             return Ok(());
         }
         // Made anew, so that the first never has to exist in memory.
         // SAFETY: the caller's promise.
-        self.post_transmit(
-            request,
-            Work::Message { queue, tag, data: unsafe { self.buffers(memory) }? },
-        )
+        let data = unsafe { self.buffers(memory) }?;
+        self.post_transmit(request, Work::Message { queue, tag, data })
     }
 
     /// `flags` is `None` for the context's defaults.
@@ -301,9 +343,10 @@ impl Context {
         let port = self.receive_port.ok_or(Error::OPNOTSUPP)?;
         let wanted =
             Wanted { port, queue, from, tag, ignore, context: context.expose_provenance(), flags };
-        if flags & SEARCH_FLAGS == 0 {
+        // SAFETY: the caller's promise.
+        if flags & SEARCH_FLAGS == 0 && !unsafe { self.is_on_device(memory) } {
             // SAFETY: the caller's promise.
-            let buffers = unsafe { self.buffers(memory) }?;
+            let buffers = unsafe { Self::addresses(memory) }?;
             if self.endpoint.try_at_once(|engine| engine.receive_at_once(&wanted, buffers)) {
                 return Ok(());
             }

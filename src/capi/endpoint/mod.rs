@@ -157,6 +157,7 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
                 Ok(())
             }
             FI_SETOPSFLAG => own.set_default_flags(*input(argument.cast::<u64>())?),
+            FI_GET_VAL | FI_SET_VAL => option::control(own, command, input(argument.cast())?),
             FI_ALIAS => {
                 let wanted = input(argument.cast::<fi_alias>())?;
                 let (result, alias) = (output(wanted.fid)?, own.alias());

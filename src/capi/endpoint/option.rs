@@ -4,7 +4,9 @@ use std::ffi::{c_int, c_void};
 
 use super::Context;
 use crate::abi::*;
+use crate::capi::domain_option::OptionValue;
 use crate::capi::handle::{Handle, array, counted, posted, status};
+use crate::capi::hmem_options;
 use crate::capi::object::copy_out;
 use crate::capi::unsupported::takes5;
 use crate::error::{Error, Result};
@@ -90,6 +92,12 @@ unsafe extern "C" fn get_option(
         if level != FI_OPT_ENDPOINT {
             return Err(Error::NOPROTOOPT);
         }
+        if hmem_options::setting_of(name).is_some() {
+            // SAFETY: the program's buffer has room for `len` bytes.
+            return unsafe {
+                get_gpu_option(own, OptionValue { level, name, value, len: Some(len) })
+            };
+        }
         let bytes: &[u8] = match get(own, name)? {
             Value::Size(size) => &size.to_ne_bytes(),
             // Some programs read a boolean option into an int.
@@ -115,8 +123,48 @@ unsafe extern "C" fn set_option(
         // SAFETY: the program passes an open handle and `len` bytes.
         let (own, value) =
             unsafe { (Handle::<Context>::get(fid)?, array(value.cast::<u8>(), len)?) };
-        if level == FI_OPT_ENDPOINT { set(own, name, value) } else { Err(Error::NOPROTOOPT) }
+        if level != FI_OPT_ENDPOINT {
+            return Err(Error::NOPROTOOPT);
+        }
+        if hmem_options::setting_of(name).is_none() {
+            return set(own, name, value);
+        }
+        let value = value.as_ptr().cast_mut().cast();
+        // SAFETY: as above.
+        unsafe { set_gpu_option(own, OptionValue { level, name, value, len: Some(len) }) }
     })
+}
+
+/// # Safety
+/// As for `hmem_options::get`.
+unsafe fn get_gpu_option(own: &Context, option: OptionValue<&mut usize>) -> Result<()> {
+    let setting = hmem_options::setting_of(option.name).ok_or(Error::NOPROTOOPT)?;
+    // SAFETY: the caller's promise.
+    unsafe { hmem_options::get(own.endpoint.scope(), setting, option) }
+}
+
+/// # Safety
+/// As for `hmem_options::get`.
+unsafe fn set_gpu_option(own: &Context, option: OptionValue<usize>) -> Result<()> {
+    let setting = hmem_options::setting_of(option.name).ok_or(Error::NOPROTOOPT)?;
+    let (endpoint, is_local) = (&own.endpoint, || own.endpoint.uses_shared_memory() == Ok(true));
+    // SAFETY: the caller's promise.
+    unsafe { hmem_options::set(endpoint.scope(), endpoint.domain(), is_local, setting, option) }
+}
+
+/// `fi_get_val` and `fi_set_val`, which reach the GPU options.
+///
+/// # Safety
+/// The variable's value is NULL or of the option's type.
+pub unsafe fn control(own: &Context, command: c_int, variable: &fi_fid_var) -> Result<()> {
+    let (level, name, value) = (FI_OPT_ENDPOINT, variable.name, variable.val);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match command {
+            FI_GET_VAL => get_gpu_option(own, OptionValue { level, name, value, len: None }),
+            _ => set_gpu_option(own, OptionValue { level, name, value, len: None }),
+        }
+    }
 }
 
 /// An operation that has begun, or has ended already, ends as it would have: that is no error.

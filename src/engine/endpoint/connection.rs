@@ -9,6 +9,7 @@ use super::peers::PeerId;
 use super::protocol::{RemoteSegments, Share};
 use super::stash::Stash;
 use super::stats::Traffic;
+use crate::hmem::Visit;
 use crate::limits::{ONE_SIDED_IN_FLIGHT, UNMATCHED_MESSAGES};
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
 
@@ -45,7 +46,7 @@ pub struct Stream {
 pub enum StreamSource {
     Message(u32),
     /// Checked anew for each piece, so that closing a region ends the read.
-    Regions(RemoteSegments),
+    Regions(RemoteSegments, Visit),
 }
 
 /// Where the bytes that follow the peer's latest request go.

@@ -26,6 +26,10 @@ impl<T: Transport> Engine<T> {
         if len == 0 {
             return self.core.end_transfer(key, Ok(()));
         }
+        if let Location::Device(from) = &transfer.location {
+            let from = from.clone();
+            return self.fetch_from_device(channel, key, &from);
+        }
         let (Location::Host(from), into) = (&transfer.location, &receive.buffers) else {
             return self.core.pull(key);
         };
@@ -117,7 +121,7 @@ impl Core {
         self.end_transfer(key, Ok(()));
     }
 
-    fn pull(&mut self, key: u32) {
+    pub fn pull(&mut self, key: u32) {
         let transfer = &mut self.transfers[key as usize];
         transfer.awaits = Awaits::Stream;
         self.stats.pulled += 1;

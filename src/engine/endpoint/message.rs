@@ -43,9 +43,10 @@ impl Core {
             && header.flags & ANY_ACK == 0
         {
             let landed = buffers.write_at(0, payload).and_then(|()| buffers.settle());
+            let landed = landed.map_err(|error| Problem::in_memory(error, buffers));
             let (receipt, memory) = (*receipt, (buffers.start(), buffers.len()));
             posted.remove(node);
-            self.end_receive(&envelope, receipt, memory, landed.map_err(Problem::from));
+            self.end_receive(&envelope, receipt, memory, landed);
             self.note_match(channel, payload.len());
             return Ok(());
         }
@@ -158,7 +159,7 @@ impl Core {
                 envelope,
                 receipt,
                 (buffers.start(), buffers.len()),
-                landed.map_err(Problem::from),
+                landed.map_err(|error| Problem::in_memory(error, &buffers)),
             );
         }
         if let Some(channel) = channel {
@@ -223,7 +224,7 @@ impl Core {
                     Landing::message(envelope, receive),
                     envelope.len,
                 );
-                transfer.land(self.domain.regions(), &stash[..filled]);
+                transfer.land((self.domain.regions(), &self.scope), &stash[..filled]);
                 self.follow(transfer);
             }
             (Contents::Announced, Some(channel)) => {

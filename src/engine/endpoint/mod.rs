@@ -4,6 +4,7 @@
 mod binding;
 mod connection;
 mod credit;
+mod device;
 mod dispatch;
 mod fetch;
 mod inbox;
@@ -36,12 +37,13 @@ use super::av::RemovalWatcher;
 use super::domain::Domain;
 use super::held::Held;
 use super::progress::Progress;
-use crate::abi::FI_COMPLETION;
+use crate::abi::{FI_COMPLETION, FI_HMEM};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::config::settings;
 use crate::error::{Error, Result};
-use crate::link::{self, LinkChoice, Links, pace};
+use crate::hmem::{self, Scope};
+use crate::link::{self, LinkChoice, Links, offers_shm, pace};
 use crate::provider::Provider;
 use crate::sys::lock::Lock;
 use crate::sys::poll::EventFd;
@@ -62,6 +64,8 @@ pub struct Endpoint {
     state: Lock<State>,
     opened_in: u32,
     wait_fd: RawFd,
+    /// Outside the lock, which a call that a ban is meant for may be holding.
+    scope: Arc<Scope>,
     domain: Held<Domain>,
 }
 
@@ -86,7 +90,8 @@ impl Endpoint {
             log!(Warn, provider, EpCtrl, "cannot listen at {address}: {error}")
         })?;
         let wait_fd = links.wait_fd();
-        let engine = Some(Engine::new(Held::new(domain), settings, links)?);
+        let engine = Engine::new(Held::new(domain), settings, links)?;
+        let (scope, engine) = (engine.core.scope.clone(), Some(engine));
         Ok(Arc::new(Self {
             enabled_in: AtomicU32::new(0),
             state: Lock::new(
@@ -95,12 +100,18 @@ impl Endpoint {
             ),
             opened_in: fork::generation(),
             wait_fd,
+            scope,
             domain: Held::new(domain),
         }))
     }
 
     pub fn domain(&self) -> &Domain {
         &self.domain
+    }
+
+    /// Its GPU settings.
+    pub fn scope(&self) -> &Arc<Scope> {
+        &self.scope
     }
 
     #[inline(always)]
@@ -175,7 +186,8 @@ impl Endpoint {
     }
 
     pub fn permit_shared_memory(&self, permitted: bool) -> Result<()> {
-        if !permitted && self.domain.provider() == Provider::Shm {
+        let needs_ipc = self.domain.caps() & FI_HMEM != 0 && self.scope.requires_p2p();
+        if !permitted && (self.domain.provider() == Provider::Shm || needs_ipc) {
             return Err(Error::OPNOTSUPP);
         }
         self.before_enabling(|links| {
@@ -217,6 +229,10 @@ impl Endpoint {
             transport.address()
         );
         transport.close(deadline);
+        if self.domain.caps() & FI_HMEM != 0 {
+            hmem::forget_imports();
+            core.stats.driver_calls = Some(hmem::driver_calls());
+        }
         if settings::STATS.get() {
             for (channel, connection) in core.connections.iter() {
                 core.stats.add_connection(channel.link(), connection.traffic);
@@ -224,11 +240,6 @@ impl Endpoint {
             let _ = std::io::stderr().write_all(core.stats.summary(&prefix).as_bytes());
         }
     }
-}
-
-fn offers_shm(provider: Provider) -> bool {
-    matches!(provider, Provider::Hybrid | Provider::Shm)
-        || (provider == Provider::Tcp && settings::TCP_SHM.get())
 }
 
 impl Engine<Links> {

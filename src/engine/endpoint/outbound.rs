@@ -8,6 +8,7 @@ use super::request::Work;
 use super::state::Core;
 use crate::abi::{FI_ATOMIC, FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
 use crate::engine::atomic::Kind;
+use crate::engine::buffer::Buffers;
 use crate::engine::cq::Completion;
 use crate::error::Error;
 use crate::limits::ORDERED_READ_SIZE;
@@ -75,6 +76,16 @@ fn classify(work: &Work) -> (u64, Counted) {
     }
 }
 
+fn buffers_of(work: &Work) -> impl Iterator<Item = &Buffers> {
+    let all = match work {
+        Work::Message { data, .. } | Work::Write { data, .. } | Work::Read { into: data, .. } => {
+            [Some(data), None, None]
+        }
+        Work::Atomic { operand, compare, result, .. } => [operand, compare, result].map(Some),
+    };
+    all.into_iter().flatten()
+}
+
 impl Core {
     #[inline(always)]
     pub fn report_success(&mut self, notice: Notice, (flags, counted): (u64, Counted), len: usize) {
@@ -93,11 +104,15 @@ impl Core {
     }
 
     #[cold]
-    pub fn report_failure(&mut self, notice: Notice, work: &Work, problem: Problem) {
+    pub fn report_failure(&mut self, notice: Notice, work: &Work, mut problem: Problem) {
         let Some(port) = self.transmit_ports.get(usize::from(notice.port)) else {
             return self.report_internal(notice.context, Err(problem.error));
         };
         let (flags, counted) = classify(work);
+        // What a peer says of a failure here is only its echo.
+        if let Some(cause) = buffers_of(work).map(Buffers::take_cause).find(|it| !it.is_empty()) {
+            problem.text = cause;
+        }
         let tag = if let Work::Message { tag, .. } = work { *tag } else { 0 };
         port.fail(
             Some(counted),
@@ -180,7 +195,7 @@ impl Core {
         channel: ChannelId,
         id: u32,
         most: usize,
-        land: impl FnOnce(&crate::engine::buffer::Buffers, usize) -> crate::error::Result<usize>,
+        land: impl FnOnce(&Buffers, usize) -> crate::error::Result<usize>,
     ) -> Checked {
         let operation = self.awaiting(channel, id)?;
         let (Work::Read { into, .. } | Work::Atomic { result: into, .. }) = &operation.work else {
@@ -257,6 +272,7 @@ fn explain_refusal(error: Error) -> &'static str {
     match error {
         Error::NOKEY => "it has no memory region with that key",
         Error::ACCES => "the access is outside its memory region, or the region does not allow it",
+        Error::PERM => "its GPU settings forbid the copy",
         _ => "it could not carry out the operation",
     }
 }

@@ -12,6 +12,7 @@ use crate::abi::{
     FI_COMPLETION, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_WRITE,
 };
 use crate::engine::Held;
+use crate::engine::buffer::Buffers;
 use crate::engine::counter::Counter;
 use crate::engine::cq::{Completion, CompletionQueue, Failure};
 use crate::error::{Error, Result};
@@ -110,6 +111,12 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// A failure to copy to or from the program's memory.
+    #[cold]
+    pub fn in_memory(error: Error, memory: &Buffers) -> Self {
+        Self { error, text: memory.take_cause() }
+    }
+
     pub fn entry(self, completion: Completion) -> Failure {
         Failure { completion, overflow: 0, error: self.error, text: self.text, sender: None }
     }

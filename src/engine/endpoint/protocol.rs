@@ -4,6 +4,7 @@
 use arrayvec::ArrayVec;
 
 use crate::error::{Error, Result};
+use crate::hmem::Description;
 use crate::limits::IOV_LIMIT;
 use crate::link::transport::{Checked, Header, Violation};
 use crate::sys::span::{Span, Spans};
@@ -128,6 +129,7 @@ fn take_spans(mut bytes: &[u8]) -> Checked<(Spans, usize)> {
 pub enum Location {
     Unsaid,
     Host(Spans),
+    Device(Box<Description>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,18 +147,26 @@ impl Announcement {
                 put(&mut preface, &[self.len as u64, 1]);
                 put_spans(&mut preface, spans);
             }
+            Location::Device(description) => {
+                put(&mut preface, &[self.len as u64, 2]);
+                preface.try_extend_from_slice(&description.encode()).expect("every preface fits");
+            }
         }
         preface
     }
 
     pub fn decode(mut bytes: &[u8]) -> Checked<Self> {
         let len = take_size(&mut bytes)?;
-        let location = match (take(&mut bytes)?, take_spans(bytes)?) {
-            (0, _) => Location::Unsaid,
-            (1, (spans, total)) if total == len => Location::Host(spans),
-            _ => return Err(Violation("a malformed announcement")),
+        let location = match take(&mut bytes)? {
+            0 => Some(Location::Unsaid),
+            1 => {
+                let (spans, total) = take_spans(bytes)?;
+                (total == len).then_some(Location::Host(spans))
+            }
+            2 => Description::decode(bytes).map(Box::new).map(Location::Device),
+            _ => None,
         };
-        Ok(Self { len, location })
+        Ok(Self { len, location: location.ok_or(Violation("a malformed announcement"))? })
     }
 }
 

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::connection::{Reply, StreamSource};
+use super::device;
 use super::outbound::{Outbound, Stage};
 use super::port::Counted;
 use super::protocol::{Announcement, Location, Preface, flag, kind, outcome_frame};
@@ -207,7 +208,8 @@ impl<T: Transport> Engine<T> {
                 let location = match is_reachable.then(|| data.host_iovecs(0, data.len())).flatten()
                 {
                     Some(memory) => Location::Host(memory.spans().iter().copied().collect()),
-                    None => Location::Unsaid,
+                    None if follows => Location::Unsaid,
+                    None => device::location(channel, data).unwrap_or(Location::Unsaid),
                 };
                 let count =
                     if follows { &mut stats.streamed_sends } else { &mut stats.announced_sends };
@@ -282,7 +284,7 @@ impl<T: Transport> Engine<T> {
                 // The receiver ended the operation while it was still pulling.
                 _ => Err(Error::PROTO),
             },
-            StreamSource::Regions(segments) => {
+            StreamSource::Regions(segments, visit) => {
                 segments.at(stream.sent).map_or(Err(Error::PROTO), |segment| {
                     let read = |_: &_, memory: Buffers| {
                         transport.write_stream(channel, &stream.header, &memory, 0, segment.len)
@@ -292,6 +294,7 @@ impl<T: Transport> Engine<T> {
                         segment.address,
                         segment.len,
                         FI_REMOTE_READ,
+                        (&core.scope, visit),
                         read,
                     )?
                 })
@@ -306,7 +309,7 @@ impl<T: Transport> Engine<T> {
             Err(_) => stream.sent = stream.len,
         }
         if let Some(stream) = connection.streams.pop_front_if(|stream| stream.sent == stream.len) {
-            let is_read = matches!(stream.from, StreamSource::Regions(_));
+            let is_read = matches!(stream.from, StreamSource::Regions(..));
             match sent {
                 Ok(_) if is_read => core.receive_ports[usize::from(stream.header.context)]
                     .port

@@ -4,6 +4,7 @@
 //! the transport and empties those queues.
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
@@ -20,6 +21,7 @@ use super::transfer::Transfer;
 use crate::engine::Held;
 use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
+use crate::hmem::Scope;
 use crate::link::transport::{ChannelId, Fault, Transport};
 
 /// What an endpoint was opened to do.
@@ -53,6 +55,7 @@ pub struct Core {
     pub doomed: Vec<(ChannelId, Fault)>,
     pub alarm_is_due: bool,
     pub stats: Stats,
+    pub scope: Arc<Scope>,
     pub domain: Held<Domain>,
 }
 
@@ -80,6 +83,7 @@ impl<T: Transport> Engine<T> {
             doomed: Vec::new(),
             alarm_is_due: false,
             stats: Stats::default(),
+            scope: Scope::of_endpoint(domain.scope()),
             domain,
         };
         let mut engine = Self { core, transport };

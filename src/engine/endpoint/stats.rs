@@ -40,6 +40,8 @@ pub struct Stats {
     pub retries: u64,
     pub reconnects: u64,
     pub peers_lost: u64,
+    /// The whole process's, where the endpoint has `FI_HMEM`.
+    pub driver_calls: Option<u64>,
     unexpected_bytes: usize,
     peak_unexpected_bytes: usize,
     peak_unexpected: usize,
@@ -99,7 +101,8 @@ impl Stats {
                 self.peers_lost
             ),
         ];
-        links.chain(rest).fold(String::new(), |mut text, line| {
+        let device = self.driver_calls.map(|calls| format!("CUDA calls in this process: {calls}"));
+        links.chain(rest).chain(device).fold(String::new(), |mut text, line| {
             let _ = writeln!(text, "{prefix} {line}");
             text
         })

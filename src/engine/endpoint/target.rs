@@ -15,6 +15,7 @@ use crate::engine::atomic::{Kind, Operation};
 use crate::engine::buffer::Buffers;
 use crate::engine::cq::Completion;
 use crate::error::Result;
+use crate::hmem::Visit;
 use crate::limits::{ATOMIC_SIZE, ORDERED_READ_SIZE};
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
 
@@ -28,15 +29,20 @@ impl Core {
         rights: u64,
         mut use_it: impl FnMut(&Buffers, usize) -> Result<()>,
     ) -> Result<()> {
-        let regions = self.domain.regions();
+        let (regions, via) = (self.domain.regions(), (&self.scope, &Visit::default()));
         for later in segments.as_slice().iter().skip(1) {
-            regions.access(later.key, later.address, later.len, rights, |_, _| ())?;
+            regions.access(later.key, later.address, later.len, rights, via, |_, _| ())?;
         }
         let mut place = 0;
         for segment in segments.as_slice() {
-            regions.access(segment.key, segment.address, segment.len, rights, |_, memory| {
-                use_it(&memory, place)
-            })??;
+            regions.access(
+                segment.key,
+                segment.address,
+                segment.len,
+                rights,
+                via,
+                |_, memory| use_it(&memory, place),
+            )??;
             place += segment.len;
         }
         Ok(())
@@ -62,7 +68,7 @@ impl Core {
                 (self.access(&segments, FI_REMOTE_WRITE, |_, _| Ok(())), segments.len());
             self.follow(Transfer {
                 outcome,
-                ..Transfer::new(channel, *header, Landing::Regions(segments), len)
+                ..Transfer::new(channel, *header, Landing::Regions(segments, Visit::default()), len)
             });
             return Ok(());
         }
@@ -87,7 +93,12 @@ impl Core {
         let outcome = if len > ORDERED_READ_SIZE {
             self.access(&segments, FI_REMOTE_READ, |_, _| Ok(())).map(|()| {
                 let header = Header { kind: kind::STREAM, flags: flag::RESULT, ..*header };
-                let stream = Stream { header, from: StreamSource::Regions(segments), sent: 0, len };
+                let stream = Stream {
+                    header,
+                    from: StreamSource::Regions(segments, Visit::default()),
+                    sent: 0,
+                    len,
+                };
                 self.connections.schedule(channel).streams.push_back(stream);
             })
         } else {
@@ -195,6 +206,7 @@ impl Core {
                     segment.address,
                     0,
                     0,
+                    (&self.scope, &Visit::default()),
                     |region, _| region.counter(),
                 );
                 if let Ok(Some(counter)) = counter {

@@ -1,6 +1,8 @@
 //! Inbound bytes that take more than one frame, and have somewhere to go.
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
+
 use super::connection::Following;
 use super::inbox::{Envelope, Receive};
 use super::port::{Outcome, Problem};
@@ -10,13 +12,17 @@ use crate::abi::FI_REMOTE_WRITE;
 use crate::engine::buffer::Buffers;
 use crate::engine::region::Regions;
 use crate::error::Result;
+use crate::hmem::{Scope, Visit};
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
 use crate::sys::span::Local;
+
+/// The domain's regions, and the GPU settings of the endpoint that reaches them.
+type Reach<'a> = (&'a Regions, &'a Arc<Scope>);
 
 pub enum Landing {
     Receive(Envelope, Receive),
     /// Checked anew for each piece, so that closing a region ends the write.
-    Regions(RemoteSegments),
+    Regions(RemoteSegments, Visit),
     Nowhere,
 }
 
@@ -65,7 +71,7 @@ impl Transfer {
     /// Calls `use_it` with the memory that the next bytes go to, and their place in it.
     fn with_memory<R>(
         &self,
-        regions: &Regions,
+        (regions, scope): Reach,
         use_it: impl FnOnce(&Buffers, usize) -> R,
     ) -> Option<Result<R>> {
         self.outcome.ok()?;
@@ -73,12 +79,13 @@ impl Transfer {
             Landing::Receive(_, receive) if self.received < receive.buffers.len() => {
                 Some(Ok(use_it(&receive.buffers, self.received)))
             }
-            Landing::Regions(segments) => segments.at(self.received).map(|segment| {
+            Landing::Regions(segments, visit) => segments.at(self.received).map(|segment| {
                 regions.access(
                     segment.key,
                     segment.address,
                     segment.len,
                     FI_REMOTE_WRITE,
+                    (scope, visit),
                     |_, memory| use_it(&memory, 0),
                 )
             }),
@@ -86,15 +93,11 @@ impl Transfer {
         }
     }
 
-    pub fn land(&mut self, regions: &Regions, mut bytes: &[u8]) {
-        let is_remote = matches!(self.landing, Landing::Regions(_));
+    pub fn land(&mut self, regions: Reach, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             let write = |memory: &Buffers, at: usize| {
                 memory.write_at(at, bytes)?;
-                // A region may be closed between pieces, so nothing may be left on its way to it.
-                if is_remote {
-                    memory.settle()?;
-                }
+
                 Ok(bytes.len().min(memory.len() - at))
             };
             let written = self.with_memory(regions, write).map_or(Ok(bytes.len()), Result::flatten);
@@ -141,13 +144,13 @@ impl Core {
         &mut self,
         key: u32,
         most: usize,
-        land: impl FnOnce(&mut Transfer, &Regions) -> R,
+        land: impl FnOnce(&mut Transfer, Reach) -> R,
     ) -> Checked<R> {
         let transfer = &mut self.transfers[key as usize];
         if most > transfer.len - transfer.received {
             return Err(Violation("more bytes than it announced"));
         }
-        let result = land(transfer, self.domain.regions());
+        let result = land(transfer, (self.domain.regions(), &self.scope));
         if transfer.received == transfer.len {
             self.end_transfer(key, Ok(()));
         }
@@ -215,16 +218,18 @@ impl Core {
     pub fn end_transfer(&mut self, key: u32, outcome: Outcome) {
         let Transfer { channel, header, landing, outcome: landed, .. } =
             self.transfers.remove(key as usize);
-        let mut outcome = outcome.and(landed.map_err(Problem::from));
-        if let Landing::Receive(_, receive) = &landing {
-            let settled = receive.buffers.settle();
-            outcome = outcome.and(settled.map_err(Problem::from));
-        }
+        let outcome = outcome.and(match &landing {
+            Landing::Receive(_, Receive { buffers, .. }) => {
+                landed.and(buffers.settle()).map_err(|error| Problem::in_memory(error, buffers))
+            }
+            Landing::Regions(_, visit) => landed.and(visit.settle()).map_err(Problem::from),
+            Landing::Nowhere => landed.map_err(Problem::from),
+        });
         let answer = outcome.as_ref().map_err(|problem| problem.error).copied();
         if let Some(connection) = self.connections.get_mut(channel) {
             connection.following.take_if(|following| *following == Following::Transfer(key));
             match &landing {
-                Landing::Regions(segments) => {
+                Landing::Regions(segments, _) => {
                     self.connections.reply(channel, outcome_frame(kind::ACK, 0, header.id, answer));
                     if answer.is_ok() {
                         self.note_remote_write(channel, &header, segments);

@@ -1,6 +1,7 @@
 //! Accepting transmit operations.
 #![forbid(unsafe_code)]
 
+use super::device;
 use super::outbound::{Notice, Outbound, Stage, message_flags};
 use super::peers::PeerId;
 use super::port::{Counted, Port};
@@ -143,13 +144,14 @@ impl<T: Transport> Engine<T> {
         let (connection, len) = (&mut self.core.connections[channel], work.len());
         let context = self.core.peers.context_of(request.to);
         let (kind, tag) = match work {
-            Work::Message { queue, tag, .. } => {
+            Work::Message { queue, tag, data } => {
                 if !connection.credit.allows_header() {
                     return None;
                 }
                 let inject = request.flags & FI_INJECT != 0;
                 let eager = (len <= SMALL || len <= self.transport.eager_limit(channel))
-                    && connection.credit.allows_payload(len, inject);
+                    && connection.credit.allows_payload(len, inject)
+                    && (inject || !device::prefers_announcing(channel, data));
                 if inject && !eager {
                     return None;
                 }

@@ -296,15 +296,19 @@ impl Channel {
     }
 }
 
+impl Channel {
+    /// Asked after a copy from the peer's memory: if it has left, the bytes may not be its message.
+    pub fn was_dropped(&self) -> bool {
+        fence(SeqCst);
+        self.incoming().control.0.dropped.load(Relaxed) != 0
+    }
+}
+
 impl PeerMemory for Channel {
     fn read(&mut self, from: &[Span], to: &Local<'_>) -> Result<()> {
         let outcome = span::read_process(self.live_pid()?, from, to);
         self.note_refusal(outcome)?;
-        fence(SeqCst);
-        match self.incoming().control.0.dropped.load(Relaxed) {
-            0 => Ok(()),
-            _ => Err(Error::CONNRESET),
-        }
+        if self.was_dropped() { Err(Error::CONNRESET) } else { Ok(()) }
     }
 
     fn offer(&mut self) -> u64 {
