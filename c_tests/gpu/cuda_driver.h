@@ -1,7 +1,6 @@
 /* The part of the CUDA driver's interface that the tests call and the stand-in implements, so that
  * neither needs a toolkit. Functions have the names that libcuda.so.1 exports. */
-#ifndef CUDA_DRIVER_H
-#define CUDA_DRIVER_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -145,5 +144,3 @@ CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t size);
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUstream stream);
 CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream stream);
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream);
-
-#endif

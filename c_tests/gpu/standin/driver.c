@@ -1,5 +1,4 @@
 /* The stand-in libcuda: the record of calls, the kernel that holds the device, and contexts. */
-#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdarg.h>

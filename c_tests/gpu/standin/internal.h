@@ -1,6 +1,5 @@
 /* State that the stand-in's files share. One lock covers all of it. */
-#ifndef STANDIN_INTERNAL_H
-#define STANDIN_INTERNAL_H
+#pragma once
 
 #include <stdbool.h>
 #include <sys/types.h>
@@ -84,5 +83,3 @@ char *standin_bytes(CUdeviceptr start, size_t size);
 void standin_drain(CUcontext context);
 /* Lands the copies of that stream that no kernel holds back. */
 void standin_land_copies(CUcontext context);
-
-#endif

@@ -1,5 +1,4 @@
 /* The stand-in libcuda: allocations, their attributes, IPC and dmabuf. */
-#define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>

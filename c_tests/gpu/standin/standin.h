@@ -2,8 +2,7 @@
  *
  * STANDIN_DEVICES sets the number of devices (2). STANDIN_NO_GDRCOPY makes gdr_open fail, as it
  * does without its kernel module. Misuse by the library prints its cause and aborts. */
-#ifndef STANDIN_H
-#define STANDIN_H
+#pragma once
 
 #include "../cuda_driver.h"
 
@@ -31,5 +30,3 @@ STANDIN_EXPORT void standin_fail_next(const char *function, CUresult result);
 
 /* Reads device memory as it is now, waiting for nothing. */
 STANDIN_EXPORT void standin_peek(void *to, CUdeviceptr from, size_t size);
-
-#endif
