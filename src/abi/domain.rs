@@ -1,6 +1,6 @@
 //! `rdma/fi_domain.h`: domains, address vectors and memory regions.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 use super::*;
 
@@ -448,8 +448,6 @@ pub struct fi_ops_mr {
         ) -> c_int,
     >,
 }
-
-pub const FI_SET_OPS_HMEM_OVERRIDE: &CStr = c"hmem_override_ops";
 
 zeroed_default!(
     fid_domain,
