@@ -94,6 +94,26 @@ TEST(a_queue_grows_past_its_size_and_keeps_failures_in_order)
 	RETURNS(fi_cq_read(queue, NULL, 0), -FI_EAGAIN);
 }
 
+TEST(a_queue_that_nobody_reads_refuses_new_work_until_it_is_read, .once = true, .seconds = 60)
+{
+	enum { LIMIT = 1 << 20 };
+	struct node *node = OPEN_NODE();
+	struct fid_cq *queue = OPEN(cq, node->domain);
+	struct fid_ep *ep = endpoint_with(node, queue);
+	for (uintptr_t context = 1; context <= LIMIT; context++) {
+		POST(fi_trecv(ep, NULL, 0, NULL, FI_ADDR_UNSPEC, TAG, 0, (void *)context));
+		OK(fi_cancel(&ep->fid, (void *)context));
+	}
+	RETURNS(fi_trecv(ep, NULL, 0, NULL, FI_ADDR_UNSPEC, TAG, 0, NULL), -FI_EAGAIN);
+	for (uintptr_t context = 1; context <= LIMIT; context++) {
+		struct fi_cq_err_entry error = {0};
+		RETURNS(fi_cq_readerr(queue, &error, 0), 1);
+		CHECK_EQ((uintptr_t)error.op_context, context);
+	}
+	receive(ep, 8, 1);
+	RETURNS(RETRY(fi_cq_read(queue, &(struct fi_cq_entry){0}, 1)), 1);
+}
+
 TEST(a_threshold_gives_way_to_a_timeout_and_to_a_failure)
 {
 	struct node *node = OPEN_NODE();
