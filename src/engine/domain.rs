@@ -3,12 +3,16 @@
 
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
+
+use super::counter::Counter;
 use super::event_queue::EventQueue;
 use super::fabric::Fabric;
 use super::held::{Held, Users, holdable};
 use super::progress::Progress;
 use super::progress_thread::ProgressThread;
 use super::region::Regions;
+use super::region_counters::RegionCounters;
 use crate::abi::{FI_ADDR_STR, FI_THREAD_DOMAIN, fi_threading};
 use crate::address::{Address, AddressBytes};
 use crate::config::log::log;
@@ -39,6 +43,7 @@ pub struct Domain {
     fabric: Held<Fabric>,
     settings: DomainSettings,
     regions: Regions,
+    region_counters: Mutex<RegionCounters>,
     scope: Arc<Scope>,
     thread: Option<ProgressThread>,
     events: OnceLock<BoundQueue>,
@@ -52,6 +57,7 @@ impl Domain {
         Self {
             fabric: Held::new(fabric),
             regions: Regions::new(settings.mr_mode),
+            region_counters: Mutex::default(),
             thread: settings.has_automatic_progress.then(ProgressThread::new),
             scope: Scope::of_domain(),
             settings,
@@ -114,8 +120,15 @@ impl Domain {
         address.to_bytes()
     }
 
-    /// With automatic progress, has the domain's thread drive `source`. See `Wait::attach`.
+    /// Has a region's counter drive the domain's endpoints for as long as it is open.
+    pub fn add_region_counter(&self, counter: &Arc<Counter>) -> Result<()> {
+        self.region_counters.lock().add_counter(counter)
+    }
+
+    /// Has the regions' counters, and the thread of automatic progress, drive `source`. See
+    /// `Wait::attach`.
     pub fn attach(&self, source: Arc<dyn Progress>) -> Result<()> {
+        self.region_counters.lock().add_endpoint(&source)?;
         let Some(thread) = &self.thread else { return Ok(()) };
         thread.attach(source).inspect_err(|error| {
             log!(Warn, self.provider(), Domain, "cannot start automatic progress: {error}");
@@ -123,6 +136,7 @@ impl Domain {
     }
 
     pub fn detach(&self, source: &Arc<dyn Progress>) {
+        self.region_counters.lock().remove_endpoint(source);
         if let Some(thread) = &self.thread {
             thread.detach(source);
         }

@@ -17,6 +17,7 @@ pub mod poll_set;
 pub mod progress;
 mod progress_thread;
 pub mod region;
+mod region_counters;
 mod shared_table;
 mod sleeper;
 pub mod wait;

@@ -110,7 +110,8 @@ impl Region {
         self.counter.set(Held::new(counter)).map_err(|_| {
             log!(Warn, self.domain.provider(), Mr, "the region already has a counter");
             Error::INVAL
-        })
+        })?;
+        self.domain.add_region_counter(counter)
     }
 
     fn is_remote(&self) -> bool {

@@ -108,6 +108,42 @@ TEST(a_bound_counter_counts_writes_to_its_region_only)
 	CLOSE(foreign);
 }
 
+static void write_later(struct peer parent, void *unused)
+{
+	(void)unused;
+	struct node *node = OPEN_NODE(.caps = FI_RMA, .edit_hints = await_delivery);
+	for (int round = 0; round < 2; round++) {
+		struct node target = {.addr = meet(parent, node)};
+		sleep_for(0.02);
+		CHECK_EQ(write_word(node, &target, 0, 1), 0);
+	}
+}
+
+/* The first endpoint is older than the binding, and the second younger. */
+TEST(waiting_on_a_bound_counter_alone_makes_progress)
+{
+	struct peer writer = start_peer(write_later, NULL);
+	struct node *first = OPEN_NODE(.caps = FI_RMA | FI_RMA_EVENT);
+	struct fid_mr *region = register_with(first->domain, REMOTE, 1);
+	struct fid_cntr *counter = OPEN(cntr, first->domain, .wait_obj = FI_WAIT_UNSPEC);
+	int timeout = (int)scaled(WAIT_SECONDS * 1000);
+	OK(fi_mr_bind(region, &counter->fid, FI_REMOTE_WRITE));
+	first->paused = true;
+	meet(writer, first);
+	OK(fi_cntr_wait(counter, 1, timeout));
+
+	first->paused = false;
+	struct node *second = OPEN_NODE(.caps = FI_RMA | FI_RMA_EVENT, .domain_of = first);
+	second->paused = true;
+	meet(writer, second);
+	OK(fi_cntr_wait(counter, 2, timeout));
+	close_node(second);
+	join_peer(writer);
+	CHECK_EQ(fi_cntr_read(counter), 2);
+	CLOSE(region);
+	CLOSE(counter);
+}
+
 TEST(a_raw_key_maps_back_to_the_key, .once = true)
 {
 	struct place place = OPEN_PLACE(.caps = FI_RMA, .edit_hints = use_basic_mode);
