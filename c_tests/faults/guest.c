@@ -162,7 +162,7 @@ static void leave_a_child_behind(struct node *node, struct peer parent)
 	SYSTEM(child);
 	if (child)
 		return;
-	barrier(parent);
+	tell(parent, "", 1);
 	sleep_for(scaled(2 * PROMPTLY));
 	_exit(EXIT_SUCCESS);
 }
@@ -309,6 +309,8 @@ TEST(closing_waits_only_so_long_for_a_stopped_peer)
 TEST(closing_with_transfers_in_progress, .quick = true)
 {
 	size_t len = 4 * MIB;
+	/* The other endpoint shares this thread, so it takes nothing during the wait. */
+	setenv("FI_LINGER", "50", 1);
 	for (int variant = 0; variant < 8; variant++) {
 		OPEN_PAIR(a, b);
 		bool receiver_closes = variant & 1;

@@ -84,15 +84,16 @@ static void live_on_far_host(struct peer parent, void *argument)
 {
 	(void)argument;
 	move_to_far_host(parent);
-	struct node *node = OPEN_NODE(.host = FAR_HOST);
+	struct node *node = OPEN_NODE(.caps = FI_TAGGED | FI_DIRECTED_RECV, .host = FAR_HOST);
 	struct name name = name_of(node);
-	meet(parent, node);
+	POST(tagged_receive(node, meet(parent, node), node, 0, 2, 0));
 	TELL(parent, name);
 	echo_once(node, parent);
 	barrier(parent);
 	/* Without its address, the host drops what arrives and answers nothing. */
 	run_command("ip address flush dev cable");
 	barrier(parent);
+	CHECK(AWAIT_END(node, node).err);
 	barrier(parent);
 	run_command("ip address add " FAR_HOST "/24 dev cable");
 	barrier(parent);

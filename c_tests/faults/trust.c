@@ -155,7 +155,8 @@ static void be_another_user(struct peer parent, void *argument)
 {
 	(void)argument;
 	SYSTEM(setuid(NOBODY));
-	setenv("FI_STATS", "1", 1);
+	if (provider_is("hybrid"))
+		setenv("FI_STATS", "1", 1);
 	struct node *node = OPEN_NODE();
 	fi_addr_t other = meet(parent, node);
 	if (provider_is("shm")) {

@@ -15,10 +15,10 @@ struct peer start_peer(void (*body)(struct peer parent, void *argument), void *a
 	SYSTEM(pid);
 	close(ends[pid != 0]);
 	if (pid)
-		return (struct peer){pid, ends[0]};
+		return (struct peer){pid, ends[0], false};
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	forget_all_nodes();
-	body((struct peer){getppid(), ends[1]}, argument);
+	body((struct peer){getppid(), ends[1], true}, argument);
 	close_all_nodes();
 	exit(EXIT_SUCCESS);
 }

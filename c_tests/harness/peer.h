@@ -8,6 +8,7 @@
 struct peer {
 	pid_t pid;
 	int channel;
+	bool is_parent;
 };
 
 /* Runs body in a child, where `parent` is this process. The child starts with no nodes, closes
