@@ -17,21 +17,73 @@ pub struct Buffers {
     device: Option<Arc<Segments>>,
 }
 
-impl Buffers {
+/// One piece of host memory: all that most operations need, and far cheaper than `Buffers`.
+#[derive(Clone, Copy)]
+pub struct Contiguous(Span);
+
+impl Contiguous {
     /// # Safety
     /// The program lends the memory, for reading or writing as the operation needs, until the
-    /// operation that holds this value or a slice of it has ended.
+    /// operation that holds this value, or anything made from it, has ended.
     #[inline(always)]
-    pub unsafe fn single(start: *const libc::c_void, len: usize) -> Result<Self> {
+    pub unsafe fn new(start: *const libc::c_void, len: usize) -> Result<Self> {
         if start.is_null() && len > 0 {
             return Err(Error::INVAL);
         }
         if len > MAX_MESSAGE_SIZE {
             return Err(Error::MSGSIZE);
         }
+        Ok(Self(Span { start: start.expose_provenance(), len }))
+    }
+
+    #[inline(always)]
+    pub fn start(self) -> usize {
+        self.0.start
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.0.len
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        if self.0.len == 0 {
+            return &[];
+        }
+        // SAFETY: the constructor's promise; only empty memory may be NULL.
+        unsafe { std::slice::from_raw_parts(pointer(self.0), self.0.len) }
+    }
+
+    /// `from` must fit.
+    #[inline(always)]
+    pub fn write(self, from: &[u8]) {
+        if !from.is_empty() {
+            // SAFETY: the constructor's promise.
+            copy_bytes(
+                unsafe { std::slice::from_raw_parts_mut(pointer(self.0), self.0.len) },
+                from,
+            );
+        }
+    }
+}
+
+impl From<Contiguous> for Buffers {
+    #[inline(always)]
+    fn from(Contiguous(only): Contiguous) -> Self {
         let mut segments = Spans::new();
-        segments.push(Span { start: start.expose_provenance(), len });
-        Ok(Self { len, segments, device: None })
+        segments.push(only);
+        Self { len: only.len, segments, device: None }
+    }
+}
+
+impl Buffers {
+    /// # Safety
+    /// As for `Contiguous::new`.
+    #[inline(always)]
+    pub unsafe fn single(start: *const libc::c_void, len: usize) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Contiguous::new(start, len) }.map(Self::from)
     }
 
     /// A segment may start at NULL, as a region that covers all memory does.

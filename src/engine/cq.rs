@@ -104,9 +104,12 @@ impl CompletionQueue {
         self.len.load(Ordering::Relaxed) >= self.backlog_limit
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&self, completion: Completion) {
-        self.add(|entries| entries.ring.push_back(completion));
+        self.add(
+            #[inline(always)]
+            move |entries| entries.ring.push_back(completion),
+        );
     }
 
     pub fn push_failure(&self, failure: Failure) {

@@ -12,6 +12,7 @@ use super::tcp::{self, Secret, Tcp};
 use super::token::Token;
 use super::transport::{
     ChannelId, Fault, Header, Identity, LinkKind, PeerMemory, Sink, Source, Transport, Urgency,
+    write_and_push,
 };
 use crate::address::Address;
 use crate::config::log::{Core, log};
@@ -234,7 +235,7 @@ impl Transport for Links {
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let mut worked = self.shm.as_mut().is_some_and(|shm| shm.poll(sink));
+        let mut worked = if let Some(shm) = &mut self.shm { shm.poll(sink) } else { false };
         let mut look = self.is_asleep();
         if let Some(tcp) = self.tcp.as_mut().filter(|tcp| tcp.is_warm()) {
             worked |= tcp.poll(sink);
@@ -319,6 +320,23 @@ impl Transport for Links {
             LinkKind::Shm => self.shm().channel(channel.index()).notify(),
             LinkKind::Tcp => self.tcp().push(channel.index(), urgency),
         }
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        channel: ChannelId,
+        header: Header,
+        payload: &[u8],
+        urgency: Urgency,
+    ) -> bool {
+        if channel.link() == LinkKind::Shm
+            && let Some(shm) = &mut self.shm
+            && shm.channel(channel.index()).send_inline(&header, payload)
+        {
+            return true;
+        }
+        write_and_push(self, channel, &Header { ..header }, payload, urgency)
     }
 
     fn eager_limit(&mut self, channel: ChannelId) -> usize {

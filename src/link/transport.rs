@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::ATOMIC_SIZE;
-use crate::sys::span::{Local, Span};
+use crate::sys::span::{Local, Span, copy_bytes};
 
 /// The largest payload that arrives in one piece: a compare-and-swap with its remote segments.
 pub const FRAME_LIMIT: usize = 2 * ATOMIC_SIZE + 128;
@@ -212,6 +212,17 @@ pub trait Transport {
     /// Follows every run of writes. From then on they arrive with no further call.
     fn push(&mut self, channel: ChannelId, urgency: Urgency);
 
+    /// `write` and `push` in one, for a payload that is ready. False if the channel is full.
+    fn send(
+        &mut self,
+        channel: ChannelId,
+        header: Header,
+        payload: &[u8],
+        urgency: Urgency,
+    ) -> bool {
+        write_and_push(self, channel, &header, payload, urgency)
+    }
+
     /// The largest message that is cheaper to send unasked than to announce first.
     fn eager_limit(&mut self, channel: ChannelId) -> usize;
 
@@ -225,6 +236,31 @@ pub trait Transport {
 
     /// False if the peer has taken the offer up. It works after direct copies have stopped working.
     fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool;
+}
+
+#[inline(never)]
+pub fn write_and_push(
+    transport: &mut (impl Transport + ?Sized),
+    channel: ChannelId,
+    header: &Header,
+    payload: &[u8],
+    urgency: Urgency,
+) -> bool {
+    let written = transport.write(channel, header, payload.len(), copy_of(payload)) == Ok(true);
+    if written {
+        transport.push(channel, urgency);
+    }
+    written
+}
+
+/// What fills a frame with bytes that are ready.
+#[inline(always)]
+pub fn copy_of(payload: &[u8]) -> impl FnOnce(&mut [u8]) -> Result<()> {
+    #[inline(always)]
+    move |to| {
+        copy_bytes(to, payload);
+        Ok(())
+    }
 }
 
 /// Direct copies between two processes, and the means to share one between both.

@@ -106,13 +106,13 @@ impl<T> Lock<T> {
         false
     }
 
-    #[inline(never)]
+    #[cold]
     fn lock_mutex(&self) {
         self.mutex.lock();
         self.settle_ownership();
     }
 
-    #[inline(never)]
+    #[cold]
     fn try_lock_mutex(&self) -> bool {
         let locked = self.mutex.try_lock();
         if locked {
@@ -168,12 +168,20 @@ fn fence_every_thread() {
     }
 }
 
+/// # Safety
+/// The caller has locked it.
+#[cold]
+unsafe fn unlock(mutex: &RawMutex) {
+    // SAFETY: the caller's promise.
+    unsafe { mutex.unlock() };
+}
+
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.holds_mutex {
             // SAFETY: this guard locked it.
-            unsafe { self.lock.mutex.unlock() };
+            unsafe { unlock(&self.lock.mutex) };
         } else {
             self.lock.owner_inside.store(false, Release);
         }

@@ -1,5 +1,6 @@
 //! Small safe wrappers over the operating system.
 
+pub mod cache;
 pub mod clock;
 pub mod environment;
 pub mod fd;

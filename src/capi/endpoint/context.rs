@@ -14,7 +14,7 @@ use crate::abi::*;
 use crate::capi::handle::{Handle, array, posted};
 use crate::capi::hmem_memory;
 use crate::capi::object::{check_flags, invalid};
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::{Buffers, Contiguous};
 use crate::engine::endpoint::request::{Queue, SILENT, Transmit, Wanted, Work};
 use crate::engine::endpoint::{Endpoint, Side};
 use crate::error::{Error, Result};
@@ -285,9 +285,12 @@ impl Context {
         self.post_transmit(self.request(call)?, work)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn post_transmit(&self, request: Transmit, work: Work) -> Result<()> {
-        self.endpoint.post(|engine| engine.transmit(&request, work))
+        self.endpoint.post(
+            #[inline(always)]
+            move |engine| engine.transmit(&request, work),
+        )
     }
 
     /// # Safety
@@ -296,16 +299,56 @@ impl Context {
     pub unsafe fn send(&self, call: Call, queue: Queue, tag: u64, memory: Memory) -> Result<()> {
         let request = self.request(call)?;
         // SAFETY: the caller's promise.
-        let (data, on_device) = unsafe { (Self::addresses(memory)?, self.is_on_device(memory)) };
-        if !on_device
-            && self.endpoint.try_at_once(|engine| engine.send_at_once(&request, queue, tag, &data))
+        if let Some(data) = unsafe { self.contiguous(memory) }
+            && self.endpoint.try_at_once(
+                #[inline(always)]
+                |engine| engine.send_at_once(request, queue, tag, data.bytes()),
+            )
         {
             return Ok(());
         }
-        // Made anew, so that the first never has to exist in memory.
+        // Built only here, so that the fast path's values never have to exist in memory.
         // SAFETY: the caller's promise.
-        let data = unsafe { self.buffers(memory) }?;
-        self.post_transmit(request, Work::Message { queue, tag, data })
+        unsafe { self.post_send(&Transmit { ..request }, queue, tag, &{ memory }) }
+    }
+
+    /// # Safety
+    /// As for `buffers`.
+    #[cold]
+    #[inline(never)]
+    unsafe fn post_send(
+        &self,
+        request: &Transmit,
+        queue: Queue,
+        tag: u64,
+        memory: &Memory,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let data = unsafe { self.buffers(*memory) }?;
+        self.post_transmit(*request, Work::Message { queue, tag, data })
+    }
+
+    /// The memory, if it is valid, in one piece and on the host.
+    ///
+    /// # Safety
+    /// As for `buffers`.
+    #[inline(always)]
+    unsafe fn contiguous(&self, memory: Memory) -> Option<Contiguous> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (start, len, desc) = match memory {
+                Memory::Single { start, len, desc } => (start, len, desc),
+                Memory::Vector { iov, count: 1, desc } => {
+                    let (only, desc) = (iov.as_ref()?, desc.as_ref().filter(|_| self.has_hmem));
+                    (only.iov_base.cast_const(), only.iov_len, desc.copied().unwrap_or_default())
+                }
+                Memory::Vector { .. } => return None,
+            };
+            if !desc.is_null() && self.has_hmem && hmem_memory::names_device(&[desc]) {
+                return None;
+            }
+            Contiguous::new(start, len).ok()
+        }
     }
 
     /// `flags` is `None` for the context's defaults.
@@ -343,22 +386,22 @@ impl Context {
         let port = self.receive_port.ok_or(Error::OPNOTSUPP)?;
         let wanted =
             Wanted { port, queue, from, tag, ignore, context: context.expose_provenance(), flags };
-        // SAFETY: the caller's promise.
-        if flags & SEARCH_FLAGS == 0 && !unsafe { self.is_on_device(memory) } {
+        if flags & SEARCH_FLAGS == 0
             // SAFETY: the caller's promise.
-            let buffers = unsafe { Self::addresses(memory) }?;
-            if self.endpoint.try_at_once(|engine| engine.receive_at_once(&wanted, buffers)) {
-                return Ok(());
-            }
+            && let Some(memory) = unsafe { self.contiguous(memory) }
+            && self.endpoint.try_at_once(#[inline(always)] |engine| engine.receive_at_once(wanted, memory))
+        {
+            return Ok(());
         }
         // SAFETY: the caller's promise.
-        unsafe { self.post_receive(wanted, memory) }
+        unsafe { self.post_receive(&Wanted { ..wanted }, &{ memory }) }
     }
 
     /// # Safety
     /// As for `buffers`.
+    #[cold]
     #[inline(never)]
-    unsafe fn post_receive(&self, wanted: Wanted, memory: Memory) -> Result<()> {
+    unsafe fn post_receive(&self, wanted: &Wanted, memory: &Memory) -> Result<()> {
         let search = wanted.flags & SEARCH_FLAGS;
         if search == FI_DISCARD || search == SEARCH_FLAGS {
             return Err(invalid!(
@@ -370,14 +413,14 @@ impl Context {
         // A peek or a discard uses no memory, and programs leave that part of the call unset.
         let buffers = if search & (FI_PEEK | FI_DISCARD) == 0 {
             // SAFETY: the caller's promise.
-            unsafe { self.buffers(memory) }?
+            unsafe { self.buffers(*memory) }?
         } else {
             Buffers::default()
         };
         self.endpoint.post(|engine| match search {
-            0 => engine.receive(&wanted, buffers),
-            _ if search & FI_PEEK != 0 => engine.peek(&wanted),
-            _ => engine.receive_claimed(&wanted, buffers),
+            0 => engine.receive(wanted, buffers),
+            _ if search & FI_PEEK != 0 => engine.peek(wanted),
+            _ => engine.receive_claimed(wanted, buffers),
         })
     }
 }

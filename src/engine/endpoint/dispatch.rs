@@ -46,10 +46,11 @@ impl Sink for Core {
 
     #[inline(always)]
     fn frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
-        if header.kind == kind::MESSAGE {
-            self.on_message(channel, header, payload)
-        } else {
-            self.on_other_frame(channel, &{ *header }, payload)
+        // Passed as copies, so that the fast path's header can stay in registers.
+        match header.kind {
+            kind::MESSAGE if self.match_at_once(channel, *header, payload) => Ok(()),
+            kind::MESSAGE => self.on_message(channel, &{ *header }, payload),
+            _ => self.on_other_frame(channel, &{ *header }, payload),
         }
     }
 

@@ -10,7 +10,7 @@ use super::state::Core;
 use crate::abi::{
     FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE, FI_SOURCE_ERR,
 };
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::{Buffers, Contiguous};
 use crate::engine::cq::{Completion, Failure};
 use crate::engine::matching::{Label, NodeId, Posted, Unexpected};
 use crate::error::Error;
@@ -18,7 +18,7 @@ use crate::link::transport::{ChannelId, Header};
 
 #[derive(Default)]
 pub struct Inbox {
-    pub posted: Posted<Receive>,
+    pub posted: Posted<Receive, PlainReceive>,
     /// Keys of `Core::arrivals`.
     pub unexpected: Unexpected<u32>,
 }
@@ -42,6 +42,21 @@ pub struct Receipt {
 pub struct Receive {
     pub receipt: Receipt,
     pub buffers: Buffers,
+}
+
+/// A receive for one message, into one piece of host memory.
+#[derive(Clone, Copy)]
+pub struct PlainReceive {
+    pub context: usize,
+    pub is_reported: bool,
+    pub memory: Contiguous,
+}
+
+impl From<PlainReceive> for Receive {
+    #[inline(always)]
+    fn from(PlainReceive { context, is_reported, memory }: PlainReceive) -> Self {
+        Self { receipt: Receipt { context, is_reported, multi: None }, buffers: memory.into() }
+    }
 }
 
 /// A buffer that takes one message after another.

@@ -170,7 +170,7 @@ impl Core {
     fn awaited_peers(&self) -> impl Iterator<Item = PeerId> {
         let inboxes = self.receive_ports.iter().flat_map(|port| &port.inboxes);
         let posted =
-            inboxes.flat_map(|inbox| inbox.posted.iter().map(|(_, pattern, _)| pattern.source()));
+            inboxes.flat_map(|inbox| inbox.posted.patterns().map(|pattern| pattern.source()));
         let landing = self.transfers.iter().filter_map(|(_, transfer)| match &transfer.landing {
             Landing::Receive(envelope, _) => Some(envelope.peer),
             _ => None,

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::connection::{Following, Reply};
+use super::credit::Amount;
 use super::inbox::{Arrival, Contents, Envelope, Receive};
 use super::port::Problem;
 use super::protocol::{Announcement, Location, flag, kind, outcome_frame};
@@ -32,34 +33,9 @@ impl Core {
         Ok(())
     }
 
-    #[inline(always)]
-    pub fn on_message(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
-        let envelope = self.envelope(channel, header, payload.len())?;
-        let posted = &mut self.inbox(envelope.place()).posted;
-        // The common case works on the receive where it lies, which spares moving it.
-        if let Some(node) = posted.find(envelope.label())
-            && let Receive { receipt, buffers } = posted.get(node)
-            && receipt.multi.is_none()
-            && header.flags & ANY_ACK == 0
-        {
-            let landed = buffers.write_at(0, payload).and_then(|()| buffers.settle());
-            let landed = landed.map_err(|error| Problem::in_memory(error, buffers));
-            let (receipt, memory) = (*receipt, (buffers.start(), buffers.len()));
-            posted.remove(node);
-            self.end_receive(&envelope, receipt, memory, landed);
-            self.note_match(channel, payload.len());
-            return Ok(());
-        }
-        self.on_other_message(channel, envelope, payload)
-    }
-
     #[inline(never)]
-    fn on_other_message(
-        &mut self,
-        channel: ChannelId,
-        mut envelope: Envelope,
-        payload: &[u8],
-    ) -> Checked {
+    pub fn on_message(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        let mut envelope = self.envelope(channel, header, payload.len())?;
         if let Some(receive) = self.take_receive(&envelope) {
             self.note_match(channel, payload.len());
             self.land_whole(Some(channel), &envelope, Some(receive), payload);
@@ -112,14 +88,19 @@ impl Core {
     #[inline(always)]
     fn note_match(&mut self, channel: ChannelId, payload: usize) {
         if let Some(amount) = self.connections[channel].credit.note_match(payload) {
-            let header = Header {
-                kind: kind::CREDIT,
-                tag: amount.messages,
-                data: amount.bytes,
-                ..Header::default()
-            };
-            self.connections.reply(channel, header);
+            self.return_credit(channel, amount);
         }
+    }
+
+    #[cold]
+    pub fn return_credit(&mut self, channel: ChannelId, amount: Amount) {
+        let header = Header {
+            kind: kind::CREDIT,
+            tag: amount.messages,
+            data: amount.bytes,
+            ..Header::default()
+        };
+        self.connections.reply(channel, header);
     }
 
     /// Sends the answer that a request is waiting for, if it is waiting for one.

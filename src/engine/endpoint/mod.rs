@@ -6,6 +6,7 @@ mod connection;
 mod credit;
 mod device;
 mod dispatch;
+mod express;
 mod fetch;
 mod inbox;
 mod liveness;
@@ -130,11 +131,17 @@ impl Endpoint {
     /// Runs one of the engine's `_at_once` calls, which leave nothing for a sleeper to do.
     #[inline(always)]
     pub fn try_at_once(&self, attempt: impl FnOnce(&mut Engine<Links>) -> bool) -> bool {
-        self.is_enabled() && self.state.lock().engine.as_mut().is_some_and(attempt)
+        if !self.is_enabled() {
+            return false;
+        }
+        match &mut self.state.lock().engine {
+            Some(engine) => attempt(engine),
+            None => false,
+        }
     }
 
     /// Runs any data operation.
-    #[inline]
+    #[inline(always)]
     pub fn post<R>(&self, operation: impl FnOnce(&mut Engine<Links>) -> Result<R>) -> Result<R> {
         if !self.is_enabled() {
             return Err(Error::OPBADSTATE);

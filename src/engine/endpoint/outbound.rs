@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::connection::{Reply, Stream, StreamSource};
-use super::port::{Counted, Outcome, Problem};
+use super::port::{Counted, Notice, Outcome, Problem};
 use super::protocol::{Queue, Share, flag, kind, outcome_of};
 use super::request::Work;
 use super::state::Core;
@@ -11,7 +11,6 @@ use crate::engine::atomic::Kind;
 use crate::engine::buffer::Buffers;
 use crate::engine::cq::Completion;
 use crate::error::Error;
-use crate::limits::ORDERED_READ_SIZE;
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,15 +20,6 @@ pub enum Stage {
     Streaming,
     /// It waits for the peer. A read has got `moved` bytes.
     Awaiting,
-}
-
-/// Who hears of an operation's end.
-#[derive(Clone, Copy)]
-pub struct Notice {
-    pub port: u16,
-    pub context: usize,
-    /// The operation's flags.
-    pub flags: u64,
 }
 
 pub struct Outbound {
@@ -46,10 +36,6 @@ impl Outbound {
     pub fn expects_answer(&self) -> bool {
         !matches!(self.work, Work::Message { .. })
             || self.header.flags & (flag::ACK_ARRIVAL | flag::ACK_MATCH) != 0
-    }
-
-    pub fn is_streamed_read(&self) -> bool {
-        matches!(&self.work, Work::Read { remote, .. } if remote.len() > ORDERED_READ_SIZE)
     }
 
     /// A message whose bytes wait here until the receiver wants them.
@@ -88,19 +74,11 @@ fn buffers_of(work: &Work) -> impl Iterator<Item = &Buffers> {
 
 impl Core {
     #[inline(always)]
-    pub fn report_success(&mut self, notice: Notice, (flags, counted): (u64, Counted), len: usize) {
+    pub fn report_success(&mut self, notice: Notice, class: (u64, Counted), len: usize) {
         let Some(port) = self.transmit_ports.get(usize::from(notice.port)) else {
             return self.report_internal(notice.context, Ok(len));
         };
-        if port.reports(notice.flags) {
-            port.report(Completion {
-                context: notice.context,
-                flags,
-                len,
-                ..Completion::default()
-            });
-        }
-        port.count(counted, len);
+        port.succeed(notice, class, len);
     }
 
     #[cold]
@@ -131,40 +109,36 @@ impl Core {
     }
 
     /// Takes an operation off the books, unreported. One that is queued must be out of its queue.
-    #[inline]
-    pub fn withdraw(&mut self, id: u32) -> Outbound {
-        let operation = self.outbound.remove(id as usize);
-        let Some(connection) = self.connections.get_mut(operation.channel) else {
-            return operation;
-        };
-        match &operation.work {
-            Work::Message { data, .. } if operation.stage == Stage::Queued => {
-                connection.credit.refund(if operation.is_held_back() { 0 } else { data.len() });
+    #[inline(always)]
+    pub fn withdraw(&mut self, id: u32) {
+        let operation = &self.outbound[id as usize];
+        if let Some(connection) = self.connections.get_mut(operation.channel) {
+            match &operation.work {
+                Work::Message { data, .. } if operation.stage == Stage::Queued => {
+                    connection.credit.refund(if operation.is_held_back() { 0 } else { data.len() });
+                }
+                Work::Message { .. } => {}
+                _ => connection.one_sided -= 1,
             }
-            Work::Message { .. } => {}
-            _ => connection.one_sided -= 1,
+            if operation.stage != Stage::Queued {
+                connection.under_way -= 1;
+                connection.streamed_reads -= usize::from(operation.work.is_streamed_read());
+            }
+            // A request may have been waiting for this one.
+            if !connection.requests.is_empty() {
+                self.connections.schedule(operation.channel);
+            }
         }
-        if operation.stage != Stage::Queued {
-            connection.under_way -= 1;
-            connection.streamed_reads -= usize::from(operation.is_streamed_read());
-        }
-        // A request may have been waiting for this one.
-        if !connection.requests.is_empty() {
-            self.connections.schedule(operation.channel);
-        }
-        operation
+        self.outbound.remove(id as usize);
     }
 
     pub fn end_outbound(&mut self, id: u32, outcome: Outcome) {
-        let operation = self.withdraw(id);
+        let Outbound { notice, work, .. } = &self.outbound[id as usize];
         match outcome {
-            Ok(()) => self.report_success(
-                operation.notice,
-                classify(&operation.work),
-                operation.work.len(),
-            ),
-            Err(problem) => self.report_failure(operation.notice, &operation.work, problem),
+            Ok(()) => self.report_success(*notice, classify(work), work.len()),
+            Err(problem) => self.report_failure(*notice, &work.clone(), problem),
         }
+        self.withdraw(id);
     }
 
     /// The operation that a peer's answer names.

@@ -39,6 +39,15 @@ impl Counted {
         [(FI_RECV, Self::Message), (FI_REMOTE_READ, Self::Read), (FI_REMOTE_WRITE, Self::Write)];
 }
 
+/// Who hears of a transmit operation's end.
+#[derive(Clone, Copy)]
+pub struct Notice {
+    pub port: u16,
+    pub context: usize,
+    /// The operation's flags.
+    pub flags: u64,
+}
+
 #[derive(Default)]
 pub struct Port {
     pub queue: Option<Held<CompletionQueue>>,
@@ -72,6 +81,20 @@ impl Port {
         if let Some(counter) = &self.counters[counted as usize] {
             counter.complete(len);
         }
+    }
+
+    /// Reports a transmit operation, given the flags of its entry and what counts it.
+    #[inline(always)]
+    pub fn succeed(&self, notice: Notice, (flags, counted): (u64, Counted), len: usize) {
+        if self.reports(notice.flags) {
+            self.report(Completion {
+                context: notice.context,
+                flags,
+                len,
+                ..Completion::default()
+            });
+        }
+        self.count(counted, len);
     }
 
     /// A failure has an entry whatever the operation's flags say.

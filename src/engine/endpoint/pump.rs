@@ -1,20 +1,21 @@
 //! Moving each connection's replies, requests and streams onto its channel.
 #![forbid(unsafe_code)]
 
-use super::connection::{Reply, StreamSource};
+use super::connection::{Connection, Reply, StreamSource};
 use super::device;
 use super::outbound::{Outbound, Stage};
-use super::port::Counted;
+use super::port::{Counted, Notice};
 use super::protocol::{Announcement, Location, Preface, flag, kind, outcome_frame};
 use super::request::Work;
-use super::state::Engine;
+use super::state::{Core, Engine};
+use super::stats::Stats;
 use crate::abi::{
     FI_FENCE, FI_ORDER_ATOMIC_RAR, FI_ORDER_ATOMIC_WAR, FI_ORDER_RAR, FI_ORDER_RMA_RAR,
     FI_ORDER_RMA_WAR, FI_ORDER_SAR, FI_ORDER_WAR, FI_REMOTE_READ,
 };
 use crate::engine::buffer::Buffers;
 use crate::error::{Error, Result};
-use crate::link::transport::{ChannelId, Header, Source, Transport, Urgency};
+use crate::link::transport::{ChannelId, Header, Source, Transport, Urgency, copy_of};
 use crate::sys::span::{Local, copy_bytes};
 
 /// Bytes streamed to one peer in one turn, so that the others and the program get theirs.
@@ -67,7 +68,12 @@ impl<T: Transport> Engine<T> {
 
     #[inline]
     pub fn pump_now(&mut self, channel: ChannelId, urgency: Urgency) {
-        if self.pump(channel, urgency).1 {
+        let (moved, has_more) = self.pump(channel, urgency);
+        if !moved {
+            // The first frame of the request may have left before this.
+            self.transport.push(channel, urgency);
+        }
+        if has_more {
             self.core.connections.schedule(channel);
         }
     }
@@ -108,13 +114,10 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Writes a frame whose payload is ready. False if the channel is full.
-    #[inline]
+    #[inline(always)]
     pub fn write_frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> bool {
-        let fill = |to: &mut [u8]| {
-            copy_bytes(to, payload);
-            Ok(())
-        };
-        let written = self.transport.write(channel, header, payload.len(), fill) == Ok(true);
+        let written =
+            self.transport.write(channel, header, payload.len(), copy_of(payload)) == Ok(true);
         if written {
             self.core.connections[channel].traffic.note(payload.len());
         }
@@ -155,14 +158,14 @@ impl<T: Transport> Engine<T> {
     /// Whether a request must let earlier ones end first. The target reads a large range bit by
     /// bit, so what came later could otherwise be seen to overtake it.
     #[inline]
-    fn must_wait(&self, operation: &Outbound) -> bool {
-        let connection = &self.core.connections[operation.channel];
-        let order = match operation.work {
+    pub fn must_wait(&self, channel: ChannelId, notice: Notice, work: &Work) -> bool {
+        let connection = &self.core.connections[channel];
+        let order = match work {
             Work::Message { .. } => FI_ORDER_SAR,
-            _ if operation.is_streamed_read() => 0,
+            _ if work.is_streamed_read() => 0,
             _ => ORDERS_AFTER_READ,
         };
-        (operation.notice.flags & FI_FENCE != 0 && connection.under_way > 0)
+        (notice.flags & FI_FENCE != 0 && connection.under_way > 0)
             || (connection.streamed_reads > 0 && self.core.settings.order & order != 0)
     }
 
@@ -171,7 +174,9 @@ impl<T: Transport> Engine<T> {
         let Some(&id) = self.core.connections[channel].requests.front() else { return Step::Idle };
         let operation = &self.core.outbound[id as usize];
         let sent = match operation.stage {
-            Stage::Queued if self.must_wait(operation) => return Step::Idle,
+            Stage::Queued if self.must_wait(channel, operation.notice, &operation.work) => {
+                return Step::Idle;
+            }
             Stage::Queued => self.start_request(channel, id),
             _ => self.continue_request(channel, id),
         };
@@ -194,17 +199,35 @@ impl<T: Transport> Engine<T> {
         Step::Moved
     }
 
-    /// Writes a request's first frame. False if the channel is full.
-    #[inline]
+    /// False if the channel is full.
     fn start_request(&mut self, channel: ChannelId, id: u32) -> Result<bool> {
-        let (operation, stats) = (&mut self.core.outbound[id as usize], &mut self.core.stats);
-        let follows = operation.header.flags & flag::FOLLOWS != 0;
-        let (preface, parts, count): (Preface, [Option<&Buffers>; 2], _) = match &operation.work {
-            Work::Message { data, .. } if operation.header.kind == kind::MESSAGE => {
+        let Core { outbound, connections, stats, .. } = &mut self.core;
+        let (operation, connection) = (&mut outbound[id as usize], &mut connections[channel]);
+        let stage = Self::start(
+            (&mut self.transport, connection, stats),
+            channel,
+            &operation.header,
+            &operation.work,
+        )?;
+        operation.stage = stage.unwrap_or(Stage::Queued);
+        Ok(stage.is_some())
+    }
+
+    /// Writes a request's first frame, and returns its new stage; `None` if the channel is full.
+    #[inline(always)]
+    pub fn start(
+        (transport, connection, stats): (&mut T, &mut Connection, &mut Stats),
+        channel: ChannelId,
+        header: &Header,
+        work: &Work,
+    ) -> Result<Option<Stage>> {
+        let follows = header.flags & flag::FOLLOWS != 0;
+        let (preface, parts, count): (Preface, [Option<&Buffers>; 2], _) = match work {
+            Work::Message { data, .. } if header.kind == kind::MESSAGE => {
                 (Preface::new(), [Some(data), None], &mut stats.small_sends)
             }
             Work::Message { data, .. } => {
-                let is_reachable = !follows && self.transport.peer_memory(channel).is_some();
+                let is_reachable = !follows && transport.peer_memory(channel).is_some();
                 let location = match is_reachable.then(|| data.host_iovecs(0, data.len())).flatten()
                 {
                     Some(memory) => Location::Host(memory.spans().iter().copied().collect()),
@@ -233,16 +256,14 @@ impl<T: Transport> Engine<T> {
             }
             Ok(())
         };
-        if !self.transport.write(channel, &operation.header, len, fill)? {
-            return Ok(false);
+        if !transport.write(channel, header, len, fill)? {
+            return Ok(None);
         }
         *count += 1;
-        operation.stage = if follows { Stage::Streaming } else { Stage::Awaiting };
-        let connection = &mut self.core.connections[channel];
         connection.traffic.note(len);
         connection.under_way += 1;
-        connection.streamed_reads += usize::from(operation.is_streamed_read());
-        Ok(true)
+        connection.streamed_reads += usize::from(work.is_streamed_read());
+        Ok(Some(if follows { Stage::Streaming } else { Stage::Awaiting }))
     }
 
     /// Writes the next piece of the bytes that follow a request. False if the channel is full.

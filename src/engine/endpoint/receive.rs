@@ -23,37 +23,6 @@ impl Wanted {
 }
 
 impl<T: Transport> Engine<T> {
-    /// Posts a plain receive when no message is waiting. Returns false, having done nothing, in
-    /// every other case.
-    #[inline(always)]
-    pub fn receive_at_once(&mut self, wanted: &Wanted, buffers: Buffers) -> bool {
-        let source = match self.core.peers.known(wanted.from) {
-            Some((id, peer)) if !peer.is_lost => id,
-            _ if wanted.from == FI_ADDR_UNSPEC => ANY_SOURCE,
-            _ => return false,
-        };
-        let Some(receive) = self.core.receive_ports.get_mut(usize::from(wanted.port)) else {
-            return false;
-        };
-        let inbox = &mut receive.inboxes[wanted.queue as usize];
-        if !inbox.unexpected.is_empty()
-            || wanted.flags & FI_MULTI_RECV != 0
-            || inbox.posted.len() >= QUEUE_SIZE
-            || receive.port.is_backlogged()
-        {
-            return false;
-        }
-        let receipt = Receipt {
-            context: wanted.context,
-            is_reported: receive.port.reports(wanted.flags),
-            multi: None,
-        };
-        inbox
-            .posted
-            .push(Pattern::new(wanted.tag, wanted.ignore, source), Receive { receipt, buffers });
-        true
-    }
-
     #[inline(never)]
     pub fn receive(&mut self, wanted: &Wanted, buffers: Buffers) -> Result<()> {
         let (pattern, place, mut receipt) =

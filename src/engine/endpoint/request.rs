@@ -4,6 +4,7 @@
 pub use super::protocol::{Queue, RemoteSegment, RemoteSegments};
 use crate::engine::atomic::Operation;
 use crate::engine::buffer::Buffers;
+use crate::limits::ORDERED_READ_SIZE;
 
 /// Among an operation's flags: it never has a completion, as with `fi_inject`.
 pub const SILENT: u64 = 1 << 62;
@@ -46,6 +47,12 @@ pub enum Work {
 }
 
 impl Work {
+    /// A read that the target answers bit by bit.
+    #[inline]
+    pub fn is_streamed_read(&self) -> bool {
+        matches!(self, Self::Read { remote, .. } if remote.len() > ORDERED_READ_SIZE)
+    }
+
     /// The bytes that it moves, or changes at the target.
     #[inline]
     pub fn len(&self) -> usize {

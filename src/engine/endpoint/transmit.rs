@@ -2,89 +2,41 @@
 #![forbid(unsafe_code)]
 
 use super::device;
-use super::outbound::{Notice, Outbound, Stage, message_flags};
+use super::outbound::{Outbound, Stage};
 use super::peers::PeerId;
-use super::port::{Counted, Port};
+use super::port::{Notice, Port};
 use super::protocol::{SMALL, flag, kind};
-use super::request::{Queue, SILENT, Transmit, Work};
+use super::request::{SILENT, Transmit, Work};
 use super::state::Engine;
 use crate::abi::{
-    FI_DELIVERY_COMPLETE, FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA,
-    FI_SEND, FI_TRANSMIT_COMPLETE,
+    FI_DELIVERY_COMPLETE, FI_INJECT, FI_MATCH_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA,
+    FI_TRANSMIT_COMPLETE,
 };
-use crate::engine::buffer::Buffers;
 use crate::error::{Error, Result};
 use crate::limits::{INJECT_SIZE, ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
 use crate::link::transport::{ChannelId, Header, Transport, Urgency};
 
-const ARRIVAL_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+pub const ARRIVAL_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 
 impl Transmit {
     #[inline(always)]
-    fn notice(&self) -> Notice {
+    pub fn notice(&self) -> Notice {
         Notice { port: self.port, context: self.context, flags: self.flags }
     }
 
     #[inline(always)]
-    fn header(&self, kind: u8, context: u16, tag: u64) -> Header {
+    pub fn header(&self, kind: u8, context: u16, tag: u64) -> Header {
         let flags = if self.flags & FI_REMOTE_CQ_DATA != 0 { flag::HAS_DATA } else { 0 };
         Header { kind, flags, context, id: 0, tag, data: self.data }
     }
 
     #[inline(always)]
-    fn urgency(&self) -> Urgency {
+    pub fn urgency(&self) -> Urgency {
         if self.flags & FI_MORE != 0 { Urgency::Later } else { Urgency::Soon }
     }
 }
 
 impl<T: Transport> Engine<T> {
-    /// Sends a small message that needs no answer, on a connection with nothing waiting. Returns
-    /// false, having done nothing, in every other case.
-    #[inline(always)]
-    pub fn send_at_once(
-        &mut self,
-        request: &Transmit,
-        queue: Queue,
-        tag: u64,
-        data: &Buffers,
-    ) -> bool {
-        let (core, len, inject) = (&mut self.core, data.len(), request.flags & FI_INJECT != 0);
-        let Some(channel) = core.peers.known(request.to).and_then(|(_, peer)| peer.channel) else {
-            return false;
-        };
-        let (Some(connection), Some(port)) =
-            (core.connections.get_mut(channel), core.transmit_ports.get(usize::from(request.port)))
-        else {
-            return false;
-        };
-        if len > if inject { INJECT_SIZE } else { SMALL }
-            || request.flags & (FI_FENCE | FI_MATCH_COMPLETE | ARRIVAL_LEVELS) != 0
-            || connection.is_tentative
-            || !connection.requests.is_empty()
-            || connection.streamed_reads > 0
-            || !connection.credit.allows_header()
-            || !connection.credit.allows_payload(len, inject)
-            || (request.flags & SILENT == 0 && port.is_backlogged())
-        {
-            return false;
-        }
-        let mut header = request.header(kind::MESSAGE, core.peers.context_of(request.to), tag);
-        header.flags |= queue as u8;
-        if self.transport.write(channel, &header, len, |to| data.read_at(0, to)) != Ok(true) {
-            return false;
-        }
-        self.transport.push(channel, request.urgency());
-        connection.credit.spend(len);
-        connection.traffic.note(len);
-        core.stats.small_sends += 1;
-        core.report_success(
-            request.notice(),
-            (FI_SEND | message_flags(queue), Counted::Message),
-            len,
-        );
-        true
-    }
-
     /// Accepts any transmit operation. Once it has, the operation ends exactly once.
     #[inline(never)]
     pub fn transmit(&mut self, request: &Transmit, work: Work) -> Result<()> {
@@ -112,22 +64,42 @@ impl<T: Transport> Engine<T> {
         };
         let id = self.core.outbound.vacant_key() as u32;
         header.id = id;
-        self.core.outbound.insert(Outbound {
+        let (notice, connection) = (request.notice(), &self.core.connections[channel]);
+        // With nothing in its way, the first frame leaves before any bookkeeping.
+        let is_next = connection.requests.is_empty() && !self.must_wait(channel, notice, &work);
+        let parts =
+            (&mut self.transport, &mut self.core.connections[channel], &mut self.core.stats);
+        let started = if is_next { Self::start(parts, channel, &header, &work) } else { Ok(None) };
+        let stage = started.unwrap_or(None).unwrap_or(Stage::Queued);
+        if stage == Stage::Awaiting {
+            self.transport.push(channel, request.urgency());
+        }
+        let operation = self.core.outbound.vacant_entry().insert(Outbound {
             channel,
-            notice: request.notice(),
+            notice,
             header,
-            stage: Stage::Queued,
+            stage,
             moved: 0,
             work,
         });
-        self.core.connections[channel].requests.push_back(id);
-        self.pump_now(channel, request.urgency());
-        // The program may reuse an inject's buffer and never call again, so it cannot wait here.
-        if inject
-            && self.core.connections[channel].requests.pop_back_if(|last| *last == id).is_some()
-        {
-            self.core.withdraw(id);
-            return Err(self.try_later());
+        match (started, stage) {
+            (Err(error), _) => self.core.end_outbound(id, Err(error.into())),
+            (_, Stage::Awaiting) if operation.expects_answer() => {}
+            (_, Stage::Awaiting) => self.core.end_outbound(id, Ok(())),
+            _ => {
+                self.core.connections[channel].requests.push_back(id);
+                self.pump_now(channel, request.urgency());
+                // The program may reuse an inject's buffer and never call again, so it cannot wait here.
+                if inject
+                    && self.core.connections[channel]
+                        .requests
+                        .pop_back_if(|last| *last == id)
+                        .is_some()
+                {
+                    self.core.withdraw(id);
+                    return Err(self.try_later());
+                }
+            }
         }
         Ok(())
     }

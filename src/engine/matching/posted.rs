@@ -1,30 +1,71 @@
 //! Receives that are waiting for a message.
 
+use std::collections::VecDeque;
+
 use super::index::Index;
 use super::list::{List, NodeId};
 use super::{Label, Pattern, SHORT_LIST, Shape};
 
-pub struct Posted<T> {
+/// `P` is the plain kind of receive, small and cheap to move, and `T` is any kind.
+pub struct Posted<T, P> {
+    /// The newest receives, for as long as messages take them in order.
+    fresh: VecDeque<(Pattern, P)>,
     list: List<Pattern, T>,
     index: Index,
     /// The shapes in the index, each with its number of entries.
     shapes: Vec<(Shape, usize)>,
 }
 
-impl<T> Default for Posted<T> {
+impl<T, P> Default for Posted<T, P> {
     fn default() -> Self {
-        Self { list: List::default(), index: Index::default(), shapes: Vec::new() }
+        Self {
+            fresh: VecDeque::new(),
+            list: List::default(),
+            index: Index::default(),
+            shapes: Vec::new(),
+        }
     }
 }
 
-impl<T> Posted<T> {
+impl<T, P: Copy + Into<T>> Posted<T, P> {
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.list.len()
+        self.list.len() + self.fresh.len()
     }
 
     #[inline(always)]
+    pub fn push_plain(&mut self, pattern: Pattern, receive: P) {
+        self.fresh.push_back((pattern, receive));
+    }
+
+    /// Takes the oldest receive that accepts `label`, if that is quick to find, plain and `suits`.
+    #[inline(always)]
+    pub fn take_plain(&mut self, label: Label, suits: impl FnOnce(&P) -> bool) -> Option<P> {
+        let (pattern, receive) = self.fresh.front()?;
+        if !pattern.accepts(label)
+            || !suits(receive)
+            || (self.list.len() > 0 && self.may_list_accept(label))
+        {
+            return None;
+        }
+        self.fresh.pop_front().map(|(_, receive)| receive)
+    }
+
+    #[inline(never)]
+    fn may_list_accept(&self, label: Label) -> bool {
+        self.list.len() > SHORT_LIST || self.list.iter().any(|(_, node)| node.key.accepts(label))
+    }
+
+    /// Gives every receive a node.
+    #[inline]
+    fn settle(&mut self) {
+        while let Some((pattern, receive)) = self.fresh.pop_front() {
+            self.list.push(pattern, receive.into());
+        }
+    }
+
     pub fn push(&mut self, pattern: Pattern, receive: T) -> NodeId {
+        self.settle();
         self.list.push(pattern, receive)
     }
 
@@ -33,13 +74,22 @@ impl<T> Posted<T> {
         &self.list.node(id).value
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (NodeId, &Pattern, &T)> {
+    pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
+        self.list
+            .iter()
+            .map(|(_, node)| &node.key)
+            .chain(self.fresh.iter().map(|(pattern, _)| pattern))
+    }
+
+    pub fn iter(&mut self) -> impl Iterator<Item = (NodeId, &Pattern, &T)> {
+        self.settle();
         self.list.iter().map(|(id, node)| (id, &node.key, &node.value))
     }
 
     /// The oldest receive that accepts `label`.
     #[inline(always)]
     pub fn find(&mut self, label: Label) -> Option<NodeId> {
+        self.settle();
         let (id, oldest) = self.list.oldest()?;
         if oldest.key.accepts(label) { Some(id) } else { self.search(label) }
     }

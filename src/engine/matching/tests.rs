@@ -24,18 +24,26 @@ fn growth(step: usize) -> f32 {
 fn a_message_takes_the_oldest_receive_that_accepts_it() {
     for seed in 0..8 {
         let mut random = Rng::with_seed(seed);
-        let (mut posted, mut model) = (Posted::default(), Vec::<(Pattern, usize, NodeId)>::new());
+        let (mut posted, mut model) = (Posted::<usize, usize>::default(), Vec::new());
         for step in 0..4000 {
             if random.f32() < growth(step) {
                 let pattern = pattern(&mut random);
-                model.push((pattern, step, posted.push(pattern, step)));
+                model.push((pattern, step));
+                if random.u8(..8) == 0 {
+                    posted.push(pattern, step);
+                } else {
+                    posted.push_plain(pattern, step);
+                }
             } else if random.u8(..4) == 0 && !model.is_empty() {
-                let (_, cancelled, id) = model.remove(random.usize(..model.len()));
+                let (_, cancelled) = model.remove(random.usize(..model.len()));
+                let (id, ..) = posted.iter().find(|entry| *entry.2 == cancelled).unwrap();
                 assert_eq!(posted.remove(id), cancelled);
             } else {
                 let label = label(&mut random);
                 let expected = model.iter().position(|entry| entry.0.accepts(label));
-                let found = posted.find(label).map(|id| posted.remove(id));
+                let found = posted
+                    .take_plain(label, |_| true)
+                    .or_else(|| posted.find(label).map(|id| posted.remove(id)));
                 assert_eq!(found, expected.map(|place| model.remove(place).1), "seed {seed}");
             }
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
-use super::layout::{Home, Lane, Pair};
+use super::layout::{Home, Lanes, Pair};
 use super::ring::{Consumer, Payload, Producer};
 use super::wake::Attention;
 use crate::config::log::{Core, log};
@@ -59,8 +59,7 @@ impl Remote {
 }
 
 pub struct Channel {
-    pair: Mapping<Pair>,
-    dialled: bool,
+    lanes: Lanes,
     producer: Producer,
     consumer: Consumer,
     /// Ticks since the last frame, while the ring is in the hot list.
@@ -85,8 +84,7 @@ impl Channel {
         remote: Option<Remote>,
     ) -> Self {
         Self {
-            pair,
-            dialled: remote.is_none(),
+            lanes: Lanes::new(pair, remote.is_none()),
             producer: Producer::default(),
             consumer: Consumer::default(),
             quiet_ticks: None,
@@ -100,14 +98,14 @@ impl Channel {
         }
     }
 
+    /// Writes and announces a frame that fits one slot, if one is known to be free.
     #[inline(always)]
-    fn outgoing(&self) -> &Lane {
-        &self.pair.0[usize::from(!self.dialled)]
-    }
-
-    #[inline(always)]
-    fn incoming(&self) -> &Lane {
-        &self.pair.0[usize::from(self.dialled)]
+    pub fn send_inline(&mut self, header: &Header, payload: &[u8]) -> bool {
+        let written = self.producer.write_inline(&self.lanes.outgoing().ring, header, payload);
+        if written {
+            self.notify();
+        }
+        written
     }
 
     #[inline(always)]
@@ -117,35 +115,30 @@ impl Channel {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
-        self.producer.write(&self.pair.0[usize::from(!self.dialled)].ring, header, len, fill)
+        self.producer.write(&self.lanes.outgoing().ring, header, len, fill)
     }
 
     pub fn has_slot(&mut self) -> bool {
-        self.producer.has_slot(&self.pair.0[usize::from(!self.dialled)].ring)
+        self.producer.has_slot(&self.lanes.outgoing().ring)
     }
 
     pub fn write_pooled(&mut self, header: &Header, len: usize, chunk: usize) -> u32 {
-        self.producer.write_pooled(
-            &self.pair.0[usize::from(!self.dialled)].ring,
-            header,
-            len,
-            chunk,
-        )
+        self.producer.write_pooled(&self.lanes.outgoing().ring, header, len, chunk)
     }
 
     pub fn is_consumed(&self, frame: u32) -> bool {
-        self.producer.is_consumed(&self.outgoing().ring, frame)
+        self.producer.is_consumed(&self.lanes.outgoing().ring, frame)
     }
 
     /// Makes sure that the peer will notice what has been written.
     #[inline(always)]
     pub fn notify(&mut self) {
-        if !self.outgoing().signals.is_polled() {
+        if !self.lanes.outgoing().signals.is_polled() {
             self.announce();
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn announce(&mut self) {
         if self.remote.is_none() {
             // A peer that has not answered by now looks at the ring after it does.
@@ -153,7 +146,7 @@ impl Channel {
             self.read_answer();
         }
         if let Some(remote) = &self.remote
-            && self.outgoing().signals.announce(&remote.home.bell, remote.bell_bit)
+            && self.lanes.outgoing().signals.announce(&remote.home.bell, remote.bell_bit)
         {
             self.wake_peer();
         }
@@ -185,7 +178,7 @@ impl Channel {
         }
         match self.socket.receive(&mut [0]) {
             Ok(1) | Err(Error::AGAIN) => None,
-            _ => Some(Fault::hang_up(self.incoming().control.0.orderly.load(Acquire) != 0)),
+            _ => Some(Fault::hang_up(self.lanes.incoming().control.0.orderly.load(Acquire) != 0)),
         }
     }
 
@@ -202,7 +195,7 @@ impl Channel {
 
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
-        self.consumer.has_frame(&self.incoming().ring)
+        self.consumer.has_frame(&self.lanes.incoming().ring)
     }
 
     /// After `has_frame`: delivers up to `FRAMES_PER_POLL` frames.
@@ -211,8 +204,8 @@ impl Channel {
         if !self.introduced && !self.introduce(id, sink) {
             return Err(Violation("a frame before its greeting"));
         }
-        let lane = &self.pair.0[usize::from(self.dialled)];
-        for _ in 0..FRAMES_PER_POLL {
+        let lane = self.lanes.incoming();
+        for taken in 0..FRAMES_PER_POLL {
             let (header, payload) = self.consumer.take(&lane.ring)?;
             let (payload, borrowed) = match payload {
                 Payload::Here(payload) => (payload, false),
@@ -230,13 +223,14 @@ impl Channel {
             if !self.consumer.has_frame(&lane.ring) {
                 break;
             }
+            self.consumer.read_ahead(&lane.ring, taken == 0);
         }
         Ok(())
     }
 
-    #[inline(never)]
+    #[cold]
     fn answer_space_request(&self) {
-        if self.incoming().signals.take_space_request()
+        if self.lanes.incoming().signals.take_space_request()
             && self.remote.as_ref().is_some_and(|remote| remote.home.bell.needs_waking())
         {
             self.wake_peer();
@@ -245,13 +239,13 @@ impl Channel {
 
     /// Asks to be woken when the peer returns space. False if it has just done so.
     pub fn wait_for_space(&mut self) -> bool {
-        let lane = &self.pair.0[usize::from(!self.dialled)];
+        let lane = self.lanes.outgoing();
         lane.signals.ask_for_space();
         !self.producer.refresh(&lane.ring)
     }
 
     pub fn set_attention(&self, attention: Attention) {
-        self.incoming().signals.set_attention(attention);
+        self.lanes.incoming().signals.set_attention(attention);
     }
 
     pub fn can_copy_directly(&self) -> bool {
@@ -259,11 +253,11 @@ impl Channel {
     }
 
     pub fn retract_offer(&self, ticket: u64) -> bool {
-        self.incoming().control.0.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok()
+        self.lanes.incoming().control.0.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok()
     }
 
     pub fn say_goodbye(&self) {
-        self.outgoing().control.0.orderly.store(1, Release);
+        self.lanes.outgoing().control.0.orderly.store(1, Release);
     }
 
     fn has_hung_up(&self) -> bool {
@@ -300,7 +294,7 @@ impl Channel {
     /// Asked after a copy from the peer's memory: if it has left, the bytes may not be its message.
     pub fn was_dropped(&self) -> bool {
         fence(SeqCst);
-        self.incoming().control.0.dropped.load(Relaxed) != 0
+        self.lanes.incoming().control.0.dropped.load(Relaxed) != 0
     }
 }
 
@@ -313,13 +307,13 @@ impl PeerMemory for Channel {
 
     fn offer(&mut self) -> u64 {
         self.last_ticket += 1;
-        self.incoming().control.0.offer.store(self.last_ticket, Release);
+        self.lanes.incoming().control.0.offer.store(self.last_ticket, Release);
         self.last_ticket
     }
 
     fn write_offered(&mut self, ticket: u64, from: &Local<'_>, to: &[Span]) -> Option<Result<()>> {
         let pid = self.live_pid().ok()?;
-        let control = &self.outgoing().control.0;
+        let control = &self.lanes.outgoing().control.0;
         control.writing.store(1, SeqCst);
         let taken =
             ticket != 0 && control.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok();
@@ -332,10 +326,10 @@ impl PeerMemory for Channel {
 impl Drop for Channel {
     /// Afterwards the program may free its buffers, so the peer must be done with them.
     fn drop(&mut self) {
-        self.outgoing().control.0.dropped.store(1, SeqCst);
+        self.lanes.outgoing().control.0.dropped.store(1, SeqCst);
         let deadline = Instant::now() + COPY_PATIENCE;
         while self.last_ticket > 0
-            && self.incoming().control.0.writing.load(SeqCst) != 0
+            && self.lanes.incoming().control.0.writing.load(SeqCst) != 0
             && !self.has_hung_up()
             && Instant::now() < deadline
         {

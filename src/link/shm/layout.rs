@@ -1,11 +1,12 @@
 //! The two kinds of shared segment: one for each endpoint, and one for each channel.
 
 use std::cell::UnsafeCell;
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::ring::{Padded, Ring};
 use super::wake::{Doorbell, Signals};
-use crate::sys::shared::Plain;
+use crate::sys::shared::{Mapping, Plain};
 
 pub const CHUNKS: usize = 16;
 pub const CHUNK_SIZE: usize = 32 << 10;
@@ -58,7 +59,37 @@ pub struct Control {
 
 /// The lane from the side that dialled, and the lane back.
 #[repr(C)]
-pub struct Pair(pub [Lane; 2]);
+pub struct Pair([Lane; 2]);
 
 // SAFETY: atomics and cells of integers.
 unsafe impl Plain for Pair {}
+
+/// A mapped pair as one side sees it. Working out which lane is which would cost every message.
+pub struct Lanes {
+    outgoing: NonNull<Lane>,
+    incoming: NonNull<Lane>,
+    _pair: Mapping<Pair>,
+}
+
+// SAFETY: the pointers lead into the mapping, which moves with them.
+unsafe impl Send for Lanes {}
+
+impl Lanes {
+    pub fn new(pair: Mapping<Pair>, dialled: bool) -> Self {
+        let [outgoing, incoming] =
+            [!dialled, dialled].map(|back| NonNull::from(&pair.0[usize::from(back)]));
+        Self { outgoing, incoming, _pair: pair }
+    }
+
+    #[inline(always)]
+    pub fn outgoing(&self) -> &Lane {
+        // SAFETY: the mapping lives as long as `self`.
+        unsafe { self.outgoing.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn incoming(&self) -> &Lane {
+        // SAFETY: the mapping lives as long as `self`.
+        unsafe { self.incoming.as_ref() }
+    }
+}

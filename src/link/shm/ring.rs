@@ -10,11 +10,16 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::error::Result;
 use crate::link::transport::{Checked, FRAME_LIMIT, Header, Violation};
+use crate::sys::cache;
+use crate::sys::span::copy_bytes;
 
 const SLOTS: u32 = 256;
 const INLINE: usize = 32;
 const DATA: u32 = 32 << 10;
 const LINE: u32 = 64;
+/// Slots ahead whose lines are asked for, so that a stream of frames overlaps its cache misses.
+const WRITE_AHEAD: u32 = 8;
+const READ_AHEAD: u32 = 4;
 /// Space is handed back in batches, to keep that cache line still.
 const RETURN_SLOTS: u32 = SLOTS / 4;
 const RETURN_DATA: u32 = DATA / 4;
@@ -92,8 +97,25 @@ impl Producer {
 
     #[inline(always)]
     pub fn has_slot(&mut self, ring: &Ring) -> bool {
-        let is_free = |own: &Self| own.next.slots.wrapping_sub(own.returned.slots) < SLOTS;
-        is_free(self) || (self.refresh(ring) && is_free(self))
+        self.knows_free_slot() || (self.refresh(ring) && self.knows_free_slot())
+    }
+
+    #[inline(always)]
+    fn knows_free_slot(&self) -> bool {
+        self.next.slots.wrapping_sub(self.returned.slots) < SLOTS
+    }
+
+    /// `write` for a payload that fits a slot, without looking whether more slots have come back.
+    #[inline(always)]
+    pub fn write_inline(&mut self, ring: &Ring, header: &Header, payload: &[u8]) -> bool {
+        if payload.len() > INLINE || !self.knows_free_slot() {
+            return false;
+        }
+        let slot = ring.slot(self.next.slots);
+        // SAFETY: the consumer has returned this slot.
+        copy_bytes(unsafe { &mut *slot.inline.get() }, payload);
+        self.publish(ring, header, payload.len());
+        true
     }
 
     /// False if the ring is full.
@@ -121,7 +143,7 @@ impl Producer {
             }
             self.next.bytes = end;
         }
-        self.publish(slot, header, len);
+        self.publish(ring, header, len);
         Ok(true)
     }
 
@@ -142,7 +164,7 @@ impl Producer {
         let (number, slot) = (self.next.slots, ring.slot(self.next.slots));
         // SAFETY: the consumer has returned this slot.
         unsafe { slot.inline.get().cast::<Place>().write(Place { in_pool: 1, at: chunk as u32 }) };
-        self.publish(slot, header, len);
+        self.publish(ring, header, len);
         number
     }
 
@@ -152,7 +174,9 @@ impl Producer {
     }
 
     #[inline(always)]
-    fn publish(&mut self, slot: &Slot, header: &Header, len: usize) {
+    fn publish(&mut self, ring: &Ring, header: &Header, len: usize) {
+        let slot = ring.slot(self.next.slots);
+        cache::prefetch_for_writing(ring.slot(self.next.slots.wrapping_add(WRITE_AHEAD)));
         self.next.slots = self.next.slots.wrapping_add(1);
         // SAFETY: the consumer has returned this slot.
         unsafe { slot.header.get().write(*header) };
@@ -205,6 +229,16 @@ impl Consumer {
             header,
             Payload::Here(unsafe { std::slice::from_raw_parts(ring.data_at(place.at), len) }),
         ))
+    }
+
+    /// Starts fetching later slots. Only for a run of frames: it takes lines from the producer.
+    #[inline(always)]
+    pub fn read_ahead(&self, ring: &Ring, is_start_of_run: bool) {
+        if is_start_of_run {
+            (1..READ_AHEAD)
+                .for_each(|ahead| cache::prefetch(ring.slot(self.next.slots.wrapping_add(ahead))));
+        }
+        cache::prefetch(ring.slot(self.next.slots.wrapping_add(READ_AHEAD)));
     }
 
     #[inline(always)]

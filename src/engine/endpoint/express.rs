@@ -1,0 +1,141 @@
+//! The commonest small send, receive and match, in as few instructions as they can take.
+//!
+//! Each function returns false, having done nothing, for a case that the general code must take.
+//! They do no more than that code would. `scripts/suites/fast-path` holds them to a budget.
+#![forbid(unsafe_code)]
+
+use super::inbox::PlainReceive;
+use super::outbound::message_flags;
+use super::port::Counted;
+use super::protocol::{SMALL, flag, kind};
+use super::request::{Queue, SILENT, Transmit, Wanted};
+use super::state::{Core, Engine};
+use super::transmit::ARRIVAL_LEVELS;
+use crate::abi::{
+    FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MULTI_RECV,
+    FI_RECV, FI_REMOTE_CQ_DATA, FI_SEND, FI_SOURCE, FI_TRIGGER,
+};
+use crate::engine::buffer::Contiguous;
+use crate::engine::cq::Completion;
+use crate::engine::matching::{ANY_SOURCE, Label, Pattern};
+use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
+use crate::link::transport::{ChannelId, Header, Transport};
+
+impl<T: Transport> Engine<T> {
+    /// A small message that needs no answer, on a connection with nothing waiting.
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        request: Transmit,
+        queue: Queue,
+        tag: u64,
+        bytes: &[u8],
+    ) -> bool {
+        let (core, len, inject) = (&mut self.core, bytes.len(), request.flags & FI_INJECT != 0);
+        let Some(channel) = core.peers.known(request.to).and_then(|(_, peer)| peer.channel) else {
+            return false;
+        };
+        let (Some(connection), Some(port)) =
+            (core.connections.get_mut(channel), core.transmit_ports.get(usize::from(request.port)))
+        else {
+            return false;
+        };
+        if len > if inject { INJECT_SIZE } else { SMALL }
+            || request.flags & (FI_FENCE | FI_TRIGGER | FI_MATCH_COMPLETE | ARRIVAL_LEVELS) != 0
+            || connection.is_tentative
+            || !connection.requests.is_empty()
+            || connection.streamed_reads > 0
+            || !connection.credit.allows_header()
+            || !connection.credit.allows_payload(len, inject)
+            || (request.flags & SILENT == 0 && port.is_backlogged())
+        {
+            return false;
+        }
+        let mut header = request.header(kind::MESSAGE, core.peers.context_of(request.to), tag);
+        header.flags |= queue as u8;
+        if !self.transport.send(channel, header, bytes, request.urgency()) {
+            return false;
+        }
+        connection.credit.spend(len);
+        connection.traffic.note(len);
+        core.stats.small_sends += 1;
+        port.succeed(request.notice(), (FI_SEND | message_flags(queue), Counted::Message), len);
+        true
+    }
+
+    /// A receive for one message, when no message is waiting.
+    #[inline(always)]
+    pub fn receive_at_once(&mut self, wanted: Wanted, memory: Contiguous) -> bool {
+        let source = match self.core.peers.known(wanted.from) {
+            Some((id, peer)) if !peer.is_lost => id,
+            _ if wanted.from == FI_ADDR_UNSPEC => ANY_SOURCE,
+            _ => return false,
+        };
+        let Some(receive) = self.core.receive_ports.get_mut(usize::from(wanted.port)) else {
+            return false;
+        };
+        let inbox = &mut receive.inboxes[wanted.queue as usize];
+        if !inbox.unexpected.is_empty()
+            || wanted.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
+            || inbox.posted.len() >= QUEUE_SIZE
+            || receive.port.is_backlogged()
+        {
+            return false;
+        }
+        let plain = PlainReceive {
+            context: wanted.context,
+            is_reported: receive.port.reports(wanted.flags),
+            memory,
+        };
+        inbox.posted.push_plain(Pattern::new(wanted.tag, wanted.ignore, source), plain);
+        true
+    }
+}
+
+impl Core {
+    /// A whole message that needs no answer and fits the receive that is next in line.
+    #[inline(always)]
+    pub fn match_at_once(&mut self, channel: ChannelId, header: Header, payload: &[u8]) -> bool {
+        if header.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
+            || self.settings.caps & FI_SOURCE != 0
+        {
+            return false;
+        }
+        let (Some(connection), Some(receive)) = (
+            self.connections.get_mut(channel),
+            self.receive_ports.get_mut(usize::from(header.context)),
+        ) else {
+            return false;
+        };
+        let queue =
+            if header.flags & Queue::Tagged as u8 != 0 { Queue::Tagged } else { Queue::Untagged };
+        let (label, len) = (Label { tag: header.tag, source: connection.peer }, payload.len());
+        let Some(plain) = receive.inboxes[queue as usize]
+            .posted
+            .take_plain(label, |plain| len <= plain.memory.len())
+        else {
+            return false;
+        };
+        plain.memory.write(payload);
+        if plain.is_reported {
+            let has_data = header.flags & flag::HAS_DATA != 0;
+            receive.port.report(Completion {
+                context: plain.context,
+                flags: FI_RECV
+                    | message_flags(queue)
+                    | if has_data { FI_REMOTE_CQ_DATA } else { 0 },
+                len,
+                buf: plain.memory.start(),
+                data: header.data,
+                tag: header.tag,
+                source: FI_ADDR_NOTAVAIL,
+            });
+        }
+        receive.port.count(Counted::Message, len);
+        connection.was_heard = true;
+        if let Some(amount) = connection.credit.note_match(len) {
+            self.return_credit(channel, amount);
+        }
+        true
+    }
+}
