@@ -410,6 +410,10 @@ impl Context {
                 "FI_DISCARD goes with one of FI_PEEK and FI_CLAIM"
             ));
         }
+        if wanted.flags & FI_MULTI_RECV != 0 && matches!(memory, Memory::Vector { count: 2.., .. })
+        {
+            return Err(invalid!(self.provider(), EpData, "FI_MULTI_RECV takes one segment"));
+        }
         // A peek or a discard uses no memory, and programs leave that part of the call unset.
         let buffers = if search & (FI_PEEK | FI_DISCARD) == 0 {
             // SAFETY: the caller's promise.
