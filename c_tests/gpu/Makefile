@@ -16,14 +16,15 @@ driver_headers := $(wildcard *.h standin/*.h)
 objects := $(patsubst %.c,$(OUT)/objects/%.o,$(notdir $(wildcard ../harness/*.c cases/*.c)))
 vpath %.c ../harness cases
 
-# What each variant of the driver lacks.
+# What each variant of the driver lacks. To the cases, the plain one looks like a real driver.
 lacking_standin := nothing;
 lacking_old := cuCtxGetId; cuCtxSetFlags; cuMemGetHandleForAddressRange;
+lacking_plain := standin_calls; standin_forbidden_calls; standin_deepest_queue;
 lacking_broken := cuEventCreate;
 
 .PHONY: all
 all: $(OUT)/weft-gpu-tests $(OUT)/gpu_policy $(OUT)/run $(OUT)/standin/libgdrapi.so.2 \
-	$(OUT)/old/libcuda.so.1 $(OUT)/broken/libcuda.so.1
+	$(foreach variant,plain old broken,$(OUT)/$(variant)/libcuda.so.1)
 
 $(OUT)/%/libcuda.so.1: $(driver) $(driver_headers)
 	@mkdir -p $(@D)

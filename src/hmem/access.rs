@@ -50,6 +50,8 @@ pub(super) struct Access {
     own_copies: Option<Arc<dyn OwnCopies>>,
     /// The last byte written through the mapping since `settle`.
     unflushed: Option<usize>,
+    /// Bytes written since `settle`.
+    written: usize,
 }
 
 impl Access {
@@ -59,7 +61,7 @@ impl Access {
             memory.order_for(scope);
         }
         let (memory, scope) = (memory.clone(), scope.clone());
-        Self { pipeline: None, memory, scope, own_copies, unflushed: None }
+        Self { pipeline: None, memory, scope, own_copies, unflushed: None, written: 0 }
     }
 
     /// Fails if the settings leave no path at all.
@@ -88,8 +90,11 @@ impl Access {
     pub fn copy(&mut self, whole: &Range<usize>, address: usize, mut piece: Piece) -> Outcome<()> {
         let is_small = match &piece {
             Piece::Read(_) => whole.len() <= MAPPED_READ_LIMIT,
-            // A small message often arrives in a large buffer.
-            Piece::Write(data) => address + data.len() - whole.start <= MAPPED_WRITE_LIMIT,
+            // A small message often arrives in a large buffer, so only what has come can tell.
+            Piece::Write(data) => {
+                self.written += data.len();
+                self.written <= MAPPED_WRITE_LIMIT
+            }
         };
         if self.scope.requires_p2p() {
             return Err(self.scope.refusal("copies through the host", Setting::P2p));
@@ -149,6 +154,7 @@ impl Access {
 
     /// Returns when everything written has landed.
     pub fn settle(&mut self) -> Outcome<()> {
+        self.written = 0;
         self.pipeline.as_mut().map_or(Ok(()), Pipeline::settle)?;
         match (self.unflushed.take(), &self.memory.mapping) {
             // On PCIe a read does not overtake the writes before it.

@@ -343,9 +343,9 @@ impl Transport for Links {
         if self.peer_memory(channel).is_some() { DIRECT_EAGER_LIMIT } else { STREAMED_EAGER_LIMIT }
     }
 
-    fn was_dropped(&mut self, channel: ChannelId) -> bool {
-        let shm = self.shm.as_mut().filter(|_| channel.link() == LinkKind::Shm);
-        shm.is_some_and(|shm| shm.channel(channel.index()).was_dropped())
+    fn while_attached<R>(&mut self, channel: ChannelId, copy: impl FnOnce() -> R) -> Option<R> {
+        let shm = self.shm.as_mut().filter(|_| channel.link() == LinkKind::Shm)?;
+        shm.channel(channel.index()).while_attached(copy)
     }
 
     fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory> {

@@ -229,9 +229,10 @@ pub trait Transport {
     /// The peer's memory, while this process can copy to and from it.
     fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory>;
 
-    /// Whether a local peer has left the channel, and so may have reused memory that it announced.
-    fn was_dropped(&mut self, _channel: ChannelId) -> bool {
-        false
+    /// Runs `copy`, which uses memory that a local peer named, and has that peer's closing wait for
+    /// it. `None` if the peer is not local, or has left and so may have reused the memory.
+    fn while_attached<R>(&mut self, _channel: ChannelId, _copy: impl FnOnce() -> R) -> Option<R> {
+        None
     }
 
     /// False if the peer has taken the offer up. It works after direct copies have stopped working.

@@ -38,7 +38,7 @@ static void burst(struct side *side, bool sends, size_t len, int count)
 /* Seconds for `count` messages one way and one of `reply` bytes back, after a round of warming. */
 static double time_rounds(struct side *side, bool leads, size_t len, int count, size_t reply)
 {
-	int rounds = 1 + MIB / (len * count + KIB);
+	int rounds = standin_calls ? 1 : 4 + 4 * MIB / (len * count + 4 * KIB);
 	double start = 0;
 	for (int round = -1; round < rounds; round++) {
 		start = round ? start : now();
@@ -57,8 +57,9 @@ static void measure(struct peer peer, const struct path *path, bool leads)
 		return;
 	struct node *node = OPEN_NODE(WITH_GPU);
 	struct side side = {node, meet(peer, node), registered(node, path->kind, LARGEST)};
-	/* Reading through a mapping is too slow for the largest size. */
-	for (size_t len = 8; len <= (is_banned ? MIB : LARGEST); len *= 8) {
+	/* Reading through a mapping is slow, and on the stand-in only the running of it counts. */
+	size_t largest = is_banned || standin_calls ? 256 * KIB : LARGEST;
+	for (size_t len = 8; len <= largest; len *= 8) {
 		double latency = time_rounds(&side, leads, len, 1, len) / 2;
 		double rate = len * WINDOW / time_rounds(&side, leads, len, WINDOW, 8);
 		if (leads)

@@ -161,7 +161,97 @@ TEST(required_fails_what_would_cross_the_host, .providers = SHM_PROVIDERS)
 	OPEN_PAIR(a, b, WITH_GPU);
 	OK(set_p2p(&b->ep->fid, FI_HMEM_P2P_REQUIRED));
 	struct memory from = registered(a, HOST, LEN), to = registered(b, DEVICE, LEN);
+	struct memory local = registered(b, DEVICE, LEN), far = registered(a, DEVICE, LEN);
+	POST(fi_write(b->ep, local.bytes, 8, local.desc, a->addr, far.address, far.key, NULL));
+	AWAIT(b, NULL);
+	POST(fi_write(b->ep, local.bytes, 8, local.desc, a->addr, from.address, from.key, NULL));
+	AWAIT_ERROR(b, NULL, FI_EPERM);
 	post_move(a, &from, b, &to, LEN);
 	CHECK_CONTAINS(AWAIT_ERROR(b, &to, FI_EPERM).text, "FI_OPT_FI_HMEM_P2P=required, set on the endpoint");
 	AWAIT_END(a, &from);
+}
+
+/* Has a buffer written, then read, and checks the first and fills it for the second. */
+static void target(struct peer parent, void *kind)
+{
+	struct node *node = OPEN_NODE(WITH_GPU);
+	meet(parent, node);
+	struct memory memory = registered(node, *(enum kind *)kind, LEN);
+	TELL(parent, memory);
+	struct completion written = AWAIT(node, NULL);
+	CHECK(written.data == 42 && written.len == LEN);
+	CHECK_MEMORY(&memory, LEN, 1);
+	put_pattern(&memory, LEN, 2);
+	barrier(parent);
+	barrier(parent);
+	CHECK_RECORD(OPENED == (memory.kind != MANAGED) && COPIED == 2 * OPENED);
+}
+
+static void initiator(struct peer parent, void *kind)
+{
+	struct peer peer = start_peer(target, kind);
+	struct node *node = OPEN_NODE(WITH_GPU);
+	fi_addr_t to = meet(peer, node);
+	struct memory far, local = registered(node, DEVICE, LEN);
+	(void)parent;
+	HEAR(peer, far);
+	put_pattern(&local, LEN, 1);
+	POST(fi_writedata(node->ep, local.bytes, LEN, local.desc, 42, to, far.address, far.key, NULL));
+	AWAIT(node, NULL);
+	barrier(peer);
+	POST(fi_read(node->ep, local.bytes, LEN, local.desc, to, far.address, far.key, NULL));
+	AWAIT(node, NULL);
+	CHECK_MEMORY(&local, LEN, 2);
+	POST(fi_read(node->ep, local.bytes, LEN, local.desc, to, far.address, far.key + 1, NULL));
+	AWAIT_ERROR(node, NULL, FI_ENOKEY);
+	barrier(peer);
+	join_peer(peer);
+}
+
+TEST(remote_writes_and_reads, .providers = SHM_PROVIDERS)
+{
+	for (enum kind kind = DEVICE; kind <= MANAGED; kind++)
+		join_peer(start_peer(initiator, &kind));
+}
+
+/* Whether the target takes the first write or declines it, the second lands after it. */
+TEST(a_later_write_does_not_overtake, .providers = SHM_PROVIDERS)
+{
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory from = registered(a, DEVICE, LEN);
+	put_pattern(&from, LEN, 1);
+	for (enum kind kind = DEVICE; kind <= MANAGED; kind++) {
+		struct memory to = registered(b, kind, LEN);
+		char *later = pattern_of(KIB, 2);
+		POST(fi_write(a->ep, from.bytes, LEN, from.desc, b->addr, to.address, to.key, &from));
+		POST(fi_write(a->ep, later, KIB, NULL, b->addr, to.address, to.key, later));
+		AWAIT(a, &from);
+		AWAIT(a, later);
+		CHECK_MEMORY(&to, KIB, 2);
+	}
+	CHECK_RECORD(COPIED == 2);
+}
+
+/* After fi_close the program may use its buffers for anything. */
+TEST(a_closed_endpoints_memory_is_left_alone, .providers = SHM_PROVIDERS)
+{
+	struct node *nodes[3];
+	open_group(nodes, 3, &(struct node_spec){WITH_GPU});
+	struct node *reader = nodes[0], *sender = nodes[1], *other = nodes[2];
+	struct memory into = registered(reader, DEVICE, LEN), from = registered(sender, DEVICE, LEN);
+	struct memory far = registered(other, DEVICE, LEN);
+	TRANSFER(reader, other, 8);
+	TRANSFER(sender, other, 8);
+	put_pattern(&into, LEN, 1);
+	OK(fi_param_set(NULL, "linger", "10"));
+
+	POST(fi_recv(other->ep, far.bytes, LEN, far.desc, FI_ADDR_UNSPEC, &far));
+	POST(fi_send(sender->ep, from.bytes, LEN, from.desc, other->addr, NULL));
+	POST(fi_read(reader->ep, into.bytes, LEN, into.desc, other->addr, far.address, far.key, NULL));
+	close_node(sender);
+	close_node(reader);
+	CHECK(AWAIT_END(other, &far).err);
+	CHECK_QUIET(other);
+	CHECK_MEMORY(&into, LEN, 1);
+	CHECK_RECORD(COPIED == 0);
 }

@@ -29,6 +29,23 @@ TEST(an_answer_carries_mr_hmem)
 	RETURNS(ask_for_hmem(0), -FI_ENODATA);
 }
 
+static bool survey_has_hmem(void)
+{
+	struct fi_info *list;
+	OK(fi_getinfo(FI_VERSION(2, 0), NULL, NULL, 0, NULL, &list));
+	bool has_hmem = list->caps & FI_HMEM;
+	fi_freeinfo(list);
+	return has_hmem;
+}
+
+TEST(a_survey_shows_it_only_if_the_variable_names_cuda, .once = true)
+{
+	CHECK(!survey_has_hmem());
+	CHECK_RECORD(calls_of("cuInit") == 0);
+	setenv("FI_HMEM", "system;CUDA", 1);
+	CHECK(survey_has_hmem());
+}
+
 TEST(the_query_gives_facts_and_respects_the_size, .once = true)
 {
 	struct fi_hmem_caps caps = cuda_caps();
@@ -109,6 +126,14 @@ TEST(required_needs_a_link_to_local_peers)
 	int answer = provider_is("tcp") ? -FI_EOPNOTSUPP : 0;
 	RETURNS(set_p2p(&node->ep->fid, FI_HMEM_P2P_REQUIRED), answer);
 	RETURNS(set_p2p(&node->domain->fid, FI_HMEM_P2P_REQUIRED), answer);
+	if (provider_is("hybrid")) {
+		struct fid *ep = &OPEN_NODE(WITH_GPU, .disabled = true)->ep->fid;
+		OK(set_p2p(ep, FI_HMEM_P2P_REQUIRED));
+		RETURNS(set_flag(ep, FI_OPT_SHARED_MEMORY_PERMITTED, false), -FI_EOPNOTSUPP);
+		OK(set_p2p(ep, FI_HMEM_P2P_ENABLED));
+		OK(set_flag(ep, FI_OPT_SHARED_MEMORY_PERMITTED, false));
+		RETURNS(set_p2p(ep, FI_HMEM_P2P_REQUIRED), -FI_EOPNOTSUPP);
+	}
 	OK(fi_param_set(NULL, "hmem_p2p", "required"));
 	RETURNS(ask_for_hmem(FI_MR_HMEM), answer ? -FI_ENODATA : 0);
 }

@@ -151,3 +151,34 @@ TEST(the_programs_own_copy_functions_replace_ours)
 		AWAIT(a, &from);
 	}
 }
+
+/* Once the region is closed the memory may be freed, with which no copy may be in flight. */
+TEST(closing_a_region_ends_a_peers_transfer)
+{
+	need_standin();
+	const size_t len = 32 * MIB;
+	OPEN_PAIR(a, b, WITH_GPU);
+	char *host = buffer_of(len);
+	for (int reads = 0; reads < 2; reads++) {
+		struct memory far = allocate(DEVICE, len);
+		OK(try_register(b, &far, 0));
+		POST(reads ? fi_read(a->ep, host, len, NULL, b->addr, far.address, far.key, NULL) :
+			     fi_write(a->ep, host, len, NULL, b->addr, far.address, far.key, NULL));
+		WAIT_UNTIL(calls_of(reads ? "cuMemcpyDtoHAsync_v2" : "cuMemcpyHtoDAsync_v2") >= 2);
+		release(&far);
+		AWAIT_ERROR(a, NULL, FI_ENOKEY);
+	}
+	CHECK(standin_deepest_queue() >= 2);
+}
+
+TEST(a_part_of_a_device_region_is_device_memory, .once = true)
+{
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory from = registered(a, HOST, MIB), whole = registered(b, DEVICE, MIB), part = whole;
+	struct iovec range = {part.bytes += KIB, part.len = 64 * KIB};
+	struct fi_mr_attr attr = {.mr_iov = &range, .iov_count = 1, .access = FI_RECV, .base_mr = whole.mr};
+	OK(fi_mr_regattr(b->domain, &attr, 0, &part.mr));
+	close_with_node(b, &part.mr->fid);
+	part.desc = fi_mr_desc(part.mr);
+	MOVE(a, &from, b, &part, part.len);
+}

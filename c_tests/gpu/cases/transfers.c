@@ -254,3 +254,11 @@ TEST(statistics_count_cuda_calls, .once = true)
 	CHECK_CONTAINS(summary, "CUDA calls in this process: ");
 	CHECK(!strstr(summary, "in this process: 0"));
 }
+
+/* The library's thread has never had a context current. */
+TEST(automatic_progress)
+{
+	OPEN_PAIR(a, b, WITH_GPU, .progress = FI_PROGRESS_AUTO);
+	b->paused = true;
+	write_and_read(a, HOST, b, DEVICE);
+}

@@ -77,6 +77,34 @@ TEST(a_process_wide_ban_takes_device_memory_from_a_plugin, .once = true)
 	fi_freeinfo(hints);
 }
 
+TEST(a_process_wide_ban_names_a_plugins_open_domains, .once = true)
+{
+	use_plugin("");
+	OK(fi_param_set(NULL, "log_level", "warn"));
+	struct fi_info *hints = rdm_hints("loop"), *info;
+	struct fid_fabric *fabric;
+	struct fid_domain *closed, *open, *without_hmem;
+	OK(fi_getinfo(FI_VERSION(2, 0), NULL, NULL, 0, hints, &info));
+	OK(fi_fabric(info->fabric_attr, &fabric, NULL));
+	OK(fi_domain(fabric, info, &closed, NULL));
+	OK(fi_domain(fabric, info, &open, NULL));
+	OK(fi_close(&closed->fid));
+	info->caps = FI_MSG;
+	OK(fi_domain(fabric, info, &without_hmem, NULL));
+
+	capture_stderr();
+	OK(fi_param_set_bool(NULL, "hmem_cuda_api_permitted", 0));
+	OK(fi_param_set_bool(NULL, "hmem_cuda_api_permitted", 0));
+	const char *log = captured_stderr(), *warning = "domain self of the external provider loop";
+	CHECK_CONTAINS(log, warning);
+	CHECK(!strstr(strstr(log, warning) + 1, warning));
+	OK(fi_close(&without_hmem->fid));
+	OK(fi_close(&open->fid));
+	OK(fi_close(&fabric->fid));
+	fi_freeinfo(info);
+	fi_freeinfo(hints);
+}
+
 TEST(a_layer_stands_on_a_built_in_provider, .once = true, .quick = true)
 {
 	setenv("FI_LOOP_NAME", "ofi_loop", 1);

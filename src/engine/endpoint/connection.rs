@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use super::credit::Credit;
+use super::device::Offer;
 use super::peers::PeerId;
 use super::protocol::{RemoteSegments, Share};
 use super::stash::Stash;
@@ -32,6 +33,7 @@ pub enum Reply {
         offer: Header,
         share: Share,
     },
+    Direct(Box<Offer>),
 }
 
 /// Bytes that the peer has asked for. Replies go ahead of them.

@@ -17,6 +17,8 @@ impl Core {
             kind::SHARE => self.on_share(channel, header, payload)?,
             kind::SHARED => self.on_shared(channel, header)?,
             kind::ABORT => self.on_abort(channel, header)?,
+            kind::DIRECT => self.on_direct(channel, header, payload)?,
+            kind::DIRECT_DONE => self.on_direct_done(channel, header)?,
             kind::ACK => self.on_ack(channel, header)?,
             kind::WRITE => self.on_write(channel, header, payload)?,
             kind::READ => self.on_read(channel, header, payload)?,

@@ -16,6 +16,8 @@ use crate::link::transport::{ChannelId, Checked, Header, Violation};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Queued,
+    /// It waits, first in its queue, for the peer to copy between their devices or decline.
+    Offered,
     /// Its first frame has left, and `moved` of the bytes that follow it.
     Streaming,
     /// It waits for the peer. A read has got `moved` bytes.

@@ -39,6 +39,10 @@ pub mod kind {
     pub const CREDIT: u8 = 13;
     pub const PING: u8 = 14;
     pub const PONG: u8 = 15;
+    /// Offers a write, or with `RESULT` a read: one remote segment, then the asking side's device memory.
+    pub const DIRECT: u8 = 16;
+    /// The answer to `DIRECT`, with outcome `data`.
+    pub const DIRECT_DONE: u8 = 17;
 }
 
 /// Bits of `Header::flags`.
@@ -53,6 +57,8 @@ pub mod flag {
     /// The bytes come next, as a stream, ahead of the sender's next request.
     pub const FOLLOWS: u8 = 1 << 5;
     pub const RESULT: u8 = 1 << 6;
+    /// The sender's own note that it is to try `DIRECT` first.
+    pub const OFFER: u8 = 1 << 7;
 }
 
 /// The most bytes that share a frame with their header.

@@ -140,6 +140,10 @@ impl<T: Transport> Engine<T> {
                 self.fetch(channel, *transfer);
                 true
             }
+            Reply::Direct(offer) => {
+                self.take_offer(channel, offer);
+                true
+            }
             Reply::Share { offer, share } => {
                 self.copy_share(channel, offer, share);
                 true
@@ -178,12 +182,15 @@ impl<T: Transport> Engine<T> {
                 return Step::Idle;
             }
             Stage::Queued => self.start_request(channel, id),
+            Stage::Offered => return Step::Idle,
             _ => self.continue_request(channel, id),
         };
         let operation = &mut self.core.outbound[id as usize];
         match sent {
             Ok(false) => return Step::Blocked,
-            Ok(true) if operation.stage == Stage::Streaming => return Step::Moved,
+            Ok(true) if matches!(operation.stage, Stage::Streaming | Stage::Offered) => {
+                return Step::Moved;
+            }
             _ => self.core.connections[channel].requests.pop_front(),
         };
         if let (Err(error), Stage::Streaming) = (sent, operation.stage) {
@@ -221,6 +228,11 @@ impl<T: Transport> Engine<T> {
         header: &Header,
         work: &Work,
     ) -> Result<Option<Stage>> {
+        if header.flags & flag::OFFER != 0
+            && let Some(is_written) = device::offer((transport, connection), channel, header, work)
+        {
+            return Ok(is_written.then_some(Stage::Offered));
+        }
         let follows = header.flags & flag::FOLLOWS != 0;
         let (preface, parts, count): (Preface, [Option<&Buffers>; 2], _) = match work {
             Work::Message { data, .. } if header.kind == kind::MESSAGE => {

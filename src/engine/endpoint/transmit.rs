@@ -71,7 +71,7 @@ impl<T: Transport> Engine<T> {
             (&mut self.transport, &mut self.core.connections[channel], &mut self.core.stats);
         let started = if is_next { Self::start(parts, channel, &header, &work) } else { Ok(None) };
         let stage = started.unwrap_or(None).unwrap_or(Stage::Queued);
-        if stage == Stage::Awaiting {
+        if matches!(stage, Stage::Awaiting | Stage::Offered) {
             self.transport.push(channel, request.urgency());
         }
         let operation = self.core.outbound.vacant_entry().insert(Outbound {
@@ -123,7 +123,7 @@ impl<T: Transport> Engine<T> {
                 let inject = request.flags & FI_INJECT != 0;
                 let eager = (len <= SMALL || len <= self.transport.eager_limit(channel))
                     && connection.credit.allows_payload(len, inject)
-                    && (inject || !device::prefers_announcing(channel, data));
+                    && (inject || !device::prefers_peer_copy(channel, data));
                 if inject && !eager {
                     return None;
                 }
@@ -155,6 +155,9 @@ impl<T: Transport> Engine<T> {
         let mut header = request.header(kind, context, tag);
         if kind == kind::WRITE && len > SMALL {
             header.flags |= flag::FOLLOWS;
+        }
+        if device::is_worth_offering(channel, work, request.flags) {
+            header.flags |= flag::OFFER;
         }
         Some(header)
     }

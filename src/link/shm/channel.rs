@@ -291,8 +291,19 @@ impl Channel {
 }
 
 impl Channel {
+    /// See `Transport::while_attached`.
+    pub fn while_attached<R>(&self, copy: impl FnOnce() -> R) -> Option<R> {
+        let writing = &self.lanes.outgoing().control.0.writing;
+        writing.store(1, SeqCst);
+        let result = (!self.was_dropped()).then(copy);
+        // A peer that left meanwhile waits only so long.
+        let result = result.filter(|_| !self.was_dropped());
+        writing.store(0, Release);
+        result
+    }
+
     /// Asked after a copy from the peer's memory: if it has left, the bytes may not be its message.
-    pub fn was_dropped(&self) -> bool {
+    fn was_dropped(&self) -> bool {
         fence(SeqCst);
         self.lanes.incoming().control.0.dropped.load(Relaxed) != 0
     }
@@ -328,8 +339,7 @@ impl Drop for Channel {
     fn drop(&mut self) {
         self.lanes.outgoing().control.0.dropped.store(1, SeqCst);
         let deadline = Instant::now() + COPY_PATIENCE;
-        while self.last_ticket > 0
-            && self.lanes.incoming().control.0.writing.load(SeqCst) != 0
+        while self.lanes.incoming().control.0.writing.load(SeqCst) != 0
             && !self.has_hung_up()
             && Instant::now() < deadline
         {
