@@ -123,3 +123,58 @@ TEST(cancelling_a_receive_in_progress_loses_nothing)
 			AWAIT(a, sent);
 		}
 }
+
+static void announce_and_idle(struct peer parent, void *unused)
+{
+	(void)unused;
+	struct node *node = OPEN_NODE();
+	fi_addr_t addr = meet(parent, node);
+	SEND(node, addr, 8, 1);
+	POST(tagged_send(node, addr, buffer_of(MIB), MIB, 2, 0));
+	barrier(parent);
+	pause();
+}
+
+/* Mercury ignores any other error of an operation that it has cancelled, and waits for ever. */
+TEST(what_fails_after_a_late_cancel_ends_cancelled)
+{
+	setenv("FI_SHM_DISABLE_CMA", "1", 1);
+	struct peer peer = start_peer(announce_and_idle, NULL);
+	struct node *node = OPEN_NODE();
+	fi_addr_t addr = meet(peer, node);
+	char *sent = buffer_of(MIB), *received = buffer_of(MIB), *uncancelled = buffer_of(MIB);
+	RECEIVE(node, 8, 1);
+	AWAIT_ARRIVAL(node, 2);
+	barrier(peer);
+	stop_peer(peer);
+	POST(tagged_receive(node, FI_ADDR_UNSPEC, received, MIB, 2, 0));
+	POST(tagged_send(node, addr, sent, MIB, 3, 0));
+	POST(tagged_send(node, addr, uncancelled, MIB, 3, 0));
+	OK(fi_cancel(&node->ep->fid, received));
+	OK(fi_cancel(&node->ep->fid, sent));
+	CHECK_QUIET(node);
+	kill_peer(peer);
+	AWAIT_ERROR(node, received, FI_ECANCELED);
+	AWAIT_ERROR(node, sent, FI_ECANCELED);
+	AWAIT_ERROR(node, uncancelled, FI_ECONNRESET);
+}
+
+TEST(an_unread_failure_ends_cancelled_unless_it_holds_a_message)
+{
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
+	char *truncated = buffer_of(8), *refused = buffer_of(8);
+	TRANSFER(a, b, 8);
+	a->unread = true;
+	POST(tagged_receive(a, FI_ADDR_UNSPEC, truncated, 8, 1, 0));
+	POST(rma_read(a, b->addr, refused, 8, 0, 404, 0));
+	/* This message follows the refusal, so both failures wait in the queue once it is delivered. */
+	drive_for(scaled(0.01));
+	char *sent = buffer_of(16);
+	POST(tagged_send(b, a->addr, sent, 16, 1, FI_MATCH_COMPLETE));
+	AWAIT(b, sent);
+	OK(fi_cancel(&a->ep->fid, truncated));
+	OK(fi_cancel(&a->ep->fid, refused));
+	a->unread = false;
+	AWAIT_ERROR(a, truncated, FI_ETRUNC);
+	AWAIT_ERROR(a, refused, FI_ECANCELED);
+}

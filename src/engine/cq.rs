@@ -209,6 +209,16 @@ impl CompletionQueue {
         entries.failures.pop_front()
     }
 
+    /// Turns an unread failure into a cancellation, unless it reports a message or a peek's answer.
+    pub fn cancel_failure(&self, context: usize) -> bool {
+        const KEPT: [Error; 4] = [Error::TRUNC, Error::ADDRNOTAVAIL, Error::NOMSG, Error::CANCELED];
+        let mut entries = self.entries.lock();
+        let mut failures = entries.failures.iter_mut();
+        let found =
+            failures.find(|it| it.completion.context == context && !KEPT.contains(&it.error));
+        found.map(|failure| failure.error = Error::CANCELED).is_some()
+    }
+
     /// Releases every blocked reader, or else the next. Any thread may call it, under any model.
     pub fn signal(&self) {
         self.is_signalled.store(true, Ordering::SeqCst);

@@ -213,7 +213,8 @@ static void take_a_request_and_wait(struct peer parent, void *flavour)
 	pause();
 }
 
-/* Mercury cancels whatever is pending, ignores the result, and waits for one entry each. */
+/* Mercury cancels whatever is pending, ignores the result, and then hears only of success or
+ * FI_ECANCELED. */
 TEST(a_call_to_a_killed_server_ends_once, .providers = "tcp shm")
 {
 	const struct flavour *flavour = provider_is("tcp") ? &tcp : &shm;
@@ -227,10 +228,10 @@ TEST(a_call_to_a_killed_server_ends_once, .providers = "tcp shm")
 	serve_until_peer_arrives(&class.fi, server);
 	kill_peer(server);
 
+	/* The loss is noticed, and the receive fails, before Mercury gives up on it. */
+	WAIT_UNTIL(fi_cq_read(class.fi.cq, NULL, 0) == -FI_EAVAIL);
 	fi_cancel(&class.fi.ep->fid, &reply);
-	struct fi_cq_err_entry entry = progress(&class);
-	CHECK(entry.op_context == &reply);
-	CHECK(entry.err == FI_ECANCELED || entry.err == FI_ECONNRESET);
+	struct fi_cq_err_entry entry = NEXT_ERROR(&class.fi, &reply, FI_ECANCELED);
 	CHECK(fi_cq_strerror(class.fi.cq, entry.prov_errno, entry.err_data, NULL, 0));
 	CHECK(!poll_entry(&class.fi, &entry));
 	dismantle(&class.fi);

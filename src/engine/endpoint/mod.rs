@@ -9,6 +9,7 @@ mod dispatch;
 mod express;
 mod fetch;
 mod inbox;
+mod late_cancel;
 mod liveness;
 mod message;
 mod outbound;

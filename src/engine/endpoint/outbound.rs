@@ -4,7 +4,7 @@
 use super::connection::{Reply, Stream, StreamSource};
 use super::port::{Counted, Notice, Outcome, Problem};
 use super::protocol::{Queue, Share, flag, kind, outcome_of};
-use super::request::Work;
+use super::request::{CANCELLED, Work};
 use super::state::Core;
 use crate::abi::{FI_ATOMIC, FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
 use crate::engine::atomic::Kind;
@@ -92,6 +92,9 @@ impl Core {
         // What a peer says of a failure here is only its echo.
         if let Some(cause) = buffers_of(work).map(Buffers::take_cause).find(|it| !it.is_empty()) {
             problem.text = cause;
+        }
+        if notice.flags & CANCELLED != 0 {
+            problem.error = Error::CANCELED;
         }
         let tag = if let Work::Message { tag, .. } = work { *tag } else { 0 };
         port.fail(

@@ -166,6 +166,8 @@ impl<T: Transport> Engine<T> {
         }
         if self.core.cancel_transmit(context) {
             self.follow_up(ANY_SOURCE);
+        } else {
+            self.core.cancel_late(context);
         }
     }
 }

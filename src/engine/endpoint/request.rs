@@ -8,6 +8,8 @@ use crate::limits::ORDERED_READ_SIZE;
 
 /// Among an operation's flags: it never has a completion, as with `fi_inject`.
 pub const SILENT: u64 = 1 << 62;
+/// Among an operation's flags: `fi_cancel` came too late to stop it.
+pub const CANCELLED: u64 = 1 << 63;
 
 /// What every transmit operation has.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ use super::state::Core;
 use crate::abi::FI_REMOTE_WRITE;
 use crate::engine::buffer::Buffers;
 use crate::engine::region::Regions;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hmem::{Scope, Visit};
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
 use crate::sys::span::Local;
@@ -50,6 +50,8 @@ pub struct Transfer {
     pub received: usize,
     /// After an error the rest of the bytes are dropped.
     pub outcome: Result<()>,
+    /// `fi_cancel` came too late to stop it.
+    pub is_cancelled: bool,
     pub awaits: Awaits,
     pub location: Location,
 }
@@ -63,6 +65,7 @@ impl Transfer {
             len,
             received: 0,
             outcome: Ok(()),
+            is_cancelled: false,
             awaits: Awaits::Nothing,
             location: Location::Unsaid,
         }
@@ -216,7 +219,7 @@ impl Core {
 
     /// Reports a transfer here and, while its channel is open, to its sender.
     pub fn end_transfer(&mut self, key: u32, outcome: Outcome) {
-        let Transfer { channel, header, landing, outcome: landed, .. } =
+        let Transfer { channel, header, landing, outcome: landed, is_cancelled, .. } =
             self.transfers.remove(key as usize);
         let outcome = outcome.and(match &landing {
             Landing::Receive(_, Receive { buffers, .. }) => {
@@ -239,6 +242,9 @@ impl Core {
             }
         }
         if let Landing::Receive(envelope, Receive { receipt, buffers }) = landing {
+            let outcome = outcome.map_err(|problem| {
+                if is_cancelled { Problem { error: Error::CANCELED, ..problem } } else { problem }
+            });
             self.end_receive(&envelope, receipt, (buffers.start(), buffers.len()), outcome);
         }
     }

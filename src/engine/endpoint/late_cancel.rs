@@ -1,0 +1,33 @@
+//! Cancelling an operation that can no longer be stopped.
+//!
+//! It may still succeed. If it fails instead, or has failed unread, its error is `FI_ECANCELED`:
+//! Mercury ignores any other error of an operation that it has cancelled, and waits for ever.
+#![forbid(unsafe_code)]
+
+use super::inbox::Receive;
+use super::port::INTERNAL_PORT;
+use super::request::CANCELLED;
+use super::state::Core;
+use super::transfer::Landing;
+
+impl Core {
+    pub fn cancel_late(&mut self, context: usize) {
+        for (_, operation) in &mut self.outbound {
+            if operation.notice.context == context && operation.notice.port != INTERNAL_PORT {
+                operation.notice.flags |= CANCELLED;
+                return;
+            }
+        }
+        for (_, transfer) in &mut self.transfers {
+            if let Landing::Receive(_, Receive { receipt, .. }) = &transfer.landing
+                && receipt.context == context
+            {
+                transfer.is_cancelled = true;
+                return;
+            }
+        }
+        let receiving = self.receive_ports.iter().map(|receive| &receive.port);
+        let mut queues = receiving.chain(&self.transmit_ports).flat_map(|port| &port.queue);
+        queues.any(|queue| queue.cancel_failure(context));
+    }
+}
