@@ -32,3 +32,9 @@ pub const ADDRESS_SIZE: usize = 96;
 pub const ERROR_TEXT_SIZE: usize = 256;
 /// Bytes in an `auth_key`.
 pub const AUTH_KEY_SIZE: usize = 256;
+/// XPU triggers that wait at once for one device, in one process.
+pub const XPU_TRIGGERS: usize = 16_384;
+/// Bytes in a datagram: what fits an Ethernet frame over IPv4.
+pub const DATAGRAM_SIZE: usize = 1472;
+/// What remote completion data takes of that.
+pub const DATAGRAM_HEADER_SIZE: usize = 16;

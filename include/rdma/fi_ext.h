@@ -52,6 +52,11 @@ enum {
   FI_OPT_CUDA_SYNC_MEMOPS = (-FI_PROV_SPECIFIC_WEFT + 2),
 };
 
+// An extension: a `bool` of an endpoint that says whether XPU triggers may fire out of order.
+enum {
+  FI_OPT_XPU_TRIGGER_ANY_ORDER = (-FI_PROV_SPECIFIC_WEFT + 16),
+};
+
 // An extension: a process-wide choice about device memory.
 enum fi_hmem_setting {
   FI_HMEM_SETTING_API_PERMITTED = 0,

@@ -115,6 +115,10 @@ pub const FI_OPT_HMEM_DEV_REG_COPY: HmemOption = -FI_PROV_SPECIFIC_WEFT;
 pub const FI_OPT_HMEM_DMABUF: HmemOption = -FI_PROV_SPECIFIC_WEFT + 1;
 pub const FI_OPT_CUDA_SYNC_MEMOPS: HmemOption = -FI_PROV_SPECIFIC_WEFT + 2;
 
+// An extension: a `bool` of an endpoint that says whether XPU triggers may fire out of order.
+type TriggerOption = i32;
+pub const FI_OPT_XPU_TRIGGER_ANY_ORDER: TriggerOption = -FI_PROV_SPECIFIC_WEFT + 0x10;
+
 /// An extension: the class of the handle from `fi_open("hmem")`.
 pub const FI_CLASS_HMEM: u32 = 0x3ef << 16;
 

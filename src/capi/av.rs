@@ -34,7 +34,7 @@ static OPS: fi_ops_av = fi_ops_av {
     remove: Some(remove),
     lookup: Some(lookup),
     straddr: Some(to_text),
-    av_set: Some(takes4),
+    av_set: Some(super::av_set::fi_av_set),
     insert_auth_key: Some(takes5),
     lookup_auth_key: Some(takes4),
     set_user_id: Some(set_user_id),

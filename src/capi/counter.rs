@@ -59,13 +59,18 @@ unsafe extern "C" fn read_errors(counter: *mut fid_cntr) -> u64 {
     or_else(0, || Ok(unsafe { CounterHandle::get(counter) }?.read().errors))
 }
 
+fn apply(counter: &Counter, change: impl FnOnce(&mut Counts)) {
+    counter.change(change);
+    counter.domain().triggers().run();
+}
+
 /// Defines the entry points by which the program changes a count.
 macro_rules! changes {
     ($($name:ident($counts:ident, $value:ident) => $change:expr;)*) => {$(
         unsafe extern "C" fn $name(counter: *mut fid_cntr, $value: u64) -> c_int {
             let change = |$counts: &mut Counts| $change;
             // SAFETY: the program passes an open handle.
-            status(|| unsafe { CounterHandle::get(counter) }.map(|counter| counter.change(change)))
+            status(|| unsafe { CounterHandle::get(counter) }.map(|counter| apply(counter, change)))
         }
     )*};
 }

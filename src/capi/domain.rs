@@ -8,8 +8,8 @@ use super::fabric::provider_named;
 use super::getinfo::read_info;
 use super::handle::{Handle, input, status, table};
 use super::object::{check_flags, close_unused, invalid, object, open};
-use super::unsupported::{fid_ops, takes4};
-use super::{av, counter, poll_set, region};
+use super::unsupported::{fid_ops, takes4, takes5};
+use super::{av, counter, endpoint, poll_set, region};
 use crate::abi::*;
 use crate::config;
 use crate::engine::domain::{Domain, DomainSettings};
@@ -41,9 +41,18 @@ static OPS: fi_ops_domain = fi_ops_domain {
     poll_open: Some(poll_set::fi_poll_open),
     stx_ctx: Some(takes4),
     srx_ctx: Some(takes4),
-    query_atomic: Some(super::endpoint::atomic::fi_query_atomic),
-    query_collective: Some(takes4),
+    query_atomic: Some(endpoint::atomic::fi_query_atomic),
+    query_collective: Some(endpoint::collective::fi_query_collective),
     endpoint2: Some(fi_endpoint2),
+};
+
+static DATAGRAM_OPS: fi_ops_domain = fi_ops_domain {
+    scalable_ep: Some(takes4),
+    stx_ctx: Some(endpoint::datagram::fi_stx_context),
+    srx_ctx: Some(endpoint::datagram::fi_srx_context),
+    query_atomic: Some(takes5),
+    query_collective: Some(takes4),
+    ..OPS
 };
 
 pub unsafe extern "C" fn fi_domain(
@@ -72,7 +81,8 @@ pub unsafe extern "C" fn fi_domain2(
             let info = read_info(info, fabric.api_version())?;
             let domain = Domain::new(fabric, settings(fabric.provider(), info)?);
             let fid = Handle::<Arc<Domain>>::fid(FI_CLASS_DOMAIN, context);
-            let c = fid_domain { fid, ops: table(&OPS), mr: table(&region::OPS) };
+            let ops = if fabric.provider() == Provider::Udp { &DATAGRAM_OPS } else { &OPS };
+            let c = fid_domain { fid, ops: table(ops), mr: table(&region::OPS) };
             Ok(Handle::publish(c, Arc::new(domain)))
         })
     }
@@ -125,7 +135,7 @@ pub unsafe extern "C" fn fi_endpoint2(
         open(endpoint, || {
             let domain: &Arc<Domain> = Handle::get(domain)?;
             check_flags(domain.provider(), "fi_endpoint2", flags, 0)?;
-            super::endpoint::open(domain, info, context)
+            endpoint::open(domain, info, context)
         })
     }
 }
@@ -147,6 +157,9 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
         match command {
             FI_MAP_RAW_MR => region::map_raw_key(domain, input(argument.cast())?),
             FI_UNMAP_KEY => input(argument.cast::<u64>()).map(drop),
+            FI_QUEUE_WORK | FI_CANCEL_WORK | FI_FLUSH_WORK => {
+                endpoint::trigger::control_work(domain, command, argument)
+            }
             _ => domain_option::control(domain, command, argument),
         }
     })

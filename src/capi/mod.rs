@@ -2,6 +2,7 @@
 
 mod av;
 mod av_input;
+mod av_set;
 mod counter;
 mod cq;
 mod domain;

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use crate::abi::{fi_ops, fi_ops_collective, fid};
+use crate::abi::{fi_ops, fid};
 use crate::error::Error;
 
 /// Defines functions that answer `FI_ENOSYS`. The slot decides their argument and return types.
@@ -21,10 +21,6 @@ fillers! {
     takes4(A, B, C, D);
     takes5(A, B, C, D, E);
     takes6(A, B, C, D, E, F);
-    takes9(A, B, C, D, E, F, G, H, I);
-    takes10(A, B, C, D, E, F, G, H, I, J);
-    takes11(A, B, C, D, E, F, G, H, I, J, K);
-    takes12(A, B, C, D, E, F, G, H, I, J, K, L);
 }
 
 /// The table of an object that can only be closed. Override slots with `..fid_ops(close)`.
@@ -39,18 +35,3 @@ pub const fn fid_ops(close: unsafe extern "C" fn(*mut fid) -> c_int) -> fi_ops {
         ops_set: Some(takes5),
     }
 }
-
-pub static COLLECTIVE_OPS: fi_ops_collective = fi_ops_collective {
-    size: size_of::<fi_ops_collective>(),
-    barrier: Some(takes3),
-    broadcast: Some(takes9),
-    alltoall: Some(takes10),
-    allreduce: Some(takes11),
-    allgather: Some(takes10),
-    reduce_scatter: Some(takes11),
-    reduce: Some(takes12),
-    scatter: Some(takes11),
-    gather: Some(takes11),
-    msg: Some(takes6),
-    barrier2: Some(takes4),
-};

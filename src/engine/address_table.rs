@@ -30,6 +30,10 @@ impl AddressTable {
         self.slots.get(index as usize)?.as_ref()
     }
 
+    pub fn extent(&self) -> usize {
+        self.slots.len()
+    }
+
     pub fn find(&self, address: &Address) -> Option<u32> {
         let is_it = |&index: &u32| self.get(index) == Some(address);
         self.by_address.find(self.hasher.hash_one(address), is_it).copied()

@@ -89,6 +89,12 @@ impl AddressVector {
         }
     }
 
+    /// Every `fi_addr_t` in use is below this.
+    pub fn extent(&self) -> u64 {
+        let shared = self.shared.as_ref().map(|shared| shared.fi_addrs().len());
+        shared.unwrap_or_else(|| self.table.lock().extent()) as u64
+    }
+
     /// What `FI_SOURCE` reports for a sender that is in the vector.
     pub fn source(&self, address: &Address) -> Option<u64> {
         if let Some(shared) = &self.shared {

@@ -24,6 +24,8 @@ struct State {
     /// What each kind of observer last saw.
     seen_by_sleeper: Counts,
     seen_by_poll_set: Counts,
+    /// An operation waits for it to reach a threshold.
+    is_watched: bool,
 }
 
 pub struct Counter {
@@ -73,8 +75,21 @@ impl Counter {
 
     #[inline(always)]
     fn update(&self, change: impl FnOnce(&mut State)) {
-        change(&mut self.state.lock());
+        let mut state = self.state.lock();
+        change(&mut state);
+        let is_watched = state.is_watched;
+        drop(state);
         self.wait.notify();
+        if is_watched {
+            self.domain.triggers().raise();
+        }
+    }
+
+    /// Whether every change after the counts that it returns is raised with the domain's triggers.
+    pub fn watch(&self, is_watched: bool) -> Counts {
+        let mut state = self.state.lock();
+        state.is_watched = is_watched;
+        state.counts
     }
 
     #[inline]

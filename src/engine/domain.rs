@@ -13,7 +13,8 @@ use super::progress::Progress;
 use super::progress_thread::ProgressThread;
 use super::region::Regions;
 use super::region_counters::RegionCounters;
-use crate::abi::{FI_ADDR_STR, FI_THREAD_DOMAIN, fi_threading};
+use super::trigger::Triggers;
+use crate::abi::{FI_ADDR_STR, FI_COLLECTIVE, FI_THREAD_DOMAIN, FI_XPU_TRIGGER, fi_threading};
 use crate::address::{Address, AddressBytes};
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -47,6 +48,7 @@ pub struct Domain {
     scope: Arc<Scope>,
     thread: Option<ProgressThread>,
     events: OnceLock<BoundQueue>,
+    triggers: Triggers,
     users: Users,
 }
 
@@ -62,6 +64,7 @@ impl Domain {
             scope: Scope::of_domain(),
             settings,
             events: OnceLock::new(),
+            triggers: Triggers::default(),
             users: Users::default(),
         }
     }
@@ -82,6 +85,10 @@ impl Domain {
     pub fn sharing(&self) -> Sharing {
         match self.settings.threading {
             _ if self.thread.is_some() => Sharing::Shared,
+            // The watcher thread starts transfers.
+            _ if self.caps() & FI_XPU_TRIGGER != 0 => Sharing::Shared,
+            // Event queues drive joins, and belong to the fabric: any thread may read one.
+            _ if self.caps() & FI_COLLECTIVE != 0 => Sharing::Biased,
             FI_THREAD_DOMAIN => Sharing::Serial,
             _ => Sharing::Biased,
         }
@@ -90,6 +97,11 @@ impl Domain {
     /// Its GPU settings.
     pub fn scope(&self) -> &Arc<Scope> {
         &self.scope
+    }
+
+    #[inline(always)]
+    pub fn triggers(&self) -> &Triggers {
+        &self.triggers
     }
 
     pub fn regions(&self) -> &Regions {

@@ -3,8 +3,10 @@ mod address_table;
 pub mod atomic;
 pub mod av;
 pub mod buffer;
+pub mod collective;
 pub mod counter;
 pub mod cq;
+pub mod datagram;
 pub mod domain;
 pub mod endpoint;
 pub mod error_data;
@@ -20,6 +22,7 @@ pub mod region;
 mod region_counters;
 mod shared_table;
 mod sleeper;
+pub mod trigger;
 pub mod wait;
 mod worker;
 

@@ -16,6 +16,11 @@ impl Worker {
         Ok(Self { thread: thread::spawn(name, body)?, generation: fork::generation() })
     }
 
+    /// Ends its `park`, or else its next.
+    pub fn unpark(&self) {
+        self.thread.thread().unpark();
+    }
+
     /// Calls `ask`, which must make the thread return, and waits for that.
     pub fn stop(self, ask: impl FnOnce()) {
         if self.generation != fork::generation() {

@@ -74,6 +74,9 @@ pub trait Driver: Sync {
     /// Makes the program's own synchronous copies of this memory land before they return.
     fn order_copies(&self, pass: &Pass, allocation: &Allocation) -> Outcome<()>;
 
+    /// The context in which a device's kernels run. Only a `Pass` allows one to be created.
+    fn context_of(&self, pass: Option<&Pass>, device: i32) -> Outcome<Context>;
+
     /// These three last as long as the context.
     fn pinned_memory(&self, pass: &Pass, context: Context, len: usize) -> Outcome<NonNull<u8>>;
     fn stream(&self, pass: &Pass, context: Context) -> Outcome<Stream>;

@@ -12,11 +12,13 @@ pub const TRANSFERS: u64 = MESSAGING | MESSAGING_MODIFIERS | ONE_SIDED | ONE_SID
 /// Granted unasked, as they cost nothing.
 const FREE: u64 = FI_MULTI_RECV | FI_FENCE | FI_LOCAL_COMM | FI_REMOTE_COMM;
 
-/// Left out even of the answer to "everything": they change what calls mean, and MPICH asks for
-/// whatever that answer holds.
-const ONLY_ON_REQUEST: u64 = FI_EXACT_DIRECTED_RECV | FI_SOURCE_ERR | FI_AV_USER_ID;
+/// Left out even of the answer to "everything": they change what calls mean or cost, and MPICH
+/// asks for whatever that answer holds.
+const ONLY_ON_REQUEST: u64 =
+    FI_XPU_TRIGGER | FI_COLLECTIVE | FI_EXACT_DIRECTED_RECV | FI_SOURCE_ERR | FI_AV_USER_ID;
 
-const BOTH_CONTEXTS: u64 = MESSAGING | ONE_SIDED | FI_HMEM | FI_COLLECTIVE | FI_TRIGGER;
+const BOTH_CONTEXTS: u64 =
+    MESSAGING | ONE_SIDED | FI_HMEM | FI_COLLECTIVE | FI_TRIGGER | FI_XPU_TRIGGER;
 const TRANSMIT: u64 =
     BOTH_CONTEXTS | FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_MULTICAST | FI_NAMED_RX_CTX;
 const RECEIVE: u64 = BOTH_CONTEXTS

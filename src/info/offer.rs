@@ -31,9 +31,16 @@ impl Offer {
     /// `best`, with `FI_HMEM` for a request that asks for it: only then is a GPU library loaded.
     pub(super) fn best_for(&self, request: &Request) -> Result<Info, Refusal> {
         let (hints, mut best) = (&request.hints, self.best.clone());
+        // Later versions give the bit another meaning.
+        if request.version > version(2, 6) {
+            best.caps &= !FI_XPU_TRIGGER;
+        }
         let is_asked = (hints.caps | hints.tx.caps | hints.rx.caps) & FI_HMEM != 0;
         // MPICH asks only for what a survey without hints has shown it.
         let is_wanted = is_asked || (!request.has_hints && hmem::is_asked_for_by_name());
+        if best.ep.r#type == FI_EP_DGRAM && hints.domain.cq_data_size > 0 {
+            return Ok(with_remote_data(best));
+        }
         if !is_wanted || best.ep.r#type == FI_EP_DGRAM {
             return Ok(best);
         }
@@ -57,6 +64,7 @@ pub fn offers() -> Vec<Offer> {
         row(Hybrid, BestInterface, reliable(FI_PROTO_XNET, FI_REMOTE_COMM)),
         row(Tcp, EveryInterface, reliable(FI_PROTO_XNET, FI_REMOTE_COMM)),
         row(Shm, Host, reliable(FI_PROTO_SHM, 0)),
+        row(Udp, EveryInterface, datagram()),
     ]
 }
 
@@ -70,6 +78,9 @@ const RELIABLE_CAPS: u64 = caps::TRANSFERS
     | FI_SOURCE_ERR
     | FI_FENCE
     | FI_RMA_EVENT
+    | FI_TRIGGER
+    | FI_XPU_TRIGGER
+    | FI_COLLECTIVE
     | FI_AV_USER_ID
     | FI_SHARED_AV
     | FI_LOCAL_COMM;
@@ -145,4 +156,51 @@ fn reliable(protocol: u32, more_caps: u64) -> Info {
         },
         ..Default::default()
     }
+}
+
+/// Plain UDP, which any socket understands.
+fn datagram() -> Info {
+    let common = reliable(FI_PROTO_UDP, 0);
+    let messages = FI_MSG | FI_SEND | FI_RECV | FI_SOURCE | FI_SOURCE_ERR;
+    Info {
+        caps: messages | FI_LOCAL_COMM | FI_REMOTE_COMM | FI_SHARED_AV | FI_AV_USER_ID,
+        tx: fi_tx_attr {
+            op_flags: FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE,
+            msg_order: 0,
+            inject_size: DATAGRAM_SIZE,
+            rma_iov_limit: 0,
+            ..common.tx
+        },
+        rx: fi_rx_attr { op_flags: FI_COMPLETION, msg_order: 0, ..common.rx },
+        ep: fi_ep_attr {
+            r#type: FI_EP_DGRAM,
+            protocol: FI_PROTO_UDP,
+            protocol_version: 1,
+            max_msg_size: DATAGRAM_SIZE,
+            ..Default::default()
+        },
+        domain: fi_domain_attr {
+            cq_data_size: 0,
+            max_ep_tx_ctx: 1,
+            max_ep_rx_ctx: 1,
+            max_ep_stx_ctx: ADVISED_OBJECTS,
+            max_ep_srx_ctx: ADVISED_OBJECTS,
+            auth_key_size: 0,
+            max_ep_auth_key: 0,
+            ..common.domain
+        },
+        ..Default::default()
+    }
+}
+
+/// The API leaves protocols with the top bit to providers.
+const PROVIDER_PROTOCOL: u32 = 1 << 31;
+
+/// Remote completion data needs a header, which makes it a protocol of our own.
+fn with_remote_data(mut datagram: Info) -> Info {
+    datagram.domain.cq_data_size = size_of::<u64>();
+    datagram.ep.protocol = PROVIDER_PROTOCOL | FI_PROTO_UDP;
+    datagram.ep.max_msg_size -= DATAGRAM_HEADER_SIZE;
+    datagram.tx.inject_size -= DATAGRAM_HEADER_SIZE;
+    datagram
 }

@@ -8,6 +8,7 @@ mod shm;
 mod tcp;
 mod token;
 pub mod transport;
+pub mod udp;
 
 use std::time::Duration;
 

@@ -165,11 +165,29 @@ impl Socket {
     }
 
     pub fn send_gathered(&self, first: &[u8], rest: &Local<'_>) -> Result<usize> {
-        let mut spans = ArrayVec::<Span, { IOV_LIMIT + 1 }>::new();
-        spans.push(Span { start: first.as_ptr().expose_provenance(), len: first.len() });
-        spans.extend(rest.spans().iter().copied());
-        // SAFETY: the spans are a slice and a `Local`.
-        unsafe { self.exchange(libc::SYS_sendmsg, &mut message(&spans), SEND_FLAGS) }
+        self.send_to(&[], first, rest)
+    }
+
+    /// `address` holds the bytes of a `sockaddr`, or none for a connected socket.
+    pub fn send_to(&self, address: &[u8], first: &[u8], rest: &Local<'_>) -> Result<usize> {
+        let spans = joined(first, rest);
+        let mut message = message(&spans);
+        if !address.is_empty() {
+            message.msg_name = address.as_ptr().cast_mut().cast();
+            message.msg_namelen = address.len() as _;
+        }
+        // SAFETY: the kernel only reads the two slices and the `Local`.
+        unsafe { self.exchange(libc::SYS_sendmsg, &mut message, SEND_FLAGS) }
+    }
+
+    /// Takes one datagram. Gives its whole length, even if it was cut, and its sender's `sockaddr`.
+    pub fn receive_from(&self, first: &mut [u8], rest: &Local<'_>) -> Result<(usize, [u8; 128])> {
+        let (spans, mut sender) = (joined(first, rest), [0; 128]);
+        let mut message = message(&spans);
+        (message.msg_name, message.msg_namelen) = (sender.as_mut_ptr().cast(), sender.len() as _);
+        // SAFETY: the kernel writes only `sender`, the slice and the `Local`.
+        let len = unsafe { self.exchange(libc::SYS_recvmsg, &mut message, libc::MSG_TRUNC) }?;
+        Ok((len, sender))
     }
 
     pub fn receive_scattered(&self, into: &Local<'_>) -> Result<usize> {
@@ -235,6 +253,11 @@ impl Rights {
         message.msg_controllen = size_of::<Self>() as _;
         message
     }
+}
+
+fn joined(first: *const [u8], rest: &Local<'_>) -> ArrayVec<Span, { IOV_LIMIT + 1 }> {
+    let first = Span { start: first.expose_provenance(), len: first.len() };
+    [first].into_iter().chain(rest.spans().iter().copied()).collect()
 }
 
 fn message(spans: &[Span]) -> libc::msghdr {

@@ -123,7 +123,8 @@ unsafe fn atomic(
             "the parts of an atomic differ in their number of elements"
         ));
     }
-    own.transmit(call, Work::Atomic { operation, operand, compare, result, remote })
+    // SAFETY: the program passes the context that its flags need.
+    unsafe { own.transmit(call, Work::Atomic { operation, operand, compare, result, remote }) }
 }
 
 /// # Safety

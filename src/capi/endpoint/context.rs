@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrayvec::ArrayVec;
 use parking_lot::Mutex;
 
+use super::datagram::Unreliable;
 use super::option::SIZE_OPTIONS;
 use super::{RECEIVE_CAPS, TRANSMIT_CAPS};
 use crate::abi::*;
@@ -16,7 +17,7 @@ use crate::capi::hmem_memory;
 use crate::capi::object::{check_flags, invalid};
 use crate::engine::buffer::{Buffers, Contiguous};
 use crate::engine::endpoint::request::{Queue, SILENT, Transmit, Wanted, Work};
-use crate::engine::endpoint::{Endpoint, Side};
+use crate::engine::endpoint::{Endpoint, Request, Side};
 use crate::error::{Error, Result};
 use crate::info::Info;
 use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
@@ -25,8 +26,8 @@ use crate::provider::Provider;
 const LEVELS: u64 =
     FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 const TRANSMIT_FLAGS: u64 =
-    FI_COMPLETION | FI_INJECT | FI_MORE | FI_FENCE | FI_REMOTE_CQ_DATA | LEVELS;
-const RECEIVE_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV | FI_MORE;
+    FI_COMPLETION | FI_INJECT | FI_MORE | FI_FENCE | FI_REMOTE_CQ_DATA | FI_TRIGGER | LEVELS;
+const RECEIVE_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV | FI_MORE | FI_TRIGGER;
 pub const SEARCH_FLAGS: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
 /// Programs pass these, which only restate what the call is, and other providers let them.
 const RESTATING_FLAGS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | TRANSMIT_CAPS | RECEIVE_CAPS;
@@ -129,7 +130,17 @@ impl Memory {
 #[inline(always)]
 pub unsafe fn on(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<()>) -> isize {
     // SAFETY: the caller's promise.
-    posted(|| call(unsafe { Handle::<Context>::get(ep) }?))
+    posted(|| call(unsafe { Handle::<Context>::get(ep).map_err(|_| refusal(ep)) }?))
+}
+
+/// A datagram endpoint has these tables for the calls that it lacks.
+///
+/// # Safety
+/// As for `on`.
+#[cold]
+unsafe fn refusal(ep: *mut fid_ep) -> Error {
+    // SAFETY: the caller's promise.
+    unsafe { Handle::<Unreliable>::get(ep) }.map_or(Error::INVAL, |_| Error::NOSYS)
 }
 
 impl Context {
@@ -230,7 +241,7 @@ impl Context {
     /// # Safety
     /// As for `buffers`, and the result is used as it is only if the memory is not on a device.
     #[inline(always)]
-    unsafe fn addresses(memory: Memory) -> Result<Buffers> {
+    pub unsafe fn addresses(memory: Memory) -> Result<Buffers> {
         // SAFETY: the caller's promise.
         unsafe {
             match memory {
@@ -264,7 +275,7 @@ impl Context {
     }
 
     #[inline(always)]
-    fn request(&self, call: Call) -> Result<Transmit> {
+    pub fn request(&self, call: Call) -> Result<Transmit> {
         let flags = match call.flags {
             Flags::Default(more) => self.transmit_flags.load(Relaxed) | more,
             Flags::Inject(more) => FI_INJECT | SILENT | more,
@@ -280,13 +291,22 @@ impl Context {
         })
     }
 
+    /// # Safety
+    /// With `FI_TRIGGER`, the call's context is NULL or an `fi_triggered_context`.
     #[inline(always)]
-    pub fn transmit(&self, call: Call, work: Work) -> Result<()> {
-        self.post_transmit(self.request(call)?, work)
+    pub unsafe fn transmit(&self, call: Call, work: Work) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post_transmit(self.request(call)?, work) }
     }
 
+    /// # Safety
+    /// As for `transmit`.
     #[inline(always)]
-    fn post_transmit(&self, request: Transmit, work: Work) -> Result<()> {
+    unsafe fn post_transmit(&self, request: Transmit, work: Work) -> Result<()> {
+        if request.flags & FI_TRIGGER != 0 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.postpone(Request::Transmit(request, Box::new(work))) };
+        }
         self.endpoint.post(
             #[inline(always)]
             move |engine| engine.transmit(&request, work),
@@ -324,8 +344,9 @@ impl Context {
         memory: &Memory,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        let data = unsafe { self.buffers(*memory) }?;
-        self.post_transmit(*request, Work::Message { queue, tag, data })
+        unsafe {
+            self.post_transmit(*request, Work::Message { queue, tag, data: self.buffers(*memory)? })
+        }
     }
 
     /// The memory, if it is valid, in one piece and on the host.
@@ -421,6 +442,10 @@ impl Context {
         } else {
             Buffers::default()
         };
+        if wanted.flags & FI_TRIGGER != 0 {
+            // SAFETY: the program passes the context that the flag needs.
+            return unsafe { self.postpone(Request::Receive(*wanted, buffers)) };
+        }
         self.endpoint.post(|engine| match search {
             0 => engine.receive(wanted, buffers),
             _ if search & FI_PEEK != 0 => engine.peek(wanted),

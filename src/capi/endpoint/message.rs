@@ -3,25 +3,75 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use super::context::{Call, Memory, on};
+use super::context::{Call, Context, Memory};
 use crate::abi::*;
-use crate::capi::handle::input;
+use crate::capi::handle::{Handle, Object, input, posted};
 use crate::engine::endpoint::request::Queue;
+use crate::error::Result;
 
-pub static OPS: fi_ops_msg = fi_ops_msg {
-    size: size_of::<fi_ops_msg>(),
-    recv: Some(recv),
-    recvv: Some(recvv),
-    recvmsg: Some(recvmsg),
-    send: Some(send),
-    sendv: Some(sendv),
-    sendmsg: Some(sendmsg),
-    inject: Some(inject),
-    senddata: Some(senddata),
-    injectdata: Some(injectdata),
-};
+pub static OPS: fi_ops_msg = ops::<Context>();
 
-unsafe extern "C" fn recv(
+/// A kind of endpoint that carries untagged messages.
+pub trait Messaging: Object {
+    /// # Safety
+    /// As for `Context::send`.
+    unsafe fn send_message(&self, call: Call, memory: Memory) -> Result<()>;
+
+    /// # Safety
+    /// As for `Context::receive`.
+    unsafe fn receive_message(
+        &self,
+        from: fi_addr_t,
+        context: *mut c_void,
+        flags: Option<u64>,
+        memory: Memory,
+    ) -> Result<()>;
+}
+
+impl Messaging for Context {
+    #[inline(always)]
+    unsafe fn send_message(&self, call: Call, memory: Memory) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.send(call, Queue::Untagged, 0, memory) }
+    }
+
+    #[inline(always)]
+    unsafe fn receive_message(
+        &self,
+        from: fi_addr_t,
+        context: *mut c_void,
+        flags: Option<u64>,
+        memory: Memory,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.receive((Queue::Untagged, 0, 0), from, context, flags, memory) }
+    }
+}
+
+/// # Safety
+/// `ep` is NULL or an open handle.
+#[inline(always)]
+unsafe fn on<T: Messaging>(ep: *mut fid_ep, call: impl FnOnce(&T) -> Result<()>) -> isize {
+    // SAFETY: the caller's promise.
+    posted(|| call(unsafe { Handle::<T>::get(ep) }?))
+}
+
+pub const fn ops<T: Messaging>() -> fi_ops_msg {
+    fi_ops_msg {
+        size: size_of::<fi_ops_msg>(),
+        recv: Some(recv::<T>),
+        recvv: Some(recvv::<T>),
+        recvmsg: Some(recvmsg::<T>),
+        send: Some(send::<T>),
+        sendv: Some(sendv::<T>),
+        sendmsg: Some(sendmsg::<T>),
+        inject: Some(inject::<T>),
+        senddata: Some(senddata::<T>),
+        injectdata: Some(injectdata::<T>),
+    }
+}
+
+unsafe extern "C" fn recv<T: Messaging>(
     ep: *mut fid_ep,
     buf: *mut c_void,
     len: usize,
@@ -31,19 +81,11 @@ unsafe extern "C" fn recv(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
-            own.receive(
-                (Queue::Untagged, 0, 0),
-                from,
-                context,
-                None,
-                Memory::single(buf, len, desc),
-            )
-        })
+        on::<T>(ep, |own| own.receive_message(from, context, None, Memory::single(buf, len, desc)))
     }
 }
 
-unsafe extern "C" fn recvv(
+unsafe extern "C" fn recvv<T: Messaging>(
     ep: *mut fid_ep,
     iov: *const iovec,
     desc: *mut *mut c_void,
@@ -53,30 +95,28 @@ unsafe extern "C" fn recvv(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
-            own.receive(
-                (Queue::Untagged, 0, 0),
-                from,
-                context,
-                None,
-                Memory::vector(iov, desc, count),
-            )
+        on::<T>(ep, |own| {
+            own.receive_message(from, context, None, Memory::vector(iov, desc, count))
         })
     }
 }
 
-unsafe extern "C" fn recvmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> ssize_t {
+unsafe extern "C" fn recvmsg<T: Messaging>(
+    ep: *mut fid_ep,
+    msg: *const fi_msg,
+    flags: u64,
+) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on::<T>(ep, |own| {
             let msg = input(msg)?;
             let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
-            own.receive((Queue::Untagged, 0, 0), msg.addr, msg.context, Some(flags), memory)
+            own.receive_message(msg.addr, msg.context, Some(flags), memory)
         })
     }
 }
 
-unsafe extern "C" fn send(
+unsafe extern "C" fn send<T: Messaging>(
     ep: *mut fid_ep,
     buf: *const c_void,
     len: usize,
@@ -86,13 +126,13 @@ unsafe extern "C" fn send(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
-            own.send(Call::plain(to, context), Queue::Untagged, 0, Memory::single(buf, len, desc))
+        on::<T>(ep, |own| {
+            own.send_message(Call::plain(to, context), Memory::single(buf, len, desc))
         })
     }
 }
 
-unsafe extern "C" fn sendv(
+unsafe extern "C" fn sendv<T: Messaging>(
     ep: *mut fid_ep,
     iov: *const iovec,
     desc: *mut *mut c_void,
@@ -102,29 +142,28 @@ unsafe extern "C" fn sendv(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
-            own.send(Call::plain(to, context), Queue::Untagged, 0, Memory::vector(iov, desc, count))
+        on::<T>(ep, |own| {
+            own.send_message(Call::plain(to, context), Memory::vector(iov, desc, count))
         })
     }
 }
 
-unsafe extern "C" fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> ssize_t {
+unsafe extern "C" fn sendmsg<T: Messaging>(
+    ep: *mut fid_ep,
+    msg: *const fi_msg,
+    flags: u64,
+) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on::<T>(ep, |own| {
             let msg = input(msg)?;
             let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
-            own.send(
-                Call::given(msg.addr, msg.context, msg.data, flags),
-                Queue::Untagged,
-                0,
-                memory,
-            )
+            own.send_message(Call::given(msg.addr, msg.context, msg.data, flags), memory)
         })
     }
 }
 
-unsafe extern "C" fn inject(
+unsafe extern "C" fn inject<T: Messaging>(
     ep: *mut fid_ep,
     buf: *const c_void,
     len: usize,
@@ -132,18 +171,13 @@ unsafe extern "C" fn inject(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
-            own.send(
-                Call::inject(to, None),
-                Queue::Untagged,
-                0,
-                Memory::single(buf, len, null_mut()),
-            )
+        on::<T>(ep, |own| {
+            own.send_message(Call::inject(to, None), Memory::single(buf, len, null_mut()))
         })
     }
 }
 
-unsafe extern "C" fn senddata(
+unsafe extern "C" fn senddata<T: Messaging>(
     ep: *mut fid_ep,
     buf: *const c_void,
     len: usize,
@@ -154,18 +188,13 @@ unsafe extern "C" fn senddata(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
-            own.send(
-                Call::with_data(to, context, data),
-                Queue::Untagged,
-                0,
-                Memory::single(buf, len, desc),
-            )
+        on::<T>(ep, |own| {
+            own.send_message(Call::with_data(to, context, data), Memory::single(buf, len, desc))
         })
     }
 }
 
-unsafe extern "C" fn injectdata(
+unsafe extern "C" fn injectdata<T: Messaging>(
     ep: *mut fid_ep,
     buf: *const c_void,
     len: usize,
@@ -174,13 +203,8 @@ unsafe extern "C" fn injectdata(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
-            own.send(
-                Call::inject(to, Some(data)),
-                Queue::Untagged,
-                0,
-                Memory::single(buf, len, null_mut()),
-            )
+        on::<T>(ep, |own| {
+            own.send_message(Call::inject(to, Some(data)), Memory::single(buf, len, null_mut()))
         })
     }
 }

@@ -1,12 +1,15 @@
 //! `fid_ep`: opening, binding, enabling and closing. The data calls are in the modules below.
 
 pub mod atomic;
+pub mod collective;
 mod context;
+pub mod datagram;
 mod message;
 mod naming;
 mod option;
 mod rma;
 mod tagged;
+pub mod trigger;
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
@@ -17,7 +20,7 @@ pub use self::context::Context;
 use super::getinfo::read_info;
 use super::handle::{Handle, input, output, status, table};
 use super::object::{check_flags, ensure_unused, invalid, object};
-use super::unsupported::{self, fid_ops};
+use super::unsupported::fid_ops;
 use crate::abi::*;
 use crate::address::Address;
 use crate::config::log::log;
@@ -47,6 +50,9 @@ pub unsafe fn open(
 ) -> Result<*mut fid_ep> {
     // SAFETY: the caller's promise.
     let info = unsafe { read_info(info, domain.api_version()) }?;
+    if domain.provider() == Provider::Udp {
+        return datagram::open_endpoint(domain, &info, context);
+    }
     if info.ep.r#type != FI_EP_RDM {
         return Err(invalid!(
             domain.provider(),
@@ -107,7 +113,7 @@ fn publish(object: Context, class: u32, context: *mut c_void) -> *mut fid_ep {
         rma: table(&rma::OPS),
         tagged: table(&tagged::OPS),
         atomic: table(&atomic::OPS),
-        collective: table(&unsupported::COLLECTIVE_OPS),
+        collective: table(&collective::OPS),
     };
     Handle::publish(c, object)
 }
@@ -158,6 +164,7 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
             }
             FI_SETOPSFLAG => own.set_default_flags(*input(argument.cast::<u64>())?),
             FI_GET_VAL | FI_SET_VAL => option::control(own, command, input(argument.cast())?),
+            FI_JOIN_HINTED => collective::join(own, input(argument.cast())?),
             FI_ALIAS => {
                 let wanted = input(argument.cast::<fi_alias>())?;
                 let (result, alias) = (output(wanted.fid)?, own.alias());

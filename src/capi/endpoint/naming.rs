@@ -13,9 +13,16 @@ use crate::error::{Error, Result};
 use crate::provider::Provider;
 
 pub static OPS: fi_ops_cm = fi_ops_cm {
-    size: size_of::<fi_ops_cm>(),
     setname: Some(set_name),
     getname: Some(get_name),
+    join: Some(super::collective::fi_join),
+    ..NO_OPS
+};
+
+pub const NO_OPS: fi_ops_cm = fi_ops_cm {
+    size: size_of::<fi_ops_cm>(),
+    setname: Some(takes3),
+    getname: Some(takes3),
     getpeer: Some(takes3),
     connect: Some(takes4),
     listen: Some(takes1),

@@ -52,6 +52,8 @@ fn get(own: &Context, name: c_int) -> Result<Value> {
         FI_OPT_SHARED_MEMORY_PERMITTED => Value::Bool(own.endpoint.uses_shared_memory()?),
         // Answers go back on the connection that the peer made.
         FI_OPT_FIREWALL_ADDR => Value::Bool(true),
+        // Each trigger has a variable of its own.
+        FI_OPT_XPU_TRIGGER_ANY_ORDER if own.caps & FI_XPU_TRIGGER != 0 => Value::Bool(true),
         _ => Value::Size(own.sizes.lock()[size_option(name)?]),
     })
 }
@@ -98,18 +100,31 @@ unsafe extern "C" fn get_option(
                 get_gpu_option(own, OptionValue { level, name, value, len: Some(len) })
             };
         }
+        if name == FI_OPT_XPU_TRIGGER {
+            // SAFETY: the program passes the option's structure.
+            return unsafe { own.describe_variables(value, len) };
+        }
         let bytes: &[u8] = match get(own, name)? {
             Value::Size(size) => &size.to_ne_bytes(),
             // Some programs read a boolean option into an int.
             Value::Bool(value) if *len == size_of::<c_int>() => &c_int::from(value).to_ne_bytes(),
             Value::Bool(value) => &[value.into()],
         };
-        if std::mem::replace(len, bytes.len()) < bytes.len() {
-            return Err(Error::TOOSMALL);
-        }
-        // SAFETY: the program's buffer has room, as just checked.
-        if unsafe { copy_out(bytes, value, bytes.len()) } == 0 { Err(Error::INVAL) } else { Ok(()) }
+        // SAFETY: the program's buffer has room for `len` bytes.
+        unsafe { copy_value_out(bytes, value, len) }
     })
+}
+
+/// Gives an option's length, and its value if that fits.
+///
+/// # Safety
+/// `value` is NULL or valid for writes of `*len` bytes.
+pub unsafe fn copy_value_out(bytes: &[u8], value: *mut c_void, len: &mut usize) -> Result<()> {
+    if std::mem::replace(len, bytes.len()) < bytes.len() {
+        return Err(Error::TOOSMALL);
+    }
+    // SAFETY: the buffer has room, as just checked.
+    if unsafe { copy_out(bytes, value, bytes.len()) } == 0 { Err(Error::INVAL) } else { Ok(()) }
 }
 
 unsafe extern "C" fn set_option(
@@ -172,6 +187,13 @@ unsafe extern "C" fn cancel(fid: *mut fid, context: *mut c_void) -> ssize_t {
     posted(|| {
         // SAFETY: the program passes an open handle.
         let own = unsafe { Handle::<Context>::get(fid) }?;
+        let triggers = own.endpoint.domain().triggers();
+        if own.caps & FI_TRIGGER != 0
+            && own.endpoint.is_enabled()
+            && triggers.cancel(&own.endpoint, context.addr())
+        {
+            return Ok(());
+        }
         own.endpoint.post(|engine| {
             engine.cancel(context.addr());
             Ok(())

@@ -60,14 +60,17 @@ unsafe fn transfer(
             remote.len()
         ));
     }
-    own.transmit(
-        call,
-        if direction == FI_READ {
-            Work::Read { into: local, remote }
-        } else {
-            Work::Write { data: local, remote }
-        },
-    )
+    // SAFETY: the program passes the context that its flags need.
+    unsafe {
+        own.transmit(
+            call,
+            if direction == FI_READ {
+                Work::Read { into: local, remote }
+            } else {
+                Work::Write { data: local, remote }
+            },
+        )
+    }
 }
 
 unsafe extern "C" fn read(

@@ -29,7 +29,7 @@ pub enum Bound {
 }
 
 impl Core {
-    fn port(&mut self, side: Side) -> &mut Port {
+    pub(super) fn port(&mut self, side: Side) -> &mut Port {
         match side {
             Side::Transmit(index) => &mut self.transmit_ports[usize::from(index)],
             Side::Receive(index) => &mut self.receive_ports[usize::from(index)].port,
@@ -42,6 +42,7 @@ impl Core {
             let port = self.transmit_ports.get(usize::from(operation.notice.port));
             operation.notice.flags |= port.map_or(0, |port| port.implied_flags);
         }
+        self.tallies.iter_mut().for_each(|(_, tally)| tally.counter = None);
         self.transmit_ports.fill_with(Port::default);
         self.receive_ports.iter_mut().for_each(|receive| receive.port = Port::default());
     }
@@ -126,7 +127,29 @@ impl Endpoint {
         })
     }
 
-    /// An unconnected endpoint has no events to report, so the queue does not drive it.
+    /// Has reading `counter` drive the endpoint, whose deferred work it counts.
+    pub fn be_driven_by_counter(self: &Arc<Self>, counter: &Arc<Counter>) -> Result<()> {
+        counter.attach(self.clone())?;
+        let bound = &mut self.state.lock().bound;
+        // One that only this list keeps has been closed.
+        bound.retain(|known| {
+            !matches!(known, Bound::Counter(it) if Arc::ptr_eq(it, counter) || Arc::strong_count(it) == 1)
+        });
+        bound.push(Bound::Counter(counter.clone()));
+        Ok(())
+    }
+
+    /// Gives the bound event queue, and has reading it drive the endpoint from now on.
+    pub fn be_driven_by_events(self: &Arc<Self>) -> Result<Held<EventQueue>> {
+        let queue = self.state.lock().bound.iter().find_map(|bound| match bound {
+            Bound::Events(queue) => Some(queue.clone()),
+            _ => None,
+        });
+        let queue = queue.ok_or(Error::NOEQ)?;
+        queue.attach(self.clone()).map(|()| queue)
+    }
+
+    /// An unconnected endpoint's only events are joins, so the queue does not drive it before one.
     pub fn bind_events(&self, queue: &Arc<EventQueue>) -> Result<()> {
         self.configure(|_| Ok(()))?;
         self.state.lock().bound.push(Bound::Events(Held::new(queue)));
@@ -162,7 +185,7 @@ impl Endpoint {
             match object {
                 Bound::Completions(queue) => queue.detach(&own),
                 Bound::Counter(counter) => counter.detach(&own),
-                Bound::Events(queue) => drop(queue),
+                Bound::Events(queue) => queue.detach(&own),
             }
         }
     }

@@ -35,6 +35,8 @@ pub struct Place {
 pub struct Receipt {
     pub context: usize,
     pub is_reported: bool,
+    /// See `DEFERRED`.
+    pub is_deferred: bool,
     /// The key of the `MultiBuffer` that it is, or is part of.
     pub multi: Option<u32>,
 }
@@ -55,7 +57,10 @@ pub struct PlainReceive {
 impl From<PlainReceive> for Receive {
     #[inline(always)]
     fn from(PlainReceive { context, is_reported, memory }: PlainReceive) -> Self {
-        Self { receipt: Receipt { context, is_reported, multi: None }, buffers: memory.into() }
+        Self {
+            receipt: Receipt { context, is_reported, is_deferred: false, multi: None },
+            buffers: memory.into(),
+        }
     }
 }
 
@@ -212,6 +217,7 @@ impl Core {
         if outcome.is_err()
             || envelope.len > room
             || receipt.multi.is_some()
+            || receipt.is_deferred
             || place.queue == Queue::Internal
             || self.settings.caps & FI_SOURCE_ERR != 0
         {
@@ -236,7 +242,14 @@ impl Core {
         let (place, overflow) = (envelope.place(), envelope.len.saturating_sub(room));
         if place.queue == Queue::Internal {
             let outcome = outcome.map_err(|problem| problem.error);
-            let fitted = if overflow > 0 { Err(Error::TRUNC) } else { Ok(envelope.len) };
+            let fitted = match envelope.header {
+                // The sender has met this error, and has nothing else to send.
+                Header { flags, data, .. } if flags & flag::HAS_DATA != 0 => {
+                    Err(Error::from_code(data as i32))
+                }
+                _ if overflow > 0 => Err(Error::TRUNC),
+                _ => Ok(envelope.len),
+            };
             return self.report_internal(receipt.context, outcome.and(fitted));
         }
         let mut completion = Completion {
@@ -268,6 +281,9 @@ impl Core {
                     ..Problem::from(Error::ADDRNOTAVAIL).entry(completion)
                 }
             }
+            Ok(()) if receipt.is_deferred => {
+                return self.end_deferred(Counted::Message, Ok(completion));
+            }
             Ok(()) => {
                 if receipt.is_reported || completion.flags & FI_MULTI_RECV != 0 {
                     port.report(completion);
@@ -275,7 +291,7 @@ impl Core {
                 return port.count(Counted::Message, envelope.len);
             }
         };
-        port.fail(Some(Counted::Message), failure);
+        self.fail_receive(place.port, receipt.is_deferred, failure);
     }
 
     /// Ends a posted receive that no message will come for.
@@ -293,9 +309,7 @@ impl Core {
             source: FI_ADDR_NOTAVAIL,
             ..Completion::default()
         };
-        self.receive_ports[usize::from(place.port)]
-            .port
-            .fail(Some(Counted::Message), problem.entry(completion));
+        self.fail_receive(place.port, receipt.is_deferred, problem.entry(completion));
     }
 
     pub fn places(&self) -> impl Iterator<Item = Place> + use<> {

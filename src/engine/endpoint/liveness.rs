@@ -9,7 +9,7 @@ use super::connection::Connection;
 use super::inbox::Contents;
 use super::peers::PeerId;
 use super::port::Problem;
-use super::protocol::kind;
+use super::protocol::{Queue, kind};
 use super::state::{Core, Engine};
 use super::transfer::Landing;
 use crate::config::log::log;
@@ -149,14 +149,15 @@ impl Core {
     /// its endpoint, or has not been heard of and may be yet to start.
     fn note_loss(&mut self, id: PeerId, fault: &Fault, problem: &Problem) {
         let peer = &mut self.peers[id];
-        if fault.orderly
-            || !peer.channels.is_empty()
-            || (fault.error == Error::CONNREFUSED && !peer.is_lost)
-        {
+        if !peer.channels.is_empty() {
             return;
         }
-        self.stats.peers_lost += u64::from(!std::mem::replace(&mut peer.is_lost, true));
-        for place in self.places() {
+        let has_vanished = !fault.orderly && (fault.error != Error::CONNREFUSED || peer.is_lost);
+        if has_vanished {
+            self.stats.peers_lost += u64::from(!std::mem::replace(&mut peer.is_lost, true));
+        }
+        // A group cannot do without a member, however it went.
+        for place in self.places().filter(|place| has_vanished || place.queue == Queue::Internal) {
             let directed =
                 self.inbox(place).posted.iter().filter(|(_, pattern, _)| pattern.source() == id);
             for (node, tag) in

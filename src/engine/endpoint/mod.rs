@@ -15,6 +15,7 @@ mod message;
 mod outbound;
 mod peers;
 mod port;
+mod postponed;
 mod protocol;
 mod pump;
 mod receive;
@@ -34,6 +35,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 pub use self::binding::Side;
+pub use self::port::{Counted, INTERNAL_PORT, Port, Problem};
+pub use self::postponed::{Deferral, Postponed, Request};
 pub use self::state::{Engine, Settings};
 use super::av::RemovalWatcher;
 use super::domain::Domain;
@@ -220,6 +223,7 @@ impl Endpoint {
             return std::mem::forget(self.clone());
         }
         self.enabled_in.store(0, Release);
+        self.domain.triggers().forget(self);
         self.unbind_all();
         let Some(mut engine) = self.state.lock().engine.take() else { return };
         let deadline = Instant::now() + link::linger_time();
@@ -292,9 +296,13 @@ impl Progress for Endpoint {
             state.review_sleep();
         }
         self.consider_yielding(state);
+        if self.domain.triggers().has_work() {
+            self.domain.triggers().poll();
+        }
     }
 
     fn arm(&self, waker: &Arc<EventFd>) -> bool {
+        self.domain.triggers().arm(waker);
         if !self.is_enabled() {
             return true;
         }

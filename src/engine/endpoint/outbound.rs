@@ -3,6 +3,7 @@
 
 use super::connection::{Reply, Stream, StreamSource};
 use super::port::{Counted, Notice, Outcome, Problem};
+use super::postponed::DEFERRED_PORT;
 use super::protocol::{Queue, Share, flag, kind, outcome_of};
 use super::request::{CANCELLED, Work};
 use super::state::Core;
@@ -78,16 +79,13 @@ impl Core {
     #[inline(always)]
     pub fn report_success(&mut self, notice: Notice, class: (u64, Counted), len: usize) {
         let Some(port) = self.transmit_ports.get(usize::from(notice.port)) else {
-            return self.report_internal(notice.context, Ok(len));
+            return self.report_unbound(notice, class, len);
         };
         port.succeed(notice, class, len);
     }
 
     #[cold]
     pub fn report_failure(&mut self, notice: Notice, work: &Work, mut problem: Problem) {
-        let Some(port) = self.transmit_ports.get(usize::from(notice.port)) else {
-            return self.report_internal(notice.context, Err(problem.error));
-        };
         let (flags, counted) = classify(work);
         // What a peer says of a failure here is only its echo.
         if let Some(cause) = buffers_of(work).map(Buffers::take_cause).find(|it| !it.is_empty()) {
@@ -97,20 +95,35 @@ impl Core {
             problem.error = Error::CANCELED;
         }
         let tag = if let Work::Message { tag, .. } = work { *tag } else { 0 };
-        port.fail(
-            Some(counted),
-            problem.entry(Completion {
-                context: notice.context,
-                flags,
-                tag,
-                ..Completion::default()
-            }),
+        let failure = problem.entry(Completion {
+            context: notice.context,
+            flags,
+            tag,
+            ..Completion::default()
+        });
+        match self.transmit_ports.get(usize::from(notice.port)) {
+            Some(port) => port.fail(Some(counted), failure),
+            None if notice.port == DEFERRED_PORT => self.end_deferred(counted, Err(failure)),
+            None => self.report_internal(notice.context, Err(failure.error)),
+        }
+    }
+
+    /// The success of an operation that belongs to no transmit context.
+    #[inline(never)]
+    fn report_unbound(&mut self, notice: Notice, (flags, counted): (u64, Counted), len: usize) {
+        if notice.port != DEFERRED_PORT {
+            return self.report_internal(notice.context, Ok(len));
+        }
+        self.end_deferred(
+            counted,
+            Ok(Completion { context: notice.context, flags, len, ..Completion::default() }),
         );
     }
 
     #[inline(never)]
     pub fn report_internal(&mut self, context: usize, outcome: crate::error::Result<usize>) {
         self.internal.push_back((context, outcome));
+        self.needs_attention = true;
     }
 
     /// Takes an operation off the books, unreported. One that is queued must be out of its queue.
@@ -234,7 +247,8 @@ impl Core {
     /// Ends a transmit operation that has not begun to leave. Returns whether there was one.
     pub fn cancel_transmit(&mut self, context: usize) -> bool {
         let is_wanted = |operation: &Outbound| {
-            operation.notice.context == context && operation.stage == Stage::Queued
+            let Notice { port, context: own, .. } = operation.notice;
+            own == context && port < DEFERRED_PORT && operation.stage == Stage::Queued
         };
         let Some((id, operation)) =
             self.outbound.iter().find(|(_, operation)| is_wanted(operation))

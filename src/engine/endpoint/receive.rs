@@ -5,7 +5,7 @@ use super::inbox::{MultiBuffer, Place, Receipt, Receive};
 use super::outbound::message_flags;
 use super::peers::PeerId;
 use super::port::Problem;
-use super::request::{Queue, Wanted};
+use super::request::{DEFERRED, Queue, Wanted};
 use super::state::Engine;
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULTI_RECV, FI_RECV};
 use crate::engine::buffer::Buffers;
@@ -92,7 +92,8 @@ impl<T: Transport> Engine<T> {
     fn receipt(&self, wanted: &Wanted) -> Receipt {
         let is_reported =
             self.core.receive_ports[usize::from(wanted.port)].port.reports(wanted.flags);
-        Receipt { context: wanted.context, is_reported, multi: None }
+        let is_deferred = wanted.flags & DEFERRED != 0;
+        Receipt { context: wanted.context, is_reported, is_deferred, multi: None }
     }
 
     /// Reports the oldest message that fits. `FI_CLAIM` sets it aside, and `FI_DISCARD` drops it.
@@ -154,12 +155,9 @@ impl<T: Transport> Engine<T> {
     /// Ends one operation with this context, if there is one that has not begun.
     pub fn cancel(&mut self, context: usize) {
         for place in self.core.places().filter(|place| place.queue != Queue::Internal) {
-            let found = self
-                .core
-                .inbox(place)
-                .posted
-                .iter()
-                .find(|(_, _, receive)| receive.receipt.context == context);
+            let found = self.core.inbox(place).posted.iter().find(|(_, _, receive)| {
+                receive.receipt.context == context && !receive.receipt.is_deferred
+            });
             if let Some((node, tag)) = found.map(|(node, pattern, _)| (node, pattern.tag())) {
                 return self.core.fail_posted(place, node, tag, Error::CANCELED.into());
             }

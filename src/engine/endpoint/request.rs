@@ -11,6 +11,9 @@ pub const SILENT: u64 = 1 << 62;
 /// Among an operation's flags: `fi_cancel` came too late to stop it.
 pub const CANCELLED: u64 = 1 << 63;
 
+/// Among a receive's flags: it is deferred work, and its context is the key of a `Tally`.
+pub const DEFERRED: u64 = 1 << 61;
+
 /// What every transmit operation has.
 #[derive(Clone, Copy)]
 pub struct Transmit {

@@ -15,10 +15,12 @@ use super::inbox::{Arrival, MultiBuffer};
 use super::outbound::Outbound;
 use super::peers::Peers;
 use super::port::{InternalCompletions, Port, ReceivePort};
+use super::postponed::Tally;
 use super::stash::StashPool;
 use super::stats::Stats;
 use super::transfer::Transfer;
 use crate::engine::Held;
+use crate::engine::collective::Collectives;
 use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
 use crate::hmem::Scope;
@@ -42,7 +44,8 @@ pub struct Core {
     pub transmit_ports: Box<[Port]>,
     pub receive_ports: Box<[ReceivePort]>,
     pub settings: Settings,
-    /// `Engine::attend` has work: ending `doomed` channels, setting the alarm, or a full queue.
+    /// `Engine::attend` has work: ending `doomed` channels, setting the alarm, a full queue, or a
+    /// collective's next step.
     pub needs_attention: bool,
     pub outbound: Slab<Outbound>,
     pub transfers: Slab<Transfer>,
@@ -52,6 +55,9 @@ pub struct Core {
     pub multi_buffers: Slab<MultiBuffer>,
     pub stashes: StashPool,
     pub internal: InternalCompletions,
+    /// Made by the first join.
+    pub collectives: Option<Box<Collectives>>,
+    pub tallies: Slab<Tally>,
     pub doomed: Vec<(ChannelId, Fault)>,
     pub alarm_is_due: bool,
     pub stats: Stats,
@@ -80,6 +86,8 @@ impl<T: Transport> Engine<T> {
             multi_buffers: Slab::new(),
             stashes: StashPool::default(),
             internal: InternalCompletions::new(),
+            collectives: None,
+            tallies: Slab::new(),
             doomed: Vec::new(),
             alarm_is_due: false,
             stats: Stats::default(),
@@ -114,9 +122,11 @@ impl<T: Transport> Engine<T> {
             // Only making the timer can fail, and `new` did that.
             let _ = self.set_alarm();
         }
-        self.core.needs_attention =
+        let must_retry = self.advance_collectives();
+        let is_backlogged =
             self.core.receive_ports.iter().any(|receive| receive.port.is_backlogged());
-        !self.core.needs_attention
+        self.core.needs_attention = is_backlogged || must_retry || !self.core.doomed.is_empty();
+        !is_backlogged
     }
 
     fn set_alarm(&mut self) -> Result<()> {

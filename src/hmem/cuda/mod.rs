@@ -175,6 +175,10 @@ impl Driver for Cuda {
         }
     }
 
+    fn context_of(&self, pass: Option<&Pass>, device: i32) -> Outcome<Context> {
+        self.context_on(device, pass)
+    }
+
     fn pinned_memory(&self, _: &Pass, context: Context, len: usize) -> Outcome<NonNull<u8>> {
         let (_current, mut memory) = (Current::push(context)?, null_mut());
         // SAFETY: the output is valid.
