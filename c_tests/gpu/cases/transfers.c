@@ -242,6 +242,30 @@ TEST(a_driver_error_ends_one_operation)
 	MOVE(a, &from, b, &to, MIB);
 }
 
+/* If the wait for a copy fails, so does its operation: none is reported before that wait. */
+TEST(no_completion_comes_before_its_data_has_landed)
+{
+	need_standin();
+	OK(fi_param_set_bool(NULL, "hmem_cuda_use_gdrcopy", false));
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory host = registered(a, HOST, MIB), device = registered(b, DEVICE, MIB);
+	for (size_t len = 64; len <= 256 * KIB; len *= 16) {
+		note("%zu bytes", len);
+		standin_fail_next("cuEventQuery", CUDA_ERROR_LAUNCH_FAILED);
+		post_move(a, &host, b, &device, len);
+		AWAIT_ERROR(b, &device, FI_EIO);
+		AWAIT_END(a, &host);
+
+		standin_fail_next("cuEventQuery", CUDA_ERROR_LAUNCH_FAILED);
+		POST(fi_write(a->ep, host.bytes, len, NULL, b->addr, device.address, device.key, NULL));
+		AWAIT_ERROR(a, NULL, FI_EIO);
+
+		standin_fail_next("cuEventQuery", CUDA_ERROR_LAUNCH_FAILED);
+		POST(fi_read(b->ep, device.bytes, len, device.desc, a->addr, host.address, host.key, NULL));
+		AWAIT_ERROR(b, NULL, FI_EIO);
+	}
+}
+
 TEST(statistics_count_cuda_calls, .once = true)
 {
 	OK(fi_param_set_bool(NULL, "stats", true));
