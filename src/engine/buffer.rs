@@ -18,7 +18,7 @@ pub struct Buffers {
 }
 
 /// One piece of host memory: all that most operations need, and far cheaper than `Buffers`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Contiguous(Span);
 
 impl Contiguous {
@@ -53,6 +53,19 @@ impl Contiguous {
         }
         // SAFETY: the constructor's promise; only empty memory may be NULL.
         unsafe { std::slice::from_raw_parts(pointer(self.0), self.0.len) }
+    }
+
+    /// Applies an atomic operation to all of it. Slices that it does not use are empty.
+    #[inline(always)]
+    pub fn apply_atomic(
+        self,
+        operation: Operation,
+        operand: &[u8],
+        compare: &[u8],
+        previous: &mut [u8],
+    ) {
+        // SAFETY: the constructor's promise.
+        unsafe { operation.apply(pointer(self.0), self.0.len, operand, compare, previous) };
     }
 
     /// `from` must fit.
@@ -124,6 +137,14 @@ impl Buffers {
             segments: cut(&self.segments, offset, len).collect(),
             device: self.device.clone(),
         }
+    }
+
+    /// `len` bytes from `offset`, if there is one segment, on the host, and they are in it.
+    #[inline(always)]
+    pub fn contiguous(&self, offset: usize, len: usize) -> Option<Contiguous> {
+        let ([only], None) = (&self.segments[..], &self.device) else { return None };
+        let start = only.start.checked_add(offset).filter(|&start| start != 0)?;
+        (len <= only.len.checked_sub(offset)?).then_some(Contiguous(Span { start, len }))
     }
 
     pub fn spans(&self) -> &[Span] {
@@ -250,8 +271,7 @@ impl Buffers {
             let [operand, compare] =
                 [operand, compare].map(|values| values.get(range.clone()).unwrap_or_default());
             let previous = previous.get_mut(range).unwrap_or_default();
-            // SAFETY: the constructor's promise.
-            unsafe { operation.apply(pointer(piece), piece.len, operand, compare, previous) };
+            Contiguous(piece).apply_atomic(operation, operand, compare, previous);
         });
         Ok(())
     }

@@ -14,7 +14,7 @@ use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::COMPLETION_BACKLOG;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Guard, Lock};
 
 /// Marks the place of a failure among the successes. The API leaves the top flags to providers.
 const FAILED: u64 = 1 << 63;
@@ -49,6 +49,18 @@ struct Entries {
     failures: VecDeque<Failure>,
 }
 
+impl Entries {
+    /// How many of the first `most` come before a failure; `FI_EAVAIL` if one is first.
+    #[cold]
+    fn successes_within(&self, most: usize) -> Result<usize> {
+        match self.ring.iter().take(most + 1).position(|completion| completion.flags & FAILED != 0)
+        {
+            Some(0) => Err(Error::AVAIL),
+            place => Ok(place.unwrap_or(most)),
+        }
+    }
+}
+
 pub struct CompletionQueue {
     entries: Lock<Entries>,
     /// The ring's length, for looking without the lock.
@@ -63,6 +75,26 @@ pub struct CompletionQueue {
     error_data: ErrorData,
     domain: Held<Domain>,
     users: Users,
+}
+
+#[must_use]
+pub struct Batch<'a> {
+    queue: &'a CompletionQueue,
+    entries: Guard<'a, Entries>,
+}
+
+impl Batch<'_> {
+    #[inline(always)]
+    pub fn push(&mut self, completion: Completion) {
+        self.entries.ring.push_back(completion);
+    }
+
+    #[inline(always)]
+    pub fn finish(self) {
+        self.queue.len.store(self.entries.ring.len(), Ordering::Relaxed);
+        drop(self.entries);
+        self.queue.wait.notify();
+    }
 }
 
 holdable!(CompletionQueue);
@@ -104,28 +136,24 @@ impl CompletionQueue {
         self.len.load(Ordering::Relaxed) >= self.backlog_limit
     }
 
+    /// Locks the queue for several entries.
+    #[inline(always)]
+    pub fn batch(&self) -> Batch<'_> {
+        Batch { queue: self, entries: self.entries.lock() }
+    }
+
     #[inline(always)]
     pub fn push(&self, completion: Completion) {
-        self.add(
-            #[inline(always)]
-            move |entries| entries.ring.push_back(completion),
-        );
+        let mut batch = self.batch();
+        batch.push(completion);
+        batch.finish();
     }
 
     pub fn push_failure(&self, failure: Failure) {
-        self.add(|entries| {
-            entries.ring.push_back(Completion { flags: FAILED, ..Completion::default() });
-            entries.failures.push_back(failure);
-        });
-    }
-
-    #[inline(always)]
-    fn add(&self, push: impl FnOnce(&mut Entries)) {
-        let mut entries = self.entries.lock();
-        push(&mut entries);
-        self.len.store(entries.ring.len(), Ordering::Relaxed);
-        drop(entries);
-        self.wait.notify();
+        let mut batch = self.batch();
+        batch.push(Completion { flags: FAILED, ..Completion::default() });
+        batch.entries.failures.push_back(failure);
+        batch.finish();
     }
 
     /// Hands up to `count` successes to `deliver`, each with its place in the answer. Fails with
@@ -179,20 +207,21 @@ impl CompletionQueue {
         if entries.ring.len() < wanted && entries.failures.is_empty() {
             return Err(Error::AGAIN);
         }
-        let mut taken = 0;
-        while let Some(completion) = entries.ring.front() {
-            if completion.flags & FAILED != 0 {
-                if taken == 0 {
-                    return Err(Error::AVAIL);
-                }
-                break;
-            }
-            if taken == count {
-                break;
-            }
-            deliver(taken, completion);
-            entries.ring.pop_front();
-            taken += 1;
+        let mut taken = count.min(entries.ring.len());
+        if !entries.failures.is_empty() {
+            taken = entries.successes_within(taken)?;
+        }
+        let (front, back) = entries.ring.as_slices();
+        let front = &front[..taken.min(front.len())];
+        front.iter().enumerate().for_each(|(place, completion)| deliver(place, completion));
+        for (completion, place) in back.iter().zip(front.len()..taken) {
+            deliver(place, completion);
+        }
+        if taken == entries.ring.len() {
+            // Starting again at the front keeps the ring in few cache lines.
+            entries.ring.clear();
+        } else {
+            entries.ring.drain(..taken);
         }
         self.len.store(entries.ring.len(), Ordering::Relaxed);
         Ok(taken)

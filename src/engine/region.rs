@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use hashbrown::HashMap;
 use parking_lot::RwLock;
 
-use super::buffer::Buffers;
+use super::buffer::{Buffers, Contiguous};
 use super::counter::Counter;
 use super::domain::Domain;
 use super::held::{Held, Users, holdable};
@@ -43,6 +43,14 @@ pub struct Region {
 holdable!(Region);
 
 impl Region {
+    /// The offset of a remote access, if it is within the region's bounds and rights.
+    #[inline(always)]
+    fn admit(&self, address: u64, len: usize, rights: u64) -> Result<usize> {
+        let Registration { memory, rights: granted, .. } = &self.registration;
+        let offset = offset_in(self.base, memory.len(), address, len);
+        offset.filter(|_| granted & rights == rights).ok_or(Error::ACCES)
+    }
+
     pub fn open(domain: &Arc<Domain>, registration: Registration) -> Result<Arc<Self>> {
         let regions = domain.regions();
         if registration.parent.as_ref().is_some_and(|parent| !parent.contains(&registration)) {
@@ -181,14 +189,28 @@ impl Regions {
     ) -> Result<R> {
         let by_key = self.by_key.read_recursive();
         let region = by_key.get(&key).ok_or(Error::NOKEY)?;
-        let Registration { memory, rights: granted, .. } = &region.registration;
-        let offset = offset_in(region.base, memory.len(), address, len);
-        let offset = offset.filter(|_| granted & rights == rights).ok_or(Error::ACCES)?;
-        let mut memory = memory.slice(offset, len);
+        let mut memory = region.registration.memory.slice(region.admit(address, len, rights)?, len);
         if let Some(device) = region.device() {
             memory = memory.with_device(device.visit(scope, visit)?);
         }
         Ok(use_it(region, memory))
+    }
+
+    /// `access` for one piece of host memory. `None` for any other, and for every refusal.
+    #[inline(always)]
+    pub fn access_contiguous<R>(
+        &self,
+        key: u64,
+        address: u64,
+        len: usize,
+        rights: u64,
+        use_it: impl FnOnce(Contiguous) -> R,
+    ) -> Option<R> {
+        let by_key = self.by_key.read_recursive();
+        let region = by_key.get(&key).filter(|region| region.device().is_none())?;
+        Some(use_it(
+            region.registration.memory.contiguous(region.admit(address, len, rights).ok()?, len)?,
+        ))
     }
 }
 

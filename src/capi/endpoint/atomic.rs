@@ -11,9 +11,9 @@ use crate::abi::*;
 use crate::capi::handle::{Handle, array, input, output, status};
 use crate::capi::object::{check_flags, invalid};
 use crate::engine::atomic::{Kind, Operation};
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::{Buffers, Contiguous};
 use crate::engine::domain::Domain;
-use crate::engine::endpoint::request::{RemoteSegment, RemoteSegments, Work};
+use crate::engine::endpoint::request::{Access, Parts, RemoteSegment, RemoteSegments, Work};
 use crate::error::{Error, Result};
 use crate::limits::{ATOMIC_SIZE, IOV_LIMIT};
 
@@ -42,6 +42,7 @@ enum Values {
     Many(*const fi_ioc, *mut *mut c_void, usize),
 }
 
+#[derive(Clone, Copy)]
 enum Remote<'a> {
     /// An address and a key: as many elements as there are locally.
     At(u64, u64),
@@ -87,7 +88,68 @@ unsafe fn atomic(
     segments: Remote<'_>,
 ) -> Result<()> {
     let operation = Operation::new(kind, datatype, op)?;
-    let operand = if operation.has_operand() { operand } else { Values::Absent };
+    let values = [if operation.has_operand() { operand } else { Values::Absent }, compare, result];
+    // SAFETY: the caller's promise.
+    unsafe {
+        match single_pieces(own, operation, values, segments) {
+            Some((remote, parts))
+                if own.access_at_once(call, Access::Atomic(operation), remote, parts)? =>
+            {
+                Ok(())
+            }
+            _ => atomic_any(own, operation, call, values, segments),
+        }
+    }
+}
+
+/// The parts of a valid operation that has one piece of host memory for each.
+///
+/// # Safety
+/// As for `Context::buffers`.
+#[inline(always)]
+unsafe fn single_pieces(
+    own: &Context,
+    operation: Operation,
+    [operand, compare, result]: [Values; 3],
+    segments: Remote<'_>,
+) -> Option<(RemoteSegment, Parts)> {
+    let mut len = None;
+    // SAFETY: the caller's promise.
+    let mut piece = |values| unsafe {
+        let (start, count, desc) = match values {
+            Values::Absent => return Some(Contiguous::default()),
+            Values::One(start, count, desc) => (start, count, desc),
+            Values::Many(list, desc, 1) => {
+                (list.as_ref()?.addr.cast_const(), (*list).count, own.first_descriptor(desc))
+            }
+            Values::Many(..) => return None,
+        };
+        let piece =
+            own.contiguous(Memory::single(start, bytes_of(operation, count).ok()?, desc))?;
+        (*len.get_or_insert(piece.len()) == piece.len()).then_some(piece)
+    };
+    let parts = Parts { source: piece(operand)?, compare: piece(compare)?, result: piece(result)? };
+    let len = len.filter(|&len| len <= ATOMIC_SIZE)?;
+    match segments {
+        Remote::At(address, key) => Some((RemoteSegment { address, len, key }, parts)),
+        Remote::List([only]) if bytes_of(operation, only.count) == Ok(len) => {
+            Some((RemoteSegment { address: only.addr, len, key: only.key }, parts))
+        }
+        Remote::List(_) => None,
+    }
+}
+
+/// # Safety
+/// As for `Context::buffers`.
+#[inline(never)]
+unsafe fn atomic_any(
+    own: &Context,
+    operation: Operation,
+    call: Call,
+    [operand, compare, result]: [Values; 3],
+    segments: Remote<'_>,
+) -> Result<()> {
+    let kind = operation.kind();
     // SAFETY: the caller's promise.
     let (operand, compare, result) = unsafe {
         (

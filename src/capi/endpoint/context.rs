@@ -16,7 +16,9 @@ use crate::capi::handle::{Handle, array, posted};
 use crate::capi::hmem_memory;
 use crate::capi::object::{check_flags, invalid};
 use crate::engine::buffer::{Buffers, Contiguous};
-use crate::engine::endpoint::request::{Queue, SILENT, Transmit, Wanted, Work};
+use crate::engine::endpoint::request::{
+    Access, Parts, Queue, RemoteSegment, SILENT, Transmit, Wanted, Work,
+};
 use crate::engine::endpoint::{Endpoint, Request, Side};
 use crate::error::{Error, Result};
 use crate::info::Info;
@@ -291,6 +293,22 @@ impl Context {
         })
     }
 
+    /// Starts a small one-sided operation, or returns false and leaves it to `transmit`.
+    #[inline(always)]
+    pub fn access_at_once(
+        &self,
+        call: Call,
+        access: Access,
+        remote: RemoteSegment,
+        parts: Parts,
+    ) -> Result<bool> {
+        let request = self.request(call)?;
+        Ok(self.endpoint.try_at_once(
+            #[inline(always)]
+            |engine| engine.access_at_once(request, access, remote, parts),
+        ))
+    }
+
     /// # Safety
     /// With `FI_TRIGGER`, the call's context is NULL or an `fi_triggered_context`.
     #[inline(always)]
@@ -349,20 +367,29 @@ impl Context {
         }
     }
 
+    /// # Safety
+    /// `list` is NULL or valid, where the domain has `FI_HMEM`.
+    #[inline(always)]
+    pub unsafe fn first_descriptor(&self, list: *mut *mut c_void) -> *mut c_void {
+        // SAFETY: the caller's promise.
+        if self.has_hmem && !list.is_null() { unsafe { *list } } else { std::ptr::null_mut() }
+    }
+
     /// The memory, if it is valid, in one piece and on the host.
     ///
     /// # Safety
     /// As for `buffers`.
     #[inline(always)]
-    unsafe fn contiguous(&self, memory: Memory) -> Option<Contiguous> {
+    pub unsafe fn contiguous(&self, memory: Memory) -> Option<Contiguous> {
         // SAFETY: the caller's promise.
         unsafe {
             let (start, len, desc) = match memory {
                 Memory::Single { start, len, desc } => (start, len, desc),
-                Memory::Vector { iov, count: 1, desc } => {
-                    let (only, desc) = (iov.as_ref()?, desc.as_ref().filter(|_| self.has_hmem));
-                    (only.iov_base.cast_const(), only.iov_len, desc.copied().unwrap_or_default())
-                }
+                Memory::Vector { iov, count: 1, desc } => (
+                    iov.as_ref()?.iov_base.cast_const(),
+                    (*iov).iov_len,
+                    self.first_descriptor(desc),
+                ),
                 Memory::Vector { .. } => return None,
             };
             if !desc.is_null() && self.has_hmem && hmem_memory::names_device(&[desc]) {

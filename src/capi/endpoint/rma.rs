@@ -7,7 +7,7 @@ use super::context::{Call, Context, Memory, on};
 use crate::abi::*;
 use crate::capi::handle::{array, input};
 use crate::capi::object::invalid;
-use crate::engine::endpoint::request::{RemoteSegment, RemoteSegments, Work};
+use crate::engine::endpoint::request::{Access, Parts, RemoteSegment, RemoteSegments, Work};
 use crate::error::Result;
 
 pub static OPS: fi_ops_rma = fi_ops_rma {
@@ -23,6 +23,7 @@ pub static OPS: fi_ops_rma = fi_ops_rma {
     injectdata: Some(injectdata),
 };
 
+#[derive(Clone, Copy)]
 enum Remote<'a> {
     /// An address and a key: as long as the local memory.
     At(u64, u64),
@@ -33,8 +34,41 @@ enum Remote<'a> {
 ///
 /// # Safety
 /// As for `Context::buffers`.
-#[inline]
+#[inline(never)]
 unsafe fn transfer(
+    own: &Context,
+    direction: u64,
+    call: Call,
+    memory: Memory,
+    segments: Remote<'_>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    if let Some(local) = unsafe { own.contiguous(memory) } {
+        let remote = match segments {
+            Remote::At(address, key) => Some(RemoteSegment { address, len: local.len(), key }),
+            Remote::List([only]) if only.len == local.len() => {
+                Some(RemoteSegment { address: only.addr, len: only.len, key: only.key })
+            }
+            Remote::List(_) => None,
+        };
+        let (access, parts) = match direction {
+            FI_READ => (Access::Read, Parts { result: local, ..Parts::default() }),
+            _ => (Access::Write, Parts { source: local, ..Parts::default() }),
+        };
+        if let Some(remote) = remote
+            && own.access_at_once(call, access, remote, parts)?
+        {
+            return Ok(());
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { transfer_any(own, direction, call, memory, segments) }
+}
+
+/// # Safety
+/// As for `Context::buffers`.
+#[inline(never)]
+unsafe fn transfer_any(
     own: &Context,
     direction: u64,
     call: Call,

@@ -103,7 +103,14 @@ impl Connection {
         }
     }
 
+    /// Whether a request may leave without regard to earlier ones.
+    #[inline(always)]
+    pub fn is_clear(&self) -> bool {
+        self.requests.is_empty() && self.streamed_reads == 0
+    }
+
     /// A peer that asks and never reads must not make us grow.
+    #[inline(always)]
     pub fn check_debts(&self) -> Checked {
         if self.replies.len() + self.streams.len() > MOST_OWED {
             return Err(Violation("it keeps asking and takes no answers"));
@@ -142,7 +149,7 @@ impl Connections {
     }
 
     /// Has the channel's queues looked at before the present call returns.
-    #[inline]
+    #[inline(always)]
     pub fn schedule(&mut self, channel: ChannelId) -> &mut Connection {
         if !std::mem::replace(&mut self[channel].is_scheduled, true) {
             self.scheduled.push(channel);

@@ -20,7 +20,7 @@ pub struct Amount {
 
 impl Amount {
     #[inline(always)]
-    fn add(&mut self, bytes: usize) {
+    pub fn add(&mut self, bytes: usize) {
         self.messages += 1;
         self.bytes += bytes as u64;
     }
@@ -86,10 +86,11 @@ impl Credit {
         self.held.messages > 0
     }
 
-    /// Notes a match, and returns what to give back once that is worth a frame.
+    /// Notes matches, and returns what to give back once that is worth a frame.
     #[inline(always)]
-    pub fn note_match(&mut self, payload: usize) -> Option<Amount> {
-        self.owed.add(payload);
+    pub fn note_matches(&mut self, matched: Amount) -> Option<Amount> {
+        self.owed.messages += matched.messages;
+        self.owed.bytes += matched.bytes;
         let is_due = self.owed.messages >= RETURN_MESSAGES || self.owed.bytes >= RETURN_BYTES;
         is_due.then(|| std::mem::take(&mut self.owed))
     }

@@ -1,15 +1,31 @@
 //! Hands each frame and event from the transport to the code for it.
 #![forbid(unsafe_code)]
 
+use super::brief::BRIEF;
 use super::credit::Amount;
 use super::protocol::kind;
 use super::state::Core;
-use crate::link::transport::{ChannelId, Checked, Fault, Header, Identity, Sink, Violation};
+use crate::link::transport::{ChannelId, Checked, Fault, Header, Identity, Run, Sink, Violation};
 use crate::sys::span::Local;
 
 impl Core {
     #[inline(never)]
     fn on_other_frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        match header.kind {
+            kind::READ | kind::WRITE | kind::ATOMIC
+                if self.serve_at_once(channel, header, payload).is_some() => {}
+            kind::ACK | kind::RESULT if header.id & BRIEF != 0 => {
+                self.on_brief_answer(channel, header, payload)?
+            }
+            _ => self.on_general_frame(channel, header, payload)?,
+        }
+        let connection = &mut self.connections[channel];
+        connection.was_heard = true;
+        connection.check_debts()
+    }
+
+    #[inline(never)]
+    fn on_general_frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
         match header.kind {
             kind::STREAM => self.on_stream(channel, header, payload)?,
             kind::ANNOUNCE => self.on_announce(channel, header, payload)?,
@@ -32,12 +48,10 @@ impl Core {
             kind::PING => {
                 self.connections.reply(channel, Header { kind: kind::PONG, ..Header::default() })
             }
-            kind::PONG => {}
+            kind::PONG => self.connections[channel].is_tentative = false,
             _ => return Err(Violation("an unknown kind of frame")),
         }
-        let connection = &mut self.connections[channel];
-        connection.was_heard = true;
-        connection.check_debts()
+        Ok(())
     }
 }
 
@@ -47,12 +61,15 @@ impl Sink for Core {
     }
 
     #[inline(always)]
+    fn take_run(&mut self, channel: ChannelId, run: &mut impl Run) {
+        self.match_at_once(channel, run);
+    }
+
+    #[inline(always)]
     fn frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
-        // Passed as copies, so that the fast path's header can stay in registers.
         match header.kind {
-            kind::MESSAGE if self.match_at_once(channel, *header, payload) => Ok(()),
-            kind::MESSAGE => self.on_message(channel, &{ *header }, payload),
-            _ => self.on_other_frame(channel, &{ *header }, payload),
+            kind::MESSAGE => self.on_message(channel, header, payload),
+            _ => self.on_other_frame(channel, header, payload),
         }
     }
 

@@ -1,9 +1,10 @@
 //! The commonest small send, receive and match, in as few instructions as they can take.
 //!
-//! Each function returns false, having done nothing, for a case that the general code must take.
+//! Each function does nothing, and says so, in a case that the general code must take.
 //! They do no more than that code would. `scripts/suites/fast-path` holds them to a budget.
 #![forbid(unsafe_code)]
 
+use super::credit::Amount;
 use super::inbox::PlainReceive;
 use super::outbound::message_flags;
 use super::port::Counted;
@@ -19,7 +20,7 @@ use crate::engine::buffer::Contiguous;
 use crate::engine::cq::Completion;
 use crate::engine::matching::{ANY_SOURCE, Label, Pattern};
 use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
-use crate::link::transport::{ChannelId, Header, Transport};
+use crate::link::transport::{ChannelId, Run, Transport};
 
 impl<T: Transport> Engine<T> {
     /// A small message that needs no answer, on a connection with nothing waiting.
@@ -43,8 +44,7 @@ impl<T: Transport> Engine<T> {
         if len > if inject { INJECT_SIZE } else { SMALL }
             || request.flags & (FI_FENCE | FI_TRIGGER | FI_MATCH_COMPLETE | ARRIVAL_LEVELS) != 0
             || connection.is_tentative
-            || !connection.requests.is_empty()
-            || connection.streamed_reads > 0
+            || !connection.is_clear()
             || !connection.credit.allows_header()
             || !connection.credit.allows_payload(len, inject)
             || (request.flags & SILENT == 0 && port.is_backlogged())
@@ -93,49 +93,72 @@ impl<T: Transport> Engine<T> {
 }
 
 impl Core {
-    /// A whole message that needs no answer and fits the receive that is next in line.
+    /// Takes whole messages of one kind, for as long as each needs no answer and fits the receive
+    /// that is next in line. What they have in common is looked up once.
     #[inline(always)]
-    pub fn match_at_once(&mut self, channel: ChannelId, header: Header, payload: &[u8]) -> bool {
-        if header.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
+    pub fn match_at_once(&mut self, channel: ChannelId, run: &mut impl Run) {
+        let first = run.next_header();
+        if first.kind != kind::MESSAGE
+            || first.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
             || self.settings.caps & FI_SOURCE != 0
         {
-            return false;
+            return;
         }
         let (Some(connection), Some(receive)) = (
             self.connections.get_mut(channel),
-            self.receive_ports.get_mut(usize::from(header.context)),
+            self.receive_ports.get_mut(usize::from(first.context)),
         ) else {
-            return false;
+            return;
+        };
+        let (Some(completions), None) =
+            (&receive.port.queue, &receive.port.counters[Counted::Message as usize])
+        else {
+            return;
         };
         let queue =
-            if header.flags & Queue::Tagged as u8 != 0 { Queue::Tagged } else { Queue::Untagged };
-        let (label, len) = (Label { tag: header.tag, source: connection.peer }, payload.len());
-        let Some(plain) = receive.inboxes[queue as usize]
-            .posted
-            .take_plain(label, |plain| len <= plain.memory.len())
-        else {
-            return false;
-        };
-        plain.memory.write(payload);
-        if plain.is_reported {
-            let has_data = header.flags & flag::HAS_DATA != 0;
-            receive.port.report(Completion {
-                context: plain.context,
-                flags: FI_RECV
-                    | message_flags(queue)
-                    | if has_data { FI_REMOTE_CQ_DATA } else { 0 },
-                len,
-                buf: plain.memory.start(),
-                data: header.data,
-                tag: header.tag,
-                source: FI_ADDR_NOTAVAIL,
-            });
+            if first.flags & Queue::Tagged as u8 != 0 { Queue::Tagged } else { Queue::Untagged };
+        let data_flag = if first.flags & flag::HAS_DATA != 0 { FI_REMOTE_CQ_DATA } else { 0 };
+        let (flags, source) = (FI_RECV | message_flags(queue) | data_flag, connection.peer);
+        let posted = &mut receive.inboxes[queue as usize].posted;
+        if !posted.has_plain() {
+            return;
         }
-        receive.port.count(Counted::Message, len);
+        let (mut batch, mut matched) = (completions.batch(), Amount::default());
+        run.take_while(
+            #[inline(always)]
+            |header, payload| {
+                let (tag, len) = (header.tag, payload.len());
+                if (header.kind, header.flags, header.context)
+                    != (first.kind, first.flags, first.context)
+                {
+                    return false;
+                }
+                let Some(plain) =
+                    posted.take_plain(Label { tag, source }, |plain| len <= plain.memory.len())
+                else {
+                    return false;
+                };
+                plain.memory.write(payload);
+                if plain.is_reported {
+                    let (context, buf, data) = (plain.context, plain.memory.start(), header.data);
+                    batch.push(Completion {
+                        context,
+                        flags,
+                        len,
+                        buf,
+                        data,
+                        tag,
+                        source: FI_ADDR_NOTAVAIL,
+                    });
+                }
+                matched.add(len);
+                true
+            },
+        );
+        batch.finish();
         connection.was_heard = true;
-        if let Some(amount) = connection.credit.note_match(len) {
+        if let Some(amount) = connection.credit.note_matches(matched) {
             self.return_credit(channel, amount);
         }
-        true
     }
 }

@@ -14,7 +14,7 @@ use super::state::{Core, Engine};
 use super::transfer::Landing;
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::transport::{ChannelId, Fault, Header, Identity, Transport};
+use crate::link::transport::{ChannelId, Fault, Header, Identity, LinkKind, Transport};
 
 /// A peer is declared dead after this many looks in a row, each with a ping, find it silent.
 /// Counting looks rather than time means that our own absence never counts against it.
@@ -96,6 +96,11 @@ impl Core {
                 if self.peers[peer].channel == Some(stale) {
                     self.peers[peer].channel = Some(channel);
                 }
+            } else if stale != channel && self.connections[stale].incarnation.is_some() {
+                // Either both sides dialled at once, or the peer gave that one up during a partition.
+                // Until a ping tells which, no send on it counts as delivered without an answer.
+                self.connections[stale].is_tentative |= stale.link() != LinkKind::Shm;
+                self.connections.reply(stale, Header { kind: kind::PING, ..Header::default() });
             }
         }
     }
@@ -126,6 +131,10 @@ impl Core {
             let own = self.outbound.iter().filter(|(_, operation)| operation.channel == channel);
             for id in own.map(|(id, _)| id as u32).collect::<Vec<_>>() {
                 self.end_outbound(id, Err(problem.clone()));
+            }
+            let own = self.briefs.iter().filter(|(_, brief)| brief.channel == channel);
+            for key in own.map(|(key, _)| key).collect::<Vec<_>>() {
+                self.end_brief(key, Err(problem.clone()));
             }
         }
         let own = self.transfers.iter().filter(|(_, transfer)| transfer.channel == channel);

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod binding;
+mod brief;
 mod connection;
 mod credit;
 mod device;

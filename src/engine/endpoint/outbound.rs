@@ -1,14 +1,14 @@
 //! Transmit operations that have been accepted and have not ended, and how each ends.
 #![forbid(unsafe_code)]
 
+use super::brief::classify_atomic;
 use super::connection::{Reply, Stream, StreamSource};
 use super::port::{Counted, Notice, Outcome, Problem};
 use super::postponed::DEFERRED_PORT;
 use super::protocol::{Queue, Share, flag, kind, outcome_of};
 use super::request::{CANCELLED, Work};
 use super::state::Core;
-use crate::abi::{FI_ATOMIC, FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
-use crate::engine::atomic::Kind;
+use crate::abi::{FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
 use crate::engine::buffer::Buffers;
 use crate::engine::cq::Completion;
 use crate::error::Error;
@@ -58,10 +58,7 @@ fn classify(work: &Work) -> (u64, Counted) {
         Work::Message { queue, .. } => (FI_SEND | message_flags(*queue), Counted::Message),
         Work::Write { .. } => (FI_RMA | FI_WRITE, Counted::Write),
         Work::Read { .. } => (FI_RMA | FI_READ, Counted::Read),
-        Work::Atomic { operation, .. } if operation.kind() == Kind::Write => {
-            (FI_ATOMIC | FI_WRITE, Counted::Write)
-        }
-        Work::Atomic { .. } => (FI_ATOMIC | FI_READ, Counted::Read),
+        Work::Atomic { operation, .. } => classify_atomic(*operation),
     }
 }
 
@@ -168,6 +165,12 @@ impl Core {
         awaiting.ok_or(Violation("an answer to nothing that we asked"))
     }
 
+    /// What an `ACK` with an error means.
+    #[cold]
+    pub fn refusal(&self, channel: ChannelId, error: Error) -> Problem {
+        self.blame(channel, error, explain_refusal(error))
+    }
+
     pub fn on_ack(&mut self, channel: ChannelId, header: &Header) -> Checked {
         let operation = self.awaiting(channel, header.id)?;
         let outcome = outcome_of(header);
@@ -175,7 +178,7 @@ impl Core {
         if outcome.is_ok() && is_read {
             return Err(Violation("a read that succeeded with no bytes"));
         }
-        let outcome = outcome.map_err(|error| self.blame(channel, error, explain_refusal(error)));
+        let outcome = outcome.map_err(|error| self.refusal(channel, error));
         self.end_outbound(header.id, outcome);
         Ok(())
     }

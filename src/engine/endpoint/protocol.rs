@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 
 use crate::error::{Error, Result};
 use crate::hmem::Description;
-use crate::limits::IOV_LIMIT;
+use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
 use crate::link::transport::{Checked, Header, Violation};
 use crate::sys::span::{Span, Spans};
 
@@ -207,6 +207,24 @@ pub struct RemoteSegment {
     pub key: u64,
 }
 
+pub const SEGMENT_SIZE: usize = 24;
+
+impl RemoteSegment {
+    #[inline(always)]
+    pub fn encode(self) -> [u8; SEGMENT_SIZE] {
+        let mut bytes = [0; SEGMENT_SIZE];
+        let words = [self.address, self.len as u64, self.key].map(u64::to_le_bytes);
+        bytes.copy_from_slice(words.as_flattened());
+        bytes
+    }
+
+    #[inline(always)]
+    pub fn decode(bytes: &[u8; SEGMENT_SIZE]) -> Self {
+        let word = |index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
+        Self { address: word(0), len: word(1) as usize, key: word(2) }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RemoteSegments {
     segments: ArrayVec<RemoteSegment, IOV_LIMIT>,
@@ -216,7 +234,8 @@ pub struct RemoteSegments {
 impl RemoteSegments {
     #[inline]
     pub fn push(&mut self, segment: RemoteSegment) -> Result<()> {
-        self.len = self.len.checked_add(segment.len).ok_or(Error::MSGSIZE)?;
+        let len = self.len.checked_add(segment.len);
+        self.len = len.filter(|&len| len <= MAX_MESSAGE_SIZE).ok_or(Error::MSGSIZE)?;
         self.segments.try_push(segment).or(Err(Error::INVAL))
     }
 
@@ -245,7 +264,7 @@ impl RemoteSegments {
     pub fn encode(&self) -> Preface {
         let mut preface = Preface::new();
         for segment in &self.segments {
-            put(&mut preface, &[segment.address, segment.len as u64, segment.key]);
+            preface.try_extend_from_slice(&segment.encode()).expect("every preface fits");
         }
         preface
     }
@@ -255,10 +274,11 @@ impl RemoteSegments {
     pub fn decode<'a>(header: &Header, mut bytes: &'a [u8]) -> Checked<(Self, &'a [u8])> {
         let mut segments = Self::default();
         for _ in 0..header.tag as u32 {
-            let (address, len, key) =
-                (take(&mut bytes)?, take_size(&mut bytes)?, take(&mut bytes)?);
+            let segment;
+            (segment, bytes) =
+                bytes.split_first_chunk().ok_or(Violation("a frame that is cut short"))?;
             segments
-                .push(RemoteSegment { address, len, key })
+                .push(RemoteSegment::decode(segment))
                 .or(Err(Violation("too many segments")))?;
         }
         Ok((segments, bytes))

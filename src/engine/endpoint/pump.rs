@@ -7,6 +7,7 @@ use super::outbound::{Outbound, Stage};
 use super::port::{Counted, Notice};
 use super::protocol::{Announcement, Location, Preface, flag, kind, outcome_frame};
 use super::request::Work;
+use super::stash::Stash;
 use super::state::{Core, Engine};
 use super::stats::Stats;
 use crate::abi::{
@@ -37,6 +38,10 @@ pub enum Step {
     Blocked,
 }
 
+fn result_frame(id: u32) -> Header {
+    Header { kind: kind::RESULT, id, ..Header::default() }
+}
+
 impl Source for Buffers {
     fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()> {
         self.read_at(offset, to)
@@ -54,7 +59,11 @@ impl<T: Transport> Engine<T> {
         let mut moved = false;
         let mut place = 0;
         while let Some(&channel) = self.core.connections.scheduled.get(place) {
-            let (has_moved, has_more) = self.pump(channel, Urgency::Now);
+            let (has_moved, has_more) = if self.send_lone_reply(channel) {
+                (true, false)
+            } else {
+                self.pump(channel, Urgency::Now)
+            };
             moved |= has_moved;
             if has_more {
                 place += 1;
@@ -64,6 +73,31 @@ impl<T: Transport> Engine<T> {
             }
         }
         moved
+    }
+
+    /// The usual turn, which a peer is timing: one answer and nothing else to send.
+    #[inline(always)]
+    fn send_lone_reply(&mut self, channel: ChannelId) -> bool {
+        let connection = &mut self.core.connections[channel];
+        if connection.replies.len() != 1
+            || !connection.requests.is_empty()
+            || !connection.streams.is_empty()
+        {
+            return false;
+        }
+        let (header, payload) = match &connection.replies[0] {
+            Reply::Frame(header) => (*header, &[][..]),
+            Reply::Result { id, bytes: bytes @ Stash::Inline(..) } => {
+                (result_frame(*id), &bytes[..])
+            }
+            _ => return false,
+        };
+        let sent = self.transport.send(channel, header, payload, Urgency::Now);
+        if sent {
+            connection.traffic.note(payload.len());
+            connection.replies.pop_front();
+        }
+        sent
     }
 
     #[inline]
@@ -131,11 +165,7 @@ impl<T: Transport> Engine<T> {
         };
         let written = match &reply {
             Reply::Frame(header) => self.write_frame(channel, header, &[]),
-            Reply::Result { id, bytes } => self.write_frame(
-                channel,
-                &Header { kind: kind::RESULT, id: *id, ..Header::default() },
-                bytes,
-            ),
+            Reply::Result { id, bytes } => self.write_frame(channel, &result_frame(*id), bytes),
             Reply::Fetch { transfer } => {
                 self.fetch(channel, *transfer);
                 true

@@ -1,6 +1,7 @@
 //! What a caller asks of an endpoint.
 #![forbid(unsafe_code)]
 
+pub use super::brief::{Access, Parts};
 pub use super::protocol::{Queue, RemoteSegment, RemoteSegments};
 use crate::engine::atomic::Operation;
 use crate::engine::buffer::Buffers;

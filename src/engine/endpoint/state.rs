@@ -10,6 +10,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use slab::Slab;
 
+use super::brief::Brief;
 use super::connection::Connections;
 use super::inbox::{Arrival, MultiBuffer};
 use super::outbound::Outbound;
@@ -48,6 +49,7 @@ pub struct Core {
     /// collective's next step.
     pub needs_attention: bool,
     pub outbound: Slab<Outbound>,
+    pub briefs: Slab<Brief>,
     pub transfers: Slab<Transfer>,
     pub arrivals: Slab<Arrival>,
     /// Arrivals that a peek has set aside, by the context that will come for them.
@@ -80,6 +82,7 @@ impl<T: Transport> Engine<T> {
             settings,
             needs_attention: false,
             outbound: Slab::new(),
+            briefs: Slab::new(),
             transfers: Slab::new(),
             arrivals: Slab::new(),
             claimed: HashMap::new(),
@@ -134,7 +137,7 @@ impl<T: Transport> Engine<T> {
     }
 
     pub fn transmits_under_way(&self) -> usize {
-        self.core.outbound.len()
+        self.core.outbound.len() + self.core.briefs.len()
     }
 
     pub fn receives_posted(&self, port: u16) -> usize {

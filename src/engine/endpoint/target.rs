@@ -1,9 +1,10 @@
 //! Serving peers' reads, writes and atomics. Every access goes through `Regions::access`.
 #![forbid(unsafe_code)]
 
+use super::brief::{atomic_rights, split_values};
 use super::connection::{Reply, Stream, StreamSource};
 use super::port::Counted;
-use super::protocol::{RemoteSegments, flag, kind, outcome_frame};
+use super::protocol::{RemoteSegment, RemoteSegments, flag, kind, outcome_frame};
 use super::state::Core;
 use super::transfer::{Landing, Transfer};
 use crate::abi::{
@@ -125,20 +126,12 @@ impl Core {
         let (segments, values) = RemoteSegments::decode(header, payload)?;
         let operation =
             Operation::decode((header.tag >> 32) as u16).or(Err(Violation("an unknown atomic")))?;
-        let len_if = |present: bool| if present { segments.len() } else { 0 };
-        let fetches = operation.kind() != Kind::Write;
-        let (operand_len, compare_len) =
-            (len_if(operation.has_operand()), len_if(operation.kind() == Kind::Compare));
-        if segments.len() > ATOMIC_SIZE
-            || values.len() != operand_len + compare_len
-            || segments.as_slice().iter().any(|segment| segment.len % operation.element_size() != 0)
-        {
-            return Err(Violation("an atomic whose values do not fill its segments"));
-        }
-        let (operand, compare) = values.split_at(operand_len);
-        let mut previous = self.stashes.take(len_if(fetches));
-        let rights = if fetches { FI_REMOTE_READ } else { 0 }
-            | if operation.has_operand() { FI_REMOTE_WRITE } else { 0 };
+        let is_aligned = |segment: &RemoteSegment| segment.len % operation.element_size() == 0;
+        let (operand, compare) = split_values(operation, segments.len(), values)
+            .filter(|_| segments.len() <= ATOMIC_SIZE && segments.as_slice().iter().all(is_aligned))
+            .ok_or(Violation("an atomic whose values do not fill its segments"))?;
+        let (fetches, rights) = (operation.kind() != Kind::Write, atomic_rights(operation));
+        let mut previous = self.stashes.take(if fetches { segments.len() } else { 0 });
         let outcome = self.access(&segments, rights, |memory, place| {
             let range = place..place + memory.len();
             let [operand, compare] =

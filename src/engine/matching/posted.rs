@@ -38,6 +38,11 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
         self.fresh.push_back((pattern, receive));
     }
 
+    #[inline(always)]
+    pub fn has_plain(&self) -> bool {
+        !self.fresh.is_empty()
+    }
+
     /// Takes the oldest receive that accepts `label`, if that is quick to find, plain and `suits`.
     #[inline(always)]
     pub fn take_plain(&mut self, label: Label, suits: impl FnOnce(&P) -> bool) -> Option<P> {

@@ -6,7 +6,7 @@ use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use super::layout::{Home, Lanes, Pair};
-use super::ring::{Consumer, Payload, Producer};
+use super::ring::{Consumer, Payload, Producer, Waiting};
 use super::wake::Attention;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
@@ -20,7 +20,7 @@ use crate::sys::span::{self, Local, Span};
 use crate::sys::{clock, poll};
 
 /// Frames taken from one ring in one go, so that a flood does not starve the others.
-pub const FRAMES_PER_POLL: usize = 256;
+const FRAMES_PER_POLL: u32 = 256;
 /// How long dropping a channel waits for a copy into our memory that the peer has begun.
 const COPY_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -198,34 +198,44 @@ impl Channel {
         self.consumer.has_frame(&self.lanes.incoming().ring)
     }
 
-    /// After `has_frame`: delivers up to `FRAMES_PER_POLL` frames.
+    /// After `has_frame`: delivers frames, and stops soon after `FRAMES_PER_POLL`.
     #[inline(always)]
     pub fn drain(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
         if !self.introduced && !self.introduce(id, sink) {
             return Err(Violation("a frame before its greeting"));
         }
-        let lane = self.lanes.incoming();
-        for taken in 0..FRAMES_PER_POLL {
-            let (header, payload) = self.consumer.take(&lane.ring)?;
-            let (payload, borrowed) = match payload {
-                Payload::Here(payload) => (payload, false),
-                Payload::Pooled { chunk, len } => {
-                    let home = self.remote.as_ref().filter(|_| header.kind == Header::STREAM);
-                    let payload = home.and_then(|remote| remote.home.chunk(chunk, len));
-                    (payload.ok_or(Violation("a payload outside its pool"))?, true)
-                }
-            };
-            sink.frame(id, &header, payload)?;
+        let start = self.consumer.taken();
+        loop {
+            let before = self.consumer.taken();
+            sink.take_run(id, &mut Waiting(&mut self.consumer, &self.lanes.incoming().ring));
+            let borrowed = self.consumer.taken() == before && self.deliver_one(id, sink)?;
+            let ring = &self.lanes.incoming().ring;
             if borrowed || self.consumer.owes_space() {
-                self.consumer.return_space(&lane.ring);
+                self.consumer.return_space(ring);
                 self.answer_space_request();
             }
-            if !self.consumer.has_frame(&lane.ring) {
-                break;
+            if !self.consumer.has_frame(ring)
+                || self.consumer.taken().wrapping_sub(start) >= FRAMES_PER_POLL
+            {
+                return Ok(());
             }
-            self.consumer.read_ahead(&lane.ring, taken == 0);
+            self.consumer.read_ahead(ring, before == start);
         }
-        Ok(())
+    }
+
+    /// Returns whether the payload was in a chunk that the peer needs back.
+    #[inline(always)]
+    fn deliver_one(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked<bool> {
+        let (header, payload) = self.consumer.take(&self.lanes.incoming().ring)?;
+        let (payload, borrowed) = match payload {
+            Payload::Here(payload) => (payload, false),
+            Payload::Pooled { chunk, len } => {
+                let home = self.remote.as_ref().filter(|_| header.kind == Header::STREAM);
+                let payload = home.and_then(|remote| remote.home.chunk(chunk, len));
+                (payload.ok_or(Violation("a payload outside its pool"))?, true)
+            }
+        };
+        sink.frame(id, &header, payload).map(|()| borrowed)
     }
 
     #[cold]

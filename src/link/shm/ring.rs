@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::error::Result;
-use crate::link::transport::{Checked, FRAME_LIMIT, Header, Violation};
+use crate::link::transport::{Checked, FRAME_LIMIT, Header, Run, Violation};
 use crate::sys::cache;
 use crate::sys::span::copy_bytes;
 
@@ -191,7 +191,7 @@ pub enum Payload<'a> {
     Pooled { chunk: usize, len: usize },
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Consumer {
     next: Position,
     returned: Position,
@@ -201,6 +201,12 @@ impl Consumer {
     #[inline(always)]
     pub fn has_frame(&self, ring: &Ring) -> bool {
         ring.slot(self.next.slots).stamp.load(Acquire) == self.next.slots.wrapping_add(1)
+    }
+
+    /// How many frames have been taken. It wraps.
+    #[inline(always)]
+    pub fn taken(&self) -> u32 {
+        self.next.slots
     }
 
     /// After `has_frame`: the next frame. Its payload stays in place until `return_space`.
@@ -252,5 +258,31 @@ impl Consumer {
         self.returned = self.next;
         let word = u64::from(self.next.slots) | u64::from(self.next.bytes) << 32;
         ring.returned.0.store(word, Release);
+    }
+}
+
+/// The frames in a ring that has one, until it is time to return space.
+pub struct Waiting<'a>(pub &'a mut Consumer, pub &'a Ring);
+
+impl Run for Waiting<'_> {
+    #[inline(always)]
+    fn next_header(&self) -> Header {
+        // SAFETY: as in `Consumer::take`.
+        unsafe { self.1.slot(self.0.next.slots).header.get().read_volatile() }
+    }
+
+    #[inline(always)]
+    fn take_while(&mut self, mut take: impl FnMut(&Header, &[u8]) -> bool) {
+        let (mut consumer, ring) = (*self.0, self.1);
+        let mut is_first = true;
+        while let Ok((header, Payload::Here(payload))) = consumer.take(ring)
+            && take(&header, payload)
+        {
+            self.0.next = consumer.next;
+            if consumer.owes_space() || !consumer.has_frame(ring) {
+                break;
+            }
+            consumer.read_ahead(ring, std::mem::take(&mut is_first));
+        }
     }
 }

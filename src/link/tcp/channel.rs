@@ -154,7 +154,7 @@ impl Channel {
                 outcome = self.wire.socket.receive(&mut scratch[kept..kept + wanted]);
                 if let Ok(len @ 1..) = outcome {
                     self.parser.parse(&scratch[..kept + len], |header, payload| {
-                        sink.frame(id, header, payload)
+                        sink.deliver(id, header, payload)
                     })?;
                 }
                 room = SCRATCH_SIZE;
