@@ -143,7 +143,7 @@ pub trait Sink {
     fn deliver(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
         let mut single = Single { header: *header, payload, is_taken: false };
         self.take_run(channel, &mut single);
-        if single.is_taken { Ok(()) } else { self.frame(channel, header, payload) }
+        if single.is_taken { Ok(()) } else { self.frame(channel, &{ *header }, payload) }
     }
 
     /// A peer may still be writing `payload`: read nothing in it twice.

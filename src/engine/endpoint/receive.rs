@@ -102,7 +102,10 @@ impl<T: Transport> Engine<T> {
         if is_claim && (wanted.context == 0 || self.core.claimed.contains_key(&wanted.context)) {
             return Err(Error::INVAL);
         }
-        self.progress();
+        // After a pause, a poll takes only the first frame of each ring.
+        if self.progress() {
+            self.progress();
+        }
         let (pattern, core) = (self.pattern(wanted)?, &mut self.core);
         if core.receive_ports[usize::from(wanted.port)].port.is_backlogged() {
             return Err(Error::AGAIN);

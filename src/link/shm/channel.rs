@@ -58,10 +58,19 @@ impl Remote {
     }
 }
 
+pub enum Polled {
+    Empty,
+    Delivered(Checked),
+    /// There are frames for `drain`.
+    Flowing,
+}
+
 pub struct Channel {
     lanes: Lanes,
     producer: Producer,
     consumer: Consumer,
+    /// The last poll found a frame, or the next frame is for `drain` for another reason.
+    is_flowing: bool,
     /// Ticks since the last frame, while the ring is in the hot list.
     pub quiet_ticks: Option<u8>,
     /// Whether the engine has been told who the peer is.
@@ -87,6 +96,7 @@ impl Channel {
             lanes: Lanes::new(pair, remote.is_none()),
             producer: Producer::default(),
             consumer: Consumer::default(),
+            is_flowing: true,
             quiet_ticks: None,
             introduced: false,
             remote,
@@ -198,6 +208,38 @@ impl Channel {
         self.consumer.has_frame(&self.lanes.incoming().ring)
     }
 
+    /// Looks for a frame, and delivers it if it is the first after a pause. The slot behind that
+    /// one is a cache miss away, and is left for the next poll: the program may have a reply to send.
+    #[inline(always)]
+    pub fn poll(&mut self, id: ChannelId, sink: &mut impl Sink) -> Polled {
+        if !self.has_frame() {
+            self.is_flowing = !self.introduced;
+            return Polled::Empty;
+        }
+        if std::mem::replace(&mut self.is_flowing, true) {
+            return Polled::Flowing;
+        }
+        Polled::Delivered(self.deliver_next(id, sink))
+    }
+
+    #[inline(always)]
+    fn deliver_next(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
+        let borrowed = self.take_one(
+            #[inline(always)]
+            |header, payload| sink.deliver(id, header, payload),
+        )?;
+        self.return_space_if(borrowed);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn return_space_if(&mut self, borrowed: bool) {
+        if borrowed || self.consumer.owes_space() {
+            self.consumer.return_space(&self.lanes.incoming().ring);
+            self.answer_space_request();
+        }
+    }
+
     /// After `has_frame`: delivers frames, and stops soon after `FRAMES_PER_POLL`.
     #[inline(always)]
     pub fn drain(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
@@ -208,12 +250,10 @@ impl Channel {
         loop {
             let before = self.consumer.taken();
             sink.take_run(id, &mut Waiting(&mut self.consumer, &self.lanes.incoming().ring));
-            let borrowed = self.consumer.taken() == before && self.deliver_one(id, sink)?;
+            let borrowed = self.consumer.taken() == before
+                && self.take_one(|header, payload| sink.frame(id, header, payload))?;
+            self.return_space_if(borrowed);
             let ring = &self.lanes.incoming().ring;
-            if borrowed || self.consumer.owes_space() {
-                self.consumer.return_space(ring);
-                self.answer_space_request();
-            }
             if !self.consumer.has_frame(ring)
                 || self.consumer.taken().wrapping_sub(start) >= FRAMES_PER_POLL
             {
@@ -225,7 +265,7 @@ impl Channel {
 
     /// Returns whether the payload was in a chunk that the peer needs back.
     #[inline(always)]
-    fn deliver_one(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked<bool> {
+    fn take_one(&mut self, deliver: impl FnOnce(&Header, &[u8]) -> Checked) -> Checked<bool> {
         let (header, payload) = self.consumer.take(&self.lanes.incoming().ring)?;
         let (payload, borrowed) = match payload {
             Payload::Here(payload) => (payload, false),
@@ -235,7 +275,7 @@ impl Channel {
                 (payload.ok_or(Violation("a payload outside its pool"))?, true)
             }
         };
-        sink.frame(id, &header, payload).map(|()| borrowed)
+        deliver(&header, payload).map(|()| borrowed)
     }
 
     #[cold]

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use slab::Slab;
 
-use self::channel::{Channel, Remote};
+use self::channel::{Channel, Polled, Remote};
 use self::layout::Home;
 use self::name::{Listening, SocketName};
 use self::pool::Pool;
@@ -24,7 +24,9 @@ use self::wake::{Attention, BELL_BITS};
 use super::greeting::{Greeting, Refusal, another_user};
 use super::listener::{self, ACCEPTS_PER_POLL};
 use super::token::Token;
-use super::transport::{ChannelId, Fault, Header, Identity, LinkKind, Sink, Source, Violation};
+use super::transport::{
+    ChannelId, Checked, Fault, Header, Identity, LinkKind, Sink, Source, Violation,
+};
 use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::config::settings;
@@ -224,7 +226,7 @@ impl Shm {
             Some(fault) => self.abort(index, fault, sink),
             None => {
                 channel.introduce(ChannelId::new(LinkKind::Shm, index), sink);
-                self.serve_cold(index, sink);
+                self.serve_ring(index, sink);
             }
         }
     }
@@ -261,10 +263,12 @@ impl Shm {
         let mut place = 0;
         while let Some(&index) = self.hot.get(place) {
             place += 1;
-            if self.channels[index].has_frame() {
-                self.drain(index, sink);
-                worked = true;
+            match self.channels[index].poll(ChannelId::new(LinkKind::Shm, index), sink) {
+                Polled::Empty => continue,
+                Polled::Delivered(outcome) => self.note_delivery(index, outcome, sink),
+                Polled::Flowing => self.drain(index, sink),
             }
+            worked = true;
         }
         if self.home.bell.is_rung() {
             worked |= self.answer_bell(sink);
@@ -274,10 +278,15 @@ impl Shm {
 
     #[inline(never)]
     fn drain(&mut self, index: usize, sink: &mut impl Sink) {
-        let channel = &mut self.channels[index];
-        if let Err(violation) = channel.drain(ChannelId::new(LinkKind::Shm, index), sink) {
+        let outcome = self.channels[index].drain(ChannelId::new(LinkKind::Shm, index), sink);
+        self.note_delivery(index, outcome, sink);
+    }
+
+    #[inline(always)]
+    fn note_delivery(&mut self, index: usize, outcome: Checked, sink: &mut impl Sink) {
+        if let Err(violation) = outcome {
             self.remove(index, violation.into(), sink);
-        } else if channel.quiet_ticks != Some(0) {
+        } else if self.channels[index].quiet_ticks != Some(0) {
             self.heat(index);
         }
     }
@@ -290,14 +299,14 @@ impl Shm {
             for index in
                 (bits.trailing_zeros() as usize..self.channels.capacity()).step_by(BELL_BITS)
             {
-                self.serve_cold(index, sink);
+                self.serve_ring(index, sink);
             }
             bits &= bits - 1;
         }
         rung
     }
 
-    fn serve_cold(&mut self, index: usize, sink: &mut impl Sink) {
+    fn serve_ring(&mut self, index: usize, sink: &mut impl Sink) {
         if self.channels.get(index).is_some_and(Channel::has_frame) {
             self.drain(index, sink);
             let is_left_waiting =
@@ -341,6 +350,10 @@ impl Shm {
                 self.renew_attention();
             }
         }
+        // A program that seldom polls gets all that is waiting, not just the first frame.
+        for index in self.hot.clone() {
+            self.serve_ring(index, sink);
+        }
         let channels = &mut self.channels;
         self.hot.retain(|&mut index| {
             let channel = &mut channels[index];
@@ -353,7 +366,7 @@ impl Shm {
         });
         // So that no frame depends on the timing argument above, or on a peer ringing the right bit.
         self.next_to_sweep = (self.next_to_sweep + 1) % self.channels.capacity().max(1);
-        self.serve_cold(self.next_to_sweep, sink);
+        self.serve_ring(self.next_to_sweep, sink);
     }
 
     /// Has peers wake us from now on. False if there are frames already.
