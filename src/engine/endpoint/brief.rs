@@ -41,7 +41,7 @@ pub struct Parts {
 /// An access whose frame has left.
 pub struct Brief {
     pub channel: ChannelId,
-    notice: Notice,
+    pub notice: Notice,
     class: (u64, Counted),
     len: usize,
     result: Contiguous,
@@ -227,7 +227,7 @@ impl Core {
             Ok(()) => port.succeed(notice, (flags, counted), len),
             Err(problem) => port.fail(
                 Some(counted),
-                problem.entry(Completion {
+                notice.amend(problem).entry(Completion {
                     context: notice.context,
                     flags,
                     ..Completion::default()

@@ -12,11 +12,13 @@ use super::transfer::Landing;
 
 impl Core {
     pub fn cancel_late(&mut self, context: usize) {
-        for (_, operation) in &mut self.outbound {
-            if operation.notice.context == context && operation.notice.port != INTERNAL_PORT {
-                operation.notice.flags |= CANCELLED;
-                return;
-            }
+        let general = self.outbound.iter_mut().map(|(_, operation)| &mut operation.notice);
+        let mut notices = general.chain(self.briefs.iter_mut().map(|(_, brief)| &mut brief.notice));
+        if let Some(notice) =
+            notices.find(|notice| notice.context == context && notice.port != INTERNAL_PORT)
+        {
+            notice.flags |= CANCELLED;
+            return;
         }
         for (_, transfer) in &mut self.transfers {
             if let Landing::Receive(_, Receive { receipt, .. }) = &transfer.landing

@@ -6,7 +6,7 @@ use super::connection::{Reply, Stream, StreamSource};
 use super::port::{Counted, Notice, Outcome, Problem};
 use super::postponed::DEFERRED_PORT;
 use super::protocol::{Queue, Share, flag, kind, outcome_of};
-use super::request::{CANCELLED, Work};
+use super::request::Work;
 use super::state::Core;
 use crate::abi::{FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
 use crate::engine::buffer::Buffers;
@@ -88,11 +88,8 @@ impl Core {
         if let Some(cause) = buffers_of(work).map(Buffers::take_cause).find(|it| !it.is_empty()) {
             problem.text = cause;
         }
-        if notice.flags & CANCELLED != 0 {
-            problem.error = Error::CANCELED;
-        }
         let tag = if let Work::Message { tag, .. } = work { *tag } else { 0 };
-        let failure = problem.entry(Completion {
+        let failure = notice.amend(problem).entry(Completion {
             context: notice.context,
             flags,
             tag,

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::inbox::Inbox;
 use super::protocol::Queue;
-use super::request::SILENT;
+use super::request::{CANCELLED, SILENT};
 use crate::abi::{
     FI_COMPLETION, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_WRITE,
 };
@@ -46,6 +46,17 @@ pub struct Notice {
     pub context: usize,
     /// The operation's flags.
     pub flags: u64,
+}
+
+impl Notice {
+    /// Any failure of a cancelled operation is its cancellation.
+    pub fn amend(self, problem: Problem) -> Problem {
+        if self.flags & CANCELLED == 0 {
+            problem
+        } else {
+            Problem { error: Error::CANCELED, ..problem }
+        }
+    }
 }
 
 #[derive(Default)]
