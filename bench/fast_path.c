@@ -1,0 +1,194 @@
+/* fast_path [OPTION]... PROVIDER ROUND_TRIPS: a steady ping-pong for scripts/suites/fast-path to
+ * count in. It fails if the steady part allocates. That part is the function `steady`, and lies
+ * between two calls of access() that a tracer can see.
+ *
+ * The library spends a system call at each tick of the coarse clock and after a long run of empty
+ * polls. So one thread drives both endpoints, and the program moves that clock itself: the counts
+ * do not depend on the machine's load.
+ *
+ *   -b BYTES  the size of a message
+ *   -c        complete the sends too: fi_tsend, not fi_tinject
+ *   -k TICKS  let the clock tick this often in the steady part
+ *   -s        ask for FI_THREAD_SAFE
+ *   -t own    two threads in one domain, each with endpoints of its own
+ *   -t same   two threads that take turns on the same endpoints
+ */
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
+
+#include "endpoint.h"
+
+/* Long enough for the first return of credits, which allocates its queue. */
+enum { WARM_UP = 20000, WARM_UP_TICKS = 50, SETTLE = 1000 };
+enum { TICK_NS = 4000000, LARGEST = 4096 };
+
+static _Atomic long allocations, ticks, coarse_readings;
+static size_t size = 8;
+static long round_trips, steady_ticks;
+static bool completes_sends;
+
+#define COUNTED(name, parameters, ...) \
+	void *__libc_##name parameters; \
+	void *name parameters \
+	{ \
+		allocations++; \
+		return __libc_##name(__VA_ARGS__); \
+	}
+
+COUNTED(malloc, (size_t len), len)
+COUNTED(calloc, (size_t count, size_t len), count, len)
+COUNTED(realloc, (void *old, size_t len), old, len)
+COUNTED(memalign, (size_t alignment, size_t len), alignment, len)
+
+void *aligned_alloc(size_t alignment, size_t len)
+{
+	return memalign(alignment, len);
+}
+
+int posix_memalign(void **block, size_t alignment, size_t len)
+{
+	return (*block = memalign(alignment, len)) ? 0 : FI_ENOMEM;
+}
+
+/* The finer clocks become system calls, so reading one for each message is counted too. */
+int clock_gettime(clockid_t clock, struct timespec *time)
+{
+	if (clock != CLOCK_MONOTONIC_COARSE)
+		return syscall(SYS_clock_gettime, clock, time);
+	long nanoseconds = (ticks + 1) * TICK_NS;
+	atomic_store_explicit(&coarse_readings, 1, memory_order_relaxed);
+	*time = (struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000};
+	return 0;
+}
+
+static inline void pass(struct end *from, struct end *to, fi_addr_t source, fi_addr_t target,
+			char mark)
+{
+	static _Thread_local char out[LARGEST], in[LARGEST];
+	out[0] = out[size - 1] = mark;
+	OK(fi_trecv(to->ep, in, size, NULL, source, 1, 0, in));
+	if (completes_sends) {
+		OK(fi_tsend(from->ep, out, size, NULL, target, 1, out));
+		await(from, 1);
+	} else {
+		OK(fi_tinject(from->ep, out, size, target, 1));
+	}
+	await(to, 1);
+	if (in[0] != mark || in[size - 1] != mark)
+		DIE("wrong payload");
+}
+
+static void ping_pong(struct couple *couple, long count, long tick_count)
+{
+	long until_tick = tick_count ? 1 : LONG_MAX;
+	for (long i = 0; i < count; i++) {
+		if (--until_tick == 0) {
+			ticks++;
+			until_tick = count / tick_count;
+		}
+		pass(&couple->a, &couple->b, couple->to_a, couple->to_b, (char)(2 * i));
+		pass(&couple->b, &couple->a, couple->to_b, couple->to_a, (char)(2 * i + 1));
+	}
+}
+
+/* Not static, and never inlined or cloned, so that a profiler finds it by name. */
+__attribute__((noipa)) void steady(struct couple *couple)
+{
+	ping_pong(couple, round_trips, steady_ticks);
+}
+
+static void warm_up(struct couple *couple)
+{
+	ping_pong(couple, WARM_UP, WARM_UP_TICKS);
+}
+
+static void settle(struct couple *couple)
+{
+	ping_pong(couple, SETTLE, 0);
+}
+
+static void mark(const char *text)
+{
+	if (access(text, F_OK) == 0)
+		DIE("%s should not exist", text);
+}
+
+static void count_steady(struct couple *couple)
+{
+	if (!allocations || !coarse_readings)
+		DIE("the library does not use this program's allocator and clock");
+	long before = allocations;
+	mark("/fast-path/begin");
+	steady(couple);
+	mark("/fast-path/end");
+	if (allocations != before)
+		DIE("%ld allocations in %ld round trips", allocations - before, round_trips);
+}
+
+static void (*const PHASES[])(struct couple *) = {warm_up, settle, count_steady};
+static pthread_barrier_t turn;
+static int threads = 1;
+
+/* Threads take turns in every phase, so a lock that they share has changed hands before the steady
+ * part, in an order that the scheduler cannot alter. */
+static void take_turns(int place, struct couple *couple)
+{
+	for (size_t phase = 0; phase < sizeof PHASES / sizeof *PHASES; phase++) {
+		for (int whose = 0; whose < threads; whose++) {
+			if (whose == place)
+				PHASES[phase](couple);
+			pthread_barrier_wait(&turn);
+		}
+	}
+}
+
+static void *second_thread(void *couple)
+{
+	take_turns(1, couple);
+	return NULL;
+}
+
+static void usage(void)
+{
+	DIE("usage: fast_path [-b BYTES] [-c] [-k TICKS] [-s] [-t own|same] PROVIDER ROUND_TRIPS");
+}
+
+int main(int argc, char **argv)
+{
+	enum fi_threading threading = FI_THREAD_DOMAIN;
+	int couple_count = 1;
+	for (int option; (option = getopt(argc, argv, "b:ck:st:")) != -1;) {
+		switch (option) {
+		case 'b': size = strtoul(optarg, NULL, 0); break;
+		case 'c': completes_sends = true; break;
+		case 'k': steady_ticks = atol(optarg); break;
+		case 's': threading = FI_THREAD_SAFE; break;
+		case 't':
+			threads = 2;
+			couple_count = is(optarg, "own") ? 2 : 1;
+			break;
+		default: usage();
+		}
+	}
+	if (argc - optind != 2 || (round_trips = atol(argv[optind + 1])) < 1 || size < 1 ||
+	    size > LARGEST)
+		usage();
+
+	struct site site = open_site(argv[optind], TAGGED_CAPS, threading);
+	struct couple couples[2];
+	pthread_t second;
+	prove_library();
+	for (int i = 0; i < couple_count; i++)
+		couples[i] = open_couple(&site);
+	OK(pthread_barrier_init(&turn, NULL, threads));
+	if (threads == 2)
+		OK(pthread_create(&second, NULL, second_thread, &couples[couple_count - 1]));
+	take_turns(0, &couples[0]);
+	if (threads == 2)
+		OK(pthread_join(second, NULL));
+	for (int i = 0; i < couple_count; i++)
+		close_couple(&couples[i]);
+	close_site(&site);
+	return EXIT_SUCCESS;
+}
