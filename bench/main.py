@@ -1,0 +1,120 @@
+"""Measures groups of rows, and writes each group's table into the page."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import plot
+import report
+from rows import Catalogue
+from sampling import Result, Row, RunFailed, output_of, sample
+
+GROUPS = ["floor", "shm", "tcp", "mpi", "scaling", "trigger", "sizes"]
+
+
+class Bench:
+    def __init__(self, catalogue: Catalogue, page: Path, turns: int) -> None:
+        self.catalogue, self.page, self.turns = catalogue, page, turns
+        self.missed: list[str] = []
+        self.failed: list[str] = []
+
+    def measure(self, group: str, rows: list[Row]) -> list[Result]:
+        results = []
+        for place, row in enumerate(rows, 1):
+            label = row.label.replace("`", "")
+            print(f"[{group} {place}/{len(rows)}] {label}: ", end="", flush=True)
+            result = sample(row, self.turns)
+            print(report.progress_line(result), flush=True)
+            for series in result.series:
+                if series.failure:
+                    print(f"    {series.run.name} {series.failure}", flush=True)
+                if series.failure and not series.run.is_peer:
+                    self.failed.append(f"{group}: {label}")
+            if row.goal and not result.is_met:
+                self.missed.append(f"{group}: {label}")
+            results.append(result)
+        return results
+
+    def table(
+        self, group: str, rows: list[Row], layout: Callable[[list[Result]], str]
+    ) -> str:
+        results = self.measure(group, rows)
+        turns = max(len(each.values) for result in results for each in result.series)
+        text = f"{layout(results)}\n\n{report.caption(turns)}"
+        if group != "sizes":
+            return text
+        picture = self.page.with_suffix(".png")
+        plot.draw(results, picture)
+        return f"![Latency and bandwidth against size]({picture.name})\n\n{text}"
+
+    def trigger(self) -> str:
+        print("[trigger]", flush=True)
+        try:
+            output = output_of(self.catalogue.weft("trigger"))
+        except RunFailed as failure:
+            print(f"    {failure}", flush=True)
+            self.failed.append("trigger")
+            return f"The benchmark {failure.word}."
+        print(output, end="", flush=True)
+        return f"{report.trigger_table(output)}\n\n{report.caption(None)}"
+
+    def section(self, group: str) -> str:
+        match group:
+            case "floor":
+                return self.table(group, self.catalogue.floors(), report.floor_table)
+            case "scaling":
+                return self.table(group, self.catalogue.scaling(), report.scaling_table)
+            case "sizes":
+                return self.table(group, self.catalogue.sizes(), report.size_table)
+            case "trigger":
+                return self.trigger()
+            case _:
+                rows = self.catalogue.speed_ups(group)
+                return self.table(group, rows, report.speed_up_table)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
+    for name in ("programs", "library", "openmpi", "mpich"):
+        parser.add_argument(f"--{name}", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--page", type=Path, help="the page with the tables' markers")
+    parser.add_argument("--turns", type=int, default=7, help="runs of each contender")
+    parser.add_argument("groups", nargs="*", default=GROUPS, help=" ".join(GROUPS))
+    arguments = parser.parse_args()
+    if arguments.turns < 1:
+        parser.error("needs at least one turn")
+    if len(os.sched_getaffinity(0)) < 2:
+        parser.error("needs two cores")
+    for group in arguments.groups:
+        if group not in GROUPS:
+            parser.error(f"no group is called {group}; there are: {' '.join(GROUPS)}")
+    if not arguments.page.is_file():
+        parser.error(f"{arguments.page} does not exist")
+    for name in ("machine", *arguments.groups):
+        if not report.has_section(arguments.page, name):
+            parser.error(f"{arguments.page} lacks {' '.join(report.markers(name))}")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    page, start = arguments.page, time.monotonic()
+    catalogue = Catalogue(
+        arguments.programs, arguments.library, arguments.openmpi, arguments.mpich
+    )
+    bench = Bench(catalogue, page, arguments.turns)
+    for group in arguments.groups:
+        report.replace_section(page, group, bench.section(group))
+        report.replace_section(page, "machine", report.machine_table(catalogue))
+    print(f"wrote {page} in {time.monotonic() - start:.0f} s")
+    for heading, rows in (("short of goal", bench.missed), ("failed", bench.failed)):
+        for row in rows:
+            print(f"{heading}: {row}")
+    return int(bool(bench.failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

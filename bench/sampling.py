@@ -1,0 +1,163 @@
+"""Runs the programs of a row in turns, and judges the row against its goal."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
+from statistics import median
+
+SECONDS_FOR_A_RUN = 20
+TUNING_PREFIXES = ("FI_", "OMPI_", "MPIR_", "UCX_", "LD_PRELOAD")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A command that prints "VALUE UNIT"."""
+
+    name: str
+    command: list[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    is_peer: bool = False
+
+
+class Measure(Enum):
+    SPEED = "the first run's speed over that of the best other run"
+    COST = "the inverse of that"
+    VALUE = "the first run's own figure"
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A lower bound on a speed, or an upper bound on a cost or a value."""
+
+    measure: Measure
+    bound: float
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    runs: list[Run]
+    goal: Goal | None = None
+    floor: Run | None = None
+    most_turns: int | None = None
+
+
+class RunFailed(Exception):
+    def __init__(self, word: str, detail: str) -> None:
+        super().__init__(f"{word}: {detail}")
+        self.word = word
+
+
+@dataclass
+class Series:
+    """One run's figure in each turn. A failure ends the series and voids it."""
+
+    run: Run
+    values: list[float] = field(default_factory=list)
+    unit: str = ""
+    failure: RunFailed | None = None
+
+    def take_turn(self) -> None:
+        if self.failure:
+            return
+        try:
+            value, self.unit = parse_figure(output_of(self.run))
+            self.values.append(value)
+        except RunFailed as failure:
+            self.failure = failure
+
+
+@dataclass(frozen=True)
+class Result:
+    row: Row
+    series: list[Series]
+    floor: Series | None
+
+    @property
+    def unit(self) -> str:
+        return next((each.unit for each in self.series if each.unit), "")
+
+    @property
+    def score(self) -> float | None:
+        """What the goal is about, or None if the runs that it needs have failed."""
+        first, *others = self.series
+        goal = self.row.goal
+        if first.failure or not goal:
+            return None
+        if goal.measure is Measure.VALUE:
+            return median(first.values)
+        power = 1 if first.unit.endswith("/s") else -1
+        speeds: list[float] = [
+            median((a / b) ** power for a, b in zip(first.values, other.values))
+            for other in others
+            if not other.failure
+        ]
+        if not speeds:
+            return None
+        return min(speeds) if goal.measure is Measure.SPEED else 1 / min(speeds)
+
+    @property
+    def is_met(self) -> bool:
+        goal, score = self.row.goal, self.score
+        if not goal or score is None:
+            return False
+        if goal.measure is Measure.SPEED:
+            return score >= goal.bound
+        return score <= goal.bound
+
+
+def parse_figure(output: str) -> tuple[float, str]:
+    try:
+        value, unit = output.splitlines()[-1].split()
+        return float(value), unit
+    except (IndexError, ValueError):
+        raise RunFailed("fails", f"printed {output[:200]!r}") from None
+
+
+def stop(process: subprocess.Popen[str]) -> None:
+    """Asks first, because only mpiexec can end its ranks and remove their files."""
+    for request in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, request)
+            process.wait(3)
+
+
+def output_of(run: Run) -> str:
+    untuned = {k: v for k, v in os.environ.items() if not k.startswith(TUNING_PREFIXES)}
+    with subprocess.Popen(
+        run.command,
+        env={**untuned, "FI_TCP_IFACE": "lo", **run.environment},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=SECONDS_FOR_A_RUN)
+        except subprocess.TimeoutExpired:
+            raise RunFailed("hangs", f"no result in {SECONDS_FOR_A_RUN} s") from None
+        finally:
+            if process.returncode is None:
+                stop(process)
+    if process.returncode:
+        said = " ".join((errors or output).replace("--", "").split())[:300]
+        raise RunFailed("fails", said or f"status {process.returncode}")
+    return output
+
+
+def sample(row: Row, turns: int) -> Result:
+    series = [Series(run) for run in row.runs]
+    floor = Series(row.floor) if row.floor else None
+    for turn in range(min(turns, row.most_turns or turns)):
+        # The order alternates, so that no run always follows the same one.
+        for each in reversed(series) if turn % 2 else series:
+            each.take_turn()
+        if floor:
+            floor.take_turn()
+    return Result(row, series, floor)
