@@ -1,9 +1,9 @@
 # Builds the C tests against the headers in INCLUDE and the libfabric.so.1 in LIB.
 # scripts/c-test calls it; docs/testing.md says what each folder is for.
 
-INCLUDE ?= ../include
-LIB ?= ../target/debug
-OUT ?= ../build/c_tests
+INCLUDE := ../include
+LIB := ../target/debug
+OUT := ../build/c_tests
 
 CFLAGS ?= -O1 -g
 flags := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -pthread -MMD -MP -I$(INCLUDE) -Iharness

@@ -25,7 +25,7 @@ need_library() {
 # skip REASON: ends the suite. The reason says what is missing and how to get it.
 skip() {
 	echo "$*"
-	exit "$EXIT_SKIPPED"
+	exit $((failed > 0 ? 1 : EXIT_SKIPPED))
 }
 
 # quietly COMMAND...: shows its output only if it fails.
