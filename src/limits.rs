@@ -26,6 +26,10 @@ pub const EVENT_BACKLOG: usize = 1 << 16;
 pub const CONTEXTS: usize = 256;
 /// Addresses in a named address vector.
 pub const SHARED_ADDRESSES: usize = 1 << 20;
+/// Bytes of the program's own in a connection request or its answer. They fit an error entry.
+pub const CONNECTION_DATA_SIZE: usize = ERROR_TEXT_SIZE;
+/// Unanswered requests at a passive endpoint, unless `FI_BACKLOG` says otherwise.
+pub const CONNECTION_BACKLOG: usize = 4096;
 /// Bytes in an address, a string's terminator included.
 pub const ADDRESS_SIZE: usize = 96;
 /// Bytes of text in an error entry, its terminator included.

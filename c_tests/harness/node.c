@@ -61,7 +61,8 @@ struct node *open_node(const struct node_spec *spec)
 	if (spec->separate_queues)
 		OK(fi_cq_open(node->domain, &cq_attr, &node->rx_cq, NULL));
 	OK(fi_endpoint(node->domain, node->info, &node->ep, NULL));
-	OK(fi_ep_bind(node->ep, &node->av->fid, 0));
+	if (node->info->ep_attr->type != FI_EP_MSG)
+		OK(fi_ep_bind(node->ep, &node->av->fid, 0));
 	OK(fi_ep_bind(node->ep, &node->tx_cq->fid, FI_TRANSMIT | selective));
 	OK(fi_ep_bind(node->ep, &node->rx_cq->fid, FI_RECV | selective));
 	if (spec->before_enable)

@@ -217,3 +217,15 @@ TEST(hybrid_and_tcp_endpoints_reach_each_other, .providers = "hybrid")
 	TRANSFER(tcp, hybrid, MIB);
 	TRANSFER(hybrid, other_tcp, MIB);
 }
+
+TEST(a_receive_reports_the_user_id_of_its_sender)
+{
+	struct node_spec spec = {.caps = FI_TAGGED | FI_SOURCE | FI_AV_USER_ID};
+	struct node *a = open_node(&spec), *b = open_node(&spec);
+	fi_addr_t addr = 0x1d1d1d;
+	char received[8];
+	RETURNS(fi_av_insert(b->av, name_of(a).bytes, 1, &addr, FI_AV_USER_ID, NULL), 1);
+	POST(tagged_receive(b, FI_ADDR_UNSPEC, received, 8, 1, 0));
+	SEND(a, insert_name(a, name_of(b)), 8, 1);
+	CHECK_EQ(AWAIT(b, received).source, 0x1d1d1d);
+}

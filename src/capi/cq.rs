@@ -167,7 +167,7 @@ unsafe extern "C" fn read_failure(
         (*entry).err = failure.error.code();
         let sender = failure.sender.map(|sender| domain.address_bytes(&sender));
         (*entry).prov_errno = if sender.is_some() { 0 } else { failure.error.code() };
-        let detail = sender.as_deref().map_or(Detail::Text(&failure.text), Detail::Address);
+        let detail = sender.as_deref().map_or(Detail::Text(&failure.text), Detail::Bytes);
         let (data, size) = (&raw mut (*entry).err_data, &raw mut (*entry).err_data_size);
         detail.write(queue.error_data(), domain.api_version(), data, size);
         if domain.api_version() >= version(1, 20) {

@@ -1,21 +1,25 @@
 //! `err_data` and its text, for both kinds of queue.
 //!
 //! `err_data` is a C string that names the cause, and `prov_errno` repeats `err`. The exception is
-//! `FI_SOURCE_ERR`, where it is the sender's address and `prov_errno` is zero.
+//! `FI_SOURCE_ERR`, where it is the sender's address and `prov_errno` is zero, and a
+//! refused connection, where it is the peer's data.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use super::object::{copy_out, copy_text_out};
 use super::strerror::describe;
-use crate::abi::version;
+use crate::abi::{FI_PROV_SPECIFIC_WEFT, version};
 use crate::engine::error_data::ErrorData;
 use crate::limits::ERROR_TEXT_SIZE;
+
+/// The `prov_errno` of a rejection whose `err_data` is the peer's data.
+pub const REJECTED: c_int = FI_PROV_SPECIFIC_WEFT as c_int;
 
 #[derive(Clone, Copy)]
 pub enum Detail<'a> {
     Text(&'a str),
-    Address(&'a [u8]),
+    Bytes(&'a [u8]),
 }
 
 impl Detail<'_> {
@@ -24,7 +28,7 @@ impl Detail<'_> {
         unsafe {
             match self {
                 Self::Text(text) => copy_text_out(text.as_bytes(), buffer, capacity),
-                Self::Address(bytes) => copy_out(bytes, buffer, capacity),
+                Self::Bytes(bytes) => copy_out(bytes, buffer, capacity),
             }
         }
     }
@@ -42,10 +46,12 @@ impl Detail<'_> {
         unsafe {
             // An entry that is used again still points at our buffer, with the last error's size.
             if has_size && *size > 0 && !(*data).is_null() && !own.is_at((*data).cast()) {
+                // For `strerror`, which is not told the size.
+                (*data).cast::<u8>().write(0);
                 return size.write(self.copy_out(*data, (*size).min(ERROR_TEXT_SIZE)));
             }
             let (pointer, len) = match self {
-                Self::Text("") => (null_mut(), 0),
+                Self::Text("") | Self::Bytes([]) => (null_mut(), 0),
                 _ => {
                     let mut bytes = [0; ERROR_TEXT_SIZE];
                     let len = self.copy_out(bytes.as_mut_ptr().cast(), bytes.len());
@@ -72,6 +78,7 @@ pub unsafe extern "C" fn strerror<Queue>(
     unsafe {
         let text = match (prov_errno, data.cast::<c_char>().as_ref()) {
             (0, Some(_)) => c"The sender is not in the address vector",
+            (REJECTED, _) => c"The peer rejected the connection",
             (_, Some(&first)) if first != 0 => CStr::from_ptr(data.cast()),
             _ => describe(prov_errno),
         };

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use super::error_entry::{Detail, strerror};
+use super::error_entry::{Detail, REJECTED, strerror};
 use super::handle::{Handle, array, counted, input, table};
 use super::object::{check_flags, close_unused, copy_out, object, open};
 use super::unsupported::fid_ops;
@@ -120,14 +120,20 @@ unsafe extern "C" fn read_failure(
         if entry.is_null() {
             return Err(Error::INVAL);
         }
-        queue.read_failure(is_peek(queue, flags)?, |failure| {
+        queue.read_failure(is_peek(queue, flags)?, |failure, refusal| {
             (*entry).fid = failure.subject.fid as *mut fid;
             (*entry).context = failure.subject.context as *mut c_void;
             (*entry).data = failure.subject.data;
             (*entry).err = failure.error.code();
-            (*entry).prov_errno = failure.error.code();
+            let has_data = refusal.is_some_and(|data| !data.is_empty());
+            (*entry).prov_errno = if has_data { REJECTED } else { failure.error.code() };
             let (data, size) = (&raw mut (*entry).err_data, &raw mut (*entry).err_data_size);
-            Detail::Text(&failure.text).write(queue.error_data(), api_version, data, size);
+            refusal.map_or(Detail::Text(&failure.text), Detail::Bytes).write(
+                queue.error_data(),
+                api_version,
+                data,
+                size,
+            );
         })?;
         let is_short = api_version < version(1, 5);
         Ok(if is_short {

@@ -7,7 +7,7 @@ use super::getinfo::{Abi, external};
 use super::handle::{Handle, input, table};
 use super::object::{close_unused, object, open};
 use super::text::text;
-use super::unsupported::{fid_ops, takes4};
+use super::unsupported::fid_ops;
 use super::{domain, event_queue, wait, wait_set};
 use crate::abi::*;
 use crate::config;
@@ -21,7 +21,7 @@ object!(Arc<Fabric>, fid_fabric, fid_ops(close));
 static OPS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),
     domain: Some(domain::fi_domain),
-    passive_ep: Some(takes4),
+    passive_ep: Some(super::endpoint::fi_passive_ep),
     eq_open: Some(event_queue::fi_eq_open),
     wait_open: Some(wait_set::fi_wait_open),
     trywait: Some(wait::fi_trywait),

@@ -12,6 +12,7 @@ use super::fabric::Fabric;
 use super::held::{Held, Users, holdable};
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
+use crate::abi::{FI_CONNECTED, FI_CONNREQ, FI_SHUTDOWN};
 use crate::error::{Error, Result};
 use crate::limits::EVENT_BACKLOG;
 use crate::sys::lock::Sharing;
@@ -36,6 +37,11 @@ impl Event {
         let (fid, context) = (subject.fid.to_ne_bytes(), subject.context.to_ne_bytes());
         Self { kind, bytes: [&fid[..], &context, &subject.data.to_ne_bytes()].concat() }
     }
+
+    /// A `fi_eq_cm_entry`.
+    pub fn connection(kind: u32, fid: usize, info: usize, data: &[u8]) -> Self {
+        Self { kind, bytes: [&fid.to_ne_bytes()[..], &info.to_ne_bytes(), data].concat() }
+    }
 }
 
 pub struct EventFailure {
@@ -44,7 +50,8 @@ pub struct EventFailure {
     pub text: String,
 }
 
-type Entry = std::result::Result<Event, EventFailure>;
+/// A refused connection comes with the peer's data.
+type Entry = std::result::Result<Event, (EventFailure, Option<Vec<u8>>)>;
 
 pub struct EventQueue {
     entries: Mutex<VecDeque<Entry>>,
@@ -89,7 +96,26 @@ impl EventQueue {
     }
 
     pub fn push_failure(&self, failure: EventFailure) {
-        self.add(Err(failure));
+        self.add(Err((failure, None)));
+    }
+
+    pub fn push_refusal(&self, failure: EventFailure, data: Vec<u8>) {
+        self.add(Err((failure, Some(data))));
+    }
+
+    /// Takes back what has not been read about the connections of an endpoint that is closing.
+    pub fn withdraw(&self, fid: usize) -> Vec<Event> {
+        let is_about = |entry: &Entry| match entry {
+            Ok(event) => {
+                matches!(event.kind, FI_CONNREQ | FI_CONNECTED | FI_SHUTDOWN)
+                    && event.bytes.starts_with(&fid.to_ne_bytes())
+            }
+            Err((failure, _)) => failure.subject.fid == fid,
+        };
+        let mut entries = self.entries.lock();
+        let withdrawn: VecDeque<_>;
+        (withdrawn, *entries) = entries.drain(..).partition(is_about);
+        withdrawn.into_iter().flatten().collect()
     }
 
     fn add(&self, entry: Entry) {
@@ -141,10 +167,14 @@ impl EventQueue {
     }
 
     /// As `read`, for the next entry if it is a failure.
-    pub fn read_failure(&self, peek: bool, deliver: impl FnOnce(&EventFailure)) -> Result<()> {
+    pub fn read_failure(
+        &self,
+        peek: bool,
+        deliver: impl FnOnce(&EventFailure, Option<&[u8]>),
+    ) -> Result<()> {
         let mut entries = self.entries.lock();
-        let Some(Err(failure)) = entries.front() else { return Err(Error::AGAIN) };
-        deliver(failure);
+        let Some(Err((failure, data))) = entries.front() else { return Err(Error::AGAIN) };
+        deliver(failure, data.as_deref());
         if !peek {
             entries.pop_front();
         }

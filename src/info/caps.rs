@@ -9,6 +9,17 @@ const ONE_SIDED_MODIFIERS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE
 /// Every kind of transfer, in both directions.
 pub const TRANSFERS: u64 = MESSAGING | MESSAGING_MODIFIERS | ONE_SIDED | ONE_SIDED_MODIFIERS;
 
+/// Those that concern addresses, which a connected endpoint does not use.
+pub const ADDRESSING: u64 = FI_DIRECTED_RECV
+    | FI_TAGGED_DIRECTED_RECV
+    | FI_EXACT_DIRECTED_RECV
+    | FI_SOURCE
+    | FI_SOURCE_ERR
+    | FI_NAMED_RX_CTX
+    | FI_SHARED_AV
+    | FI_AV_USER_ID
+    | FI_COLLECTIVE;
+
 /// Granted unasked, as they cost nothing.
 const FREE: u64 = FI_MULTI_RECV | FI_FENCE | FI_LOCAL_COMM | FI_REMOTE_COMM;
 

@@ -62,7 +62,9 @@ pub fn offers() -> Vec<Offer> {
     let row = |provider, domains, best| Offer { provider, domains, best };
     vec![
         row(Hybrid, BestInterface, reliable(FI_PROTO_XNET, FI_REMOTE_COMM)),
+        row(Hybrid, BestInterface, connected(FI_PROTO_XNET)),
         row(Tcp, EveryInterface, reliable(FI_PROTO_XNET, FI_REMOTE_COMM)),
+        row(Tcp, EveryInterface, connected(FI_PROTO_XNET)),
         row(Shm, Host, reliable(FI_PROTO_SHM, 0)),
         row(Udp, EveryInterface, datagram()),
     ]
@@ -75,6 +77,8 @@ const RELIABLE_CAPS: u64 = caps::TRANSFERS
     | FI_TAGGED_DIRECTED_RECV
     | FI_EXACT_DIRECTED_RECV
     | FI_SOURCE
+    | FI_SOURCE_ERR
+    | FI_NAMED_RX_CTX
     | FI_SOURCE_ERR
     | FI_FENCE
     | FI_RMA_EVENT
@@ -101,6 +105,15 @@ const COMPLETION_LEVELS: u64 =
 /// Only memory and descriptors limit these, and the API calls them advice.
 const ADVISED_OBJECTS: usize = 1024;
 const ADVISED_REGIONS: usize = 1 << 20;
+
+/// The same engine with one peer.
+fn connected(protocol: u32) -> Info {
+    let mut best = reliable(protocol, FI_REMOTE_COMM);
+    best.caps &= !caps::ADDRESSING;
+    best.ep.r#type = FI_EP_MSG;
+    (best.domain.max_ep_tx_ctx, best.domain.max_ep_rx_ctx) = (1, 1);
+    best
+}
 
 /// The engine's reliable unconnected endpoint.
 fn reliable(protocol: u32, more_caps: u64) -> Info {
@@ -144,8 +157,10 @@ fn reliable(protocol: u32, more_caps: u64) -> Info {
             rx_ctx_cnt: ADVISED_OBJECTS,
             cntr_cnt: ADVISED_OBJECTS,
             mr_cnt: ADVISED_REGIONS,
-            max_ep_tx_ctx: 1,
-            max_ep_rx_ctx: 1,
+            max_ep_tx_ctx: CONTEXTS,
+            max_ep_rx_ctx: CONTEXTS,
+            max_ep_stx_ctx: ADVISED_OBJECTS,
+            max_ep_srx_ctx: ADVISED_OBJECTS,
             mr_iov_limit: IOV_LIMIT,
             auth_key_size: AUTH_KEY_SIZE,
             max_ep_auth_key: 1,

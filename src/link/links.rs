@@ -1,6 +1,8 @@
 //! The links of one endpoint, behind one `Transport`.
 #![forbid(unsafe_code)]
 
+mod calls;
+
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -32,6 +34,8 @@ pub struct LinkChoice {
     pub shm: bool,
     pub tcp: bool,
     pub secret: Secret,
+    /// It takes no callers, and its address is only a name.
+    pub only_dials: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,8 +70,11 @@ impl Links {
         let mut identity = Identity { address: wanted.clone(), incarnation };
         let mut tcp = None;
         if choice.tcp {
-            let listener;
-            (listener, identity.address) = tcp::listen(wanted.ip().ok_or(Error::INVAL)?)?;
+            let mut listener = None;
+            if !choice.only_dials {
+                let (socket, address) = tcp::listen(wanted.ip().ok_or(Error::INVAL)?)?;
+                (listener, identity.address) = (Some(socket), address);
+            }
             tcp = Some(Tcp::new(listener, &identity, choice.secret.clone(), &epoll)?);
         }
         let wants_shm = choice.shm;
@@ -100,7 +107,7 @@ impl Links {
         if !wanted {
             self.shm = None;
         } else if self.shm.is_none() {
-            match Shm::listen(&self.identity, &self.epoll) {
+            match Shm::new(&self.identity, !self.choice.only_dials, &self.epoll) {
                 Err(error) if self.tcp.is_some() && !listener::is_out_of_descriptors(error) => {
                     log!(
                         Warn,
@@ -187,6 +194,7 @@ impl Links {
                 Token::TcpListener => self.tcp().accept(sink),
                 Token::TcpChannel(index) => self.tcp().serve(index, writable, sink),
                 Token::TcpHealth => self.tcp().check_health(sink),
+                Token::Call => {}
                 Token::Alarm => {
                     self.alarm.as_ref().inspect(|alarm| alarm.clear());
                     sink.alarm();

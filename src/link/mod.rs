@@ -13,6 +13,7 @@ pub mod udp;
 use std::time::Duration;
 
 pub use self::links::{LinkChoice, Links};
+pub use self::tcp::{Call, Door, Secret, Statement, Word};
 use crate::config::settings;
 use crate::provider::Provider;
 

@@ -10,6 +10,8 @@ pub enum Token {
     TcpListener,
     TcpChannel(usize),
     TcpHealth,
+    /// A connected endpoint's call, which the engine attends to.
+    Call,
     Alarm,
 }
 
@@ -24,6 +26,7 @@ impl Token {
             Self::TcpListener => (3, 0),
             Self::TcpChannel(index) => (4, index),
             Self::TcpHealth => (5, 0),
+            Self::Call => (15, 0),
             Self::Alarm => (6, 0),
         };
         (index as u64) << KIND_BITS | kind
@@ -38,6 +41,7 @@ impl Token {
             3 => Self::TcpListener,
             4 => Self::TcpChannel(index),
             5 => Self::TcpHealth,
+            15 => Self::Call,
             _ => Self::Alarm,
         }
     }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::datagram::Unreliable;
 use super::option::SIZE_OPTIONS;
+use super::scalable::Scalable;
 use super::{RECEIVE_CAPS, TRANSMIT_CAPS};
 use crate::abi::*;
 use crate::capi::handle::{Handle, array, posted};
@@ -19,7 +20,7 @@ use crate::engine::buffer::{Buffers, Contiguous};
 use crate::engine::endpoint::request::{
     Access, Parts, Queue, RemoteSegment, SILENT, Transmit, Wanted, Work,
 };
-use crate::engine::endpoint::{Endpoint, Request, Side};
+use crate::engine::endpoint::{Endpoint, Request, SharedReceive, Side};
 use crate::error::{Error, Result};
 use crate::info::Info;
 use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
@@ -34,6 +35,20 @@ pub const SEARCH_FLAGS: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
 /// Programs pass these, which only restate what the call is, and other providers let them.
 const RESTATING_FLAGS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | TRANSMIT_CAPS | RECEIVE_CAPS;
 
+/// What a `fid_ep` stands for.
+#[derive(Clone)]
+pub enum Role {
+    Unconnected,
+    /// With the handle of the request that it was opened to accept.
+    Connected {
+        request: Option<usize>,
+    },
+    Scalable(Arc<Scalable>),
+    /// One context of a scalable endpoint.
+    Part(Arc<Scalable>, Side),
+    SharedReceive(Arc<SharedReceive>),
+}
+
 /// An endpoint, one of its contexts, or an alias of either.
 pub struct Context {
     pub endpoint: Arc<Endpoint>,
@@ -44,6 +59,7 @@ pub struct Context {
     pub caps: u64,
     /// The values of `SIZE_OPTIONS`. The original shares them with its aliases, which counts those.
     pub sizes: Arc<Mutex<[usize; SIZE_OPTIONS.len()]>>,
+    pub role: Role,
     is_alias: bool,
     /// Its domain has `FI_HMEM`. Descriptors are not even read without.
     has_hmem: bool,
@@ -161,8 +177,13 @@ impl Context {
             receive_flags: AtomicU64::new(info.rx.op_flags & RECEIVE_FLAGS),
             caps: info.caps,
             sizes: Arc::new(Mutex::new(SIZE_OPTIONS.map(|(_, most)| most))),
+            role: Role::Unconnected,
             is_alias: false,
         }
+    }
+
+    pub fn in_role(self, role: Role) -> Self {
+        Self { role, ..self }
     }
 
     pub fn alias(&self) -> Self {
@@ -171,6 +192,7 @@ impl Context {
             transmit_flags: AtomicU64::new(self.transmit_flags.load(Relaxed)),
             receive_flags: AtomicU64::new(self.receive_flags.load(Relaxed)),
             sizes: self.sizes.clone(),
+            role: self.role.clone(),
             is_alias: true,
             ..*self
         }
@@ -463,7 +485,10 @@ impl Context {
             return Err(invalid!(self.provider(), EpData, "FI_MULTI_RECV takes one segment"));
         }
         // A peek or a discard uses no memory, and programs leave that part of the call unset.
-        let buffers = if search & (FI_PEEK | FI_DISCARD) == 0 {
+        // libfabric's own tests give connections a length and no buffer, for empty messages.
+        let is_absent = matches!(memory, Memory::Single { start, .. } if start.is_null())
+            && matches!(self.role, Role::Connected { .. } | Role::SharedReceive(_));
+        let buffers = if search & (FI_PEEK | FI_DISCARD) == 0 && !is_absent {
             // SAFETY: the caller's promise.
             unsafe { self.buffers(*memory) }?
         } else {
@@ -473,7 +498,12 @@ impl Context {
             // SAFETY: the program passes the context that the flag needs.
             return unsafe { self.postpone(Request::Receive(*wanted, buffers)) };
         }
-        self.endpoint.post(|engine| match search {
+        let holder = match &self.role {
+            Role::SharedReceive(shared) if search == 0 => return shared.receive(wanted, buffers),
+            Role::SharedReceive(shared) => Some(shared.holder(wanted)?),
+            _ => None,
+        };
+        holder.as_ref().unwrap_or(&self.endpoint).post(|engine| match search {
             0 => engine.receive(wanted, buffers),
             _ if search & FI_PEEK != 0 => engine.peek(wanted),
             _ => engine.receive_claimed(wanted, buffers),

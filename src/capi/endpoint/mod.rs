@@ -2,12 +2,16 @@
 
 pub mod atomic;
 pub mod collective;
+mod connected;
 mod context;
 pub mod datagram;
 mod message;
 mod naming;
 mod option;
+mod passive;
 mod rma;
+mod scalable;
+mod shared;
 mod tagged;
 pub mod trigger;
 
@@ -17,6 +21,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use self::context::Context;
+use self::context::Role;
+pub use self::passive::fi_passive_ep;
+pub use self::scalable::fi_scalable_ep;
+pub use self::shared::{fi_srx_context, fi_stx_context};
 use super::getinfo::read_info;
 use super::handle::{Handle, input, output, status, table};
 use super::object::{check_flags, ensure_unused, invalid, object};
@@ -25,6 +33,7 @@ use crate::abi::*;
 use crate::address::Address;
 use crate::config::log::log;
 use crate::config::settings;
+use crate::engine::Holdable;
 use crate::engine::av::AddressVector;
 use crate::engine::counter::Counter;
 use crate::engine::cq::CompletionQueue;
@@ -32,7 +41,7 @@ use crate::engine::domain::Domain;
 use crate::engine::endpoint::{Endpoint, Settings, Side};
 use crate::engine::event_queue::EventQueue;
 use crate::error::{Error, Result};
-use crate::info::Info;
+use crate::info::{Info, offer};
 use crate::limits::AUTH_KEY_SIZE;
 use crate::provider::Provider;
 
@@ -53,37 +62,44 @@ pub unsafe fn open(
     if domain.provider() == Provider::Udp {
         return datagram::open_endpoint(domain, &info, context);
     }
-    if info.ep.r#type != FI_EP_RDM {
-        return Err(invalid!(
-            domain.provider(),
-            EpCtrl,
-            "endpoint type {} is not offered",
-            info.ep.r#type
-        ));
+    check_type(domain.provider(), info.ep.r#type)?;
+    if info.ep.r#type == FI_EP_MSG {
+        return connected::open(domain, &info, context);
     }
     let endpoint = open_engine(domain, &info, (1, 1))?;
     Ok(publish(Context::new(endpoint, &info, Some(0), Some(0)), FI_CLASS_EP, context))
 }
 
-fn open_engine(
-    domain: &Arc<Domain>,
-    info: &Info,
-    (transmit_ports, receive_ports): (usize, usize),
-) -> Result<Arc<Endpoint>> {
+fn check_type(provider: Provider, kind: fi_ep_type) -> Result<()> {
+    if offer::offers().iter().any(|it| it.provider == provider && it.best.ep.r#type == kind) {
+        return Ok(());
+    }
+    Err(invalid!(provider, EpCtrl, "endpoint type {} is not offered", names::EP_TYPES.value(kind)))
+}
+
+fn open_engine(domain: &Arc<Domain>, info: &Info, ports: (usize, usize)) -> Result<Arc<Endpoint>> {
+    let (address, key) = (own_address(domain, info)?, auth_key(domain, info)?);
+    Endpoint::open(domain, engine_settings(info, ports), address, key)
+}
+
+fn auth_key<'a>(domain: &'a Domain, info: &'a Info) -> Result<&'a [u8]> {
     let provider = domain.provider();
     let auth_key = if info.ep_auth_key.is_empty() { domain.auth_key() } else { &info.ep_auth_key };
     if auth_key.len() > AUTH_KEY_SIZE {
         return Err(invalid!(provider, EpCtrl, "an auth_key has at most {AUTH_KEY_SIZE} bytes"));
     }
+    Ok(auth_key)
+}
+
+fn engine_settings(info: &Info, (transmit_ports, receive_ports): (usize, usize)) -> Settings {
     let timeout = settings::PEER_TIMEOUT.get() as u64;
-    let settings = Settings {
+    Settings {
         caps: info.caps,
         order: info.tx.msg_order,
         transmit_ports,
         receive_ports,
         peer_timeout: (timeout > 0).then(|| Duration::from_secs(timeout)),
-    };
-    Endpoint::open(domain, settings, own_address(domain, info)?, auth_key)
+    }
 }
 
 /// The address in the `fi_info`, or else any port at the domain's.
@@ -123,10 +139,27 @@ unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
     status(|| unsafe {
         let own = Handle::<Context>::get(fid)?;
         let (endpoint, provider) = (&own.endpoint, own.provider());
-        if endpoint.is_enabled() {
-            return Err(Error::OPBADSTATE);
+        match own.role {
+            Role::SharedReceive(_) => {
+                return Err(invalid!(
+                    provider,
+                    EpCtrl,
+                    "a shared context uses its endpoints' objects"
+                ));
+            }
+            // The contexts of a scalable endpoint are set up one by one.
+            Role::Part(..) => {}
+            _ if endpoint.is_enabled() => return Err(Error::OPBADSTATE),
+            _ => {}
         }
         match input(other)?.fclass as u32 {
+            FI_CLASS_AV if matches!(own.role, Role::Connected { .. }) => {
+                Err(invalid!(provider, EpCtrl, "a connected endpoint has no address vector"))
+            }
+            FI_CLASS_STX_CTX | FI_CLASS_SRX_CTX => {
+                check_flags(provider, "binding a shared context", flags, FI_TRANSMIT | FI_RECV)?;
+                shared::bind(own, other)
+            }
             FI_CLASS_AV => {
                 check_flags(provider, "binding an address vector", flags, 0)?;
                 endpoint.bind_vector(Handle::<Arc<AddressVector>>::get(other)?)
@@ -178,6 +211,9 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
 }
 
 fn enable(own: &Context) -> Result<()> {
+    if matches!(own.role, Role::SharedReceive(_)) {
+        return Ok(());
+    }
     // With no modifier, a capability goes both ways.
     let is_used = |side: u64, of: u64| own.caps & side != 0 || own.caps & of == 0;
     let transmits = is_used(TRANSMIT_CAPS, TRANSMIT_CAPS | RECEIVE_CAPS);
@@ -202,9 +238,21 @@ fn enable(own: &Context) -> Result<()> {
 
 unsafe extern "C" fn close(fid: *mut fid) -> c_int {
     let release = |own: &Context| {
-        if let Some(aliases) = own.open_aliases() {
-            ensure_unused(own.provider(), "endpoint", aliases)?;
-            own.endpoint.close();
+        let Some(aliases) = own.open_aliases() else { return Ok(()) };
+        let dependants = match &own.role {
+            Role::Scalable(scalable) => scalable.open_contexts(),
+            Role::SharedReceive(shared) => shared.users().count(),
+            _ => 0,
+        };
+        ensure_unused(own.provider(), "endpoint", aliases + dependants)?;
+        if let Role::Connected { request: Some(handle) } = own.role
+            && let Some(request) = passive::take_request(handle, &own.endpoint)
+        {
+            request.reject(&[]);
+        }
+        match &own.role {
+            Role::Part(scalable, side) => scalable.close_context(own, *side),
+            _ => own.endpoint.close(),
         }
         Ok(())
     };

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::Context;
+use super::{Context, connected};
 use crate::abi::*;
 use crate::address::Address;
 use crate::capi::handle::{Handle, array, status};
@@ -15,6 +15,10 @@ use crate::provider::Provider;
 pub static OPS: fi_ops_cm = fi_ops_cm {
     setname: Some(set_name),
     getname: Some(get_name),
+    getpeer: Some(connected::get_peer),
+    connect: Some(connected::connect),
+    accept: Some(connected::accept),
+    shutdown: Some(connected::shut_down),
     join: Some(super::collective::fi_join),
     ..NO_OPS
 };
@@ -58,11 +62,17 @@ pub unsafe fn copy_address_out(
     buffer: *mut c_void,
     len: *mut usize,
 ) -> Result<()> {
-    let bytes = domain.address_bytes(address);
+    // SAFETY: the caller's promise.
+    unsafe { copy_name_out(&domain.address_bytes(address), buffer, len) }
+}
+
+/// # Safety
+/// As for `copy_address_out`.
+pub unsafe fn copy_name_out(bytes: &[u8], buffer: *mut c_void, len: *mut usize) -> Result<()> {
     // SAFETY: the caller's promise.
     let copied = unsafe {
         let len = len.as_mut().ok_or(Error::INVAL)?;
-        copy_out(&bytes, buffer, std::mem::replace(len, bytes.len()))
+        copy_out(bytes, buffer, std::mem::replace(len, bytes.len()))
     };
     if copied < bytes.len() { Err(Error::TOOSMALL) } else { Ok(()) }
 }

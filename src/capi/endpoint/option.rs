@@ -2,23 +2,23 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::Context;
+use super::context::Role;
+use super::{Context, scalable};
 use crate::abi::*;
 use crate::capi::domain_option::OptionValue;
 use crate::capi::handle::{Handle, array, counted, posted, status};
 use crate::capi::hmem_options;
 use crate::capi::object::copy_out;
-use crate::capi::unsupported::takes5;
 use crate::error::{Error, Result};
-use crate::limits::{ATOMIC_SIZE, INJECT_SIZE, MAX_MESSAGE_SIZE, QUEUE_SIZE};
+use crate::limits::{ATOMIC_SIZE, CONNECTION_DATA_SIZE, INJECT_SIZE, MAX_MESSAGE_SIZE, QUEUE_SIZE};
 
 pub static OPS: fi_ops_ep = fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
     cancel: Some(cancel),
     getopt: Some(get_option),
     setopt: Some(set_option),
-    tx_ctx: Some(takes5),
-    rx_ctx: Some(takes5),
+    tx_ctx: Some(scalable::transmit_context),
+    rx_ctx: Some(scalable::receive_context),
     rx_size_left: Some(receives_left),
     tx_size_left: Some(transmits_left),
 };
@@ -50,6 +50,9 @@ fn get(own: &Context, name: c_int) -> Result<Value> {
             Value::Size(own.endpoint.min_multi_recv(own.receive_port.ok_or(Error::NOPROTOOPT)?)?)
         }
         FI_OPT_SHARED_MEMORY_PERMITTED => Value::Bool(own.endpoint.uses_shared_memory()?),
+        FI_OPT_CM_DATA_SIZE if matches!(own.role, Role::Connected { .. }) => {
+            Value::Size(CONNECTION_DATA_SIZE)
+        }
         // Answers go back on the connection that the peer made.
         FI_OPT_FIREWALL_ADDR => Value::Bool(true),
         // Each trigger has a variable of its own.
@@ -194,7 +197,7 @@ unsafe extern "C" fn cancel(fid: *mut fid, context: *mut c_void) -> ssize_t {
         {
             return Ok(());
         }
-        own.endpoint.post(|engine| {
+        own.on_receives(|engine| {
             engine.cancel(context.addr());
             Ok(())
         })
@@ -215,6 +218,6 @@ unsafe extern "C" fn receives_left(ep: *mut fid_ep) -> ssize_t {
         // SAFETY: the program passes an open handle.
         let own = unsafe { Handle::<Context>::get(ep) }?;
         let port = own.receive_port.ok_or(Error::OPNOTSUPP)?;
-        own.endpoint.post(|engine| Ok(QUEUE_SIZE.saturating_sub(engine.receives_posted(port))))
+        own.on_receives(|engine| Ok(QUEUE_SIZE.saturating_sub(engine.receives_posted(port))))
     })
 }

@@ -86,6 +86,12 @@ impl OwnedInfo {
         })
     }
 
+    /// # Safety
+    /// `info` came from `into_raw`, and nobody else will free it.
+    pub unsafe fn from_raw(info: *mut fi_info) -> Self {
+        Self(info)
+    }
+
     pub fn as_ptr(&self) -> *mut fi_info {
         self.0
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Endpoint;
 use super::port::{Counted, Port};
+use super::shared::SharedTransmit;
 use super::state::Core;
 use crate::abi::FI_COMPLETION;
 use crate::engine::Held;
@@ -26,6 +27,19 @@ pub enum Bound {
     Completions(Arc<CompletionQueue>),
     Counter(Arc<Counter>),
     Events(Held<EventQueue>),
+    /// It is only kept open.
+    SharedTransmit(Held<SharedTransmit>),
+}
+
+impl Bound {
+    pub(super) fn detach(self, own: &Arc<dyn Progress>) {
+        match self {
+            Self::Completions(queue) => queue.detach(own),
+            Self::Counter(counter) => counter.detach(own),
+            Self::Events(queue) => queue.detach(own),
+            Self::SharedTransmit(context) => drop(context),
+        }
+    }
 }
 
 impl Core {
@@ -49,7 +63,7 @@ impl Core {
 }
 
 impl Endpoint {
-    fn check_domain(&self, other: &crate::engine::domain::Domain) -> Result<()> {
+    pub(super) fn check_domain(&self, other: &crate::engine::domain::Domain) -> Result<()> {
         if std::ptr::eq(self.domain(), other) { Ok(()) } else { Err(Error::DOMAIN) }
     }
 
@@ -150,8 +164,8 @@ impl Endpoint {
     }
 
     /// An unconnected endpoint's only events are joins, so the queue does not drive it before one.
-    pub fn bind_events(&self, queue: &Arc<EventQueue>) -> Result<()> {
-        self.configure(|_| Ok(()))?;
+    pub fn bind_events(self: &Arc<Self>, queue: &Arc<EventQueue>) -> Result<()> {
+        self.report_connection_to(queue)?;
         self.state.lock().bound.push(Bound::Events(Held::new(queue)));
         Ok(())
     }
@@ -181,12 +195,6 @@ impl Endpoint {
         let own: Arc<dyn Progress> = self.clone();
         self.domain.detach(&own);
         let bound = std::mem::take(&mut self.state.lock().bound);
-        for object in bound {
-            match object {
-                Bound::Completions(queue) => queue.detach(&own),
-                Bound::Counter(counter) => counter.detach(&own),
-                Bound::Events(queue) => queue.detach(&own),
-            }
-        }
+        bound.into_iter().for_each(|object| object.detach(&own));
     }
 }

@@ -127,7 +127,10 @@ impl Core {
     #[inline(never)]
     pub fn take_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
         loop {
-            let node = self.inbox(envelope.place()).posted.find(envelope.label())?;
+            let Some(node) = self.inbox(envelope.place()).posted.find(envelope.label()) else {
+                self.membership.as_ref()?;
+                return self.take_shared_receive(envelope);
+            };
             if let Some(receive) = self.take_from(envelope.place(), node, envelope.len) {
                 return Some(receive);
             }
@@ -172,7 +175,7 @@ impl Core {
         self.release_if_done(key)
     }
 
-    fn release_if_done(&mut self, key: u32) -> u64 {
+    pub fn release_if_done(&mut self, key: u32) -> u64 {
         let multi = &self.multi_buffers[key as usize];
         if !multi.is_retired || multi.landing > 0 {
             return 0;
@@ -258,8 +261,7 @@ impl Core {
             ..self.describe(&envelope, receipt.context)
         };
         if let Some(key) = receipt.multi {
-            self.multi_buffers[key as usize].landing -= 1;
-            completion.flags |= self.release_if_done(key);
+            completion.flags |= self.end_landing(key);
         }
         let (port, sender) =
             (&self.receive_ports[usize::from(place.port)].port, &self.peers[envelope.peer].address);

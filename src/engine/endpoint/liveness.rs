@@ -6,7 +6,7 @@ use std::time::Duration;
 use hashbrown::HashSet;
 
 use super::connection::Connection;
-use super::inbox::Contents;
+use super::inbox::{Contents, Place};
 use super::peers::PeerId;
 use super::port::Problem;
 use super::protocol::{Queue, kind};
@@ -62,7 +62,7 @@ impl Core {
         self.explain(self.connections[channel].peer, &Fault::new(error, cause))
     }
 
-    fn add_connection(&mut self, channel: ChannelId, connection: Connection) {
+    pub fn add_connection(&mut self, channel: ChannelId, connection: Connection) {
         let peer = &mut self.peers[connection.peer];
         peer.channels.push(channel);
         peer.channel.get_or_insert(channel);
@@ -80,6 +80,9 @@ impl Core {
         if self.connections.get_mut(channel).is_none() {
             let peer = self.peers.at(&identity.address);
             self.add_connection(channel, Connection::new(peer, false));
+        }
+        if !self.admits(channel, identity) {
+            return self.doom(channel, Fault::new(Error::ISCONN, "it called a connected endpoint"));
         }
         let connection = &mut self.connections[channel];
         (connection.is_tentative, connection.was_heard) = (false, true);
@@ -108,6 +111,7 @@ impl Core {
     pub fn on_closed(&mut self, channel: ChannelId, fault: &Fault) {
         let Some(connection) = self.connections.remove(channel) else { return };
         self.doomed.retain(|(doomed, _)| *doomed != channel);
+        self.note_end_of_line(channel, fault);
         self.stats.add_connection(channel.link(), connection.traffic);
         let (problem, provider) = (self.explain(connection.peer, fault), self.domain.provider());
         if fault.orderly {
@@ -164,13 +168,20 @@ impl Core {
         let has_vanished = !fault.orderly && (fault.error != Error::CONNREFUSED || peer.is_lost);
         if has_vanished {
             self.stats.peers_lost += u64::from(!std::mem::replace(&mut peer.is_lost, true));
+            self.fail_shared_receives_from(id, problem);
         }
         // A group cannot do without a member, however it went.
-        for place in self.places().filter(|place| has_vanished || place.queue == Queue::Internal) {
-            let directed =
-                self.inbox(place).posted.iter().filter(|(_, pattern, _)| pattern.source() == id);
+        let is_affected = |place: Place| has_vanished || place.queue == Queue::Internal;
+        self.fail_receives(|place, source| source == id && is_affected(place), problem);
+    }
+
+    /// Fails the posted receives that `is_chosen` picks by their place and the peer that they name.
+    pub fn fail_receives(&mut self, is_chosen: impl Fn(Place, PeerId) -> bool, problem: &Problem) {
+        for place in self.places() {
+            let posted = self.inbox(place).posted.iter();
+            let chosen = posted.filter(|(_, pattern, _)| is_chosen(place, pattern.source()));
             for (node, tag) in
-                directed.map(|(node, pattern, _)| (node, pattern.tag())).collect::<Vec<_>>()
+                chosen.map(|(node, pattern, _)| (node, pattern.tag())).collect::<Vec<_>>()
             {
                 self.fail_posted(place, node, tag, problem.clone());
             }

@@ -11,9 +11,11 @@ mod express;
 mod fetch;
 mod inbox;
 mod late_cancel;
+mod line;
 mod liveness;
 mod message;
 mod outbound;
+mod passive;
 mod peers;
 mod port;
 mod postponed;
@@ -21,6 +23,8 @@ mod protocol;
 mod pump;
 mod receive;
 pub mod request;
+mod scalable;
+mod shared;
 mod stash;
 mod state;
 mod stats;
@@ -36,8 +40,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 pub use self::binding::Side;
+pub use self::passive::{ConnectionRequest, Passive};
 pub use self::port::{Counted, INTERNAL_PORT, Port, Problem};
 pub use self::postponed::{Deferral, Postponed, Request};
+pub use self::shared::{SharedReceive, SharedTransmit};
 pub use self::state::{Engine, Settings};
 use super::av::RemovalWatcher;
 use super::domain::Domain;
@@ -49,7 +55,7 @@ use crate::config::log::log;
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Scope};
-use crate::link::{self, LinkChoice, Links, offers_shm, pace};
+use crate::link::{self, LinkChoice, Links, Secret, offers_shm, pace};
 use crate::provider::Provider;
 use crate::sys::lock::Lock;
 use crate::sys::poll::EventFd;
@@ -83,16 +89,30 @@ impl Endpoint {
         address: Option<Address>,
         auth_key: &[u8],
     ) -> Result<Arc<Self>> {
-        let provider = domain.provider();
-        let secret = match auth_key {
-            [] => settings::TCP_SECRET.get().map(|secret| secret.as_bytes().into()),
-            key => Some(key.into()),
-        };
-        let choice =
-            LinkChoice { shm: offers_shm(provider), tcp: provider != Provider::Shm, secret };
         let address = address
             .map_or_else(|| random::bytes().map(u64::from_ne_bytes).map(Address::Token), Ok)?;
-        let links = Links::open(&address, choice).inspect_err(|error| {
+        Self::open_on(domain, settings, &address, link_choice(domain, auth_key))
+    }
+
+    /// For the connection that a request to `address` asks for. It listens nowhere.
+    pub fn open_to_accept(
+        domain: &Arc<Domain>,
+        settings: Settings,
+        address: &Address,
+        auth_key: &[u8],
+    ) -> Result<Arc<Self>> {
+        let choice = LinkChoice { only_dials: true, ..link_choice(domain, auth_key) };
+        Self::open_on(domain, settings, address, choice)
+    }
+
+    fn open_on(
+        domain: &Arc<Domain>,
+        settings: Settings,
+        address: &Address,
+        choice: LinkChoice,
+    ) -> Result<Arc<Self>> {
+        let provider = domain.provider();
+        let links = Links::open(address, choice).inspect_err(|error| {
             log!(Warn, provider, EpCtrl, "cannot listen at {address}: {error}")
         })?;
         let wait_fd = links.wait_fd();
@@ -209,7 +229,11 @@ impl Endpoint {
 
     pub fn enable(self: &Arc<Self>) -> Result<()> {
         if !self.is_enabled() {
-            self.configure(|engine| engine.core.peers.vector().map(drop).ok_or(Error::NOAV))?;
+            self.configure(|engine| match &engine.core.line {
+                Some(line) if !line.has_events() => Err(Error::NOEQ),
+                None if engine.core.peers.vector().is_none() => Err(Error::NOAV),
+                _ => self.join_shared_receive(&engine.core),
+            })?;
             self.enabled_in.store(self.opened_in, Release);
             self.domain.attach(self.clone()).inspect_err(|_| self.enabled_in.store(0, Release))?;
         }
@@ -226,14 +250,11 @@ impl Endpoint {
         self.enabled_in.store(0, Release);
         self.domain.triggers().forget(self);
         self.unbind_all();
+        self.leave_shared_receive();
         let Some(mut engine) = self.state.lock().engine.take() else { return };
         let deadline = Instant::now() + link::linger_time();
         engine.core.silence_ports();
-        while engine.owes_frames() && Instant::now() < deadline {
-            if !engine.progress() {
-                std::thread::sleep(Duration::from_micros(100));
-            }
-        }
+        engine.deliver_owed_frames(deadline);
         let Engine { mut core, transport } = engine;
         let prefix = format!(
             "weft: {} {} {}:",
@@ -255,7 +276,32 @@ impl Endpoint {
     }
 }
 
+fn job_secret(auth_key: &[u8]) -> Secret {
+    match auth_key {
+        [] => settings::TCP_SECRET.get().map(|secret| secret.as_bytes().into()),
+        key => Some(key.into()),
+    }
+}
+
+fn link_choice(domain: &Domain, auth_key: &[u8]) -> LinkChoice {
+    let (provider, secret) = (domain.provider(), job_secret(auth_key));
+    LinkChoice {
+        shm: offers_shm(provider),
+        tcp: provider != Provider::Shm,
+        secret,
+        only_dials: false,
+    }
+}
+
 impl Engine<Links> {
+    fn deliver_owed_frames(&mut self, deadline: Instant) {
+        while self.owes_frames() && Instant::now() < deadline {
+            if !self.progress() {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+    }
+
     /// Whether a peer waits for a reply, or a send that the program cannot follow is still queued.
     fn owes_frames(&self) -> bool {
         let core = &self.core;
@@ -293,6 +339,9 @@ impl Progress for Endpoint {
         let mut state = self.state.lock();
         let Some(engine) = &mut state.engine else { return };
         engine.progress();
+        if engine.core.line.is_some() {
+            engine.tend_line();
+        }
         if engine.transport.is_asleep() {
             state.review_sleep();
         }
@@ -311,6 +360,9 @@ impl Progress for Endpoint {
         let State { engine: Some(engine), wakers, .. } = &mut *state else { return true };
         if (engine.core.needs_attention && !engine.attend()) || engine.pump_scheduled() {
             return false;
+        }
+        if engine.core.line.is_some() {
+            engine.tend_line();
         }
         if !wakers.iter().any(|known| Arc::ptr_eq(known, waker)) {
             wakers.push(waker.clone());

@@ -38,6 +38,8 @@ pub struct Peers {
     peers: Slab<Peer>,
     /// The bits of a `fi_addr_t` that name a receive context.
     context_mask: u64,
+    /// Those that are ignored in finding the peer: the same, or all on a connected endpoint.
+    ignored_bits: u64,
     by_address: HashMap<Address, PeerId>,
     vector: Option<Held<AddressVector>>,
     kept_last_time: usize,
@@ -51,7 +53,18 @@ impl Peers {
     pub fn set_vector(&mut self, vector: Option<Held<AddressVector>>) {
         let bits = vector.as_ref().map_or(0, |vector| vector.rx_ctx_bits());
         self.context_mask = !u64::MAX.unbounded_shr(bits);
+        self.ignored_bits = self.context_mask;
+        self.routes.clear();
         self.vector = vector;
+    }
+
+    /// Has every address name the peer given to `connect`.
+    pub fn ignore_addresses(&mut self) {
+        self.ignored_bits = u64::MAX;
+    }
+
+    pub fn connect(&mut self, id: PeerId) {
+        self.routes = vec![id];
     }
 
     /// The receive context that an address names.
@@ -66,7 +79,7 @@ impl Peers {
     /// The peer at an address that has been used before.
     #[inline(always)]
     pub fn known(&self, fi_addr: u64) -> Option<(PeerId, &Peer)> {
-        let id = *self.routes.get((fi_addr & !self.context_mask) as usize)?;
+        let id = *self.routes.get((fi_addr & !self.ignored_bits) as usize)?;
         Some((id, self.peers.get(id as usize)?))
     }
 
@@ -80,7 +93,8 @@ impl Peers {
 
     #[cold]
     fn add_route(&mut self, index: u64) -> Result<PeerId> {
-        let vector = self.vector.as_ref().ok_or(Error::NOAV)?;
+        let missing = if self.ignored_bits == u64::MAX { Error::NOTCONN } else { Error::NOAV };
+        let vector = self.vector.as_ref().ok_or(missing)?;
         let (address, is_shared) =
             (vector.address(index).ok_or(Error::INVAL)?, vector.shared().is_some());
         let (id, index) = (self.at(&address), index as usize);

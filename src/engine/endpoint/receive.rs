@@ -6,7 +6,7 @@ use super::outbound::message_flags;
 use super::peers::PeerId;
 use super::port::Problem;
 use super::request::{DEFERRED, Queue, Wanted};
-use super::state::Engine;
+use super::state::{Core, Engine};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULTI_RECV, FI_RECV};
 use crate::engine::buffer::Buffers;
 use crate::engine::cq::Completion;
@@ -26,7 +26,7 @@ impl<T: Transport> Engine<T> {
     #[inline(never)]
     pub fn receive(&mut self, wanted: &Wanted, buffers: Buffers) -> Result<()> {
         let (pattern, place, mut receipt) =
-            (self.pattern(wanted)?, wanted.place(), self.receipt(wanted));
+            (self.core.pattern(wanted)?, wanted.place(), self.receipt(wanted));
         let port = &self.core.receive_ports[usize::from(place.port)];
         if port.port.is_backlogged()
             || port.inboxes[place.queue as usize].posted.len() >= QUEUE_SIZE
@@ -79,16 +79,6 @@ impl<T: Transport> Engine<T> {
     }
 
     #[inline]
-    fn pattern(&mut self, wanted: &Wanted) -> Result<Pattern> {
-        let source = if wanted.from == FI_ADDR_UNSPEC {
-            ANY_SOURCE
-        } else {
-            self.core.peers.resolve(wanted.from)?
-        };
-        Ok(Pattern::new(wanted.tag, wanted.ignore, source))
-    }
-
-    #[inline]
     fn receipt(&self, wanted: &Wanted) -> Receipt {
         let is_reported =
             self.core.receive_ports[usize::from(wanted.port)].port.reports(wanted.flags);
@@ -106,7 +96,7 @@ impl<T: Transport> Engine<T> {
         if self.progress() {
             self.progress();
         }
-        let (pattern, core) = (self.pattern(wanted)?, &mut self.core);
+        let (pattern, core) = (self.core.pattern(wanted)?, &mut self.core);
         if core.receive_ports[usize::from(wanted.port)].port.is_backlogged() {
             return Err(Error::AGAIN);
         }
@@ -170,5 +160,17 @@ impl<T: Transport> Engine<T> {
         } else {
             self.core.cancel_late(context);
         }
+    }
+}
+
+impl Core {
+    #[inline]
+    pub fn pattern(&mut self, wanted: &Wanted) -> Result<Pattern> {
+        let source = if wanted.from == FI_ADDR_UNSPEC {
+            ANY_SOURCE
+        } else {
+            self.peers.resolve(wanted.from)?
+        };
+        Ok(Pattern::new(wanted.tag, wanted.ignore, source))
     }
 }

@@ -13,10 +13,12 @@ use slab::Slab;
 use super::brief::Brief;
 use super::connection::Connections;
 use super::inbox::{Arrival, MultiBuffer};
+use super::line::Line;
 use super::outbound::Outbound;
 use super::peers::Peers;
 use super::port::{InternalCompletions, Port, ReceivePort};
 use super::postponed::Tally;
+use super::shared::Membership;
 use super::stash::StashPool;
 use super::stats::Stats;
 use super::transfer::Transfer;
@@ -48,6 +50,9 @@ pub struct Core {
     /// `Engine::attend` has work: ending `doomed` channels, setting the alarm, a full queue, or a
     /// collective's next step.
     pub needs_attention: bool,
+    /// Only a connected endpoint has one.
+    pub line: Option<Box<Line>>,
+    pub membership: Option<Membership>,
     pub outbound: Slab<Outbound>,
     pub briefs: Slab<Brief>,
     pub transfers: Slab<Transfer>,
@@ -81,6 +86,8 @@ impl<T: Transport> Engine<T> {
             receive_ports: (0..settings.receive_ports).map(|_| ReceivePort::default()).collect(),
             settings,
             needs_attention: false,
+            line: None,
+            membership: None,
             outbound: Slab::new(),
             briefs: Slab::new(),
             transfers: Slab::new(),

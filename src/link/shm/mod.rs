@@ -63,7 +63,7 @@ pub struct Shm {
     sleepy_ticks: u8,
     next_to_sweep: usize,
     home_fd: Fd,
-    listening: Listening,
+    listening: Option<Listening>,
     callers: Slab<Caller>,
     identity: Identity,
     directory: Option<PathBuf>,
@@ -72,11 +72,14 @@ pub struct Shm {
 }
 
 impl Shm {
-    pub fn listen(identity: &Identity, epoll: &Arc<Epoll>) -> Result<Self> {
+    pub fn new(identity: &Identity, listens: bool, epoll: &Arc<Epoll>) -> Result<Self> {
         let directory = settings::SHM_DIR.get().map(PathBuf::from);
-        let listening = SocketName::of(&identity.address, directory.as_deref())?.listen()?;
+        let name = SocketName::of(&identity.address, directory.as_deref())?;
+        let listening = listens.then(|| name.listen()).transpose()?;
         let (home, home_fd) = Mapping::create(c"weft-endpoint")?;
-        epoll.add(listening.socket.raw(), Token::ShmListener.encode())?;
+        if let Some(listening) = &listening {
+            epoll.add(listening.socket.raw(), Token::ShmListener.encode())?;
+        }
         Ok(Self {
             channels: Slab::new(),
             hot: ArrayVec::new(),
@@ -144,13 +147,20 @@ impl Shm {
         Ok(ChannelId::new(LinkKind::Shm, self.add(Channel::new(socket, pair, pid, None))?))
     }
 
+    pub fn stop_listening(&mut self) {
+        self.listening.take().inspect(|listening| self.epoll.remove(listening.socket.raw()));
+    }
+
     pub fn accept(&mut self, sink: &mut impl Sink) {
         for _ in 0..ACCEPTS_PER_POLL {
-            let socket = match self.listening.socket.accept() {
+            let Some(listening) = &self.listening else { return };
+            let socket = match listening.socket.accept() {
                 Ok(socket) => socket,
                 Err(error) if listener::is_out_of_descriptors(error) => {
-                    if !self.dismiss_silent_callers() {
-                        listener::turn_away(&self.listening.socket);
+                    if !self.dismiss_silent_callers()
+                        && let Some(listening) = &self.listening
+                    {
+                        listener::turn_away(&listening.socket);
                     }
                     return;
                 }

@@ -1,6 +1,8 @@
 //! The tcp link: making connections, finding the ones with input, and watching their health.
 
+mod call;
 mod channel;
+mod door;
 mod flusher;
 mod framing;
 mod handshake;
@@ -13,10 +15,11 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+pub use self::call::{Call, Statement, Word};
 use self::channel::{Channel, SCRATCH_SIZE};
+pub use self::door::Door;
 use self::flusher::Parting;
-use self::handshake::Role;
-pub use self::handshake::Secret;
+pub use self::handshake::{Role, Secret};
 use self::wire::Wire;
 use super::greeting::Refusal;
 use super::listener::{self, ACCEPTS_PER_POLL};
@@ -57,7 +60,7 @@ pub struct Tcp {
     /// Accepted channels, oldest first, that had not finished the handshake when last seen.
     callers: VecDeque<(usize, u64)>,
     scratch: Vec<u8>,
-    listener: Socket,
+    listener: Option<Socket>,
     identity: Identity,
     secret: Secret,
     keepalive_seconds: usize,
@@ -67,6 +70,20 @@ pub struct Tcp {
 
 fn new_socket(address: SocketAddr) -> Result<Socket> {
     Socket::new(if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }, libc::SOCK_STREAM)
+}
+
+fn tune(socket: &Socket, keepalive_seconds: usize) -> Result<()> {
+    socket.set_option(libc::IPPROTO_TCP, libc::TCP_NODELAY, 1)?;
+    if keepalive_seconds > 0 {
+        // Probes start after half the time and fill the other half. The kernel caps each figure.
+        let half = (keepalive_seconds / 2).clamp(1, 32_767) as i32;
+        let probes = half.min(5);
+        socket.set_option(libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1)?;
+        socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPIDLE, half)?;
+        socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPINTVL, half / probes)?;
+        socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPCNT, probes)?;
+    }
+    Ok(())
 }
 
 /// A listening socket and its address. Port 0 takes any in the configured range.
@@ -97,13 +114,15 @@ pub fn listen(wanted: SocketAddr) -> Result<(Socket, Address)> {
 
 impl Tcp {
     pub fn new(
-        listener: Socket,
+        listener: Option<Socket>,
         identity: &Identity,
         secret: Secret,
         epoll: &Arc<Epoll>,
     ) -> Result<Self> {
         let health_timer = Timer::new()?;
-        epoll.add(listener.raw(), Token::TcpListener.encode())?;
+        if let Some(listener) = &listener {
+            epoll.add(listener.raw(), Token::TcpListener.encode())?;
+        }
         epoll.add(health_timer.raw(), Token::TcpHealth.encode())?;
         Ok(Self {
             channels: Slab::new(),
@@ -127,16 +146,7 @@ impl Tcp {
     }
 
     fn add(&mut self, socket: Socket, role: Role) -> Result<usize> {
-        socket.set_option(libc::IPPROTO_TCP, libc::TCP_NODELAY, 1)?;
-        if self.keepalive_seconds > 0 {
-            // Probes start after half the time and fill the other half. The kernel caps each figure.
-            let half = (self.keepalive_seconds / 2).clamp(1, 32_767) as i32;
-            let probes = half.min(5);
-            socket.set_option(libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1)?;
-            socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPIDLE, half)?;
-            socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPINTVL, half / probes)?;
-            socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPCNT, probes)?;
-        }
+        tune(&socket, self.keepalive_seconds)?;
         let token = Token::TcpChannel(self.channels.vacant_key()).encode();
         let wire = Wire::new(socket, role, (&self.identity, &self.secret), (&self.epoll, token))?;
         let channel = Channel::new(wire, role == Role::Caller);
@@ -155,9 +165,27 @@ impl Tcp {
         Ok(ChannelId::new(LinkKind::Tcp, index))
     }
 
+    /// Makes a channel of a socket that is connected already, and whose end the sink must hear of.
+    pub fn adopt(&mut self, socket: Socket, role: Role) -> Result<ChannelId> {
+        let index = self.add(socket, role)?;
+        self.channels[index].known = true;
+        self.push(index, Urgency::Now);
+        Ok(ChannelId::new(LinkKind::Tcp, index))
+    }
+
+    pub fn stop_listening(&mut self) {
+        if let Some(listener) = self.listener.take() {
+            self.epoll.remove(listener.raw());
+            // Frees the port now, even if a child that has just been forked has a copy.
+            listener.shutdown(libc::SHUT_RD);
+        }
+    }
+
     pub fn accept(&mut self, sink: &mut impl Sink) {
         for _ in 0..ACCEPTS_PER_POLL {
-            match self.listener.accept().and_then(|socket| self.add(socket, Role::Answerer)) {
+            let Some(listener) = &self.listener else { return };
+            let fd = listener.raw();
+            match listener.accept().and_then(|socket| self.add(socket, Role::Answerer)) {
                 Ok(index) => {
                     self.callers.push_back((index, self.channels[index].made_at));
                     self.serve(index, false, sink);
@@ -165,10 +193,11 @@ impl Tcp {
                 }
                 Err(error) if listener::is_out_of_descriptors(error) => {
                     // The kernel reports this before it looks whether anybody is calling.
-                    if poll::is_ready(self.listener.raw(), libc::POLLIN)
+                    if poll::is_ready(fd, libc::POLLIN)
                         && !self.dismiss_callers(0, SECOND, sink)
+                        && let Some(listener) = &self.listener
                     {
-                        listener::turn_away(&self.listener);
+                        listener::turn_away(listener);
                     }
                     return;
                 }

@@ -1,0 +1,339 @@
+//! Connected endpoints: an engine whose every operation goes over one channel, its line.
+#![forbid(unsafe_code)]
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Endpoint;
+use super::connection::Connection;
+use super::outbound::Stage as Sending;
+use super::passive::ConnectionRequest;
+use super::port::Problem;
+use super::request::SILENT;
+use super::state::{Core, Engine};
+use crate::abi::{FI_CONNECTED, FI_SHUTDOWN};
+use crate::address::Address;
+use crate::config::log::log;
+use crate::engine::event_queue::{Event, EventFailure, EventQueue, Subject};
+use crate::error::{Error, Result};
+use crate::link::transport::{ChannelId, Fault, Identity, Transport, Violation};
+use crate::link::{self, Call, LinkChoice, Links, Statement, Word};
+use crate::sys::poll::Epoll;
+
+enum Stage {
+    Idle,
+    Calling,
+    /// The channel that the answer promises has not opened yet.
+    Accepted(Statement),
+    Connected,
+    /// With what receives posted from now on are told.
+    Ended(Problem),
+}
+
+pub struct Line {
+    stage: Stage,
+    call: Option<Call>,
+    channel: Option<ChannelId>,
+    /// Of the peer, once the channel has opened.
+    incarnation: Option<u64>,
+    /// Why the channel closed.
+    fault: Option<Fault>,
+    peer: Option<Address>,
+    subject: Subject,
+    events: Option<Arc<EventQueue>>,
+    /// Queues still watch the descriptor of links that have been shut down.
+    retired: Option<Arc<Epoll>>,
+}
+
+impl Line {
+    pub fn has_events(&self) -> bool {
+        self.events.is_some()
+    }
+
+    fn report(&self, kind: u32, data: &[u8]) {
+        let event = Event::connection(kind, self.subject.fid, 0, data);
+        self.events.as_ref().inspect(|events| events.push(event));
+    }
+}
+
+impl Core {
+    /// Whether this endpoint may have the channel. A connected one has only its line.
+    pub fn admits(&mut self, channel: ChannelId, peer: &Identity) -> bool {
+        let Some(line) = &mut self.line else { return true };
+        if matches!(line.stage, Stage::Calling | Stage::Accepted(_)) {
+            line.channel.get_or_insert(channel);
+        }
+        let is_line = line.channel == Some(channel) && line.fault.is_none();
+        if is_line {
+            line.incarnation = Some(peer.incarnation);
+        }
+        is_line
+    }
+
+    pub fn note_end_of_line(&mut self, channel: ChannelId, fault: &Fault) {
+        if let Some(line) = self.line.as_mut().filter(|line| line.channel == Some(channel)) {
+            line.fault.get_or_insert_with(|| fault.clone());
+            self.peers.remove_route(0);
+        }
+    }
+
+    fn line(&mut self) -> &mut Line {
+        self.line.as_mut().expect("only a connected endpoint gets here")
+    }
+
+    fn take_line(&mut self, channel: ChannelId) {
+        let line = self.line();
+        line.channel = Some(channel);
+        let address = line.peer.clone().expect("a call has a peer");
+        let peer = self.peers.at(&address);
+        self.add_connection(channel, Connection::new(peer, false));
+    }
+}
+
+impl Engine<Links> {
+    /// Moves the connection on, and reports what has become of it.
+    #[inline(never)]
+    pub(super) fn tend_line(&mut self) {
+        if let Err(fault) = self.advance_line() {
+            self.end_line(&fault, None);
+        }
+        if let Stage::Ended(problem) = &self.core.line().stage {
+            let problem = problem.clone();
+            self.core.fail_receives(|_, _| true, &problem);
+        }
+    }
+
+    fn advance_line(&mut self) -> std::result::Result<(), Fault> {
+        let line = self.core.line();
+        let heard = line.call.as_mut().map_or(Ok(None), Call::hear);
+        match (&line.stage, heard) {
+            (Stage::Idle | Stage::Ended(_), _) => return Ok(()),
+            (_, Ok(None)) => {}
+            (Stage::Calling, Ok(Some(answer))) => self.take_answer(answer)?,
+            (Stage::Calling, Err(fault)) => return Err(fault),
+            (Stage::Connected, _) => line.call = None,
+            // The peer has gone, but the channel that it left may hold messages.
+            (Stage::Accepted(_), heard) => {
+                self.transport.look_for_callers(&mut self.core);
+                if self.core.line().incarnation.is_none() {
+                    return Err(heard.err().unwrap_or(Violation("a second answer").into()));
+                }
+            }
+        }
+        let line = self.core.line();
+        if let (Stage::Accepted(answer), Some(incarnation)) = (&line.stage, line.incarnation) {
+            if answer.incarnation != incarnation {
+                return Err(Fault::new(
+                    Error::CONNABORTED,
+                    "another endpoint answered in its place",
+                ));
+            }
+            let data = answer.data.clone();
+            line.call = None;
+            self.establish(&data);
+        }
+        let line = self.core.line();
+        match (&line.stage, &line.fault) {
+            (Stage::Accepted(_) | Stage::Connected, Some(fault)) => Err(fault.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    fn take_answer(&mut self, answer: Statement) -> std::result::Result<(), Fault> {
+        match answer.word {
+            Word::Request => return Err(Violation("a request where an answer belongs").into()),
+            Word::Busy => return Err(Fault::new(Error::CONNREFUSED, "its backlog is full")),
+            Word::Reject => {
+                let fault = Fault::new(Error::CONNREFUSED, "it rejected the connection");
+                self.end_line(&fault, Some(answer.data));
+                return Ok(());
+            }
+            Word::AcceptHere => {
+                let call = self.core.line().call.take().expect("an answer comes on a call");
+                let channel = self.transport.continue_call(call)?;
+                self.core.take_line(channel);
+            }
+            Word::AcceptElsewhere => {}
+        }
+        self.core.line().stage = Stage::Accepted(answer);
+        self.transport.look_for_callers(&mut self.core);
+        Ok(())
+    }
+
+    fn establish(&mut self, data: &[u8]) {
+        self.transport.stop_listening();
+        let line = self.core.line();
+        line.stage = Stage::Connected;
+        line.report(FI_CONNECTED, data);
+        if let Some(channel) = line.channel.filter(|_| line.fault.is_none()) {
+            self.core.peers.connect(self.core.connections[channel].peer);
+        }
+    }
+
+    /// Ends every receive, and then reports the end: once, whatever its cause.
+    fn end_line(&mut self, fault: &Fault, rejection: Option<Vec<u8>>) {
+        self.transport.stop_listening();
+        let (provider, line) = (self.core.domain.provider(), self.core.line());
+        let text = line.peer.as_ref().map_or_else(String::new, |peer| format!("{peer}: "));
+        let text = text + &fault.cause;
+        let error = if fault.orderly { Error::CANCELED } else { fault.error };
+        let problem = Problem { error, text: text.clone() };
+        let before = std::mem::replace(&mut line.stage, Stage::Ended(problem.clone()));
+        line.call = None;
+        if line.fault.is_none() {
+            line.fault = Some(fault.clone());
+            if !fault.orderly {
+                log!(Warn, provider, EpCtrl, "{text}");
+            }
+            if let Some(channel) = line.channel {
+                self.transport.abort(channel, fault.clone(), &mut self.core);
+            }
+        }
+        self.core.fail_receives(|_, _| true, &problem);
+        let line = self.core.line();
+        let failure = EventFailure { subject: line.subject, error: fault.error, text };
+        match (before, &line.events) {
+            (Stage::Connected, _) => line.report(FI_SHUTDOWN, &[]),
+            // Programs read the `err_data` of a refusal as the peer's data, so it has no text.
+            (_, Some(events)) if fault.error == Error::CONNREFUSED => {
+                events.push_refusal(failure, rejection.unwrap_or_default())
+            }
+            (_, Some(events)) => events.push_failure(failure),
+            (_, None) => {}
+        }
+    }
+
+    fn shut_down(&mut self) -> Result<()> {
+        if matches!(self.core.line().stage, Stage::Idle) {
+            return Err(Error::NOTCONN);
+        }
+        let no_links = Links::open(self.transport.address(), LinkChoice::default())?;
+        let deadline = Instant::now() + link::linger_time();
+        self.deliver_owed_frames(deadline);
+        self.tend_line();
+        let links = std::mem::replace(&mut self.transport, no_links);
+        self.core.line().retired.get_or_insert_with(|| links.epoll());
+        links.close(deadline);
+
+        // An inject that has left has nobody to report to.
+        let core = &mut self.core;
+        let injected = core.outbound.iter().filter(|(_, operation)| {
+            operation.notice.flags & SILENT != 0 && operation.stage == Sending::Awaiting
+        });
+        for id in injected.map(|(id, _)| id as u32).collect::<Vec<_>>() {
+            core.withdraw(id);
+        }
+        let fault =
+            Fault { orderly: true, ..Fault::new(Error::CANCELED, "fi_shutdown was called") };
+        for channel in core.connections.iter().map(|(channel, _)| channel).collect::<Vec<_>>() {
+            core.on_closed(channel, &fault);
+        }
+        if !matches!(core.line().stage, Stage::Ended(_)) {
+            self.end_line(&fault, None);
+        }
+        Ok(())
+    }
+}
+
+impl Endpoint {
+    /// Makes a new endpoint a connected one, whose events are about `subject`.
+    pub fn require_connection(&self, subject: Subject) {
+        if let Some(engine) = &mut self.state.lock().engine {
+            engine.core.peers.ignore_addresses();
+            engine.core.line = Some(Box::new(Line {
+                stage: Stage::Idle,
+                call: None,
+                channel: None,
+                incarnation: None,
+                fault: None,
+                peer: None,
+                subject,
+                events: None,
+                retired: None,
+            }));
+        }
+    }
+
+    /// Has the queue of a connected endpoint drive it and hear of its connection.
+    pub(super) fn report_connection_to(self: &Arc<Self>, queue: &Arc<EventQueue>) -> Result<()> {
+        match self.configure(|engine| Ok(engine.core.line.as_deref().map(Line::has_events)))? {
+            None => return Ok(()),
+            Some(true) => return Err(Error::INVAL),
+            Some(false) => queue.attach(self.clone())?,
+        }
+        self.on_line(|engine| {
+            engine.core.line().events = Some(queue.clone());
+            Ok(())
+        })
+    }
+
+    fn on_line<R>(&self, change: impl FnOnce(&mut Engine<Links>) -> Result<R>) -> Result<R> {
+        self.configure(|engine| {
+            if engine.core.line.is_some() { change(engine) } else { Err(Error::OPNOTSUPP) }
+        })
+    }
+
+    /// Starts the endpoint's one connection. From here on, a failure is an event.
+    fn start_line(
+        &self,
+        peer: Address,
+        start: impl FnOnce(&mut Engine<Links>) -> std::result::Result<(), Fault>,
+    ) -> Result<()> {
+        self.post(|engine| {
+            let line = engine.core.line.as_mut().ok_or(Error::OPNOTSUPP)?;
+            match line.stage {
+                Stage::Idle => (line.stage, line.peer) = (Stage::Calling, Some(peer)),
+                Stage::Calling | Stage::Accepted(_) => return Err(Error::ALREADY),
+                Stage::Connected => return Err(Error::ISCONN),
+                Stage::Ended(_) => return Err(Error::OPBADSTATE),
+            }
+            if let Err(fault) = start(engine) {
+                engine.end_line(&fault, None);
+            }
+            // A thread that is asleep on the links has not asked the new channel to wake it.
+            engine.core.needs_attention = true;
+            Ok(())
+        })
+    }
+
+    pub fn connect(&self, to: SocketAddr, data: &[u8]) -> Result<()> {
+        self.start_line(Address::Ip(to), |engine| {
+            engine.core.line().call = Some(engine.transport.call(to, data)?);
+            Ok(())
+        })
+    }
+
+    pub fn accept(&self, request: ConnectionRequest, data: &[u8]) -> Result<()> {
+        self.start_line(request.peer_address, |engine| {
+            let (channel, call) = engine.transport.answer(request.call, data)?;
+            engine.core.line().call = call;
+            engine.core.take_line(channel);
+            engine.establish(&[]);
+            Ok(())
+        })
+    }
+
+    /// Delivers what closing would, and cancels the rest.
+    pub fn shut_down(&self) -> Result<()> {
+        self.on_line(Engine::shut_down)
+    }
+
+    pub fn peer_address(&self) -> Result<Address> {
+        self.on_line(|engine| match engine.core.line() {
+            Line { stage: Stage::Connected | Stage::Ended(_), peer: Some(peer), .. } => {
+                Ok(peer.clone())
+            }
+            _ => Err(Error::NOTCONN),
+        })
+    }
+}
+
+/// No event may name an endpoint that has been closed.
+impl Drop for Line {
+    fn drop(&mut self) {
+        if let Some(events) = &self.events {
+            events.withdraw(self.subject.fid);
+        }
+    }
+}

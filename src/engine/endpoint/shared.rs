@@ -1,0 +1,300 @@
+//! Contexts that several endpoints share.
+//!
+//! A shared receive context keeps its buffers in an engine of its own, which has no links. Each
+//! member keeps its own unexpected messages. Locks are taken in this order: a member's, the
+//! roster's, that engine's.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::Endpoint;
+use super::binding::Bound;
+use super::inbox::{Envelope, Place, Receive};
+use super::peers::PeerId;
+use super::port::Problem;
+use super::request::{Queue, Wanted};
+use super::state::{Core, Settings};
+use crate::abi::{FI_COMPLETION, FI_PEEK};
+use crate::address::Address;
+use crate::config::log::log;
+use crate::engine::av::AddressVector;
+use crate::engine::buffer::Buffers;
+use crate::engine::cq::CompletionQueue;
+use crate::engine::domain::Domain;
+use crate::engine::held::{Held, Users, holdable};
+use crate::error::{Error, Result};
+use crate::link::LinkChoice;
+
+/// Marks the key of a multi-receive buffer that is the shared context's.
+const SHARED_BUFFER: u32 = 1 << 31;
+
+/// Transmit queues take memory only for operations under way, so there is nothing to pool.
+pub struct SharedTransmit {
+    domain: Held<Domain>,
+    users: Users,
+}
+
+holdable!(SharedTransmit);
+
+impl SharedTransmit {
+    pub fn new(domain: &Arc<Domain>) -> Self {
+        Self { domain: Held::new(domain), users: Users::default() }
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+}
+
+struct Member {
+    endpoint: Arc<Endpoint>,
+    queue: Option<Held<CompletionQueue>>,
+    vector: Option<Held<AddressVector>>,
+}
+
+#[derive(Default)]
+struct Roster {
+    /// Those that are enabled. The first one's queue hears of buffers that no message fills.
+    members: Vec<Member>,
+    /// Those that may have unexpected messages. They take turns.
+    waiting: VecDeque<Weak<Endpoint>>,
+    /// A receive that is posted, and that the waiting members have not all been shown. A member
+    /// looks at it before it matches a new message, which could otherwise overtake an older one.
+    newest: Option<Wanted>,
+}
+
+pub struct SharedReceive {
+    pool: Arc<Endpoint>,
+    roster: Mutex<Roster>,
+    posting: Mutex<()>,
+    users: Users,
+}
+
+holdable!(SharedReceive);
+
+/// An endpoint's side of its shared receive context.
+pub struct Membership {
+    context: Held<SharedReceive>,
+    own: Weak<Endpoint>,
+    is_waiting: bool,
+}
+
+impl SharedReceive {
+    pub fn open(domain: &Arc<Domain>, settings: Settings) -> Result<Self> {
+        Ok(Self {
+            pool: Endpoint::open_on(domain, settings, &Address::Token(0), LinkChoice::default())?,
+            roster: Mutex::default(),
+            posting: Mutex::default(),
+            users: Users::default(),
+        })
+    }
+
+    /// It is never enabled, so only its control operations work.
+    pub fn pool(&self) -> &Arc<Endpoint> {
+        &self.pool
+    }
+
+    fn in_pool<R: Default>(&self, work: impl FnOnce(&mut Core) -> R) -> R {
+        self.pool.configure(|engine| Ok(work(&mut engine.core))).unwrap_or_default()
+    }
+
+    pub fn receive(&self, wanted: &Wanted, buffers: Buffers) -> Result<()> {
+        let _one_at_a_time = self.posting.lock();
+        let mut roster = self.roster.lock();
+        self.pool.configure(|engine| engine.receive(wanted, buffers))?;
+        roster.newest = Some(*wanted);
+        for _ in 0..roster.waiting.len() {
+            if roster.newest.is_none() {
+                break;
+            }
+            let next = roster.waiting.pop_front().and_then(|member| member.upgrade());
+            drop(roster);
+            // A member that is closing has no messages to give.
+            let _ = next.map(|member| {
+                member.post(|engine| {
+                    engine.core.take_turn(self);
+                    Ok(engine.pump_scheduled())
+                })
+            });
+            roster = self.roster.lock();
+        }
+        roster.newest = None;
+        Ok(())
+    }
+
+    /// The member that can answer a peek, or has the message that one claimed.
+    pub fn holder(&self, wanted: &Wanted) -> Result<Arc<Endpoint>> {
+        let members: Vec<_> =
+            self.roster.lock().members.iter().map(|member| member.endpoint.clone()).collect();
+        let holds = |core: &mut Core| match wanted.flags & FI_PEEK {
+            0 => core.claimed.contains_key(&wanted.context),
+            _ => core.oldest_for(wanted).is_some(),
+        };
+        let holder = members
+            .iter()
+            .find(|member| member.configure(|engine| Ok(holds(&mut engine.core))) == Ok(true));
+        holder.or(members.first()).cloned().ok_or(Error::OPBADSTATE)
+    }
+
+    fn use_first_members_objects(&self, roster: &Roster) {
+        let queue = roster.members.iter().find_map(|member| member.queue.clone());
+        let vector = roster.members.iter().find_map(|member| member.vector.clone());
+        self.in_pool(|core| {
+            core.receive_ports[0].port.queue = queue;
+            if let (Some(vector), None) = (&vector, core.peers.vector()) {
+                vector.watch(Arc::downgrade(&self.pool) as _);
+            }
+            core.peers.set_vector(vector);
+        });
+    }
+}
+
+impl Core {
+    fn shared_context(&self) -> Option<Arc<SharedReceive>> {
+        self.membership.as_ref().map(|membership| membership.context.arc().clone())
+    }
+
+    /// Takes the shared context's receive for a new message, which is otherwise about to be kept.
+    #[inline(never)]
+    pub fn take_shared_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
+        let shared = self.shared_context().filter(|_| envelope.place().queue != Queue::Internal)?;
+        let mut roster = shared.roster.lock();
+        self.serve_newest(&shared, &mut roster);
+        let receive = self.take_from_pool(&shared, envelope);
+        if receive.is_none() {
+            self.wait_for_turn(&mut roster);
+        }
+        receive
+    }
+
+    fn wait_for_turn(&mut self, roster: &mut Roster) {
+        if let Some(membership) = self.membership.as_mut().filter(|own| !own.is_waiting) {
+            membership.is_waiting = true;
+            roster.waiting.push_back(membership.own.clone());
+        }
+    }
+
+    fn take_turn(&mut self, shared: &SharedReceive) {
+        let Some(membership) = &mut self.membership else { return };
+        membership.is_waiting = false;
+        let mut roster = shared.roster.lock();
+        self.serve_newest(shared, &mut roster);
+        if !self.arrivals.is_empty() {
+            self.wait_for_turn(&mut roster);
+        }
+    }
+
+    fn oldest_for(&mut self, wanted: &Wanted) -> Option<u32> {
+        let pattern = self.pattern(wanted).ok()?;
+        self.inbox(Place { port: 0, queue: wanted.queue }).unexpected.find(pattern)
+    }
+
+    fn serve_newest(&mut self, shared: &SharedReceive, roster: &mut Roster) {
+        while let Some(key) = roster.newest.and_then(|wanted| self.oldest_for(&wanted)) {
+            let receive = self.take_from_pool(shared, &self.arrivals[key as usize].envelope);
+            if receive.as_ref().is_none_or(|receive| receive.receipt.multi.is_none()) {
+                roster.newest = None;
+            }
+            if receive.is_some() {
+                self.deliver(key, receive);
+            }
+        }
+    }
+
+    fn take_from_pool(&self, shared: &SharedReceive, envelope: &Envelope) -> Option<Receive> {
+        let mut receive = shared.in_pool(|pool| {
+            let peer = pool.own_id_for(&self.peers[envelope.peer].address).unwrap_or_default();
+            pool.take_receive(&Envelope { peer, ..*envelope })
+        })?;
+        let receipt = &mut receive.receipt;
+        receipt.is_reported |= self.receive_ports[0].port.implied_flags & FI_COMPLETION != 0;
+        receipt.multi = receipt.multi.map(|key| key | SHARED_BUFFER);
+        Some(receive)
+    }
+
+    /// Each engine numbers peers itself. Without a vector, no receive names one.
+    fn own_id_for(&mut self, address: &Address) -> Option<PeerId> {
+        self.peers.vector()?;
+        self.sweep_peers();
+        Some(self.peers.at(address))
+    }
+
+    /// A message has ended in a multi-receive buffer: `FI_MULTI_RECV` if that releases it.
+    #[inline]
+    pub fn end_landing(&mut self, key: u32) -> u64 {
+        if key & SHARED_BUFFER != 0 {
+            let end = |pool: &mut Core| pool.end_landing(key & !SHARED_BUFFER);
+            return self.membership.as_ref().map_or(0, |own| own.context.in_pool(end));
+        }
+        self.multi_buffers[key as usize].landing -= 1;
+        self.release_if_done(key)
+    }
+
+    pub fn fail_shared_receives_from(&self, lost: PeerId, problem: &Problem) {
+        let Some(membership) = &self.membership else { return };
+        membership.context.in_pool(|pool| {
+            if let Some(lost) = pool.own_id_for(&self.peers[lost].address) {
+                pool.fail_receives(|_, source| source == lost, problem);
+            }
+        });
+    }
+}
+
+impl Endpoint {
+    fn refuse_sharing(&self, why: &str) -> Error {
+        log!(Warn, self.domain.provider(), EpCtrl, "cannot share the context: {why}");
+        Error::INVAL
+    }
+
+    pub fn bind_shared_transmit(&self, context: &Arc<SharedTransmit>) -> Result<()> {
+        self.check_domain(context.domain())?;
+        self.configure(|_| Ok(()))?;
+        let bound = &mut self.state.lock().bound;
+        if bound.iter().any(|object| matches!(object, Bound::SharedTransmit(_))) {
+            return Err(self.refuse_sharing("the endpoint already has one"));
+        }
+        bound.push(Bound::SharedTransmit(Held::new(context)));
+        Ok(())
+    }
+
+    pub fn bind_shared_receive(self: &Arc<Self>, context: &Arc<SharedReceive>) -> Result<()> {
+        self.check_domain(context.pool.domain())?;
+        self.configure(|engine| {
+            if engine.core.membership.is_some() {
+                return Err(self.refuse_sharing("the endpoint already has one"));
+            }
+            let (context, own) = (Held::new(context), Arc::downgrade(self));
+            engine.core.membership = Some(Membership { context, own, is_waiting: false });
+            Ok(())
+        })
+    }
+
+    /// Called on enabling, when the endpoint's queue and vector are known.
+    pub(super) fn join_shared_receive(self: &Arc<Self>, core: &Core) -> Result<()> {
+        let Some(shared) = core.shared_context() else { return Ok(()) };
+        let (mut roster, vector) = (shared.roster.lock(), core.peers.vector().cloned());
+        let theirs = roster.members.iter().find_map(|member| member.vector.as_ref());
+        if vector.as_ref().zip(theirs).is_some_and(|(own, it)| !Arc::ptr_eq(own.arc(), it.arc())) {
+            return Err(self.refuse_sharing("its endpoints have different address vectors"));
+        }
+        let queue = core.receive_ports[0].port.queue.clone();
+        roster.members.push(Member { endpoint: self.clone(), queue, vector });
+        shared.use_first_members_objects(&roster);
+        Ok(())
+    }
+
+    /// The shared buffers that it was filling are given back with an error.
+    pub(super) fn leave_shared_receive(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        let Some(engine) = &mut state.engine else { return };
+        let Some(shared) = engine.core.shared_context() else { return };
+        engine.abandon_landings(0);
+        engine.core.membership = None;
+        let mut roster = shared.roster.lock();
+        roster.members.retain(|member| !Arc::ptr_eq(&member.endpoint, self));
+        shared.use_first_members_objects(&roster);
+    }
+}
