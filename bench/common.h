@@ -73,6 +73,17 @@ static inline void *filled_pages(size_t len, int byte)
 	return memset(pages, byte, rounded);
 }
 
+static inline void stamp(char *message, size_t len, long round)
+{
+	message[0] = message[len - 1] = (char)round;
+}
+
+static inline void check_stamp(const char *message, size_t len, long round)
+{
+	if (message[0] != (char)round || message[len - 1] != (char)round)
+		DIE("wrong payload");
+}
+
 /* Binds the calling thread to one of the cores that it may use, counted from 0. */
 static inline void take_core(int place)
 {

@@ -63,10 +63,10 @@ int clock_gettime(clockid_t clock, struct timespec *time)
 }
 
 static inline void pass(struct end *from, struct end *to, fi_addr_t source, fi_addr_t target,
-			char mark)
+			long round)
 {
 	static _Thread_local char out[LARGEST], in[LARGEST];
-	out[0] = out[size - 1] = mark;
+	stamp(out, size, round);
 	OK(fi_trecv(to->ep, in, size, NULL, source, 1, 0, in));
 	if (completes_sends) {
 		OK(fi_tsend(from->ep, out, size, NULL, target, 1, out));
@@ -75,8 +75,7 @@ static inline void pass(struct end *from, struct end *to, fi_addr_t source, fi_a
 		OK(fi_tinject(from->ep, out, size, target, 1));
 	}
 	await(to, 1);
-	if (in[0] != mark || in[size - 1] != mark)
-		DIE("wrong payload");
+	check_stamp(in, size, round);
 }
 
 static void ping_pong(struct couple *couple, long count, long tick_count)
@@ -87,8 +86,8 @@ static void ping_pong(struct couple *couple, long count, long tick_count)
 			ticks++;
 			until_tick = count / tick_count;
 		}
-		pass(&couple->a, &couple->b, couple->to_a, couple->to_b, (char)(2 * i));
-		pass(&couple->b, &couple->a, couple->to_b, couple->to_a, (char)(2 * i + 1));
+		pass(&couple->a, &couple->b, couple->to_a, couple->to_b, 2 * i);
+		pass(&couple->b, &couple->a, couple->to_b, couple->to_a, 2 * i + 1);
 	}
 }
 

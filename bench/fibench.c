@@ -64,17 +64,11 @@ static void post_receive(void *buf, size_t len, uint64_t tag)
 	POST(&me, fi_trecv(me.ep, buf, len, NULL, peer, tag, 0, in));
 }
 
-static void check_payload(long round)
-{
-	if (in[0] != (char)round || in[size - 1] != (char)round)
-		DIE("wrong payload");
-}
-
 static double ping_pong(long count)
 {
 	double start = now();
 	for (long i = 0; i < count; i++) {
-		out[0] = out[size - 1] = (char)i;
+		stamp(out, size, i);
 		post_receive(in, size, PING_TAG);
 		if (rank) {
 			await(&me, 1);
@@ -82,7 +76,7 @@ static double ping_pong(long count)
 		} else {
 			await(&me, 1 + send_tagged(out, size, PING_TAG));
 		}
-		check_payload(i);
+		check_stamp(in, size, i);
 	}
 	return (now() - start) / count / 2;
 }
@@ -96,11 +90,11 @@ static double stream(long count)
 			for (int w = 0; w < WINDOW; w++)
 				post_receive(in, size, STREAM_TAG);
 			await(&me, WINDOW);
-			check_payload(i);
+			check_stamp(in, size, i);
 			await(&me, send_tagged(out, 1, ACK_TAG));
 		} else {
 			long pending = 0;
-			out[0] = out[size - 1] = (char)i;
+			stamp(out, size, i);
 			post_receive(&ack, 1, ACK_TAG);
 			for (int w = 0; w < WINDOW; w++)
 				pending += send_tagged(out, size, STREAM_TAG);

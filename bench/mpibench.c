@@ -13,23 +13,17 @@ enum { PING_TAG = 1, STREAM_TAG, ACK_TAG };
 static int rank, ranks, size;
 static char *out, *in;
 
-static void check_payload(long round)
-{
-	if (in[0] != (char)round || in[size - 1] != (char)round)
-		DIE("wrong payload");
-}
-
 static double ping_pong(long count)
 {
 	double start = now();
 	for (long i = 0; i < count; i++) {
-		out[0] = out[size - 1] = (char)i;
+		stamp(out, size, i);
 		if (!rank)
 			MPI_Send(out, size, MPI_CHAR, 1, PING_TAG, MPI_COMM_WORLD);
 		MPI_Recv(in, size, MPI_CHAR, !rank, PING_TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 		if (rank)
 			MPI_Send(out, size, MPI_CHAR, 0, PING_TAG, MPI_COMM_WORLD);
-		check_payload(i);
+		check_stamp(in, size, i);
 	}
 	return (now() - start) / count / 2;
 }
@@ -41,7 +35,7 @@ static double stream(long count)
 	char ack = 0;
 	double start = now();
 	for (long i = 0; i < count; i++) {
-		out[0] = out[size - 1] = (char)i;
+		stamp(out, size, i);
 		for (int w = 0; w < WINDOW; w++) {
 			if (rank)
 				MPI_Irecv(in, size, MPI_CHAR, 0, STREAM_TAG, MPI_COMM_WORLD, &requests[w]);
@@ -50,7 +44,7 @@ static double stream(long count)
 		}
 		MPI_Waitall(WINDOW, requests, statuses);
 		if (rank) {
-			check_payload(i);
+			check_stamp(in, size, i);
 			MPI_Send(&ack, 1, MPI_CHAR, 0, ACK_TAG, MPI_COMM_WORLD);
 		} else {
 			MPI_Recv(&ack, 1, MPI_CHAR, 1, ACK_TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
