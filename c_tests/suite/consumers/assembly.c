@@ -15,7 +15,7 @@ struct fi_info *consumer_hints(uint64_t caps)
 struct assembly assemble(const struct fi_info *info, struct assembly_spec spec)
 {
 	struct assembly made = spec.domain_of ? *spec.domain_of : (struct assembly){0};
-	struct fi_av_attr av_attr = {.type = spec.av_type};
+	struct fi_av_attr av_attr = {.type = spec.av_type, .rx_ctx_bits = spec.scalable ? 8 : 0};
 	CHECK(made.info = fi_dupinfo(info));
 	made.owns_domain = !spec.domain_of;
 	made.owns_queue = !spec.share_queue;
@@ -26,16 +26,30 @@ struct assembly assemble(const struct fi_info *info, struct assembly_spec spec)
 	if (made.owns_queue)
 		OK(fi_cq_open(made.domain, &spec.cq, &made.cq, NULL));
 	OK(fi_av_open(made.domain, &av_attr, &made.av, NULL));
+	if (spec.scalable) {
+		made.info->ep_attr->tx_ctx_cnt = made.info->ep_attr->rx_ctx_cnt = 1;
+		OK(fi_scalable_ep(made.domain, made.info, &made.ep, NULL));
+		OK(fi_scalable_ep_bind(made.ep, &made.av->fid, 0));
+		return made;
+	}
 	OK(fi_endpoint(made.domain, made.info, &made.ep, NULL));
 	OK(fi_ep_bind(made.ep, &made.cq->fid, FI_TRANSMIT | FI_RECV | spec.cq_flags));
 	OK(fi_ep_bind(made.ep, &made.av->fid, 0));
 	return made;
 }
 
+void close_endpoint(struct assembly *assembly)
+{
+	struct fid_ep *parts[] = {assembly->tx, assembly->rx, assembly->ep};
+	for (size_t i = 0; i < COUNT_OF(parts); i++)
+		if (parts[i])
+			OK(fi_close(&parts[i]->fid));
+	assembly->tx = assembly->rx = assembly->ep = NULL;
+}
+
 void dismantle(struct assembly *assembly)
 {
-	if (assembly->ep)
-		OK(fi_close(&assembly->ep->fid));
+	close_endpoint(assembly);
 	OK(fi_close(&assembly->av->fid));
 	if (assembly->owns_queue)
 		OK(fi_close(&assembly->cq->fid));

@@ -11,6 +11,8 @@ struct assembly_spec {
 	uint64_t cq_flags;             /* added to FI_TRANSMIT | FI_RECV */
 	struct assembly *domain_of;    /* share its fabric and domain */
 	bool share_queue;              /* and its queue */
+	/* A scalable endpoint, whose contexts the case opens and binds. */
+	bool scalable;
 };
 
 struct assembly {
@@ -20,6 +22,7 @@ struct assembly {
 	struct fid_av *av;
 	struct fid_cq *cq;
 	struct fid_ep *ep;
+	struct fid_ep *tx, *rx;        /* the contexts of a scalable endpoint */
 	bool owns_domain, owns_queue;
 };
 
@@ -27,6 +30,7 @@ struct assembly {
 struct fi_info *consumer_hints(uint64_t caps);
 /* Opens and binds everything for this answer of fi_getinfo, and leaves fi_enable to the case. */
 struct assembly assemble(const struct fi_info *info, struct assembly_spec spec);
+void close_endpoint(struct assembly *assembly);
 void dismantle(struct assembly *assembly);
 
 struct name assembly_name(struct assembly *assembly);

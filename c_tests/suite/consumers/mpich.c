@@ -57,30 +57,48 @@ static struct fi_info *find(void)
 	return info;
 }
 
+/* MPICH takes a scalable endpoint whenever it sees FI_NAMED_RX_CTX, even for one context. */
+static void open_contexts(struct rank *rank)
+{
+	struct assembly *fi = &rank->fi;
+	const uint64_t caps = FI_TAGGED | FI_MSG | FI_RMA | FI_ATOMIC | FI_NAMED_RX_CTX;
+	struct fi_tx_attr tx = *fi->info->tx_attr;
+	struct fi_rx_attr rx = *fi->info->rx_attr;
+	tx.caps = caps;
+	rx.caps = caps | FI_DIRECTED_RECV | FI_MULTI_RECV | REMOTE_ACCESS;
+	CHECK(fi->info->caps & FI_NAMED_RX_CTX);
+	OK(fi_enable(fi->ep));
+	OK(fi_tx_context(fi->ep, 0, &tx, &fi->tx, NULL));
+	OK(fi_ep_bind(fi->tx, &fi->cq->fid, FI_SEND | FI_SELECTIVE_COMPLETION));
+	OK(fi_ep_bind(fi->tx, &rank->rma_counter->fid, FI_READ | FI_WRITE));
+	OK(fi_enable(fi->tx));
+	OK(fi_rx_context(fi->ep, 0, &rx, &fi->rx, NULL));
+	OK(fi_ep_bind(fi->rx, &fi->cq->fid, FI_RECV));
+	OK(fi_enable(fi->rx));
+}
+
 static struct rank start(struct peer other)
 {
 	struct fi_info *info = find();
 	struct rank rank = {.fi = assemble(info, (struct assembly_spec){
-		.cq.format = FI_CQ_FORMAT_TAGGED, .av_type = FI_AV_TABLE,
-		.cq_flags = FI_SELECTIVE_COMPLETION})};
+		.cq.format = FI_CQ_FORMAT_TAGGED, .av_type = FI_AV_TABLE, .scalable = true})};
 	struct fi_cntr_attr counter = {.events = FI_CNTR_EVENTS_COMP, .wait_obj = FI_WAIT_UNSPEC};
 	size_t minimum = 16 * KIB;
 	fi_freeinfo(info);
 	OK(fi_cntr_open(rank.fi.domain, &counter, &rank.rma_counter, NULL));
-	OK(fi_ep_bind(rank.fi.ep, &rank.rma_counter->fid, FI_READ | FI_WRITE));
-	OK(fi_enable(rank.fi.ep));
+	open_contexts(&rank);
 
 	/* To MPICH, 0 means "not inserted" for every rank but its own. */
 	CHECK(assembly_name(&rank.fi).len <= FI_NAME_MAX);
 	CHECK_EQ(assembly_insert(&rank.fi, assembly_name(&rank.fi)), 0);
 	CHECK_EQ(rank.other = assembly_meet(&rank.fi, other), 1);
 
-	OK(fi_setopt(&rank.fi.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &minimum, sizeof minimum));
+	OK(fi_setopt(&rank.fi.rx->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &minimum, sizeof minimum));
 	rank.first_buffer = buffer_of(BUFFERS * 2 * MIB);
 	for (int i = 0; i < BUFFERS; i++) {
 		struct iovec segment = {rank.first_buffer + i * 2 * MIB, 2 * MIB};
 		struct fi_msg message = {&segment, NULL, 1, FI_ADDR_UNSPEC, segment.iov_base, 0};
-		OK(fi_recvmsg(rank.fi.ep, &message, FI_MULTI_RECV | FI_COMPLETION));
+		OK(fi_recvmsg(rank.fi.rx, &message, FI_MULTI_RECV | FI_COMPLETION));
 	}
 	return rank;
 }
@@ -88,8 +106,7 @@ static struct rank start(struct peer other)
 /* With receives still posted, and with no barrier or flush before it. */
 static void finalize(struct rank *rank)
 {
-	OK(fi_close(&rank->fi.ep->fid));
-	rank->fi.ep = NULL;
+	close_endpoint(&rank->fi);
 	OK(fi_close(&rank->rma_counter->fid));
 	dismantle(&rank->fi);
 }
@@ -101,11 +118,11 @@ static void send_messages(struct peer parent, void *unused)
 	struct iovec segment = {pattern_of(MIB, 1), MIB};
 	struct fi_msg_tagged synchronous = {&segment, NULL, 1, rank.other, 1, 0, &segment, 7};
 	barrier(parent);
-	POST(fi_tsendmsg(rank.fi.ep, &synchronous,
+	POST(fi_tsendmsg(rank.fi.tx, &synchronous,
 			 FI_COMPLETION | FI_MATCH_COMPLETE | FI_REMOTE_CQ_DATA));
 	NEXT(&rank.fi, &segment);
-	POST(fi_tinjectdata(rank.fi.ep, segment.iov_base, 16, 7, rank.other, 2));
-	POST(fi_inject(rank.fi.ep, "active", 7, rank.other));
+	POST(fi_tinjectdata(rank.fi.tx, segment.iov_base, 16, 7, rank.other, 2));
+	POST(fi_inject(rank.fi.tx, "active", 7, rank.other));
 	finalize(&rank);
 }
 
@@ -118,27 +135,27 @@ TEST(probes_receives_and_a_sender_that_leaves_at_once)
 	struct iovec segment = {buffer_of(MIB), MIB};
 	struct fi_cq_err_entry entry;
 
-	OK(fi_trecvmsg(rank.fi.ep, &probe, FI_PEEK | FI_COMPLETION));
+	OK(fi_trecvmsg(rank.fi.rx, &probe, FI_PEEK | FI_COMPLETION));
 	NEXT_ERROR(&rank.fi, &context, FI_ENOMSG);
-	OK(fi_trecv(rank.fi.ep, segment.iov_base, 8, NULL, rank.other, 3, PROTOCOL_BITS, &segment));
-	fi_cancel(&rank.fi.ep->fid, &segment);
+	OK(fi_trecv(rank.fi.rx, segment.iov_base, 8, NULL, rank.other, 3, PROTOCOL_BITS, &segment));
+	fi_cancel(&rank.fi.rx->fid, &segment);
 	NEXT_ERROR(&rank.fi, &segment, FI_ECANCELED);
 
 	barrier(sender);
-	WAIT_UNTIL((OK(fi_trecvmsg(rank.fi.ep, &probe, FI_PEEK | FI_CLAIM | FI_COMPLETION)),
+	WAIT_UNTIL((OK(fi_trecvmsg(rank.fi.rx, &probe, FI_PEEK | FI_CLAIM | FI_COMPLETION)),
 		    poll_entry(&rank.fi, &entry) && !entry.err));
 	CHECK_EQ(entry.len, MIB);
 	CHECK_EQ(entry.data, 7);
 	probe.msg_iov = &segment;
 	probe.iov_count = 1;
-	OK(fi_trecvmsg(rank.fi.ep, &probe, FI_CLAIM | FI_COMPLETION));
+	OK(fi_trecvmsg(rank.fi.rx, &probe, FI_CLAIM | FI_COMPLETION));
 	NEXT(&rank.fi, &context);
 	CHECK_PATTERN(segment.iov_base, MIB, 1);
 
 	entry = NEXT(&rank.fi, rank.first_buffer);
 	CHECK((entry.flags & FI_RECV) && !strcmp(entry.buf, "active"));
 	join_peer(sender);
-	OK(fi_trecv(rank.fi.ep, segment.iov_base, 8, NULL, rank.other, 2, PROTOCOL_BITS, &context));
+	OK(fi_trecv(rank.fi.rx, segment.iov_base, 8, NULL, rank.other, 2, PROTOCOL_BITS, &context));
 	entry = NEXT_ERROR(&rank.fi, &context, FI_ETRUNC);
 	CHECK(entry.len == 8 && entry.tag == 2 && entry.data == 7);
 	finalize(&rank);
@@ -177,17 +194,17 @@ TEST(a_dynamic_window_counts_each_operation_once)
 	struct fi_rma_ioc word = {(uintptr_t)words, 1, WINDOW_KEY};
 	struct fi_msg_atomic sum = {&operand, NULL, 1, rank.other, &word, 1, FI_INT64, FI_SUM, NULL, 0};
 	size_t limit;
-	OK(fi_atomicvalid(rank.fi.ep, FI_INT64, FI_SUM, &limit));
-	OK(fi_fetch_atomicvalid(rank.fi.ep, FI_INT64, FI_SUM, &limit));
-	OK(fi_compare_atomicvalid(rank.fi.ep, FI_INT64, FI_CSWAP, &limit));
+	OK(fi_atomicvalid(rank.fi.tx, FI_INT64, FI_SUM, &limit));
+	OK(fi_fetch_atomicvalid(rank.fi.tx, FI_INT64, FI_SUM, &limit));
+	OK(fi_compare_atomicvalid(rank.fi.tx, FI_INT64, FI_CSWAP, &limit));
 
 	barrier(target);
-	POST(fi_inject_write(rank.fi.ep, &forty, 8, rank.other, (uintptr_t)words, WINDOW_KEY));
-	POST(fi_writemsg(rank.fi.ep, &rma, FI_DELIVERY_COMPLETE));
+	POST(fi_inject_write(rank.fi.tx, &forty, 8, rank.other, (uintptr_t)words, WINDOW_KEY));
+	POST(fi_writemsg(rank.fi.tx, &rma, FI_DELIVERY_COMPLETE));
 	flush(&rank, 2);
 	rest.iov_base = buffer_of(rest.iov_len);
-	POST(fi_readmsg(rank.fi.ep, &rma, 0));
-	POST(fi_fetch_atomicmsg(rank.fi.ep, &sum, &result, NULL, 1, FI_DELIVERY_COMPLETE));
+	POST(fi_readmsg(rank.fi.tx, &rma, 0));
+	POST(fi_fetch_atomicmsg(rank.fi.tx, &sum, &result, NULL, 1, FI_DELIVERY_COMPLETE));
 	flush(&rank, 4);
 	CHECK_EQ(before, 40);
 	CHECK_PATTERN(rest.iov_base, rest.iov_len, 1);

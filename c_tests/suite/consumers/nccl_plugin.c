@@ -31,7 +31,6 @@ static struct fi_info *find(void)
 
 	CHECK(provider_is(info->fabric_attr->prov_name));
 	CHECK(info->domain_attr->mr_key_size >= 2);
-	/* FI_MR_ENDPOINT would turn off the plugin's process-wide registrations. */
 	CHECK_EQ(info->domain_attr->mr_mode, 0);
 	CHECK(!info->nic || (info->nic->device_attr && info->nic->bus_attr && info->nic->link_attr));
 	return info;

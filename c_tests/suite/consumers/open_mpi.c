@@ -101,9 +101,17 @@ static struct assembly open_btl(uint32_t version, struct assembly *mtl)
 	CHECK_EQ(info->domain_attr->mr_mode, 0);
 	CHECK(!info->domain_attr->domain || info->domain_attr->domain == mtl->domain);
 	struct assembly btl = assemble(info, (struct assembly_spec){
-		.cq.format = FI_CQ_FORMAT_CONTEXT, .av_type = FI_AV_MAP,
+		.cq.format = FI_CQ_FORMAT_CONTEXT, .av_type = FI_AV_MAP, .scalable = true,
 		.domain_of = info->domain_attr->domain ? mtl : NULL});
 	fi_freeinfo(info);
+
+	/* It takes a scalable endpoint whenever there is one, and gives the receiving side no queue. */
+	CHECK(btl.info->domain_attr->max_ep_tx_ctx > 1);
+	OK(fi_tx_context(btl.ep, 0, &(struct fi_tx_attr){.op_flags = FI_DELIVERY_COMPLETE}, &btl.tx, NULL));
+	OK(fi_rx_context(btl.ep, 0, &(struct fi_rx_attr){0}, &btl.rx, NULL));
+	OK(fi_ep_bind(btl.tx, &btl.cq->fid, FI_TRANSMIT));
+	OK(fi_enable(btl.tx));
+	OK(fi_enable(btl.rx));
 	OK(fi_enable(btl.ep));
 	return btl;
 }
@@ -118,16 +126,16 @@ static void access_windows(struct peer other, void *version)
 	TELL(other, own_key);
 	HEAR(other, key);
 
-	POST(fi_write(btl.ep, &first, 8, NULL, remote, 0, key, &first));
+	POST(fi_write(btl.tx, &first, 8, NULL, remote, 0, key, &first));
 	NEXT(&btl, &first);
-	POST(fi_fetch_atomic(btl.ep, &two, 1, NULL, &old, NULL, remote, 0, key, FI_UINT64, FI_SUM, &two));
+	POST(fi_fetch_atomic(btl.tx, &two, 1, NULL, &old, NULL, remote, 0, key, FI_UINT64, FI_SUM, &two));
 	NEXT(&btl, &two);
 	CHECK_EQ(old, first);
-	POST(fi_compare_atomic(btl.ep, &swapped, 1, NULL, &sum, NULL, &old, NULL, remote, 0, key,
+	POST(fi_compare_atomic(btl.tx, &swapped, 1, NULL, &sum, NULL, &old, NULL, remote, 0, key,
 			       FI_UINT64, FI_CSWAP, &sum));
 	NEXT(&btl, &sum);
 	CHECK_EQ(old, sum);
-	POST(fi_read(btl.ep, &old, 8, NULL, remote, 0, key, &old));
+	POST(fi_read(btl.tx, &old, 8, NULL, remote, 0, key, &old));
 	NEXT(&btl, &old);
 	CHECK_EQ(old, swapped);
 
