@@ -401,3 +401,64 @@ TEST(a_dead_member_fails_the_operation_at_every_other)
 	}
 	leave(all, size);
 }
+
+TEST(a_member_that_closes_fails_operations_and_joins)
+{
+	struct member all[3];
+	struct fi_eq_err_entry error = {0};
+	size_t size = 2;
+	open_and_join(all, 3);
+	EACH(m)
+		POST(post(m, FI_BARRIER, 0, 0));
+	leave(&all[2], 1);
+	close_node(all[2].node);
+	EACH(m)
+		CHECK(AWAIT_END(m->node, m).err != 0);
+	leave(all, size);
+	EACH(m)
+		start_join(m, everyone(m->node, 0));
+	EACH(m) {
+		RETURNS(RETRY(fi_eq_readerr(m->eq, &error, 0)), sizeof error);
+		CHECK(error.err != 0 && error.fid == &m->mc->fid && error.context == m);
+		error = (struct fi_eq_err_entry){0};
+	}
+	leave(all, size);
+}
+
+TEST(reading_only_the_event_queue_completes_a_join)
+{
+	struct member all[3];
+	size_t size = 3;
+	uint32_t event;
+	struct fi_eq_entry entry;
+	open_members(all, size);
+	EACH(m) {
+		m->node->paused = true;
+		start_join(m, everyone(m->node, 0));
+	}
+	for (ssize_t joined = 0; joined < 3; sleep_for(0.001))
+		EACH(m)
+			joined += fi_eq_read(m->eq, &event, &entry, sizeof entry, 0) > 0;
+	leave(all, size);
+}
+
+/* A root does not wait for its receivers, so it can use up their room for unexpected messages. */
+TEST(a_root_that_runs_far_ahead_is_held_back_and_resumes, .providers = "shm")
+{
+	enum { ROUNDS = 70000 };
+	struct member all[2];
+	size_t size = 2;
+	open_and_join(all, size);
+	EACH(m) {
+		uint32_t *words = m == all ? pattern_of(4 * ROUNDS, 1) : buffer_of(4 * ROUNDS);
+		for (m->out = words; m->out < words + ROUNDS; m->out++)
+			POST(post(m, FI_BROADCAST, 1, 0));
+		m->out = words;
+		drive_for(0.2);
+	}
+	EACH(m)
+		for (int i = 0; i < ROUNDS; i++)
+			AWAIT(m->node, m);
+	CHECK_PATTERN(all[1].out, 4 * ROUNDS, 1);
+	leave(all, size);
+}

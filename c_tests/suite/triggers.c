@@ -266,3 +266,56 @@ TEST(deferred_work_can_be_cancelled_and_flushed)
 	RETURNS(fi_control(domain, FI_QUEUE_WORK, work_at(first, 9, NULL, FI_OP_SEND, NULL)), -FI_EINVAL);
 	RETURNS(fi_control(domain, FI_QUEUE_WORK, work_at(first, 9, NULL, 99, bad)), -FI_ENOSYS);
 }
+
+TEST(a_receive_waits_for_its_trigger_too)
+{
+	OPEN_PAIR(a, b, .caps = CAPS);
+	struct fid_cntr *counter = new_counter(b);
+	uint64_t sent = 3, word = 0;
+	struct fi_msg msg = {&(struct iovec){&word, 8}, NULL, 1, FI_ADDR_UNSPEC,
+			     at_threshold(counter, 1), 0};
+	OK(fi_recvmsg(b->ep, &msg, FI_TRIGGER | FI_COMPLETION));
+	RETURNS(fi_recvmsg(b->ep, &msg, FI_TRIGGER | FI_MULTI_RECV), -FI_EBADFLAGS);
+	POST(fi_inject(a->ep, &sent, 8, b->addr));
+	CHECK_QUIET(b);
+	OK(fi_cntr_add(counter, 1));
+	CHECK(AWAIT(b, msg.context).len == 8 && word == 3);
+}
+
+TEST(more_than_the_endpoint_takes_at_once_still_start_in_order)
+{
+	enum { MANY = 10000 };
+	OPEN_PAIR(a, b, .caps = CAPS);
+	struct fid_cntr *counter = new_counter(a);
+	struct region region = new_region(b, 8, ACCESS);
+	uint64_t one = 1, *before = buffer_of(8 * MANY);
+	struct fi_msg_atomic add = {&(struct fi_ioc){&one, 1}, NULL, 1, b->addr,
+		&(struct fi_rma_ioc){region.address, 1, region.key}, 1, FI_UINT64, FI_SUM,
+		at_threshold(counter, 1), 0};
+	for (int i = 0; i < MANY; i++)
+		OK(fi_fetch_atomicmsg(a->ep, &add, &(struct fi_ioc){before + i, 1}, NULL, 1,
+				      FI_TRIGGER | FI_COMPLETION));
+	OK(fi_cntr_add(counter, 1));
+	for (int i = 0; i < MANY; i++)
+		AWAIT(a, add.context);
+	for (int i = 0; i < MANY; i++)
+		CHECK_EQ(before[i], i);
+}
+
+TEST(deferred_work_that_fails_has_an_entry_and_counts_an_error)
+{
+	OPEN_PAIR(a, b, .caps = CAPS);
+	struct fid_cntr *done = new_counter(b);
+	uint64_t word = 0;
+	struct fi_op_msg receive = {b->ep, {&(struct iovec){&word, 4}, NULL, 1, FI_ADDR_UNSPEC, b, 0}, 0};
+	struct fi_op_rma write = {b->ep, {&(struct iovec){&word, 8}, NULL, 1, a->addr,
+					  &(struct fi_rma_iov){0, 8, 12345}, 1, a, 0}, 0};
+	queue(b, work_at(done, 0, done, FI_OP_RECV, &receive));
+	queue(b, work_at(done, 1, done, FI_OP_WRITE, &write));
+	/* No context of the program's can name the library's record of the work. */
+	OK(fi_cancel(&b->ep->fid, NULL));
+	POST(fi_inject(a->ep, &word, 8, b->addr));
+	AWAIT_ERROR(b, b, FI_ETRUNC);
+	CHECK(AWAIT_END(b, a).err != 0);
+	CHECK(fi_cntr_readerr(done) == 2 && fi_cntr_read(done) == 0);
+}

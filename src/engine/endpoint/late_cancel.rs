@@ -5,7 +5,8 @@
 #![forbid(unsafe_code)]
 
 use super::inbox::Receive;
-use super::port::INTERNAL_PORT;
+use super::postponed::DEFERRED_PORT;
+use super::protocol::Queue;
 use super::request::CANCELLED;
 use super::state::Core;
 use super::transfer::Landing;
@@ -15,14 +16,16 @@ impl Core {
         let general = self.outbound.iter_mut().map(|(_, operation)| &mut operation.notice);
         let mut notices = general.chain(self.briefs.iter_mut().map(|(_, brief)| &mut brief.notice));
         if let Some(notice) =
-            notices.find(|notice| notice.context == context && notice.port != INTERNAL_PORT)
+            notices.find(|notice| notice.context == context && notice.port < DEFERRED_PORT)
         {
             notice.flags |= CANCELLED;
             return;
         }
         for (_, transfer) in &mut self.transfers {
-            if let Landing::Receive(_, Receive { receipt, .. }) = &transfer.landing
+            if let Landing::Receive(envelope, Receive { receipt, .. }) = &transfer.landing
                 && receipt.context == context
+                && !receipt.is_deferred
+                && envelope.place().queue != Queue::Internal
             {
                 transfer.is_cancelled = true;
                 return;

@@ -352,10 +352,10 @@ impl Progress for Endpoint {
     }
 
     fn arm(&self, waker: &Arc<EventFd>) -> bool {
-        self.domain.triggers().arm(waker);
         if !self.is_enabled() {
             return true;
         }
+        self.domain.triggers().arm(waker);
         let mut state = self.state.lock();
         let State { engine: Some(engine), wakers, .. } = &mut *state else { return true };
         if (engine.core.needs_attention && !engine.attend()) || engine.pump_scheduled() {

@@ -135,7 +135,9 @@ impl<T: Transport> Engine<T> {
         let must_retry = self.advance_collectives();
         let is_backlogged =
             self.core.receive_ports.iter().any(|receive| receive.port.is_backlogged());
-        self.core.needs_attention = is_backlogged || must_retry || !self.core.doomed.is_empty();
+        // A collective's refused step makes progress, which may have left more to do.
+        let has_more = self.core.alarm_is_due || !self.core.doomed.is_empty();
+        self.core.needs_attention = is_backlogged || must_retry || has_more;
         !is_backlogged
     }
 
