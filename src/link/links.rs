@@ -247,7 +247,12 @@ impl Transport for Links {
         let mut look = self.is_asleep();
         if let Some(tcp) = self.tcp.as_mut().filter(|tcp| tcp.is_warm()) {
             worked |= tcp.poll(sink);
-            look |= (!worked && !tcp.has_busy_socket()) || self.pace.every(BUSY_SOCKET_POLLS);
+            // A poll that has found something returns at once, unless every poll does.
+            look |= match (worked, tcp.has_busy_socket()) {
+                (false, false) => true,
+                (false, true) => self.pace.every(BUSY_SOCKET_POLLS),
+                (true, _) => self.pace.every(4 * BUSY_SOCKET_POLLS),
+            };
         }
         if self.pace.count(worked) {
             self.tick(sink);

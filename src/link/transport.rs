@@ -28,6 +28,8 @@ pub struct Header {
 impl Header {
     /// The one kind whose payload a link may cut anywhere, repeating the header for each piece.
     pub const STREAM: u8 = 1;
+    /// A flag of a stream: its sender leaves the bytes alone until the receiver says it has them all.
+    pub const STEADY: u8 = 1 << 7;
     /// Kinds from here up belong to the links.
     pub const RESERVED: u8 = 0xf0;
 }
@@ -308,6 +310,8 @@ pub fn copy_of(payload: &[u8]) -> impl FnOnce(&mut [u8]) -> Result<()> {
 /// only if the sender has taken it up; so the copy never waits for a sender that is not running.
 pub trait PeerMemory {
     fn read(&mut self, from: &[Span], to: &Local<'_>) -> Result<()>;
+
+    fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()>;
 
     /// Returns the ticket that names the offer.
     fn offer(&mut self) -> u64;

@@ -10,6 +10,7 @@ pub mod interfaces;
 pub mod kernel_file;
 pub mod lock;
 pub mod nic;
+pub mod pipe;
 pub mod poll;
 pub mod pthread_mutex;
 pub mod random;

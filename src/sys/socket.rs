@@ -133,6 +133,12 @@ impl Socket {
         bytes as usize
     }
 
+    /// Ends a tcp connection now, dropping whatever is still queued in either direction.
+    pub fn reset(&self) {
+        // It fails only if there is no connection.
+        let _ = self.connect(&[0; size_of::<libc::sockaddr>()]);
+    }
+
     pub fn shutdown(&self, directions: i32) {
         // SAFETY: the call takes only integers. It fails only if there is nothing to shut down.
         unsafe { libc::shutdown(self.raw(), directions) };

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use super::credit::Credit;
-use super::device::Offer;
+use super::direct::Offer;
 use super::peers::PeerId;
 use super::protocol::{RemoteSegments, Share};
 use super::stash::Stash;

@@ -13,7 +13,7 @@ use crate::link::transport::{ChannelId, Checked, Header, PeerMemory, Transport, 
 use crate::sys::span::{Span, Spans, cut};
 
 /// Below this, a second system call costs more than half of the copy.
-const SHARE_FROM: usize = 16 << 10;
+const SHARE_FROM: usize = 24 << 10;
 const PAGE: usize = 4 << 10;
 
 impl<T: Transport> Engine<T> {
@@ -35,7 +35,7 @@ impl<T: Transport> Engine<T> {
         };
         let (from, into) = (from.clone(), into.clone());
         // The sender starts later and must report back, so it gets the smaller part.
-        let own = if len < SHARE_FROM { len } else { (len / 2).next_multiple_of(PAGE) };
+        let own = if len < SHARE_FROM { len } else { (len / 2).next_multiple_of(PAGE) + PAGE };
         let Some(ticket) = self.offer_share(channel, (request, key), &into, own, len - own) else {
             let copied = self.copy_from_peer(channel, &from, &into, 0, len);
             return self.core.end_copy(key, copied);

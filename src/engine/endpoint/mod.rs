@@ -6,6 +6,7 @@ mod brief;
 mod connection;
 mod credit;
 mod device;
+mod direct;
 mod dispatch;
 mod express;
 mod fetch;

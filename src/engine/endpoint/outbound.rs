@@ -221,7 +221,12 @@ impl Core {
             return Err(Violation("a request for bytes that we did not announce"));
         }
         let stream = Stream {
-            header: Header { kind: kind::STREAM, id: header.tag as u32, ..Header::default() },
+            header: Header {
+                kind: kind::STREAM,
+                flags: Header::STEADY,
+                id: header.tag as u32,
+                ..Header::default()
+            },
             from: StreamSource::Message(header.id),
             sent: 0,
             len: header.data as usize,

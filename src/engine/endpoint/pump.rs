@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::connection::{Connection, Reply, StreamSource};
-use super::device;
+use super::direct;
 use super::outbound::{Outbound, Stage};
 use super::port::{Counted, Notice};
 use super::protocol::{Announcement, Location, Preface, flag, kind, outcome_frame};
@@ -259,7 +259,7 @@ impl<T: Transport> Engine<T> {
         work: &Work,
     ) -> Result<Option<Stage>> {
         if header.flags & flag::OFFER != 0
-            && let Some(is_written) = device::offer((transport, connection), channel, header, work)
+            && let Some(is_written) = direct::offer((transport, connection), channel, header, work)
         {
             return Ok(is_written.then_some(Stage::Offered));
         }
@@ -269,13 +269,9 @@ impl<T: Transport> Engine<T> {
                 (Preface::new(), [Some(data), None], &mut stats.small_sends)
             }
             Work::Message { data, .. } => {
-                let is_reachable = !follows && transport.peer_memory(channel).is_some();
-                let location = match is_reachable.then(|| data.host_iovecs(0, data.len())).flatten()
-                {
-                    Some(memory) => Location::Host(memory.spans().iter().copied().collect()),
-                    None if follows => Location::Unsaid,
-                    None => device::location(channel, data).unwrap_or(Location::Unsaid),
-                };
+                let location =
+                    if follows { None } else { direct::locate(transport, channel, data) };
+                let location = location.unwrap_or(Location::Unsaid);
                 let count =
                     if follows { &mut stats.streamed_sends } else { &mut stats.announced_sends };
                 (Announcement { len: data.len(), location }.encode(), [None, None], count)

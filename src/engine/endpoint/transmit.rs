@@ -1,13 +1,13 @@
 //! Accepting transmit operations.
 #![forbid(unsafe_code)]
 
-use super::device;
 use super::outbound::{Outbound, Stage};
 use super::peers::PeerId;
 use super::port::{Notice, Port};
 use super::protocol::{SMALL, flag, kind};
 use super::request::{SILENT, Transmit, Work};
 use super::state::Engine;
+use super::{device, direct};
 use crate::abi::{
     FI_DELIVERY_COMPLETE, FI_INJECT, FI_MATCH_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA,
     FI_TRANSMIT_COMPLETE,
@@ -156,7 +156,7 @@ impl<T: Transport> Engine<T> {
         if kind == kind::WRITE && len > SMALL {
             header.flags |= flag::FOLLOWS;
         }
-        if device::is_worth_offering(channel, work, request.flags) {
+        if direct::is_worth_offering(channel, work, request.flags) {
             header.flags |= flag::OFFER;
         }
         Some(header)

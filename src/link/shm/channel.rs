@@ -212,6 +212,7 @@ impl Channel {
     /// one is a cache miss away, and is left for the next poll: the program may have a reply to send.
     #[inline(always)]
     pub fn poll(&mut self, id: ChannelId, sink: &mut impl Sink) -> Polled {
+        self.producer.end_burst();
         if !self.has_frame() {
             self.is_flowing = !self.introduced;
             return Polled::Empty;
@@ -364,6 +365,12 @@ impl PeerMemory for Channel {
         let outcome = span::read_process(self.live_pid()?, from, to);
         self.note_refusal(outcome)?;
         if self.was_dropped() { Err(Error::CONNRESET) } else { Ok(()) }
+    }
+
+    fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()> {
+        let pid = self.live_pid()?;
+        let outcome = self.while_attached(|| span::write_process(pid, from, to));
+        self.note_refusal(outcome.ok_or(Error::CONNRESET)?)
     }
 
     fn offer(&mut self) -> u64 {

@@ -85,9 +85,16 @@ pub struct Producer {
     next: Position,
     /// The consumer's position when we last looked. A false one can only garble its own input.
     returned: Position,
+    is_in_burst: bool,
 }
 
 impl Producer {
+    /// The program has turned from sending to polling.
+    #[inline(always)]
+    pub fn end_burst(&mut self) {
+        self.is_in_burst = false;
+    }
+
     /// Looks at the consumer's position, and returns whether it has moved.
     #[inline(never)]
     pub fn refresh(&mut self, ring: &Ring) -> bool {
@@ -176,7 +183,10 @@ impl Producer {
     #[inline(always)]
     fn publish(&mut self, ring: &Ring, header: &Header, len: usize) {
         let slot = ring.slot(self.next.slots);
-        cache::prefetch_for_writing(ring.slot(self.next.slots.wrapping_add(WRITE_AHEAD)));
+        // For a lone frame the request would only delay that for its own line.
+        if std::mem::replace(&mut self.is_in_burst, true) {
+            cache::prefetch_for_writing(ring.slot(self.next.slots.wrapping_add(WRITE_AHEAD)));
+        }
         self.next.slots = self.next.slots.wrapping_add(1);
         // SAFETY: the consumer has returned this slot.
         unsafe { slot.header.get().write(*header) };

@@ -8,8 +8,9 @@ use super::framing::Parser;
 use super::wire::Wire;
 use crate::address::Address;
 use crate::error::Error;
-use crate::link::transport::{ChannelId, Fault, Identity, Sink, Urgency};
+use crate::link::transport::{ChannelId, Fault, Header, Identity, Sink, Urgency};
 use crate::sys::clock::{self, MICROSECOND};
+use crate::sys::poll;
 
 pub const SCRATCH_SIZE: usize = 64 << 10;
 /// The first read is short, so that little of a large payload takes the detour through scratch.
@@ -46,6 +47,16 @@ pub struct Channel {
     /// Health checks in a row that the other host left unanswered, while it is being checked.
     pub unanswered: Option<usize>,
     pub made_at: u64,
+}
+
+/// Whether a read of `len` bytes ends a piece in the sender's own pages, and the sender has hung
+/// up: its program may have reused them. Dropping the bytes leaves the receive to fail with the
+/// channel, and the frames behind it to be delivered.
+#[inline]
+fn is_stale(wire: &Wire, (header, left): (Header, usize), len: usize) -> bool {
+    header.flags & Header::STEADY != 0
+        && len >= left
+        && poll::is_ready(wire.socket.raw(), libc::POLLRDHUP)
 }
 
 impl Channel {
@@ -140,7 +151,8 @@ impl Channel {
                     sink.stream_in_place(id, &header, left, |memory| {
                         wanted = memory.spans().iter().map(|span| span.len).sum();
                         outcome = self.wire.socket.receive_scattered(memory);
-                        outcome.unwrap_or(0)
+                        let len = outcome.unwrap_or(0);
+                        if is_stale(&self.wire, (header, left), len) { 0 } else { len }
                     })?
                 }
                 _ => false,
@@ -153,8 +165,16 @@ impl Channel {
                 wanted = room.min(scratch.len() - kept);
                 outcome = self.wire.socket.receive(&mut scratch[kept..kept + wanted]);
                 if let Ok(len @ 1..) = outcome {
+                    let mut skips_first = self
+                        .parser
+                        .stream()
+                        .is_some_and(|stream| is_stale(&self.wire, stream, len));
                     self.parser.parse(&scratch[..kept + len], |header, payload| {
-                        sink.deliver(id, header, payload)
+                        if std::mem::take(&mut skips_first) {
+                            Ok(())
+                        } else {
+                            sink.deliver(id, header, payload)
+                        }
                     })?;
                 }
                 room = SCRATCH_SIZE;

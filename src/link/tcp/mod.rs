@@ -6,6 +6,7 @@ mod door;
 mod flusher;
 mod framing;
 mod handshake;
+mod lender;
 mod wire;
 
 use std::collections::VecDeque;
@@ -20,6 +21,7 @@ use self::channel::{Channel, SCRATCH_SIZE};
 pub use self::door::Door;
 use self::flusher::Parting;
 pub use self::handshake::{Role, Secret};
+use self::lender::Lender;
 use self::wire::Wire;
 use super::greeting::Refusal;
 use super::listener::{self, ACCEPTS_PER_POLL};
@@ -61,6 +63,7 @@ pub struct Tcp {
     callers: VecDeque<(usize, u64)>,
     scratch: Vec<u8>,
     listener: Option<Socket>,
+    lender: Lender,
     identity: Identity,
     secret: Secret,
     keepalive_seconds: usize,
@@ -136,6 +139,7 @@ impl Tcp {
             health_timer,
             callers: VecDeque::new(),
             scratch: Vec::new(),
+            lender: Lender::default(),
             listener,
             identity: identity.clone(),
             secret,
@@ -246,7 +250,7 @@ impl Tcp {
         offset: usize,
         len: usize,
     ) -> Result<usize> {
-        self.channels[index].wire.lock().stream(header, source, offset, len)
+        self.channels[index].wire.lock().stream((header, &mut self.lender), source, offset, len)
     }
 
     #[inline(never)]
@@ -379,6 +383,7 @@ impl Tcp {
             listener::refuse(&channel.wire.socket, Refusal::of(&fault));
         }
         channel.wire.lock().fail(fault.clone());
+        channel.wire.lock().recall_pages();
         if channel.known {
             sink.closed(ChannelId::new(LinkKind::Tcp, index), fault);
         }
@@ -440,7 +445,8 @@ impl Tcp {
         for wire in &wires {
             wire.lock().append_last(&Header { kind: framing::GOODBYE, ..Header::default() });
         }
-        let late = flusher::linger(wires, deadline, Parting::Close).len();
+        let late = flusher::linger(wires.clone(), deadline, Parting::Close).len();
+        wires.iter().for_each(|wire| wire.lock().recall_pages());
         if late > 0 {
             log!(
                 Warn,

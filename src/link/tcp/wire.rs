@@ -8,6 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::framing::{self, PREFIX_SIZE};
 use super::handshake::{Handshake, Role, Secret};
+use super::lender::Lender;
 use crate::error::{Error, Result};
 use crate::link::greeting::GREETING_SIZE;
 use crate::link::transport::{Fault, Header, Identity, Source};
@@ -19,7 +20,12 @@ use crate::sys::socket::Socket;
 const BACKLOG_LIMIT: usize = 256 << 10;
 /// One system call's worth of a stream. What the socket does not take of it is copied aside.
 const STREAM_PIECE: usize = 512 << 10;
-/// The same for memory that the kernel cannot read.
+/// A short stream's first piece is one segment, so that the receiver starts while the rest is sent.
+const SHORT_STREAM: usize = 256 << 10;
+const FIRST_PIECE: usize = 60 << 10;
+/// Below this, a copy is cheaper than lending the pages.
+const LEND_FROM: usize = 128 << 10;
+/// A piece of memory that the kernel cannot read.
 const COPIED_PIECE: usize = 128 << 10;
 /// What an idle connection may keep allocated.
 const IDLE_CAPACITY: usize = 4 << 10;
@@ -38,6 +44,7 @@ pub struct State {
     frames_sent: usize,
     /// The socket took less than it was given, and has not been writable since.
     blocked: bool,
+    has_lent: bool,
     /// Once set, nothing more is sent.
     pub fault: Option<Fault>,
     /// Counts attempts to send, so that the flusher can tell a wire that has been left alone.
@@ -66,6 +73,7 @@ impl Wire {
             frames: Vec::new(),
             frames_sent: 0,
             blocked: false,
+            has_lent: false,
             fault: None,
             attempts: 0,
             flusher_watching: false,
@@ -148,7 +156,7 @@ impl Outbox<'_> {
     /// Nothing of `source` is kept, so a region can be closed at any time.
     pub fn stream(
         &mut self,
-        header: &Header,
+        (header, lender): (&Header, &mut Lender),
         source: &impl Source,
         offset: usize,
         len: usize,
@@ -165,14 +173,23 @@ impl Outbox<'_> {
                 return Ok(0);
             }
         }
-        let len = len.min(STREAM_PIECE);
+        let len =
+            len.min(if offset == 0 && len <= SHORT_STREAM { FIRST_PIECE } else { STREAM_PIECE });
+        // On the wire the flag says that the pages were in fact lent.
+        let copied = &Header { flags: header.flags & !Header::STEADY, ..*header };
         let Some(memory) = source.host_iovecs(offset, len) else {
             let len = len.min(COPIED_PIECE);
-            let taken = self.append(header, len, |to| source.read_at(offset, to))?;
+            let taken = self.append(copied, len, |to| source.read_at(offset, to))?;
             self.flush();
             return Ok(if taken { len } else { 0 });
         };
-        self.frames.extend_from_slice(&framing::encode(header, len));
+        if header.flags & Header::STEADY != 0
+            && len >= LEND_FROM
+            && let Some(lent) = lender.lend(&memory)
+        {
+            return Ok(self.send_lent(header, lender, lent));
+        }
+        self.frames.extend_from_slice(&framing::encode(copied, len));
         let waiting = self.unsent();
         let outcome = self.wire.socket.send_gathered(&self.frames[self.frames_sent..], &memory);
         let sent = self.account(outcome, waiting + len);
@@ -184,6 +201,31 @@ impl Outbox<'_> {
         self.frames.resize(end + len - payload_sent, 0);
         source.read_at(offset + payload_sent, &mut self.frames[end..])?;
         Ok(len)
+    }
+
+    /// Sends the `len` bytes that are in the lender's pipe, and copies aside what does not fit.
+    fn send_lent(&mut self, header: &Header, lender: &mut Lender, len: usize) -> usize {
+        self.has_lent = true;
+        self.frames.extend_from_slice(&framing::encode(header, len));
+        self.flush();
+        let sent = match self.unsent() {
+            0 if self.fault.is_none() => self.account(lender.send_to(&self.wire.socket, len), len),
+            _ => 0,
+        };
+        let end = self.frames.len();
+        self.frames.resize(end + len - sent, 0);
+        if let Err(error) = lender.take_back(&mut self.frames[end..]) {
+            self.fail(Fault::os("cannot send", error));
+        }
+        if self.fault.is_some() { 0 } else { len }
+    }
+
+    /// Before the program gets its buffers back. The kernel may still hold their pages, and the
+    /// reset tells the peer not to trust what it reads from them.
+    pub fn recall_pages(&self) {
+        if self.has_lent {
+            self.wire.socket.reset();
+        }
     }
 
     /// Sends as much as the socket takes.

@@ -1,0 +1,39 @@
+/* Large transfers read the sender's memory in place, and closing gives that memory back. */
+#include "test.h"
+
+static void close_and_reuse(int rounds)
+{
+	enum { LEN = MIB };
+	char *sent = malloc(LEN), *received = calloc(LEN, 1), last = 7, got = 0;
+	OPEN_PAIR(a, b);
+	note("closing after %d rounds of progress", rounds);
+	TRANSFER(a, b, 8);
+	fill_pattern(sent, LEN, 1);
+	POST(fi_trecv(b->ep, received, LEN, NULL, FI_ADDR_UNSPEC, 1, 0, received));
+	POST(fi_trecv(b->ep, &got, 1, NULL, FI_ADDR_UNSPEC, 2, 0, &got));
+	POST(fi_tsend(a->ep, sent, LEN, NULL, b->addr, 1, sent));
+	for (int round = 0; round < rounds; round++) {
+		fi_cq_read(b->rx_cq, NULL, 0);
+		fi_cq_read(a->tx_cq, NULL, 0);
+	}
+	POST(fi_tinject(a->ep, &last, 1, b->addr, 2));
+	struct completion ended;
+	take_completion(a, sent, &ended);
+	a->unread = true;
+	close_node(a);
+	memset(sent, 0xee, LEN);
+
+	if (AWAIT_END(b, received).err == 0)
+		CHECK_PATTERN(received, LEN, 1);
+	AWAIT(b, &got);
+	CHECK_EQ(got, last);
+	close_node(b);
+	free(sent);
+	free(received);
+}
+
+TEST(a_receive_never_succeeds_with_what_the_sender_stored_after_closing, .seconds = 60)
+{
+	for (int rounds = 0; rounds < 6; rounds++)
+		close_and_reuse(rounds);
+}

@@ -1,0 +1,86 @@
+//! Hands the program's pages to a socket without copying them, by way of a pipe.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use super::fd::{Fd, check};
+use super::fork;
+use super::socket::Socket;
+use super::span::Local;
+use crate::error::{Error, Result};
+
+pub struct Pipe {
+    output: Fd,
+    input: Fd,
+}
+
+impl Pipe {
+    /// Fails where the user's pipes already hold as many pages as the system allows.
+    pub fn new(capacity: usize) -> Result<Self> {
+        let pipe = fork::with_descriptors(|descriptors| {
+            let mut ends = [0; 2];
+            // SAFETY: the call fills the two descriptors.
+            check(unsafe { libc::pipe2(ends.as_mut_ptr(), libc::O_CLOEXEC | libc::O_NONBLOCK) })?;
+            Ok::<_, Error>(Self {
+                output: Fd::adopt(ends[0], descriptors),
+                input: Fd::adopt(ends[1], descriptors),
+            })
+        })?;
+        // SAFETY: the call takes only integers.
+        check(unsafe { libc::fcntl(pipe.input.raw(), libc::F_SETPIPE_SZ, capacity as i32) })?;
+        Ok(pipe)
+    }
+
+    /// Puts references to as much of `memory` as fits in the pipe. Whoever reads those bytes in
+    /// the end gets what the memory holds then.
+    pub fn lend(&self, memory: &Local<'_>) -> Result<usize> {
+        let spans = memory.spans();
+        // SAFETY: `Span` is an `iovec`, and the kernel only reads the memory.
+        let lent = unsafe {
+            libc::vmsplice(
+                self.input.raw(),
+                spans.as_ptr().cast(),
+                spans.len(),
+                libc::SPLICE_F_NONBLOCK,
+            )
+        };
+        check(lent).map(|len| len as usize)
+    }
+
+    /// Moves up to `len` bytes to the socket. `splice` has no flag against SIGPIPE, so the signal
+    /// is blocked meanwhile, and taken back if this call raised it.
+    pub fn send_to(&self, socket: &Socket, len: usize) -> Result<usize> {
+        let [mut sigpipe, mut before, mut pending] = [MaybeUninit::<libc::sigset_t>::zeroed(); 3];
+        let no_wait = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the sets are zeroed, and live through every call; the rest are integers.
+        unsafe {
+            libc::sigaddset(sigpipe.as_mut_ptr(), libc::SIGPIPE);
+            libc::pthread_sigmask(libc::SIG_BLOCK, sigpipe.as_ptr(), before.as_mut_ptr());
+            if libc::sigismember(before.as_ptr(), libc::SIGPIPE) == 1 {
+                libc::sigpending(pending.as_mut_ptr());
+            }
+            let (from, to) = (self.output.raw(), socket.raw());
+            let sent = check(libc::splice(
+                from,
+                ptr::null_mut(),
+                to,
+                ptr::null_mut(),
+                len,
+                libc::SPLICE_F_NONBLOCK,
+            ));
+            if sent != Ok(len as isize) && libc::sigismember(pending.as_ptr(), libc::SIGPIPE) == 0 {
+                libc::sigtimedwait(sigpipe.as_ptr(), ptr::null_mut(), &no_wait);
+            }
+            libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+            sent.map(|len| len as usize)
+        }
+    }
+
+    /// Empties the pipe, which holds exactly as many bytes as `to`.
+    pub fn take_back(&self, to: &mut [u8]) -> Result<()> {
+        // SAFETY: the kernel writes only the given bytes.
+        let read =
+            check(unsafe { libc::read(self.output.raw(), to.as_mut_ptr().cast(), to.len()) })?;
+        if read as usize == to.len() { Ok(()) } else { Err(Error::IO) }
+    }
+}
