@@ -3,11 +3,12 @@
 
 static void close_and_reuse(int rounds)
 {
-	enum { LEN = MIB };
+	/* Announced first, yet small enough to wait in socket buffers that have grown. */
+	enum { LEN = 300 * 1024 };
 	char *sent = malloc(LEN), *received = calloc(LEN, 1), last = 7, got = 0;
 	OPEN_PAIR(a, b);
 	note("closing after %d rounds of progress", rounds);
-	TRANSFER(a, b, 8);
+	TRANSFER(a, b, 8 * MIB);
 	fill_pattern(sent, LEN, 1);
 	POST(fi_trecv(b->ep, received, LEN, NULL, FI_ADDR_UNSPEC, 1, 0, received));
 	POST(fi_trecv(b->ep, &got, 1, NULL, FI_ADDR_UNSPEC, 2, 0, &got));

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::domain::Domain;
 use super::error_data::ErrorData;
+use super::fifo::Fifo;
 use super::held::{Held, Users, holdable};
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
@@ -44,8 +45,8 @@ pub struct Failure {
 
 #[derive(Default)]
 struct Entries {
-    ring: VecDeque<Completion>,
-    /// One for each entry of `ring` that is marked `FAILED`.
+    completions: Fifo<Completion>,
+    /// One for each entry of `completions` that is marked `FAILED`.
     failures: VecDeque<Failure>,
 }
 
@@ -53,7 +54,11 @@ impl Entries {
     /// How many of the first `most` come before a failure; `FI_EAVAIL` if one is first.
     #[cold]
     fn successes_within(&self, most: usize) -> Result<usize> {
-        match self.ring.iter().take(most + 1).position(|completion| completion.flags & FAILED != 0)
+        match self
+            .completions
+            .iter()
+            .take(most + 1)
+            .position(|completion| completion.flags & FAILED != 0)
         {
             Some(0) => Err(Error::AVAIL),
             place => Ok(place.unwrap_or(most)),
@@ -63,7 +68,7 @@ impl Entries {
 
 pub struct CompletionQueue {
     entries: Lock<Entries>,
-    /// The ring's length, for looking without the lock.
+    /// The number of entries, for looking without the lock.
     len: AtomicUsize,
     backlog_limit: usize,
     wait: Wait,
@@ -86,12 +91,12 @@ pub struct Batch<'a> {
 impl Batch<'_> {
     #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
-        self.entries.ring.push_back(completion);
+        self.entries.completions.push(completion);
     }
 
     #[inline(always)]
     pub fn finish(self) {
-        self.queue.len.store(self.entries.ring.len(), Ordering::Relaxed);
+        self.queue.len.store(self.entries.completions.len(), Ordering::Relaxed);
         drop(self.entries);
         self.queue.wait.notify();
     }
@@ -101,7 +106,7 @@ holdable!(CompletionQueue);
 drives_progress!(CompletionQueue);
 
 impl CompletionQueue {
-    /// The ring grows as it is used, so `size` only ever raises the limit on unread entries.
+    /// The queue grows as it is used, so `size` only ever raises the limit on unread entries.
     pub fn open(
         domain: &Arc<Domain>,
         size: usize,
@@ -204,37 +209,29 @@ impl CompletionQueue {
         mut deliver: impl FnMut(usize, &Completion),
     ) -> Result<usize> {
         let mut entries = self.entries.lock();
-        if entries.ring.len() < wanted && entries.failures.is_empty() {
+        if entries.completions.len() < wanted && entries.failures.is_empty() {
             return Err(Error::AGAIN);
         }
-        let mut taken = count.min(entries.ring.len());
+        let mut taken = count.min(entries.completions.len());
         if !entries.failures.is_empty() {
             taken = entries.successes_within(taken)?;
         }
-        let (front, back) = entries.ring.as_slices();
-        let front = &front[..taken.min(front.len())];
-        front.iter().enumerate().for_each(|(place, completion)| deliver(place, completion));
-        for (completion, place) in back.iter().zip(front.len()..taken) {
+        for (place, completion) in entries.completions[..taken].iter().enumerate() {
             deliver(place, completion);
         }
-        if taken == entries.ring.len() {
-            // Starting again at the front keeps the ring in few cache lines.
-            entries.ring.clear();
-        } else {
-            entries.ring.drain(..taken);
-        }
-        self.len.store(entries.ring.len(), Ordering::Relaxed);
+        entries.completions.advance(taken);
+        self.len.store(entries.completions.len(), Ordering::Relaxed);
         Ok(taken)
     }
 
     /// The next entry, if it is a failure.
     pub fn read_failure(&self) -> Option<Failure> {
         let mut entries = self.entries.lock();
-        if entries.ring.front()?.flags & FAILED == 0 {
+        if entries.completions.first()?.flags & FAILED == 0 {
             return None;
         }
-        entries.ring.pop_front();
-        self.len.store(entries.ring.len(), Ordering::Relaxed);
+        entries.completions.advance(1);
+        self.len.store(entries.completions.len(), Ordering::Relaxed);
         entries.failures.pop_front()
     }
 
@@ -266,7 +263,7 @@ impl Waitable for CompletionQueue {
     }
 
     fn has_news(&self, observer: Observer) -> bool {
-        let has_entries = !self.entries.lock().ring.is_empty();
+        let has_entries = !self.entries.lock().completions.is_empty();
         has_entries || matches!(observer, Observer::Sleeper) && self.take_signal()
     }
 }

@@ -12,6 +12,7 @@ pub mod endpoint;
 pub mod error_data;
 pub mod event_queue;
 pub mod fabric;
+mod fifo;
 mod held;
 mod matching;
 mod named_memory;

@@ -124,35 +124,41 @@ impl Core {
             return;
         }
         let (mut batch, mut matched) = (completions.batch(), Amount::default());
-        run.take_while(
+        posted.with_line(
             #[inline(always)]
-            |header, payload| {
-                let (tag, len) = (header.tag, payload.len());
-                if (header.kind, header.flags, header.context)
-                    != (first.kind, first.flags, first.context)
-                {
-                    return false;
-                }
-                let Some(plain) =
-                    posted.take_plain(Label { tag, source }, |plain| len <= plain.memory.len())
-                else {
-                    return false;
-                };
-                plain.memory.write(payload);
-                if plain.is_reported {
-                    let (context, buf, data) = (plain.context, plain.memory.start(), header.data);
-                    batch.push(Completion {
-                        context,
-                        flags,
-                        len,
-                        buf,
-                        data,
-                        tag,
-                        source: FI_ADDR_NOTAVAIL,
-                    });
-                }
-                matched.add(len);
-                true
+            |line| {
+                run.take_while(
+                    #[inline(always)]
+                    |header, payload| {
+                        let (tag, len) = (header.tag, payload.len());
+                        if (header.kind, header.flags, header.context)
+                            != (first.kind, first.flags, first.context)
+                        {
+                            return false;
+                        }
+                        let Some(plain) =
+                            line.take(Label { tag, source }, |plain| len <= plain.memory.len())
+                        else {
+                            return false;
+                        };
+                        plain.memory.write(payload);
+                        if plain.is_reported {
+                            let (context, buf, data) =
+                                (plain.context, plain.memory.start(), header.data);
+                            batch.push(Completion {
+                                context,
+                                flags,
+                                len,
+                                buf,
+                                data,
+                                tag,
+                                source: FI_ADDR_NOTAVAIL,
+                            });
+                        }
+                        matched.add(len);
+                        true
+                    },
+                )
             },
         );
         batch.finish();

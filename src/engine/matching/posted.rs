@@ -1,15 +1,14 @@
 //! Receives that are waiting for a message.
 
-use std::collections::VecDeque;
-
 use super::index::Index;
 use super::list::{List, NodeId};
 use super::{Label, Pattern, SHORT_LIST, Shape};
+use crate::engine::fifo::Fifo;
 
 /// `P` is the plain kind of receive, small and cheap to move, and `T` is any kind.
 pub struct Posted<T, P> {
     /// The newest receives, for as long as messages take them in order.
-    fresh: VecDeque<(Pattern, P)>,
+    fresh: Fifo<(Pattern, P)>,
     list: List<Pattern, T>,
     index: Index,
     /// The shapes in the index, each with its number of entries.
@@ -19,7 +18,7 @@ pub struct Posted<T, P> {
 impl<T, P> Default for Posted<T, P> {
     fn default() -> Self {
         Self {
-            fresh: VecDeque::new(),
+            fresh: Fifo::default(),
             list: List::default(),
             index: Index::default(),
             shapes: Vec::new(),
@@ -35,37 +34,32 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
 
     #[inline(always)]
     pub fn push_plain(&mut self, pattern: Pattern, receive: P) {
-        self.fresh.push_back((pattern, receive));
+        self.fresh.push((pattern, receive));
     }
 
     #[inline(always)]
     pub fn has_plain(&self) -> bool {
-        !self.fresh.is_empty()
+        self.fresh.len() > 0
     }
 
-    /// Takes the oldest receive that accepts `label`, if that is quick to find, plain and `suits`.
+    /// Lets `take` take plain receives from the front of the line.
     #[inline(always)]
-    pub fn take_plain(&mut self, label: Label, suits: impl FnOnce(&P) -> bool) -> Option<P> {
-        let (pattern, receive) = self.fresh.front()?;
-        if !pattern.accepts(label)
-            || !suits(receive)
-            || (self.list.len() > 0 && self.may_list_accept(label))
-        {
-            return None;
-        }
-        self.fresh.pop_front().map(|(_, receive)| receive)
-    }
-
-    #[inline(never)]
-    fn may_list_accept(&self, label: Label) -> bool {
-        self.list.len() > SHORT_LIST || self.list.iter().any(|(_, node)| node.key.accepts(label))
+    pub fn with_line<R>(&mut self, take: impl FnOnce(&mut Line<'_, T, P>) -> R) -> R {
+        let mut line =
+            Line { older: Some(&self.list).filter(|list| list.len() > 0), rest: &self.fresh };
+        let result = take(&mut line);
+        self.fresh.advance(self.fresh.len() - line.rest.len());
+        result
     }
 
     /// Gives every receive a node.
     #[inline]
     fn settle(&mut self) {
-        while let Some((pattern, receive)) = self.fresh.pop_front() {
-            self.list.push(pattern, receive.into());
+        if self.has_plain() {
+            for &(pattern, receive) in self.fresh.iter() {
+                self.list.push(pattern, receive.into());
+            }
+            self.fresh.advance(self.fresh.len());
         }
     }
 
@@ -139,4 +133,31 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
             }
         }
     }
+}
+
+/// The plain receives that have no node yet.
+pub struct Line<'a, T, P> {
+    older: Option<&'a List<Pattern, T>>,
+    rest: &'a [(Pattern, P)],
+}
+
+impl<'a, T, P> Line<'a, T, P> {
+    /// Takes the first, if it is the oldest receive that accepts `label`, and it `suits`.
+    #[inline(always)]
+    pub fn take(&mut self, label: Label, suits: impl FnOnce(&P) -> bool) -> Option<&'a P> {
+        let ((pattern, receive), rest) = self.rest.split_first()?;
+        if !pattern.accepts(label)
+            || !suits(receive)
+            || self.older.is_some_and(|older| may_accept(older, label))
+        {
+            return None;
+        }
+        self.rest = rest;
+        Some(receive)
+    }
+}
+
+#[cold]
+fn may_accept<T>(list: &List<Pattern, T>, label: Label) -> bool {
+    list.len() > SHORT_LIST || list.iter().any(|(_, node)| node.key.accepts(label))
 }

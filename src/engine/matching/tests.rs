@@ -42,7 +42,7 @@ fn a_message_takes_the_oldest_receive_that_accepts_it() {
                 let label = label(&mut random);
                 let expected = model.iter().position(|entry| entry.0.accepts(label));
                 let found = posted
-                    .take_plain(label, |_| true)
+                    .with_line(|line| line.take(label, |_| true).copied())
                     .or_else(|| posted.find(label).map(|id| posted.remove(id)));
                 assert_eq!(found, expected.map(|place| model.remove(place).1), "seed {seed}");
             }

@@ -223,16 +223,23 @@ impl Channel {
         Polled::Delivered(self.deliver_next(id, sink))
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn deliver_next(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
-        let borrowed = self.take_one(
-            #[inline(always)]
-            |header, payload| sink.deliver(id, header, payload),
-        )?;
+        let (header, payload) = self.consumer.take(&self.lanes.incoming().ring)?;
+        let (payload, borrowed) = match payload {
+            Payload::Here(payload) => (payload, false),
+            Payload::Pooled { chunk, len } => {
+                let home = self.remote.as_ref().filter(|_| header.kind == Header::STREAM);
+                let payload = home.and_then(|remote| remote.home.chunk(chunk, len));
+                (payload.ok_or(Violation("a payload outside its pool"))?, true)
+            }
+        };
+        sink.deliver(id, &header, payload)?;
         self.return_space_if(borrowed);
         Ok(())
     }
 
+    /// `borrowed` says that the peer is waiting for a chunk of its pool.
     #[inline(always)]
     fn return_space_if(&mut self, borrowed: bool) {
         if borrowed || self.consumer.owes_space() {
@@ -251,32 +258,19 @@ impl Channel {
         loop {
             let before = self.consumer.taken();
             sink.take_run(id, &mut Waiting(&mut self.consumer, &self.lanes.incoming().ring));
-            let borrowed = self.consumer.taken() == before
-                && self.take_one(|header, payload| sink.frame(id, header, payload))?;
-            self.return_space_if(borrowed);
+            if self.consumer.taken() == before {
+                self.deliver_next(id, sink)?;
+            } else {
+                self.return_space_if(false);
+            }
             let ring = &self.lanes.incoming().ring;
             if !self.consumer.has_frame(ring)
                 || self.consumer.taken().wrapping_sub(start) >= FRAMES_PER_POLL
             {
                 return Ok(());
             }
-            self.consumer.read_ahead(ring, before == start);
+            self.consumer.read_ahead(ring);
         }
-    }
-
-    /// Returns whether the payload was in a chunk that the peer needs back.
-    #[inline(always)]
-    fn take_one(&mut self, deliver: impl FnOnce(&Header, &[u8]) -> Checked) -> Checked<bool> {
-        let (header, payload) = self.consumer.take(&self.lanes.incoming().ring)?;
-        let (payload, borrowed) = match payload {
-            Payload::Here(payload) => (payload, false),
-            Payload::Pooled { chunk, len } => {
-                let home = self.remote.as_ref().filter(|_| header.kind == Header::STREAM);
-                let payload = home.and_then(|remote| remote.home.chunk(chunk, len));
-                (payload.ok_or(Violation("a payload outside its pool"))?, true)
-            }
-        };
-        deliver(&header, payload).map(|()| borrowed)
     }
 
     #[cold]

@@ -64,7 +64,28 @@ struct Position {
     bytes: u32,
 }
 
+/// For the consumer, once the slot is published.
+impl Slot {
+    #[inline(always)]
+    fn header(&self) -> Header {
+        // SAFETY: any three words are a `Header`. A volatile read is made once, so what is
+        // checked is what is used.
+        unsafe { std::mem::transmute(self.header.get().cast::<[u64; 3]>().read_volatile()) }
+    }
+
+    #[inline(always)]
+    fn inline(&self, len: usize) -> Option<&[u8]> {
+        // SAFETY: the producer leaves a published slot alone. If it does not, we copy wrong bytes for it.
+        unsafe { &*self.inline.get() }.get(..len)
+    }
+}
+
 impl Ring {
+    #[inline(always)]
+    fn has_frame_at(&self, number: u32) -> bool {
+        self.slot(number).stamp.load(Acquire) == number.wrapping_add(1)
+    }
+
     #[inline(always)]
     fn slot(&self, number: u32) -> &Slot {
         &self.slots[(number % SLOTS) as usize]
@@ -191,7 +212,7 @@ impl Producer {
         // SAFETY: the consumer has returned this slot.
         unsafe { slot.header.get().write(*header) };
         slot.len.store(len as u32, Release);
-        // Pairs with the load in `Consumer::has_frame`.
+        // Pairs with the load in `Ring::has_frame_at`.
         slot.stamp.store(self.next.slots, Release);
     }
 }
@@ -210,7 +231,7 @@ pub struct Consumer {
 impl Consumer {
     #[inline(always)]
     pub fn has_frame(&self, ring: &Ring) -> bool {
-        ring.slot(self.next.slots).stamp.load(Acquire) == self.next.slots.wrapping_add(1)
+        ring.has_frame_at(self.next.slots)
     }
 
     /// How many frames have been taken. It wraps.
@@ -225,13 +246,11 @@ impl Consumer {
         let slot = ring.slot(self.next.slots);
         self.next.slots = self.next.slots.wrapping_add(1);
         let len = slot.len.load(Acquire) as usize;
-        // SAFETY: any bytes are a `Header`. A volatile read is made once, so what is checked is used.
-        let header = unsafe { slot.header.get().read_volatile() };
-        if len <= INLINE {
-            // SAFETY: the producer has published this slot.
-            return Ok((header, Payload::Here(unsafe { &(&*slot.inline.get())[..len] })));
+        let header = slot.header();
+        if let Some(payload) = slot.inline(len) {
+            return Ok((header, Payload::Here(payload)));
         }
-        // SAFETY: as for the header.
+        // SAFETY: any bytes are a `Place`, and they are read once.
         let place = unsafe { slot.inline.get().cast::<Place>().read_volatile() };
         if place.in_pool != 0 {
             return Ok((header, Payload::Pooled { chunk: place.at as usize, len }));
@@ -247,13 +266,9 @@ impl Consumer {
         ))
     }
 
-    /// Starts fetching later slots. Only for a run of frames: it takes lines from the producer.
+    /// Starts fetching a later slot, during a run of frames that are taken one by one.
     #[inline(always)]
-    pub fn read_ahead(&self, ring: &Ring, is_start_of_run: bool) {
-        if is_start_of_run {
-            (1..READ_AHEAD)
-                .for_each(|ahead| cache::prefetch(ring.slot(self.next.slots.wrapping_add(ahead))));
-        }
+    pub fn read_ahead(&self, ring: &Ring) {
         cache::prefetch(ring.slot(self.next.slots.wrapping_add(READ_AHEAD)));
     }
 
@@ -271,28 +286,33 @@ impl Consumer {
     }
 }
 
-/// The frames in a ring that has one, until it is time to return space.
+/// The frames in a ring that has one, while they fit their slots and no space is owed.
 pub struct Waiting<'a>(pub &'a mut Consumer, pub &'a Ring);
 
 impl Run for Waiting<'_> {
     #[inline(always)]
     fn next_header(&self) -> Header {
-        // SAFETY: as in `Consumer::take`.
-        unsafe { self.1.slot(self.0.next.slots).header.get().read_volatile() }
+        self.1.slot(self.0.next.slots).header()
     }
 
     #[inline(always)]
     fn take_while(&mut self, mut take: impl FnMut(&Header, &[u8]) -> bool) {
-        let (mut consumer, ring) = (*self.0, self.1);
-        let mut is_first = true;
-        while let Ok((header, Payload::Here(payload))) = consumer.take(ring)
-            && take(&header, payload)
-        {
-            self.0.next = consumer.next;
-            if consumer.owes_space() || !consumer.has_frame(ring) {
+        let (ring, mut next) = (self.1, self.0.next.slots);
+        let end = self.0.returned.slots.wrapping_add(RETURN_SLOTS);
+        // Asking for later lines takes them from the producer, which is worth it only in a run.
+        (1..READ_AHEAD).for_each(|ahead| cache::prefetch(ring.slot(next.wrapping_add(ahead))));
+        loop {
+            cache::prefetch(ring.slot(next.wrapping_add(READ_AHEAD)));
+            let slot = ring.slot(next);
+            let Some(payload) = slot.inline(slot.len.load(Acquire) as usize) else { break };
+            if !take(&slot.header(), payload) {
                 break;
             }
-            consumer.read_ahead(ring, std::mem::take(&mut is_first));
+            next = next.wrapping_add(1);
+            if next == end || !ring.has_frame_at(next) {
+                break;
+            }
         }
+        self.0.next.slots = next;
     }
 }
