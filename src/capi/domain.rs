@@ -48,7 +48,6 @@ static OPS: fi_ops_domain = fi_ops_domain {
 
 static DATAGRAM_OPS: fi_ops_domain = fi_ops_domain {
     scalable_ep: Some(takes4),
-    stx_ctx: Some(endpoint::datagram::fi_stx_context),
     srx_ctx: Some(endpoint::datagram::fi_srx_context),
     query_atomic: Some(takes5),
     query_collective: Some(takes4),

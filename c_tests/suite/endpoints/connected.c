@@ -1,7 +1,8 @@
 #include "connection.h"
 
-#include <netinet/in.h>
 #include <poll.h>
+#include <pthread.h>
+#include <rdma/fi_trigger.h>
 
 #define CONNECTED(name, ...) TEST(name, .providers = IP_PROVIDERS, __VA_ARGS__)
 
@@ -78,6 +79,49 @@ CONNECTED(every_kind_of_transfer_ignores_the_address, .quick = true)
 			     FI_UINT64, FI_SUM, &before));
 	AWAIT(a, &before);
 	CHECK(before == 37 && *target == 42);
+}
+
+CONNECTED(a_receive_triggers_a_send)
+{
+	struct listener listener = open_listener();
+	struct end client = OPEN_END(NULL, .caps = FI_TAGGED | FI_TRIGGER);
+	struct fi_triggered_context trigger = {
+		.event_type = FI_TRIGGER_THRESHOLD,
+		.trigger.threshold = {bind_counter(client.node, FI_RECV), 1}};
+	OK(fi_connect(client.ep, listener.name.bytes, NULL, 0));
+	struct end server = accept_next(listener, (struct node_spec){0});
+	AWAIT_EVENT(client.eq, FI_CONNECTED);
+	OK(fi_tsendmsg(client.ep, &(struct fi_msg_tagged){.tag = 9, .context = &trigger}, FI_TRIGGER));
+	CHECK_QUIET(client.node);
+	TRANSFER(server.node, client.node, 8);
+	AWAIT(client.node, &trigger);
+	RECEIVE(server.node, 0, 9);
+	close_listener(listener);
+}
+
+static void *wait_for_shutdown(void *eq)
+{
+	struct fi_eq_cm_entry entry;
+	uint32_t kind;
+	RETURNS(fi_eq_sread(eq, &kind, &entry, sizeof entry, -1, 0), sizeof entry);
+	CHECK_EQ(kind, FI_SHUTDOWN);
+	return NULL;
+}
+
+CONNECTED(one_thread_waits_for_events_while_another_moves_data)
+{
+	CONNECT(client, server, .caps = FI_TAGGED | FI_RMA);
+	struct region region = new_region(server.node, 8, REMOTE_ACCESS);
+	pthread_t threads[2];
+	OK(pthread_create(&threads[0], NULL, wait_for_shutdown, client.eq));
+	OK(pthread_create(&threads[1], NULL, wait_for_shutdown, server.eq));
+	for (size_t len = 1; len < 100 * KIB; len += 997)
+		TRANSFER(client.node, server.node, len);
+	POST(fi_inject_write(client.ep, "goodbye", 8, 0, region.address, region.key));
+	OK(fi_shutdown(client.ep, 0));
+	OK(pthread_join(threads[0], NULL));
+	OK(pthread_join(threads[1], NULL));
+	CHECK(!strcmp(region.bytes, "goodbye"));
 }
 
 CONNECTED(a_receive_with_no_buffer_has_no_room)

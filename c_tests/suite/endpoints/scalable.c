@@ -1,6 +1,7 @@
 #include "test.h"
 
 #include <pthread.h>
+#include <rdma/fi_trigger.h>
 
 enum { CONTEXTS = 3, CONTEXT_BITS = 2 };
 
@@ -13,7 +14,7 @@ struct scalable {
 
 static void ask_for_contexts(struct fi_info *hints)
 {
-	hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_NAMED_RX_CTX;
+	hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_TRIGGER | FI_NAMED_RX_CTX;
 	hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = CONTEXTS;
 }
 
@@ -115,6 +116,35 @@ TEST(a_closed_context_gives_its_memory_back_and_can_be_reopened)
 	close_context(a.tx[2]);
 	WAIT_UNTIL(peek(b.rx[2], FI_ADDR_UNSPEC, 2, 0, 0, large).err == FI_ENOMSG);
 	TRANSFER(a.tx[0], b.rx[2], 8);
+}
+
+TEST(a_closed_context_starts_nothing_and_reads_into_nothing)
+{
+	OPEN_SCALABLE_PAIR(a, b);
+	struct region region = new_region(b.owner, 8, REMOTE_ACCESS);
+	struct fid_cntr *counter;
+	struct fi_triggered_context triggers[2];
+	char read[8] = "";
+	OK(fi_cntr_open(a.owner->domain, &(struct fi_cntr_attr){0}, &counter, NULL));
+	TRANSFER(a.tx[0], b.rx[0], 8);
+	for (int i = 0; i < 2; i++) {
+		triggers[i] = (struct fi_triggered_context){.event_type = FI_TRIGGER_THRESHOLD,
+							    .trigger.threshold = {counter, 1}};
+		struct fi_msg_tagged message = {.addr = b.rx[0]->addr, .tag = i, .context = &triggers[i]};
+		OK(fi_tsendmsg(a.tx[i]->ep, &message, FI_TRIGGER));
+	}
+	close_context(a.tx[0]);
+	OK(fi_cntr_add(counter, 1));
+	AWAIT(a.tx[1], &triggers[1]);
+	AWAIT_ARRIVAL(b.rx[0], 1);
+	CHECK_EQ(peek(b.rx[0], FI_ADDR_UNSPEC, 0, 0, 0, read).err, FI_ENOMSG);
+	OK(fi_close(&counter->fid));
+
+	fill_pattern(region.bytes, 8, 1);
+	OK(rma_read(a.tx[1], b.rx[0]->addr, read, 8, region.address, region.key, 0));
+	close_context(a.tx[1]);
+	CHECK_QUIET(a.tx[1]);
+	CHECK_FILLED(read, 8, 0);
 }
 
 TEST(contexts_have_their_own_flags_and_misuse_is_refused)

@@ -18,6 +18,7 @@ use crate::engine::counter::Counter;
 use crate::engine::cq::CompletionQueue;
 use crate::engine::datagram::{Datagram, Receive, ReceiveQueue};
 use crate::engine::domain::Domain;
+use crate::engine::endpoint::SharedTransmit;
 use crate::engine::endpoint::request::{SILENT, Transmit};
 use crate::engine::event_queue::EventQueue;
 use crate::engine::{Held, Holdable};
@@ -42,15 +43,10 @@ pub struct Unreliable {
     receive_flags: AtomicU64,
     /// Bound objects that the endpoint has no use for, but keeps open.
     events: OnceLock<Held<EventQueue>>,
-    transmits: OnceLock<SharedTransmits>,
+    transmits: OnceLock<Held<SharedTransmit>>,
 }
 
-/// Sends never queue, so there is nothing to share but a count of users.
-#[derive(Clone)]
-struct SharedTransmits(Arc<Held<Domain>>);
-
 object!(Unreliable, fid_ep, fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) });
-object!(SharedTransmits, fid_stx, fid_ops(close_transmits));
 
 static OPS: fi_ops_ep = fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
@@ -180,28 +176,6 @@ pub unsafe extern "C" fn fi_srx_context(
     }
 }
 
-pub unsafe extern "C" fn fi_stx_context(
-    domain: *mut fid_domain,
-    _: *mut fi_tx_attr,
-    result: *mut *mut fid_stx,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: the program passes valid pointers or NULL.
-    unsafe {
-        open(result, || {
-            let object = SharedTransmits(Arc::new(Held::new(Handle::<Arc<Domain>>::get(domain)?)));
-            let fid = Handle::<SharedTransmits>::fid(FI_CLASS_STX_CTX, context);
-            Ok(Handle::publish(fid_stx { fid, ops: table(&OPS) }, object))
-        })
-    }
-}
-
-unsafe extern "C" fn close_transmits(fid: *mut fid) -> c_int {
-    let users = |shared: &SharedTransmits| Arc::strong_count(&shared.0) - 1;
-    // SAFETY: the program passes an open handle.
-    status(|| unsafe { Handle::close(fid, |it| ensure_unused(Udp, "shared context", users(it))) })
-}
-
 unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
     // SAFETY: the program passes open handles or NULL.
     status(|| unsafe {
@@ -222,7 +196,7 @@ unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
                 own.events.set(queue).or(Err(Error::INVAL))
             }
             FI_CLASS_STX_CTX => {
-                let shared = SharedTransmits::clone(Handle::<SharedTransmits>::get(other)?);
+                let shared = Held::new(Handle::<Arc<SharedTransmit>>::get(other)?);
                 own.transmits.set(shared).or(Err(Error::INVAL))
             }
             _ => match &Handle::<Unreliable>::get(other)?.role {

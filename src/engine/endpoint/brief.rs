@@ -44,7 +44,7 @@ pub struct Brief {
     pub notice: Notice,
     class: (u64, Counted),
     len: usize,
-    result: Contiguous,
+    pub result: Contiguous,
 }
 
 impl<T: Transport> Engine<T> {

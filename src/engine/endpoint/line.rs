@@ -216,13 +216,17 @@ impl Engine<Links> {
         self.core.line().retired.get_or_insert_with(|| links.epoll());
         links.close(deadline);
 
-        // An inject that has left has nobody to report to.
+        // An inject that has left is complete, though its answer will never be read.
         let core = &mut self.core;
         let injected = core.outbound.iter().filter(|(_, operation)| {
             operation.notice.flags & SILENT != 0 && operation.stage == Sending::Awaiting
         });
         for id in injected.map(|(id, _)| id as u32).collect::<Vec<_>>() {
-            core.withdraw(id);
+            core.end_outbound(id, Ok(()));
+        }
+        let injected = core.briefs.iter().filter(|(_, brief)| brief.notice.flags & SILENT != 0);
+        for key in injected.map(|(key, _)| key).collect::<Vec<_>>() {
+            core.end_brief(key, Ok(()));
         }
         let fault =
             Fault { orderly: true, ..Fault::new(Error::CANCELED, "fi_shutdown was called") };

@@ -38,13 +38,20 @@ pub struct Deferral {
 
 /// Who hears of the end of deferred work that has started.
 pub struct Tally {
-    side: Side,
+    pub side: Side,
     context: usize,
     is_reported: bool,
     pub counter: Option<Held<Counter>>,
 }
 
 impl Postponed {
+    pub fn side(&self) -> Side {
+        match &self.request {
+            Request::Transmit(request, _) => Side::Transmit(request.port),
+            Request::Receive(wanted, _) => Side::Receive(wanted.port),
+        }
+    }
+
     pub fn context(&self) -> usize {
         match &self.request {
             Request::Transmit(request, _) => request.context,

@@ -6,9 +6,11 @@ use std::time::Instant;
 
 use super::Endpoint;
 use super::binding::{Bound, Side};
+use super::inbox::Place;
 use super::outbound::{Outbound, Stage};
-use super::port::Port;
-use super::request::{SILENT, Work};
+use super::port::{Notice, Port};
+use super::postponed::DEFERRED_PORT;
+use super::request::{Queue, SILENT, Work};
 use super::state::{Core, Engine};
 use super::transfer::Landing;
 use crate::engine::progress::Progress;
@@ -19,7 +21,7 @@ use crate::link::{self, Links};
 impl Outbound {
     /// Whether an operation that has begun may yet read or write the program's memory.
     fn uses_memory(&self) -> bool {
-        self.stage == Stage::Streaming
+        self.stage != Stage::Awaiting
             || match &self.work {
                 Work::Message { .. } => self.is_held_back(),
                 Work::Write { .. } => false,
@@ -29,19 +31,28 @@ impl Outbound {
     }
 }
 
-impl Core {
-    fn is_using(&self, object: &Bound) -> bool {
-        let receivers = self.receive_ports.iter().map(|receive| &receive.port);
-        let mut ports = self.transmit_ports.iter().chain(receivers);
+impl Port {
+    fn uses(&self, object: &Bound) -> bool {
         match object {
-            Bound::Completions(queue) => {
-                ports.any(|port| port.queue.iter().any(|own| Arc::ptr_eq(own.arc(), queue)))
+            Bound::Completions(queue) => self.queue.iter().any(|own| Arc::ptr_eq(own.arc(), queue)),
+            Bound::Counter(counter) => {
+                self.counters.iter().flatten().any(|own| Arc::ptr_eq(own.arc(), counter))
             }
-            Bound::Counter(counter) => ports
-                .flat_map(|port| port.counters.iter().flatten())
-                .any(|own| Arc::ptr_eq(own.arc(), counter)),
-            _ => true,
+            _ => false,
         }
+    }
+}
+
+impl Core {
+    fn uses(&self, object: &Bound) -> bool {
+        let receivers = self.receive_ports.iter().map(|receive| &receive.port);
+        self.transmit_ports.iter().chain(receivers).any(|port| port.uses(object))
+    }
+
+    fn is_from(&self, notice: Notice, port: u16) -> bool {
+        notice.port == port
+            || (notice.port == DEFERRED_PORT
+                && self.tallies[notice.context].side == Side::Transmit(port))
     }
 }
 
@@ -61,27 +72,47 @@ impl Engine<Links> {
         }
     }
 
-    fn close_transmit_port(&mut self, port: u16) {
-        self.deliver_owed_frames(Instant::now() + link::linger_time());
-        self.core.transmit_ports[usize::from(port)] = Port::default();
-        let own = self.core.outbound.iter().filter(|(_, operation)| operation.notice.port == port);
+    fn abandon_transmits(&mut self, port: u16) {
+        let core = &mut self.core;
+        let mut busy = Vec::new();
+        for (_, brief) in core.briefs.iter_mut().filter(|(_, brief)| brief.notice.port == port) {
+            brief.notice.flags |= SILENT;
+            busy.extend((brief.result.len() > 0).then_some(brief.channel));
+        }
+        let own =
+            core.outbound.iter().filter(|(_, operation)| core.is_from(operation.notice, port));
         for id in own.map(|(id, _)| id).collect::<Vec<_>>() {
-            let Some(operation) = self.core.outbound.get_mut(id) else { continue };
+            let operation = &mut core.outbound[id];
             operation.notice.flags |= SILENT;
-            let channel = operation.channel;
             if operation.stage == Stage::Queued {
-                self.core.connections[channel].requests.retain(|&queued| queued != id as u32);
-                self.core.withdraw(id as u32);
+                core.connections[operation.channel].requests.retain(|&queued| queued != id as u32);
+                core.end_outbound(id as u32, Err(Error::CANCELED.into()));
             } else if operation.uses_memory() {
+                busy.push(operation.channel);
+            }
+        }
+        for channel in busy {
+            if self.core.connections.get_mut(channel).is_some() {
                 self.break_off(channel);
             }
         }
     }
 
-    fn close_receive_port(&mut self, port: u16) {
-        self.core.receive_ports[usize::from(port)].port = Port::default();
-        self.core.fail_receives(|place, _| place.port == port, &Error::CANCELED.into());
-        self.abandon_landings(port);
+    /// Gives back what the context was bound to.
+    fn close_side(&mut self, side: Side) -> Port {
+        if let Side::Transmit(_) = side {
+            self.deliver_owed_frames(Instant::now() + link::linger_time());
+        }
+        let closed = std::mem::take(self.core.port(side));
+        match side {
+            Side::Transmit(port) => self.abandon_transmits(port),
+            Side::Receive(port) => {
+                let is_own = |place: Place| place.port == port && place.queue != Queue::Internal;
+                self.core.fail_receives(|place, _| is_own(place), &Error::CANCELED.into());
+                self.abandon_landings(port);
+            }
+        }
+        closed
     }
 }
 
@@ -89,17 +120,17 @@ impl Endpoint {
     /// Drops the context's unfinished operations with no entry, and lets go of its queue and
     /// counters. Its unexpected messages stay, as it may be opened again.
     pub fn close_side(self: &Arc<Self>, side: Side) -> Result<()> {
-        self.configure(|engine| {
-            match side {
-                Side::Transmit(port) => engine.close_transmit_port(port),
-                Side::Receive(port) => engine.close_receive_port(port),
-            }
-            Ok(())
-        })?;
+        // A forked child stops here.
+        self.configure(|_| Ok(()))?;
+        self.domain.triggers().forget_side(self, side);
+        let closed = self.configure(|engine| Ok(engine.close_side(side)))?;
         let mut guard = self.state.lock();
         let state = &mut *guard;
         let core = &state.engine.as_ref().ok_or(Error::OPBADSTATE)?.core;
-        let unused: Vec<_> = state.bound.extract_if(.., |object| !core.is_using(object)).collect();
+        let unused: Vec<_> = state
+            .bound
+            .extract_if(.., |object| closed.uses(object) && !core.uses(object))
+            .collect();
         state.review_sleep();
         drop(guard);
         let own: Arc<dyn Progress> = self.clone();

@@ -21,7 +21,7 @@ use self::thresholds::Thresholds;
 pub use self::variables::Pool;
 use self::variables::Signals;
 use self::watcher::Watcher;
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, Side};
 use crate::error::{Error, Result};
 use crate::limits::QUEUE_SIZE;
 use crate::sys::poll::EventFd;
@@ -164,6 +164,14 @@ impl Triggers {
     /// Drops the chosen deferred work, and returns how much that was.
     pub fn cancel_work(&self, is_chosen: impl Fn(Origin) -> bool) -> usize {
         self.withdraw(usize::MAX, |action| action.origin.is_some_and(&is_chosen)).len()
+    }
+
+    /// Drops everything that would use one context of an endpoint.
+    pub fn forget_side(&self, endpoint: &Endpoint, side: Side) {
+        self.withdraw(usize::MAX, |action| {
+            action.is_on(endpoint)
+                && matches!(&action.deed, Deed::Transfer(_, call) if call.side() == side)
+        });
     }
 
     /// Drops everything that would use an endpoint.
