@@ -8,7 +8,8 @@ TEST(stray_connections_are_dropped, .quick = true)
 {
 	static const char *const greetings[] = {"x", "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", "WEFX"};
 	OPEN_PAIR(a, b);
-	TRANSFER(a, b, 8);
+	/* The first large message opens the pipe that the endpoint then keeps. */
+	TRANSFER(a, b, MIB);
 	size_t descriptors = open_descriptors();
 	for (int i = 0; i < 12; i++) {
 		int stray = i % 2 || provider_is("shm") ? dial_link(b) : dial_port(name_of(b));
