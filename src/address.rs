@@ -46,7 +46,8 @@ impl Address {
         match text.split_once("://").ok_or(Error::INVAL)? {
             ("fi_shm" | "fi_ns", name) => Self::shm(name),
             ("fi_sockaddr" | "fi_sockaddr_in" | "fi_sockaddr_in6", rest) => {
-                rest.parse().map(Self::Ip).or(Err(Error::INVAL))
+                // By way of the bytes, which drop a scope that means nothing.
+                Self::from_bytes(&rest.parse().map(Self::Ip).or(Err(Error::INVAL))?.to_bytes())
             }
             _ => Err(Error::INVAL),
         }
@@ -142,6 +143,13 @@ mod tests {
             assert_eq!(address.to_string(), text);
             assert_eq!(Address::from_bytes(&address.to_bytes()), Ok(address));
         }
+    }
+
+    #[test]
+    fn a_scope_on_a_global_address_does_not_make_another_peer() {
+        let [scoped, plain] =
+            ["fi_sockaddr_in6://[2001:db8::1%3]:9", "fi_sockaddr_in6://[2001:db8::1]:9"];
+        assert_eq!(Address::parse(scoped).unwrap(), Address::parse(plain).unwrap());
     }
 
     #[test]
