@@ -2,13 +2,17 @@
 //!
 //! Imports point one way: `capi` -> `info`, `engine`, `plugin` -> `link`, `hmem` -> `config` ->
 //! `sys`, `abi` and the small shared vocabulary (`address`, `error`, `limits`).
+#![cfg_attr(fuzzing, no_main)]
 
 pub mod abi;
 mod address;
+#[cfg(not(fuzzing))]
 mod capi;
 mod config;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod hmem;
 mod info;
 mod limits;

@@ -3,6 +3,8 @@
 
 pub mod audit;
 mod file;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod log;
 pub mod parameters;
 pub mod setting;

@@ -22,6 +22,8 @@ mod progress_thread;
 pub mod region;
 mod region_counters;
 mod shared_table;
+#[cfg(any(test, fuzzing))]
+pub mod simulation;
 mod sleeper;
 pub mod trigger;
 pub mod wait;

@@ -14,6 +14,10 @@ use std::time::Duration;
 
 pub use self::links::{LinkChoice, Links};
 pub use self::tcp::{Call, Door, Secret, Statement, Word};
+#[cfg(any(test, fuzzing))]
+pub use self::{
+    shm::fuzz::ring as fuzz_ring, tcp::framing, tcp::fuzz::handshake as fuzz_handshake,
+};
 use crate::config::settings;
 use crate::provider::Provider;
 

@@ -4,6 +4,8 @@
 //! the peer. Rings with recent frames are *hot* and polled one by one; the rest ring a doorbell.
 
 mod channel;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod layout;
 mod name;
 mod pool;

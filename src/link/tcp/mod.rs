@@ -4,7 +4,9 @@ mod call;
 mod channel;
 mod door;
 mod flusher;
-mod framing;
+pub mod framing;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handshake;
 mod lender;
 mod wire;

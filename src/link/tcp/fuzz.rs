@@ -1,0 +1,61 @@
+//! The fuzz target for greetings and the handshake.
+#![forbid(unsafe_code)]
+
+use super::handshake::{Handshake, Role, Secret};
+use crate::address::Address;
+use crate::link::greeting::GREETING_SIZE;
+use crate::link::transport::Identity;
+
+struct Side {
+    identity: Identity,
+    handshake: Handshake,
+    said: Vec<u8>,
+    heard: usize,
+}
+
+impl Side {
+    fn new(role: Role, secret: &Secret) -> Self {
+        let identity = Identity { address: Address::Token(role as u64), incarnation: 7 };
+        let (nonce, mut said) = ([role as u8; 16], Vec::new());
+        let handshake = Handshake::start(role, &identity, secret.clone(), nonce, &mut said);
+        Self { identity, handshake, said, heard: 0 }
+    }
+
+    /// Takes what is new in `stream`, in reads of up to `most` bytes. False if it refuses.
+    fn hear(&mut self, stream: &[u8], most: usize) -> bool {
+        while let len @ 1.. = self.handshake.missing().min(most).min(stream.len() - self.heard) {
+            if self.handshake.receive(&stream[self.heard..][..len], &mut self.said).is_err() {
+                return false;
+            }
+            self.heard += len;
+        }
+        assert!(self.heard <= 2 * GREETING_SIZE && self.said.len() <= 2 * GREETING_SIZE);
+        true
+    }
+}
+
+/// The input is either all that a stranger says, or damage to what an honest peer says.
+pub fn handshake(bytes: &[u8]) {
+    let [mode, read_size, input @ ..] = bytes else { return };
+    let secret: Secret = (mode & 1 != 0).then(|| b"secret"[..].into());
+    let mut sides = [Role::Caller, Role::Answerer].map(|role| Side::new(role, &secret));
+    sides.rotate_left(usize::from(mode >> 1 & 1));
+    let ([own, other], most) = (&mut sides, usize::from(*read_size) + 1);
+    if mode & 4 != 0 {
+        own.hear(input, most);
+        assert!(secret.is_none() || !own.handshake.lets_frames_leave(), "a stranger got in");
+        return;
+    }
+    for _ in 0..2 {
+        other.hear(&own.said, most);
+        let damage = input.iter().chain(std::iter::repeat(&0));
+        let stream: Vec<u8> = other.said.iter().zip(damage).map(|(byte, by)| byte ^ by).collect();
+        if !own.hear(&stream, most) {
+            break;
+        }
+    }
+    match own.handshake.peer() {
+        Some(peer) => assert!(secret.is_none() || *peer == other.identity, "a forged identity"),
+        None => assert!(input.iter().any(|&damage| damage != 0), "an honest peer was refused"),
+    }
+}
