@@ -40,7 +40,7 @@ impl ProgressThread {
         let mut running = self.running.lock();
         if running.is_none() {
             // Here, unlike in the thread, a lack of descriptors can be reported.
-            self.work.wait.fd()?;
+            self.work.wait.prepare()?;
             let work = Arc::clone(&self.work);
             *running = Some(Worker::spawn("weft-progress", move || work.run())?);
         }

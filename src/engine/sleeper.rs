@@ -1,7 +1,8 @@
 //! Putting threads to sleep on one wait object, without losing a wake-up.
 //!
 //! One thread at a time, the leader, sleeps in the kernel. The others wait for the leader to wake,
-//! and then all look again, so no thread can consume a wake-up that was meant for another.
+//! and then all look again, so no thread can consume a wake-up that was meant for another. A
+//! program that sleeps on the descriptor itself, after `fi_trywait`, has a waker of its own.
 //!
 //! `notify` needs no fence. A sleeper sets `armed` and then takes the object's lock to look at it;
 //! a producer changes the object under that lock and then reads `armed`. Whichever takes the lock
@@ -11,14 +12,14 @@
 use std::hint::spin_loop;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{Error, Result};
-use crate::sys::poll::{Epoll, EventFd, wait_readable};
+use crate::sys::poll::{Epoll, EventFd, interest, wait_any};
 
 /// About what a sleep and a wake-up cost, so polling first at most doubles the price of a wait.
 const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(50);
@@ -36,6 +37,11 @@ pub enum Idle {
     Yield,
 }
 
+/// Bits of `Sleeper::armed`: whose waker the next change signals.
+const LEADER: u8 = 1;
+const PROGRAM: u8 = 2;
+
+/// What the program sleeps on.
 struct Descriptors {
     epoll: Epoll,
     waker: Arc<EventFd>,
@@ -43,15 +49,14 @@ struct Descriptors {
 
 #[derive(Default)]
 struct State {
-    /// Made on first need: most queues are only ever polled.
+    /// Both are made on first need: most queues are only ever polled.
     descriptors: Option<Descriptors>,
+    leaders_waker: Option<Arc<EventFd>>,
     /// How often each descriptor was added. A wait set may reach one endpoint by several members.
     watched: HashMap<RawFd, usize>,
     has_leader: bool,
     /// Counts the leaders that have woken.
     round: u64,
-    /// The program sleeps on the descriptor itself, unseen, after `fi_trywait`.
-    program_sleeps: bool,
 }
 
 impl State {
@@ -67,18 +72,31 @@ impl State {
             }
         }
     }
+
+    fn leaders_waker(&mut self) -> Result<&Arc<EventFd>> {
+        match &mut self.leaders_waker {
+            Some(waker) => Ok(waker),
+            missing @ None => Ok(missing.insert(Arc::new(EventFd::new()?))),
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct Sleeper {
-    armed: AtomicBool,
+    armed: AtomicU8,
     state: Mutex<State>,
     leader_woke: Condvar,
 }
 
 impl Sleeper {
-    /// The descriptor that is readable when a sleeper should wake.
+    /// After this, `block` cannot fail for want of a descriptor.
+    pub fn prepare(&self) -> Result<()> {
+        self.state.lock().leaders_waker().map(drop)
+    }
+
+    /// The descriptor that is readable when a program that called `try_wait` should wake.
     pub fn fd(&self) -> Result<RawFd> {
+        self.prepare()?;
         Ok(self.state.lock().descriptors()?.epoll.raw())
     }
 
@@ -108,7 +126,7 @@ impl Sleeper {
     /// Wakes sleepers after a change made under a lock that their condition takes too.
     #[inline(always)]
     pub fn notify(&self) {
-        if self.armed.load(Ordering::Relaxed) {
+        if self.armed.load(Ordering::Relaxed) != 0 {
             self.wake();
         }
     }
@@ -117,9 +135,11 @@ impl Sleeper {
     #[cold]
     pub fn wake(&self) {
         let state = self.state.lock();
-        if let Some(descriptors) = &state.descriptors
-            && self.armed.swap(false, Ordering::Relaxed)
-        {
+        let armed = self.armed.swap(0, Ordering::Relaxed);
+        if let Some(waker) = state.leaders_waker.as_ref().filter(|_| armed & LEADER != 0) {
+            waker.signal();
+        }
+        if let Some(descriptors) = state.descriptors.as_ref().filter(|_| armed & PROGRAM != 0) {
             descriptors.waker.signal();
         }
     }
@@ -141,8 +161,7 @@ impl Sleeper {
         }
         let mut awake_since = Instant::now();
         let deadline = timeout.map(|timeout| awake_since + timeout);
-        let mut has_slept = false;
-        let outcome = loop {
+        loop {
             sources.progress();
             if is_done() {
                 break Ok(());
@@ -156,41 +175,26 @@ impl Sleeper {
             } else if now - awake_since < POLL_BEFORE_SLEEP {
                 spin_loop();
             } else {
-                has_slept = true;
                 match self.sleep(sources, deadline, &mut is_done) {
                     Ok(false) => awake_since = Instant::now(),
                     done_or_failed => break done_or_failed.map(drop),
                 }
             }
-        };
-        // This thread may have drained a wake-up that the program's own `poll` had yet to see.
-        if has_slept && self.state.lock().program_sleeps {
-            self.wake();
         }
-        outcome
     }
 
     /// `fi_trywait`: fails with `FI_EAGAIN` unless the descriptor will report whatever comes next.
     pub fn try_wait(&self, sources: &impl Sources, has_news: impl FnOnce() -> bool) -> Result<()> {
         sources.progress();
-        let waker = {
-            let mut state = self.state.lock();
-            state.program_sleeps = true;
-            if state.has_leader {
-                Arc::clone(&state.descriptors()?.waker)
-            } else {
-                self.arm(&mut state)?
-            }
-        };
+        let waker = self.arm(&self.state.lock().descriptors()?.waker, PROGRAM);
         if has_news() || !sources.arm(&waker) { Err(Error::AGAIN) } else { Ok(()) }
     }
 
-    /// From here on the waker is either armed or readable, until the next call.
-    fn arm(&self, state: &mut State) -> Result<Arc<EventFd>> {
-        let waker = &state.descriptors()?.waker;
+    /// With the state locked. From here on the waker is either armed or readable.
+    fn arm(&self, waker: &Arc<EventFd>, bit: u8) -> Arc<EventFd> {
         waker.clear();
-        self.armed.store(true, Ordering::Relaxed);
-        Ok(Arc::clone(waker))
+        self.armed.fetch_or(bit, Ordering::Relaxed);
+        Arc::clone(waker)
     }
 
     /// Sleeps once, unless `is_done`, whose answer it returns.
@@ -204,8 +208,10 @@ impl Sleeper {
         if state.has_leader {
             return Ok(self.follow(state, deadline, is_done));
         }
-        let fd = state.descriptors()?.epoll.raw();
-        let waker = self.arm(&mut state)?;
+        let waker = self.arm(state.leaders_waker()?, LEADER);
+        // Whoever adds a descriptor from here on notifies.
+        let awaited = state.watched.keys().copied().chain([waker.raw()]);
+        let mut awaited: Vec<_> = awaited.map(|fd| interest(fd, libc::POLLIN)).collect();
         state.has_leader = true;
         drop(state);
         let _leading = Leading(self);
@@ -214,7 +220,7 @@ impl Sleeper {
         }
         if sources.arm(&waker) {
             let timeout = deadline.map(|end| end.saturating_duration_since(Instant::now()));
-            wait_readable(fd, timeout)?;
+            wait_any(&mut awaited, timeout)?;
         }
         Ok(false)
     }
@@ -246,10 +252,49 @@ impl Drop for Leading<'_> {
         state.has_leader = false;
         state.round += 1;
         // The next leader arms again. Until then a producer has nobody to wake.
-        if !state.program_sleeps {
-            self.0.armed.store(false, Ordering::Relaxed);
-        }
+        self.0.armed.fetch_and(!LEADER, Ordering::Relaxed);
         drop(state);
         self.0.leader_woke.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{Sender, channel};
+
+    use super::*;
+    use crate::sys::poll::is_ready;
+
+    /// Tells of each thread that is about to sleep.
+    struct Watcher(Sender<()>);
+
+    impl Sources for Watcher {
+        fn progress(&self) {}
+
+        fn arm(&self, _waker: &Arc<EventFd>) -> bool {
+            self.0.send(()).is_ok()
+        }
+    }
+
+    #[test]
+    fn a_thread_that_wants_more_leaves_the_programs_descriptor_readable() {
+        let (sleeper, entries, (tell, sleeps)) = (Sleeper::default(), Mutex::new(0), channel());
+        let (fd, watcher) = (sleeper.fd().unwrap(), Watcher(tell));
+        let add_entry = || {
+            *entries.lock() += 1;
+            sleeper.notify();
+        };
+        assert_eq!(sleeper.try_wait(&watcher, || false), Ok(()));
+        sleeps.recv().unwrap();
+        let is_readable = std::thread::scope(|threads| {
+            threads.spawn(|| sleeper.block(&watcher, Idle::Sleep, None, || *entries.lock() == 2));
+            sleeps.recv().unwrap();
+            add_entry();
+            sleeps.recv().unwrap();
+            let is_readable = is_ready(fd, libc::POLLIN);
+            add_entry();
+            is_readable
+        });
+        assert!(is_readable);
     }
 }

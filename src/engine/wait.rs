@@ -95,6 +95,11 @@ impl Wait {
         self.sleeper.fd()
     }
 
+    /// See `Sleeper::prepare`.
+    pub fn prepare(&self) -> Result<()> {
+        self.sleeper.prepare()
+    }
+
     /// Drives `source` from now on. Sources are driven under a lock that this takes, so the caller
     /// must not hold the lock of any source.
     pub fn attach(&self, source: Arc<dyn Progress>) -> Result<()> {
