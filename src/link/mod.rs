@@ -4,6 +4,8 @@ mod greeting;
 mod links;
 mod listener;
 pub mod pace;
+#[cfg(test)]
+mod recorder;
 mod shm;
 mod tcp;
 mod token;

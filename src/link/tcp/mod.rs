@@ -9,6 +9,8 @@ pub mod framing;
 pub mod fuzz;
 mod handshake;
 mod lender;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::collections::VecDeque;
@@ -62,7 +64,7 @@ pub struct Tcp {
     checked: Vec<usize>,
     health_timer: Timer,
     /// Accepted channels, oldest first, that had not finished the handshake when last seen.
-    callers: VecDeque<(usize, u64)>,
+    callers: VecDeque<usize>,
     scratch: Vec<u8>,
     listener: Option<Socket>,
     lender: Lender,
@@ -193,7 +195,7 @@ impl Tcp {
             let fd = listener.raw();
             match listener.accept().and_then(|socket| self.add(socket, Role::Answerer)) {
                 Ok(index) => {
-                    self.callers.push_back((index, self.channels[index].made_at));
+                    self.callers.push_back(index);
                     self.serve(index, false, sink);
                     self.dismiss_callers(PATIENT_CALLERS, CALLER_PATIENCE, sink);
                 }
@@ -214,14 +216,11 @@ impl Tcp {
 
     /// Drops the oldest silent callers until `keep` are left, and returns whether it dropped any.
     fn dismiss_callers(&mut self, keep: usize, patience: u64, sink: &mut impl Sink) -> bool {
-        let channels = &self.channels;
-        self.callers.retain(|&(index, made_at)| {
-            channels.get(index).is_some_and(|channel| !channel.known && channel.made_at == made_at)
-        });
+        self.callers.retain(|&index| !self.channels[index].known);
         let mut dismissed = false;
         while self.callers.len() > keep
-            && let Some((index, _)) =
-                self.callers.pop_front_if(|caller| clock::coarse() - caller.1 > patience)
+            && let Some(&index) = self.callers.front()
+            && clock::coarse() - self.channels[index].made_at > patience
         {
             self.remove(
                 index,
@@ -376,6 +375,7 @@ impl Tcp {
         let channel = self.channels.remove(index);
         self.epoll.remove(channel.wire.socket.raw());
         self.held.retain(|&held| held != index);
+        self.callers.retain(|&caller| caller != index);
         self.checked.retain(|&checked| checked != index);
         // A caller that leaves without a word is a health check, or changed its mind.
         if !channel.known && fault.error != Error::CONNRESET {

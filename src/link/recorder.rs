@@ -1,0 +1,32 @@
+//! A sink for tests of the links.
+#![forbid(unsafe_code)]
+
+use super::transport::{ChannelId, Checked, Fault, Header, Identity, Sink};
+use crate::sys::span::Local;
+
+/// Keeps the bytes of every frame.
+#[derive(Default)]
+pub struct Recorder(pub Vec<u8>);
+
+impl Sink for Recorder {
+    fn opened(&mut self, _: ChannelId, _: &Identity) {}
+
+    fn frame(&mut self, _: ChannelId, _: &Header, payload: &[u8]) -> Checked {
+        self.0.extend(payload);
+        Ok(())
+    }
+
+    fn stream_in_place(
+        &mut self,
+        _: ChannelId,
+        _: &Header,
+        _: usize,
+        _: impl FnOnce(&Local<'_>) -> usize,
+    ) -> Checked<bool> {
+        Ok(false)
+    }
+
+    fn closed(&mut self, _: ChannelId, _: Fault) {}
+
+    fn alarm(&mut self) {}
+}

@@ -1,0 +1,32 @@
+use std::net::TcpStream;
+
+use super::*;
+use crate::link::recorder::Recorder;
+
+fn await_input(fd: i32) {
+    assert_eq!(poll::wait_readable(fd, Some(Duration::from_secs(30))), Ok(true));
+}
+
+/// The second caller has the first's index, and mostly its tick of the clock too.
+#[test]
+fn a_silent_caller_that_follows_a_brief_one_is_dismissed_once() {
+    let (listener, address) = listen("127.0.0.1:0".parse().unwrap()).unwrap();
+    let (fd, port) = (listener.raw(), address.ip().unwrap());
+    let (identity, epoll) = (Identity { address, incarnation: 1 }, Arc::new(Epoll::new().unwrap()));
+    let mut tcp = Tcp::new(Some(listener), &identity, None, &epoll).unwrap();
+    let call = |tcp: &mut Tcp| {
+        let caller = TcpStream::connect(port).unwrap();
+        await_input(fd);
+        tcp.accept(&mut Recorder::default());
+        caller
+    };
+    for _ in 0..5 {
+        drop(call(&mut tcp));
+        await_input(tcp.channels[0].wire.socket.raw());
+        tcp.serve(0, false, &mut Recorder::default());
+        let _silent = call(&mut tcp);
+        std::thread::sleep(Duration::from_millis(25));
+        assert!(tcp.dismiss_callers(0, 0, &mut Recorder::default()));
+        assert!(tcp.channels.is_empty() && tcp.callers.is_empty());
+    }
+}
