@@ -262,6 +262,9 @@ impl Core {
         };
         if let Some(key) = receipt.multi {
             completion.flags |= self.end_landing(key);
+            // Empty messages use none of the buffer, so only this bounds their entries.
+            self.needs_attention |=
+                self.receive_ports[usize::from(place.port)].port.is_backlogged();
         }
         let (port, sender) =
             (&self.receive_ports[usize::from(place.port)].port, &self.peers[envelope.peer].address);

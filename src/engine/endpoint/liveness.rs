@@ -25,11 +25,14 @@ impl<T: Transport> Engine<T> {
     #[cold]
     pub fn dial(&mut self, peer: PeerId) -> Result<ChannelId, Problem> {
         // If the peer has just dialled us, its channel serves both.
+        let address = self.core.peers[peer].address.clone();
         self.transport.look_for_callers(&mut self.core);
+        // That may have swept the peer away: one from a shared vector has no route to keep it.
+        let peer = self.core.peers.at(&address);
         if let Some(channel) = self.core.peers[peer].channel {
             return Ok(channel);
         }
-        match self.transport.connect(&self.core.peers[peer].address) {
+        match self.transport.connect(&address) {
             Ok(channel) => {
                 self.core.add_connection(
                     channel,

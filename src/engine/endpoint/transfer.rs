@@ -182,6 +182,7 @@ impl Core {
         limit: usize,
         read: impl FnOnce(&Local<'_>) -> usize,
     ) -> Checked<bool> {
+        self.connections[channel].was_heard = true;
         let read_into =
             |memory: &Buffers, at: usize| memory.host_iovecs(at, limit).map(|memory| read(&memory));
         if header.flags & flag::RESULT != 0 {
