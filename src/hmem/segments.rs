@@ -148,6 +148,13 @@ impl Segments {
         Ok(segments)
     }
 
+    /// The same memory, reached through another endpoint.
+    pub fn under(&self, scope: &Arc<Scope>) -> Self {
+        let memories: Vec<_> =
+            self.state.lock().accesses.iter().map(|it| it.memory.clone()).collect();
+        Self::new(scope, &memories)
+    }
+
     fn starts_with(&self, memory: &Arc<DeviceMemory>) -> bool {
         self.state.lock().accesses.first().is_some_and(|first| Arc::ptr_eq(&first.memory, memory))
     }

@@ -209,6 +209,10 @@ impl Core {
             let peer = pool.own_id_for(&self.peers[envelope.peer].address).unwrap_or_default();
             pool.take_receive(&Envelope { peer, ..*envelope })
         })?;
+        // The copy is this endpoint's work, so its GPU settings are the ones that count.
+        if let Some(device) = receive.buffers.device().map(|device| device.under(&self.scope)) {
+            receive.buffers = receive.buffers.with_device(Arc::new(device));
+        }
         let receipt = &mut receive.receipt;
         receipt.is_reported |= self.receive_ports[0].port.implied_flags & FI_COMPLETION != 0;
         receipt.multi = receipt.multi.map(|key| key | SHARED_BUFFER);
