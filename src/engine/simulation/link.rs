@@ -201,6 +201,11 @@ impl PeerMemory for Channel {
         unsafe { self.copy_across(from, to.spans()) }
     }
 
+    fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()> {
+        // SAFETY: as for `read`.
+        unsafe { self.copy_across(from.spans(), to) }
+    }
+
     fn offer(&mut self) -> u64 {
         self.last_ticket += 1;
         self.incoming().borrow_mut().offer = self.last_ticket;
@@ -399,6 +404,11 @@ impl Transport for FakeLink {
 
     fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory> {
         (channel.link() == LinkKind::Shm).then(|| &mut self.channels[channel.index()])
+    }
+
+    fn while_attached<R>(&mut self, channel: ChannelId, copy: impl FnOnce() -> R) -> Option<R> {
+        let has_left = self.channels[channel.index()].incoming().borrow().has_writer_left;
+        (channel.link() == LinkKind::Shm && !has_left).then(copy)
     }
 
     fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool {
