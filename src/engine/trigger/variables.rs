@@ -37,18 +37,20 @@ impl Pool {
     pub fn of(scope: &Scope, iface: fi_hmem_iface, device: i32) -> Outcome<&'static Self> {
         let reach = (iface != FI_HMEM_SYSTEM).then(|| hmem::Reach::of(scope, iface, device));
         let reach = reach.transpose()?;
-        let (key, mut pools) = (reach.as_ref().map(hmem::Reach::id), POOLS.get().lock());
-        if let Some((_, pool)) = pools.iter().find(|(known, _)| *known == key) {
+        let key = reach.as_ref().map(hmem::Reach::id);
+        let find = || POOLS.get().lock().iter().find(|(known, _)| *known == key).map(|it| it.1);
+        if let Some(pool) = find() {
             return Ok(pool);
         }
+        // Allocating may wait for a kernel, so other devices' triggers must not wait for it.
         let variables = match reach {
             Some(reach) => reach.words(scope, XPU_TRIGGERS)?,
             None => Box::leak((0..XPU_TRIGGERS).map(|_| AtomicU64::new(0)).collect()),
         };
         let spare = Spare { indices: (0..XPU_TRIGGERS as u32).collect(), last_value: 0 };
         let pool = Box::leak(Box::new(Self { variables, spare: Mutex::new(spare) }));
-        pools.push((key, pool));
-        Ok(pool)
+        POOLS.get().lock().push((key, pool));
+        Ok(find().unwrap_or(pool))
     }
 }
 
