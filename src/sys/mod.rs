@@ -19,4 +19,5 @@ pub mod robust_mutex;
 pub mod shared;
 pub mod socket;
 pub mod span;
+pub mod sync;
 pub mod thread;

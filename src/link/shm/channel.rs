@@ -1,6 +1,7 @@
 //! One peer over shared memory: two rings, and a socket that tells of its sleep and its death.
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
@@ -78,10 +79,13 @@ pub struct Channel {
     pub remote: Option<Remote>,
     /// Found where it could not be reported.
     pub fault: Option<Fault>,
-    pub socket: Socket,
+    /// The pool may keep it after the channel has ended.
+    pub socket: Arc<Socket>,
     /// Set while direct copies work.
     pid: Option<i32>,
     last_ticket: u64,
+    /// See `Doorbell::needs_waking`.
+    last_nap: u32,
     seen_alive_at: u64,
 }
 
@@ -101,9 +105,10 @@ impl Channel {
             introduced: false,
             remote,
             fault: None,
-            socket,
+            socket: Arc::new(socket),
             pid,
             last_ticket: 0,
+            last_nap: 0,
             seen_alive_at: 0,
         }
     }
@@ -156,7 +161,11 @@ impl Channel {
             self.read_answer();
         }
         if let Some(remote) = &self.remote
-            && self.lanes.outgoing().signals.announce(&remote.home.bell, remote.bell_bit)
+            && self.lanes.outgoing().signals.announce(
+                &remote.home.bell,
+                remote.bell_bit,
+                &mut self.last_nap,
+            )
         {
             self.wake_peer();
         }
@@ -274,9 +283,12 @@ impl Channel {
     }
 
     #[cold]
-    fn answer_space_request(&self) {
+    fn answer_space_request(&mut self) {
         if self.lanes.incoming().signals.take_space_request()
-            && self.remote.as_ref().is_some_and(|remote| remote.home.bell.needs_waking())
+            && self
+                .remote
+                .as_ref()
+                .is_some_and(|remote| remote.home.bell.needs_waking(&mut self.last_nap))
         {
             self.wake_peer();
         }
@@ -389,6 +401,8 @@ impl Drop for Channel {
     /// Afterwards the program may free its buffers, so the peer must be done with them.
     fn drop(&mut self) {
         self.lanes.outgoing().control.0.dropped.store(1, SeqCst);
+        // Pairs with `was_dropped`. On aarch64 the program's later stores could otherwise come first.
+        fence(SeqCst);
         let deadline = Instant::now() + COPY_PATIENCE;
         while self.lanes.incoming().control.0.writing.load(SeqCst) != 0
             && !self.has_hung_up()

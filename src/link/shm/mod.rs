@@ -10,6 +10,8 @@ mod layout;
 mod name;
 mod pool;
 mod ring;
+#[cfg(test)]
+mod tests;
 mod wake;
 
 use std::path::PathBuf;
@@ -257,8 +259,8 @@ impl Shm {
     #[cold]
     fn remove(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
         self.hot.retain(|hot| *hot != index);
-        self.pool.recall(index);
         let channel = self.channels.remove(index);
+        self.pool.recall(index, &channel);
         self.epoll.remove(channel.socket.raw());
         if let Some(remote) = channel.remote.as_ref().filter(|_| !fault.orderly)
             && let Ok(name) = SocketName::of(&remote.identity.address, self.directory.as_deref())
@@ -362,6 +364,7 @@ impl Shm {
                 self.renew_attention();
             }
         }
+        self.pool.collect_abandoned();
         // A program that seldom polls gets all that is waiting, not just the first frame.
         for index in self.hot.clone() {
             self.serve_ring(index, sink);

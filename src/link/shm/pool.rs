@@ -1,20 +1,27 @@
 //! Lends an endpoint's bulk buffers to whichever channels are streaming.
 
+use std::sync::Arc;
+
 use slab::Slab;
 
 use super::channel::Channel;
 use super::layout::{CHUNK_SIZE, CHUNKS, Home};
 use crate::error::Result;
 use crate::link::transport::{Header, Source};
+use crate::sys::poll;
+use crate::sys::socket::Socket;
 
 /// What a channel's own ring carries at a time. Shorter streams need no chunk, and a stalled peer
 /// that holds every chunk only slows the others down.
 const RING_PIECE: usize = 8 << 10;
 
-#[derive(Clone, Copy)]
-struct Loan {
-    channel: usize,
-    frame: u32,
+enum Loan {
+    Open {
+        channel: usize,
+        frame: u32,
+    },
+    /// We ended the channel, and the peer may read the chunk until it hangs up too.
+    Abandoned(Arc<Socket>),
 }
 
 #[derive(Default)]
@@ -39,7 +46,9 @@ impl Pool {
         }
         let Some(chunk) = (len > RING_PIECE).then(|| self.free_chunk(channels)).flatten() else {
             // A channel that has chunks out gets one back sooner than small pieces would help.
-            if len > RING_PIECE && self.loans.iter().flatten().any(|loan| loan.channel == index) {
+            let is_own =
+                |loan: &Loan| matches!(*loan, Loan::Open { channel, .. } if channel == index);
+            if len > RING_PIECE && self.loans.iter().flatten().any(is_own) {
                 return Ok(0);
             }
             let len = len.min(RING_PIECE);
@@ -50,21 +59,42 @@ impl Pool {
         // SAFETY: this pool lends `home`'s chunks, and this one has come back.
         unsafe { home.fill_chunk(chunk, |to| source.read_at(offset, &mut to[..len])) }?;
         let frame = channels[index].write_pooled(header, len, chunk);
-        self.loans[chunk] = Some(Loan { channel: index, frame });
+        self.loans[chunk] = Some(Loan::Open { channel: index, frame });
         self.next = chunk + 1;
         Ok(len)
     }
 
     fn free_chunk(&self, channels: &Slab<Channel>) -> Option<usize> {
         (self.next..self.next + CHUNKS).map(|chunk| chunk % CHUNKS).find(|&chunk| {
-            self.loans[chunk].is_none_or(|loan| channels[loan.channel].is_consumed(loan.frame))
+            match self.loans[chunk] {
+                None => true,
+                Some(Loan::Open { channel, frame }) => channels[channel].is_consumed(frame),
+                Some(Loan::Abandoned(_)) => false,
+            }
         })
     }
 
-    /// Takes back what a channel that is ending still has.
-    pub fn recall(&mut self, channel: usize) {
+    /// Settles the loans of a channel that is ending. Filling an unread chunk again would give a
+    /// peer that is only slow another's bytes, as if they were its own message.
+    pub fn recall(&mut self, index: usize, ending: &Channel) {
         for loan in &mut self.loans {
-            loan.take_if(|loan| loan.channel == channel);
+            if let Some(Loan::Open { channel, frame }) = *loan
+                && channel == index
+            {
+                *loan = (!ending.is_consumed(frame)).then(|| {
+                    ending.socket.shutdown(libc::SHUT_WR);
+                    Loan::Abandoned(ending.socket.clone())
+                });
+            }
+        }
+        self.collect_abandoned();
+    }
+
+    pub fn collect_abandoned(&mut self) {
+        for loan in &mut self.loans {
+            loan.take_if(|loan| {
+                matches!(loan, Loan::Abandoned(socket) if poll::is_ready(socket.raw(), libc::POLLRDHUP))
+            });
         }
     }
 }

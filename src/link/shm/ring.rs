@@ -4,24 +4,24 @@
 //! small message is one line transfer. Larger payloads go in a byte ring beside the slots, so a
 //! stamp's place never holds payload that could pass for a stamp.
 
-use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::error::Result;
 use crate::link::transport::{Checked, FRAME_LIMIT, Header, Run, Violation};
 use crate::sys::cache;
 use crate::sys::span::copy_bytes;
+use crate::sys::sync::{AtomicU32, AtomicU64, UnsafeCell};
 
-const SLOTS: u32 = 256;
+/// The models need a ring that wraps after a few frames.
+const SLOTS: u32 = if cfg!(loom) { 4 } else { 256 };
 const INLINE: usize = 32;
-const DATA: u32 = 32 << 10;
+const DATA: u32 = if cfg!(loom) { 512 } else { 32 << 10 };
 const LINE: u32 = 64;
 /// Slots ahead whose lines are asked for, so that a stream of frames overlaps its cache misses.
 const WRITE_AHEAD: u32 = 8;
 const READ_AHEAD: u32 = 4;
 /// Space is handed back in batches, to keep that cache line still.
-const RETURN_SLOTS: u32 = SLOTS / 4;
+const RETURN_SLOTS: u32 = if cfg!(loom) { 2 } else { SLOTS / 4 };
 const RETURN_DATA: u32 = DATA / 4;
 const _: () = assert!(
     RETURN_DATA as usize + 2 * FRAME_LIMIT <= DATA as usize,
@@ -29,9 +29,11 @@ const _: () = assert!(
 );
 
 /// Keeps a value off its neighbours' cache lines, and off the line that is prefetched with them.
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(128))]
 pub struct Padded<T>(pub T);
 
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 struct Slot {
     stamp: AtomicU32,
@@ -49,6 +51,7 @@ struct Place {
     at: u32,
 }
 
+#[cfg_attr(loom, derive(Default))]
 #[repr(C)]
 pub struct Ring {
     /// A `Position`: how far the consumer has come.

@@ -6,9 +6,10 @@
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
+use std::sync::atomic::compiler_fence;
 
 use super::ring::Padded;
+use crate::sys::sync::{AtomicU32, AtomicU64, fence};
 
 /// Bits in a doorbell. Channels share them, so there is no limit on channels.
 pub const BELL_BITS: usize = 64;
@@ -24,10 +25,12 @@ pub enum Attention {
 }
 
 /// One for each endpoint.
+#[cfg_attr(loom, derive(Default))]
 #[repr(C)]
 pub struct Doorbell {
     rung: Padded<AtomicU64>,
-    sleeping: Padded<AtomicU32>,
+    /// Odd while the owner sleeps, and different for each sleep. Only the owner writes it.
+    nap: Padded<AtomicU32>,
 }
 
 impl Doorbell {
@@ -47,21 +50,24 @@ impl Doorbell {
 
     /// The owner must then look once more at the bell and at every ring that is not cold.
     pub fn fall_asleep(&self) {
-        self.sleeping.0.store(1, Relaxed);
+        self.nap.0.store((self.nap.0.load(Relaxed) | 1).wrapping_add(2), Relaxed);
         fence(SeqCst);
     }
 
     pub fn get_up(&self) {
-        self.sleeping.0.store(0, Relaxed);
+        self.nap.0.store(self.nap.0.load(Relaxed) & !1, Relaxed);
     }
 
-    /// After a fence: whether the owner is asleep and the caller is the one to wake it.
-    pub fn needs_waking(&self) -> bool {
-        self.sleeping.0.load(Relaxed) != 0 && self.sleeping.0.swap(0, Relaxed) != 0
+    /// After a fence: whether the owner is in a sleep that this caller has not yet woken it from.
+    /// Nobody leaves that to another peer, which may be stopped or may have lost its channel.
+    pub fn needs_waking(&self, last_nap: &mut u32) -> bool {
+        let nap = self.nap.0.load(Relaxed);
+        nap & 1 != 0 && std::mem::replace(last_nap, nap) != nap
     }
 }
 
 /// One for each ring.
+#[cfg_attr(loom, derive(Default))]
 #[repr(C)]
 pub struct Signals {
     attention: Padded<AtomicU32>,
@@ -83,12 +89,12 @@ impl Signals {
     }
 
     /// After a write to a ring that is not polled. Returns whether to wake the consumer.
-    pub fn announce(&self, bell: &Doorbell, bit: usize) -> bool {
+    pub fn announce(&self, bell: &Doorbell, bit: usize, last_nap: &mut u32) -> bool {
         fence(SeqCst);
         if self.attention.0.load(Relaxed) == Attention::Cold as u32 {
             bell.ring(bit);
         }
-        bell.needs_waking()
+        bell.needs_waking(last_nap)
     }
 
     /// The producer, already asleep to its doorbell, must then look once more for space.

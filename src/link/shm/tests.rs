@@ -1,0 +1,69 @@
+//! What a peer that is still running does to an endpoint that has given it up.
+
+use super::layout::{CHUNK_SIZE, CHUNKS};
+use super::*;
+use crate::link::recorder::Recorder;
+use crate::sys::span::Local;
+use crate::sys::{poll, random};
+
+struct Filled(u8);
+
+impl Source for Filled {
+    fn read_at(&self, _offset: usize, to: &mut [u8]) -> Result<()> {
+        to.fill(self.0);
+        Ok(())
+    }
+
+    fn host_iovecs(&self, _offset: usize, _len: usize) -> Option<Local<'_>> {
+        None
+    }
+}
+
+/// An endpoint and two peers, which are its channels 0 and 1.
+fn star() -> (Shm, [Shm; 2]) {
+    let [mut centre, first, second] = [(); 3].map(|()| {
+        let address = Address::Token(u64::from_ne_bytes(random::bytes().unwrap()));
+        let epoll = Arc::new(Epoll::new().unwrap());
+        Shm::new(&Identity { address, incarnation: 1 }, true, &epoll).unwrap()
+    });
+    let peers = [first, second].map(|mut peer| {
+        peer.connect(&centre.identity.address).unwrap();
+        centre.accept(&mut Recorder::default());
+        peer
+    });
+    (centre, peers)
+}
+
+fn give_up(centre: &mut Shm, index: usize) {
+    centre.abort(index, Fault::new(Error::TIMEDOUT, "silent"), &mut Recorder::default());
+}
+
+#[test]
+fn it_never_reads_bytes_that_were_meant_for_another() {
+    let (mut centre, [mut slow, _other]) = star();
+    let header = Header { kind: Header::STREAM, ..Header::default() };
+    let stream = |centre: &mut Shm, index: usize| {
+        centre.write_stream(index, &header, &Filled(index as u8 + 1), 0, CHUNK_SIZE).unwrap()
+    };
+    assert_eq!(stream(&mut centre, 0), CHUNK_SIZE);
+    give_up(&mut centre, 0);
+    assert_eq!((0..CHUNKS).filter(|_| stream(&mut centre, 1) > 0).count(), CHUNKS - 1);
+
+    let mut received = Recorder::default();
+    slow.serve_socket(0, &mut received);
+    assert!(received.0 == [1; CHUNK_SIZE] && slow.channels.is_empty());
+    centre.tick(&mut Recorder::default());
+    assert_eq!(stream(&mut centre, 1), CHUNK_SIZE, "the chunk has come back");
+}
+
+#[test]
+fn it_does_not_use_up_the_wake_up_of_another() {
+    let (mut centre, mut peers) = star();
+    assert!(centre.fall_asleep());
+    give_up(&mut centre, 0);
+    for peer in &mut peers {
+        assert!(!poll::is_ready(centre.epoll.raw(), libc::POLLIN));
+        assert!(peer.channel(0).send_inline(&Header::default(), &[]));
+    }
+    assert!(poll::is_ready(centre.epoll.raw(), libc::POLLIN));
+}
