@@ -16,6 +16,7 @@ use crate::link::transport::{ChannelId, Checked, Header, Violation};
 
 /// Twice what a peer that keeps to its limits can have us owe it.
 const MOST_OWED: usize = 4 * (UNMATCHED_MESSAGES + ONE_SIDED_IN_FLIGHT);
+const FRAMES_PER_COUNT: u32 = 1024;
 
 /// Something short that the peer is waiting for.
 pub enum Reply {
@@ -80,6 +81,7 @@ pub struct Connection {
     pub following: Option<Following>,
     pub incarnation: Option<u64>,
     pub silent_looks: u32,
+    audits: u32,
 }
 
 impl Connection {
@@ -100,6 +102,7 @@ impl Connection {
             following: None,
             incarnation: None,
             silent_looks: 0,
+            audits: 0,
         }
     }
 
@@ -111,8 +114,22 @@ impl Connection {
 
     /// A peer that asks and never reads must not make us grow.
     #[inline(always)]
-    pub fn check_debts(&self) -> Checked {
-        if self.replies.len() + self.streams.len() > MOST_OWED {
+    pub fn check_debts(&mut self) -> Checked {
+        if self.replies.len() + self.streams.len() > ONE_SIDED_IN_FLIGHT {
+            return self.audit_debts();
+        }
+        Ok(())
+    }
+
+    /// Answers that own memory have a lower limit. They are counted only now and then.
+    #[cold]
+    fn audit_debts(&mut self) -> Checked {
+        self.audits = (self.audits + 1) % FRAMES_PER_COUNT;
+        let owns_memory = |reply: &&Reply| matches!(reply, Reply::Result { .. } | Reply::Direct(_));
+        if self.replies.len() + self.streams.len() > MOST_OWED
+            || (self.audits == 0
+                && self.replies.iter().filter(owns_memory).count() > ONE_SIDED_IN_FLIGHT)
+        {
             return Err(Violation("it keeps asking and takes no answers"));
         }
         Ok(())

@@ -4,10 +4,11 @@ use std::rc::Rc;
 
 use super::link::{FakeLink, Network, Weather};
 use super::node::{Memory, Node, address_of};
-use crate::abi::{FI_ADDR_UNSPEC, FI_MULTI_RECV};
-use crate::engine::endpoint::request::{Queue, Transmit, Wanted};
-use crate::limits::COMPLETION_BACKLOG;
-use crate::link::transport::{LinkKind, Sink, Transport};
+use crate::abi::{FI_ADDR_UNSPEC, FI_MULTI_RECV, FI_REMOTE_READ};
+use crate::engine::endpoint::request::{Queue, RemoteSegment, Transmit, Wanted};
+use crate::limits::{COMPLETION_BACKLOG, ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
+use crate::link::framing;
+use crate::link::transport::{Header, LinkKind, Sink, Transport, Urgency};
 
 const TO_NODE_0: Transmit = Transmit { port: 0, to: 0, context: 1, flags: 0, data: 0 };
 const ANYTHING: Wanted = Wanted {
@@ -66,4 +67,26 @@ fn a_sender_cannot_grow_a_full_queue_through_a_multi_receive_buffer() {
         receiver.engine.progress()
     });
     assert_eq!(arrivals, [true, false]);
+}
+
+#[test]
+fn a_peer_that_reads_and_takes_no_answers_is_dropped_soon_after_its_limit() {
+    const READ: u8 = 10;
+    let (network, [mut target, _]) = two_nodes();
+    let mut memory = Memory(vec![0; ORDERED_READ_SIZE]);
+    let region = target.register(0, memory.lend(1), FI_REMOTE_READ);
+    network.weather.set(Weather { capacity: 0, ..Weather::FAIR });
+    let mut reader = FakeLink::listen(&network, address_of(2));
+    let channel = reader.connect(&address_of(0)).unwrap();
+    let segment = RemoteSegment { address: 0, len: ORDERED_READ_SIZE, key: 0 }.encode();
+    let prefix =
+        framing::encode(&Header { kind: READ, tag: 1, ..Header::default() }, segment.len());
+    let is_connected = [ONE_SIDED_IN_FLIGHT; 2].map(|reads| {
+        reader.write_raw(channel, &[&prefix[..], &segment].concat().repeat(reads));
+        reader.push(channel, Urgency::Now);
+        target.engine.progress();
+        target.engine.core.connections.get_mut(channel).is_some()
+    });
+    assert_eq!(is_connected, [true, false]);
+    region.close();
 }
