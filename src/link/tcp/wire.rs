@@ -217,7 +217,12 @@ impl Outbox<'_> {
         if let Err(error) = lender.take_back(&mut self.frames[end..]) {
             self.fail(Fault::os("cannot send", error));
         }
-        if self.fault.is_some() { 0 } else { len }
+        if self.fault.is_none() {
+            return len;
+        }
+        // Left waiting, they would keep the flusher spinning on a socket that has ended.
+        self.frames.clear();
+        0
     }
 
     /// Before the program gets its buffers back. The kernel may still hold their pages, and the
