@@ -18,7 +18,7 @@ const INLINE: usize = 32;
 const DATA: u32 = if cfg!(loom) { 512 } else { 32 << 10 };
 const LINE: u32 = 64;
 /// Slots ahead whose lines are asked for, so that a stream of frames overlaps its cache misses.
-const WRITE_AHEAD: u32 = 8;
+const WRITE_AHEAD: u32 = 4;
 const READ_AHEAD: u32 = 4;
 /// Space is handed back in batches, to keep that cache line still.
 const RETURN_SLOTS: u32 = if cfg!(loom) { 2 } else { SLOTS / 4 };
@@ -209,7 +209,10 @@ impl Producer {
         let slot = ring.slot(self.next.slots);
         // For a lone frame the request would only delay that for its own line.
         if std::mem::replace(&mut self.is_in_burst, true) {
-            cache::prefetch_for_writing(ring.slot(self.next.slots.wrapping_add(WRITE_AHEAD)));
+            // All of them each time: a consumer that has caught up keeps taking them back.
+            for ahead in 1..=WRITE_AHEAD {
+                cache::prefetch_for_writing(ring.slot(self.next.slots.wrapping_add(ahead)));
+            }
         }
         self.next.slots = self.next.slots.wrapping_add(1);
         // SAFETY: the consumer has returned this slot.
