@@ -79,6 +79,8 @@ pub struct Connection {
     /// RMA and atomic operations that have been accepted and have not ended.
     pub one_sided: usize,
     pub following: Option<Following>,
+    /// This side made the channel.
+    pub is_dialled: bool,
     pub incarnation: Option<u64>,
     pub silent_looks: u32,
     audits: u32,
@@ -100,6 +102,7 @@ impl Connection {
             streamed_reads: 0,
             one_sided: 0,
             following: None,
+            is_dialled: false,
             incarnation: None,
             silent_looks: 0,
             audits: 0,

@@ -89,9 +89,15 @@ impl Credit {
     /// Notes matches, and returns what to give back once that is worth a frame.
     #[inline(always)]
     pub fn note_matches(&mut self, matched: Amount) -> Option<Amount> {
+        let is_due = self.is_due_after(matched);
         self.owed.messages += matched.messages;
         self.owed.bytes += matched.bytes;
-        let is_due = self.owed.messages >= RETURN_MESSAGES || self.owed.bytes >= RETURN_BYTES;
         is_due.then(|| std::mem::take(&mut self.owed))
+    }
+
+    #[inline(always)]
+    pub fn is_due_after(&self, matched: Amount) -> bool {
+        self.owed.messages + matched.messages >= RETURN_MESSAGES
+            || self.owed.bytes + matched.bytes >= RETURN_BYTES
     }
 }

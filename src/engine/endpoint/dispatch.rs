@@ -45,10 +45,8 @@ impl Core {
             kind::CREDIT => self.connections[channel]
                 .credit
                 .regain(Amount { messages: header.tag, bytes: header.data }),
-            kind::PING => {
-                self.connections.reply(channel, Header { kind: kind::PONG, ..Header::default() })
-            }
-            kind::PONG => self.connections[channel].is_tentative = false,
+            kind::PING => self.on_ping(channel, header),
+            kind::PONG => self.on_pong(channel, header),
             _ => return Err(Violation("an unknown kind of frame")),
         }
         Ok(())

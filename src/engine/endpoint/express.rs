@@ -5,7 +5,7 @@
 #![forbid(unsafe_code)]
 
 use super::credit::Amount;
-use super::inbox::PlainReceive;
+use super::inbox::{Arrival, Contents, Place, PlainReceive, Receive};
 use super::outbound::message_flags;
 use super::port::Counted;
 use super::protocol::{SMALL, flag, kind};
@@ -63,7 +63,7 @@ impl<T: Transport> Engine<T> {
         true
     }
 
-    /// A receive for one message, when no message is waiting.
+    /// A receive for one message.
     #[inline(always)]
     pub fn receive_at_once(&mut self, wanted: Wanted, memory: Contiguous) -> bool {
         let source = match self.core.peers.known(wanted.from) {
@@ -75,8 +75,7 @@ impl<T: Transport> Engine<T> {
             return false;
         };
         let inbox = &mut receive.inboxes[wanted.queue as usize];
-        if !inbox.unexpected.is_empty()
-            || wanted.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
+        if wanted.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
             || inbox.posted.len() >= QUEUE_SIZE
             || receive.port.is_backlogged()
         {
@@ -87,12 +86,49 @@ impl<T: Transport> Engine<T> {
             is_reported: receive.port.reports(wanted.flags),
             memory,
         };
-        inbox.posted.push_plain(Pattern::new(wanted.tag, wanted.ignore, source), plain);
+        let pattern = Pattern::new(wanted.tag, wanted.ignore, source);
+        if !inbox.unexpected.is_empty() {
+            return self.core.take_waiting(
+                Place { port: wanted.port, queue: wanted.queue },
+                pattern,
+                plain,
+            );
+        }
+        inbox.posted.push_plain(pattern, plain);
         true
     }
 }
 
 impl Core {
+    /// `receive_at_once` when messages are waiting: one that matches must be whole and need no answer.
+    #[inline(never)]
+    fn take_waiting(&mut self, place: Place, pattern: Pattern, plain: PlainReceive) -> bool {
+        let Some(key) = self.inbox(place).unexpected.find(pattern) else {
+            self.inbox(place).posted.push_plain(pattern, plain);
+            return true;
+        };
+        let Arrival { envelope, channel: Some(channel), contents: Contents::Whole, stash, .. } =
+            &self.arrivals[key as usize]
+        else {
+            return false;
+        };
+        if envelope.len > plain.memory.len()
+            || envelope.header.flags & flag::ACK_MATCH != 0
+            || self.connections[*channel]
+                .credit
+                .is_due_after(Amount { messages: 1, bytes: envelope.len as u64 })
+            || self.settings.caps & FI_SOURCE != 0
+        {
+            return false;
+        }
+        plain.memory.write(stash);
+        let Arrival { envelope, stash, .. } = self.remove_arrival(key);
+        self.stashes.give_back(stash);
+        let memory = (plain.memory.start(), plain.memory.len());
+        self.end_receive(&envelope, Receive::from(plain).receipt, memory, Ok(()));
+        true
+    }
+
     /// Takes whole messages of one kind, for as long as each needs no answer and fits the receive
     /// that is next in line. What they have in common is looked up once.
     #[inline(always)]

@@ -9,12 +9,12 @@ use super::connection::Connection;
 use super::inbox::{Contents, Place};
 use super::peers::PeerId;
 use super::port::Problem;
-use super::protocol::{Queue, kind};
+use super::protocol::Queue;
 use super::state::{Core, Engine};
 use super::transfer::Landing;
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::transport::{ChannelId, Fault, Header, Identity, LinkKind, Transport};
+use crate::link::transport::{ChannelId, Fault, Identity, Transport};
 
 /// A peer is declared dead after this many looks in a row, each with a ping, find it silent.
 /// Counting looks rather than time means that our own absence never counts against it.
@@ -38,6 +38,7 @@ impl<T: Transport> Engine<T> {
                     channel,
                     Connection::new(peer, !self.transport.is_accepted(channel)),
                 );
+                self.core.connections[channel].is_dialled = true;
                 Ok(channel)
             }
             Err(fault) if fault.error == Error::AGAIN => Err(fault.error.into()),
@@ -103,10 +104,7 @@ impl Core {
                     self.peers[peer].channel = Some(channel);
                 }
             } else if stale != channel && self.connections[stale].incarnation.is_some() {
-                // Either both sides dialled at once, or the peer gave that one up during a partition.
-                // Until a ping tells which, no send on it counts as delivered without an answer.
-                self.connections[stale].is_tentative |= stale.link() != LinkKind::Shm;
-                self.connections.reply(stale, Header { kind: kind::PING, ..Header::default() });
+                self.probe_both(stale, channel);
             }
         }
     }
@@ -232,7 +230,7 @@ impl Core {
                     ),
                 );
             } else if is_silent {
-                self.connections.reply(channel, Header { kind: kind::PING, ..Header::default() });
+                self.ping(channel, 0);
             }
         }
     }

@@ -151,7 +151,7 @@ impl Core {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep(
         &mut self,
         channel: ChannelId,
@@ -176,7 +176,7 @@ impl Core {
     }
 
     /// Hides an arrival from further searches.
-    #[inline]
+    #[inline(always)]
     pub fn unlist(&mut self, key: u32) {
         let arrival = &mut self.arrivals[key as usize];
         let place = arrival.envelope.place();
@@ -185,8 +185,8 @@ impl Core {
         }
     }
 
-    #[inline]
-    fn remove_arrival(&mut self, key: u32) -> Arrival {
+    #[inline(always)]
+    pub fn remove_arrival(&mut self, key: u32) -> Arrival {
         self.unlist(key);
         let arrival = self.arrivals.remove(key as usize);
         self.stats.remove_unexpected(arrival.payload);

@@ -5,6 +5,7 @@ mod binding;
 mod brief;
 mod connection;
 mod credit;
+mod crossing;
 mod device;
 mod direct;
 mod dispatch;

@@ -38,6 +38,7 @@ pub mod kind {
     /// The receiver has matched `tag` more messages, with `data` bytes.
     pub const CREDIT: u8 = 13;
     pub const PING: u8 = 14;
+    /// Repeats the `PING`, with the incarnation of its sender in `data`.
     pub const PONG: u8 = 15;
     /// Offers a write, or with `RESULT` a read: one remote segment, then the asking side's device memory.
     pub const DIRECT: u8 = 16;

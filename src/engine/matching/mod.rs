@@ -12,6 +12,8 @@ mod posted;
 mod tests;
 mod unexpected;
 
+use std::hash::{Hash, Hasher};
+
 pub use self::list::NodeId;
 pub use self::posted::Posted;
 pub use self::unexpected::Unexpected;
@@ -28,7 +30,7 @@ pub struct Label {
 }
 
 /// What a receive accepts. Two patterns that accept the same labels are equal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
     tag: u64,
     ignore: u64,
@@ -65,6 +67,15 @@ impl Pattern {
 
     fn shape(&self) -> Shape {
         Shape { ignore: self.ignore, directed: self.source != ANY_SOURCE }
+    }
+}
+
+impl Hash for Pattern {
+    /// One round of the hasher. Few masks are in use at a time, so theirs may share a word.
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let rest = self.ignore.rotate_left(32) ^ u64::from(self.source);
+        hasher.write_u128(u128::from(self.tag) << 64 | u128::from(rest));
     }
 }
 
