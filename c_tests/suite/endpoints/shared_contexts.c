@@ -218,6 +218,16 @@ TEST(endpoints_that_share_a_transmit_context_keep_their_own_queues, .quick = tru
 	RETURNS(fi_close(&stx->fid), -FI_EBUSY);
 }
 
+TEST(an_unused_transmit_context_may_outlast_its_domain)
+{
+	struct node *node = OPEN_NODE();
+	struct fid_domain *domain;
+	OK(fi_domain(node->fabric, node->info, &domain, NULL));
+	OK(fi_stx_context(domain, NULL, &stx, NULL));
+	OK(fi_close(&domain->fid));
+	OK(fi_close(&stx->fid));
+}
+
 TEST(connections_share_buffers_that_outlive_them, .providers = IP_PROVIDERS, .quick = true)
 {
 	struct node *owner = open_owner();

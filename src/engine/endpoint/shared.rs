@@ -33,7 +33,8 @@ const SHARED_BUFFER: u32 = 1 << 31;
 
 /// Transmit queues take memory only for operations under way, so there is nothing to pool.
 pub struct SharedTransmit {
-    domain: Held<Domain>,
+    /// It does not keep the program from closing the domain, which MPICH does first.
+    domain: Arc<Domain>,
     users: Users,
 }
 
@@ -41,7 +42,7 @@ holdable!(SharedTransmit);
 
 impl SharedTransmit {
     pub fn new(domain: &Arc<Domain>) -> Self {
-        Self { domain: Held::new(domain), users: Users::default() }
+        Self { domain: domain.clone(), users: Users::default() }
     }
 
     pub fn domain(&self) -> &Domain {
