@@ -196,7 +196,7 @@ impl Regions {
         Ok(use_it(region, memory))
     }
 
-    /// `access` for one piece of host memory. `None` for any other, and for every refusal.
+    /// `access` for one piece of host memory with no counter. `None` for any other, and for every refusal.
     #[inline(always)]
     pub fn access_contiguous<R>(
         &self,
@@ -207,7 +207,9 @@ impl Regions {
         use_it: impl FnOnce(Contiguous) -> R,
     ) -> Option<R> {
         let by_key = self.by_key.read_recursive();
-        let region = by_key.get(&key).filter(|region| region.device().is_none())?;
+        let region = by_key
+            .get(&key)
+            .filter(|region| region.device().is_none() && region.counter.get().is_none())?;
         Some(use_it(
             region.registration.memory.contiguous(region.admit(address, len, rights).ok()?, len)?,
         ))

@@ -3,7 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use super::context::{Call, Context, Memory, on};
+use super::call::Call;
+use super::context::Context;
+use super::memory::Memory;
+use super::post::on;
 use crate::abi::*;
 use crate::capi::av_set::{EVERY_COLLECTIVE, Set, collectives_in};
 use crate::capi::handle::{Handle, input, output, status};

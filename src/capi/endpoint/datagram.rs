@@ -5,7 +5,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use super::context::{Call, Context, Flags, Memory};
+use super::call::{Call, Flags};
+use super::context::Context;
+use super::memory::Memory;
 use super::message::{self, Messaging};
 use super::{atomic, collective, naming, option, own_address, rma, tagged};
 use crate::abi::*;

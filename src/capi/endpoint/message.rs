@@ -3,7 +3,9 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use super::context::{Call, Context, Memory};
+use super::call::Call;
+use super::context::Context;
+use super::memory::Memory;
 use crate::abi::*;
 use crate::capi::handle::{Handle, Object, input, posted};
 use crate::engine::endpoint::request::Queue;

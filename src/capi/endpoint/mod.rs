@@ -1,14 +1,18 @@
 //! `fid_ep`: opening, binding, enabling and closing. The data calls are in the modules below.
 
 pub mod atomic;
+mod atomic_operands;
+mod call;
 pub mod collective;
 mod connected;
 mod context;
 pub mod datagram;
+mod memory;
 mod message;
 mod naming;
 mod option;
 mod passive;
+mod post;
 mod rma;
 mod scalable;
 mod shared;

@@ -3,7 +3,10 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use super::context::{Call, Context, Memory, on};
+use super::call::Call;
+use super::context::Context;
+use super::memory::Memory;
+use super::post::on;
 use crate::abi::*;
 use crate::capi::handle::{array, input};
 use crate::capi::object::invalid;

@@ -3,7 +3,9 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use super::context::{Call, Memory, on};
+use super::call::Call;
+use super::memory::Memory;
+use super::post::on;
 use crate::abi::*;
 use crate::capi::handle::input;
 use crate::engine::endpoint::request::Queue;

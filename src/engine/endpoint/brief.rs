@@ -10,8 +10,7 @@ use super::protocol::{RemoteSegment, SEGMENT_SIZE, flag, kind, outcome_frame, ou
 use super::request::{SILENT, Transmit};
 use super::state::{Core, Engine};
 use crate::abi::{
-    FI_ATOMIC, FI_FENCE, FI_READ, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_RMA_EVENT,
-    FI_TRIGGER, FI_WRITE,
+    FI_ATOMIC, FI_FENCE, FI_READ, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_TRIGGER, FI_WRITE,
 };
 use crate::engine::atomic::{Kind, Operation};
 use crate::engine::buffer::Contiguous;
@@ -148,7 +147,6 @@ impl Core {
         if header.tag as u32 != 1
             || len > ORDERED_READ_SIZE
             || header.flags & (flag::HAS_DATA | flag::FOLLOWS) != 0
-            || self.settings.caps & FI_RMA_EVENT != 0
         {
             return None;
         }

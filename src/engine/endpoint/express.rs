@@ -13,8 +13,8 @@ use super::request::{Queue, SILENT, Transmit, Wanted};
 use super::state::{Core, Engine};
 use super::transmit::ARRIVAL_LEVELS;
 use crate::abi::{
-    FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MULTI_RECV,
-    FI_RECV, FI_REMOTE_CQ_DATA, FI_SEND, FI_SOURCE, FI_TRIGGER,
+    FI_ADDR_UNSPEC, FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MULTI_RECV, FI_RECV,
+    FI_REMOTE_CQ_DATA, FI_SEND, FI_SOURCE_ERR, FI_TRIGGER,
 };
 use crate::engine::buffer::Contiguous;
 use crate::engine::cq::Completion;
@@ -117,7 +117,6 @@ impl Core {
             || self.connections[*channel]
                 .credit
                 .is_due_after(Amount { messages: 1, bytes: envelope.len as u64 })
-            || self.settings.caps & FI_SOURCE != 0
         {
             return false;
         }
@@ -136,7 +135,7 @@ impl Core {
         let first = run.next_header();
         if first.kind != kind::MESSAGE
             || first.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
-            || self.settings.caps & FI_SOURCE != 0
+            || self.settings.caps & FI_SOURCE_ERR != 0
         {
             return;
         }
@@ -159,6 +158,7 @@ impl Core {
         if !posted.has_plain() {
             return;
         }
+        let reported_source = self.peers.source(source, self.settings.caps);
         let (mut batch, mut matched) = (completions.batch(), Amount::default());
         posted.with_line(
             #[inline(always)]
@@ -188,7 +188,7 @@ impl Core {
                                 buf,
                                 data,
                                 tag,
-                                source: FI_ADDR_NOTAVAIL,
+                                source: reported_source,
                             });
                         }
                         matched.add(len);

@@ -7,9 +7,7 @@ use super::port::{Counted, Outcome, Problem};
 use super::protocol::{Queue, flag};
 use super::stash::Stash;
 use super::state::Core;
-use crate::abi::{
-    FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE, FI_SOURCE_ERR,
-};
+use crate::abi::{FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR};
 use crate::engine::buffer::{Buffers, Contiguous};
 use crate::engine::cq::{Completion, Failure};
 use crate::engine::matching::{Label, NodeId, Posted, Unexpected};
@@ -189,11 +187,7 @@ impl Core {
     pub fn describe(&mut self, envelope: &Envelope, context: usize) -> Completion {
         let header = &envelope.header;
         let has_data = header.flags & flag::HAS_DATA != 0;
-        let source = if self.settings.caps & FI_SOURCE == 0 {
-            FI_ADDR_NOTAVAIL
-        } else {
-            self.peers.source(envelope.peer)
-        };
+        let source = self.peers.source(envelope.peer, self.settings.caps);
         Completion {
             context,
             flags: FI_RECV

@@ -9,7 +9,7 @@ use std::ops::{Index, IndexMut};
 use hashbrown::HashMap;
 use slab::Slab;
 
-use crate::abi::FI_ADDR_NOTAVAIL;
+use crate::abi::{FI_ADDR_NOTAVAIL, FI_SOURCE};
 use crate::address::Address;
 use crate::engine::Held;
 use crate::engine::av::AddressVector;
@@ -125,8 +125,14 @@ impl Peers {
         })
     }
 
-    /// `FI_ADDR_NOTAVAIL` for a sender that is not in the address vector.
-    pub fn source(&mut self, id: PeerId) -> u64 {
+    /// `FI_ADDR_NOTAVAIL` without `FI_SOURCE`, or for a sender that is not in the address vector.
+    #[inline(always)]
+    pub fn source(&mut self, id: PeerId, caps: u64) -> u64 {
+        if caps & FI_SOURCE == 0 { FI_ADDR_NOTAVAIL } else { self.look_up_source(id) }
+    }
+
+    #[inline(never)]
+    fn look_up_source(&mut self, id: PeerId) -> u64 {
         let Some(vector) = &self.vector else { return FI_ADDR_NOTAVAIL };
         let (peer, generation) = (&mut self.peers[id as usize], vector.generation());
         match peer.source {

@@ -8,8 +8,7 @@ use super::protocol::{RemoteSegment, RemoteSegments, flag, kind, outcome_frame};
 use super::state::Core;
 use super::transfer::{Landing, Transfer};
 use crate::abi::{
-    FI_ADDR_NOTAVAIL, FI_ATOMIC, FI_REMOTE_CQ_DATA, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA,
-    FI_RMA_EVENT, FI_SOURCE,
+    FI_ATOMIC, FI_REMOTE_CQ_DATA, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_RMA_EVENT,
 };
 use crate::config::log::log;
 use crate::engine::atomic::{Kind, Operation};
@@ -174,11 +173,7 @@ impl Core {
         let port = &self.receive_ports[usize::from(header.context)].port;
         if header.flags & flag::HAS_DATA != 0 {
             let peer = self.connections[channel].peer;
-            let source = if self.settings.caps & FI_SOURCE == 0 {
-                FI_ADDR_NOTAVAIL
-            } else {
-                self.peers.source(peer)
-            };
+            let source = self.peers.source(peer, self.settings.caps);
             let flags = FI_REMOTE_WRITE
                 | FI_REMOTE_CQ_DATA
                 | if header.kind == kind::ATOMIC { FI_ATOMIC } else { FI_RMA };

@@ -1,0 +1,230 @@
+//! The steps that all data calls share: check the flags, try the fast path, else post.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::datagram::Unreliable;
+use crate::abi::*;
+use crate::capi::handle::{Handle, posted};
+use crate::capi::object::{check_flags, invalid};
+use crate::engine::buffer::Buffers;
+use crate::engine::endpoint::Request;
+use crate::engine::endpoint::request::{
+    Access, Parts, Queue, RemoteSegment, SILENT, Transmit, Wanted, Work,
+};
+use crate::error::{Error, Result};
+
+use super::call::{Call, Flags};
+use super::context::{
+    Context, LEVELS, RECEIVE_FLAGS, RESTATING_FLAGS, Role, SEARCH_FLAGS, TRANSMIT_FLAGS,
+};
+use super::memory::Memory;
+/// Runs a data call on the context behind `ep`.
+///
+/// # Safety
+/// `ep` is NULL or an open handle.
+#[inline(always)]
+pub unsafe fn on(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<()>) -> isize {
+    // SAFETY: the caller's promise.
+    posted(|| call(unsafe { Handle::<Context>::get(ep).map_err(|_| refusal(ep)) }?))
+}
+
+/// A datagram endpoint has these tables for the calls that it lacks.
+///
+/// # Safety
+/// As for `on`.
+#[cold]
+unsafe fn refusal(ep: *mut fid_ep) -> Error {
+    // SAFETY: the caller's promise.
+    unsafe { Handle::<Unreliable>::get(ep) }.map_or(Error::INVAL, |_| Error::NOSYS)
+}
+
+impl Context {
+    #[inline(always)]
+    fn checked(&self, flags: u64, allowed: u64) -> Result<u64> {
+        if flags & !(allowed | RESTATING_FLAGS) != 0 {
+            check_flags(self.provider(), "this operation", flags, allowed | RESTATING_FLAGS)?;
+        }
+        Ok(flags)
+    }
+
+    #[inline(always)]
+    pub fn request(&self, call: Call) -> Result<Transmit> {
+        let flags = match call.flags {
+            Flags::Default(more) => self.transmit_flags.load(Relaxed) | more,
+            Flags::Inject(more) => FI_INJECT | SILENT | more,
+            Flags::Given(flags) => self.checked(flags, TRANSMIT_FLAGS)?,
+        };
+        let port = self.transmit_port.ok_or(Error::OPNOTSUPP)?;
+        Ok(Transmit {
+            port,
+            to: call.to,
+            context: call.context.expose_provenance(),
+            flags,
+            data: call.data,
+        })
+    }
+
+    /// Starts a small one-sided operation, or returns false and leaves it to `transmit`.
+    #[inline(always)]
+    pub fn access_at_once(
+        &self,
+        call: Call,
+        access: Access,
+        remote: RemoteSegment,
+        parts: Parts,
+    ) -> Result<bool> {
+        let request = self.request(call)?;
+        Ok(self.endpoint.try_at_once(
+            #[inline(always)]
+            |engine| engine.access_at_once(request, access, remote, parts),
+        ))
+    }
+
+    /// # Safety
+    /// With `FI_TRIGGER`, the call's context is NULL or an `fi_triggered_context`.
+    #[inline(always)]
+    pub unsafe fn transmit(&self, call: Call, work: Work) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post_transmit(self.request(call)?, work) }
+    }
+
+    /// # Safety
+    /// As for `transmit`.
+    #[inline(always)]
+    unsafe fn post_transmit(&self, request: Transmit, work: Work) -> Result<()> {
+        if request.flags & FI_TRIGGER != 0 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.postpone(Request::Transmit(request, Box::new(work))) };
+        }
+        self.endpoint.post(
+            #[inline(always)]
+            move |engine| engine.transmit(&request, work),
+        )
+    }
+
+    /// # Safety
+    /// As for `buffers`.
+    #[inline(always)]
+    pub unsafe fn send(&self, call: Call, queue: Queue, tag: u64, memory: Memory) -> Result<()> {
+        let request = self.request(call)?;
+        // SAFETY: the caller's promise.
+        if let Some(data) = unsafe { self.contiguous(memory) }
+            && self.endpoint.try_at_once(
+                #[inline(always)]
+                |engine| engine.send_at_once(request, queue, tag, data.bytes()),
+            )
+        {
+            return Ok(());
+        }
+        // Built only here, so that the fast path's values never have to exist in memory.
+        // SAFETY: the caller's promise.
+        unsafe { self.post_send(&Transmit { ..request }, queue, tag, &{ memory }) }
+    }
+
+    /// # Safety
+    /// As for `buffers`.
+    #[cold]
+    #[inline(never)]
+    unsafe fn post_send(
+        &self,
+        request: &Transmit,
+        queue: Queue,
+        tag: u64,
+        memory: &Memory,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.post_transmit(*request, Work::Message { queue, tag, data: self.buffers(*memory)? })
+        }
+    }
+
+    /// `flags` is `None` for the context's defaults.
+    ///
+    /// # Safety
+    /// As for `buffers`.
+    #[inline(always)]
+    pub unsafe fn receive(
+        &self,
+        (queue, tag, ignore): (Queue, u64, u64),
+        from: fi_addr_t,
+        context: *mut c_void,
+        flags: Option<u64>,
+        memory: Memory,
+    ) -> Result<()> {
+        let is_tagged = queue == Queue::Tagged;
+        let flags = match flags {
+            Some(flags) => self.checked(
+                flags,
+                RECEIVE_FLAGS
+                    | LEVELS
+                    | FI_REMOTE_CQ_DATA
+                    | if is_tagged { SEARCH_FLAGS } else { 0 },
+            )?,
+            // As a default, multi-receive is meant for the untagged buffers of a program that has both.
+            None if is_tagged && self.caps & FI_TAGGED_MULTI_RECV == 0 => {
+                self.receive_flags.load(Relaxed) & !FI_MULTI_RECV
+            }
+            None => self.receive_flags.load(Relaxed),
+        };
+        let directed = FI_DIRECTED_RECV
+            | FI_EXACT_DIRECTED_RECV
+            | if is_tagged { FI_TAGGED_DIRECTED_RECV } else { 0 };
+        let from = if self.caps & directed != 0 { from } else { FI_ADDR_UNSPEC };
+        let port = self.receive_port.ok_or(Error::OPNOTSUPP)?;
+        let wanted =
+            Wanted { port, queue, from, tag, ignore, context: context.expose_provenance(), flags };
+        if flags & SEARCH_FLAGS == 0
+            // SAFETY: the caller's promise.
+            && let Some(memory) = unsafe { self.contiguous(memory) }
+            && self.endpoint.try_at_once(#[inline(always)] |engine| engine.receive_at_once(wanted, memory))
+        {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.post_receive(&Wanted { ..wanted }, &{ memory }) }
+    }
+
+    /// # Safety
+    /// As for `buffers`.
+    #[cold]
+    #[inline(never)]
+    unsafe fn post_receive(&self, wanted: &Wanted, memory: &Memory) -> Result<()> {
+        let search = wanted.flags & SEARCH_FLAGS;
+        if search == FI_DISCARD || search == SEARCH_FLAGS {
+            return Err(invalid!(
+                self.provider(),
+                EpData,
+                "FI_DISCARD goes with one of FI_PEEK and FI_CLAIM"
+            ));
+        }
+        if wanted.flags & FI_MULTI_RECV != 0 && matches!(memory, Memory::Vector { count: 2.., .. })
+        {
+            return Err(invalid!(self.provider(), EpData, "FI_MULTI_RECV takes one segment"));
+        }
+        // A peek or a discard uses no memory, and programs leave that part of the call unset.
+        // libfabric's own tests give connections a length and no buffer, for empty messages.
+        let is_absent = matches!(memory, Memory::Single { start, .. } if start.is_null())
+            && matches!(self.role, Role::Connected { .. } | Role::SharedReceive(_));
+        let buffers = if search & (FI_PEEK | FI_DISCARD) == 0 && !is_absent {
+            // SAFETY: the caller's promise.
+            unsafe { self.buffers(*memory) }?
+        } else {
+            Buffers::default()
+        };
+        if wanted.flags & FI_TRIGGER != 0 {
+            // SAFETY: the program passes the context that the flag needs.
+            return unsafe { self.postpone(Request::Receive(*wanted, buffers)) };
+        }
+        let holder = match &self.role {
+            Role::SharedReceive(shared) if search == 0 => return shared.receive(wanted, buffers),
+            Role::SharedReceive(shared) => Some(shared.holder(wanted)?),
+            _ => None,
+        };
+        holder.as_ref().unwrap_or(&self.endpoint).post(|engine| match search {
+            0 => engine.receive(wanted, buffers),
+            _ if search & FI_PEEK != 0 => engine.peek(wanted),
+            _ => engine.receive_claimed(wanted, buffers),
+        })
+    }
+}
