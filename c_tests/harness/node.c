@@ -1,6 +1,5 @@
 #include "test.h"
 
-#include <sched.h>
 #include <stdatomic.h>
 
 static _Thread_local struct node *nodes;
@@ -231,12 +230,10 @@ void drive(void)
 		if (node->rx_cq != node->tx_cq)
 			found |= read_queue(node, node->rx_cq);
 	}
-	/* Cases share few cores with their peers and with each other. */
+	/* Cases share few cores. On a busy machine a short sleep ends sooner than a yield. */
 	empty_rounds = found ? 0 : empty_rounds + 1;
-	if (empty_rounds > 2000 && empty_rounds % 16 == 0)
-		usleep(100);
-	else if (empty_rounds % 16 == 15)
-		sched_yield();
+	if (empty_rounds % 16 == 15)
+		usleep(empty_rounds > 2000 ? 100 : 1);
 }
 
 void drive_for(double seconds)
