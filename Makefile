@@ -30,7 +30,7 @@ all: $(development) $(c_tools) $(manuals) $(tree)/bin/weft-run $(tree)/lib/libfa
 
 # With its sources listed, `sudo make install` after `make` needs no cargo.
 $(cargo_library): Cargo.toml Cargo.lock build.rs $(shell find src -type f)
-	$(CARGO) build --release --locked
+	$(CARGO) build --release --locked $(cargo_features)
 	@touch $@
 
 $(tree)/lib/libfabric.so.1: $(library) FORCE

@@ -8,10 +8,21 @@ EXIT_SKIPPED=77
 passed=0
 failed=0
 
+# Sets `features` to cargo's options. VERBS=yes adds the verbs link, and gets its build tools.
+need_features() {
+	features=()
+	[ "${VERBS-}" = yes ] || return 0
+	features=(--features verbs)
+	# shellcheck disable=SC2046 # It prints a list.
+	"$ROOT/packaging/verbs-tools" || need_apt $("$ROOT/packaging/verbs-tools" --packages)
+}
+
 # build_library debug|release: builds it and prints the folder of its libfabric.so.1.
 build_library() {
 	local folder=${CARGO_TARGET_DIR:-$ROOT/target}/$1
-	quietly cargo build --manifest-path "$ROOT/Cargo.toml" --profile "${1/debug/dev}" >&2 || return
+	need_features >&2
+	quietly cargo build --manifest-path "$ROOT/Cargo.toml" --profile "${1/debug/dev}" \
+		"${features[@]}" >&2 || return
 	realpath "$folder"
 }
 

@@ -62,6 +62,11 @@ settings! {
     TCP_KEEPALIVE: usize = COUNT, "30",
         "Seconds until an unreachable host is declared lost. 0 turns the check off.";
 
+    VERBS_IFACE: Words = Text, "",
+        "Network interfaces whose RDMA devices hybrid and verbs may use, written like FI_TCP_IFACE.";
+    VERBS_DEVICE_NAME: Words = Text, "",
+        "RDMA devices that hybrid and verbs may use, written like FI_TCP_IFACE.";
+
     SHM_DIR: Words = Text, "",
         "A directory for the sockets by which local peers meet, for containers that share a volume \
          but no network namespace.";

@@ -3,10 +3,10 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use hashbrown::HashMap;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use super::buffer::{Buffers, Contiguous};
 use super::counter::Counter;
@@ -18,6 +18,7 @@ use crate::abi::{
 use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::hmem::{Registered, Scope, Visit};
+use crate::link::rdma::Lease;
 
 /// What the program asks to register.
 pub struct Registration {
@@ -36,6 +37,8 @@ pub struct Region {
     /// What a peer calls the first byte.
     base: u64,
     counter: OnceLock<Held<Counter>>,
+    /// A network card's transfers, which go on between two accesses.
+    leases: Mutex<Vec<Weak<dyn Lease>>>,
     domain: Held<Domain>,
     users: Users,
 }
@@ -71,6 +74,7 @@ impl Region {
             registration,
             key,
             counter: OnceLock::new(),
+            leases: Mutex::default(),
             domain: Held::new(domain),
             users: Users::default(),
         });
@@ -85,10 +89,19 @@ impl Region {
     pub fn close(&self) {
         if self.is_remote() {
             self.domain.regions().by_key.write().remove(&self.key);
+            let leases = std::mem::take(&mut *self.leases.lock());
+            leases.iter().filter_map(Weak::upgrade).for_each(|lease| lease.revoke());
             if let Some(device) = self.device() {
                 device.close();
             }
         }
+    }
+
+    /// Has closing revoke a lease. Only during an access.
+    pub fn lend(&self, lease: &Arc<dyn Lease>) {
+        let mut leases = self.leases.lock();
+        leases.retain(|lease| lease.strong_count() > 0);
+        leases.push(Arc::downgrade(lease));
     }
 
     #[inline(always)]

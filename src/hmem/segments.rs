@@ -91,14 +91,6 @@ impl Registered {
         // The transfer fails anyway, for lack of its region.
         visits.iter().filter_map(Weak::upgrade).for_each(|segments| _ = segments.settle());
     }
-
-    /// How a network device may register a region of one segment.
-    pub fn nic_access(&self, scope: &Scope) -> NicAccess {
-        match &self.memories[..] {
-            [only] => only.nic_access(scope),
-            _ => NicAccess::Never,
-        }
-    }
 }
 
 /// The device memory among one operation's buffers.
@@ -185,6 +177,16 @@ impl Segments {
     /// Returns when everything written has landed.
     pub fn settle(&self) -> Result<()> {
         self.each(Access::settle)
+    }
+
+    /// How a network device may register a buffer; `None` if that is host memory.
+    pub fn nic_access(&self, buffer: Span) -> Option<NicAccess> {
+        let memory = self.state.lock().at(buffer)?.memory.clone();
+        let mut access = memory.nic_access(&self.scope);
+        if let NicAccess::Dmabuf { offset, .. } = &mut access {
+            *offset += buffer.start - memory.range.start;
+        }
+        Some(access)
     }
 
     /// What a local peer needs to reach a buffer, if it may.

@@ -38,7 +38,7 @@ fn wildcards(port: u16) -> Vec<SocketAddr> {
 }
 
 impl Ends {
-    fn of(request: &Request) -> Result<Self, Refusal> {
+    pub fn of(request: &Request) -> Result<Self, Refusal> {
         let format = request.hints.addr_format;
         let refusal = |offered| Refusal::value("addr_format", &ADDRESS_FORMATS, format, offered);
         let is_open = matches!(format, FI_FORMAT_UNSPEC | FI_SOCKADDR | FI_SOCKADDR_IP);
@@ -184,15 +184,12 @@ impl Host<'_> {
 
     /// Every chosen interface, with the port of the wildcard of its family.
     fn any(&self, wildcards: &[SocketAddr]) -> Result<Vec<(&Interface, SocketAddr)>, Refusal> {
-        let goes_by = |at: &Interface, name: &str| {
-            name == at.name || name == at.subnet() || name.parse() == Ok(at.address.ip())
-        };
         let mut chosen: Vec<_> = self.interfaces.iter().collect();
-        chosen.retain(|at| self.chosen.admits_by(|name| goes_by(at, name)));
+        chosen.retain(|at| self.chosen.admits_by(|name| at.goes_by(name)));
         if chosen.is_empty() && !self.chosen.names().is_empty() {
             return Err(self.missing(format!("FI_TCP_IFACE={} leaves no interface", self.chosen)));
         }
-        chosen.sort_by_key(|at| self.chosen.names().iter().position(|name| goes_by(at, name)));
+        chosen.sort_by_key(|at| self.chosen.names().iter().position(|name| at.goes_by(name)));
         let with_port = |at: &Interface| {
             let wildcard = wildcards.iter().find(|any| any.is_ipv4() == at.address.is_ipv4())?;
             let mut address = at.address;
@@ -243,5 +240,6 @@ fn site(interface: &Interface, source: SocketAddr, destination: Option<SocketAdd
         src_addr: bytes(source),
         dest_addr: destination.map(bytes).unwrap_or_default(),
         is_up: interface.has_carrier,
+        nic: None,
     }
 }

@@ -11,6 +11,7 @@ mod search;
 pub mod shm_site;
 #[cfg(test)]
 mod tests;
+mod verbs_sites;
 
 pub use refusal::Refusal;
 pub use search::search;
@@ -97,4 +98,6 @@ struct Site {
     src_addr: Vec<u8>,
     dest_addr: Vec<u8>,
     is_up: bool,
+    /// The card, where the domain is one.
+    nic: Option<Nic>,
 }

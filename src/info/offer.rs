@@ -13,6 +13,8 @@ pub enum Domains {
     EveryInterface,
     /// Only the best of those: given several, MPI and NCCL spread their ranks over them.
     BestInterface,
+    /// One for each address of each RDMA device.
+    EveryDevice,
     /// One, for this host.
     Host,
 }
@@ -63,6 +65,8 @@ pub fn offers() -> Vec<Offer> {
     vec![
         row(Hybrid, BestInterface, reliable(FI_PROTO_XNET, FI_REMOTE_COMM)),
         row(Hybrid, BestInterface, connected(FI_PROTO_XNET)),
+        row(Verbs, EveryDevice, reliable(FI_PROTO_RDMA_CM_IB_RC, FI_REMOTE_COMM)),
+        row(Verbs, EveryDevice, connected(FI_PROTO_RDMA_CM_IB_RC)),
         row(Tcp, EveryInterface, reliable(FI_PROTO_XNET, FI_REMOTE_COMM)),
         row(Tcp, EveryInterface, connected(FI_PROTO_XNET)),
         row(Shm, Host, reliable(FI_PROTO_SHM, 0)),

@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use super::names::Selection;
 use super::offer::{Domains, Offer, offers};
-use super::{Info, Refusal, Request, Site, ip_sites, matching, shm_site};
+use super::{Info, Refusal, Request, Site, ip_sites, matching, shm_site, verbs_sites};
 use crate::abi::{FI_EP_RDM, FI_PROTO_RXM};
 use crate::provider::Provider;
 use crate::sys::nic::Nic;
@@ -22,6 +22,7 @@ pub fn search(
 ) -> Findings {
     // Names are resolved, and interfaces listed, once and only if some offer gets that far.
     let interfaces = LazyCell::new(|| ip_sites::sites(request));
+    let devices = LazyCell::new(|| verbs_sites::sites(request));
     let mut findings = Findings::default();
     for (name, offer) in
         named_offers(request, selection).into_iter().filter(|(_, it)| is_asked(it.provider))
@@ -31,6 +32,7 @@ pub fn search(
             let answer = Info { prov_name: Some(name.into()), ..answer };
             let sites = match offer.domains {
                 Domains::EveryInterface | Domains::BestInterface => interfaces.clone()?,
+                Domains::EveryDevice => devices.clone()?,
                 Domains::Host => vec![shm_site::site(request)?],
             };
             Ok(place(&answer, offer.domains, hinted_sites(sites, &request.hints)?))
@@ -84,7 +86,7 @@ fn place(answer: &Info, domains: Domains, sites: Vec<Site>) -> Vec<Info> {
     let is_single = domains == Domains::BestInterface;
     let at = |site: Site| Info {
         // MPICH spreads ranks over every card that it is told of, connected to each other or not.
-        nic: if is_single { Nic::read("net", &site.domain, site.is_up) } else { None },
+        nic: if is_single { Nic::read("net", &site.domain, site.is_up) } else { site.nic },
         addr_format: site.addr_format,
         src_addr: site.src_addr,
         dest_addr: site.dest_addr,

@@ -60,5 +60,6 @@ pub(super) fn site(request: &Request) -> std::result::Result<Site, Refusal> {
         src_addr: bytes(End::Source, "source")?.unwrap_or_else(|| UNNAMED.into()),
         dest_addr: bytes(End::Destination, "destination")?.unwrap_or_default(),
         is_up: true,
+        nic: None,
     })
 }

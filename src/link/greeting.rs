@@ -17,7 +17,12 @@ const INCARNATION_AT: usize = 8;
 const NONCE_AT: usize = 16;
 const PROOF_AT: usize = 32;
 const ADDRESS_AT: usize = 64;
+/// Up to here, a greeting says only what speaks and whether it refuses.
+pub const PREAMBLE_SIZE: usize = DETAIL_AT;
 pub const GREETING_SIZE: usize = ADDRESS_AT + ADDRESS_SIZE;
+
+/// The error that `Refusal::Enquiry` is read as.
+pub const ENQUIRY: Error = Error::NOMSG;
 
 pub type Nonce = [u8; PROOF_AT - NONCE_AT];
 pub type Proof = [u8; ADDRESS_AT - PROOF_AT];
@@ -38,6 +43,9 @@ pub enum Refusal {
     Secret = 2,
     Resources = 3,
     User = 4,
+    LockedMemory = 14,
+    /// No refusal, but a caller that wants only the endpoint's verbs address.
+    Enquiry = 15,
 }
 
 impl Refusal {
@@ -65,6 +73,10 @@ impl Refusal {
             Fault::new(Error::CONNREFUSED, "it is out of file descriptors (ulimit -n) or memory")
         } else if is(Self::User) {
             another_user()
+        } else if is(Self::LockedMemory) {
+            Fault::new(Error::CONNREFUSED, "it is out of locked memory (ulimit -l)")
+        } else if is(Self::Enquiry) {
+            Fault::new(ENQUIRY, "it asked for our verbs address")
         } else {
             Fault::new(Error::PROTO, "it did not understand our greeting")
         }
@@ -79,7 +91,7 @@ pub fn another_user() -> Fault {
     Fault::new(Error::ACCES, "it belongs to another user, and shared memory is for one user only")
 }
 
-fn preamble() -> [u8; GREETING_SIZE] {
+pub fn preamble() -> [u8; GREETING_SIZE] {
     let mut bytes = [0; GREETING_SIZE];
     bytes[..VERSION_AT].copy_from_slice(MAGIC);
     bytes[VERSION_AT..REFUSAL_AT].copy_from_slice(&WIRE_VERSION.to_le_bytes());

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::listener;
 use super::pace::Pace;
+use super::rdma::{self, Rdma};
 use super::shm::Shm;
 use super::tcp::{self, Secret, Tcp};
 use super::token::Token;
@@ -16,6 +17,7 @@ use super::transport::{
     ChannelId, Fault, Header, Identity, LinkKind, PeerMemory, Sink, Source, Transport, Urgency,
     write_and_push,
 };
+use super::verbs::Verbs;
 use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
@@ -33,6 +35,8 @@ const BUSY_SOCKET_POLLS: u32 = 16;
 pub struct LinkChoice {
     pub shm: bool,
     pub tcp: bool,
+    /// Beside tcp, only where there is a device.
+    pub verbs: bool,
     pub secret: Secret,
     /// It takes no callers, and its address is only a name.
     pub only_dials: bool,
@@ -50,6 +54,7 @@ enum Sleep {
 pub struct Links {
     shm: Option<Shm>,
     tcp: Option<Tcp>,
+    verbs: Option<Verbs>,
     pub pace: Pace,
     sleep: Sleep,
     epoll: Arc<Epoll>,
@@ -77,10 +82,15 @@ impl Links {
             }
             tcp = Some(Tcp::new(listener, &identity, choice.secret.clone(), &epoll)?);
         }
+        let verbs = match choice.verbs && !(choice.only_dials && choice.tcp) {
+            true => Verbs::open(&mut identity, tcp.as_mut(), &choice, &epoll)?,
+            false => None,
+        };
         let wants_shm = choice.shm;
         let mut links = Self {
             shm: None,
             tcp,
+            verbs,
             pace: Pace::default(),
             sleep: Sleep::Awake,
             epoll,
@@ -144,6 +154,11 @@ impl Links {
         self.tcp.as_mut().expect("a tcp channel has a tcp link")
     }
 
+    #[inline(always)]
+    fn verbs(&mut self) -> &mut Verbs {
+        self.verbs.as_mut().expect("a verbs channel has a verbs link")
+    }
+
     /// Makes `wait_fd` readable at the next input, or at space on a `blocked` channel. False if
     /// there is some already.
     pub fn fall_asleep(&mut self, mut blocked: impl Iterator<Item = ChannelId>) -> bool {
@@ -152,12 +167,15 @@ impl Links {
             tcp.fall_asleep();
         }
         self.shm.as_mut().is_none_or(Shm::fall_asleep)
+            && self.verbs.as_mut().is_none_or(Verbs::fall_asleep)
             && blocked.all(|channel| match channel.link() {
                 LinkKind::Shm => self.shm().channel(channel.index()).wait_for_space(),
                 LinkKind::Tcp => {
                     self.tcp().wait_for_space(channel.index());
                     true
                 }
+                // Room comes with a completion.
+                LinkKind::Verbs => true,
             })
     }
 
@@ -199,6 +217,14 @@ impl Links {
                     self.alarm.as_ref().inspect(|alarm| alarm.clear());
                     sink.alarm();
                 }
+                token @ (Token::VerbsConnections
+                | Token::VerbsCompletions
+                | Token::VerbsEnquiry(_)
+                | Token::VerbsHealth) => {
+                    if let Some(verbs) = &mut self.verbs {
+                        verbs.serve(token, self.tcp.as_mut(), sink);
+                    }
+                }
             }
         }
         if !ready.is_empty() {
@@ -216,6 +242,9 @@ impl Links {
         if let Some(tcp) = &mut self.tcp {
             tcp.tick();
         }
+        if let Some(verbs) = &mut self.verbs {
+            verbs.tick();
+        }
     }
 
     /// Tells the peers that this endpoint is closing, and delivers what it can until `deadline`.
@@ -226,6 +255,9 @@ impl Links {
         if let Some(tcp) = self.tcp {
             tcp.close(deadline);
         }
+        if let Some(verbs) = self.verbs {
+            verbs.close(deadline);
+        }
     }
 }
 
@@ -235,6 +267,10 @@ impl Transport for Links {
         match (local, self.tcp.as_mut().zip(to.ip())) {
             (Some(Ok(channel)), _) => Ok(channel),
             (Some(Err(fault)), _) if fault.error == Error::AGAIN => Err(fault),
+            _ if self.verbs.is_some() => {
+                let has_tcp = self.tcp.is_some();
+                self.verbs().connect(to, has_tcp)
+            }
             (_, Some((tcp, address))) => tcp.connect(address),
             (Some(Err(fault)), None) => Err(fault),
             (None, None) => Err(Fault::new(Error::HOSTUNREACH, "no link reaches such an address")),
@@ -253,6 +289,9 @@ impl Transport for Links {
                 (false, true) => self.pace.every(BUSY_SOCKET_POLLS),
                 (true, _) => self.pace.every(4 * BUSY_SOCKET_POLLS),
             };
+        }
+        if let Some(verbs) = self.verbs.as_mut().filter(|verbs| verbs.is_warm()) {
+            worked |= verbs.poll(self.tcp.as_mut(), sink);
         }
         if self.pace.count(worked) {
             self.tick(sink);
@@ -276,6 +315,9 @@ impl Transport for Links {
     }
 
     fn look_for_callers(&mut self, sink: &mut impl Sink) {
+        if let Some(verbs) = self.verbs.as_mut().filter(|verbs| verbs.is_warm()) {
+            verbs.poll(self.tcp.as_mut(), sink);
+        }
         self.serve_sockets(sink);
     }
 
@@ -283,6 +325,11 @@ impl Transport for Links {
         match channel.link() {
             LinkKind::Shm => self.shm().abort(channel.index(), fault, sink),
             LinkKind::Tcp => self.tcp().abort(channel.index(), fault, sink),
+            LinkKind::Verbs => {
+                if let Some(verbs) = &mut self.verbs {
+                    verbs.abort(channel.index(), fault, self.tcp.as_mut(), sink);
+                }
+            }
         }
     }
 
@@ -310,6 +357,7 @@ impl Transport for Links {
         match channel.link() {
             LinkKind::Shm => self.shm().channel(channel.index()).write(header, len, fill),
             LinkKind::Tcp => self.tcp().write(channel.index(), header, len, fill),
+            LinkKind::Verbs => self.verbs().write(channel.index(), header, len, fill),
         }
     }
 
@@ -324,6 +372,9 @@ impl Transport for Links {
         match channel.link() {
             LinkKind::Shm => self.shm().write_stream(channel.index(), header, source, offset, len),
             LinkKind::Tcp => self.tcp().write_stream(channel.index(), header, source, offset, len),
+            LinkKind::Verbs => {
+                self.verbs().write_stream(channel.index(), header, source, offset, len)
+            }
         }
     }
 
@@ -332,6 +383,8 @@ impl Transport for Links {
         match channel.link() {
             LinkKind::Shm => self.shm().channel(channel.index()).notify(),
             LinkKind::Tcp => self.tcp().push(channel.index(), urgency),
+            // Each frame went to the card as it was written.
+            LinkKind::Verbs => {}
         }
     }
 
@@ -352,7 +405,15 @@ impl Transport for Links {
         write_and_push(self, channel, &Header { ..header }, payload, urgency)
     }
 
+    fn rdma(&self, channel: ChannelId) -> Option<&dyn Rdma> {
+        let verbs = self.verbs.as_ref().filter(|_| channel.link() == LinkKind::Verbs)?;
+        verbs.is_open(channel.index()).then_some(verbs)
+    }
+
     fn eager_limit(&mut self, channel: ChannelId) -> usize {
+        if channel.link() == LinkKind::Verbs {
+            return rdma::LARGEST_COPIED;
+        }
         if self.peer_memory(channel).is_some() { DIRECT_EAGER_LIMIT } else { STREAMED_EAGER_LIMIT }
     }
 

@@ -4,6 +4,7 @@ mod greeting;
 mod links;
 mod listener;
 pub mod pace;
+pub mod rdma;
 #[cfg(test)]
 mod recorder;
 mod shm;
@@ -11,6 +12,7 @@ mod tcp;
 mod token;
 pub mod transport;
 pub mod udp;
+pub mod verbs;
 
 use std::time::Duration;
 

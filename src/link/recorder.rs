@@ -11,6 +11,10 @@ pub struct Recorder(pub Vec<u8>);
 impl Sink for Recorder {
     fn opened(&mut self, _: ChannelId, _: &Identity) {}
 
+    fn moved(&mut self, _: ChannelId, _: ChannelId) {}
+
+    fn rdma_ended(&mut self, _: ChannelId, _: u32, _: crate::error::Result<()>) {}
+
     fn frame(&mut self, _: ChannelId, _: &Header, payload: &[u8]) -> Checked {
         self.0.extend(payload);
         Ok(())

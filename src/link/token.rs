@@ -13,6 +13,10 @@ pub enum Token {
     /// A connected endpoint's call, which the engine attends to.
     Call,
     Alarm,
+    VerbsConnections,
+    VerbsCompletions,
+    VerbsEnquiry(usize),
+    VerbsHealth,
 }
 
 const KIND_BITS: u32 = 4;
@@ -28,6 +32,10 @@ impl Token {
             Self::TcpHealth => (5, 0),
             Self::Call => (15, 0),
             Self::Alarm => (6, 0),
+            Self::VerbsConnections => (12, 0),
+            Self::VerbsCompletions => (13, 0),
+            Self::VerbsEnquiry(index) => (14, index),
+            Self::VerbsHealth => (11, 0),
         };
         (index as u64) << KIND_BITS | kind
     }
@@ -42,6 +50,10 @@ impl Token {
             4 => Self::TcpChannel(index),
             5 => Self::TcpHealth,
             15 => Self::Call,
+            12 => Self::VerbsConnections,
+            13 => Self::VerbsCompletions,
+            14 => Self::VerbsEnquiry(index),
+            11 => Self::VerbsHealth,
             _ => Self::Alarm,
         }
     }

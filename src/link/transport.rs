@@ -4,6 +4,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use super::rdma::Rdma;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::ATOMIC_SIZE;
@@ -42,15 +43,17 @@ pub struct ChannelId(u32);
 pub enum LinkKind {
     Shm,
     Tcp,
+    Verbs,
 }
 
 impl LinkKind {
-    pub const ALL: [Self; 2] = [Self::Shm, Self::Tcp];
+    pub const ALL: [Self; 3] = [Self::Shm, Self::Tcp, Self::Verbs];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Shm => "shm",
             Self::Tcp => "tcp",
+            Self::Verbs => "verbs",
         }
     }
 }
@@ -67,7 +70,8 @@ impl ChannelId {
     pub fn link(self) -> LinkKind {
         match self.0 & ((1 << Self::LINK_BITS) - 1) {
             0 => LinkKind::Shm,
-            _ => LinkKind::Tcp,
+            1 => LinkKind::Tcp,
+            _ => LinkKind::Verbs,
         }
     }
 
@@ -163,6 +167,12 @@ pub trait Sink {
 
     /// Everything that could be delivered has been, and the id is free for reuse.
     fn closed(&mut self, channel: ChannelId, fault: Fault);
+
+    /// A channel that was dialled, and has taken no frame, goes on as another.
+    fn moved(&mut self, from: ChannelId, to: ChannelId);
+
+    /// A job of `Rdma::start` has ended, and the card is done with its memory.
+    fn rdma_ended(&mut self, channel: ChannelId, ticket: u32, outcome: Result<()>);
 
     /// The time given to `Transport::set_alarm` has passed.
     fn alarm(&mut self);
@@ -265,6 +275,11 @@ pub trait Transport {
 
     /// The largest message that is cheaper to send unasked than to announce first.
     fn eager_limit(&mut self, channel: ChannelId) -> usize;
+
+    /// The card behind an open channel.
+    fn rdma(&self, _channel: ChannelId) -> Option<&dyn Rdma> {
+        None
+    }
 
     /// The peer's memory, while this process can copy to and from it.
     fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory>;

@@ -24,6 +24,11 @@ pub struct Interface {
 }
 
 impl Interface {
+    /// Whether a setting that says `name` means this: by its name, its subnet or its address.
+    pub fn goes_by(&self, name: &str) -> bool {
+        name == self.name || name == self.subnet() || name.parse() == Ok(self.address.ip())
+    }
+
     /// The network in CIDR form, such as `10.1.0.0/16`.
     pub fn subnet(&self) -> String {
         let length = self.prefix_length;

@@ -22,6 +22,16 @@ pub struct Nic {
 }
 
 impl Nic {
+    /// An RDMA device, described by one of its interfaces, or `None` if it is on no PCI bus.
+    pub fn of_rdma_device(device: &str, interface: &str, is_up: bool) -> Option<Self> {
+        let interface = Self::read("net", interface, is_up);
+        let card = match (Self::read("infiniband", device, is_up), interface) {
+            (Some(card), Some(interface)) => Self { pci: card.pci, ..interface },
+            (card, interface) => card.or(interface)?,
+        };
+        Some(Self { name: device.into(), ..card })
+    }
+
     /// `None` unless `/sys/class/CLASS/NAME` stands for a PCI device.
     pub fn read(class: &str, name: &str, is_up: bool) -> Option<Self> {
         let entry = Path::new("/sys/class").join(class).join(name);

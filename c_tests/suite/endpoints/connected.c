@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <rdma/fi_trigger.h>
 
-#define CONNECTED(name, ...) TEST(name, .providers = IP_PROVIDERS, __VA_ARGS__)
+#define CONNECTED(name, ...) TEST(name, .providers = IP_PROVIDERS " verbs", __VA_ARGS__)
 
 static struct name peer_of(struct end end)
 {

@@ -76,6 +76,8 @@ pub struct Connection {
     pub under_way: usize,
     /// Reads among them that the target answers bit by bit.
     pub streamed_reads: usize,
+    /// Writes among them that the target's card fetches.
+    pub rdma_writes: usize,
     /// RMA and atomic operations that have been accepted and have not ended.
     pub one_sided: usize,
     pub following: Option<Following>,
@@ -100,6 +102,7 @@ impl Connection {
             streams: VecDeque::new(),
             under_way: 0,
             streamed_reads: 0,
+            rdma_writes: 0,
             one_sided: 0,
             following: None,
             is_dialled: false,
@@ -112,7 +115,7 @@ impl Connection {
     /// Whether a request may leave without regard to earlier ones.
     #[inline(always)]
     pub fn is_clear(&self) -> bool {
-        self.requests.is_empty() && self.streamed_reads == 0
+        self.requests.is_empty() && self.streamed_reads | self.rdma_writes == 0
     }
 
     /// A peer that asks and never reads must not make us grow.

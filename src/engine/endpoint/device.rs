@@ -10,7 +10,7 @@ use crate::hmem::{Description, Way};
 use crate::link::transport::{ChannelId, LinkKind, Transport};
 
 /// Above this, a copy between devices is worth the round trip that arranging it costs.
-const THROUGH_HOST_LIMIT: usize = 16 << 10;
+pub const THROUGH_HOST_LIMIT: usize = 16 << 10;
 
 /// Whether the peer should be asked to copy to or from these buffers itself.
 #[inline]

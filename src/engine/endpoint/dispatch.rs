@@ -5,6 +5,7 @@ use super::brief::BRIEF;
 use super::credit::Amount;
 use super::protocol::kind;
 use super::state::Core;
+use crate::error::Result;
 use crate::link::transport::{ChannelId, Checked, Fault, Header, Identity, Run, Sink, Violation};
 use crate::sys::span::Local;
 
@@ -39,6 +40,7 @@ impl Core {
             kind::WRITE => self.on_write(channel, header, payload)?,
             kind::READ => self.on_read(channel, header, payload)?,
             kind::ATOMIC => self.on_atomic(channel, header, payload)?,
+            kind::RDMA_WRITE | kind::RDMA_READ => self.on_rdma_request(channel, header, payload)?,
             kind::RESULT => self.on_result(channel, header.id, payload.len(), |into, at| {
                 into.write_at(at, payload).map(|()| payload.len())
             })?,
@@ -83,6 +85,14 @@ impl Sink for Core {
 
     fn closed(&mut self, channel: ChannelId, fault: Fault) {
         self.on_closed(channel, &fault);
+    }
+
+    fn moved(&mut self, from: ChannelId, to: ChannelId) {
+        self.on_moved(from, to);
+    }
+
+    fn rdma_ended(&mut self, channel: ChannelId, ticket: u32, outcome: Result<()>) {
+        self.on_rdma_ended(channel, ticket, outcome);
     }
 
     fn alarm(&mut self) {

@@ -20,6 +20,9 @@ impl<T: Transport> Engine<T> {
     pub fn fetch(&mut self, channel: ChannelId, key: u32) {
         let transfer = &mut self.core.transfers[key as usize];
         let (len, request) = (transfer.len, transfer.header.id);
+        if len > 0 && matches!(transfer.location, Location::Registered(_)) {
+            return self.start_rdma(channel, key);
+        }
         let Landing::Receive(_, receive) = &transfer.landing else {
             return self.core.end_transfer(key, Ok(()));
         };

@@ -17,7 +17,7 @@ use crate::address::Address;
 use crate::config::log::log;
 use crate::engine::event_queue::{Event, EventFailure, EventQueue, Subject};
 use crate::error::{Error, Result};
-use crate::link::transport::{ChannelId, Fault, Identity, Transport, Violation};
+use crate::link::transport::{ChannelId, Fault, Identity, LinkKind, Transport, Violation};
 use crate::link::{self, Call, LinkChoice, Links, Statement, Word};
 use crate::sys::poll::Epoll;
 
@@ -26,6 +26,8 @@ enum Stage {
     Calling,
     /// The channel that the answer promises has not opened yet.
     Accepted(Statement),
+    /// We have accepted, on a channel that takes nothing until it has opened.
+    Dialling,
     Connected,
     /// With what receives posted from now on are told.
     Ended(Problem),
@@ -112,7 +114,7 @@ impl Engine<Links> {
             (_, Ok(None)) => {}
             (Stage::Calling, Ok(Some(answer))) => self.take_answer(answer)?,
             (Stage::Calling, Err(fault)) => return Err(fault),
-            (Stage::Connected, _) => line.call = None,
+            (Stage::Dialling | Stage::Connected, _) => line.call = None,
             // The peer has gone, but the channel that it left may hold messages.
             (Stage::Accepted(_), heard) => {
                 self.transport.look_for_callers(&mut self.core);
@@ -132,10 +134,14 @@ impl Engine<Links> {
             let data = answer.data.clone();
             line.call = None;
             self.establish(&data);
+        } else if let (Stage::Dialling, Some(_)) = (&line.stage, line.incarnation) {
+            self.establish(&[]);
         }
         let line = self.core.line();
         match (&line.stage, &line.fault) {
-            (Stage::Accepted(_) | Stage::Connected, Some(fault)) => Err(fault.clone()),
+            (Stage::Accepted(_) | Stage::Dialling | Stage::Connected, Some(fault)) => {
+                Err(fault.clone())
+            }
             _ => Ok(()),
         }
     }
@@ -288,7 +294,9 @@ impl Endpoint {
             let line = engine.core.line.as_mut().ok_or(Error::OPNOTSUPP)?;
             match line.stage {
                 Stage::Idle => (line.stage, line.peer) = (Stage::Calling, Some(peer)),
-                Stage::Calling | Stage::Accepted(_) => return Err(Error::ALREADY),
+                Stage::Calling | Stage::Accepted(_) | Stage::Dialling => {
+                    return Err(Error::ALREADY);
+                }
                 Stage::Connected => return Err(Error::ISCONN),
                 Stage::Ended(_) => return Err(Error::OPBADSTATE),
             }
@@ -313,7 +321,11 @@ impl Endpoint {
             let (channel, call) = engine.transport.answer(request.call, data)?;
             engine.core.line().call = call;
             engine.core.take_line(channel);
-            engine.establish(&[]);
+            if channel.link() == LinkKind::Verbs {
+                engine.core.line().stage = Stage::Dialling;
+            } else {
+                engine.establish(&[]);
+            }
             Ok(())
         })
     }

@@ -14,7 +14,7 @@ use super::state::{Core, Engine};
 use super::transfer::Landing;
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::transport::{ChannelId, Fault, Identity, Transport};
+use crate::link::transport::{ChannelId, Fault, Identity, LinkKind, Transport};
 
 /// A peer is declared dead after this many looks in a row, each with a ping, find it silent.
 /// Counting looks rather than time means that our own absence never counts against it.
@@ -31,6 +31,9 @@ impl<T: Transport> Engine<T> {
         let peer = self.core.peers.at(&address);
         if let Some(channel) = self.core.peers[peer].channel {
             return Ok(channel);
+        }
+        if let Some(problem) = self.core.peers[peer].unreported.take() {
+            return Err(*problem);
         }
         match self.transport.connect(&address) {
             Ok(channel) => {
@@ -69,6 +72,7 @@ impl Core {
     pub fn add_connection(&mut self, channel: ChannelId, connection: Connection) {
         let peer = &mut self.peers[connection.peer];
         peer.channels.push(channel);
+        peer.unreported = None;
         peer.channel.get_or_insert(channel);
         self.connections.insert(channel, connection);
     }
@@ -122,6 +126,13 @@ impl Core {
         }
 
         let peer = &mut self.peers[connection.peer];
+        // An inject is turned away until a verbs channel opens, and would try again for ever.
+        if connection.incarnation.is_none()
+            && channel.link() == LinkKind::Verbs
+            && connection.requests.is_empty()
+        {
+            peer.unreported = Some(Box::new(problem.clone()));
+        }
         peer.channels.retain(|&other| other != channel);
         if peer.channel == Some(channel) {
             peer.channel = peer.channels.last().copied();

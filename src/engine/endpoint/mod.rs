@@ -23,6 +23,7 @@ mod port;
 mod postponed;
 mod protocol;
 mod pump;
+mod rdma;
 mod receive;
 pub mod request;
 mod scalable;
@@ -289,7 +290,8 @@ fn link_choice(domain: &Domain, auth_key: &[u8]) -> LinkChoice {
     let (provider, secret) = (domain.provider(), job_secret(auth_key));
     LinkChoice {
         shm: offers_shm(provider),
-        tcp: provider != Provider::Shm,
+        tcp: matches!(provider, Provider::Hybrid | Provider::Tcp),
+        verbs: matches!(provider, Provider::Hybrid | Provider::Verbs),
         secret,
         only_dials: false,
     }

@@ -6,6 +6,7 @@ use super::connection::{Reply, Stream, StreamSource};
 use super::port::{Counted, Notice, Outcome, Problem};
 use super::postponed::DEFERRED_PORT;
 use super::protocol::{Queue, Share, flag, kind, outcome_of};
+use super::rdma::Exposure;
 use super::request::Work;
 use super::state::Core;
 use crate::abi::{FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
@@ -32,6 +33,7 @@ pub struct Outbound {
     pub header: Header,
     pub stage: Stage,
     pub moved: usize,
+    pub exposure: Exposure,
     pub work: Work,
 }
 
@@ -135,6 +137,7 @@ impl Core {
             if operation.stage != Stage::Queued {
                 connection.under_way -= 1;
                 connection.streamed_reads -= usize::from(operation.work.is_streamed_read());
+                connection.rdma_writes -= usize::from(operation.is_rdma_write());
             }
             // A request may have been waiting for this one.
             if !connection.requests.is_empty() {
@@ -145,6 +148,8 @@ impl Core {
     }
 
     pub fn end_outbound(&mut self, id: u32, outcome: Outcome) {
+        // Before the program can hear that the buffer is its own again.
+        self.outbound[id as usize].exposure = Exposure::Hidden;
         let Outbound { notice, work, .. } = &self.outbound[id as usize];
         match outcome {
             Ok(()) => self.report_success(*notice, classify(work), work.len()),
@@ -172,7 +177,7 @@ impl Core {
         let operation = self.awaiting(channel, header.id)?;
         let outcome = outcome_of(header);
         let is_read = classify(&operation.work).1 == Counted::Read;
-        if outcome.is_ok() && is_read {
+        if outcome.is_ok() && is_read && operation.window().is_none() {
             return Err(Violation("a read that succeeded with no bytes"));
         }
         let outcome = outcome.map_err(|error| self.refusal(channel, error));
@@ -217,7 +222,9 @@ impl Core {
 
     pub fn on_pull(&mut self, channel: ChannelId, header: &Header) -> Checked {
         let operation = self.awaiting(channel, header.id)?;
-        if !operation.is_held_back() || header.data > operation.work.len() as u64 {
+        if !(operation.is_held_back() || operation.is_rdma_write())
+            || header.data > operation.work.len() as u64
+        {
             return Err(Violation("a request for bytes that we did not announce"));
         }
         let stream = Stream {

@@ -16,6 +16,7 @@ use crate::engine::progress::Progress;
 use crate::error::{Error, Result};
 use crate::limits::CONNECTION_BACKLOG;
 use crate::link::{Call, Door, Secret, Statement, Word};
+use crate::provider::Provider;
 use crate::sys::fork;
 use crate::sys::poll::{Epoll, EventFd};
 
@@ -160,6 +161,8 @@ impl Progress for Passive {
                 continue;
             };
             let provider = self.fabric.provider();
+            let stated = call.stated_address().filter(|_| provider == Provider::Verbs);
+            let peer_address = stated.cloned().unwrap_or(peer_address);
             if Arc::strong_count(places) > *backlog {
                 log!(Warn, provider, EpCtrl, "refused {peer_address}: the backlog is full");
                 let _ = call.say(&Statement::new(Word::Busy, &[]));

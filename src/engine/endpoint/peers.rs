@@ -9,6 +9,7 @@ use std::ops::{Index, IndexMut};
 use hashbrown::HashMap;
 use slab::Slab;
 
+use super::port::Problem;
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_SOURCE};
 use crate::address::Address;
 use crate::engine::Held;
@@ -28,6 +29,8 @@ pub struct Peer {
     /// Two sides that dial each other at the same moment have two.
     pub channels: Vec<ChannelId>,
     pub address: Address,
+    /// Why the last dial failed, if no operation was there to report it.
+    pub unreported: Option<Box<Problem>>,
     /// What `FI_SOURCE` reports, and the generation of the address vector that said so.
     source: Option<(u64, u64)>,
 }
@@ -119,8 +122,14 @@ impl Peers {
     pub fn at(&mut self, address: &Address) -> PeerId {
         *self.by_address.entry(address.clone()).or_insert_with(|| {
             let address = address.clone();
-            let peer =
-                Peer { channel: None, is_lost: false, channels: Vec::new(), address, source: None };
+            let peer = Peer {
+                channel: None,
+                is_lost: false,
+                channels: Vec::new(),
+                address,
+                unreported: None,
+                source: None,
+            };
             self.peers.insert(peer) as PeerId
         })
     }

@@ -44,6 +44,10 @@ pub mod kind {
     pub const DIRECT: u8 = 16;
     /// The answer to `DIRECT`, with outcome `data`.
     pub const DIRECT_DONE: u8 = 17;
+    /// `tag` remote segments, then the registered buffer that the target's card is to read.
+    pub const RDMA_WRITE: u8 = 32;
+    /// Likewise, with the buffer that it is to write.
+    pub const RDMA_READ: u8 = 33;
 }
 
 /// Bits of `Header::flags`.
@@ -98,7 +102,7 @@ pub fn outcome_of(header: &Header) -> Result<()> {
 }
 
 /// The part of a payload that describes the rest, as little-endian words.
-pub type Preface = ArrayVec<u8, { 24 * IOV_LIMIT + 32 }>;
+pub type Preface = ArrayVec<u8, { 2 * SEGMENT_SIZE * IOV_LIMIT }>;
 
 fn put(preface: &mut Preface, words: &[u64]) {
     for word in words {
@@ -137,6 +141,8 @@ pub enum Location {
     Unsaid,
     Host(Spans),
     Device(Box<Description>),
+    /// With the keys by which a network card reaches it.
+    Registered(Box<RemoteSegments>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -153,6 +159,10 @@ impl Announcement {
             Location::Host(spans) => {
                 put(&mut preface, &[self.len as u64, 1]);
                 put_spans(&mut preface, spans);
+            }
+            Location::Registered(window) => {
+                put(&mut preface, &[self.len as u64, 3]);
+                preface.extend(window.encode());
             }
             Location::Device(description) => {
                 put(&mut preface, &[self.len as u64, 2]);
@@ -171,6 +181,10 @@ impl Announcement {
                 (total == len).then_some(Location::Host(spans))
             }
             2 => Description::decode(bytes).map(Box::new).map(Location::Device),
+            3 => {
+                let window = RemoteSegments::decode_all(bytes)?;
+                (window.len() == len).then(|| Location::Registered(Box::new(window)))
+            }
             _ => None,
         };
         Ok(Self { len, location: location.ok_or(Violation("a malformed announcement"))? })
@@ -268,6 +282,12 @@ impl RemoteSegments {
             preface.try_extend_from_slice(&segment.encode()).expect("every preface fits");
         }
         preface
+    }
+
+    /// The segments that fill `bytes`.
+    pub fn decode_all(bytes: &[u8]) -> Checked<Self> {
+        let count = Header { tag: (bytes.len() / SEGMENT_SIZE) as u64, ..Header::default() };
+        Ok(Self::decode(&count, bytes)?.0)
     }
 
     /// The segments at the start of a frame's payload, and the rest of it.

@@ -16,7 +16,7 @@ use crate::abi::{
 };
 use crate::engine::buffer::Buffers;
 use crate::error::{Error, Result};
-use crate::link::transport::{ChannelId, Header, Source, Transport, Urgency, copy_of};
+use crate::link::transport::{ChannelId, Header, LinkKind, Source, Transport, Urgency, copy_of};
 use crate::sys::span::{Local, copy_bytes};
 
 /// Bytes streamed to one peer in one turn, so that the others and the program get theirs.
@@ -206,6 +206,9 @@ impl<T: Transport> Engine<T> {
     #[inline]
     fn send_request(&mut self, channel: ChannelId) -> Step {
         let Some(&id) = self.core.connections[channel].requests.front() else { return Step::Idle };
+        if channel.link() == LinkKind::Verbs && self.waits_for_rdma(channel, id) {
+            return Step::Idle;
+        }
         let operation = &self.core.outbound[id as usize];
         let sent = match operation.stage {
             Stage::Queued if self.must_wait(channel, operation.notice, &operation.work) => {
@@ -238,6 +241,9 @@ impl<T: Transport> Engine<T> {
 
     /// False if the channel is full.
     fn start_request(&mut self, channel: ChannelId, id: u32) -> Result<bool> {
+        if self.core.outbound[id as usize].window().is_some() {
+            return Ok(self.start_exposed(channel, id));
+        }
         let Core { outbound, connections, stats, .. } = &mut self.core;
         let (operation, connection) = (&mut outbound[id as usize], &mut connections[channel]);
         let stage = Self::start(
@@ -335,9 +341,11 @@ impl<T: Transport> Engine<T> {
         let left = stream.len - stream.sent;
         let sent = match &stream.from {
             StreamSource::Message(id) => match core.outbound.get(*id as usize) {
-                Some(Outbound { channel: own, work: Work::Message { data, .. }, .. })
-                    if *own == channel && data.len() >= stream.len =>
-                {
+                Some(Outbound {
+                    channel: own,
+                    work: Work::Message { data, .. } | Work::Write { data, .. },
+                    ..
+                }) if *own == channel && data.len() >= stream.len => {
                     transport.write_stream(channel, &stream.header, data, stream.sent, left)
                 }
                 // The receiver ended the operation while it was still pulling.

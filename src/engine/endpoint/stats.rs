@@ -37,6 +37,9 @@ pub struct Stats {
     pub copied_directly: u64,
     pub copies_shared: u64,
     pub pulled: u64,
+    /// Messages, reads and writes that this side's card moved with no copy.
+    pub rdma_transfers: u64,
+    pub rdma_bytes: u64,
     pub retries: u64,
     pub reconnects: u64,
     pub peers_lost: u64,
@@ -102,7 +105,13 @@ impl Stats {
             ),
         ];
         let device = self.driver_calls.map(|calls| format!("CUDA calls in this process: {calls}"));
-        links.chain(rest).chain(device).fold(String::new(), |mut text, line| {
+        let rdma = (self.links[LinkKind::Verbs as usize].connections > 0).then(|| {
+            format!(
+                "moved by RDMA with no copy: transfers {}, bytes {}",
+                self.rdma_transfers, self.rdma_bytes
+            )
+        });
+        links.chain(rdma).chain(rest).chain(device).fold(String::new(), |mut text, line| {
             let _ = writeln!(text, "{prefix} {line}");
             text
         })

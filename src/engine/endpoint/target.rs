@@ -23,7 +23,7 @@ impl Core {
     /// Calls `use_it` with each segment's memory and its place among them all. A refused
     /// operation touches none.
     #[inline]
-    fn access(
+    pub fn access(
         &self,
         segments: &RemoteSegments,
         rights: u64,
@@ -49,7 +49,7 @@ impl Core {
     }
 
     #[inline]
-    fn answer(&mut self, channel: ChannelId, header: &Header, outcome: Result<()>) {
+    pub fn answer(&mut self, channel: ChannelId, header: &Header, outcome: Result<()>) {
         if let Err(error) = outcome {
             let peer = &self.peers[self.connections[channel].peer].address;
             log!(Warn, self.domain.provider(), Mr, "refused a remote access from {peer}: {error}");
@@ -91,16 +91,8 @@ impl Core {
         let (segments, _) = RemoteSegments::decode(header, payload)?;
         let len = segments.len();
         let outcome = if len > ORDERED_READ_SIZE {
-            self.access(&segments, FI_REMOTE_READ, |_, _| Ok(())).map(|()| {
-                let header = Header { kind: kind::STREAM, flags: flag::RESULT, ..*header };
-                let stream = Stream {
-                    header,
-                    from: StreamSource::Regions(segments, Visit::default()),
-                    sent: 0,
-                    len,
-                };
-                self.connections.schedule(channel).streams.push_back(stream);
-            })
+            self.access(&segments, FI_REMOTE_READ, |_, _| Ok(()))
+                .map(|()| self.stream_result(channel, header, segments))
         } else {
             let mut bytes = self.stashes.take(len);
             self.access(&segments, FI_REMOTE_READ, |memory, place| {
@@ -118,6 +110,13 @@ impl Core {
             self.answer(channel, header, outcome);
         }
         Ok(())
+    }
+
+    /// Answers a read bit by bit.
+    pub fn stream_result(&mut self, channel: ChannelId, read: &Header, segments: RemoteSegments) {
+        let header = Header { kind: kind::STREAM, flags: flag::RESULT, ..*read };
+        let (len, from) = (segments.len(), StreamSource::Regions(segments, Visit::default()));
+        self.connections.schedule(channel).streams.push_back(Stream { header, from, sent: 0, len });
     }
 
     pub fn on_atomic(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {

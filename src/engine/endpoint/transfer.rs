@@ -39,6 +39,8 @@ pub enum Awaits {
     Nothing,
     Stream,
     SendersShare,
+    /// None: the network card is moving it.
+    Card,
 }
 
 pub struct Transfer {

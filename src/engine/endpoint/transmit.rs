@@ -5,6 +5,7 @@ use super::outbound::{Outbound, Stage};
 use super::peers::PeerId;
 use super::port::{Notice, Port};
 use super::protocol::{SMALL, flag, kind};
+use super::rdma;
 use super::request::{SILENT, Transmit, Work};
 use super::state::Engine;
 use super::{device, direct};
@@ -14,7 +15,7 @@ use crate::abi::{
 };
 use crate::error::{Error, Result};
 use crate::limits::{INJECT_SIZE, ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
-use crate::link::transport::{ChannelId, Header, Transport, Urgency};
+use crate::link::transport::{ChannelId, Header, LinkKind, Transport, Urgency};
 
 pub const ARRIVAL_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 
@@ -66,7 +67,9 @@ impl<T: Transport> Engine<T> {
         header.id = id;
         let (notice, connection) = (request.notice(), &self.core.connections[channel]);
         // With nothing in its way, the first frame leaves before any bookkeeping.
-        let is_next = connection.requests.is_empty() && !self.must_wait(channel, notice, &work);
+        let is_next = connection.requests.is_empty()
+            && channel.link() != LinkKind::Verbs
+            && !self.must_wait(channel, notice, &work);
         let parts =
             (&mut self.transport, &mut self.core.connections[channel], &mut self.core.stats);
         let started = if is_next { Self::start(parts, channel, &header, &work) } else { Ok(None) };
@@ -80,6 +83,7 @@ impl<T: Transport> Engine<T> {
             header,
             stage,
             moved: 0,
+            exposure: Default::default(),
             work,
         });
         match (started, stage) {
@@ -123,7 +127,9 @@ impl<T: Transport> Engine<T> {
                 let inject = request.flags & FI_INJECT != 0;
                 let eager = (len <= SMALL || len <= self.transport.eager_limit(channel))
                     && connection.credit.allows_payload(len, inject)
-                    && (inject || !device::prefers_peer_copy(channel, data));
+                    && (inject
+                        || !(device::prefers_peer_copy(channel, data)
+                            || rdma::suits(channel, data)));
                 if inject && !eager {
                     return None;
                 }

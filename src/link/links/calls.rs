@@ -9,6 +9,7 @@ use crate::error::Error;
 use crate::link::tcp::{Call, Role, Statement, Word};
 use crate::link::token::Token;
 use crate::link::transport::{ChannelId, Fault};
+use crate::link::verbs::Verbs;
 use crate::sys::poll::Epoll;
 
 fn failed(error: Error) -> Fault {
@@ -20,8 +21,13 @@ impl Links {
     pub fn call(&mut self, to: SocketAddr, data: &[u8]) -> Result<Call, Fault> {
         if let Some(tcp) = &mut self.tcp {
             tcp.stop_listening();
+            // Once a call is accepted, there would be no way back to tcp.
+            (tcp.verbs, self.verbs) = (None, None);
         }
-        let mut call = Call::dial(&self.identity, &self.choice.secret, to).map_err(failed)?;
+        // The socket only arranges a verbs channel, whose ports are not tcp's.
+        let has_port = self.verbs.as_mut().map(Verbs::expect_one_peer).is_none();
+        let mut call =
+            Call::dial(&self.identity, has_port, &self.choice.secret, to).map_err(failed)?;
         call.watch(&self.epoll, Token::Call.encode()).map_err(failed)?;
         call.say(&Statement::new(Word::Request, data))?;
         Ok(call)
@@ -35,7 +41,13 @@ impl Links {
         data: &[u8],
     ) -> Result<(ChannelId, Option<Call>), Fault> {
         call.hear()?;
-        let direct = self.dial_back(&call);
+        let direct = match (&mut self.verbs, call.stated_address()) {
+            (Some(verbs), Some(to)) => {
+                verbs.expect_one_peer();
+                Some(verbs.connect(to, false)?)
+            }
+            _ => self.dial_back(&call),
+        };
         let word = if direct.is_some() { Word::AcceptElsewhere } else { Word::AcceptHere };
         let incarnation = self.identity.incarnation;
         let said = call.say(&Statement { incarnation, ..Statement::new(word, data) });
@@ -72,6 +84,9 @@ impl Links {
         }
         if let Some(shm) = &mut self.shm {
             shm.stop_listening();
+        }
+        if let Some(verbs) = &mut self.verbs {
+            verbs.stop_listening();
         }
     }
 

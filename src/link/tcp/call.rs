@@ -121,10 +121,15 @@ impl Call {
         Ok(Self { watch: None, socket, handshake, output, unsaid: Vec::new(), input: Vec::new() })
     }
 
-    /// Calls from the endpoint's own address, which nothing may be listening at.
-    pub fn dial(identity: &Identity, secret: &Secret, to: SocketAddr) -> Result<Self> {
+    /// With `has_port`, calls from the endpoint's own address, which nothing may be listening at.
+    pub fn dial(
+        identity: &Identity,
+        has_port: bool,
+        secret: &Secret,
+        to: SocketAddr,
+    ) -> Result<Self> {
         let socket = new_socket(to)?;
-        if identity.address.ip().is_some_and(|own| own.is_ipv4() == to.is_ipv4()) {
+        if has_port && identity.address.ip().is_some_and(|own| own.is_ipv4() == to.is_ipv4()) {
             socket.set_option(libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
             socket.bind(&identity.address.to_bytes())?;
         }

@@ -21,7 +21,7 @@ pub fn encode(header: &Header, len: usize) -> [u8; PREFIX_SIZE] {
 }
 
 #[inline]
-fn decode(bytes: &[u8; PREFIX_SIZE]) -> (Header, usize) {
+pub fn decode(bytes: &[u8; PREFIX_SIZE]) -> (Header, usize) {
     fn field<const N: usize>(bytes: &[u8; PREFIX_SIZE], at: usize) -> [u8; N] {
         std::array::from_fn(|index| bytes[at + index])
     }

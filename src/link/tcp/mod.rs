@@ -7,7 +7,7 @@ mod flusher;
 pub mod framing;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod handshake;
+pub mod handshake;
 mod lender;
 #[cfg(test)]
 mod tests;
@@ -27,7 +27,7 @@ use self::flusher::Parting;
 pub use self::handshake::{Role, Secret};
 use self::lender::Lender;
 use self::wire::Wire;
-use super::greeting::Refusal;
+use super::greeting::{ENQUIRY, Greeting, Refusal};
 use super::listener::{self, ACCEPTS_PER_POLL};
 use super::token::Token;
 use super::transport::{ChannelId, Fault, Header, Identity, LinkKind, Sink, Source, Urgency};
@@ -73,6 +73,8 @@ pub struct Tcp {
     keepalive_seconds: usize,
     linger: Duration,
     epoll: Arc<Epoll>,
+    /// The answer to an enquiry: the endpoint under its verbs address.
+    pub verbs: Option<Identity>,
 }
 
 fn new_socket(address: SocketAddr) -> Result<Socket> {
@@ -91,6 +93,12 @@ fn tune(socket: &Socket, keepalive_seconds: usize) -> Result<()> {
         socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPCNT, probes)?;
     }
     Ok(())
+}
+
+/// A socket that is connecting.
+pub fn dial(to: SocketAddr) -> Result<Socket> {
+    let socket = new_socket(to)?;
+    socket.connect(&Address::Ip(to).to_bytes()).map(|()| socket)
 }
 
 /// A listening socket and its address. Port 0 takes any in the configured range.
@@ -150,6 +158,7 @@ impl Tcp {
             keepalive_seconds: settings::TCP_KEEPALIVE.get(),
             linger: super::linger_time(),
             epoll: epoll.clone(),
+            verbs: None,
         })
     }
 
@@ -164,10 +173,7 @@ impl Tcp {
     }
 
     pub fn connect(&mut self, to: SocketAddr) -> std::result::Result<ChannelId, Fault> {
-        let dialled = new_socket(to).and_then(|socket| {
-            socket.connect(&Address::Ip(to).to_bytes())?;
-            self.add(socket, Role::Caller)
-        });
+        let dialled = dial(to).and_then(|socket| self.add(socket, Role::Caller));
         let index = dialled.map_err(|error| Fault::os("cannot connect", error))?;
         self.push(index, Urgency::Now);
         Ok(ChannelId::new(LinkKind::Tcp, index))
@@ -377,8 +383,12 @@ impl Tcp {
         self.held.retain(|&held| held != index);
         self.callers.retain(|&caller| caller != index);
         self.checked.retain(|&checked| checked != index);
+        if !channel.known && fault.error == ENQUIRY {
+            // Silence says that there is no device, and a caller that has gone needs no answer.
+            let answer = self.verbs.as_ref().map(|verbs| Greeting::new(verbs, 0).encode());
+            let _ = answer.map(|answer| channel.wire.socket.send(&answer));
         // A caller that leaves without a word is a health check, or changed its mind.
-        if !channel.known && fault.error != Error::CONNRESET {
+        } else if !channel.known && fault.error != Error::CONNRESET {
             let caller =
                 channel.remote_end().map_or("a caller".into(), |address| address.to_string());
             log!(Warn, Core, EpCtrl, "refused {caller}: {}", fault.cause);

@@ -1,0 +1,84 @@
+//! What a link with a network card adds to `Transport`: moving bytes with no copy.
+#![forbid(unsafe_code)]
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use super::transport::ChannelId;
+use crate::sys::span::Span;
+
+/// Registering memory costs more than copying this much of it.
+pub const LARGEST_COPIED: usize = 64 << 10;
+
+/// Registered memory, as one card or the other names it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Piece {
+    pub address: u64,
+    pub len: usize,
+    pub key: u32,
+}
+
+/// The rest of the piece that holds byte `offset` of them all.
+pub fn piece_at(pieces: impl IntoIterator<Item = Piece>, mut offset: usize) -> Option<Piece> {
+    pieces.into_iter().find_map(|piece| {
+        if offset >= piece.len {
+            offset -= piece.len;
+            return None;
+        }
+        let address = piece.address.wrapping_add(offset as u64);
+        Some(Piece { address, len: piece.len - offset, ..piece })
+    })
+}
+
+/// Who will do what to registered memory. The card refuses everything else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    WeRead,
+    WeWrite,
+    PeerReads,
+    PeerWrites,
+}
+
+/// Dropping it ends all access by the card, which must happen before the memory is given back.
+pub trait Registration: Send {
+    fn local(&self) -> Piece;
+    fn remote(&self) -> Piece;
+}
+
+/// Registrations, seen as one run of bytes.
+pub type Pinned = Vec<Box<dyn Registration>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    FromPeer,
+    ToPeer,
+}
+
+/// A transfer of all of `local`, from or to the start of `remote`, which is at least as long.
+pub struct Job {
+    /// What `Sink::rdma_ended` will call it.
+    pub ticket: u32,
+    pub direction: Direction,
+    pub local: Pinned,
+    pub remote: Vec<Piece>,
+}
+
+/// A job's hold on its local memory.
+pub trait Lease: Send + Sync {
+    /// Returns once the card is done with the memory. Any thread may call it, with no lock held.
+    fn revoke(&self);
+}
+
+pub trait Rdma {
+    /// `None` if the card cannot have the memory now; a stream then carries it. With a `dmabuf`,
+    /// the memory starts at the given offset in it.
+    fn pin(
+        &self,
+        memory: Span,
+        dmabuf: Option<(BorrowedFd<'_>, usize)>,
+        usage: Usage,
+    ) -> Option<Box<dyn Registration>>;
+
+    /// The job ends with `Sink::rdma_ended` or with its channel. Its lease lasts until then.
+    fn start(&self, channel: ChannelId, job: Job) -> Arc<dyn Lease>;
+}

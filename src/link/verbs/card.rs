@@ -1,0 +1,106 @@
+//! What the link needs of libibverbs. Only `ibverbs` is left out of a build without the bindings.
+#![forbid(unsafe_code)]
+#![cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "only a card reads these fields"))]
+
+use std::ffi::c_void;
+use std::os::fd::{BorrowedFd, RawFd};
+
+use super::Outcome;
+use crate::error::Result;
+use crate::link::rdma::{Piece, Registration, Usage};
+use crate::link::transport::Fault;
+use crate::sys::span::Span;
+
+/// One port of one device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub device: String,
+    pub number: u8,
+}
+
+/// What the link would like, and then as much of that as the device allows.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// Buffers in the shared receive queue.
+    pub receives: usize,
+    /// Unfinished work on one queue pair, and on them all.
+    pub work_per_pair: usize,
+    pub work: usize,
+    /// RDMA reads under way on one queue pair.
+    pub reads: u8,
+    /// Bytes in one RDMA read or write.
+    pub piece: usize,
+    pub registrations: usize,
+}
+
+pub enum Operation<'a> {
+    /// A send whose bytes are copied into the request.
+    Inline(&'a [u8]),
+    Send(Piece),
+    Read {
+        local: Piece,
+        remote: Piece,
+    },
+    Write {
+        local: Piece,
+        remote: Piece,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Send,
+    Receive,
+}
+
+pub struct Completion {
+    pub id: u64,
+    pub pair: u32,
+    pub len: usize,
+    pub fault: Option<Box<Fault>>,
+}
+
+/// One endpoint's protection domain, shared receive queue and two completion queues.
+pub trait Card: Send {
+    fn sizes(&self) -> Sizes;
+
+    /// Fails with `FI_EAGAIN` beyond `Sizes::registrations`.
+    fn register(
+        &self,
+        span: Span,
+        dmabuf: Option<(BorrowedFd<'_>, usize)>,
+        usage: Usage,
+    ) -> Result<Box<dyn Registration>>;
+
+    fn create_pair(&self) -> Result<Box<dyn Pair>>;
+
+    fn post_receive(&self, id: u64, buffer: Piece) -> Result<()>;
+
+    /// Adds a batch of completions, and returns whether there may be more.
+    fn poll(&self, side: Side, completions: &mut Vec<Completion>) -> bool;
+
+    /// Has the next completion on either side make `event_fd` readable, until `take_events`.
+    fn arm(&self);
+    fn take_events(&self);
+    fn event_fd(&self) -> RawFd;
+}
+
+/// Fills an `ibv_qp_attr` for the state that is set in it, and returns the mask of what it filled.
+pub type Attributes<'a> = &'a dyn Fn(*mut c_void) -> Result<i32>;
+
+/// A reliable queue pair.
+pub trait Pair: Send {
+    fn number(&self) -> u32;
+    fn inline_limit(&self) -> usize;
+    fn make_ready(&self, attributes: Attributes<'_>) -> Result<()>;
+    fn post(&self, id: u64, operation: Operation<'_>, signalled: bool) -> Result<()>;
+    /// Ends all its work, unfinished.
+    fn halt(&self);
+}
+
+pub type Opener = fn(&Port, Sizes) -> Outcome<Box<dyn Card>>;
+
+#[cfg(feature = "verbs")]
+pub const OPENER: Option<Opener> = Some(super::ibverbs::open);
+#[cfg(not(feature = "verbs"))]
+pub const OPENER: Option<Opener> = None;

@@ -1,0 +1,63 @@
+//! Which network interfaces have an RDMA device behind them.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::Outcome;
+use super::card::{OPENER, Opener, Port};
+use super::manager::Manager;
+use crate::config::settings::{VERBS_DEVICE_NAME, VERBS_IFACE};
+use crate::config::value::NameFilter;
+use crate::error::Error;
+use crate::link::transport::Fault;
+use crate::sys::interfaces::{self, Interface};
+
+const DEVICES: &str = "/sys/class/infiniband";
+
+/// On a machine with no device this is one failed system call, and loads nothing.
+pub(super) fn open() -> Outcome<(Opener, Arc<Manager>)> {
+    let missing = |cause: &'static str| Fault::new(Error::NODEV, cause);
+    let opener = OPENER.ok_or_else(|| missing("this library was built without verbs"))?;
+    if !std::fs::read_dir(DEVICES).is_ok_and(|mut devices| devices.next().is_some()) {
+        return Err(missing("this machine has no RDMA device"));
+    }
+    Ok((opener, Manager::new()?))
+}
+
+/// The addresses that rdma_cm can use and that the settings allow, each with its device's port.
+/// Those with a carrier come first, then those that the settings name first, then IPv4.
+pub fn usable_interfaces() -> Outcome<Vec<(Interface, Port)>> {
+    let (_, manager) = open()?;
+    let [names, devices] =
+        [&VERBS_IFACE, &VERBS_DEVICE_NAME].map(|it| NameFilter::new(it.get().as_deref()));
+    let all =
+        interfaces::list().map_err(|error| Fault::os("cannot list interfaces", error.into()))?;
+    let with_port = |interface: Interface| {
+        let (port, _) = manager.new_id(0).and_then(|id| id.bind(interface.address)).ok()?;
+        Some((interface, port))
+    };
+    let mut found: Vec<_> =
+        all.into_iter().filter(|it| !it.is_loopback).filter_map(with_port).collect();
+    if found.is_empty() {
+        let cause = "no RDMA device has an interface that is up and has an IP address";
+        return Err(Fault::new(Error::NODEV, cause));
+    }
+    let listing: Vec<_> =
+        found.iter().map(|(at, port)| format!("{} on {}", at.name, port.device)).collect();
+    found.retain(|(at, port)| {
+        names.admits_by(|name| at.goes_by(name)) && devices.admits(&port.device)
+    });
+    if found.is_empty() {
+        let cause =
+            format!("FI_VERBS_IFACE and FI_VERBS_DEVICE_NAME leave none of {}", listing.join(", "));
+        return Err(Fault::new(Error::NODEV, cause));
+    }
+    found.sort_by_key(|(at, port)| {
+        let name_place = names.names().iter().position(|name| at.goes_by(name));
+        let device_place = devices.names().iter().position(|name| *name == port.device);
+        let is_link_local =
+            matches!(at.address, std::net::SocketAddr::V6(it) if it.scope_id() != 0);
+        (!at.has_carrier, is_link_local, name_place, device_place, at.address.is_ipv6())
+    });
+    Ok(found)
+}

@@ -1,0 +1,434 @@
+//! `Card` and `Pair` on libibverbs. Only the types come from the bindings: calling their functions
+//! would make the library need libibverbs in order to load.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use ibverbs_sys::*;
+use parking_lot::Mutex;
+
+use super::Outcome;
+use super::card::{Attributes, Card, Completion, Operation, Pair, Port, Side, Sizes};
+use super::library::functions;
+use super::manager::LentFd;
+use crate::error::{Error, Result};
+use crate::link::rdma::{Piece, Registration, Usage};
+use crate::link::transport::Fault;
+use crate::sys::fork::PerProcess;
+use crate::sys::span::Span;
+
+functions!(Functions in "libibverbs.so.1" {
+    fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+    fn ibv_free_device_list(*mut *mut ibv_device);
+    fn ibv_get_device_name(*mut ibv_device) -> *const c_char;
+    fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+    fn ibv_close_device(*mut ibv_context) -> c_int;
+    fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+    fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+    fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+    fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
+    fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
+    fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+    fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+    fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+    fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
+    fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+    fn ibv_ack_cq_events(*mut ibv_cq, c_uint);
+    fn ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
+    fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
+    fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+    fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+});
+
+// Since rdma-core 34.
+functions!(DmabufFunctions in "libibverbs.so.1" {
+    fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+});
+
+const POLL_BATCH: usize = 16;
+/// No call tells how much a device takes inline, so these are tried in turn.
+const INLINE_SIZES: [u32; 4] = [220, 92, 44, 0];
+/// 0.64 ms between tries while a receiver has no buffer. rdma_cm's own choice is 655 ms.
+const RECEIVER_NOT_READY_TIMER: u8 = 12;
+
+/// An object of libibverbs, with the function that destroys it.
+struct Owned<T>(NonNull<T>, unsafe extern "C" fn(*mut T) -> c_int);
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    fn new(made: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int) -> Result<Self> {
+        NonNull::new(made).map(|made| Self(made, destroy)).ok_or_else(Error::last_os_error)
+    }
+
+    fn raw(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made from the object holds its owner, and so has gone first.
+        unsafe { self.1(self.raw()) };
+    }
+}
+
+fn check(status: c_int) -> Result<()> {
+    if status == 0 { Ok(()) } else { Err(Error::from_code(status)) }
+}
+
+type Device = Owned<ibv_context>;
+
+/// librdmacm opens each device too, but a forked child would inherit that copy and share it.
+fn open_device(calls: &Functions, name: &str) -> Result<Arc<Device>> {
+    static OPEN: PerProcess<Mutex<Vec<(String, Weak<Device>)>>> = PerProcess::new();
+    let mut open = OPEN.get().lock();
+    open.retain(|(_, device)| device.strong_count() > 0);
+    if let Some(device) = open.iter().filter(|it| it.0 == name).find_map(|it| it.1.upgrade()) {
+        return Ok(device);
+    }
+    // SAFETY: the list holds `count` devices until it is freed.
+    let device = unsafe {
+        let mut count = 0;
+        let list = NonNull::new((calls.ibv_get_device_list)(&mut count)).ok_or(Error::NODEV)?;
+        let is_it = |device: &&*mut ibv_device| {
+            CStr::from_ptr((calls.ibv_get_device_name)(**device)).to_bytes() == name.as_bytes()
+        };
+        let found = std::slice::from_raw_parts(list.as_ptr(), count as usize).iter().find(is_it);
+        let device = found
+            .ok_or(Error::NODEV)
+            .and_then(|&found| Owned::new((calls.ibv_open_device)(found), calls.ibv_close_device));
+        (calls.ibv_free_device_list)(list.as_ptr());
+        Arc::new(device?)
+    };
+    open.push((name.into(), Arc::downgrade(&device)));
+    Ok(device)
+}
+
+/// The fields are in the order in which they must be destroyed.
+struct Objects {
+    receive_queue: Owned<ibv_srq>,
+    /// By `Side`.
+    completions: [Owned<ibv_cq>; 2],
+    event_fd: LentFd,
+    events: Owned<ibv_comp_channel>,
+    protection: Owned<ibv_pd>,
+    device: Arc<Device>,
+    calls: &'static Functions,
+    sizes: Sizes,
+    registrations: AtomicUsize,
+}
+
+pub fn open(port: &Port, wanted: Sizes) -> Outcome<Box<dyn Card>> {
+    let objects = Objects::new(Functions::get()?, port, wanted);
+    let doing = format!("cannot make queues on {}", port.device);
+    Ok(Box::new(Arc::new(objects.map_err(|error| super::shortage(&doing, error))?)))
+}
+
+fn fit(wanted: Sizes, device: &ibv_device_attr, port: &ibv_port_attr) -> Sizes {
+    let least = |wanted: usize, limits: &[c_int]| {
+        limits.iter().fold(wanted, |least, &limit| least.min(limit.max(0) as usize))
+    };
+    let reads = [device.max_qp_rd_atom, device.max_qp_init_rd_atom];
+    Sizes {
+        receives: least(wanted.receives, &[device.max_srq_wr, device.max_cqe]),
+        work_per_pair: least(wanted.work_per_pair, &[device.max_qp_wr]),
+        work: least(wanted.work, &[device.max_cqe]),
+        reads: least(wanted.reads.into(), &reads) as u8,
+        piece: wanted.piece.min(port.max_msg_sz as usize),
+        registrations: least(wanted.registrations, &[device.max_mr]),
+    }
+}
+
+impl Objects {
+    fn new(calls: &'static Functions, port: &Port, wanted: Sizes) -> Result<Self> {
+        let device = open_device(calls, &port.device)?;
+        let (mut limits, mut port_limits) = Default::default();
+        // SAFETY: each call gets live objects, and structures that last through it.
+        unsafe {
+            let context = device.raw();
+            check((calls.ibv_query_device)(context, &mut limits))?;
+            check((calls.ibv_query_port)(context, port.number, &mut port_limits))?;
+            let sizes = fit(wanted, &limits, &port_limits);
+            let protection = Owned::new((calls.ibv_alloc_pd)(context), calls.ibv_dealloc_pd)?;
+            let events = (calls.ibv_create_comp_channel)(context);
+            let events = Owned::new(events, calls.ibv_destroy_comp_channel)?;
+            let queue = |len: usize| {
+                let queue =
+                    (calls.ibv_create_cq)(context, len as c_int, ptr::null_mut(), events.raw(), 0);
+                Owned::new(queue, calls.ibv_destroy_cq)
+            };
+            let completions = [queue(sizes.work)?, queue(sizes.receives)?];
+            let attr = ibv_srq_attr { max_wr: sizes.receives as u32, max_sge: 1, srq_limit: 0 };
+            let mut attr = ibv_srq_init_attr { attr, ..Default::default() };
+            let receive_queue = (calls.ibv_create_srq)(protection.raw(), &mut attr);
+            Ok(Self {
+                receive_queue: Owned::new(receive_queue, calls.ibv_destroy_srq)?,
+                completions,
+                event_fd: LentFd::new((*events.raw()).fd),
+                events,
+                protection,
+                device,
+                calls,
+                sizes,
+                registrations: AtomicUsize::new(0),
+            })
+        }
+    }
+
+    /// The data path is inline in C, and so has no exported functions.
+    #[inline]
+    fn driver(&self) -> &ibv_context_ops {
+        // SAFETY: the table does not change while the device is open.
+        unsafe { &(*self.device.raw()).ops }
+    }
+}
+
+const EVERY_DRIVER_HAS_IT: &str = "a driver has the whole data path";
+
+fn segment(piece: Piece) -> ibv_sge {
+    ibv_sge { addr: piece.address, length: piece.len as u32, lkey: piece.key }
+}
+
+#[cold]
+fn explain(status: ibv_wc_status::Type, vendor_code: u32) -> Box<Fault> {
+    Box::new(match status {
+        ibv_wc_status::IBV_WC_RETRY_EXC_ERR => {
+            Fault::new(Error::TIMEDOUT, "its RDMA device has stopped answering")
+        }
+        ibv_wc_status::IBV_WC_REM_ACCESS_ERR => {
+            Fault::new(Error::CONNRESET, "it withdrew its memory in the middle of a transfer")
+        }
+        ibv_wc_status::IBV_WC_WR_FLUSH_ERR => {
+            Fault::new(Error::CONNRESET, "the RDMA connection has broken")
+        }
+        _ => Fault::new(
+            Error::IO,
+            format!(
+                "the RDMA device reported ibv_wc_status {status}, vendor code {vendor_code:#x}"
+            ),
+        ),
+    })
+}
+
+impl Card for Arc<Objects> {
+    fn sizes(&self) -> Sizes {
+        self.sizes
+    }
+
+    fn register(
+        &self,
+        span: Span,
+        dmabuf: Option<(BorrowedFd<'_>, usize)>,
+        usage: Usage,
+    ) -> Result<Box<dyn Registration>> {
+        if self.registrations.load(Relaxed) >= self.sizes.registrations {
+            return Err(Error::AGAIN);
+        }
+        let write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        let access = match usage {
+            Usage::WeRead => ibv_access_flags(0),
+            Usage::WeWrite => write,
+            Usage::PeerReads => ibv_access_flags::IBV_ACCESS_REMOTE_READ,
+            Usage::PeerWrites => write | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,
+        };
+        let (domain, access, Span { start, len }) =
+            (self.protection.raw(), access.0 as c_int, span);
+        // SAFETY: the kernel checks the range.
+        let region = unsafe {
+            match dmabuf {
+                None => {
+                    let start = ptr::with_exposed_provenance_mut(start);
+                    (self.calls.ibv_reg_mr)(domain, start, len, access)
+                }
+                Some((fd, offset)) => {
+                    let calls = DmabufFunctions::get().or(Err(Error::OPNOTSUPP))?;
+                    let fd = fd.as_raw_fd();
+                    (calls.ibv_reg_dmabuf_mr)(domain, offset as u64, len, start as u64, fd, access)
+                }
+            }
+        };
+        let region = Owned::new(region, self.calls.ibv_dereg_mr)?;
+        self.registrations.fetch_add(1, Relaxed);
+        // SAFETY: the region is alive.
+        let ibv_mr { lkey, rkey, .. } = unsafe { *region.raw() };
+        let local = Piece { address: start as u64, len, key: lkey };
+        Ok(Box::new(Region { _region: region, local, remote_key: rkey, objects: self.clone() }))
+    }
+
+    fn create_pair(&self) -> Result<Box<dyn Pair>> {
+        let create = |max_inline_data| {
+            let mut attr = ibv_qp_init_attr {
+                send_cq: self.completions[Side::Send as usize].raw(),
+                recv_cq: self.completions[Side::Receive as usize].raw(),
+                srq: self.receive_queue.raw(),
+                cap: ibv_qp_cap {
+                    max_send_wr: self.sizes.work_per_pair as u32,
+                    max_send_sge: 1,
+                    max_inline_data,
+                    ..Default::default()
+                },
+                qp_type: ibv_qp_type::IBV_QPT_RC,
+                ..Default::default()
+            };
+            // SAFETY: the objects are alive, and the pair will hold them.
+            let pair = unsafe { (self.calls.ibv_create_qp)(self.protection.raw(), &mut attr) };
+            let pair = Owned::new(pair, self.calls.ibv_destroy_qp)?;
+            Ok(QueuePair { pair, inline_limit: max_inline_data as usize, objects: self.clone() })
+        };
+        let first = |made: Result<_>, size| made.or_else(|_| create(size));
+        Ok(Box::new(INLINE_SIZES.into_iter().fold(Err(Error::INVAL), first)?))
+    }
+
+    fn post_receive(&self, id: u64, buffer: Piece) -> Result<()> {
+        let sg_list = &mut segment(buffer);
+        let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge: 1 };
+        let post = self.driver().post_srq_recv.expect(EVERY_DRIVER_HAS_IT);
+        // SAFETY: the request lasts through the call, and the card checks the buffer's key.
+        check(unsafe { post(self.receive_queue.raw(), &mut request, &mut ptr::null_mut()) })
+    }
+
+    fn poll(&self, side: Side, completions: &mut Vec<Completion>) -> bool {
+        let mut batch = [MaybeUninit::<ibv_wc>::uninit(); POLL_BATCH];
+        let poll = self.driver().poll_cq.expect(EVERY_DRIVER_HAS_IT);
+        let (queue, batch) = (self.completions[side as usize].raw(), batch.as_mut_ptr().cast());
+        // SAFETY: the driver fills as many entries as it returns.
+        let found: &[ibv_wc] = unsafe {
+            std::slice::from_raw_parts(
+                batch,
+                poll(queue, POLL_BATCH as c_int, batch).max(0) as usize,
+            )
+        };
+        completions.extend(found.iter().map(|entry| Completion {
+            id: entry.wr_id(),
+            pair: entry.qp_num,
+            len: entry.len(),
+            fault: entry.error().map(|(status, vendor_code)| explain(status, vendor_code)),
+        }));
+        found.len() == POLL_BATCH
+    }
+
+    fn arm(&self) {
+        let arm = self.driver().req_notify_cq.expect(EVERY_DRIVER_HAS_IT);
+        for queue in &self.completions {
+            // SAFETY: the queue is alive.
+            unsafe { arm(queue.raw(), 0) };
+        }
+    }
+
+    fn take_events(&self) {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive and does not block, and it names one of our queues.
+        unsafe {
+            while (self.calls.ibv_get_cq_event)(self.events.raw(), &mut queue, &mut context) == 0 {
+                (self.calls.ibv_ack_cq_events)(queue, 1);
+            }
+        }
+    }
+
+    fn event_fd(&self) -> RawFd {
+        self.event_fd.raw()
+    }
+}
+
+struct Region {
+    _region: Owned<ibv_mr>,
+    local: Piece,
+    remote_key: u32,
+    objects: Arc<Objects>,
+}
+
+impl Registration for Region {
+    fn local(&self) -> Piece {
+        self.local
+    }
+
+    fn remote(&self) -> Piece {
+        Piece { key: self.remote_key, ..self.local }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.objects.registrations.fetch_sub(1, Relaxed);
+    }
+}
+
+struct QueuePair {
+    pair: Owned<ibv_qp>,
+    inline_limit: usize,
+    objects: Arc<Objects>,
+}
+
+impl QueuePair {
+    fn modify(&self, mut attr: ibv_qp_attr, mask: c_int) -> Result<()> {
+        // SAFETY: the pair is alive, and the attributes last through the call.
+        check(unsafe { (self.objects.calls.ibv_modify_qp)(self.pair.raw(), &mut attr, mask) })
+    }
+}
+
+impl Pair for QueuePair {
+    fn number(&self) -> u32 {
+        // SAFETY: the pair is alive.
+        unsafe { (*self.pair.raw()).qp_num }
+    }
+
+    fn inline_limit(&self) -> usize {
+        self.inline_limit
+    }
+
+    fn make_ready(&self, attributes: Attributes<'_>) -> Result<()> {
+        use ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+        let reads = self.objects.sizes.reads;
+        [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|qp_state| {
+            let mut attr = ibv_qp_attr { qp_state, ..Default::default() };
+            let mask = attributes(ptr::from_mut(&mut attr).cast())?;
+            attr.max_rd_atomic = attr.max_rd_atomic.min(reads);
+            attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(reads);
+            attr.min_rnr_timer = RECEIVER_NOT_READY_TIMER;
+            self.modify(attr, mask)
+        })
+    }
+
+    fn post(&self, id: u64, operation: Operation<'_>, signalled: bool) -> Result<()> {
+        use ibv_wr_opcode::{IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE, IBV_WR_SEND};
+        let mut request = ibv_send_wr { wr_id: id, ..Default::default() };
+        let (opcode, local, remote) = match operation {
+            Operation::Inline(bytes) => {
+                request.send_flags = ibv_send_flags::IBV_SEND_INLINE.0;
+                let address = bytes.as_ptr().expose_provenance() as u64;
+                (IBV_WR_SEND, Piece { address, len: bytes.len(), key: 0 }, Piece::default())
+            }
+            Operation::Send(local) => (IBV_WR_SEND, local, Piece::default()),
+            Operation::Read { local, remote } => (IBV_WR_RDMA_READ, local, remote),
+            Operation::Write { local, remote } => (IBV_WR_RDMA_WRITE, local, remote),
+        };
+        if signalled {
+            request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+        }
+        let mut segment = segment(local);
+        // To some cards, a segment of no bytes is one of 2 GiB.
+        (request.sg_list, request.num_sge) = (&mut segment, (local.len > 0).into());
+        request.opcode = opcode;
+        (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (remote.address, remote.key);
+        let post = self.objects.driver().post_send.expect(EVERY_DRIVER_HAS_IT);
+        // SAFETY: the request and any inline bytes last through the call; the card checks keys.
+        check(unsafe { post(self.pair.raw(), &mut request, &mut ptr::null_mut()) })
+    }
+
+    fn halt(&self) {
+        let attr = ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..Default::default() };
+        // It fails only on a device that has stopped altogether.
+        let _ = self.modify(attr, ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int);
+    }
+}

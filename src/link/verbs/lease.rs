@@ -1,0 +1,91 @@
+//! The two ways in which a link is used from outside its endpoint: closing a region that the card
+//! is using, and exiting without closing the endpoint.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::link::Link;
+use crate::error::Error;
+use crate::link::rdma::Lease;
+use crate::link::transport::Fault;
+use crate::sys::fork::{self, PerProcess};
+
+/// A piece can be stuck behind frames that a stopped peer has no room for.
+const REVOKE_PATIENCE: Duration = Duration::from_secs(5);
+pub const PAUSE: Duration = Duration::from_micros(100);
+
+pub struct JobLease {
+    link: Weak<Mutex<Link>>,
+    channel: usize,
+    generation: u32,
+    /// The link's lock orders it.
+    is_revoked: AtomicBool,
+}
+
+impl JobLease {
+    pub fn new(link: &Arc<Mutex<Link>>, channel: usize) -> Arc<Self> {
+        let (link, generation) = (Arc::downgrade(link), fork::generation());
+        Arc::new(Self { link, channel, generation, is_revoked: AtomicBool::new(false) })
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.is_revoked.load(Relaxed)
+    }
+}
+
+impl Lease for JobLease {
+    fn revoke(&self) {
+        self.is_revoked.store(true, Relaxed);
+        let deadline = Instant::now() + REVOKE_PATIENCE;
+        while let Some(link) = self.link.upgrade().filter(|_| self.generation == fork::generation())
+        {
+            let mut link = link.lock();
+            // A peer that has died will never finish the piece, and its hang-up says so.
+            link.take_connection_events();
+            link.reap_sends();
+            let sender = link.channels.get_mut(self.channel).and_then(|it| it.sender.as_mut());
+            if sender.is_none_or(|sender| sender.release(self)) {
+                return;
+            }
+            if Instant::now() >= deadline {
+                let cause = "it did not finish a transfer with a region that was being closed";
+                return link.fail(self.channel, Fault::new(Error::CONNABORTED, cause));
+            }
+            drop(link);
+            std::thread::sleep(PAUSE);
+        }
+    }
+}
+
+static LINKS: PerProcess<Mutex<Vec<(Weak<Mutex<Link>>, Duration)>>> = PerProcess::new();
+
+/// Has what the link has sent delivered, for up to `linger`, if the process exits with it open.
+pub fn deliver_at_exit(link: &Arc<Mutex<Link>>, linger: Duration) {
+    let mut links = LINKS.get().lock();
+    links.retain(|(link, _)| link.strong_count() > 0);
+    links.push((Arc::downgrade(link), linger));
+}
+
+extern "C" fn linger_at_exit() {
+    let _ = std::panic::catch_unwind(|| {
+        let Some(links) = LINKS.existing() else { return };
+        let (links, start) = (links.lock().clone(), Instant::now());
+        for (link, linger) in links {
+            let (Some(link), deadline) = (link.upgrade(), start + linger) else { continue };
+            while link.try_lock_until(deadline).is_some_and(|mut link| link.count_undelivered() > 0)
+                && Instant::now() < deadline
+            {
+                std::thread::sleep(PAUSE);
+            }
+        }
+    });
+}
+
+// A destructor runs after the program's own exit handlers, which may still send.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static LINGER_AT_EXIT: extern "C" fn() = linger_at_exit;

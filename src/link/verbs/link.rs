@@ -1,0 +1,457 @@
+//! The link's channels: what arrives on them, what has left, and how they end.
+//!
+//! A channel fails in `fail`, from anywhere, and the engine hears of it only in `remove_failed`.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use slab::Slab;
+
+use super::card::{Completion, Side};
+use super::connect::{Dial, Listener};
+use super::manager::Id;
+use super::queues::Queues;
+use super::sender::Sender;
+use crate::config::log::log;
+use crate::error::{Error, Result};
+use crate::link::tcp::framing::{self, GOODBYE, PREFIX_SIZE};
+use crate::link::tcp::handshake::Handshake;
+use crate::link::tcp::{Secret, Tcp};
+use crate::link::transport::{ChannelId, Fault, Header, Identity, LinkKind, Sink, Violation};
+use crate::provider::Provider;
+use crate::sys::clock::{self, SECOND};
+use crate::sys::poll::{Epoll, Timer};
+
+/// The kind of a frame that holds a greeting.
+const GREETING: u8 = Header::RESERVED + 1;
+/// A halted pair may still hold a receive buffer, which it gives back a moment later.
+const RETIREMENT: u64 = SECOND;
+const MOST_RETIRED: usize = 32;
+
+#[derive(Default)]
+pub struct Channel {
+    pub sender: Option<Sender>,
+    pub id: Option<Id>,
+    /// Until the channel is open, if we are the caller.
+    pub dial: Option<Dial>,
+    /// From when the queue pair is ready until the channel is open.
+    pub handshake: Option<Box<Handshake>>,
+    pub unsent_greeting: Vec<u8>,
+    pub is_open: bool,
+    fault: Option<Fault>,
+    /// It has said goodbye or broken the protocol, so nothing more from it counts.
+    is_ignored: bool,
+}
+
+pub struct Link {
+    pub channels: Slab<Channel>,
+    /// Halted pairs, oldest first, and when each may be destroyed.
+    retired: VecDeque<(Sender, u64)>,
+    /// Made for the first channel, so that an endpoint with only local peers locks no memory.
+    pub queues: Option<Queues>,
+    pub by_pair: HashMap<u32, usize>,
+    pub pairs_made: u32,
+    pub has_warned_of_copying: bool,
+    /// Channels with a job or a greeting that is waiting for room or for a completion.
+    busy: Vec<usize>,
+    failed: Vec<usize>,
+    ended_jobs: Vec<(usize, u32, Result<()>)>,
+    sent: Vec<Completion>,
+    received: Vec<Completion>,
+    keepalive: Option<u64>,
+    next_keepalive: u64,
+    pub timer: Timer,
+    timer_due: Option<u64>,
+    pub listener: Listener,
+    pub identity: Identity,
+    pub secret: Secret,
+    pub epoll: Arc<Epoll>,
+}
+
+fn channel_id(index: usize) -> ChannelId {
+    ChannelId::new(LinkKind::Verbs, index)
+}
+
+impl Link {
+    pub fn new(
+        listener: Listener,
+        identity: &Identity,
+        secret: Secret,
+        epoll: &Arc<Epoll>,
+        keepalive_seconds: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            channels: Slab::new(),
+            retired: VecDeque::new(),
+            queues: None,
+            by_pair: HashMap::new(),
+            pairs_made: 0,
+            has_warned_of_copying: false,
+            busy: Vec::new(),
+            failed: Vec::new(),
+            ended_jobs: Vec::new(),
+            sent: Vec::new(),
+            received: Vec::new(),
+            // The card's own retries take the other half.
+            keepalive: (keepalive_seconds > 0).then_some(keepalive_seconds as u64 * SECOND / 2),
+            next_keepalive: 0,
+            timer: Timer::new()?,
+            timer_due: None,
+            listener,
+            identity: identity.clone(),
+            secret,
+            epoll: epoll.clone(),
+        })
+    }
+
+    /// False if the channel is full, has failed or is not open yet.
+    #[inline]
+    pub fn write(
+        &mut self,
+        index: usize,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        let channel = &mut self.channels[index];
+        let (Some(sender), Some(queues)) = (&mut channel.sender, &mut self.queues) else {
+            return Ok(false);
+        };
+        if channel.fault.is_some() || !(channel.is_open || header.kind == GREETING) {
+            return Ok(false);
+        }
+        let written = sender.send(queues, PREFIX_SIZE + len, |bytes| {
+            let (prefix, payload) = bytes.split_at_mut(PREFIX_SIZE);
+            prefix.copy_from_slice(&framing::encode(header, len));
+            fill(payload)
+        });
+        if let Some(fault) = sender.fault.clone() {
+            self.fail(index, fault);
+            return Ok(false);
+        }
+        written
+    }
+
+    /// Starts on a channel's greeting or jobs, and keeps at them until they are done.
+    pub fn set_to_work(&mut self, index: usize) {
+        if self.work_on(index) && !self.busy.contains(&index) {
+            self.busy.push(index);
+        }
+    }
+
+    /// Returns whether work is left.
+    fn work_on(&mut self, index: usize) -> bool {
+        let greeting = std::mem::take(&mut self.channels[index].unsent_greeting);
+        if !greeting.is_empty() {
+            let header = Header { kind: GREETING, ..Header::default() };
+            let fill = |to: &mut [u8]| {
+                to.copy_from_slice(&greeting);
+                Ok(())
+            };
+            if self.write(index, &header, greeting.len(), fill) != Ok(true) {
+                self.channels[index].unsent_greeting = greeting;
+                return true;
+            }
+        }
+        let channel = &mut self.channels[index];
+        let (Some(sender), Some(queues), None) =
+            (&mut channel.sender, &mut self.queues, &channel.fault)
+        else {
+            return false;
+        };
+        sender.run_jobs(queues, |ticket, outcome| self.ended_jobs.push((index, ticket, outcome)));
+        let (has_jobs, fault) = (sender.has_jobs(), sender.fault.clone());
+        fault.into_iter().for_each(|fault| self.fail(index, fault));
+        has_jobs
+    }
+
+    /// Takes the completions of what was sent, and returns whether there were any.
+    pub fn reap_sends(&mut self) -> bool {
+        let Some(queues) = self.queues.as_mut().filter(|queues| queues.work > 0) else {
+            return false;
+        };
+        while queues.card.poll(Side::Send, &mut self.sent) {}
+        if self.sent.is_empty() {
+            return false;
+        }
+        let mut sent = std::mem::take(&mut self.sent);
+        for Completion { id, fault, .. } in sent.drain(..) {
+            let index = id as u32 as usize;
+            let channel = self.channels.get_mut(index).filter(|channel| channel.fault.is_none());
+            let sender = channel.and_then(|it| it.sender.as_mut()).filter(|it| it.id == id);
+            match (sender.zip(self.queues.as_mut()), fault) {
+                (Some((sender, queues)), None) => sender.complete(queues),
+                (Some(_), Some(fault)) => self.fail(index, *fault),
+                (None, _) => {}
+            }
+        }
+        self.sent = sent;
+        self.work_on_busy();
+        true
+    }
+
+    fn work_on_busy(&mut self) {
+        let mut busy = std::mem::take(&mut self.busy);
+        busy.retain(|&index| self.work_on(index));
+        self.busy = busy;
+    }
+
+    /// Takes a batch of frames, or with `all` every one that has come, and says if there were any.
+    fn take_frames(
+        &mut self,
+        all: bool,
+        mut take: impl FnMut(&mut Self, usize, usize, usize),
+    ) -> bool {
+        let Some(queues) = &self.queues else { return false };
+        // No buffer goes back meanwhile, so this ends.
+        while queues.card.poll(Side::Receive, &mut self.received) && all {}
+        if self.received.is_empty() {
+            return false;
+        }
+        let mut received = std::mem::take(&mut self.received);
+        for Completion { id, pair, len, fault } in received.drain(..) {
+            match (self.by_pair.get(&pair), fault) {
+                (Some(&index), None) => take(self, index, id as usize, len),
+                (Some(&index), Some(fault)) => self.fail(index, *fault),
+                (None, _) => {}
+            }
+            let queues = self.queues.as_ref().expect("queues last as long as the link");
+            if let Err(error) =
+                queues.card.post_receive(id, queues.receive_slots.piece(id as usize))
+            {
+                log!(Warn, Provider::Verbs, EpData, "lost a receive buffer: {error}");
+            }
+        }
+        self.received = received;
+        true
+    }
+
+    fn receive(&mut self, all: bool, sink: &mut impl Sink) -> bool {
+        self.take_frames(all, |link, index, slot, len| {
+            if !link.channels[index].is_ignored
+                && let Err(fault) = link.deliver(index, slot, len, sink)
+            {
+                // A goodbye says more than the hang-up or the failed send that overtook it.
+                link.fail(index, fault.clone());
+                let channel = &mut link.channels[index];
+                (channel.fault, channel.is_ignored) = (Some(fault), true);
+            }
+        })
+    }
+
+    #[inline]
+    fn deliver(
+        &mut self,
+        index: usize,
+        slot: usize,
+        len: usize,
+        sink: &mut impl Sink,
+    ) -> super::Outcome<()> {
+        let queues = self.queues.as_mut().expect("a frame came through the queues");
+        let frame =
+            queues.receive_slots.bytes(slot).get(..len).and_then(|it| it.split_first_chunk());
+        let (prefix, payload) = frame.ok_or(Violation("a frame that is cut short"))?;
+        let (header, _) = framing::decode(prefix);
+        match (header.kind, self.channels[index].is_open) {
+            (GOODBYE, _) => Err(Fault::hang_up(true)),
+            (GREETING, false) => {
+                let greeting = payload.to_vec();
+                let peer = self.shake_hands(index, &greeting)?;
+                peer.inspect(|peer| sink.opened(channel_id(index), peer));
+                Ok(())
+            }
+            (_, true) => Ok(sink.deliver(channel_id(index), &header, payload)?),
+            (_, false) => Err(Violation("a frame before its greeting").into()),
+        }
+    }
+
+    /// Delivers what has happened, and returns whether anything has.
+    pub fn poll(&mut self, tcp: Option<&mut Tcp>, sink: &mut impl Sink) -> bool {
+        let mut worked = self.receive(false, sink) | self.reap_sends();
+        for (index, ticket, outcome) in self.ended_jobs.drain(..) {
+            sink.rdma_ended(channel_id(index), ticket, outcome);
+            worked = true;
+        }
+        if !self.failed.is_empty() {
+            self.remove_failed(tcp, sink);
+            worked = true;
+        }
+        worked
+    }
+
+    /// Has the next completion raise an event. False if `poll` has something to do already.
+    pub fn arm(&mut self) -> bool {
+        let Some(queues) = &self.queues else { return true };
+        queues.card.arm();
+        queues.card.poll(Side::Receive, &mut self.received);
+        !self.reap_sends() && self.received.is_empty() && self.ended_jobs.is_empty()
+    }
+
+    /// Stops a channel at once. The first reason given is the one that is reported.
+    #[cold]
+    pub fn fail(&mut self, index: usize, fault: Fault) {
+        let channel = &mut self.channels[index];
+        if channel.fault.is_none() {
+            channel.fault = Some(fault);
+            channel.sender.as_mut().map(Sender::halt);
+            self.failed.push(index);
+            self.look_again_in(0);
+        }
+    }
+
+    pub fn has_failed(&self, index: usize) -> bool {
+        self.channels[index].fault.is_some()
+    }
+
+    /// Leaves a channel as it was before it had a connection.
+    pub fn disconnect(&mut self, index: usize) {
+        let channel = &mut self.channels[index];
+        if let Some(mut sender) = channel.sender.take() {
+            if channel.fault.is_none() {
+                sender.halt();
+            }
+            self.by_pair.remove(&sender.pair.number());
+            self.retired.push_back((sender, clock::now() + RETIREMENT));
+        }
+        *channel = Channel { dial: channel.dial.take(), ..Channel::default() };
+        self.busy.retain(|&busy| busy != index);
+        self.look_again_in(RETIREMENT);
+    }
+
+    #[cold]
+    fn remove_failed(&mut self, mut tcp: Option<&mut Tcp>, sink: &mut impl Sink) {
+        // Only these are sure to have no frame left once the queue has been emptied.
+        let failed = std::mem::take(&mut self.failed);
+        self.receive(true, sink);
+        for index in failed {
+            let channel = &self.channels[index];
+            let (fault, was_open) = (channel.fault.clone(), channel.is_open);
+            let fault = fault.expect("a failed channel has its fault");
+            self.ended_jobs.retain(|job| job.0 != index);
+            self.disconnect(index);
+            let dial = self.channels.remove(index).dial;
+            let id = channel_id(index);
+            match (dial.as_ref().and_then(Dial::fallback), &mut tcp) {
+                (Some(address), Some(tcp)) => {
+                    if dial.is_some_and(|dial| dial.has_found_device()) {
+                        log!(
+                            Warn,
+                            Provider::Verbs,
+                            EpCtrl,
+                            "using tcp for {address}: {}",
+                            fault.cause
+                        );
+                    }
+                    match tcp.connect(address) {
+                        Ok(other) => sink.moved(id, other),
+                        Err(fault) => sink.closed(id, fault),
+                    }
+                }
+                _ if was_open || dial.is_some() => sink.closed(id, fault),
+                _ if fault.error == Error::CONNRESET => {}
+                _ => log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause),
+            }
+        }
+        self.destroy_retired(0);
+    }
+
+    /// Ends a channel for the engine's own reason, and so with no other link to try.
+    pub fn abort(
+        &mut self,
+        index: usize,
+        fault: Fault,
+        tcp: Option<&mut Tcp>,
+        sink: &mut impl Sink,
+    ) {
+        self.channels[index].dial.as_mut().map(Dial::forget_fallback);
+        self.fail(index, fault);
+        self.remove_failed(tcp, sink);
+    }
+
+    fn destroy_retired(&mut self, now: u64) {
+        // Their room in the completion queue is free only once their entries have been taken.
+        self.reap_sends();
+        while let Some(&(_, due)) = self.retired.front()
+            && (due <= now || self.retired.len() > MOST_RETIRED)
+            && let Some(((sender, _), queues)) = self.retired.pop_front().zip(self.queues.as_mut())
+        {
+            sender.destroy(queues);
+        }
+        self.work_on_busy();
+    }
+
+    /// Has `check_health` called after at most this many nanoseconds.
+    pub fn look_again_in(&mut self, delay: u64) {
+        let due = clock::now() + delay;
+        if self.timer_due.is_none_or(|planned| due < planned) {
+            self.timer_due = Some(due);
+            self.timer.start(Duration::from_nanos(delay.max(1)));
+        }
+    }
+
+    pub fn plan_keepalive(&mut self) {
+        if let Some(period) = self.keepalive.filter(|_| !self.channels.is_empty()) {
+            self.look_again_in(period);
+        }
+    }
+
+    pub fn check_health(&mut self) {
+        self.timer.clear();
+        self.timer_due = None;
+        let now = clock::now();
+        self.destroy_retired(now);
+        self.redial_paused(now);
+        if let Some((period, queues)) = self.keepalive.zip(self.queues.as_mut())
+            && now >= self.next_keepalive
+        {
+            self.next_keepalive = now + period;
+            // An idle connection would never notice that its peer's host has gone.
+            let open = self.channels.iter_mut().filter(|(_, it)| it.is_open && it.fault.is_none());
+            open.filter_map(|(_, it)| it.sender.as_mut()).for_each(|it| it.ask_for_receipt(queues));
+        }
+        if !self.retired.is_empty() {
+            self.look_again_in(RETIREMENT);
+        }
+        self.plan_keepalive();
+    }
+
+    /// The live channels whose peer's card may not have all that was sent. Asks it to say.
+    pub fn count_undelivered(&mut self) -> usize {
+        self.take_connection_events();
+        self.reap_sends();
+        let Some(queues) = &mut self.queues else { return 0 };
+        let open = self.channels.iter_mut().filter(|(_, it)| it.is_open && it.fault.is_none());
+        let senders = open.filter_map(|(_, channel)| channel.sender.as_mut());
+        let late = senders.filter(|sender| !sender.has_delivered_all());
+        late.map(|sender| sender.ask_for_receipt(queues)).count()
+    }
+
+    /// One round of closing: says goodbye on those of `silent` that have room, and drops what
+    /// comes, so that a peer which is closing too can finish. Returns the channels still owed.
+    pub fn part(&mut self, silent: &mut Vec<usize>) -> usize {
+        self.take_frames(true, |_, _, _, _| {});
+        let goodbye = Header { kind: GOODBYE, ..Header::default() };
+        silent.retain(|&index| {
+            self.write(index, &goodbye, 0, |_| Ok(())) != Ok(true) && !self.has_failed(index)
+        });
+        self.count_undelivered().max(silent.len())
+    }
+
+    /// Stops listening and posting pieces, and returns the channels that are owed a goodbye.
+    pub fn begin_closing(&mut self) -> Vec<usize> {
+        self.listener.stop();
+        self.busy.clear();
+        self.channels.iter().filter(|(_, it)| it.is_open).map(|(index, _)| index).collect()
+    }
+
+    /// Takes all memory from the card now: a lease or the exit handler may keep the link a while.
+    pub fn end(&mut self) {
+        self.channels.clear();
+        self.by_pair.clear();
+        self.retired.clear();
+        self.queues = None;
+    }
+}

@@ -1,0 +1,289 @@
+//! The verbs link: frames as sends into one shared receive queue, and RDMA for what is large.
+//! `docs/verbs.md` is the manual.
+
+mod card;
+mod connect;
+mod devices;
+#[cfg(feature = "verbs")]
+mod ibverbs;
+mod lease;
+mod library;
+mod link;
+mod manager;
+mod queues;
+mod sender;
+mod slots;
+
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use self::connect::Listener;
+pub use self::devices::usable_interfaces;
+use self::lease::JobLease;
+use self::link::Link;
+use super::LinkChoice;
+use super::rdma::{Job, Lease, Rdma, Registration, Usage};
+use super::tcp::Tcp;
+use super::tcp::framing::PREFIX_SIZE;
+use super::token::Token;
+use super::transport::{ChannelId, Fault, Header, Identity, LinkKind, Sink, Source};
+use crate::address::Address;
+use crate::config::log::log;
+use crate::config::settings;
+use crate::error::{Error, Result};
+use crate::provider::Provider;
+use crate::sys::poll::Epoll;
+use crate::sys::span::Span;
+
+type Outcome<T> = std::result::Result<T, Fault>;
+
+/// With its prefix, a piece of a stream fills a whole number of packets.
+const STREAM_PIECE: usize = (8 << 10) - PREFIX_SIZE;
+/// Ticks after the last traffic for which the completion queues are read in every poll.
+const WARM_TICKS: u8 = 3;
+
+/// A failure to get something from the card, which most often comes of the locked-memory limit.
+fn shortage(doing: &str, error: Error) -> Fault {
+    match (error, slots::locked_memory_limit()) {
+        (Error::NOMEM | Error::PERM, limit @ ..usize::MAX) => Fault::new(
+            Error::NOMEM,
+            format!(
+                "{doing}: the locked-memory limit (ulimit -l) is {} KiB; raise it",
+                limit >> 10
+            ),
+        ),
+        _ => Fault::os(doing, error),
+    }
+}
+
+/// Takes an address of an RDMA device. Port 0 takes any.
+fn bind(wanted: SocketAddr) -> Outcome<Listener> {
+    let (open_card, manager) = devices::open()?;
+    Listener::new(open_card, &manager, wanted).map_err(|error| Fault::os("rdma_cm", error))
+}
+
+/// Takes one for an endpoint that goes by a tcp address: on that interface if it has a device.
+fn bind_beside(tcp: SocketAddr) -> Outcome<Listener> {
+    if tcp.ip().is_loopback() {
+        return Err(Fault::new(Error::NODEV, "the endpoint is on loopback"));
+    }
+    let usable = usable_interfaces()?;
+    let same = usable.iter().find(|(interface, _)| interface.address.ip() == tcp.ip());
+    bind(same.unwrap_or(&usable[0]).0.address)
+}
+
+pub struct Verbs {
+    /// Locked for the sake of `lease`; the endpoint's own calls never meet each other.
+    link: Arc<Mutex<Link>>,
+    /// While it is 0, a completion raises an event.
+    warm_ticks: u8,
+}
+
+impl Verbs {
+    /// Starts listening. Alone, the link gives the endpoint its port. Beside tcp it is optional.
+    pub fn open(
+        identity: &mut Identity,
+        tcp: Option<&mut Tcp>,
+        choice: &LinkChoice,
+        epoll: &Arc<Epoll>,
+    ) -> Result<Option<Self>> {
+        let mut wanted = identity.address.ip().ok_or(Error::INVAL)?;
+        if choice.only_dials {
+            wanted.set_port(0);
+        }
+        let listener = match (if tcp.is_some() { bind_beside(wanted) } else { bind(wanted) }, tcp) {
+            (Ok(listener), Some(tcp)) => {
+                tcp.verbs = Some(Identity { address: Address::Ip(listener.address), ..*identity });
+                listener
+            }
+            (Ok(listener), None) if choice.only_dials => listener,
+            (Ok(listener), None) => {
+                identity.address = Address::Ip(listener.address);
+                listener
+            }
+            (Err(fault), Some(_)) => {
+                log!(Info, Provider::Hybrid, EpCtrl, "remote peers use tcp: {}", fault.cause);
+                return Ok(None);
+            }
+            (Err(fault), None) => return Err(fault.error),
+        };
+        if !choice.only_dials {
+            listener.listen()?;
+        }
+        let link = Link::new(
+            listener,
+            identity,
+            choice.secret.clone(),
+            epoll,
+            settings::TCP_KEEPALIVE.get(),
+        )?;
+        epoll.add(link.listener.manager.fd(), Token::VerbsConnections.encode())?;
+        epoll.add(link.timer.raw(), Token::VerbsHealth.encode())?;
+        let link = Arc::new(Mutex::new(link));
+        lease::deliver_at_exit(&link, super::linger_time());
+        Ok(Some(Self { link, warm_ticks: 0 }))
+    }
+
+    pub fn connect(&mut self, to: &Address, has_tcp: bool) -> Outcome<ChannelId> {
+        let to =
+            to.ip().ok_or(Fault::new(Error::HOSTUNREACH, "no link reaches such an address"))?;
+        self.link.lock().dial(to, has_tcp).map(|index| ChannelId::new(LinkKind::Verbs, index))
+    }
+
+    /// Before there is any channel: says that there will be only one, which needs fewer buffers.
+    pub fn expect_one_peer(&mut self) {
+        self.link.lock().listener.has_one_peer = true;
+    }
+
+    pub fn stop_listening(&mut self) {
+        self.link.lock().listener.stop();
+    }
+
+    pub fn is_open(&self, index: usize) -> bool {
+        self.link.lock().channels[index].is_open
+    }
+
+    /// Out of line, like all that `Links` calls here, to keep it out of the other links' way.
+    #[inline(never)]
+    pub fn write(
+        &mut self,
+        index: usize,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        self.warm_ticks = WARM_TICKS;
+        self.link.lock().write(index, header, len, fill)
+    }
+
+    pub fn write_stream(
+        &mut self,
+        index: usize,
+        header: &Header,
+        source: &impl Source,
+        offset: usize,
+        len: usize,
+    ) -> Result<usize> {
+        let len = len.min(STREAM_PIECE);
+        Ok(if self.write(index, header, len, |to| source.read_at(offset, to))? { len } else { 0 })
+    }
+
+    #[inline(always)]
+    pub fn is_warm(&self) -> bool {
+        self.warm_ticks > 0
+    }
+
+    #[inline(never)]
+    pub fn poll(&mut self, tcp: Option<&mut Tcp>, sink: &mut impl Sink) -> bool {
+        let worked = self.link.lock().poll(tcp, sink);
+        if worked {
+            self.warm_ticks = WARM_TICKS;
+        }
+        worked
+    }
+
+    /// Handles what epoll reported for one of the link's descriptors.
+    #[inline(never)]
+    pub fn serve(&mut self, token: Token, tcp: Option<&mut Tcp>, sink: &mut impl Sink) {
+        let mut link = self.link.lock();
+        match token {
+            Token::VerbsConnections => link.take_connection_events(),
+            Token::VerbsEnquiry(index) => link.serve_enquiry(index),
+            Token::VerbsHealth => link.check_health(),
+            _ => link.queues.iter().for_each(|queues| queues.card.take_events()),
+        }
+        link.poll(tcp, sink);
+        self.warm_ticks = WARM_TICKS;
+    }
+
+    pub fn abort(
+        &mut self,
+        index: usize,
+        fault: Fault,
+        tcp: Option<&mut Tcp>,
+        sink: &mut impl Sink,
+    ) {
+        self.link.lock().abort(index, fault, tcp, sink);
+    }
+
+    pub fn tick(&mut self) {
+        if self.is_warm() {
+            let mut link = self.link.lock();
+            link.queues.iter_mut().for_each(|queues| queues.may_grow = true);
+            if self.warm_ticks > 1 || link.arm() {
+                self.warm_ticks -= 1;
+            }
+        }
+    }
+
+    /// False if there is something to do already.
+    pub fn fall_asleep(&mut self) -> bool {
+        let is_quiet = self.link.lock().arm();
+        self.warm_ticks = if is_quiet { 0 } else { WARM_TICKS };
+        is_quiet
+    }
+
+    /// Says goodbye on every connection, and waits until `deadline` for what is undelivered.
+    pub fn close(self, deadline: Instant) {
+        let mut silent = self.link.lock().begin_closing();
+        loop {
+            let late = self.link.lock().part(&mut silent);
+            if late == 0 {
+                return;
+            }
+            if Instant::now() >= deadline {
+                let what = "closed with data that";
+                return log!(
+                    Warn,
+                    Provider::Verbs,
+                    EpCtrl,
+                    "{what} {late} peers did not take within FI_LINGER"
+                );
+            }
+            std::thread::sleep(lease::PAUSE);
+        }
+    }
+}
+
+impl Drop for Verbs {
+    fn drop(&mut self) {
+        self.link.lock().end();
+    }
+}
+
+impl Rdma for Verbs {
+    fn pin(
+        &self,
+        memory: Span,
+        dmabuf: Option<(BorrowedFd<'_>, usize)>,
+        usage: Usage,
+    ) -> Option<Box<dyn Registration>> {
+        let mut link = self.link.lock();
+        let pinned = link.queues.as_ref()?.card.register(memory, dmabuf, usage);
+        if let Err(error) = pinned
+            && error != Error::AGAIN
+            && dmabuf.is_none()
+            && !std::mem::replace(&mut link.has_warned_of_copying, true)
+        {
+            let cause = shortage("cannot register memory", error).cause;
+            log!(Warn, Provider::Verbs, Mr, "copying some large transfers: {cause}");
+        }
+        pinned.ok()
+    }
+
+    fn start(&self, channel: ChannelId, job: Job) -> Arc<dyn Lease> {
+        let (index, mut link) = (channel.index(), self.link.lock());
+        let lease = JobLease::new(&self.link, index);
+        if !link.has_failed(index)
+            && let Some(sender) = &mut link.channels[index].sender
+        {
+            sender.add_job(job, lease.clone());
+            link.set_to_work(index);
+        }
+        lease
+    }
+}

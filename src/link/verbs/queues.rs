@@ -1,0 +1,75 @@
+//! What an endpoint's channels share: the card, its buffers, and room in its completion queue.
+#![forbid(unsafe_code)]
+
+use super::card::{Card, Opener, Port, Sizes};
+use super::slots::{SLOT_SIZE, Slots, locked_memory_limit};
+use super::{Outcome, shortage};
+
+const WANTED: Sizes = Sizes {
+    receives: 512,
+    work_per_pair: 128,
+    work: 8192,
+    reads: 16,
+    // Frames wait behind a piece, and so does closing a region.
+    piece: 1 << 20,
+    registrations: 8192,
+};
+const FOR_ONE_PEER: Sizes = Sizes { receives: 128, work: 512, ..WANTED };
+const FEWEST_RECEIVES: usize = 16;
+const SEND_SLOTS_PER_BLOCK: usize = 32;
+
+pub struct Queues {
+    pub card: Box<dyn Card>,
+    pub sizes: Sizes,
+    pub receive_slots: Slots,
+    pub send_slots: Slots,
+    pub free_slots: Vec<usize>,
+    /// Requests that are not known to have ended. Any of them may yet need a completion entry.
+    pub work: usize,
+    /// After a failure, no block is tried for until the next tick.
+    pub may_grow: bool,
+}
+
+impl Queues {
+    pub fn new(open: Opener, port: &Port, has_one_peer: bool) -> Outcome<Self> {
+        let wanted = if has_one_peer { FOR_ONE_PEER } else { WANTED };
+        // Most of a low limit is left for transfers, and for the process's other endpoints.
+        let receives =
+            (locked_memory_limit() / 8 / SLOT_SIZE).clamp(FEWEST_RECEIVES, wanted.receives);
+        let card = open(port, Sizes { receives, ..wanted })?;
+        let sizes = card.sizes();
+        let (mut receive_slots, mut send_slots) = (Slots::new(), Slots::new());
+        let free_slots = receive_slots
+            .grow(&*card, sizes.receives)
+            .and_then(|mut slots| {
+                slots.try_for_each(|slot| card.post_receive(slot as u64, receive_slots.piece(slot)))
+            })
+            .and_then(|()| send_slots.grow(&*card, SEND_SLOTS_PER_BLOCK))
+            .map_err(|error| shortage("cannot register buffers", error))?
+            .collect();
+        card.arm();
+        Ok(Self { card, sizes, receive_slots, send_slots, free_slots, work: 0, may_grow: true })
+    }
+
+    /// Whether a channel that has `held` requests unfinished may post another. It never gets more
+    /// than it leaves, so that peers which take nothing cannot starve the rest.
+    pub fn has_room(&self, held: usize) -> bool {
+        held < self.sizes.work_per_pair && held < self.sizes.work - self.work
+    }
+
+    /// Unsignalled requests hold their room until more is sent, so they get only half of it.
+    pub fn is_crowded(&self) -> bool {
+        self.work >= self.sizes.work / 2
+    }
+
+    /// The slot that a channel which has `held` may take next, by the same rule.
+    pub fn next_slot(&mut self, held: usize) -> Option<usize> {
+        if self.free_slots.len() <= held && self.may_grow {
+            match self.send_slots.grow(&*self.card, SEND_SLOTS_PER_BLOCK) {
+                Ok(slots) => self.free_slots.extend(slots),
+                Err(_) => self.may_grow = false,
+            }
+        }
+        self.free_slots.last().copied().filter(|_| self.free_slots.len() > held)
+    }
+}
