@@ -206,7 +206,7 @@ TEST(with_little_locked_memory_large_transfers_are_copied, VERBS)
 	enum { LEN = 2 * MIB };
 	limit_locked_memory(LEN + 3 * MIB / 2);
 	OPEN_PAIR(a, b, .caps = CAPS);
-	/* There is room for the initiator's buffer alone, and then not for that. */
+	/* There is room for the initiator's buffer alone, and then not even for that. */
 	struct region region = new_region(b, 2 * LEN, REMOTE_ACCESS);
 	for (size_t len = LEN - LARGE; len <= 2 * LEN; len += LEN) {
 		TRANSFER(a, b, len);

@@ -18,6 +18,12 @@ const FOR_ONE_PEER: Sizes = Sizes { receives: 128, work: 512, ..WANTED };
 const FEWEST_RECEIVES: usize = 16;
 const SEND_SLOTS_PER_BLOCK: usize = 32;
 
+/// The slots that receiving may lock, and sending too. Most of a low limit is left for transfers
+/// and for the process's other endpoints.
+fn share_of_locked_memory() -> usize {
+    locked_memory_limit() / 8 / SLOT_SIZE
+}
+
 pub struct Queues {
     pub card: Box<dyn Card>,
     pub sizes: Sizes,
@@ -33,9 +39,7 @@ pub struct Queues {
 impl Queues {
     pub fn new(open: Opener, port: &Port, has_one_peer: bool) -> Outcome<Self> {
         let wanted = if has_one_peer { FOR_ONE_PEER } else { WANTED };
-        // Most of a low limit is left for transfers, and for the process's other endpoints.
-        let receives =
-            (locked_memory_limit() / 8 / SLOT_SIZE).clamp(FEWEST_RECEIVES, wanted.receives);
+        let receives = share_of_locked_memory().clamp(FEWEST_RECEIVES, wanted.receives);
         let card = open(port, Sizes { receives, ..wanted })?;
         let sizes = card.sizes();
         let (mut receive_slots, mut send_slots) = (Slots::new(), Slots::new());
@@ -65,9 +69,10 @@ impl Queues {
     /// The slot that a channel which has `held` may take next, by the same rule.
     pub fn next_slot(&mut self, held: usize) -> Option<usize> {
         if self.free_slots.len() <= held && self.may_grow {
-            match self.send_slots.grow(&*self.card, SEND_SLOTS_PER_BLOCK) {
-                Ok(slots) => self.free_slots.extend(slots),
-                Err(_) => self.may_grow = false,
+            let fits = self.send_slots.count() + SEND_SLOTS_PER_BLOCK <= share_of_locked_memory();
+            match fits.then(|| self.send_slots.grow(&*self.card, SEND_SLOTS_PER_BLOCK)) {
+                Some(Ok(slots)) => self.free_slots.extend(slots),
+                _ => self.may_grow = false,
             }
         }
         self.free_slots.last().copied().filter(|_| self.free_slots.len() > held)

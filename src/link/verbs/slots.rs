@@ -61,6 +61,10 @@ impl Slots {
         Ok(first..self.pieces.len())
     }
 
+    pub fn count(&self) -> usize {
+        self.pieces.len()
+    }
+
     pub fn piece(&self, slot: usize) -> Piece {
         self.pieces[slot]
     }
