@@ -54,7 +54,7 @@ impl Statement {
         Self { word, incarnation: 0, data: data[..data.len().min(CONNECTION_DATA_SIZE)].to_vec() }
     }
 
-    fn encode(&self) -> Vec<u8> {
+    pub(super) fn encode(&self) -> Vec<u8> {
         let (word, len) = (self.word as u16, self.data.len() as u16);
         let (word, len) = (word.to_le_bytes(), len.to_le_bytes());
         let mut bytes =
@@ -64,7 +64,7 @@ impl Statement {
     }
 
     /// `None` while `bytes` is the start of one.
-    fn decode(bytes: &[u8]) -> std::result::Result<Option<Self>, Fault> {
+    pub(super) fn decode(bytes: &[u8]) -> std::result::Result<Option<Self>, Fault> {
         if bytes.iter().zip(MAGIC).any(|(byte, magic)| byte != magic) {
             return Err(Fault::new(Error::PROTO, "it is an unconnected endpoint"));
         }

@@ -1,6 +1,7 @@
-//! The fuzz target for greetings and the handshake.
+//! The fuzz target for greetings, the handshake, and what follows it on a connection request.
 #![forbid(unsafe_code)]
 
+use super::call::Statement;
 use super::handshake::{Handshake, Role, Secret};
 use crate::address::Address;
 use crate::link::greeting::GREETING_SIZE;
@@ -36,6 +37,9 @@ impl Side {
 
 /// The input is either all that a stranger says, or damage to what an honest peer says.
 pub fn handshake(bytes: &[u8]) {
+    if let Ok(Some(statement)) = Statement::decode(bytes) {
+        assert_eq!(Statement::decode(&statement.encode()), Ok(Some(statement)));
+    }
     let [mode, read_size, input @ ..] = bytes else { return };
     let secret: Secret = (mode & 1 != 0).then(|| b"secret"[..].into());
     let mut sides = [Role::Caller, Role::Answerer].map(|role| Side::new(role, &secret));
