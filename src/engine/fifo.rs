@@ -22,6 +22,11 @@ impl<T: Copy> Fifo<T> {
     }
 
     #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, item: T) {
         self.items.push(item);
     }

@@ -124,7 +124,8 @@ impl Core {
         let (segments, values) = RemoteSegments::decode(header, payload)?;
         let operation =
             Operation::decode((header.tag >> 32) as u16).or(Err(Violation("an unknown atomic")))?;
-        let is_aligned = |segment: &RemoteSegment| segment.len % operation.element_size() == 0;
+        let is_aligned =
+            |segment: &RemoteSegment| segment.len.is_multiple_of(operation.element_size());
         let (operand, compare) = split_values(operation, segments.len(), values)
             .filter(|_| segments.len() <= ATOMIC_SIZE && segments.as_slice().iter().all(is_aligned))
             .ok_or(Violation("an atomic whose values do not fill its segments"))?;

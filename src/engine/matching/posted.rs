@@ -39,7 +39,7 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
 
     #[inline(always)]
     pub fn has_plain(&self) -> bool {
-        self.fresh.len() > 0
+        !self.fresh.is_empty()
     }
 
     /// Lets `take` take plain receives from the front of the line.
