@@ -17,7 +17,7 @@ pub mod link {
     pub mod transport {
         pub const FRAME_LIMIT: usize = 192;
 
-        pub type Header = [u64; 3];
+        pub type Header = [i64; 3];
         pub type Checked<T> = Result<T, Violation>;
 
         #[derive(Debug)]

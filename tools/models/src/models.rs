@@ -107,7 +107,7 @@ fn a_run_takes_only_published_frames() {
         while taken < 5 {
             lane.await_frame(&consumer);
             let mut run = Waiting(&mut consumer, &lane.ring);
-            assert_eq!(run.next_header(), [u64::from(taken) + 1; 3]);
+            assert_eq!(run.next_header(), [i64::from(taken) + 1; 3]);
             run.take_while(|&header, payload| {
                 taken += 1;
                 lane.check((header, payload), taken, 8);
