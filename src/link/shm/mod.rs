@@ -131,24 +131,20 @@ impl Shm {
     }
 
     pub fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault> {
-        self.dial(to).map_err(|error| match error {
-            Error::CONNREFUSED => Fault::new(error, "no endpoint on this host has that address"),
-            Error::ACCES => another_user(),
-            // Too many descriptors are on their way to peers that have not taken them yet.
-            _ if error.code() == libc::ETOOMANYREFS => Fault::os("cannot connect", Error::AGAIN),
-            _ if error.code() == libc::EPIPE => {
-                Fault::new(Error::CONNREFUSED, "it hung up at once")
+        let name = SocketName::of(to, self.directory.as_deref());
+        let socket = name.and_then(|name| name.dial()).map_err(explain_dialling)?;
+        let pid = socket.own_users_peer().map_err(explain_dialling)?.filter(|_| self.direct_copies);
+        let (pair, pair_fd) = Mapping::create(c"weft-channel").map_err(explain_dialling)?;
+        match socket.send_with_fds(&self.greeting().encode(), &[&self.home_fd, &pair_fd]) {
+            // It has turned us away already, and has left its reason.
+            Err(error) if matches!(error.code(), libc::EPIPE | libc::ECONNRESET) => {
+                Err(Remote::read(&socket).err().unwrap_or_else(|| explain_dialling(error)))
             }
-            _ => Fault::os("cannot connect", error),
-        })
-    }
-
-    fn dial(&mut self, to: &Address) -> Result<ChannelId> {
-        let socket = SocketName::of(to, self.directory.as_deref())?.dial()?;
-        let pid = socket.own_users_peer()?.filter(|_| self.direct_copies);
-        let (pair, pair_fd) = Mapping::create(c"weft-channel")?;
-        socket.send_with_fds(&self.greeting().encode(), &[&self.home_fd, &pair_fd])?;
-        Ok(ChannelId::new(LinkKind::Shm, self.add(Channel::new(socket, pair, pid, None))?))
+            sent => {
+                let index = sent.and_then(|_| self.add(Channel::new(socket, pair, pid, None)));
+                Ok(ChannelId::new(LinkKind::Shm, index.map_err(explain_dialling)?))
+            }
+        }
     }
 
     pub fn stop_listening(&mut self) {
@@ -403,6 +399,16 @@ impl Shm {
 
     pub fn say_goodbye(&self) {
         self.channels.iter().for_each(|(_, channel)| channel.say_goodbye());
+    }
+}
+
+fn explain_dialling(error: Error) -> Fault {
+    match error {
+        Error::CONNREFUSED => Fault::new(error, "no endpoint on this host has that address"),
+        Error::ACCES => another_user(),
+        // Too many descriptors are on their way to peers that have not taken them yet.
+        _ if error.code() == libc::ETOOMANYREFS => Fault::os("cannot connect", Error::AGAIN),
+        _ => Fault::os("cannot connect", error),
     }
 }
 
