@@ -462,3 +462,15 @@ TEST(a_root_that_runs_far_ahead_is_held_back_and_resumes, .providers = "shm")
 	CHECK_PATTERN(all[1].out, 4 * ROUNDS, 1);
 	leave(all, size);
 }
+
+TEST(no_event_names_a_closed_group, .once = true)
+{
+	struct member only;
+	struct fi_eq_entry entry;
+	uint32_t event;
+	open_members(&only, 1);
+	start_join(&only, everyone(only.node, 0));
+	RETURNS(RETRY(fi_eq_read(only.eq, &event, &entry, sizeof entry, FI_PEEK)), sizeof entry);
+	OK(fi_close(&only.mc->fid));
+	RETURNS(fi_eq_read(only.eq, &event, &entry, sizeof entry, 0), -FI_EAGAIN);
+}

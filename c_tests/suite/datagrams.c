@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <poll.h>
+#include <rdma/fi_trigger.h>
 
 static void plain(struct fi_info *hints)
 {
@@ -174,4 +175,17 @@ TEST(endpoints_share_contexts, .once = true)
 	RETURNS(fi_close(&stx->fid), -FI_EBUSY);
 	OK(fi_cancel(&srx->fid, &bytes[2]));
 	AWAIT_ERROR(first, &bytes[2], FI_ECANCELED);
+
+	POST(fi_recv(srx, bytes, 1, NULL, FI_ADDR_UNSPEC, bytes));
+	OK(fi_close(&first->ep->fid));
+	first->ep = NULL;
+	OK(fi_cancel(&srx->fid, bytes));
+	AWAIT_ERROR(nodes[1], bytes, FI_ECANCELED);
+}
+
+TEST(deferred_work_is_refused, .once = true)
+{
+	struct node *node = OPEN_NODE(UDP);
+	RETURNS(fi_control(&node->domain->fid, FI_QUEUE_WORK, &(struct fi_deferred_work){0}),
+		-FI_ENOSYS);
 }

@@ -1,6 +1,7 @@
 /* Operations that wait for a counter: FI_TRIGGER, and the domain's deferred work queue. */
 #include "test.h"
 
+#include <fcntl.h>
 #include <rdma/fi_trigger.h>
 
 #define CAPS (FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_TRIGGER)
@@ -318,4 +319,21 @@ TEST(deferred_work_that_fails_has_an_entry_and_counts_an_error)
 	AWAIT_ERROR(b, b, FI_ETRUNC);
 	CHECK(AWAIT_END(b, a).err != 0);
 	CHECK(fi_cntr_readerr(done) == 2 && fi_cntr_read(done) == 0);
+}
+
+TEST(a_counter_of_work_on_two_endpoints_is_freed_when_it_is_closed, .once = true)
+{
+	struct node *first = OPEN_NODE(.caps = CAPS);
+	struct node *nodes[] = {first, OPEN_NODE(.caps = CAPS, .domain_of = first)};
+	struct fid_cntr *never = new_counter(first), *done;
+	int fd;
+	OK(fi_cntr_open(first->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_FD}, &done, NULL));
+	OK(fi_control(&done->fid, FI_GETWAIT, &fd));
+	for (size_t i = 0; i < COUNT_OF(nodes); i++) {
+		struct fi_op_msg receive = {.ep = nodes[i]->ep, .msg.addr = FI_ADDR_UNSPEC};
+		queue(first, work_at(never, 1, done, FI_OP_RECV, &receive));
+	}
+	OK(fi_control(&first->domain->fid, FI_FLUSH_WORK, NULL));
+	OK(fi_close(&done->fid));
+	CHECK(fcntl(fd, F_GETFD) == -1 && errno == EBADF);
 }

@@ -15,7 +15,7 @@ use crate::config;
 use crate::engine::domain::{Domain, DomainSettings};
 use crate::engine::event_queue::EventQueue;
 use crate::engine::fabric::Fabric;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::info::Info;
 use crate::limits::AUTH_KEY_SIZE;
 use crate::provider::Provider;
@@ -157,6 +157,8 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
         match command {
             FI_MAP_RAW_MR => region::map_raw_key(domain, input(argument.cast())?),
             FI_UNMAP_KEY => input(argument.cast::<u64>()).map(drop),
+            // Nothing that drives a datagram endpoint starts triggers.
+            FI_QUEUE_WORK if domain.provider() == Provider::Udp => Err(Error::NOSYS),
             FI_QUEUE_WORK | FI_CANCEL_WORK | FI_FLUSH_WORK => {
                 endpoint::trigger::control_work(domain, command, argument)
             }

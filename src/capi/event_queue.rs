@@ -155,7 +155,7 @@ unsafe extern "C" fn write(
         // SAFETY: the program passes an open handle, and `len` bytes or NULL.
         let (queue, bytes) = unsafe { (Queue::get(queue)?, array(entry.cast::<u8>(), len)?) };
         check_flags(queue.fabric().provider(), "fi_eq_write", flags, 0)?;
-        queue.write(Event { kind, bytes: bytes.to_vec() }).map(|()| len)
+        queue.write(kind, bytes).map(|()| len)
     })
 }
 

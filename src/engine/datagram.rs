@@ -16,6 +16,7 @@ use super::endpoint::request::Transmit;
 use super::endpoint::{Counted, Port, Problem};
 use super::held::{Held, Holdable, Users, holdable};
 use super::progress::Progress;
+use super::wait::Waitable;
 use crate::abi::*;
 use crate::address::Address;
 use crate::config::log::log;
@@ -44,8 +45,8 @@ struct Posted {
 /// The receives of one endpoint, or of all that share a receive context.
 pub struct ReceiveQueue {
     posted: Mutex<Posted>,
-    /// Where a cancellation is reported: the receive side of the first endpoint to be enabled.
-    cancellations: Mutex<Weak<Datagram>>,
+    /// The endpoints that have been enabled. The first that is still open reports cancellations.
+    members: Mutex<Vec<Weak<Datagram>>>,
     domain: Held<Domain>,
     users: Users,
 }
@@ -54,8 +55,8 @@ holdable!(ReceiveQueue);
 
 impl ReceiveQueue {
     pub fn new(domain: &Arc<Domain>) -> Arc<Self> {
-        let (posted, cancellations, users) = Default::default();
-        Arc::new(Self { posted, cancellations, domain: Held::new(domain), users })
+        let (posted, members, users) = Default::default();
+        Arc::new(Self { posted, members, domain: Held::new(domain), users })
     }
 
     pub fn len(&self) -> usize {
@@ -77,7 +78,7 @@ impl ReceiveQueue {
         let index = posted.receives.iter().position(|receive| receive.context == context);
         let cancelled = index.and_then(|index| posted.receives.remove(index));
         drop(posted);
-        let endpoint = self.cancellations.lock().upgrade();
+        let endpoint = self.members.lock().iter().find_map(Weak::upgrade);
         if let Some((receive, endpoint)) = cancelled.zip(endpoint) {
             let failure = Problem::from(Error::CANCELED).entry(receive.completion());
             endpoint.state.lock().receive.fail(Some(Counted::Message), failure);
@@ -242,11 +243,13 @@ impl Datagram {
             state.is_enabled = true;
             Ok(state.receives.clone())
         })?;
-        let mut cancellations = receives.cancellations.lock();
-        if cancellations.strong_count() == 0 {
-            *cancellations = Arc::downgrade(self);
-        }
-        drop(cancellations);
+        let mut members = receives.members.lock();
+        members.retain(|member| member.strong_count() > 0);
+        members.push(Arc::downgrade(self));
+        drop(members);
+        // Whoever fell asleep since the endpoint was attached found nothing to arm.
+        queues.iter().for_each(|queue| queue.wait().wake());
+        counters.iter().for_each(|counter| counter.wait().wake());
         self.domain.attach(self.clone())
     }
 

@@ -12,7 +12,7 @@ use super::fabric::Fabric;
 use super::held::{Held, Users, holdable};
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
-use crate::abi::{FI_CONNECTED, FI_CONNREQ, FI_SHUTDOWN};
+use crate::abi::{FI_CONNECTED, FI_CONNREQ, FI_JOIN_COMPLETE, FI_SHUTDOWN};
 use crate::error::{Error, Result};
 use crate::limits::EVENT_BACKLOG;
 use crate::sys::lock::Sharing;
@@ -29,18 +29,22 @@ pub struct Event {
     pub kind: u32,
     /// The entry as the program reads it.
     pub bytes: Vec<u8>,
+    /// The program wrote it, so its bytes may be anything.
+    is_written: bool,
 }
 
 impl Event {
     /// The end of a control operation.
     pub fn control(kind: u32, subject: Subject) -> Self {
         let (fid, context) = (subject.fid.to_ne_bytes(), subject.context.to_ne_bytes());
-        Self { kind, bytes: [&fid[..], &context, &subject.data.to_ne_bytes()].concat() }
+        let bytes = [&fid[..], &context, &subject.data.to_ne_bytes()].concat();
+        Self { kind, bytes, is_written: false }
     }
 
     /// A `fi_eq_cm_entry`.
     pub fn connection(kind: u32, fid: usize, info: usize, data: &[u8]) -> Self {
-        Self { kind, bytes: [&fid.to_ne_bytes()[..], &info.to_ne_bytes(), data].concat() }
+        let bytes = [&fid.to_ne_bytes()[..], &info.to_ne_bytes(), data].concat();
+        Self { kind, bytes, is_written: false }
     }
 }
 
@@ -103,11 +107,12 @@ impl EventQueue {
         self.add(Err((failure, Some(data))));
     }
 
-    /// Takes back what has not been read about the connections of an endpoint that is closing.
+    /// Takes back what has not been read of the library's events about a closing endpoint or group.
     pub fn withdraw(&self, fid: usize) -> Vec<Event> {
         let is_about = |entry: &Entry| match entry {
             Ok(event) => {
-                matches!(event.kind, FI_CONNREQ | FI_CONNECTED | FI_SHUTDOWN)
+                matches!(event.kind, FI_CONNREQ | FI_CONNECTED | FI_SHUTDOWN | FI_JOIN_COMPLETE)
+                    && !event.is_written
                     && event.bytes.starts_with(&fid.to_ne_bytes())
             }
             Err((failure, _)) => failure.subject.fid == fid,
@@ -124,11 +129,11 @@ impl EventQueue {
     }
 
     /// An event of the program's own.
-    pub fn write(&self, event: Event) -> Result<()> {
+    pub fn write(&self, kind: u32, bytes: &[u8]) -> Result<()> {
         if self.entries.lock().len() >= self.write_limit.ok_or(Error::NOSYS)? {
             return Err(Error::AGAIN);
         }
-        self.push(event);
+        self.push(Event { kind, bytes: bytes.into(), is_written: true });
         Ok(())
     }
 

@@ -427,3 +427,23 @@ CONNECTED(automatic_progress_serves_a_target_that_makes_no_calls)
 	AWAIT(client.node, written);
 	CHECK_PATTERN(region.bytes, MIB, 4);
 }
+
+CONNECTED(closing_a_passive_endpoint_leaves_the_programs_own_events_alone, .once = true)
+{
+	struct listener listener = open_listener();
+	struct fi_eq_attr attr = {.flags = FI_WRITE};
+	struct fid_eq *eq;
+	struct fid_pep *pep;
+	uint32_t kind;
+	listener.info->src_addrlen = 0;
+	OK(fi_eq_open(listener.fabric, &attr, &eq, NULL));
+	OK(fi_passive_ep(listener.fabric, listener.info, &pep, NULL));
+	OK(fi_pep_bind(pep, &eq->fid, 0));
+	struct fi_eq_entry written = {.fid = &pep->fid, .context = &attr}, read;
+	RETURNS(fi_eq_write(eq, FI_SHUTDOWN, &written, sizeof written, 0), sizeof written);
+	OK(fi_close(&pep->fid));
+	RETURNS(fi_eq_read(eq, &kind, &read, sizeof read, 0), sizeof read);
+	CHECK(kind == FI_SHUTDOWN && read.context == &attr);
+	OK(fi_close(&eq->fid));
+	close_listener(listener);
+}

@@ -373,3 +373,15 @@ TEST(a_poll_set_tells_of_each_counted_change_once_and_takes_turns)
 		OK(fi_poll_del(set, &counters[i]->fid, 0));
 	CLOSE(set);
 }
+
+TEST(a_sleep_that_began_before_the_endpoint_was_enabled_misses_no_message)
+{
+	struct node *node = OPEN_NODE(.wait = FI_WAIT_FD, .disabled = true);
+	struct fid *queue = &node->rx_cq->fid;
+	struct pollfd wait = {.events = POLLIN};
+	OK(fi_control(queue, FI_GETWAIT, &wait.fd));
+	OK(fi_trywait(node->fabric, &queue, 1));
+	OK(fi_enable(node->ep));
+	/* The links were not armed, so the sleeper has to look again. */
+	CHECK_EQ(poll(&wait, 1, 0), 1);
+}

@@ -13,9 +13,11 @@ use crate::capi::handle::{Handle, input, output, status};
 use crate::capi::object::{check_flags, invalid, object};
 use crate::capi::unsupported::{fid_ops, takes6};
 use crate::config::log::log;
+use crate::engine::Held;
 use crate::engine::atomic::{Datatype, Operator};
 use crate::engine::collective::{Membership, Pattern, Task};
 use crate::engine::domain::Domain;
+use crate::engine::event_queue::EventQueue;
 use crate::engine::event_queue::Subject;
 use crate::error::{Error, Result};
 use crate::limits::MAX_MESSAGE_SIZE;
@@ -41,7 +43,7 @@ const MOST_MEMBERS: usize = u32::MAX as usize;
 const UNSUITED_FLAGS: u64 = FI_TRIGGER | FI_FENCE | FI_REMOTE_CQ_DATA;
 
 /// An endpoint's place in a group. As an alias, it keeps the endpoint open.
-struct Member(Context);
+struct Member(Context, Held<EventQueue>);
 
 object!(Member, fid_mc, fid_ops(leave));
 
@@ -91,7 +93,7 @@ pub unsafe fn join(own: &Context, hint: &fi_join_hint) -> Result<()> {
         (endpoint.be_driven_by_events()?, collectives_in(*collectives) & set.collectives);
     let fi_addr = endpoint.post(|engine| Ok(engine.add_group(membership, enabled)))?;
     let fid = Handle::<Member>::fid(FI_CLASS_MC, hint.context);
-    let mc = Handle::publish(fid_mc { fid, fi_addr }, Member(own.alias()));
+    let mc = Handle::publish(fid_mc { fid, fi_addr }, Member(own.alias(), queue.clone()));
     // Another thread may read the event before this call returns.
     result.write(mc);
     *collectives = enabled;
@@ -107,10 +109,12 @@ unsafe extern "C" fn leave(fid: *mut fid) -> c_int {
     // SAFETY: the program passes an open handle.
     status(|| unsafe {
         let address = Handle::<Member>::get(fid)?.c().fi_addr;
-        Handle::<Member>::close(fid, |Member(own)| {
+        Handle::<Member>::close(fid, |Member(own, events)| {
             // This fails only in a forked child, which has no group to leave.
             let _ = own.endpoint.configure(|engine| {
                 engine.remove_group(address);
+                // No event may name a group that has been closed.
+                events.withdraw(fid.addr());
                 Ok(())
             });
             Ok(())

@@ -1,6 +1,6 @@
 //! Binding an endpoint to its address vector, queues and counters.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::Endpoint;
 use super::port::{Counted, Port};
@@ -13,6 +13,7 @@ use crate::engine::counter::Counter;
 use crate::engine::cq::CompletionQueue;
 use crate::engine::event_queue::EventQueue;
 use crate::engine::progress::Progress;
+use crate::engine::wait::Waitable;
 use crate::error::{Error, Result};
 
 /// One transmit or receive context of an endpoint.
@@ -26,6 +27,8 @@ pub enum Side {
 pub enum Bound {
     Completions(Arc<CompletionQueue>),
     Counter(Arc<Counter>),
+    /// It counts deferred work, and the program may close it before the endpoint.
+    WorkCounter(Weak<Counter>),
     Events(Held<EventQueue>),
     /// It is only kept open.
     SharedTransmit(Held<SharedTransmit>),
@@ -37,7 +40,17 @@ impl Bound {
             Self::Completions(queue) => queue.detach(own),
             Self::Counter(counter) => counter.detach(own),
             Self::Events(queue) => queue.detach(own),
+            Self::WorkCounter(counter) => counter.upgrade().iter().for_each(|it| it.detach(own)),
             Self::SharedTransmit(context) => drop(context),
+        }
+    }
+
+    pub(super) fn wake_sleepers(&self) {
+        match self {
+            Self::Completions(queue) => queue.wait().wake(),
+            Self::Counter(counter) => counter.wait().wake(),
+            Self::Events(queue) => queue.wait().wake(),
+            Self::WorkCounter(_) | Self::SharedTransmit(_) => {}
         }
     }
 }
@@ -145,11 +158,11 @@ impl Endpoint {
     pub fn be_driven_by_counter(self: &Arc<Self>, counter: &Arc<Counter>) -> Result<()> {
         counter.attach(self.clone())?;
         let bound = &mut self.state.lock().bound;
-        // One that only this list keeps has been closed.
+        let counter = Arc::downgrade(counter);
         bound.retain(|known| {
-            !matches!(known, Bound::Counter(it) if Arc::ptr_eq(it, counter) || Arc::strong_count(it) == 1)
+            !matches!(known, Bound::WorkCounter(it) if it.ptr_eq(&counter) || it.strong_count() == 0)
         });
-        bound.push(Bound::Counter(counter.clone()));
+        bound.push(Bound::WorkCounter(counter));
         Ok(())
     }
 

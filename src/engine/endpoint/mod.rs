@@ -239,6 +239,8 @@ impl Endpoint {
             })?;
             self.enabled_in.store(self.opened_in, Release);
             self.domain.attach(self.clone()).inspect_err(|_| self.enabled_in.store(0, Release))?;
+            // Whoever fell asleep before now has not asked the links to wake them.
+            self.state.lock().bound.iter().for_each(binding::Bound::wake_sleepers);
         }
         Ok(())
     }
