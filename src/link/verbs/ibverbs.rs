@@ -88,10 +88,11 @@ fn check(status: c_int) -> Result<()> {
 }
 
 type Device = Owned<ibv_context>;
+type OpenDevices = Vec<(String, Weak<Device>)>;
 
 /// librdmacm opens each device too, but a forked child would inherit that copy and share it.
 fn open_device(calls: &Functions, name: &str) -> Result<Arc<Device>> {
-    static OPEN: PerProcess<Mutex<Vec<(String, Weak<Device>)>>> = PerProcess::new();
+    static OPEN: PerProcess<Mutex<OpenDevices>> = PerProcess::new();
     let mut open = OPEN.get().lock();
     open.retain(|(_, device)| device.strong_count() > 0);
     if let Some(device) = open.iter().filter(|it| it.0 == name).find_map(|it| it.1.upgrade()) {

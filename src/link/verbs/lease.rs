@@ -61,7 +61,9 @@ impl Lease for JobLease {
     }
 }
 
-static LINKS: PerProcess<Mutex<Vec<(Weak<Mutex<Link>>, Duration)>>> = PerProcess::new();
+type Lingering = (Weak<Mutex<Link>>, Duration);
+
+static LINKS: PerProcess<Mutex<Vec<Lingering>>> = PerProcess::new();
 
 /// Has what the link has sent delivered, for up to `linger`, if the process exits with it open.
 pub fn deliver_at_exit(link: &Arc<Mutex<Link>>, linger: Duration) {
