@@ -6,14 +6,14 @@ cargo_features := $(if $(filter yes,$(VERBS)),--features verbs)
 .PHONY: verbs-notice test-verbs
 
 # Installing the tools, or changing VERBS, builds the library again.
-$(cargo_library): $(BUILD)/cargo-features
-$(BUILD)/cargo-features: FORCE
-	@mkdir -p $(@D)
-	@echo '$(cargo_features)' | cmp -s - $@ || echo '$(cargo_features)' >$@
+has_verbs := grep -qs ibv_create_qp
+ifneq ($(shell $(has_verbs) $(cargo_library) && echo yes),$(filter yes,$(VERBS)))
+$(cargo_library): FORCE
+endif
 
 all: verbs-notice
 verbs-notice: $(library)
-	@grep -q ibv_create_qp $< || echo "note: verbs (InfiniBand and RoCE) was left out. To have it," \
+	@$(has_verbs) $< || echo "note: verbs (InfiniBand and RoCE) was left out. To have it," \
 		"install $$(packaging/verbs-tools --packages) and run make VERBS=yes" >&2
 
 test-verbs:

@@ -1,9 +1,11 @@
-/* What only an RDMA device shows. These run where verbs is among the providers: make test-verbs. */
+/* What only an RDMA device shows. They run in scripts/rdma-guest: make test-verbs. */
 #include "support.h"
 
 #include <arpa/inet.h>
 #include <rdma/fi_ext.h>
+#include <sched.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 
 #define VERBS .providers = "verbs"
@@ -281,6 +283,36 @@ TEST(the_domain_is_a_device_under_both_names, VERBS)
 	setenv("FI_VERBS_DEVICE_NAME", "absent", 1);
 	RETURNS(fi_getinfo(fi_version(), NULL, NULL, 0, hints, &none), -FI_ENODATA);
 	fi_freeinfo(hints);
+}
+
+/* Soft-RoCE is on no bus, so this gives the guest's interface a card. */
+TEST(the_device_is_reported_with_its_place_on_the_bus, VERBS)
+{
+	SYSTEM(unshare(CLONE_NEWNS));
+	SYSTEM(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
+	SYSTEM(mount("none", "/sys/class/net", "tmpfs", 0, NULL));
+	run_command("cd /sys/class/net && mkdir -p 0000:3b:00.1/card && ln -s 0000:3b:00.1/card rdma0");
+	struct fi_info *info = OPEN_NODE()->info;
+	CHECK(info->nic && !strcmp(info->nic->device_attr->name, info->domain_attr->name));
+	CHECK_EQ(info->nic->bus_attr->attr.pci.bus_id, 0x3b);
+	CHECK_EQ(info->nic->bus_attr->attr.pci.function_id, 1);
+}
+
+/* It takes the guest's interface down, so it runs alone and last. */
+TEST(an_idle_connection_notices_a_lost_path, VERBS, .on_request = true)
+{
+	setenv("FI_TCP_KEEPALIVE", "2", 1);
+	OPEN_PAIR(a, b, .caps = CAPS);
+	char received[8];
+	TRANSFER(a, b, 8);
+	POST(tagged_receive(a, b->addr, received, 8, 1, 0));
+	drive_for(3);
+	CHECK_QUIET(a);
+	b->paused = true;
+	run_command("ip link set rdma0 down");
+	struct completion lost = AWAIT_END(a, received);
+	CHECK(lost.err);
+	CHECK_CONTAINS(lost.text, "RDMA");
 }
 
 static void as_if_remote(struct node *node)
