@@ -2,6 +2,7 @@
 #include "support.h"
 
 #include <arpa/inet.h>
+#include <poll.h>
 #include <rdma/fi_ext.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -193,6 +194,49 @@ TEST(an_inject_to_nobody_is_refused_in_the_end, VERBS)
 	fi_addr_t addr = insert_name(node, name_of(gone));
 	close_node(gone);
 	RETURNS(RETRY(fi_tinject(node->ep, "", 0, addr, 1)), -FI_ECONNREFUSED);
+}
+
+static void send_large(struct node *node, struct peer parent)
+{
+	barrier(parent);
+	SEND(node, 0, LARGE, 1);
+}
+
+TEST(the_wait_descriptor_sees_a_connection_and_a_transfer_through, VERBS)
+{
+	struct node *node = OPEN_NODE(.wait = FI_WAIT_FD);
+	struct remote remote = start_remote(node, (struct node_spec){0}, send_large);
+	struct pollfd readable = {.events = POLLIN};
+	struct fi_cq_tagged_entry entry;
+	char *received = buffer_of(LARGE);
+	OK(fi_control(&node->rx_cq->fid, FI_GETWAIT, &readable.fd));
+	POST(tagged_receive(node, FI_ADDR_UNSPEC, received, LARGE, 1, 0));
+	node->paused = true;
+	barrier(remote.peer);
+	for (int looks = 0; fi_cq_read(node->rx_cq, &entry, 1) != 1; looks++) {
+		CHECK(looks < 100);
+		if (!fi_trywait(node->fabric, &(struct fid *){&node->rx_cq->fid}, 1))
+			CHECK_EQ(poll(&readable, 1, 1000 * scaled(PROMPTLY)), 1);
+	}
+	CHECK_PATTERN(received, LARGE, 1);
+	node->paused = false;
+	dismiss_remote(remote);
+}
+
+/* librdmacm keeps the device open for good, so the first round sets the mark. */
+TEST(closing_gives_back_descriptors_and_locked_memory, VERBS)
+{
+	size_t descriptors = 0;
+	for (int round = 0; round < 3; round++) {
+		OPEN_PAIR(a, b);
+		TRANSFER(a, b, LARGE);
+		close_node(a);
+		close_node(b);
+		if (!round)
+			descriptors = open_descriptors();
+	}
+	CHECK_EQ(open_descriptors(), descriptors);
+	run_command("grep -q 'VmPin:[[:space:]]*0 kB' /proc/%d/status", getpid());
 }
 
 /* Root may lock any amount, so this also stops being root. */
