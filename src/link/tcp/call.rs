@@ -77,7 +77,7 @@ impl Statement {
         let words =
             [Word::Request, Word::AcceptHere, Word::AcceptElsewhere, Word::Reject, Word::Busy];
         let word = words.into_iter().find(|&word| word as u64 == number(WORD_AT, LEN_AT));
-        let data = bytes[DATA_AT..].get(..number(LEN_AT, INCARNATION_AT) as usize);
+        let data = bytes[DATA_AT..STATEMENT_SIZE].get(..number(LEN_AT, INCARNATION_AT) as usize);
         let (word, data) = word.zip(data).ok_or(Violation("a malformed connection message"))?;
         Ok(Some(Self { word, incarnation: number(INCARNATION_AT, DATA_AT), data: data.to_vec() }))
     }
@@ -234,6 +234,7 @@ mod tests {
         assert_eq!(Statement::decode(&bytes), Ok(Some(statement)));
         bytes[LEN_AT + 1] = 1;
         assert!(Statement::decode(&bytes).is_err());
+        assert!(Statement::decode(&bytes.repeat(2)).is_err(), "what follows is not its data");
         assert!(Statement::decode(b"CAT").is_err());
     }
 }
