@@ -83,6 +83,7 @@ pub struct Connection {
     pub following: Option<Following>,
     /// This side made the channel.
     pub is_dialled: bool,
+    pub has_refused_inject: bool,
     pub incarnation: Option<u64>,
     pub silent_looks: u32,
     audits: u32,
@@ -106,6 +107,7 @@ impl Connection {
             one_sided: 0,
             following: None,
             is_dialled: false,
+            has_refused_inject: false,
             incarnation: None,
             silent_looks: 0,
             audits: 0,

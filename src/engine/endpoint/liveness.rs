@@ -32,10 +32,8 @@ impl<T: Transport> Engine<T> {
         if let Some(channel) = self.core.peers[peer].channel {
             return Ok(channel);
         }
-        if let Some(problem) = self.core.peers[peer].unreported.take() {
-            return Err(*problem);
-        }
-        match self.transport.connect(&address) {
+        let unreported = self.core.peers[peer].unreported.take();
+        match unreported.map_or_else(|| self.transport.connect(&address), |fault| Err(*fault)) {
             Ok(channel) => {
                 self.core.add_connection(
                     channel,
@@ -129,9 +127,9 @@ impl Core {
         // An inject is turned away until a verbs channel opens, and would try again for ever.
         if connection.incarnation.is_none()
             && channel.link() == LinkKind::Verbs
-            && connection.requests.is_empty()
+            && connection.has_refused_inject
         {
-            peer.unreported = Some(Box::new(problem.clone()));
+            peer.unreported = Some(Box::new(fault.clone()));
         }
         peer.channels.retain(|&other| other != channel);
         if peer.channel == Some(channel) {

@@ -9,13 +9,12 @@ use std::ops::{Index, IndexMut};
 use hashbrown::HashMap;
 use slab::Slab;
 
-use super::port::Problem;
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_SOURCE};
 use crate::address::Address;
 use crate::engine::Held;
 use crate::engine::av::AddressVector;
 use crate::error::{Error, Result};
-use crate::link::transport::ChannelId;
+use crate::link::transport::{ChannelId, Fault};
 
 pub type PeerId = u32;
 const NO_PEER: PeerId = PeerId::MAX;
@@ -29,8 +28,8 @@ pub struct Peer {
     /// Two sides that dial each other at the same moment have two.
     pub channels: Vec<ChannelId>,
     pub address: Address,
-    /// Why the last dial failed, if no operation was there to report it.
-    pub unreported: Option<Box<Problem>>,
+    /// Why the last dial failed, if an inject was waiting for it.
+    pub unreported: Option<Box<Fault>>,
     /// What `FI_SOURCE` reports, and the generation of the address vector that said so.
     source: Option<(u64, u64)>,
 }

@@ -101,6 +101,7 @@ impl<T: Transport> Engine<T> {
                         .is_some()
                 {
                     self.core.withdraw(id);
+                    self.core.connections[channel].has_refused_inject = true;
                     return Err(self.try_later());
                 }
             }
