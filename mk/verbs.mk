@@ -6,7 +6,7 @@ cargo_features := $(if $(filter yes,$(VERBS)),--features verbs)
 .PHONY: verbs-notice test-verbs
 
 # Installing the tools, or changing VERBS, builds the library again.
-has_verbs := grep -qs ibv_create_qp
+has_verbs := grep -qs weft-with-verbs
 ifneq ($(shell $(has_verbs) $(cargo_library) && echo yes),$(filter yes,$(VERBS)))
 $(cargo_library): FORCE
 endif

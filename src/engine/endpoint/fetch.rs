@@ -38,7 +38,7 @@ impl<T: Transport> Engine<T> {
         };
         let (from, into) = (from.clone(), into.clone());
         // The sender starts later and must report back, so it gets the smaller part.
-        let own = if len < SHARE_FROM { len } else { (len / 2).next_multiple_of(PAGE) + PAGE };
+        let own = if len < SHARE_FROM { len } else { (len / 2).next_multiple_of(PAGE) };
         let Some(ticket) = self.offer_share(channel, (request, key), &into, own, len - own) else {
             let copied = self.copy_from_peer(channel, &from, &into, 0, len);
             return self.core.end_copy(key, copied);

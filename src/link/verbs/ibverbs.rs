@@ -433,3 +433,8 @@ impl Pair for QueuePair {
         let _ = self.modify(attr, ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int);
     }
 }
+
+/// How the Makefile and the tests tell that a library has this link. The optimiser may break up
+/// any other text.
+#[used]
+static MARK: [u8; 15] = *b"weft-with-verbs";
