@@ -1,9 +1,8 @@
 //! Hints that start moving a cache line between cores before it is needed.
 
 #[inline(always)]
-pub fn prefetch<T>(target: &T) {
-    let address = std::ptr::from_ref(target);
-    // SAFETY: a prefetch changes nothing that a program can see.
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch changes nothing that a program can see, whatever the address.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
@@ -13,8 +12,7 @@ pub fn prefetch<T>(target: &T) {
 }
 
 #[inline(always)]
-pub fn prefetch_for_writing<T>(target: &T) {
-    let address = std::ptr::from_ref(target);
+pub fn prefetch_for_writing<T>(address: *const T) {
     // SAFETY: as above. An x86-64 processor that lacks the instruction ignores it.
     unsafe {
         #[cfg(target_arch = "x86_64")]

@@ -81,20 +81,20 @@ impl<T: Transport> Engine<T> {
         {
             return false;
         }
-        let plain = PlainReceive {
-            context: wanted.context,
-            is_reported: receive.port.reports(wanted.flags),
-            memory,
-        };
-        let pattern = Pattern::new(wanted.tag, wanted.ignore, source);
+        let (context, is_reported) = (wanted.context, receive.port.reports(wanted.flags));
+        // Each branch builds its own values. Shared ones would go through the stack, and reading
+        // them back in wider pieces stalls for longer than the rest of the call takes.
         if !inbox.unexpected.is_empty() {
             return self.core.take_waiting(
                 Place { port: wanted.port, queue: wanted.queue },
-                pattern,
-                plain,
+                Pattern::new(wanted.tag, wanted.ignore, source),
+                PlainReceive { context, is_reported, memory },
             );
         }
-        inbox.posted.push_plain(pattern, plain);
+        inbox.posted.push_plain(
+            Pattern::new(wanted.tag, wanted.ignore, source),
+            PlainReceive { context, is_reported, memory },
+        );
         true
     }
 }

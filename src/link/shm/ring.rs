@@ -210,8 +210,9 @@ impl Producer {
         // For a lone frame the request would only delay that for its own line.
         if std::mem::replace(&mut self.is_in_burst, true) {
             // All of them each time: a consumer that has caught up keeps taking them back.
+            // Wrapping at the end of the ring would cost more than those few lines gain.
             for ahead in 1..=WRITE_AHEAD {
-                cache::prefetch_for_writing(ring.slot(self.next.slots.wrapping_add(ahead)));
+                cache::prefetch_for_writing(std::ptr::from_ref(slot).wrapping_add(ahead as usize));
             }
         }
         self.next.slots = self.next.slots.wrapping_add(1);

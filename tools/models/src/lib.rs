@@ -34,7 +34,7 @@ pub mod sys {
     pub mod cache {
         pub use self::prefetch as prefetch_for_writing;
 
-        pub fn prefetch<T>(_target: &T) {}
+        pub fn prefetch<T>(_address: *const T) {}
     }
 
     pub mod span {
