@@ -14,6 +14,7 @@ use crate::sys::span::{Span, Spans, cut};
 
 /// Below this, a second system call costs more than half of the copy.
 const SHARE_FROM: usize = 24 << 10;
+const UNEVEN_FROM: usize = 128 << 10;
 const PAGE: usize = 4 << 10;
 
 impl<T: Transport> Engine<T> {
@@ -37,8 +38,9 @@ impl<T: Transport> Engine<T> {
             return self.core.pull(key);
         };
         let (from, into) = (from.clone(), into.clone());
-        // The sender starts later and must report back, so it gets the smaller part.
-        let own = if len < SHARE_FROM { len } else { (len / 2).next_multiple_of(PAGE) };
+        // The sender gets the smaller part of a long copy, or it falls behind a stream of offers.
+        let lead = if len < UNEVEN_FROM { 0 } else { len / 128 };
+        let own = if len < SHARE_FROM { len } else { (len / 2 + lead).next_multiple_of(PAGE) };
         let Some(ticket) = self.offer_share(channel, (request, key), &into, own, len - own) else {
             let copied = self.copy_from_peer(channel, &from, &into, 0, len);
             return self.core.end_copy(key, copied);
