@@ -296,3 +296,28 @@ TEST(a_death_wakes_a_sleeping_reader)
 	AWAIT_FAILURE(node, &entry, victim.name);
 	join_peer(victim.peer);
 }
+
+TEST(a_late_answer_of_the_old_peer_does_not_evict_the_new_one, .providers = SHM_PROVIDERS)
+{
+	struct node *nodes[3];
+	open_group(nodes, 3, &(struct node_spec){0});
+	struct node *server = nodes[0], *old = nodes[1], *other = nodes[2];
+	struct name name = name_of(old);
+	char byte = 0, *sent = buffer_of(8), *received = buffer_of(8);
+	server->paused = true;
+	OK(fi_tinject(server->ep, &byte, 1, old->addr, 9));
+	/* This call makes the server look at its listener before it reads the old peer's answer. */
+	OK(fi_tinject(other->ep, &byte, 1, server->addr, 9));
+	AWAIT_ARRIVAL(old, 9);
+	close_node(old);
+
+	struct node *new = OPEN_NODE(.name = &name);
+	fi_addr_t to = insert_name(new, name_of(server));
+	POST(tagged_send(new, to, sent, 8, 1, FI_COMPLETION | FI_MATCH_COMPLETE));
+	server->paused = false;
+	AWAIT_ARRIVAL(server, 1);
+	CHECK_QUIET(new);
+	POST(tagged_receive(server, FI_ADDR_UNSPEC, received, 8, 1, FI_COMPLETION));
+	AWAIT(server, received);
+	AWAIT(new, sent);
+}

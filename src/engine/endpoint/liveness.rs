@@ -95,18 +95,18 @@ impl Core {
         connection.incarnation = Some(identity.incarnation);
         let peer = connection.peer;
         self.stats.reconnects += u64::from(std::mem::take(&mut self.peers[peer].is_lost));
-        // A host that crashed and came back never hung up.
-        for stale in self.peers[peer].channels.clone() {
-            if self.connections[stale]
-                .incarnation
-                .is_some_and(|other| other != identity.incarnation)
-            {
-                self.doom(stale, Fault::new(Error::CONNRESET, "it has restarted"));
-                if self.peers[peer].channel == Some(stale) {
-                    self.peers[peer].channel = Some(channel);
-                }
-            } else if stale != channel && self.connections[stale].incarnation.is_some() {
-                self.probe_both(stale, channel);
+        // Handshakes do not end in the order of the peer's lives, so a channel to another
+        // incarnation is not ended here. The ping ends whichever leads nowhere.
+        for older in self.peers[peer].channels.clone() {
+            let Some(incarnation) =
+                self.connections[older].incarnation.filter(|_| older != channel)
+            else {
+                continue;
+            };
+            self.probe_both(older, channel);
+            // A host that crashed and came back never hung up, and its new call is the better guess.
+            if incarnation != identity.incarnation && !self.connections[channel].is_dialled {
+                self.peers[peer].channel = Some(channel);
             }
         }
     }
