@@ -24,7 +24,7 @@ impl Outbound {
         self.stage != Stage::Awaiting
             || match &self.work {
                 Work::Message { .. } => self.is_held_back(),
-                Work::Write { .. } => false,
+                Work::Write { .. } => self.is_rdma_write(),
                 Work::Read { .. } => true,
                 Work::Atomic { result, .. } => result.len() > 0,
             }
