@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use super::av_input::{AddressReader, resolve, successor};
 use super::handle::{Handle, array, counted, input, or_else, status, table};
-use super::object::{check_flags, close_unused, copy_out, copy_text_out, invalid, object, open};
+use super::object::{check_flags, copy_out, copy_text_out, ensure_unused, invalid, object, open};
 use super::text::text;
 use super::unsupported::{fid_ops, takes4, takes5};
 use crate::abi::*;
 use crate::address::Address;
 use crate::config::log::log;
+use crate::engine::Holdable;
 use crate::engine::av::AddressVector;
 use crate::engine::domain::Domain;
 use crate::engine::event_queue::{Event, EventFailure, EventQueue, Subject};
@@ -312,7 +313,13 @@ unsafe extern "C" fn bind(fid: *mut fid, queue: *mut fid, flags: u64) -> c_int {
 }
 
 unsafe extern "C" fn close(fid: *mut fid) -> c_int {
-    let describe = |vector: &AddressVector| (vector.domain().provider(), "address vector");
+    let release = |vector: &Arc<AddressVector>| {
+        ensure_unused(vector.domain().provider(), "address vector", vector.users().count())?;
+        if let Ok(Some(queue)) = vector.insertion_queue() {
+            queue.withdraw(fid.addr());
+        }
+        Ok(())
+    };
     // SAFETY: the program passes an open handle.
-    unsafe { close_unused(fid, describe) }
+    status(|| unsafe { Handle::close(fid, release) })
 }

@@ -227,6 +227,9 @@ unsafe extern "C" fn close(fid: *mut fid) -> c_int {
     let release = |region: &Arc<Region>| {
         ensure_unused(region.domain().provider(), "memory region", region.users().count())?;
         region.close();
+        if let Some(queue) = region.domain().registration_queue() {
+            queue.withdraw(fid.addr());
+        }
         Ok(())
     };
     // SAFETY: the program passes an open handle.

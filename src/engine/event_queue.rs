@@ -12,7 +12,6 @@ use super::fabric::Fabric;
 use super::held::{Held, Users, holdable};
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
-use crate::abi::{FI_CONNECTED, FI_CONNREQ, FI_JOIN_COMPLETE, FI_SHUTDOWN};
 use crate::error::{Error, Result};
 use crate::limits::EVENT_BACKLOG;
 use crate::sys::lock::Sharing;
@@ -107,14 +106,10 @@ impl EventQueue {
         self.add(Err((failure, Some(data))));
     }
 
-    /// Takes back what has not been read of the library's events about a closing endpoint or group.
+    /// Takes back what has not been read of the library's events about an object that is closing.
     pub fn withdraw(&self, fid: usize) -> Vec<Event> {
         let is_about = |entry: &Entry| match entry {
-            Ok(event) => {
-                matches!(event.kind, FI_CONNREQ | FI_CONNECTED | FI_SHUTDOWN | FI_JOIN_COMPLETE)
-                    && !event.is_written
-                    && event.bytes.starts_with(&fid.to_ne_bytes())
-            }
+            Ok(event) => !event.is_written && event.bytes.starts_with(&fid.to_ne_bytes()),
             Err((failure, _)) => failure.subject.fid == fid,
         };
         let mut entries = self.entries.lock();
