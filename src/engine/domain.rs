@@ -12,7 +12,7 @@ use super::held::{Held, Users, holdable};
 use super::progress::Progress;
 use super::progress_thread::ProgressThread;
 use super::region::Regions;
-use super::region_counters::RegionCounters;
+use super::roaming_counters::RoamingCounters;
 use super::trigger::Triggers;
 use crate::abi::{FI_ADDR_STR, FI_COLLECTIVE, FI_THREAD_DOMAIN, FI_XPU_TRIGGER, fi_threading};
 use crate::address::{Address, AddressBytes};
@@ -44,7 +44,7 @@ pub struct Domain {
     fabric: Held<Fabric>,
     settings: DomainSettings,
     regions: Regions,
-    region_counters: Mutex<RegionCounters>,
+    roaming_counters: Mutex<RoamingCounters>,
     scope: Arc<Scope>,
     thread: Option<ProgressThread>,
     events: OnceLock<BoundQueue>,
@@ -59,7 +59,7 @@ impl Domain {
         Self {
             fabric: Held::new(fabric),
             regions: Regions::new(settings.mr_mode),
-            region_counters: Mutex::default(),
+            roaming_counters: Mutex::default(),
             thread: settings.has_automatic_progress.then(ProgressThread::new),
             scope: Scope::of_domain(),
             settings,
@@ -132,15 +132,19 @@ impl Domain {
         address.to_bytes()
     }
 
-    /// Has a region's counter drive the domain's endpoints for as long as it is open.
-    pub fn add_region_counter(&self, counter: &Arc<Counter>) -> Result<()> {
-        self.region_counters.lock().add_counter(counter)
+    /// Has a counter drive the domain's endpoints for as long as it is open.
+    pub fn be_driven_by(&self, counter: &Arc<Counter>) -> Result<()> {
+        self.roaming_counters.lock().add_counter(counter)
     }
 
-    /// Has the regions' counters, and the thread of automatic progress, drive `source`. See
+    pub fn add_region_counter(&self, counter: &Arc<Counter>) -> Result<()> {
+        self.be_driven_by(counter)
+    }
+
+    /// Has those counters, and the thread of automatic progress, drive `source`. See
     /// `Wait::attach`.
     pub fn attach(&self, source: Arc<dyn Progress>) -> Result<()> {
-        self.region_counters.lock().add_endpoint(&source)?;
+        self.roaming_counters.lock().add_endpoint(&source)?;
         let Some(thread) = &self.thread else { return Ok(()) };
         thread.attach(source).inspect_err(|error| {
             log!(Warn, self.provider(), Domain, "cannot start automatic progress: {error}");
@@ -148,7 +152,7 @@ impl Domain {
     }
 
     pub fn detach(&self, source: &Arc<dyn Progress>) {
-        self.region_counters.lock().remove_endpoint(source);
+        self.roaming_counters.lock().remove_endpoint(source);
         if let Some(thread) = &self.thread {
             thread.detach(source);
         }

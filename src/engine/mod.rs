@@ -20,7 +20,7 @@ pub mod poll_set;
 pub mod progress;
 mod progress_thread;
 pub mod region;
-mod region_counters;
+mod roaming_counters;
 mod shared_table;
 #[cfg(any(test, fuzzing))]
 pub mod simulation;

@@ -92,7 +92,7 @@ impl Context {
         }
         // SAFETY: the caller's promise.
         let counter = unsafe { counter_of(self.endpoint.domain(), work.completion_cntr) }?;
-        self.endpoint.be_driven_by_counter(counter.arc())?;
+        self.endpoint.domain().be_driven_by(counter.arc())?;
         Ok(Some(counter))
     }
 
@@ -233,7 +233,9 @@ unsafe fn queue_work(domain: &Domain, work: &fi_deferred_work) -> Result<()> {
             FI_OP_CNTR_SET | FI_OP_CNTR_ADD => {
                 let op = input(work.op.cntr)?;
                 let deed = if work.op_type == FI_OP_CNTR_SET { Deed::Set } else { Deed::Add };
-                queue(domain, work, deed(counter_of(domain, op.cntr)?, op.value))
+                let counter = counter_of(domain, op.cntr)?;
+                domain.be_driven_by(counter.arc())?;
+                queue(domain, work, deed(counter, op.value))
             }
             _ => Err(Error::NOSYS),
         }

@@ -1,6 +1,6 @@
 //! Binding an endpoint to its address vector, queues and counters.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use super::Endpoint;
 use super::port::{Counted, Port};
@@ -27,8 +27,6 @@ pub enum Side {
 pub enum Bound {
     Completions(Arc<CompletionQueue>),
     Counter(Arc<Counter>),
-    /// It counts deferred work, and the program may close it before the endpoint.
-    WorkCounter(Weak<Counter>),
     Events(Held<EventQueue>),
     /// It is only kept open.
     SharedTransmit(Held<SharedTransmit>),
@@ -40,7 +38,6 @@ impl Bound {
             Self::Completions(queue) => queue.detach(own),
             Self::Counter(counter) => counter.detach(own),
             Self::Events(queue) => queue.detach(own),
-            Self::WorkCounter(counter) => counter.upgrade().iter().for_each(|it| it.detach(own)),
             Self::SharedTransmit(context) => drop(context),
         }
     }
@@ -50,7 +47,7 @@ impl Bound {
             Self::Completions(queue) => queue.wait().wake(),
             Self::Counter(counter) => counter.wait().wake(),
             Self::Events(queue) => queue.wait().wake(),
-            Self::WorkCounter(_) | Self::SharedTransmit(_) => {}
+            Self::SharedTransmit(_) => {}
         }
     }
 }
@@ -152,18 +149,6 @@ impl Endpoint {
             });
             Ok(())
         })
-    }
-
-    /// Has reading `counter` drive the endpoint, whose deferred work it counts.
-    pub fn be_driven_by_counter(self: &Arc<Self>, counter: &Arc<Counter>) -> Result<()> {
-        counter.attach(self.clone())?;
-        let bound = &mut self.state.lock().bound;
-        let counter = Arc::downgrade(counter);
-        bound.retain(|known| {
-            !matches!(known, Bound::WorkCounter(it) if it.ptr_eq(&counter) || it.strong_count() == 0)
-        });
-        bound.push(Bound::WorkCounter(counter));
-        Ok(())
     }
 
     /// Gives the bound event queue, and has reading it drive the endpoint from now on.

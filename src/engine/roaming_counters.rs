@@ -1,5 +1,5 @@
-//! Any endpoint of a domain may be the one that a write to a region arrives at, so a counter that
-//! is bound to a region drives them all.
+//! Counters that drive every endpoint of a domain. Any of them may be the one that a write to a
+//! counter's region arrives at, or that sets off the deferred work which a counter counts.
 #![forbid(unsafe_code)]
 
 use std::sync::{Arc, Weak};
@@ -9,15 +9,18 @@ use super::progress::Progress;
 use crate::error::Result;
 
 #[derive(Default)]
-pub struct RegionCounters {
+pub struct RoamingCounters {
     counters: Vec<Weak<Counter>>,
     endpoints: Vec<Arc<dyn Progress>>,
 }
 
-impl RegionCounters {
+impl RoamingCounters {
     pub fn add_counter(&mut self, counter: &Arc<Counter>) -> Result<()> {
         let added = Arc::downgrade(counter);
-        self.counters.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&added));
+        if self.counters.iter().any(|known| known.ptr_eq(&added)) {
+            return Ok(());
+        }
+        self.counters.retain(|known| known.strong_count() > 0);
         self.counters.push(added);
         self.endpoints.iter().try_for_each(|endpoint| counter.attach(Arc::clone(endpoint)))
     }
