@@ -29,9 +29,15 @@ pub unsafe extern "C" fn fi_tostr(data: *const c_void, datatype: fi_type) -> *mu
     static BUFFERS: [Mutex<[c_char; BUFFER_SIZE]>; BUFFER_COUNT] =
         [const { Mutex::new([0; BUFFER_SIZE]) }; BUFFER_COUNT];
     static NEXT: AtomicUsize = AtomicUsize::new(0);
-    let mut buffer = BUFFERS[NEXT.fetch_add(1, Ordering::Relaxed) % BUFFER_COUNT].lock();
+    // No lock is held yet: an object that describes itself may call this function.
+    let mut text = [0; BUFFER_SIZE];
     // SAFETY: the caller's promise, and the buffer has that size.
-    unsafe { fi_tostr_r(buffer.as_mut_ptr(), BUFFER_SIZE, data, datatype) }
+    if unsafe { fi_tostr_r(text.as_mut_ptr(), BUFFER_SIZE, data, datatype) }.is_null() {
+        return null_mut();
+    }
+    let mut buffer = BUFFERS[NEXT.fetch_add(1, Ordering::Relaxed) % BUFFER_COUNT].lock();
+    *buffer = text;
+    buffer.as_mut_ptr()
 }
 
 /// # Safety

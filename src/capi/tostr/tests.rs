@@ -4,6 +4,9 @@ use super::*;
 use crate::address::Address;
 
 fn text<T>(value: &T, datatype: fi_type) -> String {
+    // Tests run at once, and one uses up every buffer.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     // SAFETY: each test passes the type that it names.
     unsafe { CStr::from_ptr(fi_tostr(from_ref(value).cast(), datatype)) }.to_string_lossy().into()
 }
@@ -80,4 +83,22 @@ fn a_short_buffer_gets_a_terminated_prefix_and_bad_arguments_get_null() {
         assert_eq!(fi_tostr_r(start, 6, data, FI_TYPE_EP_TYPE), start);
     }
     assert_eq!(&buffer, b"FI_EP\0##");
+}
+
+#[test]
+fn an_object_may_use_every_buffer_to_describe_itself() {
+    unsafe extern "C" fn tostr(_: *const fid, buffer: *mut c_char, size: usize) -> i32 {
+        let data = from_ref(&FI_EP_RDM).cast();
+        // SAFETY: the data is of that type, and the caller has that much room.
+        unsafe {
+            (0..BUFFER_COUNT).for_each(|_| _ = fi_tostr(data, FI_TYPE_EP_TYPE));
+            fi_tostr_r(buffer, size, data, FI_TYPE_EP_TYPE);
+        }
+        0
+    }
+    // SAFETY: a table holds a size and optional functions.
+    let empty = unsafe { std::mem::zeroed() };
+    let mut ops = fi_ops { size: size_of::<fi_ops>(), tostr: Some(tostr), ..empty };
+    let object = fid { ops: &mut ops, ..Default::default() };
+    assert_eq!(text(&object, FI_TYPE_FID), "FI_EP_RDM");
 }
