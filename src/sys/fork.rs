@@ -82,7 +82,14 @@ pub fn with_descriptors<R>(change: impl FnOnce(&mut Descriptors) -> R) -> R {
 }
 
 /// A lazy static that a forked child makes anew: its parent's threads and lock holders are gone.
-pub struct PerProcess<T>(AtomicPtr<(u32, T)>);
+pub struct PerProcess<T>(AtomicPtr<Made<T>>);
+
+struct Made<T> {
+    generation: u32,
+    value: T,
+    /// The parent's, which cannot be dropped. A leak checker must still find it.
+    _inherited: AtomicPtr<Self>,
+}
 
 impl<T: Default + Sync> PerProcess<T> {
     pub const fn new() -> Self {
@@ -92,8 +99,8 @@ impl<T: Default + Sync> PerProcess<T> {
     /// The value, if this process has made it.
     pub fn existing(&self) -> Option<&'static T> {
         // SAFETY: a published value is never freed.
-        let (made_in, value) = unsafe { self.0.load(Acquire).as_ref() }?;
-        (*made_in == generation()).then_some(value)
+        let made = unsafe { self.0.load(Acquire).as_ref() }?;
+        (made.generation == generation()).then_some(&made.value)
     }
 
     pub fn get(&self) -> &'static T {
@@ -103,7 +110,8 @@ impl<T: Default + Sync> PerProcess<T> {
                 return value;
             }
             watch_for_forks();
-            let fresh = Box::into_raw(Box::new((generation(), T::default())));
+            let (generation, value, _inherited) = (generation(), T::default(), inherited.into());
+            let fresh = Box::into_raw(Box::new(Made { generation, value, _inherited }));
             if self.0.compare_exchange(inherited, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: another thread won, so this box was never published.
                 drop(unsafe { Box::from_raw(fresh) });
