@@ -68,7 +68,7 @@ pub unsafe extern "C" fn define_text(
 fn c_type(kind: Kind) -> fi_param_type {
     match kind {
         Kind::Text | Kind::Secret | Kind::Choice(_) => FI_PARAM_STRING,
-        Kind::Int(..) => FI_PARAM_INT,
+        Kind::Int(..) | Kind::Time(_) => FI_PARAM_INT,
         Kind::Bool => FI_PARAM_BOOL,
         Kind::Size => FI_PARAM_SIZE_T,
     }

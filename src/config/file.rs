@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
+use super::settings::HMEM;
 use super::value::{QUOTES, variable};
 
 /// Stops a path such as `/dev/zero` from taking all memory.
@@ -72,11 +73,14 @@ fn assignment(line: &str) -> Result<(String, &str), &'static str> {
     if rest.contains('\0') {
         return Err("the value holds a NUL character");
     }
-    Ok((variable(None, name), value(rest)?))
+    let name = variable(None, name);
+    // That list is separated by semicolons.
+    let comment_marks: &[char] = if name == HMEM.variable { &['#'] } else { &['#', ';'] };
+    Ok((name, value(rest, comment_marks)?))
 }
 
 /// The value without its quotes or a comment after it.
-fn value(text: &str) -> Result<&str, &'static str> {
+fn value<'a>(text: &'a str, comment_marks: &[char]) -> Result<&'a str, &'static str> {
     for (open, close) in QUOTES {
         if let Some(quoted) = text.trim_start().strip_prefix(open) {
             let (value, after) = quoted.split_once(close).ok_or("the closing quote is missing")?;
@@ -85,7 +89,7 @@ fn value(text: &str) -> Result<&str, &'static str> {
         }
     }
     let starts_comment = |&at: &usize| text[..at].ends_with(char::is_whitespace);
-    let comment = text.match_indices('#').map(|(at, _)| at).find(starts_comment);
+    let comment = text.match_indices(comment_marks).map(|(at, _)| at).find(starts_comment);
     Ok(text[..comment.unwrap_or(text.len())].trim())
 }
 
@@ -104,6 +108,7 @@ mod tests {
             "\u{feff}FI_A=x#y\r\n",
             "# note\r; note\r\rFI_A=x#y\r",
             "\t export  FI_A = x#y  # note\n",
+            "FI_A=x#y ; note",
             "fi_a=\"x#y\" # note",
             "A\u{a0}=\u{a0}“x#y”",
         ] {
@@ -113,6 +118,12 @@ mod tests {
                 assert_eq!((pairs(&file), file.faults.len()), (vec![("FI_A", "x#y")], 0), "{text}");
             }
         }
+    }
+
+    #[test]
+    fn a_semicolon_in_a_list_starts_no_comment() {
+        let file = File::parse(b"FI_HMEM=system ; cuda # note\nFI_PROVIDER=tcp;ofi_rxm ;note");
+        assert_eq!(pairs(&file), [("FI_HMEM", "system ; cuda"), ("FI_PROVIDER", "tcp;ofi_rxm")]);
     }
 
     #[test]

@@ -11,6 +11,7 @@ pub fn file(bytes: &[u8]) {
         for (kind, allowed) in [
             (Kind::Bool, 0..=1),
             (Kind::Int(-5, i32::MAX), -5..=i32::MAX.into()),
+            (Kind::Time("seconds"), 0..=i32::MAX.into()),
             (Kind::Size, 0..=usize::MAX as i128),
             (Kind::Choice(&["no", "maybe", "yes"]), 0..=2),
         ] {

@@ -35,20 +35,25 @@ pub fn undefine(owner: usize) {
 
 /// The library's own parameters, then the others in the order of their definition.
 pub fn all() -> Vec<Parameter> {
-    let own = settings::ALL.iter().map(|spec| Parameter {
+    chosen(|_| true)
+}
+
+fn chosen(is_chosen: impl Fn(&str) -> bool) -> Vec<Parameter> {
+    let own = settings::ALL.iter().filter(|spec| is_chosen(spec.variable)).map(|spec| Parameter {
         variable: spec.variable.into(),
         kind: spec.kind,
         help: spec.help.into(),
         default: Some(spec.default),
         owner: 0,
     });
-    own.chain(DEFINED.with(|defined| defined.clone())).collect()
+    DEFINED.with(|defined| {
+        own.chain(defined.iter().filter(|it| is_chosen(&it.variable)).cloned()).collect()
+    })
 }
 
 /// An owner's own definition comes first, as it decides the size of what `fi_param_get` writes.
 pub fn find(variable: &str, owner: usize) -> Option<Parameter> {
-    let named = all().into_iter().filter(|parameter| parameter.variable == variable);
-    named.max_by_key(|parameter| parameter.owner == owner)
+    chosen(|name| name == variable).into_iter().max_by_key(|parameter| parameter.owner == owner)
 }
 
 impl Parameter {

@@ -4,12 +4,13 @@ use std::marker::PhantomData;
 
 use super::setting::{Setting, Spec};
 use super::sources::DEFAULT_FILE;
-use super::value::Kind::{self, Bool, Choice, Int, Secret, Text};
+use super::value::Kind::{self, Bool, Choice, Int, Secret, Size, Text, Time};
 
 type Words = Option<String>;
 
 const PORT: Kind = Int(0, 65535);
-const COUNT: Kind = Int(0, i32::MAX);
+const SECONDS: Kind = Time("seconds");
+const MILLISECONDS: Kind = Time("milliseconds");
 
 macro_rules! settings {
     ($($name:ident: $type:ty = $kind:expr, $default:expr, $help:literal;)*) => {
@@ -41,16 +42,19 @@ settings! {
     LOG_SUBSYS: Words = Text, "",
         "Subsystems to log, written like FI_LOG_PROV: core, fabric, domain, ep_ctrl, ep_data, av, \
          cq, eq, mr, cntr.";
-    LOG_INTERVAL: usize = COUNT, "2000", "Milliseconds between messages paced by fi_log_ready.";
+    LOG_INTERVAL: usize = MILLISECONDS, "2000",
+        "Milliseconds between messages paced by fi_log_ready.";
     LOG_LOCATION: Words = Text, "stderr",
         "Where to log: stderr, stdout, a new file, or a directory to hold ofi_PID.log.";
     LOG_LOCATION_MODE: usize = Int(0, 0o777), "0600", "Permissions of a new log file.";
     STATS: bool = Bool, "0", "Print each endpoint's traffic counters when it closes.";
 
-    PEER_TIMEOUT: usize = COUNT, "0",
+    PEER_TIMEOUT: usize = SECONDS, "0",
         "Seconds that a peer which owes an answer may stay silent. 0 waits for ever.";
-    LINGER: usize = COUNT, "5000",
+    LINGER: usize = MILLISECONDS, "5000",
         "Milliseconds that closing or exiting may wait to deliver finished sends.";
+    ORPHAN_LIMIT: usize = Size, "256M",
+        "Memory that an endpoint gives to unreceived messages whose senders have gone. -1 is no limit.";
 
     TCP_IFACE: Words = Text, "",
         "Network interfaces for hybrid and tcp, best first, separated by commas. A leading ^ lists \
@@ -59,7 +63,7 @@ settings! {
     TCP_PORT_HIGH_RANGE: usize = PORT, "0", "Highest port to listen on. 0 lets the kernel choose.";
     TCP_SHM: bool = Bool, "0", "Let the tcp provider use shared memory for peers on this host.";
     TCP_SECRET: Words = Secret, "", "A secret that peers must prove they share before they connect.";
-    TCP_KEEPALIVE: usize = COUNT, "30",
+    TCP_KEEPALIVE: usize = SECONDS, "30",
         "Seconds until an unreachable host is declared lost. 0 turns the check off.";
 
     VERBS_IFACE: Words = Text, "",

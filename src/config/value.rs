@@ -9,6 +9,8 @@ pub enum Kind {
     Bool,
     /// A whole number in this range, ends included. C sees an `int`.
     Int(i32, i32),
+    /// A time, in the unit named. C sees an `int`.
+    Time(&'static str),
     /// A count of bytes. C sees a `size_t`.
     Size,
     /// One of these words, or its position among them.
@@ -35,6 +37,9 @@ impl Kind {
                 position(&["0", "1", "no", "yes", "off", "on", "false", "true", "n", "y"])? % 2
             }
             Self::Int(low, high) => within(low.into(), high.into())?,
+            // Whoever writes 5m means minutes, not five million seconds.
+            Self::Time(_) if text.ends_with(['m', 'M']) => return None,
+            Self::Time(_) => within(0, i32::MAX.into())?,
             // Providers document -1 as "no limit".
             Self::Size if text == "-1" => usize::MAX as i128,
             Self::Size => within(0, usize::MAX as i128)?,
@@ -51,6 +56,7 @@ impl Kind {
             Self::Text | Self::Secret => "any text".into(),
             Self::Bool => "1, yes, on or true, and 0, no, off or false".into(),
             Self::Int(low, high) => format!("a whole number from {low} to {high}"),
+            Self::Time(unit) => format!("a whole number of {unit}, with no unit"),
             Self::Size => "a size such as 4096, 64k or 2M".into(),
             Self::Choice(words) => format!("one of {}", words.join(", ")),
         }
@@ -166,6 +172,7 @@ mod tests {
             (Kind::Size, "-1", usize::MAX as i128),
             (Kind::Int(-9, 511), "0600", 384),
             (Kind::Int(-9, 511), "-9", -9),
+            (Kind::Time("seconds"), "300", 300),
             (choice, "Required", 1),
             (choice, "1", 1),
         ] {
@@ -177,6 +184,9 @@ mod tests {
     fn a_bad_value_is_never_a_number() {
         for text in ["", "k", "12x", "1.5M", "1,000", "09", "-2", "--1", "99999999999T", "1 2"] {
             assert_eq!(Kind::Size.parse(text), None, "{text}");
+        }
+        for text in ["5m", "5 M", "30s", "500ms", "-1"] {
+            assert_eq!(Kind::Time("seconds").parse(text), None, "{text}");
         }
         assert_eq!(Kind::Bool.parse("2"), None);
         assert_eq!(Kind::Int(0, 65535).parse("64k"), None);

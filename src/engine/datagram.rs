@@ -384,6 +384,10 @@ impl Progress for Datagram {
         matches!(armed, Ok(()) | Err(Error::OPBADSTATE))
     }
 
+    fn is_stalled(&self) -> bool {
+        self.when(true, |state| Ok(state.receive.is_backlogged())) == Ok(true)
+    }
+
     fn wait_fd(&self) -> RawFd {
         self.epoll.raw()
     }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use super::worker::Worker;
 use crate::error::{Error, Result};
 use crate::sys::fd::Fd;
-use crate::sys::poll::{EventFd, interest, wait_any, wait_readable};
+use crate::sys::poll::{EventFd, interest, wait_or_nap, wait_readable};
 use crate::sys::shared::{Mapping, Plain};
 use crate::sys::socket::Socket;
 
@@ -31,12 +31,13 @@ impl Door {
         loop {
             let mut fds =
                 [self.listener.raw(), self.closing.raw()].map(|fd| interest(fd, libc::POLLIN));
-            let outcome = wait_any(&mut fds, None);
-            if fds[1].revents != 0 {
+            // Neither of the calls below blocks, so a wait that failed does no harm.
+            let _ = wait_or_nap(&mut fds, None);
+            if self.closing.clear() {
                 return;
             }
             // Another holder may have been quicker, or descriptors may have run out.
-            if outcome.and_then(|_| self.admit()).is_err() {
+            if self.admit().is_err() {
                 sleep(RETRY_PAUSE);
             }
         }

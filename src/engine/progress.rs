@@ -14,6 +14,12 @@ pub trait Progress: Send + Sync {
     /// `wait_fd` becomes readable or `waker` is signalled when there is.
     fn arm(&self, waker: &Arc<EventFd>) -> bool;
 
+    /// Whether it takes no input until the program has read a full completion queue. Its descriptor
+    /// then stays readable, and nothing announces the end.
+    fn is_stalled(&self) -> bool {
+        false
+    }
+
     /// The same descriptor for as long as the source is attached.
     fn wait_fd(&self) -> RawFd;
 }

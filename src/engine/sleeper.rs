@@ -18,8 +18,9 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::config::audit::warn_once;
 use crate::error::{Error, Result};
-use crate::sys::poll::{Epoll, EventFd, interest, wait_any};
+use crate::sys::poll::{Epoll, EventFd, at_most_a_nap, interest, wait_or_nap};
 
 /// About what a sleep and a wake-up cost, so polling first at most doubles the price of a wait.
 const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(50);
@@ -27,8 +28,8 @@ const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(50);
 /// The endpoints behind a wait object.
 pub trait Sources {
     fn progress(&self);
-    /// As `Progress::arm`, for all of them.
-    fn arm(&self, waker: &Arc<EventFd>) -> bool;
+    /// As `Progress::arm`, for all but the stalled ones, whose descriptors it adds to `stalled`.
+    fn arm(&self, waker: &Arc<EventFd>, stalled: &mut Vec<RawFd>) -> bool;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -187,7 +188,9 @@ impl Sleeper {
     pub fn try_wait(&self, sources: &impl Sources, has_news: impl FnOnce() -> bool) -> Result<()> {
         sources.progress();
         let waker = self.arm(&self.state.lock().descriptors()?.waker, PROGRAM);
-        if has_news() || !sources.arm(&waker) { Err(Error::AGAIN) } else { Ok(()) }
+        let mut stalled = Vec::new();
+        let may_sleep = !has_news() && sources.arm(&waker, &mut stalled) && stalled.is_empty();
+        if may_sleep { Ok(()) } else { Err(Error::AGAIN) }
     }
 
     /// With the state locked. From here on the waker is either armed or readable.
@@ -218,9 +221,21 @@ impl Sleeper {
         if is_done() {
             return Ok(true);
         }
-        if sources.arm(&waker) {
-            let timeout = deadline.map(|end| end.saturating_duration_since(Instant::now()));
-            wait_any(&mut awaited, timeout)?;
+        let mut stalled = Vec::new();
+        if !sources.arm(&waker, &mut stalled) {
+            return Ok(false);
+        }
+        let mut timeout = deadline.map(|end| end.saturating_duration_since(Instant::now()));
+        if !stalled.is_empty() {
+            awaited.retain(|it| !stalled.contains(&it.fd));
+            timeout = Some(at_most_a_nap(timeout));
+        }
+        match wait_or_nap(&mut awaited, timeout) {
+            Ok(_) => {}
+            Err(Error::INTR) => return Err(Error::INTR),
+            Err(error) => warn_once(vec![format!(
+                "cannot sleep on descriptors, so waits poll instead (see ulimit -n): {error}"
+            )]),
         }
         Ok(false)
     }
@@ -271,7 +286,7 @@ mod tests {
     impl Sources for Watcher {
         fn progress(&self) {}
 
-        fn arm(&self, _waker: &Arc<EventFd>) -> bool {
+        fn arm(&self, _waker: &Arc<EventFd>, _stalled: &mut Vec<RawFd>) -> bool {
             self.0.send(()).is_ok()
         }
     }

@@ -175,8 +175,12 @@ impl Sources for Wait {
         }
     }
 
-    fn arm(&self, waker: &Arc<EventFd>) -> bool {
-        self.sources.lock().iter().all(|source| source.arm(waker))
+    fn arm(&self, waker: &Arc<EventFd>, stalled: &mut Vec<RawFd>) -> bool {
+        self.sources.lock().iter().all(|source| {
+            let is_stalled = source.is_stalled();
+            stalled.extend(is_stalled.then(|| source.wait_fd()));
+            is_stalled || source.arm(waker)
+        })
     }
 }
 
@@ -253,7 +257,7 @@ impl WaitSet {
     }
 
     /// Visits every member, and says whether `visit` held for any.
-    fn any(&self, visit: impl Fn(&dyn Waitable) -> bool) -> bool {
+    fn any(&self, mut visit: impl FnMut(&dyn Waitable) -> bool) -> bool {
         let members = self.members.lock();
         members.iter().filter_map(Weak::upgrade).filter(|member| visit(&**member)).count() > 0
     }
@@ -269,7 +273,7 @@ impl Sources for WaitSet {
         members.iter().filter_map(Weak::upgrade).for_each(|member| member.wait().progress());
     }
 
-    fn arm(&self, waker: &Arc<EventFd>) -> bool {
-        !self.any(|member| !member.wait().arm(waker))
+    fn arm(&self, waker: &Arc<EventFd>, stalled: &mut Vec<RawFd>) -> bool {
+        !self.any(|member| !member.wait().arm(waker, stalled))
     }
 }

@@ -8,9 +8,11 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 
 use super::fd::{Fd, check};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 const EVENTS_PER_CALL: usize = 64;
+/// How often a sleeper looks for something that no descriptor can tell it.
+const NAP: Duration = Duration::from_millis(10);
 
 /// A level-triggered set. It is readable itself while a member is ready.
 pub struct Epoll(Fd);
@@ -86,8 +88,9 @@ impl EventFd {
         unsafe { libc::eventfd_write(self.raw(), 1) };
     }
 
-    pub fn clear(&self) {
-        take_count(&self.0);
+    /// Returns whether it had been signalled.
+    pub fn clear(&self) -> bool {
+        take_count(&self.0) > 0
     }
 }
 
@@ -118,10 +121,11 @@ impl Timer {
     }
 }
 
-fn take_count(fd: &Fd) {
+fn take_count(fd: &Fd) -> u64 {
     let mut count = 0;
     // SAFETY: `count` is a valid output. With nothing to read the call fails, harmlessly.
     unsafe { libc::eventfd_read(fd.raw(), &mut count) };
+    count
 }
 
 fn timespec(time: Duration) -> libc::timespec {
@@ -140,6 +144,20 @@ pub fn wait_any(fds: &mut [libc::pollfd], timeout: Option<Duration>) -> Result<b
     // SAFETY: the array and the timeout live through the call.
     let ready = unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, timeout, ptr::null()) };
     Ok(check(ready)? > 0)
+}
+
+/// As `wait_any`, for a loop. A failure that may last, as under a descriptor limit lower than the
+/// number of `fds`, is returned only after a nap, so that the loop does not spin.
+pub fn wait_or_nap(fds: &mut [libc::pollfd], timeout: Option<Duration>) -> Result<bool> {
+    wait_any(fds, timeout).inspect_err(|&error| {
+        if error != Error::INTR {
+            std::thread::sleep(at_most_a_nap(timeout));
+        }
+    })
+}
+
+pub fn at_most_a_nap(timeout: Option<Duration>) -> Duration {
+    timeout.unwrap_or(NAP).min(NAP)
 }
 
 pub fn wait_readable(fd: RawFd, timeout: Option<Duration>) -> Result<bool> {

@@ -103,6 +103,7 @@ fn engine_settings(info: &Info, (transmit_ports, receive_ports): (usize, usize))
         transmit_ports,
         receive_ports,
         peer_timeout: (timeout > 0).then(|| Duration::from_secs(timeout)),
+        orphan_limit: settings::ORPHAN_LIMIT.get(),
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use hashbrown::HashSet;
 
 use super::connection::Connection;
-use super::inbox::{Contents, Place};
+use super::inbox::Place;
 use super::peers::PeerId;
 use super::port::Problem;
 use super::protocol::Queue;
@@ -156,15 +156,7 @@ impl Core {
             self.end_transfer(key, Err(problem.clone()));
         }
         if connection.credit.holds_messages() {
-            let mut partial = Vec::new();
-            for (key, arrival) in &mut self.arrivals {
-                if arrival.channel.take_if(|own| *own == channel).is_some()
-                    && !matches!(arrival.contents, Contents::Whole)
-                {
-                    partial.push(key as u32);
-                }
-            }
-            partial.into_iter().for_each(|key| self.lose_arrival(key, problem));
+            self.orphan_arrivals(channel, connection.peer, problem);
         }
     }
 

@@ -16,6 +16,7 @@ mod late_cancel;
 mod line;
 mod liveness;
 mod message;
+mod orphans;
 mod outbound;
 mod passive;
 mod peers;
@@ -374,6 +375,11 @@ impl Progress for Endpoint {
             wakers.push(waker.clone());
         }
         engine.transport.fall_asleep(engine.core.connections.scheduled.iter().copied())
+    }
+
+    fn is_stalled(&self) -> bool {
+        let is_stalled = |it: &Engine<Links>| it.core.needs_attention && it.core.is_backlogged();
+        self.is_enabled() && self.state.lock().engine.as_ref().is_some_and(is_stalled)
     }
 
     fn wait_fd(&self) -> RawFd {

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 use std::ops::{Index, IndexMut};
+use std::time::Instant;
 
 use hashbrown::HashMap;
 use slab::Slab;
@@ -28,6 +29,8 @@ pub struct Peer {
     /// Two sides that dial each other at the same moment have two.
     pub channels: Vec<ChannelId>,
     pub address: Address,
+    /// When it last left messages behind.
+    pub left_at: Option<Instant>,
     /// Why the last dial failed, if an inject was waiting for it.
     pub unreported: Option<Box<Fault>>,
     /// What `FI_SOURCE` reports, and the generation of the address vector that said so.
@@ -126,6 +129,7 @@ impl Peers {
                 is_lost: false,
                 channels: Vec::new(),
                 address,
+                left_at: None,
                 unreported: None,
                 source: None,
             };

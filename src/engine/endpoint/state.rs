@@ -39,6 +39,8 @@ pub struct Settings {
     pub receive_ports: usize,
     /// How long a peer that owes an answer may stay silent.
     pub peer_timeout: Option<Duration>,
+    /// The memory that messages may take once their senders have gone.
+    pub orphan_limit: usize,
 }
 
 pub struct Core {
@@ -70,6 +72,12 @@ pub struct Core {
     pub stats: Stats,
     pub scope: Arc<Scope>,
     pub domain: Held<Domain>,
+}
+
+impl Core {
+    pub fn is_backlogged(&self) -> bool {
+        self.receive_ports.iter().any(|receive| receive.port.is_backlogged())
+    }
 }
 
 pub struct Engine<T> {
@@ -133,8 +141,7 @@ impl<T: Transport> Engine<T> {
             let _ = self.set_alarm();
         }
         let must_retry = self.advance_collectives();
-        let is_backlogged =
-            self.core.receive_ports.iter().any(|receive| receive.port.is_backlogged());
+        let is_backlogged = self.core.is_backlogged();
         // A collective's refused step makes progress, which may have left more to do.
         let has_more = self.core.alarm_is_due || !self.core.doomed.is_empty();
         self.core.needs_attention = is_backlogged || must_retry || has_more;

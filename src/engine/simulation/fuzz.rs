@@ -1,12 +1,15 @@
 //! The fuzz target for frames: a peer that says anything, to an engine that has work under way.
 
+use std::sync::{Arc, LazyLock};
+
 use hashbrown::HashMap;
 
 use super::link::{Copies, FakeLink, Network, Weather};
-use super::node::{Memory, Node, address_of};
+use super::node::{Memory, Node, address_of, new_domain};
 use crate::abi::*;
 use crate::engine::atomic::{Kind, Operation};
 use crate::engine::buffer::Buffers;
+use crate::engine::domain::Domain;
 use crate::engine::endpoint::request::{
     Queue, RemoteSegment, RemoteSegments, Transmit, Wanted, Work,
 };
@@ -16,6 +19,9 @@ use crate::link::transport::{Header, LinkKind, Sink, Transport, Urgency};
 const SIZES: [usize; 8] = [32, 100, 4096, 4097, 8192, 8193, 16 << 10, 20_000];
 const HUGE: [u64; 8] =
     [1 << 20, (1 << 20) + 1, u32::MAX as u64, 1 << 32, (1 << 63) - 1, 1 << 63, !7, !0];
+
+/// Opening one reads settings, which takes longer than most inputs do.
+static DOMAIN: LazyLock<Arc<Domain>> = LazyLock::new(new_domain);
 
 /// The input, followed by zeros.
 struct Script<'a>(&'a [u8]);
@@ -151,8 +157,11 @@ pub fn frames(bytes: &[u8]) {
         Network::new(move |_, _| if mode & 1 == 0 { LinkKind::Tcp } else { LinkKind::Shm });
     let fair = Weather { copies: Copies::Pretended, ..Weather::FAIR };
     network.weather.set(fair);
-    let node =
-        Node::start(&network, 0, 2, if mode & 2 == 0 { 0 } else { FI_SOURCE | FI_RMA_EVENT });
+    let caps = if mode & 2 == 0 { 0 } else { FI_SOURCE | FI_RMA_EVENT };
+    let mut node = Node::start_in(DOMAIN.clone(), &network, 0, 2, caps);
+    if mode & 4 != 0 {
+        node.engine.core.settings.orphan_limit = 10_000;
+    }
     let mut regions = [FI_REMOTE_READ | FI_REMOTE_WRITE, FI_REMOTE_READ].map(|rights| {
         let (key, mut memory) = (u64::from(rights == FI_REMOTE_READ), Memory(vec![0; 9000]));
         Some((node.register(key, memory.lend(key as usize + 1), rights), memory))

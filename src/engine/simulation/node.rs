@@ -47,6 +47,11 @@ impl Memory {
     }
 }
 
+pub fn new_domain() -> Arc<Domain> {
+    let fabric = Arc::new(Fabric::new(Provider::Hybrid, crate::abi::API_VERSION));
+    Arc::new(Domain::new(&fabric, DomainSettings::default()))
+}
+
 pub struct Node {
     pub engine: Engine<FakeLink>,
     queue: Arc<CompletionQueue>,
@@ -55,8 +60,16 @@ pub struct Node {
 
 impl Node {
     pub fn start(network: &Rc<Network>, own: usize, nodes: usize, caps: u64) -> Self {
-        let fabric = Arc::new(Fabric::new(Provider::Hybrid, crate::abi::API_VERSION));
-        let domain = Arc::new(Domain::new(&fabric, DomainSettings::default()));
+        Self::start_in(new_domain(), network, own, nodes, caps)
+    }
+
+    pub fn start_in(
+        domain: Arc<Domain>,
+        network: &Rc<Network>,
+        own: usize,
+        nodes: usize,
+        caps: u64,
+    ) -> Self {
         let vector = Arc::new(AddressVector::open(&domain, None, 0, 0).unwrap());
         for node in 0..nodes {
             assert_eq!(vector.insert(address_of(node), None), Ok(node as u64));
@@ -68,6 +81,7 @@ impl Node {
             transmit_ports: 1,
             receive_ports: 1,
             peer_timeout: None,
+            orphan_limit: usize::MAX,
         };
         let link = FakeLink::listen(network, address_of(own));
         let mut engine = Engine::new(Held::new(&domain), settings, link).unwrap();

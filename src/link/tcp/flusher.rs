@@ -96,7 +96,7 @@ impl Flusher {
                 _ => Some(TICK),
             };
             awaited.push(poll::interest(waker.raw(), libc::POLLIN));
-            if poll::wait_any(&mut awaited, timeout) != Ok(false) {
+            if poll::wait_or_nap(&mut awaited, timeout) != Ok(false) {
                 waker.clear();
             }
         }
