@@ -296,7 +296,6 @@ class Catalogue:
                     ),
                 ],
                 Goal(Measure.COST, 1),
-                most_turns=3,
             )
             for mpi, launch, provider in (
                 ("MPICH", on_mpich, "shm"),

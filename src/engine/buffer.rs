@@ -147,6 +147,14 @@ impl Buffers {
         (len <= only.len.checked_sub(offset)?).then_some(Contiguous(Span { start, len }))
     }
 
+    /// `contiguous`, to be read.
+    #[inline]
+    pub fn host_bytes(&self, offset: usize, len: usize) -> Option<&[u8]> {
+        let Contiguous(span) = self.contiguous(offset, len)?;
+        // SAFETY: the constructor's promise, and `contiguous` gives nothing at NULL.
+        Some(unsafe { std::slice::from_raw_parts(pointer(span), span.len) })
+    }
+
     pub fn spans(&self) -> &[Span] {
         &self.segments
     }

@@ -26,6 +26,12 @@ impl<T: Copy> Fifo<T> {
         self.items.is_empty()
     }
 
+    /// Whether `push` would allocate nothing.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.items.len() != self.items.capacity()
+    }
+
     #[inline(always)]
     pub fn push(&mut self, item: T) {
         self.items.push(item);

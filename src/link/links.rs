@@ -24,8 +24,10 @@ use crate::error::{Error, Result};
 use crate::sys::poll::{Epoll, Timer};
 use crate::sys::random;
 
-/// Above these sizes a message is announced first. On shm that lets it be copied only once.
+/// Above these sizes a message is announced first. On shm that lets it be copied only once, which
+/// pays for its system calls from `POOLED_EAGER_LIMIT`.
 const DIRECT_EAGER_LIMIT: usize = 20 << 10;
+const POOLED_EAGER_LIMIT: usize = 128 << 10;
 const STREAMED_EAGER_LIMIT: usize = 256 << 10;
 /// Polls between looks at the other sockets, while one is read directly.
 const BUSY_SOCKET_POLLS: u32 = 16;
@@ -398,11 +400,29 @@ impl Transport for Links {
     ) -> bool {
         if channel.link() == LinkKind::Shm
             && let Some(shm) = &mut self.shm
-            && shm.channel(channel.index()).send_inline(&header, payload)
         {
-            return true;
+            let channel = shm.channel(channel.index());
+            return channel.send_inline(&header, payload)
+                || channel.send(&Header { ..header }, payload);
         }
         write_and_push(self, channel, &Header { ..header }, payload, urgency)
+    }
+
+    #[inline(always)]
+    fn send_tiny(&mut self, channel: ChannelId, header: Header, payload: &[u8]) -> bool {
+        match &mut self.shm {
+            Some(shm) if channel.link() == LinkKind::Shm => {
+                shm.channel(channel.index()).send_inline(&header, payload)
+            }
+            _ => false,
+        }
+    }
+
+    #[inline(always)]
+    fn prepare_to_send(&mut self) {
+        if let Some(shm) = &mut self.shm {
+            shm.prepare_to_send();
+        }
     }
 
     fn rdma(&self, channel: ChannelId) -> Option<&dyn Rdma> {
@@ -414,7 +434,11 @@ impl Transport for Links {
         if channel.link() == LinkKind::Verbs {
             return rdma::LARGEST_COPIED;
         }
-        if self.peer_memory(channel).is_some() { DIRECT_EAGER_LIMIT } else { STREAMED_EAGER_LIMIT }
+        if self.peer_memory(channel).is_none() {
+            return STREAMED_EAGER_LIMIT;
+        }
+        // Only what leaves at once: the receiver can fetch an announced message with no help.
+        self.shm().stream_room(POOLED_EAGER_LIMIT).max(DIRECT_EAGER_LIMIT)
     }
 
     fn while_attached<R>(&mut self, channel: ChannelId, copy: impl FnOnce() -> R) -> Option<R> {

@@ -13,6 +13,9 @@ use crate::sys::span::{Local, Span, copy_bytes};
 /// The largest payload that arrives in one piece: a compare-and-swap with its remote segments.
 pub const FRAME_LIMIT: usize = 2 * ATOMIC_SIZE + 128;
 
+/// The largest payload that shares a cache line with its header on shm.
+pub const TINY: usize = 32;
+
 /// The start of every frame. Links read only `kind`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -27,6 +30,12 @@ pub struct Header {
 }
 
 impl Header {
+    /// `kind`, `flags` and `context` as one word, to compare them at once.
+    #[inline(always)]
+    pub fn class(&self) -> u32 {
+        u32::from(self.kind) | u32::from(self.flags) << 8 | u32::from(self.context) << 16
+    }
+
     /// The one kind whose payload a link may cut anywhere, repeating the header for each piece.
     pub const STREAM: u8 = 1;
     /// A flag of a stream: its sender leaves the bytes alone until the receiver says it has them all.
@@ -59,6 +68,8 @@ impl LinkKind {
 }
 
 impl ChannelId {
+    /// No channel has this id.
+    pub const NONE: Self = Self(u32::MAX);
     const LINK_BITS: u32 = 2;
 
     #[inline(always)]
@@ -209,6 +220,11 @@ impl Run for Single<'_> {
 pub trait Source {
     fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()>;
     fn host_iovecs(&self, offset: usize, len: usize) -> Option<Local<'_>>;
+
+    /// Those bytes, if they are in one piece of host memory.
+    fn host_bytes(&self, _offset: usize, _len: usize) -> Option<&[u8]> {
+        None
+    }
 }
 
 /// When written frames must leave.
@@ -272,6 +288,14 @@ pub trait Transport {
     ) -> bool {
         write_and_push(self, channel, &header, payload, urgency)
     }
+
+    /// `send` for a `TINY` payload, if this link can do that in a few instructions just now.
+    fn send_tiny(&mut self, _channel: ChannelId, _header: Header, _payload: &[u8]) -> bool {
+        false
+    }
+
+    /// A hint that `send_tiny` is about to be called.
+    fn prepare_to_send(&mut self) {}
 
     /// The largest message that is cheaper to send unasked than to announce first.
     fn eager_limit(&mut self, channel: ChannelId) -> usize;

@@ -1,4 +1,4 @@
-//! Hints that start moving a cache line between cores before it is needed.
+//! Steering cache lines: hints that start moving one early, and a copy that leaves them alone.
 
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
@@ -19,5 +19,59 @@ pub fn prefetch_for_writing<T>(address: *const T) {
         std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         #[cfg(target_arch = "aarch64")]
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// Whether `copy_to_memory` differs from a plain copy on this processor.
+pub fn can_bypass() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::is_x86_feature_detected!("avx");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Copies past the caches, so that no line of `to` has to be fetched from the core that read it
+/// last. The bytes are visible before any later store.
+pub fn copy_to_memory(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if can_bypass() {
+        // SAFETY: the processor has AVX.
+        return unsafe { stream_with_avx(to, from) };
+    }
+    to.copy_from_slice(from);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+fn stream_with_avx(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+    // SAFETY: any bytes are a vector.
+    let (head, lines, tail) = unsafe { to.align_to_mut::<[__m256i; 2]>() };
+    let (before, rest) = from.split_at(head.len());
+    let (middle, after) = rest.split_at(size_of_val(lines));
+    head.copy_from_slice(before);
+    tail.copy_from_slice(after);
+    for (line, bytes) in lines.iter_mut().zip(middle.as_chunks::<64>().0) {
+        for (half, bytes) in line.iter_mut().zip(bytes.as_chunks::<32>().0) {
+            // SAFETY: both are 32 bytes, `half` is aligned, and the fence comes before any other use.
+            unsafe { _mm256_stream_si256(half, _mm256_loadu_si256(bytes.as_ptr().cast())) };
+        }
+    }
+    _mm_sfence();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_to_memory_is_exact_at_every_alignment() {
+        let from: Vec<u8> = (1..=255).collect();
+        for (start, len) in (0..64).flat_map(|start| [0, 1, 63, 64, 200].map(|len| (start, len))) {
+            let (mut to, mut wanted) = ([0; 300], [0; 300]);
+            copy_to_memory(&mut to[start..start + len], &from[3..3 + len]);
+            wanted[start..start + len].copy_from_slice(&from[3..3 + len]);
+            assert_eq!(to, wanted);
+        }
     }
 }

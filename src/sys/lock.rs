@@ -87,6 +87,12 @@ impl<T> Lock<T> {
         Some(Guard { lock: self, holds_mutex })
     }
 
+    /// `lock`, if that needs no mutex. The caller's code then has no call to keep its values across.
+    #[inline(always)]
+    pub fn lock_unopposed(&self) -> Option<Guard<'_, T>> {
+        self.enter_as_owner().then(|| Guard { lock: self, holds_mutex: false })
+    }
+
     #[inline(always)]
     fn enter_as_owner(&self) -> bool {
         let owner = self.owner.load(Relaxed);

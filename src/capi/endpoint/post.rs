@@ -110,9 +110,9 @@ impl Context {
         let request = self.request(call)?;
         // SAFETY: the caller's promise.
         if let Some(data) = unsafe { self.contiguous(memory) }
-            && self.endpoint.try_at_once(
+            && self.endpoint.try_unopposed(
                 #[inline(always)]
-                |engine| engine.send_at_once(request, queue, tag, data.bytes()),
+                |engine| engine.send_tiny(request, queue, tag, data.bytes()),
             )
         {
             return Ok(());
@@ -133,6 +133,15 @@ impl Context {
         tag: u64,
         memory: &Memory,
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        if let Some(data) = unsafe { self.contiguous(*memory) }
+            && self.endpoint.try_at_once(
+                #[inline(always)]
+                |engine| engine.send_at_once(*request, queue, tag, data.bytes()),
+            )
+        {
+            return Ok(());
+        }
         // SAFETY: the caller's promise.
         unsafe {
             self.post_transmit(*request, Work::Message { queue, tag, data: self.buffers(*memory)? })
@@ -177,7 +186,7 @@ impl Context {
         if flags & SEARCH_FLAGS == 0
             // SAFETY: the caller's promise.
             && let Some(memory) = unsafe { self.contiguous(memory) }
-            && self.endpoint.try_at_once(#[inline(always)] |engine| engine.receive_at_once(wanted, memory))
+            && self.endpoint.try_unopposed(#[inline(always)] |engine| engine.receive_in_line(wanted, memory))
         {
             return Ok(());
         }
@@ -191,6 +200,13 @@ impl Context {
     #[inline(never)]
     unsafe fn post_receive(&self, wanted: &Wanted, memory: &Memory) -> Result<()> {
         let search = wanted.flags & SEARCH_FLAGS;
+        if search == 0
+            // SAFETY: the caller's promise.
+            && let Some(memory) = unsafe { self.contiguous(*memory) }
+            && self.endpoint.try_at_once(#[inline(always)] |engine| engine.receive_at_once(*wanted, memory))
+        {
+            return Ok(());
+        }
         if search == FI_DISCARD || search == SEARCH_FLAGS {
             return Err(invalid!(
                 self.provider(),

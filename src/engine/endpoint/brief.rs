@@ -8,6 +8,7 @@ use super::connection::Reply;
 use super::port::{Counted, Notice, Outcome};
 use super::protocol::{RemoteSegment, SEGMENT_SIZE, flag, kind, outcome_frame, outcome_of};
 use super::request::{SILENT, Transmit};
+use super::routes::Route;
 use super::state::{Core, Engine};
 use crate::abi::{
     FI_ATOMIC, FI_FENCE, FI_READ, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_TRIGGER, FI_WRITE,
@@ -57,7 +58,7 @@ impl<T: Transport> Engine<T> {
         parts: Parts,
     ) -> bool {
         let core = &mut self.core;
-        let Some(channel) = core.peers.known(request.to).and_then(|(_, peer)| peer.channel) else {
+        let Some(Route { channel, context, .. }) = core.peers.route(request.to) else {
             return false;
         };
         let (Some(connection), Some(port)) =
@@ -87,8 +88,7 @@ impl<T: Transport> Engine<T> {
                 &mut core.stats.atomics,
             ),
         };
-        let mut header =
-            request.header(kind, core.peers.context_of(request.to), 1 | u64::from(code) << 32);
+        let mut header = request.header(kind, context, 1 | u64::from(code) << 32);
         header.id = core.briefs.vacant_key() as u32 | BRIEF;
         let len = SEGMENT_SIZE + parts.source.len() + parts.compare.len();
         let written = self.transport.write(

@@ -10,17 +10,18 @@ use super::outbound::message_flags;
 use super::port::Counted;
 use super::protocol::{SMALL, flag, kind};
 use super::request::{Queue, SILENT, Transmit, Wanted};
+use super::routes::Route;
 use super::state::{Core, Engine};
 use super::transmit::ARRIVAL_LEVELS;
 use crate::abi::{
-    FI_ADDR_UNSPEC, FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MULTI_RECV, FI_RECV,
-    FI_REMOTE_CQ_DATA, FI_SEND, FI_SOURCE_ERR, FI_TRIGGER,
+    FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SEND,
+    FI_SOURCE_ERR, FI_TRIGGER,
 };
 use crate::engine::buffer::Contiguous;
 use crate::engine::cq::Completion;
-use crate::engine::matching::{ANY_SOURCE, Label, Pattern};
+use crate::engine::matching::{Label, Pattern};
 use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
-use crate::link::transport::{ChannelId, Run, Transport};
+use crate::link::transport::{ChannelId, Header, Run, TINY, Transport};
 
 impl<T: Transport> Engine<T> {
     /// A small message that needs no answer, on a connection with nothing waiting.
@@ -32,10 +33,37 @@ impl<T: Transport> Engine<T> {
         tag: u64,
         bytes: &[u8],
     ) -> bool {
-        let (core, len, inject) = (&mut self.core, bytes.len(), request.flags & FI_INJECT != 0);
-        let Some(channel) = core.peers.known(request.to).and_then(|(_, peer)| peer.channel) else {
-            return false;
+        let route = self.core.peers.route(request.to);
+        let send = |transport: &mut T, channel, header| {
+            transport.send(channel, header, bytes, request.urgency())
         };
+        self.send_by(route, request, (queue, tag, bytes.len()), send)
+    }
+
+    /// The commonest case of `send_at_once`, which calls nothing on its way.
+    #[inline(always)]
+    pub fn send_tiny(&mut self, request: Transmit, queue: Queue, tag: u64, bytes: &[u8]) -> bool {
+        self.transport.prepare_to_send();
+        bytes.len() <= TINY
+            && self.send_by(
+                self.core.peers.recent_route(request.to),
+                request,
+                (queue, tag, bytes.len()),
+                #[inline(always)]
+                |transport, channel, header| transport.send_tiny(channel, header, bytes),
+            )
+    }
+
+    #[inline(always)]
+    fn send_by(
+        &mut self,
+        route: Option<Route>,
+        request: Transmit,
+        (queue, tag, len): (Queue, u64, usize),
+        send: impl FnOnce(&mut T, ChannelId, Header) -> bool,
+    ) -> bool {
+        let (core, inject) = (&mut self.core, request.flags & FI_INJECT != 0);
+        let Some(Route { channel, context, .. }) = route else { return false };
         let (Some(connection), Some(port)) =
             (core.connections.get_mut(channel), core.transmit_ports.get(usize::from(request.port)))
         else {
@@ -51,9 +79,9 @@ impl<T: Transport> Engine<T> {
         {
             return false;
         }
-        let mut header = request.header(kind::MESSAGE, core.peers.context_of(request.to), tag);
+        let mut header = request.header(kind::MESSAGE, context, tag);
         header.flags |= queue as u8;
-        if !self.transport.send(channel, header, bytes, request.urgency()) {
+        if !send(&mut self.transport, channel, header) {
             return false;
         }
         connection.credit.spend(len);
@@ -66,11 +94,24 @@ impl<T: Transport> Engine<T> {
     /// A receive for one message.
     #[inline(always)]
     pub fn receive_at_once(&mut self, wanted: Wanted, memory: Contiguous) -> bool {
-        let source = match self.core.peers.known(wanted.from) {
-            Some((id, peer)) if !peer.is_lost => id,
-            _ if wanted.from == FI_ADDR_UNSPEC => ANY_SOURCE,
-            _ => return false,
-        };
+        let route = self.core.peers.route(wanted.from);
+        self.receive_from::<false>(route, wanted, memory)
+    }
+
+    /// The commonest case of `receive_at_once`, which calls nothing on its way.
+    #[inline(always)]
+    pub fn receive_in_line(&mut self, wanted: Wanted, memory: Contiguous) -> bool {
+        self.receive_from::<true>(self.core.peers.recent_route(wanted.from), wanted, memory)
+    }
+
+    #[inline(always)]
+    fn receive_from<const CALLS_NOTHING: bool>(
+        &mut self,
+        route: Option<Route>,
+        wanted: Wanted,
+        memory: Contiguous,
+    ) -> bool {
+        let Some(Route { peer: source, .. }) = route else { return false };
         let Some(receive) = self.core.receive_ports.get_mut(usize::from(wanted.port)) else {
             return false;
         };
@@ -78,6 +119,7 @@ impl<T: Transport> Engine<T> {
         if wanted.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
             || inbox.posted.len() >= QUEUE_SIZE
             || receive.port.is_backlogged()
+            || (CALLS_NOTHING && !(inbox.unexpected.is_empty() && inbox.posted.has_room()))
         {
             return false;
         }
@@ -167,9 +209,7 @@ impl Core {
                     #[inline(always)]
                     |header, payload| {
                         let (tag, len) = (header.tag, payload.len());
-                        if (header.kind, header.flags, header.context)
-                            != (first.kind, first.flags, first.context)
-                        {
+                        if header.class() != first.class() {
                             return false;
                         }
                         let Some(plain) =

@@ -27,6 +27,7 @@ mod pump;
 mod rdma;
 mod receive;
 pub mod request;
+mod routes;
 mod scalable;
 mod shared;
 mod stash;
@@ -167,6 +168,18 @@ impl Endpoint {
             Some(engine) => attempt(engine),
             None => false,
         }
+    }
+
+    /// `try_at_once`, unless other threads use the endpoint too.
+    #[inline(always)]
+    pub fn try_unopposed(&self, attempt: impl FnOnce(&mut Engine<Links>) -> bool) -> bool {
+        if self.is_enabled()
+            && let Some(mut state) = self.state.lock_unopposed()
+            && let Some(engine) = &mut state.engine
+        {
+            return attempt(engine);
+        }
+        false
     }
 
     /// Runs any data operation.

@@ -10,10 +10,12 @@ use std::time::Instant;
 use hashbrown::HashMap;
 use slab::Slab;
 
-use crate::abi::{FI_ADDR_NOTAVAIL, FI_SOURCE};
+use super::routes::{RecentRoutes, Route};
+use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_SOURCE};
 use crate::address::Address;
 use crate::engine::Held;
 use crate::engine::av::AddressVector;
+use crate::engine::matching::ANY_SOURCE;
 use crate::error::{Error, Result};
 use crate::link::transport::{ChannelId, Fault};
 
@@ -39,6 +41,8 @@ pub struct Peer {
 
 #[derive(Default)]
 pub struct Peers {
+    /// Cleared by whatever changes a route or a peer.
+    recent: RecentRoutes,
     routes: Vec<PeerId>,
     peers: Slab<Peer>,
     /// The bits of a `fi_addr_t` that name a receive context.
@@ -60,16 +64,19 @@ impl Peers {
         self.context_mask = !u64::MAX.unbounded_shr(bits);
         self.ignored_bits = self.context_mask;
         self.routes.clear();
+        self.recent.clear();
         self.vector = vector;
     }
 
     /// Has every address name the peer given to `connect`.
     pub fn ignore_addresses(&mut self) {
         self.ignored_bits = u64::MAX;
+        self.recent.clear();
     }
 
     pub fn connect(&mut self, id: PeerId) {
         self.routes = vec![id];
+        self.recent.clear();
     }
 
     /// The receive context that an address names.
@@ -86,6 +93,31 @@ impl Peers {
     pub fn known(&self, fi_addr: u64) -> Option<(PeerId, &Peer)> {
         let id = *self.routes.get((fi_addr & !self.ignored_bits) as usize)?;
         Some((id, self.peers.get(id as usize)?))
+    }
+
+    /// The route of an address that has been used before, unless its peer is lost.
+    #[inline(always)]
+    pub fn route(&mut self, fi_addr: u64) -> Option<Route> {
+        self.recent_route(fi_addr).or_else(|| self.find_route(fi_addr))
+    }
+
+    /// `route`, if that has found it lately.
+    #[inline(always)]
+    pub fn recent_route(&self, fi_addr: u64) -> Option<Route> {
+        self.recent.get(fi_addr)
+    }
+
+    #[inline(never)]
+    fn find_route(&mut self, fi_addr: u64) -> Option<Route> {
+        let (peer, channel) = match self.known(fi_addr) {
+            Some((id, peer)) if !peer.is_lost => (id, peer.channel),
+            _ if fi_addr == FI_ADDR_UNSPEC => (ANY_SOURCE, None),
+            _ => return None,
+        };
+        let channel = channel.unwrap_or(ChannelId::NONE);
+        let route = Route { peer, channel, context: self.context_of(fi_addr) };
+        self.recent.insert(fi_addr, route);
+        Some(route)
     }
 
     #[inline(always)]
@@ -117,6 +149,7 @@ impl Peers {
     pub fn remove_route(&mut self, fi_addr: u64) {
         if let Some(route) = self.routes.get_mut(fi_addr as usize) {
             *route = NO_PEER;
+            self.recent.clear();
         }
     }
 
@@ -188,6 +221,7 @@ impl Index<PeerId> for Peers {
 
 impl IndexMut<PeerId> for Peers {
     fn index_mut(&mut self, id: PeerId) -> &mut Peer {
+        self.recent.clear();
         &mut self.peers[id as usize]
     }
 }

@@ -37,6 +37,12 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
         self.fresh.push((pattern, receive));
     }
 
+    /// Whether `push_plain` would allocate nothing.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.fresh.has_room()
+    }
+
     #[inline(always)]
     pub fn has_plain(&self) -> bool {
         !self.fresh.is_empty()

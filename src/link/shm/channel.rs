@@ -1,6 +1,7 @@
 //! One peer over shared memory: two rings, and a socket that tells of its sleep and its death.
 #![forbid(unsafe_code)]
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
@@ -8,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use super::layout::{Home, Lanes, Pair};
 use super::ring::{Consumer, Payload, Producer, Waiting};
+use super::stores::Stores;
 use super::wake::Attention;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
 use crate::link::greeting::{GREETING_SIZE, Greeting};
 use crate::link::transport::{
-    ChannelId, Checked, Fault, Header, Identity, PeerMemory, Sink, Violation,
+    ChannelId, Checked, Fault, Header, Identity, PeerMemory, Sink, Source, Violation,
 };
 use crate::sys::shared::Mapping;
 use crate::sys::socket::{PassedFds, Socket};
@@ -61,7 +63,9 @@ impl Remote {
 
 pub enum Polled {
     Empty,
-    Delivered(Checked),
+    /// The first frame after a pause. The slot behind it is a cache miss away, and is left for the
+    /// next poll: the program may have a reply to send.
+    Lone,
     /// There are frames for `drain`.
     Flowing,
 }
@@ -70,6 +74,7 @@ pub struct Channel {
     lanes: Lanes,
     producer: Producer,
     consumer: Consumer,
+    pub stores: Stores,
     /// The last poll found a frame, or the next frame is for `drain` for another reason.
     is_flowing: bool,
     /// Ticks since the last frame, while the ring is in the hot list.
@@ -100,6 +105,7 @@ impl Channel {
             lanes: Lanes::new(pair, remote.is_none()),
             producer: Producer::default(),
             consumer: Consumer::default(),
+            stores: Stores::default(),
             is_flowing: true,
             quiet_ticks: None,
             introduced: false,
@@ -133,6 +139,32 @@ impl Channel {
         self.producer.write(&self.lanes.outgoing().ring, header, len, fill)
     }
 
+    /// Writes and announces any frame whose payload is ready. False if the ring is full.
+    #[inline(never)]
+    pub fn send(&mut self, header: &Header, payload: &[u8]) -> bool {
+        let fill = |to: &mut [u8]| {
+            self.stores.copy(to, payload);
+            Ok(())
+        };
+        let ring = &self.lanes.outgoing().ring;
+        let written = self.producer.write(ring, header, payload.len(), fill) == Ok(true);
+        if written {
+            self.notify();
+        }
+        written
+    }
+
+    pub fn write_piece(
+        &mut self,
+        header: &Header,
+        len: usize,
+        source: &impl Source,
+        offset: usize,
+    ) -> Result<bool> {
+        let fill = |to: &mut [u8]| self.stores.fill(to, source, offset);
+        self.producer.write(&self.lanes.outgoing().ring, header, len, fill)
+    }
+
     pub fn has_slot(&mut self) -> bool {
         self.producer.has_slot(&self.lanes.outgoing().ring)
     }
@@ -141,7 +173,7 @@ impl Channel {
         self.producer.write_pooled(&self.lanes.outgoing().ring, header, len, chunk)
     }
 
-    pub fn is_consumed(&self, frame: u32) -> bool {
+    pub fn is_consumed(&mut self, frame: u32) -> bool {
         self.producer.is_consumed(&self.lanes.outgoing().ring, frame)
     }
 
@@ -217,23 +249,24 @@ impl Channel {
         self.consumer.has_frame(&self.lanes.incoming().ring)
     }
 
-    /// Looks for a frame, and delivers it if it is the first after a pause. The slot behind that
-    /// one is a cache miss away, and is left for the next poll: the program may have a reply to send.
     #[inline(always)]
-    pub fn poll(&mut self, id: ChannelId, sink: &mut impl Sink) -> Polled {
-        self.producer.end_burst();
+    pub fn poll(&mut self) -> Polled {
+        self.producer.end_burst(&self.lanes.outgoing().ring);
         if !self.has_frame() {
             self.is_flowing = !self.introduced;
             return Polled::Empty;
         }
-        if std::mem::replace(&mut self.is_flowing, true) {
-            return Polled::Flowing;
-        }
-        Polled::Delivered(self.deliver_next(id, sink))
+        if std::mem::replace(&mut self.is_flowing, true) { Polled::Flowing } else { Polled::Lone }
     }
 
+    #[inline(always)]
+    pub fn expect_reply(&mut self) -> Option<NonZeroUsize> {
+        self.producer.expect_reply(&self.lanes.outgoing().ring)
+    }
+
+    /// After `has_frame`.
     #[inline(never)]
-    fn deliver_next(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
+    pub fn deliver_next(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
         let (header, payload) = self.consumer.take(&self.lanes.incoming().ring)?;
         let (payload, borrowed) = match payload {
             Payload::Here(payload) => (payload, false),

@@ -8,8 +8,8 @@ use super::ring::{Padded, Ring};
 use super::wake::{Doorbell, Signals};
 use crate::sys::shared::{Mapping, Plain};
 
-pub const CHUNKS: usize = 16;
-pub const CHUNK_SIZE: usize = 32 << 10;
+pub const CHUNKS: usize = 32;
+pub const CHUNK_SIZE: usize = 16 << 10;
 
 /// What an endpoint shares with all its peers.
 #[repr(C)]

@@ -10,10 +10,12 @@ mod layout;
 mod name;
 mod pool;
 mod ring;
+mod stores;
 #[cfg(test)]
 mod tests;
 mod wake;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -35,11 +37,11 @@ use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
-use crate::sys::clock;
 use crate::sys::fd::Fd;
 use crate::sys::poll::Epoll;
 use crate::sys::shared::Mapping;
 use crate::sys::socket::Socket;
+use crate::sys::{cache, clock};
 
 const HOT_RINGS: usize = 16;
 /// Quiet ticks until a ring is told to use the doorbell, and until it is no longer polled. A store
@@ -61,6 +63,8 @@ struct Caller {
 pub struct Shm {
     channels: Slab<Channel>,
     hot: ArrayVec<usize, HOT_RINGS>,
+    /// The address of the slot that the program is expected to fill next.
+    reply_slot: Option<NonZeroUsize>,
     home: Mapping<Home>,
     pool: Pool,
     /// Above zero while this endpoint is one that sleeps.
@@ -87,6 +91,7 @@ impl Shm {
         Ok(Self {
             channels: Slab::new(),
             hot: ArrayVec::new(),
+            reply_slot: None,
             home,
             pool: Pool::default(),
             sleepy_ticks: 0,
@@ -115,6 +120,20 @@ impl Shm {
         len: usize,
     ) -> Result<usize> {
         self.pool.stream(&self.home, (&mut self.channels, index), header, source, offset, len)
+    }
+
+    /// A peer that shares our cache has taken the line back since `Producer::expect_reply`.
+    #[inline(always)]
+    pub fn prepare_to_send(&mut self) {
+        if let Some(slot) = self.reply_slot {
+            self.reply_slot = None;
+            cache::prefetch_for_writing(std::ptr::without_provenance::<u8>(slot.get()));
+        }
+    }
+
+    /// Bytes of a stream, up to `most`, that the pool can take at once.
+    pub fn stream_room(&mut self, most: usize) -> usize {
+        self.pool.room(&mut self.channels, most)
     }
 
     /// The greeting for the channel that will be added next.
@@ -255,8 +274,8 @@ impl Shm {
     #[cold]
     fn remove(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
         self.hot.retain(|hot| *hot != index);
-        let channel = self.channels.remove(index);
-        self.pool.recall(index, &channel);
+        let mut channel = self.channels.remove(index);
+        self.pool.recall(index, &mut channel);
         self.epoll.remove(channel.socket.raw());
         if let Some(remote) = channel.remote.as_ref().filter(|_| !fault.orderly)
             && let Ok(name) = SocketName::of(&remote.identity.address, self.directory.as_deref())
@@ -273,9 +292,14 @@ impl Shm {
         let mut place = 0;
         while let Some(&index) = self.hot.get(place) {
             place += 1;
-            match self.channels[index].poll(ChannelId::new(LinkKind::Shm, index), sink) {
+            let channel = &mut self.channels[index];
+            match channel.poll() {
                 Polled::Empty => continue,
-                Polled::Delivered(outcome) => self.note_delivery(index, outcome, sink),
+                Polled::Lone => {
+                    self.reply_slot = channel.expect_reply();
+                    let outcome = channel.deliver_next(ChannelId::new(LinkKind::Shm, index), sink);
+                    self.note_delivery(index, outcome, sink);
+                }
                 Polled::Flowing => self.drain(index, sink),
             }
             worked = true;

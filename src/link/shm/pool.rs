@@ -44,7 +44,8 @@ impl Pool {
         if !channels[index].has_slot() {
             return Ok(0);
         }
-        let Some(chunk) = (len > RING_PIECE).then(|| self.free_chunk(channels)).flatten() else {
+        let Some(chunk) = (len > RING_PIECE).then(|| self.free_chunks(channels).next()).flatten()
+        else {
             // A channel that has chunks out gets one back sooner than small pieces would help.
             let is_own =
                 |loan: &Loan| matches!(*loan, Loan::Open { channel, .. } if channel == index);
@@ -52,20 +53,25 @@ impl Pool {
                 return Ok(0);
             }
             let len = len.min(RING_PIECE);
-            let written = channels[index].write(header, len, |to| source.read_at(offset, to))?;
+            let written = channels[index].write_piece(header, len, source, offset)?;
             return Ok(if written { len } else { 0 });
         };
         let len = len.min(CHUNK_SIZE);
+        let fill = |to: &mut [u8]| channels[index].stores.fill(&mut to[..len], source, offset);
         // SAFETY: this pool lends `home`'s chunks, and this one has come back.
-        unsafe { home.fill_chunk(chunk, |to| source.read_at(offset, &mut to[..len])) }?;
+        unsafe { home.fill_chunk(chunk, fill) }?;
         let frame = channels[index].write_pooled(header, len, chunk);
         self.loans[chunk] = Some(Loan::Open { channel: index, frame });
         self.next = chunk + 1;
         Ok(len)
     }
 
-    fn free_chunk(&self, channels: &Slab<Channel>) -> Option<usize> {
-        (self.next..self.next + CHUNKS).map(|chunk| chunk % CHUNKS).find(|&chunk| {
+    pub fn room(&self, channels: &mut Slab<Channel>, most: usize) -> usize {
+        self.free_chunks(channels).take(most / CHUNK_SIZE).count() * CHUNK_SIZE
+    }
+
+    fn free_chunks(&self, channels: &mut Slab<Channel>) -> impl Iterator<Item = usize> {
+        (self.next..self.next + CHUNKS).map(|chunk| chunk % CHUNKS).filter(|&chunk| {
             match self.loans[chunk] {
                 None => true,
                 Some(Loan::Open { channel, frame }) => channels[channel].is_consumed(frame),
@@ -76,7 +82,7 @@ impl Pool {
 
     /// Settles the loans of a channel that is ending. Filling an unread chunk again would give a
     /// peer that is only slow another's bytes, as if they were its own message.
-    pub fn recall(&mut self, index: usize, ending: &Channel) {
+    pub fn recall(&mut self, index: usize, ending: &mut Channel) {
         for loan in &mut self.loans {
             if let Some(Loan::Open { channel, frame }) = *loan
                 && channel == index

@@ -4,22 +4,26 @@
 //! small message is one line transfer. Larger payloads go in a byte ring beside the slots, so a
 //! stamp's place never holds payload that could pass for a stamp.
 
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::error::Result;
-use crate::link::transport::{Checked, FRAME_LIMIT, Header, Run, Violation};
+use crate::link::transport::{Checked, FRAME_LIMIT, Header, Run, TINY, Violation};
 use crate::sys::cache;
 use crate::sys::span::copy_bytes;
 use crate::sys::sync::{AtomicU32, AtomicU64, UnsafeCell};
 
 /// The models need a ring that wraps after a few frames.
 const SLOTS: u32 = if cfg!(loom) { 4 } else { 256 };
-const INLINE: usize = 32;
 const DATA: u32 = if cfg!(loom) { 512 } else { 32 << 10 };
 const LINE: u32 = 64;
 /// Slots ahead whose lines are asked for, so that a stream of frames overlaps its cache misses.
-const WRITE_AHEAD: u32 = 4;
+const WRITE_AHEAD: usize = 4;
 const READ_AHEAD: u32 = 4;
+/// The shortest burst that `prepare_burst` follows, and the most lines that it takes.
+const PREPARED_BURSTS: RangeInclusive<u32> = 8..=64;
 /// Space is handed back in batches, to keep that cache line still.
 const RETURN_SLOTS: u32 = if cfg!(loom) { 2 } else { SLOTS / 4 };
 const RETURN_DATA: u32 = DATA / 4;
@@ -40,7 +44,7 @@ struct Slot {
     len: AtomicU32,
     header: UnsafeCell<Header>,
     /// The payload, or its `Place`.
-    inline: UnsafeCell<[u8; INLINE]>,
+    inline: UnsafeCell<[u8; TINY]>,
 }
 
 #[derive(Clone, Copy)]
@@ -67,8 +71,17 @@ struct Position {
     bytes: u32,
 }
 
-/// For the consumer, once the slot is published.
 impl Slot {
+    /// For the producer, once the consumer has returned the slot. The rest is for the consumer.
+    #[inline(always)]
+    fn publish(&self, stamp: u32, header: &Header, len: usize) {
+        // SAFETY: the slot is the producer's until the stamp is stored.
+        unsafe { self.header.get().write(*header) };
+        self.len.store(len as u32, Release);
+        // Pairs with the load in `Ring::has_frame_at`.
+        self.stamp.store(stamp, Release);
+    }
+
     #[inline(always)]
     fn header(&self) -> Header {
         // SAFETY: any three words are a `Header`. A volatile read is made once, so what is
@@ -109,14 +122,44 @@ pub struct Producer {
     next: Position,
     /// The consumer's position when we last looked. A false one can only garble its own input.
     returned: Position,
-    is_in_burst: bool,
+    /// `next.slots` when the program last polled.
+    burst_start: u32,
+    /// `next.slots` at the last `expect_reply`.
+    replied_up_to: u32,
 }
 
 impl Producer {
     /// The program has turned from sending to polling.
     #[inline(always)]
-    pub fn end_burst(&mut self) {
-        self.is_in_burst = false;
+    pub fn end_burst(&mut self, ring: &Ring) {
+        let start = std::mem::replace(&mut self.burst_start, self.next.slots);
+        if self.next.slots.wrapping_sub(start) >= *PREPARED_BURSTS.start() {
+            self.prepare_burst(ring, self.next.slots.wrapping_sub(start));
+        }
+    }
+
+    /// Uses the wait to take the lines for another such burst, except those that the consumer is
+    /// about to look at.
+    #[cold]
+    fn prepare_burst(&mut self, ring: &Ring, frames: u32) {
+        self.refresh(ring);
+        let free = SLOTS.saturating_sub(self.next.slots.wrapping_sub(self.returned.slots));
+        for ahead in READ_AHEAD + 1..frames.min(free).min(*PREPARED_BURSTS.end()) {
+            cache::prefetch_for_writing(ring.slot(self.next.slots.wrapping_add(ahead)));
+        }
+    }
+
+    /// A lone frame has come the other way. If the one before was answered, this one may be too:
+    /// taking the slot's line from the polling consumer now overlaps that with making the answer.
+    /// Returns that slot's address.
+    #[inline(always)]
+    pub fn expect_reply(&mut self, ring: &Ring) -> Option<NonZeroUsize> {
+        if std::mem::replace(&mut self.replied_up_to, self.next.slots) == self.next.slots {
+            return None;
+        }
+        let slot = ring.slot(self.next.slots);
+        cache::prefetch_for_writing(slot);
+        Some(NonNull::from(slot).addr())
     }
 
     /// Looks at the consumer's position, and returns whether it has moved.
@@ -139,13 +182,14 @@ impl Producer {
     /// `write` for a payload that fits a slot, without looking whether more slots have come back.
     #[inline(always)]
     pub fn write_inline(&mut self, ring: &Ring, header: &Header, payload: &[u8]) -> bool {
-        if payload.len() > INLINE || !self.knows_free_slot() {
+        if payload.len() > TINY || !self.knows_free_slot() {
             return false;
         }
         let slot = ring.slot(self.next.slots);
+        let stamp = self.advance(slot);
         // SAFETY: the consumer has returned this slot.
         copy_bytes(unsafe { &mut *slot.inline.get() }, payload);
-        self.publish(ring, header, payload.len());
+        slot.publish(stamp, header, payload.len());
         true
     }
 
@@ -162,7 +206,7 @@ impl Producer {
             return Ok(false);
         }
         let slot = ring.slot(self.next.slots);
-        if len <= INLINE {
+        if len <= TINY {
             // SAFETY: the consumer has returned this slot.
             fill(unsafe { &mut (&mut *slot.inline.get())[..len] })?;
         } else {
@@ -174,7 +218,7 @@ impl Producer {
             }
             self.next.bytes = end;
         }
-        self.publish(ring, header, len);
+        slot.publish(self.advance(slot), header, len);
         Ok(true)
     }
 
@@ -191,36 +235,34 @@ impl Producer {
 
     /// After `has_slot`: a frame whose payload is in a chunk of the pool. Returns its number.
     pub fn write_pooled(&mut self, ring: &Ring, header: &Header, len: usize, chunk: usize) -> u32 {
-        assert!(len > INLINE);
+        assert!(len > TINY);
         let (number, slot) = (self.next.slots, ring.slot(self.next.slots));
         // SAFETY: the consumer has returned this slot.
         unsafe { slot.inline.get().cast::<Place>().write(Place { in_pool: 1, at: chunk as u32 }) };
-        self.publish(ring, header, len);
+        slot.publish(self.advance(slot), header, len);
         number
     }
 
-    pub fn is_consumed(&self, ring: &Ring, number: u32) -> bool {
-        let unreturned = self.next.slots.wrapping_sub(ring.returned().slots);
-        self.next.slots.wrapping_sub(number) > unreturned
+    pub fn is_consumed(&mut self, ring: &Ring, number: u32) -> bool {
+        let is_known = |own: &Self| {
+            own.next.slots.wrapping_sub(number) > own.next.slots.wrapping_sub(own.returned.slots)
+        };
+        is_known(self) || (self.refresh(ring) && is_known(self))
     }
 
+    /// Moves past the next slot, and returns its stamp.
     #[inline(always)]
-    fn publish(&mut self, ring: &Ring, header: &Header, len: usize) {
-        let slot = ring.slot(self.next.slots);
+    fn advance(&mut self, slot: &Slot) -> u32 {
         // For a lone frame the request would only delay that for its own line.
-        if std::mem::replace(&mut self.is_in_burst, true) {
+        if self.next.slots != self.burst_start {
             // All of them each time: a consumer that has caught up keeps taking them back.
             // Wrapping at the end of the ring would cost more than those few lines gain.
-            for ahead in 1..=WRITE_AHEAD {
-                cache::prefetch_for_writing(std::ptr::from_ref(slot).wrapping_add(ahead as usize));
+            for ahead in 0..WRITE_AHEAD {
+                cache::prefetch_for_writing(std::ptr::from_ref(slot).wrapping_add(ahead + 1));
             }
         }
         self.next.slots = self.next.slots.wrapping_add(1);
-        // SAFETY: the consumer has returned this slot.
-        unsafe { slot.header.get().write(*header) };
-        slot.len.store(len as u32, Release);
-        // Pairs with the load in `Ring::has_frame_at`.
-        slot.stamp.store(self.next.slots, Release);
+        self.next.slots
     }
 }
 

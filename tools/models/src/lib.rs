@@ -16,6 +16,7 @@ pub mod error {
 pub mod link {
     pub mod transport {
         pub const FRAME_LIMIT: usize = 192;
+        pub const TINY: usize = 32;
 
         pub type Header = [i64; 3];
         pub type Checked<T> = Result<T, Violation>;
