@@ -25,7 +25,7 @@ static void deny_cross_process_copy(void)
 /* Both sides call it: a large message, write and read in each direction. */
 static void trade(struct peer other, struct node *node, fi_addr_t to, uint64_t round)
 {
-	size_t len = 3 * MIB;
+	size_t len = 5 * MIB;
 	/* Equal addresses would hide a copy from the wrong process, so the contents differ. */
 	uint64_t own_seed = 2 * round + other.is_parent, their_seed;
 	char *sent = pattern_of(len, own_seed), *read = buffer_of(len);

@@ -21,8 +21,9 @@ use crate::link::transport::{
     ChannelId, Checked, Header, LinkKind, PeerMemory, Transport, Violation,
 };
 
-/// Host memory below this is quicker through the shared buffers, with no round trip first.
-const HOST_FROM: usize = 64 << 10;
+/// A stream uses both cores and is quicker, but from here it takes several calls at each end, and
+/// a direct copy takes one at the target. The simulation's transfers are all short.
+const HOST_FROM: usize = if cfg!(any(test, fuzzing)) { 64 << 10 } else { (4 << 20) + 1 };
 /// The outcome of an offer that the target does not take up.
 const DECLINED: Error = Error::AGAIN;
 

@@ -1,7 +1,7 @@
 //! The library's own ring and wake-up code, compiled against loom. `docs/testing.md` says what the
-//! models cover. The other modules here stand in for the little that those two files import.
+//! models cover. The other modules here stand in for the little that those import.
 
-#[path = "../../../src/link/shm/ring.rs"]
+#[path = "../../../src/link/shm/ring/mod.rs"]
 pub mod ring;
 #[path = "../../../src/link/shm/wake.rs"]
 pub mod wake;

@@ -1,0 +1,176 @@
+//! The side of a ring that reads. It checks all that it reads, and reads it once.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::{DATA, LINE, Place, Position, READ_AHEAD, RETURN_DATA, RETURN_SLOTS, Ring, Slot};
+use crate::link::transport::{Checked, FRAME_LIMIT, Header, Run, TINY, Violation};
+use crate::sys::cache;
+
+/// Once the slot is published.
+impl Slot {
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.len.load(Acquire) as usize
+    }
+
+    #[inline(always)]
+    fn place(&self) -> Place {
+        // SAFETY: any bytes are a `Place`, and they are read once.
+        unsafe { self.inline.get().cast::<Place>().read_volatile() }
+    }
+
+    #[inline(always)]
+    fn header(&self) -> Header {
+        // SAFETY: any three words are a `Header`. A volatile read is made once, so what is
+        // checked is what is used.
+        unsafe { std::mem::transmute(self.header.get().cast::<[u64; 3]>().read_volatile()) }
+    }
+
+    #[inline(always)]
+    fn inline(&self, len: usize) -> Option<&[u8]> {
+        // SAFETY: the producer leaves a published slot alone. If it does not, we copy wrong bytes for it.
+        unsafe { &*self.inline.get() }.get(..len)
+    }
+}
+
+impl Ring {
+    #[inline(always)]
+    fn has_frame_at(&self, number: u32) -> bool {
+        self.slot(number).stamp.load(Acquire) == number.wrapping_add(1)
+    }
+
+    /// Offers the published slots from `next`, which is one, and returns the first not taken.
+    #[inline(always)]
+    fn visit(&self, mut next: u32, end: u32, mut take: impl FnMut(&Slot) -> bool) -> u32 {
+        // Asking for later lines takes them from the producer, which is worth it only in a run.
+        (1..READ_AHEAD).for_each(|ahead| cache::prefetch(self.slot(next.wrapping_add(ahead))));
+        loop {
+            cache::prefetch(self.slot(next.wrapping_add(READ_AHEAD)));
+            if !take(self.slot(next)) {
+                return next;
+            }
+            next = next.wrapping_add(1);
+            if next == end || !self.has_frame_at(next) {
+                return next;
+            }
+        }
+    }
+
+    /// A published payload and the position after it, unless the producer has lied about its place.
+    #[inline(always)]
+    fn payload_at(&self, at: u32, len: usize) -> Option<(&[u8], u32)> {
+        if len > FRAME_LIMIT || (at % DATA) as usize + len > DATA as usize {
+            return None;
+        }
+        // SAFETY: the range was just checked to lie inside the byte ring.
+        let payload = unsafe { std::slice::from_raw_parts(self.data_at(at), len) };
+        Some((payload, at.wrapping_add((len as u32).next_multiple_of(LINE))))
+    }
+}
+
+pub enum Payload<'a> {
+    Here(&'a [u8]),
+    Pooled { chunk: usize, len: usize },
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Consumer {
+    next: Position,
+    returned: Position,
+}
+
+impl Consumer {
+    #[inline(always)]
+    pub fn has_frame(&self, ring: &Ring) -> bool {
+        ring.has_frame_at(self.next.slots)
+    }
+
+    /// How many frames have been taken. It wraps.
+    #[inline(always)]
+    pub fn taken(&self) -> u32 {
+        self.next.slots
+    }
+
+    /// After `has_frame`: the next frame. Its payload stays in place until `return_space`.
+    #[inline(always)]
+    pub fn take<'a>(&mut self, ring: &'a Ring) -> Checked<(Header, Payload<'a>)> {
+        let slot = ring.slot(self.next.slots);
+        self.next.slots = self.next.slots.wrapping_add(1);
+        let len = slot.len();
+        let header = slot.header();
+        if let Some(payload) = slot.inline(len) {
+            return Ok((header, Payload::Here(payload)));
+        }
+        let place = slot.place();
+        if place.in_pool != 0 {
+            return Ok((header, Payload::Pooled { chunk: place.at as usize, len }));
+        }
+        let payload;
+        (payload, self.next.bytes) =
+            ring.payload_at(place.at, len).ok_or(Violation("a payload outside its ring"))?;
+        Ok((header, Payload::Here(payload)))
+    }
+
+    /// Starts fetching a later slot, during a run of frames that are taken one by one.
+    #[inline(always)]
+    pub fn read_ahead(&self, ring: &Ring) {
+        cache::prefetch(ring.slot(self.next.slots.wrapping_add(READ_AHEAD)));
+    }
+
+    #[inline(always)]
+    pub fn owes_space(&self) -> bool {
+        self.next.slots.wrapping_sub(self.returned.slots) >= RETURN_SLOTS
+            || self.next.bytes.wrapping_sub(self.returned.bytes) >= RETURN_DATA
+    }
+
+    /// Lets the producer reuse everything that `take` has given out.
+    pub fn return_space(&mut self, ring: &Ring) {
+        self.returned = self.next;
+        let word = u64::from(self.next.slots) | u64::from(self.next.bytes) << 32;
+        ring.returned.0.store(word, Release);
+    }
+}
+
+/// The frames in a ring that has one, while their payloads are in it and no space is owed.
+pub struct Waiting<'a>(pub &'a mut Consumer, pub &'a Ring);
+
+impl Run for Waiting<'_> {
+    #[inline(always)]
+    fn next_header(&self) -> Header {
+        self.1.slot(self.0.next.slots).header()
+    }
+
+    /// A loop for each place of a payload keeps the one for the smallest short.
+    #[inline(always)]
+    fn take_while(&mut self, mut take: impl FnMut(&Header, &[u8]) -> bool) {
+        let (ring, Consumer { next, returned }) = (self.1, &mut *self.0);
+        let end = returned.slots.wrapping_add(RETURN_SLOTS);
+        if ring.slot(next.slots).len() <= TINY {
+            next.slots = ring.visit(
+                next.slots,
+                end,
+                #[inline(always)]
+                |slot| slot.inline(slot.len()).is_some_and(|payload| take(&slot.header(), payload)),
+            );
+            return;
+        }
+        next.slots = ring.visit(
+            next.slots,
+            end,
+            #[inline(always)]
+            |slot| {
+                let (len, place) = (slot.len(), slot.place());
+                if len <= TINY || place.in_pool != 0 {
+                    return false;
+                }
+                let Some((payload, after)) = ring.payload_at(place.at, len) else { return false };
+                let is_taken = next.bytes.wrapping_sub(returned.bytes) < RETURN_DATA
+                    && take(&slot.header(), payload);
+                if is_taken {
+                    next.bytes = after;
+                }
+                is_taken
+            },
+        );
+    }
+}

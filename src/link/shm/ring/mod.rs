@@ -1,0 +1,77 @@
+//! A ring of frames with one producer and one consumer, in memory that both have mapped.
+//!
+//! A slot is one cache line, and holds its own sequence stamp, the header and a small payload: a
+//! small message is one line transfer. Larger payloads go in a byte ring beside the slots, so a
+//! stamp's place never holds payload that could pass for a stamp.
+
+mod consumer;
+mod producer;
+
+pub use self::consumer::{Consumer, Payload, Waiting};
+pub use self::producer::Producer;
+use crate::link::transport::{FRAME_LIMIT, Header, TINY};
+use crate::sys::sync::{AtomicU32, AtomicU64, UnsafeCell};
+
+/// The models need a ring that wraps after a few frames.
+const SLOTS: u32 = if cfg!(loom) { 4 } else { 256 };
+const DATA: u32 = if cfg!(loom) { 512 } else { 32 << 10 };
+const LINE: u32 = 64;
+/// Slots ahead whose lines are asked for, so that a stream of frames overlaps its cache misses.
+const READ_AHEAD: u32 = 4;
+/// Space is handed back in batches, to keep that cache line still.
+const RETURN_SLOTS: u32 = if cfg!(loom) { 2 } else { SLOTS / 4 };
+const RETURN_DATA: u32 = DATA / 4;
+const _: () = assert!(
+    RETURN_DATA as usize + 2 * FRAME_LIMIT <= DATA as usize,
+    "a drained ring must have room for the largest frame and the gap before it"
+);
+
+/// Keeps a value off its neighbours' cache lines, and off the line that is prefetched with them.
+#[cfg_attr(loom, derive(Default))]
+#[repr(C, align(128))]
+pub struct Padded<T>(pub T);
+
+#[cfg_attr(loom, derive(Default))]
+#[repr(C, align(64))]
+struct Slot {
+    stamp: AtomicU32,
+    len: AtomicU32,
+    header: UnsafeCell<Header>,
+    /// The payload, or its `Place`.
+    inline: UnsafeCell<[u8; TINY]>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Place {
+    in_pool: u32,
+    /// A chunk number, or a running position in the byte ring.
+    at: u32,
+}
+
+#[cfg_attr(loom, derive(Default))]
+#[repr(C)]
+pub struct Ring {
+    /// A `Position`: how far the consumer has come.
+    returned: Padded<AtomicU64>,
+    slots: [Slot; SLOTS as usize],
+    data: UnsafeCell<[u8; DATA as usize]>,
+}
+
+/// Running counts of slots and bytes, which wrap.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Position {
+    slots: u32,
+    bytes: u32,
+}
+
+impl Ring {
+    #[inline(always)]
+    fn slot(&self, number: u32) -> &Slot {
+        &self.slots[(number % SLOTS) as usize]
+    }
+
+    fn data_at(&self, position: u32) -> *mut u8 {
+        self.data.get().cast::<u8>().wrapping_add((position % DATA) as usize)
+    }
+}

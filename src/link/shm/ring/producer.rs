@@ -1,0 +1,212 @@
+//! The side of a ring that writes. It asks for each cache line before it needs it, where it can
+//! tell that the consumer will not take the line back first.
+
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::{DATA, LINE, Place, Position, READ_AHEAD, Ring, SLOTS, Slot};
+use crate::error::Result;
+use crate::link::transport::{FRAME_LIMIT, Header, TINY};
+use crate::sys::cache;
+use crate::sys::span::copy_bytes;
+
+/// Slots ahead whose lines are asked for during a burst.
+const WRITE_AHEAD: usize = 4;
+/// The shortest burst that `prepare_burst` follows, and the most slots and bytes that it takes.
+const PREPARED_BURSTS: RangeInclusive<u32> = 8..=64;
+const PREPARED_BURST_BYTES: u32 = 8 << 10;
+/// The longest payloads whose lines are worth asking for: in a burst, and as a reply.
+const PREPARED_PAYLOAD: usize = 512;
+const PREPARED_REPLY: u32 = 2 << 10;
+
+impl Slot {
+    /// Once the consumer has returned the slot.
+    #[inline(always)]
+    fn publish(&self, stamp: u32, header: &Header, len: usize) {
+        // SAFETY: the slot is the producer's until the stamp is stored.
+        unsafe { self.header.get().write(*header) };
+        self.len.store(len as u32, Release);
+        // Pairs with the load in `Ring::has_frame_at`.
+        self.stamp.store(stamp, Release);
+    }
+}
+
+impl Ring {
+    fn returned(&self) -> Position {
+        let word = self.returned.0.load(Acquire);
+        Position { slots: word as u32, bytes: (word >> 32) as u32 }
+    }
+
+    fn prepare_bytes(&self, from: u32, len: u32) {
+        for line in 0..len.div_ceil(LINE) {
+            cache::prefetch_for_writing(self.data_at(from.wrapping_add(line * LINE)));
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Producer {
+    next: Position,
+    /// The consumer's position when we last looked. A false one can only garble its own input.
+    returned: Position,
+    /// `next` when the program last polled.
+    burst_start: Position,
+    /// `next` at the last `expect_reply`.
+    replied_up_to: Position,
+}
+
+impl Producer {
+    #[inline(always)]
+    fn is_in_burst(&self) -> bool {
+        self.next.slots != self.burst_start.slots
+    }
+
+    /// The program has turned from sending to polling.
+    #[inline(always)]
+    pub fn end_burst(&mut self, ring: &Ring) {
+        let start = std::mem::replace(&mut self.burst_start, self.next);
+        if self.next.slots.wrapping_sub(start.slots) >= *PREPARED_BURSTS.start() {
+            self.prepare_burst(ring, start);
+        }
+    }
+
+    /// Uses the wait to take the lines for another such burst, except those that the consumer is
+    /// about to look at.
+    #[cold]
+    fn prepare_burst(&mut self, ring: &Ring, start: Position) {
+        self.refresh(ring);
+        let frames = self.next.slots.wrapping_sub(start.slots);
+        let room = DATA.saturating_sub(self.next.bytes.wrapping_sub(self.returned.bytes));
+        let bytes = self.next.bytes.wrapping_sub(start.bytes);
+        ring.prepare_bytes(self.next.bytes, bytes.min(room).min(PREPARED_BURST_BYTES));
+        let free = SLOTS.saturating_sub(self.next.slots.wrapping_sub(self.returned.slots));
+        for ahead in READ_AHEAD + 1..frames.min(free).min(*PREPARED_BURSTS.end()) {
+            cache::prefetch_for_writing(ring.slot(self.next.slots.wrapping_add(ahead)));
+        }
+    }
+
+    /// A lone frame has come the other way. If the one before was answered, this one may be too:
+    /// taking the slot's line from the polling consumer now overlaps that with making the answer.
+    /// Returns that slot's address.
+    #[inline(always)]
+    pub fn expect_reply(&mut self, ring: &Ring) -> Option<NonZeroUsize> {
+        let before = std::mem::replace(&mut self.replied_up_to, self.next);
+        if before.slots == self.next.slots {
+            return None;
+        }
+        let slot = ring.slot(self.next.slots);
+        cache::prefetch_for_writing(slot);
+        if let len @ 1..=PREPARED_REPLY = self.next.bytes.wrapping_sub(before.bytes) {
+            ring.prepare_bytes(self.next.bytes, len);
+        }
+        Some(NonNull::from(slot).addr())
+    }
+
+    /// Looks at the consumer's position, and returns whether it has moved.
+    #[inline(never)]
+    pub fn refresh(&mut self, ring: &Ring) -> bool {
+        let returned = ring.returned();
+        std::mem::replace(&mut self.returned, returned) != returned
+    }
+
+    #[inline(always)]
+    pub fn has_slot(&mut self, ring: &Ring) -> bool {
+        self.knows_free_slot() || (self.refresh(ring) && self.knows_free_slot())
+    }
+
+    #[inline(always)]
+    fn knows_free_slot(&self) -> bool {
+        self.next.slots.wrapping_sub(self.returned.slots) < SLOTS
+    }
+
+    /// `write` for a payload that fits a slot, without looking whether more slots have come back.
+    #[inline(always)]
+    pub fn write_inline(&mut self, ring: &Ring, header: &Header, payload: &[u8]) -> bool {
+        if payload.len() > TINY || !self.knows_free_slot() {
+            return false;
+        }
+        let slot = ring.slot(self.next.slots);
+        let stamp = self.advance(slot);
+        // SAFETY: the consumer has returned this slot.
+        copy_bytes(unsafe { &mut *slot.inline.get() }, payload);
+        slot.publish(stamp, header, payload.len());
+        true
+    }
+
+    /// False if the ring is full.
+    #[inline(always)]
+    pub fn write(
+        &mut self,
+        ring: &Ring,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        if !self.has_slot(ring) {
+            return Ok(false);
+        }
+        let slot = ring.slot(self.next.slots);
+        if len <= TINY {
+            // SAFETY: the consumer has returned this slot.
+            fill(unsafe { &mut (&mut *slot.inline.get())[..len] })?;
+        } else {
+            let Some((at, end)) = self.find_room(ring, len) else { return Ok(false) };
+            if self.is_in_burst() && len <= PREPARED_PAYLOAD {
+                ring.prepare_bytes(end, len as u32);
+            }
+            // SAFETY: `find_room` gives returned bytes that do not wrap, and the slot is returned too.
+            unsafe {
+                fill(std::slice::from_raw_parts_mut(ring.data_at(at), len))?;
+                slot.inline.get().cast::<Place>().write(Place { in_pool: 0, at });
+            }
+            self.next.bytes = end;
+        }
+        slot.publish(self.advance(slot), header, len);
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn find_room(&mut self, ring: &Ring, len: usize) -> Option<(u32, u32)> {
+        assert!(len <= FRAME_LIMIT);
+        let len = (len as u32).next_multiple_of(LINE);
+        let until_wrap = DATA - self.next.bytes % DATA;
+        let at = self.next.bytes.wrapping_add(if len > until_wrap { until_wrap } else { 0 });
+        let end = at.wrapping_add(len);
+        let is_free = |own: &Self| end.wrapping_sub(own.returned.bytes) <= DATA;
+        (is_free(self) || (self.refresh(ring) && is_free(self))).then_some((at, end))
+    }
+
+    /// After `has_slot`: a frame whose payload is in a chunk of the pool. Returns its number.
+    pub fn write_pooled(&mut self, ring: &Ring, header: &Header, len: usize, chunk: usize) -> u32 {
+        assert!(len > TINY);
+        let (number, slot) = (self.next.slots, ring.slot(self.next.slots));
+        // SAFETY: the consumer has returned this slot.
+        unsafe { slot.inline.get().cast::<Place>().write(Place { in_pool: 1, at: chunk as u32 }) };
+        slot.publish(self.advance(slot), header, len);
+        number
+    }
+
+    pub fn is_consumed(&mut self, ring: &Ring, number: u32) -> bool {
+        let is_known = |own: &Self| {
+            own.next.slots.wrapping_sub(number) > own.next.slots.wrapping_sub(own.returned.slots)
+        };
+        is_known(self) || (self.refresh(ring) && is_known(self))
+    }
+
+    /// Moves past the next slot, and returns its stamp.
+    #[inline(always)]
+    fn advance(&mut self, slot: &Slot) -> u32 {
+        // For a lone frame the request would only delay that for its own line.
+        if self.is_in_burst() {
+            // All of them each time: a consumer that has caught up keeps taking them back.
+            // Wrapping at the end of the ring would cost more than those few lines gain.
+            for ahead in 0..WRITE_AHEAD {
+                cache::prefetch_for_writing(std::ptr::from_ref(slot).wrapping_add(ahead + 1));
+            }
+        }
+        self.next.slots = self.next.slots.wrapping_add(1);
+        self.next.slots
+    }
+}
