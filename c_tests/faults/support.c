@@ -131,6 +131,11 @@ size_t open_descriptors(void)
 
 size_t resident_bytes(void)
 {
+#ifdef __SANITIZE_ADDRESS__
+	/* The sanitizer pads blocks and holds freed ones back, so its count of the heap stands in. */
+	size_t __sanitizer_get_current_allocated_bytes(void);
+	return __sanitizer_get_current_allocated_bytes();
+#endif
 	size_t pages;
 	FILE *file = fopen("/proc/self/statm", "r");
 	CHECK(file && fscanf(file, "%*u %zu", &pages) == 1);
