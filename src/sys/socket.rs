@@ -121,7 +121,8 @@ impl Socket {
         // SAFETY: `tcp_info` is all integers.
         let info = unsafe { self.option::<libc::tcp_info>(libc::IPPROTO_TCP, libc::TCP_INFO) };
         info.is_ok_and(|info| {
-            (info.tcpi_retransmits > 0 || info.tcpi_probes > 0) && info.tcpi_last_ack_recv >= 1000
+            // One probe of a closed window may be lost or ignored, and the next be minutes away.
+            (info.tcpi_retransmits > 0 || info.tcpi_probes > 1) && info.tcpi_last_ack_recv >= 1000
         })
     }
 
