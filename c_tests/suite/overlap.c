@@ -18,20 +18,42 @@ TEST(a_medium_send_completes_without_the_receiver, .providers = SHM_PROVIDERS)
 	}
 }
 
+static void send_all(struct node *a, struct node *b, int count, size_t len)
+{
+	for (int i = 0; i < count; i++)
+		OK(tagged_send(a, b->addr, pattern_of(len, i), len, i, 0));
+}
+
 TEST(a_burst_beyond_the_shared_buffers_arrives_without_the_sender, .providers = SHM_PROVIDERS)
 {
 	enum { COUNT = 24 };
 	OPEN_PAIR(a, b);
-	char *sent[COUNT];
+	TRANSFER(a, b, 8);
+	for (size_t len = 24 * KIB; len <= 128 * KIB; len += 12 * KIB) {
+		note("%zu bytes", len);
+		send_all(a, b, COUNT, len);
+		a->paused = true;
+		for (int i = 0; i < COUNT; i++)
+			RECEIVE(b, len, i);
+		a->paused = false;
+		for (int i = 0; i < COUNT; i++)
+			AWAIT(a, ANY_CONTEXT);
+	}
+}
+
+TEST(unmatched_medium_messages_leave_credit_for_a_small_one, .providers = SHM_PROVIDERS)
+{
+	enum { COUNT = 40 };
+	OPEN_PAIR(a, b);
 	TRANSFER(a, b, 8);
 	for (int i = 0; i < COUNT; i++) {
-		sent[i] = pattern_of(96 * KIB, i);
-		OK(tagged_send(a, b->addr, sent[i], 96 * KIB, i, 0));
+		OK(tagged_send(a, b->addr, pattern_of(128 * KIB, i), 128 * KIB, i, 0));
+		AWAIT_ARRIVAL(b, i);
 	}
-	a->paused = true;
+	SEND(a, b->addr, 8 * KIB, COUNT);
+	RECEIVE(b, 8 * KIB, COUNT);
 	for (int i = 0; i < COUNT; i++)
-		RECEIVE(b, 96 * KIB, i);
-	a->paused = false;
+		RECEIVE(b, 128 * KIB, i);
 	for (int i = 0; i < COUNT; i++)
-		AWAIT(a, sent[i]);
+		AWAIT(a, ANY_CONTEXT);
 }

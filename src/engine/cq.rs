@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::domain::Domain;
 use super::error_data::ErrorData;
-use super::fifo::Fifo;
+use super::fifo::{Fifo, Room};
 use super::held::{Held, Users, holdable};
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
@@ -89,6 +89,12 @@ pub struct Batch<'a> {
 }
 
 impl Batch<'_> {
+    /// See `Fifo::with_room`.
+    #[inline(always)]
+    pub fn with_room<R>(&mut self, fill: impl FnOnce(&mut Room<'_, Completion>) -> R) -> R {
+        self.entries.completions.with_room(fill)
+    }
+
     #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
         self.entries.completions.push(completion);

@@ -4,46 +4,81 @@
 use std::ops::Deref;
 
 pub struct Fifo<T> {
+    /// Those outside `head..tail` are spare places.
     items: Vec<T>,
-    /// Items before this have been taken.
     head: usize,
+    tail: usize,
+}
+
+/// The spare places at the end of a queue.
+pub struct Room<'a, T>(std::slice::IterMut<'a, T>);
+
+impl<T> Room<'_, T> {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.len() == 0
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, item: T) {
+        *self.0.next().expect("the caller has looked for room") = item;
+    }
 }
 
 impl<T> Default for Fifo<T> {
     fn default() -> Self {
-        Self { items: Vec::new(), head: 0 }
+        Self { items: Vec::new(), head: 0, tail: 0 }
     }
 }
 
 impl<T: Copy> Fifo<T> {
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.items.len() - self.head
+        self.tail - self.head
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.items.is_empty()
+        self.head == self.tail
     }
 
     /// Whether `push` would allocate nothing.
     #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.items.len() != self.items.capacity()
+        self.tail < self.items.len()
     }
 
     #[inline(always)]
     pub fn push(&mut self, item: T) {
-        self.items.push(item);
+        match self.items.get_mut(self.tail) {
+            Some(place) => *place = item,
+            None => self.items.push(item),
+        }
+        self.tail += 1;
+    }
+
+    /// Lets a loop push at least one item, with its place in a register.
+    #[inline(always)]
+    pub fn with_room<R>(&mut self, fill: impl FnOnce(&mut Room<'_, T>) -> R) -> R
+    where
+        T: Default,
+    {
+        if !self.has_room() {
+            self.items.resize(self.tail + 64, T::default());
+        }
+        let end = self.items.len();
+        let mut room = Room(self.items[self.tail..].iter_mut());
+        let result = fill(&mut room);
+        self.tail = end - room.0.len();
+        result
     }
 
     /// Drops the oldest `count` items.
     #[inline(always)]
     pub fn advance(&mut self, count: usize) {
         self.head += count;
-        if self.head == self.items.len() {
-            self.items.clear();
-            self.head = 0;
+        if self.head == self.tail {
+            (self.head, self.tail) = (0, 0);
         } else if self.head > 2 * self.len() + 32 {
             self.compact();
         }
@@ -52,7 +87,8 @@ impl<T: Copy> Fifo<T> {
     /// The items that were dropped since the last time pay for moving the rest.
     #[cold]
     fn compact(&mut self) {
-        self.items.drain(..std::mem::take(&mut self.head));
+        self.items.copy_within(self.head..self.tail, 0);
+        (self.head, self.tail) = (0, self.len());
     }
 }
 
@@ -61,7 +97,7 @@ impl<T> Deref for Fifo<T> {
 
     #[inline(always)]
     fn deref(&self) -> &[T] {
-        &self.items[self.head..]
+        &self.items[self.head..self.tail]
     }
 }
 
@@ -74,7 +110,11 @@ mod tests {
         let mut fifo = Fifo::default();
         (0..10).for_each(|item| fifo.push(item));
         for item in 10..10_000 {
-            fifo.push(item);
+            if item % 3 == 0 {
+                fifo.with_room(|room| room.push(item))
+            } else {
+                fifo.push(item)
+            }
             fifo.advance(1);
             assert_eq!((fifo[0], fifo.len()), (item - 9, 10));
         }

@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::limits::ADDRESS_SIZE;
 
 /// Raised with any change to frames, rings or this greeting. The magic and the version stay first.
-pub const WIRE_VERSION: u16 = 1;
+pub const WIRE_VERSION: u16 = 2;
 const MAGIC: &[u8; 4] = b"WEFT";
 
 const VERSION_AT: usize = 4;

@@ -24,10 +24,8 @@ use crate::error::{Error, Result};
 use crate::sys::poll::{Epoll, Timer};
 use crate::sys::random;
 
-/// Above these sizes a message is announced first. On shm that lets it be copied only once, which
-/// pays for its system calls from `POOLED_EAGER_LIMIT`.
+/// Above these sizes a message is announced first. On shm that lets it be copied only once.
 const DIRECT_EAGER_LIMIT: usize = 20 << 10;
-const POOLED_EAGER_LIMIT: usize = 128 << 10;
 const STREAMED_EAGER_LIMIT: usize = 256 << 10;
 /// Polls between looks at the other sockets, while one is read directly.
 const BUSY_SOCKET_POLLS: u32 = 16;
@@ -434,11 +432,11 @@ impl Transport for Links {
         if channel.link() == LinkKind::Verbs {
             return rdma::LARGEST_COPIED;
         }
-        if self.peer_memory(channel).is_none() {
-            return STREAMED_EAGER_LIMIT;
-        }
-        // Only what leaves at once: the receiver can fetch an announced message with no help.
-        self.shm().stream_room(POOLED_EAGER_LIMIT).max(DIRECT_EAGER_LIMIT)
+        if self.peer_memory(channel).is_some() { DIRECT_EAGER_LIMIT } else { STREAMED_EAGER_LIMIT }
+    }
+
+    fn streams_at_once(&mut self, channel: ChannelId, len: usize) -> bool {
+        channel.link() == LinkKind::Shm && self.shm().streams_at_once(channel.index(), len)
     }
 
     fn while_attached<R>(&mut self, channel: ChannelId, copy: impl FnOnce() -> R) -> Option<R> {

@@ -300,6 +300,11 @@ pub trait Transport {
     /// The largest message that is cheaper to send unasked than to announce first.
     fn eager_limit(&mut self, channel: ChannelId) -> usize;
 
+    /// Whether a longer message is cheaper too, and the channel would take all of it now.
+    fn streams_at_once(&mut self, _channel: ChannelId, _len: usize) -> bool {
+        false
+    }
+
     /// The card behind an open channel.
     fn rdma(&self, _channel: ChannelId) -> Option<&dyn Rdma> {
         None

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use arrayvec::ArrayVec;
 
+use super::cache;
 use super::fd::check;
 use crate::error::{Error, Result};
 use crate::limits::IOV_LIMIT;
@@ -90,7 +91,7 @@ pub fn copy_bytes(to: &mut [u8], from: &[u8]) {
         2..=3 => both_ends::<2>(to, from),
         1 => to[0] = from[0],
         0 => {}
-        _ => to.copy_from_slice(from),
+        _ => cache::copy(to, from),
     }
 }
 

@@ -41,6 +41,29 @@ pub enum Role {
     SharedReceive(Arc<SharedReceive>),
 }
 
+/// What the capabilities make of a receive's arguments, worked out once.
+#[derive(Clone, Copy)]
+pub(super) struct ReceiveRules {
+    /// Those of the context's flags that apply.
+    pub default_flags: u64,
+    /// The bits that turn any source into `FI_ADDR_UNSPEC`, or none.
+    pub ignored_source: fi_addr_t,
+}
+
+impl ReceiveRules {
+    fn new(caps: u64, is_tagged: bool) -> Self {
+        let directed = FI_DIRECTED_RECV
+            | FI_EXACT_DIRECTED_RECV
+            | if is_tagged { FI_TAGGED_DIRECTED_RECV } else { 0 };
+        // As a default, multi-receive is meant for the untagged buffers of a program that has both.
+        let is_single = is_tagged && caps & FI_TAGGED_MULTI_RECV == 0;
+        Self {
+            default_flags: if is_single { !FI_MULTI_RECV } else { u64::MAX },
+            ignored_source: if caps & directed == 0 { FI_ADDR_UNSPEC } else { 0 },
+        }
+    }
+}
+
 /// An endpoint, one of its contexts, or an alias of either.
 pub struct Context {
     pub endpoint: Arc<Endpoint>,
@@ -49,6 +72,8 @@ pub struct Context {
     pub(super) transmit_flags: AtomicU64,
     pub(super) receive_flags: AtomicU64,
     pub caps: u64,
+    /// For untagged and for tagged receives.
+    pub(super) receive_rules: [ReceiveRules; 2],
     /// The values of `SIZE_OPTIONS`. The original shares them with its aliases, which counts those.
     pub sizes: Arc<Mutex<[usize; SIZE_OPTIONS.len()]>>,
     pub role: Role,
@@ -72,6 +97,7 @@ impl Context {
             transmit_flags: AtomicU64::new(info.tx.op_flags & TRANSMIT_FLAGS & !FI_REMOTE_CQ_DATA),
             receive_flags: AtomicU64::new(info.rx.op_flags & RECEIVE_FLAGS),
             caps: info.caps,
+            receive_rules: [false, true].map(|is_tagged| ReceiveRules::new(info.caps, is_tagged)),
             sizes: Arc::new(Mutex::new(SIZE_OPTIONS.map(|(_, most)| most))),
             role: Role::Unconnected,
             is_alias: false,

@@ -162,6 +162,7 @@ impl Context {
         memory: Memory,
     ) -> Result<()> {
         let is_tagged = queue == Queue::Tagged;
+        let rules = &self.receive_rules[usize::from(is_tagged)];
         let flags = match flags {
             Some(flags) => self.checked(
                 flags,
@@ -170,16 +171,9 @@ impl Context {
                     | FI_REMOTE_CQ_DATA
                     | if is_tagged { SEARCH_FLAGS } else { 0 },
             )?,
-            // As a default, multi-receive is meant for the untagged buffers of a program that has both.
-            None if is_tagged && self.caps & FI_TAGGED_MULTI_RECV == 0 => {
-                self.receive_flags.load(Relaxed) & !FI_MULTI_RECV
-            }
-            None => self.receive_flags.load(Relaxed),
+            None => self.receive_flags.load(Relaxed) & rules.default_flags & RECEIVE_FLAGS,
         };
-        let directed = FI_DIRECTED_RECV
-            | FI_EXACT_DIRECTED_RECV
-            | if is_tagged { FI_TAGGED_DIRECTED_RECV } else { 0 };
-        let from = if self.caps & directed != 0 { from } else { FI_ADDR_UNSPEC };
+        let from = from | rules.ignored_source;
         let port = self.receive_port.ok_or(Error::OPNOTSUPP)?;
         let wanted =
             Wanted { port, queue, from, tag, ignore, context: context.expose_provenance(), flags };

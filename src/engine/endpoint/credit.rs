@@ -54,6 +54,11 @@ impl Credit {
         self.spent.bytes + len as u64 <= limit || len == 0
     }
 
+    /// Whether a message that could as well wait here would leave half for those that should not.
+    pub fn can_spare(&self, len: usize) -> bool {
+        self.spent.bytes + len as u64 <= UNMATCHED_BYTES as u64 / 2
+    }
+
     #[inline(always)]
     pub fn spend(&mut self, payload: usize) {
         self.spent.add(payload);

@@ -195,44 +195,48 @@ impl Core {
         let queue =
             if first.flags & Queue::Tagged as u8 != 0 { Queue::Tagged } else { Queue::Untagged };
         let data_flag = if first.flags & flag::HAS_DATA != 0 { FI_REMOTE_CQ_DATA } else { 0 };
-        let (flags, source) = (FI_RECV | message_flags(queue) | data_flag, connection.peer);
+        let (flags, peer) = (FI_RECV | message_flags(queue) | data_flag, connection.peer);
         let posted = &mut receive.inboxes[queue as usize].posted;
         if !posted.has_plain() {
             return;
         }
-        let reported_source = self.peers.source(source, self.settings.caps);
+        let source = self.peers.source(peer, self.settings.caps);
         let (mut batch, mut matched) = (completions.batch(), Amount::default());
         posted.with_line(
             #[inline(always)]
             |line| {
-                run.take_while(
+                batch.with_room(
                     #[inline(always)]
-                    |header, payload| {
-                        let (tag, len) = (header.tag, payload.len());
-                        if header.class() != first.class() {
-                            return false;
-                        }
-                        let Some(plain) =
-                            line.take(Label { tag, source }, |plain| len <= plain.memory.len())
-                        else {
-                            return false;
-                        };
-                        plain.memory.write(payload);
-                        if plain.is_reported {
-                            let (context, buf, data) =
-                                (plain.context, plain.memory.start(), header.data);
-                            batch.push(Completion {
-                                context,
-                                flags,
-                                len,
-                                buf,
-                                data,
-                                tag,
-                                source: reported_source,
-                            });
-                        }
-                        matched.add(len);
-                        true
+                    |room| {
+                        run.take_while(
+                            #[inline(always)]
+                            |header, payload| {
+                                let (tag, len, data) = (header.tag, payload.len(), header.data);
+                                if header.class() != first.class() || room.is_empty() {
+                                    return false;
+                                }
+                                let fits = |plain: &PlainReceive| len <= plain.memory.len();
+                                let Some(plain) = line.take(Label { tag, source: peer }, fits)
+                                else {
+                                    return false;
+                                };
+                                plain.memory.write(payload);
+                                if plain.is_reported {
+                                    let (context, buf) = (plain.context, plain.memory.start());
+                                    room.push(Completion {
+                                        context,
+                                        flags,
+                                        len,
+                                        buf,
+                                        data,
+                                        tag,
+                                        source,
+                                    });
+                                }
+                                matched.add(len);
+                                true
+                            },
+                        )
                     },
                 )
             },

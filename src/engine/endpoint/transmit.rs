@@ -10,7 +10,7 @@ use super::request::{SILENT, Transmit, Work};
 use super::state::Engine;
 use super::{device, direct};
 use crate::abi::{
-    FI_DELIVERY_COMPLETE, FI_INJECT, FI_MATCH_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA,
+    FI_DELIVERY_COMPLETE, FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA,
     FI_TRANSMIT_COMPLETE,
 };
 use crate::error::{Error, Result};
@@ -126,7 +126,15 @@ impl<T: Transport> Engine<T> {
                     return None;
                 }
                 let inject = request.flags & FI_INJECT != 0;
-                let eager = (len <= SMALL || len <= self.transport.eager_limit(channel))
+                // A receiver can fetch an announced message while the sender computes, so a longer
+                // one is streamed only if none of it would be left waiting here.
+                let eager = (len <= SMALL
+                    || len <= self.transport.eager_limit(channel)
+                    || (connection.is_clear()
+                        && connection.streams.is_empty()
+                        && request.flags & FI_FENCE == 0
+                        && connection.credit.can_spare(len)
+                        && self.transport.streams_at_once(channel, len)))
                     && connection.credit.allows_payload(len, inject)
                     && (inject
                         || !(device::prefers_peer_copy(channel, data)

@@ -163,7 +163,8 @@ impl<'a, T, P> Line<'a, T, P> {
     }
 }
 
-#[cold]
+/// Inlined, because a call in the caller's loop would push its values out of the registers.
+#[inline(always)]
 fn may_accept<T>(list: &List<Pattern, T>, label: Label) -> bool {
     list.len() > SHORT_LIST || list.iter().any(|(_, node)| node.key.accepts(label))
 }

@@ -169,11 +169,15 @@ impl Channel {
         self.producer.has_slot(&self.lanes.outgoing().ring)
     }
 
+    pub fn has_slots(&mut self, count: u32) -> bool {
+        self.producer.has_slots(&self.lanes.outgoing().ring, count)
+    }
+
     pub fn write_pooled(&mut self, header: &Header, len: usize, chunk: usize) -> u32 {
         self.producer.write_pooled(&self.lanes.outgoing().ring, header, len, chunk)
     }
 
-    pub fn is_consumed(&mut self, frame: u32) -> bool {
+    pub fn is_consumed(&self, frame: u32) -> bool {
         self.producer.is_consumed(&self.lanes.outgoing().ring, frame)
     }
 
@@ -253,7 +257,9 @@ impl Channel {
     pub fn poll(&mut self) -> Polled {
         self.producer.end_burst(&self.lanes.outgoing().ring);
         if !self.has_frame() {
-            self.is_flowing = !self.introduced;
+            if std::mem::replace(&mut self.is_flowing, !self.introduced) {
+                self.return_owed_space();
+            }
             return Polled::Empty;
         }
         if std::mem::replace(&mut self.is_flowing, true) { Polled::Flowing } else { Polled::Lone }
@@ -264,7 +270,8 @@ impl Channel {
         self.producer.expect_reply(&self.lanes.outgoing().ring)
     }
 
-    /// After `has_frame`.
+    /// After `has_frame`. Only a chunk is returned at once, since its owner may have no other.
+    /// Returning takes a fence, so after a lone frame any other space waits for the next poll.
     #[inline(never)]
     pub fn deliver_next(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
         let (header, payload) = self.consumer.take(&self.lanes.incoming().ring)?;
@@ -277,16 +284,16 @@ impl Channel {
             }
         };
         sink.deliver(id, &header, payload)?;
-        self.return_space_if(borrowed);
+        if borrowed {
+            self.return_space();
+        }
         Ok(())
     }
 
-    /// `borrowed` says that the peer is waiting for a chunk of its pool.
     #[inline(always)]
-    fn return_space_if(&mut self, borrowed: bool) {
-        if borrowed || self.consumer.owes_space() {
-            self.consumer.return_space(&self.lanes.incoming().ring);
-            self.answer_space_request();
+    fn return_owed_space(&mut self) {
+        if self.consumer.owes_space() {
+            self.return_space();
         }
     }
 
@@ -296,15 +303,15 @@ impl Channel {
         if !self.introduced && !self.introduce(id, sink) {
             return Err(Violation("a frame before its greeting"));
         }
+        self.return_owed_space();
         let start = self.consumer.taken();
         loop {
             let before = self.consumer.taken();
             sink.take_run(id, &mut Waiting(&mut self.consumer, &self.lanes.incoming().ring));
             if self.consumer.taken() == before {
                 self.deliver_next(id, sink)?;
-            } else {
-                self.return_space_if(false);
             }
+            self.return_owed_space();
             let ring = &self.lanes.incoming().ring;
             if !self.consumer.has_frame(ring)
                 || self.consumer.taken().wrapping_sub(start) >= FRAMES_PER_POLL
@@ -316,7 +323,8 @@ impl Channel {
     }
 
     #[cold]
-    fn answer_space_request(&mut self) {
+    fn return_space(&mut self) {
+        self.consumer.return_space(&self.lanes.incoming().ring);
         if self.lanes.incoming().signals.take_space_request()
             && self
                 .remote

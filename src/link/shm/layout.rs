@@ -9,7 +9,7 @@ use super::wake::{Doorbell, Signals};
 use crate::sys::shared::{Mapping, Plain};
 
 pub const CHUNKS: usize = 32;
-pub const CHUNK_SIZE: usize = 16 << 10;
+pub const CHUNK_SIZE: usize = 32 << 10;
 
 /// What an endpoint shares with all its peers.
 #[repr(C)]

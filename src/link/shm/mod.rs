@@ -131,9 +131,8 @@ impl Shm {
         }
     }
 
-    /// Bytes of a stream, up to `most`, that the pool can take at once.
-    pub fn stream_room(&mut self, most: usize) -> usize {
-        self.pool.room(&mut self.channels, most)
+    pub fn streams_at_once(&mut self, index: usize, len: usize) -> bool {
+        self.pool.has_room(&mut self.channels, index, len)
     }
 
     /// The greeting for the channel that will be added next.
@@ -274,8 +273,8 @@ impl Shm {
     #[cold]
     fn remove(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
         self.hot.retain(|hot| *hot != index);
-        let mut channel = self.channels.remove(index);
-        self.pool.recall(index, &mut channel);
+        let channel = self.channels.remove(index);
+        self.pool.recall(index, &channel);
         self.epoll.remove(channel.socket.raw());
         if let Some(remote) = channel.remote.as_ref().filter(|_| !fault.orderly)
             && let Ok(name) = SocketName::of(&remote.identity.address, self.directory.as_deref())

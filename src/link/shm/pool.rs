@@ -14,6 +14,10 @@ use crate::sys::socket::Socket;
 /// What a channel's own ring carries at a time. Shorter streams need no chunk, and a stalled peer
 /// that holds every chunk only slows the others down.
 const RING_PIECE: usize = 8 << 10;
+/// A short stream goes in smaller pieces, so that the receiver starts sooner. It is quicker than a
+/// direct copy, whose system calls it does without.
+const SHORT_STREAM: usize = 128 << 10;
+const SHORT_PIECE: usize = 16 << 10;
 
 enum Loan {
     Open {
@@ -44,19 +48,19 @@ impl Pool {
         if !channels[index].has_slot() {
             return Ok(0);
         }
-        let Some(chunk) = (len > RING_PIECE).then(|| self.free_chunks(channels).next()).flatten()
-        else {
+        if len <= RING_PIECE && channels[index].write_piece(header, len, source, offset)? {
+            return Ok(len);
+        }
+        if !self.can_lend(1, channels, index) {
             // A channel that has chunks out gets one back sooner than small pieces would help.
-            let is_own =
-                |loan: &Loan| matches!(*loan, Loan::Open { channel, .. } if channel == index);
-            if len > RING_PIECE && self.loans.iter().flatten().any(is_own) {
-                return Ok(0);
-            }
-            let len = len.min(RING_PIECE);
-            let written = channels[index].write_piece(header, len, source, offset)?;
-            return Ok(if written { len } else { 0 });
-        };
-        let len = len.min(CHUNK_SIZE);
+            let is_written = len > RING_PIECE
+                && self.lent_to(index) == 0
+                && channels[index].write_piece(header, RING_PIECE, source, offset)?;
+            return Ok(if is_written { RING_PIECE } else { 0 });
+        }
+        let mut in_turn = (self.next..self.next + CHUNKS).map(|chunk| chunk % CHUNKS);
+        let chunk = in_turn.find(|&chunk| self.loans[chunk].is_none()).expect("one is free");
+        let len = len.min(if offset + len <= SHORT_STREAM { SHORT_PIECE } else { CHUNK_SIZE });
         let fill = |to: &mut [u8]| channels[index].stores.fill(&mut to[..len], source, offset);
         // SAFETY: this pool lends `home`'s chunks, and this one has come back.
         unsafe { home.fill_chunk(chunk, fill) }?;
@@ -66,23 +70,44 @@ impl Pool {
         Ok(len)
     }
 
-    pub fn room(&self, channels: &mut Slab<Channel>, most: usize) -> usize {
-        self.free_chunks(channels).take(most / CHUNK_SIZE).count() * CHUNK_SIZE
+    /// Whether a short stream, and a frame before it, would all leave now.
+    pub fn has_room(&mut self, channels: &mut Slab<Channel>, index: usize, len: usize) -> bool {
+        let pieces = len.div_ceil(SHORT_PIECE);
+        len <= SHORT_STREAM
+            && channels[index].has_slots(pieces as u32 + 1)
+            && self.can_lend(pieces, channels, index)
     }
 
-    fn free_chunks(&self, channels: &mut Slab<Channel>) -> impl Iterator<Item = usize> {
-        (self.next..self.next + CHUNKS).map(|chunk| chunk % CHUNKS).filter(|&chunk| {
-            match self.loans[chunk] {
-                None => true,
-                Some(Loan::Open { channel, frame }) => channels[channel].is_consumed(frame),
-                Some(Loan::Abandoned(_)) => false,
-            }
-        })
+    /// A channel gets at most half of what the others have left, in case its peer has stalled.
+    fn can_lend(&mut self, chunks: usize, channels: &Slab<Channel>, index: usize) -> bool {
+        let allows = |pool: &Self| {
+            let free = pool.loans.iter().filter(|loan| loan.is_none()).count();
+            pool.lent_to(index) + 2 * chunks <= free + 1
+        };
+        // Asking the peers what they have read costs a cache miss for each.
+        allows(self) || {
+            self.collect_consumed(channels);
+            allows(self)
+        }
+    }
+
+    fn lent_to(&self, index: usize) -> usize {
+        let is_own =
+            |loan: &&Loan| matches!(**loan, Loan::Open { channel, .. } if channel == index);
+        self.loans.iter().flatten().filter(is_own).count()
+    }
+
+    fn collect_consumed(&mut self, channels: &Slab<Channel>) {
+        for loan in &mut self.loans {
+            loan.take_if(|loan| {
+                matches!(*loan, Loan::Open { channel, frame } if channels[channel].is_consumed(frame))
+            });
+        }
     }
 
     /// Settles the loans of a channel that is ending. Filling an unread chunk again would give a
     /// peer that is only slow another's bytes, as if they were its own message.
-    pub fn recall(&mut self, index: usize, ending: &mut Channel) {
+    pub fn recall(&mut self, index: usize, ending: &Channel) {
         for loan in &mut self.loans {
             if let Some(Loan::Open { channel, frame }) = *loan
                 && channel == index
@@ -94,6 +119,11 @@ impl Pool {
             }
         }
         self.collect_abandoned();
+    }
+
+    #[cfg(test)]
+    pub fn abandoned(&self) -> usize {
+        self.loans.iter().filter(|loan| matches!(loan, Some(Loan::Abandoned(_)))).count()
     }
 
     pub fn collect_abandoned(&mut self) {

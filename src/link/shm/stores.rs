@@ -33,13 +33,13 @@ impl Stores {
     #[inline]
     pub fn copy(&mut self, to: &mut [u8], from: &[u8]) {
         if from.len() < CHOSEN_FROM || !cache::can_bypass() {
-            return to.copy_from_slice(from);
+            return cache::copy(to, from);
         }
         if self.until_trial == 0 {
             return self.try_both(to, from);
         }
         self.until_trial -= 1;
-        if self.go_to_memory { cache::copy_to_memory(to, from) } else { to.copy_from_slice(from) }
+        if self.go_to_memory { cache::copy_to_memory(to, from) } else { cache::copy(to, from) }
     }
 
     #[cold]
@@ -49,7 +49,7 @@ impl Stores {
         let start = clock::after_stores();
         cache::copy_to_memory(to.0, from.0);
         let middle = clock::after_stores();
-        to.1.copy_from_slice(from.1);
+        cache::copy(to.1, from.1);
         self.judge(clock::after_stores().wrapping_sub(middle), middle.wrapping_sub(start));
     }
 

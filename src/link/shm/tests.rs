@@ -40,20 +40,36 @@ fn give_up(centre: &mut Shm, index: usize) {
 
 #[test]
 fn it_never_reads_bytes_that_were_meant_for_another() {
-    let (mut centre, [mut slow, _other]) = star();
+    let (mut centre, [mut slow, mut other]) = star();
     let header = Header { kind: Header::STREAM, ..Header::default() };
     let stream = |centre: &mut Shm, index: usize| {
-        centre.write_stream(index, &header, &Filled(index as u8 + 1), 0, CHUNK_SIZE).unwrap()
+        centre.write_stream(index, &header, &Filled(index as u8 + 1), 0, 1 << 20).unwrap()
     };
     assert_eq!(stream(&mut centre, 0), CHUNK_SIZE);
     give_up(&mut centre, 0);
-    assert_eq!((0..CHUNKS).filter(|_| stream(&mut centre, 1) > 0).count(), CHUNKS - 1);
+    // More than once round the pool.
+    for _ in 0..2 * CHUNKS {
+        assert_eq!(stream(&mut centre, 1), CHUNK_SIZE);
+        other.serve_socket(0, &mut Recorder::default());
+    }
+    assert_eq!(centre.pool.abandoned(), 1);
 
     let mut received = Recorder::default();
     slow.serve_socket(0, &mut received);
     assert!(received.0 == [1; CHUNK_SIZE] && slow.channels.is_empty());
     centre.tick(&mut Recorder::default());
-    assert_eq!(stream(&mut centre, 1), CHUNK_SIZE, "the chunk has come back");
+    assert_eq!(centre.pool.abandoned(), 0, "the chunk has come back");
+}
+
+#[test]
+fn it_leaves_half_of_the_pool_to_the_others() {
+    let (mut centre, _peers) = star();
+    let header = Header { kind: Header::STREAM, ..Header::default() };
+    let chunks_taken = [0, 1].map(|index| {
+        let mut stream = || centre.write_stream(index, &header, &Filled(1), 0, 1 << 20).unwrap();
+        (0..CHUNKS).filter(|_| stream() == CHUNK_SIZE).count()
+    });
+    assert_eq!(chunks_taken, [CHUNKS / 2, CHUNKS / 4]);
 }
 
 #[test]

@@ -20,10 +20,10 @@ const LINE: u32 = 64;
 const READ_AHEAD: u32 = 4;
 /// Space is handed back in batches, to keep that cache line still.
 const RETURN_SLOTS: u32 = if cfg!(loom) { 2 } else { SLOTS / 4 };
-const RETURN_DATA: u32 = DATA / 4;
+const RETURN_DATA: u32 = if cfg!(loom) { DATA / 4 } else { 7 << 10 };
 const _: () = assert!(
-    RETURN_DATA as usize + 2 * FRAME_LIMIT <= DATA as usize,
-    "a drained ring must have room for the largest frame and the gap before it"
+    cfg!(loom) || RETURN_DATA as usize + 3 * FRAME_LIMIT <= DATA as usize,
+    "a drained ring must have room for a lone frame that is not yet returned, a gap and a frame"
 );
 
 /// Keeps a value off its neighbours' cache lines, and off the line that is prefetched with them.

@@ -66,23 +66,27 @@ impl Producer {
     /// The program has turned from sending to polling.
     #[inline(always)]
     pub fn end_burst(&mut self, ring: &Ring) {
-        let start = std::mem::replace(&mut self.burst_start, self.next);
-        if self.next.slots.wrapping_sub(start.slots) >= *PREPARED_BURSTS.start() {
-            self.prepare_burst(ring, start);
+        if self.is_in_burst() {
+            self.prepare_burst(ring);
         }
     }
 
     /// Uses the wait to take the lines for another such burst, except those that the consumer is
     /// about to look at.
-    #[cold]
-    fn prepare_burst(&mut self, ring: &Ring, start: Position) {
-        self.refresh(ring);
+    #[inline(never)]
+    fn prepare_burst(&mut self, ring: &Ring) {
+        let start = std::mem::replace(&mut self.burst_start, self.next);
         let frames = self.next.slots.wrapping_sub(start.slots);
-        let room = DATA.saturating_sub(self.next.bytes.wrapping_sub(self.returned.bytes));
         let bytes = self.next.bytes.wrapping_sub(start.bytes);
-        ring.prepare_bytes(self.next.bytes, bytes.min(room).min(PREPARED_BURST_BYTES));
-        let free = SLOTS.saturating_sub(self.next.slots.wrapping_sub(self.returned.slots));
-        for ahead in READ_AHEAD + 1..frames.min(free).min(*PREPARED_BURSTS.end()) {
+        let is_long = frames >= *PREPARED_BURSTS.start();
+        if is_long || self.free_bytes() / 2 < bytes {
+            self.refresh(ring);
+        }
+        if !is_long {
+            return;
+        }
+        ring.prepare_bytes(self.next.bytes, bytes.min(self.free_bytes()).min(PREPARED_BURST_BYTES));
+        for ahead in READ_AHEAD + 1..frames.min(self.free_slots()).min(*PREPARED_BURSTS.end()) {
             cache::prefetch_for_writing(ring.slot(self.next.slots.wrapping_add(ahead)));
         }
     }
@@ -114,6 +118,18 @@ impl Producer {
     #[inline(always)]
     pub fn has_slot(&mut self, ring: &Ring) -> bool {
         self.knows_free_slot() || (self.refresh(ring) && self.knows_free_slot())
+    }
+
+    pub fn has_slots(&mut self, ring: &Ring, count: u32) -> bool {
+        self.free_slots() >= count || (self.refresh(ring) && self.free_slots() >= count)
+    }
+
+    fn free_slots(&self) -> u32 {
+        SLOTS.saturating_sub(self.next.slots.wrapping_sub(self.returned.slots))
+    }
+
+    fn free_bytes(&self) -> u32 {
+        DATA.saturating_sub(self.next.bytes.wrapping_sub(self.returned.bytes))
     }
 
     #[inline(always)]
@@ -188,11 +204,10 @@ impl Producer {
         number
     }
 
-    pub fn is_consumed(&mut self, ring: &Ring, number: u32) -> bool {
-        let is_known = |own: &Self| {
-            own.next.slots.wrapping_sub(number) > own.next.slots.wrapping_sub(own.returned.slots)
-        };
-        is_known(self) || (self.refresh(ring) && is_known(self))
+    /// It does not `refresh`, which would hide the news from a producer that waits for space.
+    pub fn is_consumed(&self, ring: &Ring, number: u32) -> bool {
+        let unreturned = self.next.slots.wrapping_sub(ring.returned().slots);
+        self.next.slots.wrapping_sub(number) > unreturned
     }
 
     /// Moves past the next slot, and returns its stamp.
