@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::domain::Domain;
 use super::held::{Held, Users, holdable};
+use super::lockless::Lockless;
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
 use crate::error::{Error, Result};
@@ -48,6 +49,7 @@ impl Counter {
             domain: Held::new(domain),
             users: Users::default(),
         })
+        .map(|opened| domain.enrol(opened))
     }
 
     pub fn domain(&self) -> &Domain {
@@ -107,6 +109,13 @@ impl Counter {
             now.successes >= threshold || now.errors != before.errors
         })?;
         if now.successes >= threshold { Ok(()) } else { Err(Error::AVAIL) }
+    }
+}
+
+impl Lockless for Counter {
+    fn start_locking(&self) {
+        self.state.end_serial_use();
+        self.wait.start_locking();
     }
 }
 

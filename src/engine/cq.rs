@@ -10,6 +10,7 @@ use super::domain::Domain;
 use super::error_data::ErrorData;
 use super::fifo::{Fifo, Room};
 use super::held::{Held, Users, holdable};
+use super::lockless::Lockless;
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
 use crate::address::Address;
@@ -131,6 +132,7 @@ impl CompletionQueue {
             domain: Held::new(domain),
             users: Users::default(),
         })
+        .map(|opened| domain.enrol(opened))
     }
 
     pub fn domain(&self) -> &Domain {
@@ -260,6 +262,13 @@ impl CompletionQueue {
 
     fn take_signal(&self) -> bool {
         self.is_signalled.load(Ordering::SeqCst) && self.is_signalled.swap(false, Ordering::SeqCst)
+    }
+}
+
+impl Lockless for CompletionQueue {
+    fn start_locking(&self) {
+        self.entries.end_serial_use();
+        self.wait.start_locking();
     }
 }
 

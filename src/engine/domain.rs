@@ -9,6 +9,7 @@ use super::counter::Counter;
 use super::event_queue::EventQueue;
 use super::fabric::Fabric;
 use super::held::{Held, Users, holdable};
+use super::lockless::{Lockless, LocklessObjects};
 use super::progress::Progress;
 use super::progress_thread::ProgressThread;
 use super::region::Regions;
@@ -47,6 +48,8 @@ pub struct Domain {
     roaming_counters: Mutex<RoamingCounters>,
     scope: Arc<Scope>,
     thread: Option<ProgressThread>,
+    /// Present for as long as the program's promise makes locks needless.
+    lockless: Mutex<Option<LocklessObjects>>,
     events: OnceLock<BoundQueue>,
     triggers: Triggers,
     users: Users,
@@ -61,6 +64,7 @@ impl Domain {
             regions: Regions::new(settings.mr_mode),
             roaming_counters: Mutex::default(),
             thread: settings.has_automatic_progress.then(ProgressThread::new),
+            lockless: Mutex::new((settings.threading == FI_THREAD_DOMAIN).then(Default::default)),
             scope: Scope::of_domain(),
             settings,
             events: OnceLock::new(),
@@ -83,14 +87,29 @@ impl Domain {
 
     /// How the locks of this domain's objects are used.
     pub fn sharing(&self) -> Sharing {
-        match self.settings.threading {
+        match *self.lockless.lock() {
             _ if self.thread.is_some() => Sharing::Shared,
             // The watcher thread starts transfers.
             _ if self.caps() & FI_XPU_TRIGGER != 0 => Sharing::Shared,
             // Event queues drive joins, and belong to the fabric: any thread may read one.
             _ if self.caps() & FI_COLLECTIVE != 0 => Sharing::Biased,
-            FI_THREAD_DOMAIN => Sharing::Serial,
-            _ => Sharing::Biased,
+            Some(_) => Sharing::Serial,
+            None => Sharing::Biased,
+        }
+    }
+
+    /// For every new object whose locks follow `sharing`.
+    pub fn enrol<T: Lockless + 'static>(&self, object: Arc<T>) -> Arc<T> {
+        if let Some(objects) = &mut *self.lockless.lock() {
+            objects.add(&object);
+        }
+        object
+    }
+
+    /// From now on a thread that made no promise may reach any of the domain's objects.
+    pub fn start_locking(&self) {
+        if let Some(objects) = self.lockless.lock().take() {
+            objects.start_locking();
         }
     }
 
@@ -135,10 +154,6 @@ impl Domain {
     /// Has a counter drive the domain's endpoints for as long as it is open.
     pub fn be_driven_by(&self, counter: &Arc<Counter>) -> Result<()> {
         self.roaming_counters.lock().add_counter(counter)
-    }
-
-    pub fn add_region_counter(&self, counter: &Arc<Counter>) -> Result<()> {
-        self.be_driven_by(counter)
     }
 
     /// Has those counters, and the thread of automatic progress, drive `source`. See

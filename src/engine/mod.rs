@@ -14,6 +14,7 @@ pub mod event_queue;
 pub mod fabric;
 mod fifo;
 mod held;
+mod lockless;
 mod matching;
 mod named_memory;
 pub mod poll_set;

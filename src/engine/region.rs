@@ -132,7 +132,7 @@ impl Region {
             log!(Warn, self.domain.provider(), Mr, "the region already has a counter");
             Error::INVAL
         })?;
-        self.domain.add_region_counter(counter)
+        self.domain.be_driven_by(counter)
     }
 
     fn is_remote(&self) -> bool {

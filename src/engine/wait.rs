@@ -87,6 +87,10 @@ impl Wait {
         Ok(object)
     }
 
+    pub fn start_locking(&self) {
+        self.sources.end_serial_use();
+    }
+
     pub fn kind(&self) -> &WaitKind {
         &self.kind
     }

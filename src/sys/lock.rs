@@ -69,6 +69,12 @@ impl<T> Lock<T> {
         }
     }
 
+    /// Makes a `Serial` lock a real one, in a call that the program's promise still covers.
+    pub fn end_serial_use(&self) {
+        let next = if *HAS_MEMBARRIER { UNCLAIMED } else { SHARED };
+        let _ = self.owner.compare_exchange(SERIAL, next, Relaxed, Relaxed);
+    }
+
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         let holds_mutex = !self.enter_as_owner();

@@ -22,6 +22,7 @@ pub fn open(domain: &Arc<Domain>, info: &Info, context: *mut c_void) -> Result<*
     let (settings, key) = (engine_settings(info, (1, 1)), auth_key(domain, info)?);
     let inheritance = passive::inherit(domain.provider(), info.handle)?;
     let request = matches!(inheritance, Inheritance::Request(_)).then(|| info.handle.addr());
+    domain.start_locking();
     let endpoint = match inheritance {
         Inheritance::Nothing => Endpoint::open(domain, settings, own_address(domain, info)?, key),
         Inheritance::Address(at) => {

@@ -53,6 +53,7 @@ pub use self::state::{Engine, Settings};
 use super::av::RemovalWatcher;
 use super::domain::Domain;
 use super::held::Held;
+use super::lockless::Lockless;
 use super::progress::Progress;
 use crate::abi::{FI_COMPLETION, FI_HMEM};
 use crate::address::Address;
@@ -123,7 +124,7 @@ impl Endpoint {
         let wait_fd = links.wait_fd();
         let engine = Engine::new(Held::new(domain), settings, links)?;
         let (scope, engine) = (engine.core.scope.clone(), Some(engine));
-        Ok(Arc::new(Self {
+        Ok(domain.enrol(Arc::new(Self {
             enabled_in: AtomicU32::new(0),
             state: Lock::new(
                 State { engine, wakers: Vec::new(), bound: Vec::new() },
@@ -133,7 +134,7 @@ impl Endpoint {
             wait_fd,
             scope,
             domain: Held::new(domain),
-        }))
+        })))
     }
 
     pub fn domain(&self) -> &Domain {
@@ -397,6 +398,12 @@ impl Progress for Endpoint {
 
     fn wait_fd(&self) -> RawFd {
         self.wait_fd
+    }
+}
+
+impl Lockless for Endpoint {
+    fn start_locking(&self) {
+        self.state.end_serial_use();
     }
 }
 
