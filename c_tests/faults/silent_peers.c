@@ -8,8 +8,14 @@ static void take_backlog(struct node *node, struct peer parent)
 	node->paused = true;
 	barrier(parent);
 	node->paused = false;
+	/* All at once: past the credit each is a round trip, which is slow on a busy machine. */
+	char *slots = buffer_of(BACKLOG * LEN);
 	for (int i = 0; i < BACKLOG; i++)
-		RECEIVE(node, LEN, 1);
+		POST(fi_trecv(node->ep, slots + i * LEN, LEN, NULL, FI_ADDR_UNSPEC, 1, 0, node));
+	for (int i = 0; i < BACKLOG; i++)
+		CHECK_EQ(AWAIT(node, node).len, LEN);
+	for (int i = 0; i < BACKLOG; i++)
+		CHECK_PATTERN(slots + i * LEN, LEN, 1);
 }
 
 /* Enough to fill every buffer on the way, so that tcp sees a closed window for the whole time. */
