@@ -79,11 +79,13 @@ impl Access {
         self.memory.mapping.is_ok() && self.scope.permits(Setting::MappedCopy)
     }
 
+    /// A way to copy with no driver call: the processor's, or else an RDMA device's.
     fn mapping(&self) -> Outcome<&dyn Mapping> {
-        if !self.scope.permits(Setting::MappedCopy) {
-            return Err(self.scope.refusal("mapped copies", Setting::MappedCopy));
-        }
-        self.memory.mapping.as_deref().map_err(Failure::clone)
+        let mapped = match self.scope.permits(Setting::MappedCopy) {
+            true => self.memory.mapping.as_deref().map_err(Failure::clone),
+            false => Err(self.scope.refusal("mapped copies", Setting::MappedCopy)),
+        };
+        mapped.or_else(|unmapped| Ok(self.memory.window(&self.scope).ok_or(unmapped)?))
     }
 
     /// Copies one piece of the range `whole`. What is written may land as late as `settle`.
@@ -123,8 +125,11 @@ impl Access {
         match piece {
             Piece::Read(out) => self.mapping()?.read(address, out),
             Piece::Write(data) => {
+                let is_posted = self.has_mapping();
                 self.mapping()?.write(address, data)?;
-                self.unflushed = Some(address + data.len() - 1);
+                if is_posted {
+                    self.unflushed = Some(address + data.len() - 1);
+                }
                 Ok(())
             }
         }

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -14,6 +14,10 @@ use super::staging::Staging;
 use crate::abi::{FI_HMEM_DEVICE_ONLY, FI_HMEM_HOST_ALLOC};
 use crate::config::log::{Core, log};
 use crate::error::Error;
+use crate::link::rdma::Backing;
+use crate::link::transport::Fault;
+use crate::link::verbs::loopback::Window;
+use crate::sys::span::Span;
 
 /// What driver calls have found out and prepared.
 pub(super) struct Prepared {
@@ -27,6 +31,8 @@ pub struct DeviceMemory {
     pub(super) range: Range<usize>,
     /// Made at registration, or else with the reason why not.
     pub(super) mapping: Outcome<Box<dyn Mapping>>,
+    /// An RDMA device's registrations, by dmabuf and as peer memory. Each is made when first needed.
+    windows: [OnceLock<Window>; 2],
     /// Empty if it was registered under a ban, and not used outside one since.
     prepared: OnceLock<Prepared>,
     is_ordered: AtomicBool,
@@ -53,6 +59,7 @@ impl DeviceMemory {
             place,
             range: place.address..end,
             mapping: Err(Failure::new(Error::OPNOTSUPP, "managed memory cannot be mapped")),
+            windows: Default::default(),
             prepared: OnceLock::new(),
             is_ordered: AtomicBool::new(false),
             is_said_device_only,
@@ -76,7 +83,9 @@ impl DeviceMemory {
             false => Err(domain.refusal("mapped copies", Setting::MappedCopy)),
         };
         match (pass, &memory.mapping) {
-            (Err(banned), Err(unmapped)) => Err(banned.and(unmapped)),
+            (Err(banned), Err(unmapped)) if memory.window(domain).is_none() => {
+                Err(banned.and(unmapped))
+            }
             _ => Ok(Some(memory)),
         }
     }
@@ -135,10 +144,8 @@ impl DeviceMemory {
     /// How a network device may register this memory, under the settings now in force.
     pub fn nic_access(&self, scope: &Scope) -> NicAccess {
         let (caps, prepared) = (self.driver.caps(), self.prepared.get());
-        // Without a pointer query, only the program's word or a mapping shows it is not managed.
-        let stays_put = prepared
-            .map_or(self.is_said_device_only || self.mapping.is_ok(), |it| !it.allocation.managed);
-        if !caps.p2p || !stays_put || !scope.permits(Setting::P2p) || scope.own_copies().is_some() {
+        let is_managed = prepared.is_some_and(|it| it.allocation.managed);
+        if !caps.p2p || is_managed || !scope.permits(Setting::P2p) || scope.own_copies().is_some() {
             return NicAccess::Never;
         }
         if caps.dmabuf && scope.permits(Setting::Dmabuf) {
@@ -148,7 +155,49 @@ impl DeviceMemory {
                 Err(failure) => log!(Info, Core, Mr, "no dmabuf: {}", failure.cause),
             }
         }
-        NicAccess::PeerMemory
+        // Without a pointer query or an export, only the program's word or a mapping shows that it
+        // is not managed.
+        let stays_put = prepared.is_some() || self.is_said_device_only || self.mapping.is_ok();
+        if stays_put { NicAccess::PeerMemory } else { NicAccess::Never }
+    }
+
+    /// The way to have an RDMA device copy this memory, if the settings now in force leave one.
+    pub(super) fn window(&self, scope: &Scope) -> Option<&Window> {
+        let [by_dmabuf, by_address] = &self.windows;
+        if !scope.permits(Setting::P2p) {
+            return None;
+        }
+        let known = by_dmabuf.get().filter(|_| scope.permits(Setting::Dmabuf)).or(by_address.get());
+        known.or_else(|| {
+            let card = Some(super::card_access()).filter(|it| it.dmabuf || it.peer_memory)?;
+            let memory = Span { start: self.range.start, len: self.range.len() };
+            let open = |backing: Backing<'_>| {
+                let note = |fault: &Fault| log!(Info, Core, Mr, "no copy by RDMA: {}", fault.cause);
+                Window::open(memory, backing).inspect_err(note).ok()
+            };
+            let exported = match self.nic_access(scope) {
+                NicAccess::Never => return None,
+                NicAccess::Dmabuf { fd, offset } if card.dmabuf => {
+                    open(Backing::Dmabuf(fd.as_fd(), offset))
+                }
+                _ => None,
+            };
+            let (place, window) = match exported {
+                Some(window) => (by_dmabuf, window),
+                None => (by_address, card.peer_memory.then(|| open(Backing::PeerMemory))??),
+            };
+            Some(place.get_or_init(|| window))
+        })
+    }
+}
+
+impl Mapping for Window {
+    fn read(&self, address: usize, out: &mut [u8]) -> Outcome<()> {
+        Window::read(self, address, out).map_err(|fault| Failure::new(fault.error, fault.cause))
+    }
+
+    fn write(&self, address: usize, data: &[u8]) -> Outcome<()> {
+        Window::write(self, address, data).map_err(|fault| Failure::new(fault.error, fault.cause))
     }
 }
 

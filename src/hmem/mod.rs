@@ -29,6 +29,7 @@ pub use self::segments::{Registered, Segments, Visit};
 use crate::abi::{FI_HMEM_CUDA, FI_HMEM_SYSTEM, fi_hmem_iface};
 use crate::config::settings;
 use crate::error::Error;
+use crate::link::verbs::loopback::{self, GpuAccess};
 
 /// In the order of `enum fi_hmem_iface`, as `FI_HMEM` spells them.
 const INTERFACES: [&str; 6] = ["system", "cuda", "rocr", "ze", "neuron", "synapseai"];
@@ -80,7 +81,15 @@ pub fn means(has_local_link: bool) -> Means {
         mapped_copy: caps.mapped_copy,
         peer_copy: caps.ipc && has_local_link,
         own_copies: false,
+        card: card_access,
     }
+}
+
+/// The ways to register device memory that both its driver and an RDMA device have.
+fn card_access() -> GpuAccess {
+    let caps = caps(FI_HMEM_CUDA);
+    let card = if caps.p2p { loopback::gpu_access() } else { GpuAccess::default() };
+    GpuAccess { dmabuf: card.dmabuf && caps.dmabuf, ..card }
 }
 
 /// Whether a provider may offer `FI_HMEM`, or else why not. It loads the driver.

@@ -3,6 +3,7 @@
 
 use crate::abi::{FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_REQUIRED};
 use crate::error::{Error, Result};
+use crate::link::verbs::loopback::GpuAccess;
 
 /// In the order of `enum fi_hmem_setting`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,13 +93,15 @@ pub fn check_object_change(level: Level, setting: Setting, above: i32, wanted: i
 }
 
 /// What could move device memory if the settings allowed it, besides staging.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Means {
     pub mapped_copy: bool,
     /// There is IPC, and a link to local peers.
     pub peer_copy: bool,
     /// The program gave its own copy functions, which replace every other way.
     pub own_copies: bool,
+    /// How an RDMA device can reach it. Asked last, because that opens the device.
+    pub card: fn() -> GpuAccess,
 }
 
 pub fn leaves_a_way(value_of: impl Fn(Setting) -> i32, means: Means) -> bool {
@@ -109,6 +112,10 @@ pub fn leaves_a_way(value_of: impl Fn(Setting) -> i32, means: Means) -> bool {
     means.own_copies
         || permits(Setting::ApiPermitted)
         || (permits(Setting::MappedCopy) && means.mapped_copy)
+        || (permits(Setting::P2p) && {
+            let card = (means.card)();
+            card.peer_memory || (card.dmabuf && permits(Setting::Dmabuf))
+        })
 }
 
 #[cfg(test)]
@@ -138,7 +145,12 @@ mod tests {
     #[test]
     fn required_needs_a_peer_copy_and_the_calls_that_make_it() {
         let required = |api| move |setting| if setting == P2p { FI_HMEM_P2P_REQUIRED } else { api };
-        let local = Means { peer_copy: true, mapped_copy: true, own_copies: false };
+        let local = Means {
+            peer_copy: true,
+            mapped_copy: true,
+            own_copies: false,
+            card: GpuAccess::default,
+        };
         assert!(leaves_a_way(required(1), local));
         assert!(!leaves_a_way(required(0), local));
         assert!(!leaves_a_way(required(1), Means { peer_copy: false, ..local }));

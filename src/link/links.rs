@@ -82,7 +82,7 @@ impl Links {
             }
             tcp = Some(Tcp::new(listener, &identity, choice.secret.clone(), &epoll)?);
         }
-        let verbs = match choice.verbs && !(choice.only_dials && choice.tcp) {
+        let verbs = match choice.verbs {
             true => Verbs::open(&mut identity, tcp.as_mut(), &choice, &epoll)?,
             false => None,
         };
@@ -174,7 +174,7 @@ impl Links {
                     self.tcp().wait_for_space(channel.index());
                     true
                 }
-                // Room comes with a completion.
+                // Room comes with a completion, of a send or of the peer's grant.
                 LinkKind::Verbs => true,
             })
     }

@@ -37,6 +37,18 @@ pub enum Usage {
     WeWrite,
     PeerReads,
     PeerWrites,
+    PeerReadsAndWrites,
+}
+
+/// What lies behind an address.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "only a card reads the fields"))]
+pub enum Backing<'a> {
+    Host,
+    /// A GPU's memory, which starts at this offset in the descriptor.
+    Dmabuf(BorrowedFd<'a>, usize),
+    /// A GPU's memory, which the kernel finds by its address if it has a module for that.
+    PeerMemory,
 }
 
 /// Dropping it ends all access by the card, which must happen before the memory is given back.
@@ -70,12 +82,11 @@ pub trait Lease: Send + Sync {
 }
 
 pub trait Rdma {
-    /// `None` if the card cannot have the memory now; a stream then carries it. With a `dmabuf`,
-    /// the memory starts at the given offset in it.
+    /// `None` if the card cannot have the memory now; a stream then carries it.
     fn pin(
         &self,
         memory: Span,
-        dmabuf: Option<(BorrowedFd<'_>, usize)>,
+        backing: Backing<'_>,
         usage: Usage,
     ) -> Option<Box<dyn Registration>>;
 

@@ -1,17 +1,26 @@
 /* How device memory reaches an RDMA device. These need doubles/gpu_nic.c: make test-verbs. */
 #include "gpu.h"
 
+#include <sys/mount.h>
+#include <sys/stat.h>
+
 #define VERBS .providers = "verbs"
 
 enum { LEN = 128 * KIB, OFFSET = 1000 };
 
 extern __attribute__((weak)) long gpu_nic_dmabufs, gpu_nic_peer_memory;
+extern __attribute__((weak)) bool gpu_nic_has_peer_memory;
+
+static void need_double(void)
+{
+	if (!&gpu_nic_dmabufs)
+		skip("needs gpu_nic.so in LD_PRELOAD");
+}
 
 /* Moves device memory by a message, a write and a read, with one option of both domains off. */
 static void move_without(int option, long dmabufs, long peer_memory)
 {
-	if (!&gpu_nic_dmabufs)
-		skip("needs gpu_nic.so in LD_PRELOAD");
+	need_double();
 	OPEN_PAIR(a, b, WITH_GPU);
 	for (struct node *node = a; node; node = node == a ? b : NULL)
 		OK(option == FI_OPT_FI_HMEM_P2P ? set_p2p(&node->domain->fid, FI_HMEM_P2P_DISABLED) :
@@ -47,7 +56,124 @@ TEST(without_dmabuf_peer_memory_is_tried_and_then_a_copy, VERBS)
 	move_without(FI_OPT_HMEM_DMABUF, 0, 3);
 }
 
+/* The kernel could register the blank pages that hold the GPU's addresses, to be read only. */
+TEST(with_no_peer_memory_module_the_card_reads_nothing_in_place_of_device_memory, VERBS)
+{
+	OK(fi_param_set_bool(NULL, "hmem_cuda_use_dmabuf", false));
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory from = registered(a, DEVICE, LEN), to = registered(b, HOST, LEN);
+	MOVE(a, &from, b, &to, LEN);
+	put_pattern(&from, LEN, 2);
+	POST(fi_read(b->ep, to.bytes, LEN, to.desc, a->addr, from.address, from.key, b));
+	AWAIT(b, b);
+	CHECK_MEMORY(&to, LEN, 2);
+}
+
 TEST(without_peer_to_peer_the_card_gets_no_device_memory, VERBS)
 {
 	move_without(FI_OPT_FI_HMEM_P2P, 0, 0);
+}
+
+static void do_without_gdrcopy(void)
+{
+	need_double();
+	setenv("STANDIN_NO_GDRCOPY", "1", 1);
+}
+
+static void load_peer_memory_module(void)
+{
+	require_own_mounts();
+	SYSTEM(mount("none", "/sys/module", "tmpfs", 0, NULL));
+	SYSTEM(mkdir("/sys/module/nvidia_peermem", 0755));
+	gpu_nic_has_peer_memory = true;
+}
+
+/* Everything that is too small for the peer's card to fetch, and a size that is not. */
+static void move_in_every_way(struct node *a, struct memory *near, struct node *b, struct memory *far)
+{
+	static const size_t sizes[] = {1, 8, 4 * KIB, 8 * KIB + 1, 16 * KIB, LEN};
+	struct memory host = registered(a, HOST, LEN);
+	long before = forbidden_calls();
+	for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+		size_t len = sizes[i];
+		note("%zu bytes", len);
+		MOVE(a, near, b, far, len);
+		MOVE(a, &host, b, far, len < LEN ? 3 * len : LEN);
+
+		put_pattern(near, len, 1);
+		POST(fi_tsend(a->ep, near->bytes, len, near->desc, b->addr, 1, a));
+		AWAIT_ARRIVAL(b, 1);
+		POST(fi_trecv(b->ep, far->bytes, len, far->desc, FI_ADDR_UNSPEC, 1, 0, b));
+		AWAIT(a, a);
+		AWAIT(b, b);
+		CHECK_MEMORY(far, len, 1);
+
+		put_pattern(near, len, 2);
+		POST(fi_write(a->ep, near->bytes, len, near->desc, b->addr, far->address, far->key, a));
+		AWAIT(a, a);
+		put_pattern(near, len, 3);
+		POST(fi_read(a->ep, near->bytes, len, near->desc, b->addr, far->address, far->key, a));
+		AWAIT(a, a);
+		CHECK_MEMORY(near, len, 2);
+	}
+	uint64_t add = 5, value = 37;
+	put_bytes(far, 8, &value, 8);
+	POST(fi_fetch_atomic(a->ep, &add, 1, NULL, near->bytes, near->desc, b->addr, far->address + 8,
+			     far->key, FI_UINT64, FI_SUM, a));
+	AWAIT(a, a);
+	get_bytes(near, 0, &value, 8);
+	CHECK_EQ(value, 37);
+	get_bytes(far, 8, &value, 8);
+	CHECK_EQ(value, 42);
+	CHECK_EQ(forbidden_calls(), before);
+}
+
+TEST(dmabuf_serves_a_process_wide_ban_at_every_size_without_gdrcopy, VERBS)
+{
+	do_without_gdrcopy();
+	OK(fi_param_set_bool(NULL, "hmem_cuda_api_permitted", false));
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory near = registered(a, DEVICE, LEN), far = registered(b, VIRTUAL, LEN);
+	struct memory managed = allocate(MANAGED, LEN);
+	move_in_every_way(a, &near, b, &far);
+	RETURNS(try_register(a, &managed, 0), -FI_EPERM);
+	CHECK(forbidden_calls() == 0 && gpu_nic_peer_memory == 0);
+
+	/* A small transfer registers nothing. */
+	long dmabufs = gpu_nic_dmabufs;
+	MOVE(a, &near, b, &far, 8);
+	CHECK_EQ(gpu_nic_dmabufs, dmabufs);
+
+	OK(fi_param_set(NULL, "hmem_p2p", "disabled"));
+	RETURNS(fi_send(a->ep, near.bytes, 8, near.desc, b->addr, NULL), -FI_EPERM);
+}
+
+TEST(peer_memory_serves_an_endpoints_ban_at_every_size_without_gdrcopy, VERBS)
+{
+	do_without_gdrcopy();
+	load_peer_memory_module();
+	OK(fi_param_set_bool(NULL, "hmem_cuda_use_dmabuf", false));
+	OPEN_PAIR(a, b, WITH_GPU);
+	OK(set_flag(&a->ep->fid, FI_OPT_CUDA_API_PERMITTED, false));
+	OK(set_flag(&b->ep->fid, FI_OPT_CUDA_API_PERMITTED, false));
+	struct memory near = registered(a, DEVICE, LEN), far = registered(b, DEVICE, LEN);
+	move_in_every_way(a, &near, b, &far);
+	CHECK(gpu_nic_dmabufs == 0 && gpu_nic_peer_memory > 0);
+
+	/* Without a pointer query, only the program can say that the memory does not migrate. */
+	struct memory late = allocate(DEVICE, LEN);
+	OK(set_flag(&a->domain->fid, FI_OPT_CUDA_API_PERMITTED, false));
+	RETURNS(try_register(a, &late, 0), -FI_EPERM);
+	OK(try_register(a, &late, FI_HMEM_DEVICE_ONLY));
+	MOVE(a, &late, b, &far, 8);
+	release(&late);
+}
+
+TEST(a_ban_is_refused_where_the_card_is_ruled_out_too, VERBS)
+{
+	do_without_gdrcopy();
+	struct fid *ep = &OPEN_NODE(WITH_GPU)->ep->fid;
+	OK(set_flag(ep, FI_OPT_CUDA_API_PERMITTED, false));
+	RETURNS(set_flag(ep, FI_OPT_HMEM_DMABUF, false), -FI_EOPNOTSUPP);
+	RETURNS(set_p2p(ep, FI_HMEM_P2P_DISABLED), -FI_EOPNOTSUPP);
 }

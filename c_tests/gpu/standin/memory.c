@@ -371,3 +371,9 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr pointer)
 		return CUDA_ERROR_INVALID_VALUE;
 	return --a->origin.opens ? CUDA_SUCCESS : release(pointer, IMPORTED);
 }
+
+void *standin_bus_address(CUdeviceptr address)
+{
+	struct allocation *a = standin_find(address, 1);
+	return a && (a->kind == DEVICE || a->kind == VIRTUAL) ? a->bytes + (address - a->pages) : NULL;
+}

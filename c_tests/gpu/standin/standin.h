@@ -28,5 +28,8 @@ STANDIN_EXPORT int standin_blocked_calls(void);
 /* Makes the library's next call of this function fail. */
 STANDIN_EXPORT void standin_fail_next(const char *function, CUresult result);
 
+/* Where a device on the bus finds device memory, or NULL for any other address. */
+STANDIN_EXPORT void *standin_bus_address(CUdeviceptr address);
+
 /* Reads device memory as it is now, waiting for nothing. */
 STANDIN_EXPORT void standin_peek(void *to, CUdeviceptr from, size_t size);

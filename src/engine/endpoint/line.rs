@@ -21,11 +21,16 @@ use crate::link::transport::{ChannelId, Fault, Identity, LinkKind, Transport, Vi
 use crate::link::{self, Call, LinkChoice, Links, Statement, Word};
 use crate::sys::poll::Epoll;
 
+type Outcome<T> = std::result::Result<T, Fault>;
+
 enum Stage {
     Idle,
     Calling,
     /// The channel that the answer promises has not opened yet.
     Accepted(Statement),
+    /// We will accept with this data, once we know whether verbs reaches the caller. The engine
+    /// hears of a channel that is tried only if it opens.
+    Choosing(Vec<u8>),
     /// We have accepted, on a channel that takes nothing until it has opened.
     Dialling,
     Connected,
@@ -106,11 +111,15 @@ impl Engine<Links> {
         }
     }
 
-    fn advance_line(&mut self) -> std::result::Result<(), Fault> {
+    fn advance_line(&mut self) -> Outcome<()> {
         let line = self.core.line();
         let heard = line.call.as_mut().map_or(Ok(None), Call::hear);
         match (&line.stage, heard) {
             (Stage::Idle | Stage::Ended(_), _) => return Ok(()),
+            (Stage::Choosing(data), heard) => {
+                let data = data.clone();
+                self.choose_link(heard, &data)?;
+            }
             (_, Ok(None)) => {}
             (Stage::Calling, Ok(Some(answer))) => self.take_answer(answer)?,
             (Stage::Calling, Err(fault)) => return Err(fault),
@@ -146,9 +155,12 @@ impl Engine<Links> {
         }
     }
 
-    fn take_answer(&mut self, answer: Statement) -> std::result::Result<(), Fault> {
+    fn take_answer(&mut self, answer: Statement) -> Outcome<()> {
         match answer.word {
-            Word::Request => return Err(Violation("a request where an answer belongs").into()),
+            Word::Request => {
+                let reply = self.transport.name_device();
+                return self.core.line().call.iter_mut().try_for_each(|call| call.say(&reply));
+            }
             Word::Busy => return Err(Fault::new(Error::CONNREFUSED, "its backlog is full")),
             Word::Reject => {
                 let fault = Fault::new(Error::CONNREFUSED, "it rejected the connection");
@@ -164,6 +176,42 @@ impl Engine<Links> {
         }
         self.core.line().stage = Stage::Accepted(answer);
         self.transport.look_for_callers(&mut self.core);
+        Ok(())
+    }
+
+    fn choose_link(&mut self, heard: Outcome<Option<Statement>>, data: &[u8]) -> Outcome<()> {
+        let line = self.core.line();
+        let is_open = line.incarnation.is_some();
+        let is_lost =
+            !is_open && line.channel.take_if(|_| !self.transport.is_trying_device()).is_some();
+        match (heard?, &line.peer) {
+            (None, _) if is_open || is_lost => {}
+            (None, _) => return Ok(()),
+            (Some(reply), Some(caller))
+                if line.channel.is_none() && reply.word == Word::Request =>
+            {
+                line.channel = self.transport.try_device(caller, &reply);
+                if line.channel.is_some() {
+                    return Ok(());
+                }
+            }
+            _ => return Err(Violation("a statement that is out of place").into()),
+        }
+        let (call, direct) = (line.call.take().expect("it was heard on a call"), line.channel);
+        self.accept_on(call, direct, data)
+    }
+
+    fn accept_on(&mut self, call: Call, direct: Option<ChannelId>, data: &[u8]) -> Outcome<()> {
+        let (channel, call) = self.transport.accept(call, direct, data)?;
+        self.core.line().call = call;
+        if self.core.line().channel.is_none() {
+            self.core.take_line(channel);
+        }
+        if channel.link() == LinkKind::Verbs {
+            self.core.line().stage = Stage::Dialling;
+        } else {
+            self.establish(&[]);
+        }
         Ok(())
     }
 
@@ -288,13 +336,13 @@ impl Endpoint {
     fn start_line(
         &self,
         peer: Address,
-        start: impl FnOnce(&mut Engine<Links>) -> std::result::Result<(), Fault>,
+        start: impl FnOnce(&mut Engine<Links>) -> Outcome<()>,
     ) -> Result<()> {
         self.post(|engine| {
             let line = engine.core.line.as_mut().ok_or(Error::OPNOTSUPP)?;
             match line.stage {
                 Stage::Idle => (line.stage, line.peer) = (Stage::Calling, Some(peer)),
-                Stage::Calling | Stage::Accepted(_) | Stage::Dialling => {
+                Stage::Calling | Stage::Accepted(_) | Stage::Choosing(_) | Stage::Dialling => {
                     return Err(Error::ALREADY);
                 }
                 Stage::Connected => return Err(Error::ISCONN),
@@ -318,14 +366,13 @@ impl Endpoint {
 
     pub fn accept(&self, request: ConnectionRequest, data: &[u8]) -> Result<()> {
         self.start_line(request.peer_address, |engine| {
-            let (channel, call) = engine.transport.answer(request.call, data)?;
-            engine.core.line().call = call;
-            engine.core.take_line(channel);
-            if channel.link() == LinkKind::Verbs {
-                engine.core.line().stage = Stage::Dialling;
-            } else {
-                engine.establish(&[]);
+            let mut call = request.call;
+            let direct = engine.transport.find_direct(&mut call)?;
+            if direct.is_some() || !engine.transport.ask_for_device(&mut call)? {
+                return engine.accept_on(call, direct, data);
             }
+            let line = engine.core.line();
+            (line.stage, line.call) = (Stage::Choosing(data.into()), Some(call));
             Ok(())
         })
     }

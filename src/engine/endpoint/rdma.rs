@@ -21,11 +21,13 @@ use crate::engine::buffer::Buffers;
 use crate::engine::region::Region;
 use crate::error::Result;
 use crate::hmem::{NicAccess, Visit};
-use crate::link::rdma::{Direction, Job, LARGEST_COPIED, Piece, Pinned, Rdma, Usage};
+use crate::limits::ONE_SIDED_IN_FLIGHT;
+use crate::link::rdma::{Backing, Direction, Job, LARGEST_COPIED, Piece, Pinned, Rdma, Usage};
 use crate::link::transport::{ChannelId, Checked, Header, LinkKind, Transport, Violation};
 use crate::sys::span::Span;
 
 const ORDERS_AFTER_WRITE: u64 = FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW;
+const TRANSFERS_PER_AUDIT: usize = 1024;
 
 /// Whether a peer's card may reach an operation's buffer.
 #[derive(Default)]
@@ -64,10 +66,11 @@ pub fn suits(channel: ChannelId, memory: &Buffers) -> bool {
 
 fn pin(rdma: &dyn Rdma, memory: &Buffers, usage: Usage) -> Option<Pinned> {
     let pin_span = |&span: &Span| match memory.device().and_then(|device| device.nic_access(span)) {
-        None | Some(NicAccess::PeerMemory) => rdma.pin(span, None, usage),
+        None => rdma.pin(span, Backing::Host, usage),
+        Some(NicAccess::PeerMemory) => rdma.pin(span, Backing::PeerMemory, usage),
         Some(NicAccess::Dmabuf { fd, offset }) => rdma
-            .pin(span, Some((fd.as_fd(), offset)), usage)
-            .or_else(|| rdma.pin(span, None, usage)),
+            .pin(span, Backing::Dmabuf(fd.as_fd(), offset), usage)
+            .or_else(|| rdma.pin(span, Backing::PeerMemory, usage)),
         Some(NicAccess::Never) => None,
     };
     memory.spans().iter().filter(|span| span.len > 0).map(pin_span).collect()
@@ -230,6 +233,7 @@ impl Core {
         payload: &[u8],
     ) -> Checked {
         self.check_context(header)?;
+        self.audit_rdma_requests(channel)?;
         let (segments, window) = RemoteSegments::decode(header, payload)?;
         let (window, len) = (RemoteSegments::decode_all(window)?, segments.len());
         if len == 0 || window.len() != len {
@@ -246,6 +250,20 @@ impl Core {
         };
         let transfer = self.transfers.insert(transfer) as u32;
         self.connections.schedule(channel).replies.push_back(Reply::Fetch { transfer });
+        Ok(())
+    }
+
+    /// A request holds a transfer until its bytes have moved, so a peer that asks beyond its limit
+    /// and sends none would make us grow. They are counted only now and then.
+    fn audit_rdma_requests(&self, channel: ChannelId) -> Checked {
+        let is_own = |(_, transfer): &(usize, &Transfer)| {
+            transfer.channel == channel && matches!(transfer.landing, Landing::Regions(..))
+        };
+        if self.transfers.len().is_multiple_of(TRANSFERS_PER_AUDIT)
+            && self.transfers.iter().filter(is_own).count() > ONE_SIDED_IN_FLIGHT
+        {
+            return Err(Violation("more RDMA requests than it may have under way"));
+        }
         Ok(())
     }
 

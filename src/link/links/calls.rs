@@ -1,15 +1,21 @@
 //! Turning a call to a passive endpoint into the one channel of a connected endpoint.
+//!
+//! Where both verbs and tcp could serve, the accepting side first asks the caller for its verbs
+//! address, with a request of its own, and accepts only once it knows whether a channel opens there.
 #![forbid(unsafe_code)]
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Links;
+use crate::address::Address;
+use crate::config::log::log;
 use crate::error::Error;
-use crate::link::tcp::{Call, Role, Statement, Word};
+use crate::link::tcp::{Call, Role, Statement, Tcp, Word};
 use crate::link::token::Token;
-use crate::link::transport::{ChannelId, Fault};
+use crate::link::transport::{ChannelId, Fault, Identity};
 use crate::link::verbs::Verbs;
+use crate::provider::Provider;
 use crate::sys::poll::Epoll;
 
 fn failed(error: Error) -> Fault {
@@ -19,13 +25,10 @@ fn failed(error: Error) -> Fault {
 impl Links {
     /// Asks a passive endpoint for a connection. `wait_fd` then reports the call too.
     pub fn call(&mut self, to: SocketAddr, data: &[u8]) -> Result<Call, Fault> {
-        if let Some(tcp) = &mut self.tcp {
-            tcp.stop_listening();
-            // Once a call is accepted, there would be no way back to tcp.
-            (tcp.verbs, self.verbs) = (None, None);
-        }
-        // The socket only arranges a verbs channel, whose ports are not tcp's.
-        let has_port = self.verbs.as_mut().map(Verbs::expect_one_peer).is_none();
+        self.tcp.iter_mut().for_each(Tcp::stop_listening);
+        self.verbs.iter_mut().for_each(Verbs::expect_one_peer);
+        // Without tcp the socket only arranges a verbs channel, whose ports are not tcp's.
+        let has_port = self.tcp.is_some();
         let mut call =
             Call::dial(&self.identity, has_port, &self.choice.secret, to).map_err(failed)?;
         call.watch(&self.epoll, Token::Call.encode()).map_err(failed)?;
@@ -33,21 +36,58 @@ impl Links {
         Ok(call)
     }
 
-    /// Accepts a call. If the channel is on another link, the call comes back, to be kept until
-    /// the caller ends it: that is how the caller would hear of our death meanwhile.
-    pub fn answer(
+    /// A channel to a caller that is sure to serve better than its socket, if there is one.
+    pub fn find_direct(&mut self, call: &mut Call) -> Result<Option<ChannelId>, Fault> {
+        call.hear()?;
+        self.verbs.iter_mut().for_each(Verbs::expect_one_peer);
+        match (&mut self.verbs, &self.tcp, call.stated_address()) {
+            (Some(verbs), None, Some(to)) => verbs.connect(to, false).map(Some),
+            _ => Ok(self.dial_back(call)),
+        }
+    }
+
+    /// Asks a caller for its verbs address. False if this endpoint could not use one.
+    pub fn ask_for_device(&mut self, call: &mut Call) -> Result<bool, Fault> {
+        if self.verbs.is_some() {
+            call.watch(&self.epoll, Token::Call.encode()).map_err(failed)?;
+            call.say(&Statement::new(Word::Request, &[]))?;
+        }
+        Ok(self.verbs.is_some())
+    }
+
+    /// The caller's reply to being asked: its verbs address, or nothing.
+    pub fn name_device(&self) -> Statement {
+        let address = self.verbs.as_ref().map(|verbs| Address::Ip(verbs.address()).to_bytes());
+        let statement = Statement::new(Word::Request, &address.unwrap_or_default());
+        Statement { incarnation: self.identity.incarnation, ..statement }
+    }
+
+    /// Dials the device that a caller has named, if it has one. `is_trying_device` tells for how
+    /// long the channel may yet open.
+    pub fn try_device(&mut self, caller: &Address, reply: &Statement) -> Option<ChannelId> {
+        let to = Address::from_bytes(&reply.data).ok()?.ip()?;
+        let peer = Identity { address: caller.clone(), incarnation: reply.incarnation };
+        let dialled = self.verbs.as_mut()?.connect_to_device(to, peer);
+        let warn = |fault: &Fault| {
+            log!(Warn, Provider::Verbs, EpCtrl, "using tcp for {caller}: {}", fault.cause)
+        };
+        dialled.inspect_err(warn).ok()
+    }
+
+    pub fn is_trying_device(&self) -> bool {
+        self.verbs.as_ref().is_some_and(Verbs::has_channels)
+    }
+
+    /// Tells the caller that its connection is `direct`, or else the call's own socket. If it is
+    /// direct the call comes back, to be kept until the caller ends it: that is how the caller
+    /// would hear of our death meanwhile.
+    pub fn accept(
         &mut self,
         mut call: Call,
+        direct: Option<ChannelId>,
         data: &[u8],
     ) -> Result<(ChannelId, Option<Call>), Fault> {
-        call.hear()?;
-        let direct = match (&mut self.verbs, call.stated_address()) {
-            (Some(verbs), Some(to)) => {
-                verbs.expect_one_peer();
-                Some(verbs.connect(to, false)?)
-            }
-            _ => self.dial_back(&call),
-        };
+        call.unwatch();
         let word = if direct.is_some() { Word::AcceptElsewhere } else { Word::AcceptHere };
         let incarnation = self.identity.incarnation;
         let said = call.say(&Statement { incarnation, ..Statement::new(word, data) });

@@ -3,11 +3,11 @@
 #![cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "only a card reads these fields"))]
 
 use std::ffi::c_void;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::RawFd;
 
 use super::Outcome;
 use crate::error::Result;
-use crate::link::rdma::{Piece, Registration, Usage};
+use crate::link::rdma::{Backing, Piece, Registration, Usage};
 use crate::link::transport::Fault;
 use crate::sys::span::Span;
 
@@ -68,9 +68,11 @@ pub trait Card: Send {
     fn register(
         &self,
         span: Span,
-        dmabuf: Option<(BorrowedFd<'_>, usize)>,
+        backing: Backing<'_>,
         usage: Usage,
     ) -> Result<Box<dyn Registration>>;
+
+    fn takes_dmabuf(&self) -> bool;
 
     fn create_pair(&self) -> Result<Box<dyn Pair>>;
 

@@ -12,7 +12,7 @@ use super::link::{Channel, Link};
 use super::manager::{Event, Id, Manager, Step};
 use super::queues::Queues;
 use super::sender::Sender;
-use super::{Outcome, shortage};
+use super::{Outcome, blame_descriptors, shortage};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -34,6 +34,9 @@ const NO_SUCH_SERVICE: i32 = 8;
 /// A busy listener's kernel rejects the callers that overflow its backlog, so they try again.
 const REDIAL_PAUSE: u64 = SECOND / 2;
 const MOST_REDIALS: u32 = 2000;
+/// The kernel gives up on a silent host within two minutes. It gives a quarter of an hour to one
+/// whose kernel has the request, and whose program may be computing for longer still.
+const HEARD_AFTER: u64 = 300 * SECOND;
 
 pub struct Listener {
     id: Option<Id>,
@@ -97,11 +100,13 @@ pub struct Dial {
     /// The verbs address, once there is no enquiry.
     to: SocketAddr,
     enquiry: Option<Enquiry>,
-    /// Who answered the enquiry. Another fabric may have the same addresses as the peer's.
-    expected: Option<u64>,
+    /// Who gave us the verbs address over tcp. Another fabric may have the same addresses.
+    expected: Option<Identity>,
     fallback: Option<SocketAddr>,
     redials: u32,
     paused_until: Option<u64>,
+    /// When the latest request left.
+    asked_at: u64,
 }
 
 impl Dial {
@@ -110,11 +115,15 @@ impl Dial {
     }
 
     pub fn forget_fallback(&mut self) {
-        self.fallback = None;
+        (self.fallback, self.expected) = (None, None);
     }
 
-    pub fn has_found_device(&self) -> bool {
-        self.expected.is_some()
+    pub fn expected(&self) -> Option<&Identity> {
+        self.expected.as_ref()
+    }
+
+    pub fn expect(&mut self, peer: Identity) {
+        self.expected = Some(peer);
     }
 }
 
@@ -145,8 +154,15 @@ impl Link {
         let fallback = has_tcp.then_some(to);
         let mut channel = Channel::default();
         channel.id = id;
-        channel.dial =
-            Some(Dial { to, enquiry, expected: None, fallback, redials: 0, paused_until: None });
+        channel.dial = Some(Dial {
+            to,
+            enquiry,
+            expected: None,
+            fallback,
+            redials: 0,
+            paused_until: None,
+            asked_at: 0,
+        });
         Ok(self.channels.insert(channel))
     }
 
@@ -182,7 +198,8 @@ impl Link {
         dial.enquiry = None;
         match answer.map(|peer| (peer.address.ip(), peer.incarnation)) {
             Ok((Some(to), incarnation)) => {
-                (dial.to, dial.expected) = (to, Some(incarnation));
+                dial.expect(Identity { address: Address::Ip(dial.to), incarnation });
+                dial.to = to;
                 self.resolve_or_fail(index, to);
             }
             Ok((None, _)) => self.fail(index, Violation("a verbs address that is not IP").into()),
@@ -209,7 +226,8 @@ impl Link {
             Some(queues) => queues,
             None => {
                 let Listener { open_card, port, has_one_peer, .. } = &self.listener;
-                let queues = Queues::new(*open_card, port, *has_one_peer)?;
+                let queues =
+                    Queues::new(*open_card, port, *has_one_peer).map_err(blame_descriptors)?;
                 let added =
                     self.epoll.add(queues.card.event_fd(), Token::VerbsCompletions.encode());
                 added.map_err(|error| Fault::os("cannot watch the RDMA device", error))?;
@@ -283,7 +301,8 @@ impl Link {
         let refused = |error| Fault::os("cannot connect", error);
         match (step, pair, &mut channel.dial) {
             (Step::AddressResolved, ..) => id.resolve_route().map_err(refused),
-            (Step::RouteResolved, Some(pair), _) => {
+            (Step::RouteResolved, Some(pair), Some(dial)) => {
+                dial.asked_at = clock::now();
                 id.connect(pair, reads, &greeting::preamble()[..PREAMBLE_SIZE]).map_err(refused)
             }
             (Step::Accepted, Some(pair), _) => {
@@ -296,14 +315,25 @@ impl Link {
             }
             (Step::Rejected(..), _, Some(dial)) if dial.redials < MOST_REDIALS => {
                 dial.redials += 1;
-                dial.paused_until = Some(clock::now() + REDIAL_PAUSE);
-                self.disconnect(index);
-                self.look_again_in(REDIAL_PAUSE);
+                self.redial_later(index);
+                Ok(())
+            }
+            (Step::Unanswered(_), _, Some(dial)) if clock::now() - dial.asked_at > HEARD_AFTER => {
+                self.redial_later(index);
                 Ok(())
             }
             (Step::Rejected(..), ..) => Err(Fault::hang_up(false)),
-            (Step::Failed(fault), ..) => Err(fault),
+            (Step::Failed(fault) | Step::Unanswered(fault), ..) => Err(fault),
             _ => Ok(()),
+        }
+    }
+
+    fn redial_later(&mut self, index: usize) {
+        self.disconnect(index);
+        if let Some(dial) = &mut self.channels[index].dial {
+            log!(Info, Provider::Verbs, EpCtrl, "{} is busy, so it is called again", dial.to);
+            dial.paused_until = Some(clock::now() + REDIAL_PAUSE);
+            self.look_again_in(REDIAL_PAUSE);
         }
     }
 
@@ -336,8 +366,8 @@ impl Link {
             }
         };
         if let Some(peer) = &peer {
-            let expected = channel.dial.as_ref().and_then(|dial| dial.expected);
-            if expected.is_some_and(|expected| expected != peer.incarnation) {
+            let expected = channel.dial.as_ref().and_then(Dial::expected);
+            if expected.is_some_and(|expected| expected.incarnation != peer.incarnation) {
                 return Err(Fault::new(
                     Error::HOSTUNREACH,
                     "another endpoint has its verbs address",

@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +17,7 @@ use super::card::{Attributes, Card, Completion, Operation, Pair, Port, Side, Siz
 use super::library::functions;
 use super::manager::LentFd;
 use crate::error::{Error, Result};
-use crate::link::rdma::{Piece, Registration, Usage};
+use crate::link::rdma::{Backing, Piece, Registration, Usage};
 use crate::link::transport::Fault;
 use crate::sys::fork::PerProcess;
 use crate::sys::span::Span;
@@ -230,29 +230,35 @@ impl Card for Arc<Objects> {
     fn register(
         &self,
         span: Span,
-        dmabuf: Option<(BorrowedFd<'_>, usize)>,
+        backing: Backing<'_>,
         usage: Usage,
     ) -> Result<Box<dyn Registration>> {
         if self.registrations.load(Relaxed) >= self.sizes.registrations {
             return Err(Error::AGAIN);
         }
         let write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        let peer_reads = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
+        let peer_writes = write | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         let access = match usage {
             Usage::WeRead => ibv_access_flags(0),
             Usage::WeWrite => write,
-            Usage::PeerReads => ibv_access_flags::IBV_ACCESS_REMOTE_READ,
-            Usage::PeerWrites => write | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,
+            Usage::PeerReads => peer_reads,
+            Usage::PeerWrites => peer_writes,
+            Usage::PeerReadsAndWrites => peer_reads | peer_writes,
         };
+        // Before Linux 6.2, a registration only to read gets even pages that the process cannot
+        // reach. With no peer-memory module those would be blank ones, in place of the GPU's.
+        let access = if matches!(backing, Backing::PeerMemory) { access | write } else { access };
         let (domain, access, Span { start, len }) =
             (self.protection.raw(), access.0 as c_int, span);
         // SAFETY: the kernel checks the range.
         let region = unsafe {
-            match dmabuf {
-                None => {
+            match backing {
+                Backing::Host | Backing::PeerMemory => {
                     let start = ptr::with_exposed_provenance_mut(start);
                     (self.calls.ibv_reg_mr)(domain, start, len, access)
                 }
-                Some((fd, offset)) => {
+                Backing::Dmabuf(fd, offset) => {
                     let calls = DmabufFunctions::get().or(Err(Error::OPNOTSUPP))?;
                     let fd = fd.as_raw_fd();
                     (calls.ibv_reg_dmabuf_mr)(domain, offset as u64, len, start as u64, fd, access)
@@ -265,6 +271,16 @@ impl Card for Arc<Objects> {
         let ibv_mr { lkey, rkey, .. } = unsafe { *region.raw() };
         let local = Piece { address: start as u64, len, key: lkey };
         Ok(Box::new(Region { _region: region, local, remote_key: rkey, objects: self.clone() }))
+    }
+
+    fn takes_dmabuf(&self) -> bool {
+        DmabufFunctions::get().is_ok_and(|calls| {
+            // SAFETY: the domain is alive, and with no descriptor nothing is registered.
+            let region =
+                unsafe { (calls.ibv_reg_dmabuf_mr)(self.protection.raw(), 0, 1, 0, -1, 0) };
+            // Only a driver that has the feature gets as far as the descriptor.
+            region.is_null() && Error::last_os_error().code() == libc::EBADF
+        })
     }
 
     fn create_pair(&self) -> Result<Box<dyn Pair>> {

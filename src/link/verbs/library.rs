@@ -30,7 +30,7 @@ use super::Outcome;
 use crate::error::Error;
 use crate::link::transport::Fault;
 
-pub type Opened<T> = OnceLock<Outcome<T>>;
+pub type Opened<T> = OnceLock<T>;
 
 /// # Safety
 /// `T` is the type of the function.
@@ -39,7 +39,8 @@ pub unsafe fn find<T: Copy>(library: &Library, name: &str) -> Result<T, libloadi
     Ok(*unsafe { library.get(name) }?)
 }
 
-/// The library is never unloaded: its drivers leave state behind.
+/// The library is never unloaded: its drivers leave state behind. A failure is not remembered,
+/// because it may come of a passing lack of descriptors.
 pub fn once<T>(
     table: &'static Opened<T>,
     file: &str,
@@ -53,5 +54,5 @@ pub fn once<T>(
             Fault::new(Error::NODEV, format!("rdma-core is missing or too old: {cause}"))
         })
     };
-    table.get_or_init(open).as_ref().map_err(Fault::clone)
+    table.get().map_or_else(|| open().map(|filled| table.get_or_init(|| filled)), Ok)
 }

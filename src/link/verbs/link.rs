@@ -25,11 +25,14 @@ use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::poll::{Epoll, Timer};
 
-/// The kind of a frame that holds a greeting.
+/// The kinds of the link's own frames. Each lets the peer send `tag` more of the engine's.
 const GREETING: u8 = Header::RESERVED + 1;
+const GRANT: u8 = Header::RESERVED + 2;
 /// A halted pair may still hold a receive buffer, which it gives back a moment later.
 const RETIREMENT: u64 = SECOND;
 const MOST_RETIRED: usize = 32;
+/// The numbers of real pairs have 24 bits.
+const NO_PAIR: u32 = u32::MAX;
 
 #[derive(Default)]
 pub struct Channel {
@@ -41,9 +44,22 @@ pub struct Channel {
     pub handshake: Option<Box<Handshake>>,
     pub unsent_greeting: Vec<u8>,
     pub is_open: bool,
+    /// Frames that the peer has room for. Without it, the card would repeat all that a busy peer
+    /// has not taken a thousand times a second, and hold RDMA up behind it.
+    allowance: u64,
+    /// Frames taken since our last grant.
+    taken: usize,
     fault: Option<Fault>,
     /// It has said goodbye or broken the protocol, so nothing more from it counts.
     is_ignored: bool,
+}
+
+impl Channel {
+    /// Its sender, while the peer's queue pair is known to be ready to answer.
+    fn ready_sender(&mut self) -> Option<&mut Sender> {
+        let is_greeting = self.dial.is_some() && self.handshake.is_some();
+        self.sender.as_mut().filter(|_| (self.is_open || is_greeting) && self.fault.is_none())
+    }
 }
 
 pub struct Link {
@@ -55,7 +71,7 @@ pub struct Link {
     pub by_pair: HashMap<u32, usize>,
     pub pairs_made: u32,
     pub has_warned_of_copying: bool,
-    /// Channels with a job or a greeting that is waiting for room or for a completion.
+    /// Channels with a job, a greeting or a grant that is waiting for room or for a completion.
     busy: Vec<usize>,
     failed: Vec<usize>,
     ended_jobs: Vec<(usize, u32, Result<()>)>,
@@ -120,7 +136,13 @@ impl Link {
         let (Some(sender), Some(queues)) = (&mut channel.sender, &mut self.queues) else {
             return Ok(false);
         };
-        if channel.fault.is_some() || !(channel.is_open || header.kind == GREETING) {
+        // A short frame needs no slot, and so could overtake a greeting that waits for one.
+        let has_greeted = channel.is_open && channel.unsent_greeting.is_empty();
+        let cost = u64::from(header.kind < Header::RESERVED);
+        if channel.fault.is_some()
+            || !(has_greeted || header.kind == GREETING)
+            || channel.allowance < cost
+        {
             return Ok(false);
         }
         let written = sender.send(queues, PREFIX_SIZE + len, |bytes| {
@@ -132,10 +154,23 @@ impl Link {
             self.fail(index, fault);
             return Ok(false);
         }
+        if written == Ok(true) {
+            channel.allowance -= cost;
+        }
         written
     }
 
-    /// Starts on a channel's greeting or jobs, and keeps at them until they are done.
+    /// The frames that a peer may have on their way here. Two peers never overflow the shared
+    /// queue by much; more may, and their cards then try again.
+    fn window(&self) -> usize {
+        self.queues.as_ref().map_or(0, |queues| queues.sizes.receives.div_ceil(2))
+    }
+
+    fn is_grant_due(&self, index: usize) -> bool {
+        self.channels[index].taken > self.window() / 2
+    }
+
+    /// Starts on a channel's greeting, grant or jobs, and keeps at them until they are done.
     pub fn set_to_work(&mut self, index: usize) {
         if self.work_on(index) && !self.busy.contains(&index) {
             self.busy.push(index);
@@ -146,7 +181,7 @@ impl Link {
     fn work_on(&mut self, index: usize) -> bool {
         let greeting = std::mem::take(&mut self.channels[index].unsent_greeting);
         if !greeting.is_empty() {
-            let header = Header { kind: GREETING, ..Header::default() };
+            let header = Header { kind: GREETING, tag: self.window() as u64, ..Header::default() };
             let fill = |to: &mut [u8]| {
                 to.copy_from_slice(&greeting);
                 Ok(())
@@ -156,6 +191,14 @@ impl Link {
                 return true;
             }
         }
+        if self.is_grant_due(index) {
+            let tag = self.channels[index].taken as u64;
+            let grant = Header { kind: GRANT, tag, ..Header::default() };
+            if self.write(index, &grant, 0, |_| Ok(())) == Ok(true) {
+                self.channels[index].taken = 0;
+            }
+        }
+        let owes_grant = self.is_grant_due(index);
         let channel = &mut self.channels[index];
         let (Some(sender), Some(queues), None) =
             (&mut channel.sender, &mut self.queues, &channel.fault)
@@ -165,7 +208,7 @@ impl Link {
         sender.run_jobs(queues, |ticket, outcome| self.ended_jobs.push((index, ticket, outcome)));
         let (has_jobs, fault) = (sender.has_jobs(), sender.fault.clone());
         fault.into_iter().for_each(|fault| self.fail(index, fault));
-        has_jobs
+        has_jobs || owes_grant
     }
 
     /// Takes the completions of what was sent, and returns whether there were any.
@@ -255,15 +298,28 @@ impl Link {
             queues.receive_slots.bytes(slot).get(..len).and_then(|it| it.split_first_chunk());
         let (prefix, payload) = frame.ok_or(Violation("a frame that is cut short"))?;
         let (header, _) = framing::decode(prefix);
-        match (header.kind, self.channels[index].is_open) {
+        let channel = &mut self.channels[index];
+        match (header.kind, channel.is_open) {
             (GOODBYE, _) => Err(Fault::hang_up(true)),
             (GREETING, false) => {
+                channel.allowance = header.tag;
                 let greeting = payload.to_vec();
                 let peer = self.shake_hands(index, &greeting)?;
                 peer.inspect(|peer| sink.opened(channel_id(index), peer));
                 Ok(())
             }
-            (_, true) => Ok(sink.deliver(channel_id(index), &header, payload)?),
+            (GRANT, true) => {
+                channel.allowance = channel.allowance.saturating_add(header.tag);
+                Ok(())
+            }
+            (_, true) => {
+                channel.taken += 1;
+                sink.deliver(channel_id(index), &header, payload)?;
+                if self.is_grant_due(index) {
+                    self.set_to_work(index);
+                }
+                Ok(())
+            }
             (_, false) => Err(Violation("a frame before its greeting").into()),
         }
     }
@@ -334,22 +390,21 @@ impl Link {
             self.disconnect(index);
             let dial = self.channels.remove(index).dial;
             let id = channel_id(index);
+            if let Some(peer) = dial.as_ref().and_then(Dial::expected) {
+                log!(
+                    Warn,
+                    Provider::Verbs,
+                    EpCtrl,
+                    "using tcp for {}: {}",
+                    peer.address,
+                    fault.cause
+                );
+            }
             match (dial.as_ref().and_then(Dial::fallback), &mut tcp) {
-                (Some(address), Some(tcp)) => {
-                    if dial.is_some_and(|dial| dial.has_found_device()) {
-                        log!(
-                            Warn,
-                            Provider::Verbs,
-                            EpCtrl,
-                            "using tcp for {address}: {}",
-                            fault.cause
-                        );
-                    }
-                    match tcp.connect(address) {
-                        Ok(other) => sink.moved(id, other),
-                        Err(fault) => sink.closed(id, fault),
-                    }
-                }
+                (Some(address), Some(tcp)) => match tcp.connect(address) {
+                    Ok(other) => sink.moved(id, other),
+                    Err(fault) => sink.closed(id, fault),
+                },
                 _ if was_open || dial.is_some() => sink.closed(id, fault),
                 _ if fault.error == Error::CONNRESET => {}
                 _ => log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause),
@@ -378,6 +433,11 @@ impl Link {
             && (due <= now || self.retired.len() > MOST_RETIRED)
             && let Some(((sender, _), queues)) = self.retired.pop_front().zip(self.queues.as_mut())
         {
+            // Some drivers wipe a destroyed pair's entries, whose buffers would never go back.
+            while queues.card.poll(Side::Receive, &mut self.received) {}
+            // A new pair may get its number.
+            let own = self.received.iter_mut().filter(|it| it.pair == sender.pair.number());
+            own.for_each(|completion| completion.pair = NO_PAIR);
             sender.destroy(queues);
         }
         self.work_on_busy();
@@ -394,7 +454,7 @@ impl Link {
 
     pub fn plan_keepalive(&mut self) {
         if let Some(period) = self.keepalive.filter(|_| !self.channels.is_empty()) {
-            self.look_again_in(period);
+            self.look_again_in(self.next_keepalive.checked_sub(clock::now()).unwrap_or(period));
         }
     }
 
@@ -404,13 +464,10 @@ impl Link {
         let now = clock::now();
         self.destroy_retired(now);
         self.redial_paused(now);
-        if let Some((period, queues)) = self.keepalive.zip(self.queues.as_mut())
-            && now >= self.next_keepalive
-        {
+        if let Some(period) = self.keepalive.filter(|_| now >= self.next_keepalive) {
             self.next_keepalive = now + period;
             // An idle connection would never notice that its peer's host has gone.
-            let open = self.channels.iter_mut().filter(|(_, it)| it.is_open && it.fault.is_none());
-            open.filter_map(|(_, it)| it.sender.as_mut()).for_each(|it| it.ask_for_receipt(queues));
+            self.ask_for_receipts(|_| true);
         }
         if !self.retired.is_empty() {
             self.look_again_in(RETIREMENT);
@@ -422,11 +479,24 @@ impl Link {
     pub fn count_undelivered(&mut self) -> usize {
         self.take_connection_events();
         self.reap_sends();
+        self.ask_for_receipts(|channel| {
+            channel.is_open && channel.sender.as_ref().is_some_and(|it| !it.has_delivered_all())
+        })
+    }
+
+    /// Returns how many peers' cards were asked.
+    fn ask_for_receipts(&mut self, is_chosen: impl Fn(&Channel) -> bool) -> usize {
         let Some(queues) = &mut self.queues else { return 0 };
-        let open = self.channels.iter_mut().filter(|(_, it)| it.is_open && it.fault.is_none());
-        let senders = open.filter_map(|(_, channel)| channel.sender.as_mut());
-        let late = senders.filter(|sender| !sender.has_delivered_all());
-        late.map(|sender| sender.ask_for_receipt(queues)).count()
+        let (mut asked, mut refused) = (0, Vec::new());
+        for (index, channel) in self.channels.iter_mut().filter(|(_, it)| is_chosen(it)) {
+            if let Some(sender) = channel.ready_sender() {
+                sender.ask_for_receipt(queues);
+                asked += 1;
+                refused.extend(sender.fault.clone().map(|fault| (index, fault)));
+            }
+        }
+        refused.into_iter().for_each(|(index, fault)| self.fail(index, fault));
+        asked
     }
 
     /// One round of closing: says goodbye on those of `silent` that have room, and drops what

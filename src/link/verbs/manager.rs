@@ -146,6 +146,8 @@ pub enum Step {
     Accepted,
     /// With the reason in InfiniBand's numbering, and what the peer said.
     Rejected(i32, Vec<u8>),
+    /// The kernel has stopped repeating our request.
+    Unanswered(Fault),
     Failed(Fault),
     Other,
 }
@@ -211,20 +213,26 @@ const DISCONNECTED: c_int = 10;
 const DEVICE_REMOVAL: c_int = 11;
 
 fn step(kind: c_int, status: c_int, data: Vec<u8>) -> Step {
-    let failed = |error, cause| {
-        Step::Failed(Fault::new(error, format!("{cause}: {}", Error::from_code(status))))
-    };
+    let unreachable =
+        |cause| Fault::new(Error::HOSTUNREACH, format!("{cause}: {}", Error::from_code(status)));
     match kind {
         ADDRESS_RESOLVED => Step::AddressResolved,
         ROUTE_RESOLVED => Step::RouteResolved,
         CONNECT_RESPONSE => Step::Accepted,
         REJECTED => Step::Rejected(status, data),
-        ADDRESS_ERROR | ROUTE_ERROR => failed(Error::HOSTUNREACH, "no RDMA path leads to it"),
-        CONNECT_ERROR | UNREACHABLE => failed(Error::HOSTUNREACH, "it does not answer by RDMA"),
+        ADDRESS_ERROR | ROUTE_ERROR => Step::Failed(unreachable("no RDMA path leads to it")),
+        CONNECT_ERROR => Step::Failed(unreachable("the RDMA connection could not be made")),
+        UNREACHABLE => Step::Unanswered(unreachable("it does not answer by RDMA")),
         DISCONNECTED => Step::Failed(Fault::hang_up(false)),
         DEVICE_REMOVAL => Step::Failed(Fault::new(Error::NODEV, "our RDMA device was removed")),
         _ => Step::Other,
     }
+}
+
+/// A step of a connection is invalid once the kernel has heard that the peer has gone, which it
+/// may have since the event that called for the step.
+fn as_withdrawal(error: Error) -> Error {
+    if error == Error::INVAL { Error::CONNRESET } else { error }
 }
 
 /// A listener or a connection. Dropping it hangs up.
@@ -299,7 +307,8 @@ impl Id {
         pair.make_ready(&|attributes| {
             let mut mask = 0;
             // SAFETY: the id is alive, and a pair passes an `ibv_qp_attr`.
-            check(unsafe { (self.calls().rdma_init_qp_attr)(self.0, attributes, &mut mask) })?;
+            check(unsafe { (self.calls().rdma_init_qp_attr)(self.0, attributes, &mut mask) })
+                .map_err(as_withdrawal)?;
             Ok(mask)
         })
     }
@@ -317,7 +326,7 @@ impl Id {
     pub fn establish(&self, pair: &dyn Pair) -> Result<()> {
         self.make_ready(pair)?;
         // SAFETY: the id is alive.
-        check(unsafe { (self.calls().rdma_establish)(self.0) }).map(drop)
+        check(unsafe { (self.calls().rdma_establish)(self.0) }).map(drop).map_err(as_withdrawal)
     }
 
     pub fn reject(self, data: &[u8]) {

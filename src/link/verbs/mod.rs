@@ -9,13 +9,13 @@ mod ibverbs;
 mod lease;
 mod library;
 mod link;
+pub mod loopback;
 mod manager;
 mod queues;
 mod sender;
 mod slots;
 
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -26,7 +26,7 @@ pub use self::devices::usable_interfaces;
 use self::lease::JobLease;
 use self::link::Link;
 use super::LinkChoice;
-use super::rdma::{Job, Lease, Rdma, Registration, Usage};
+use super::rdma::{Backing, Job, Lease, Rdma, Registration, Usage};
 use super::tcp::Tcp;
 use super::tcp::framing::PREFIX_SIZE;
 use super::token::Token;
@@ -36,7 +36,7 @@ use crate::config::log::log;
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::provider::Provider;
-use crate::sys::poll::Epoll;
+use crate::sys::poll::{Epoll, EventFd};
 use crate::sys::span::Span;
 
 type Outcome<T> = std::result::Result<T, Fault>;
@@ -60,10 +60,23 @@ fn shortage(doing: &str, error: Error) -> Fault {
     }
 }
 
+/// rdma-core reports a device that it has no descriptors to look at as missing.
+fn blame_descriptors(fault: Fault) -> Fault {
+    const MOST_NEEDED: usize = 4;
+    match (0..MOST_NEEDED).map(|_| EventFd::new()).collect::<Result<Vec<_>>>() {
+        Err(error) if fault.error == Error::NODEV => {
+            Fault::os("cannot open the RDMA device", error)
+        }
+        _ => fault,
+    }
+}
+
 /// Takes an address of an RDMA device. Port 0 takes any.
 fn bind(wanted: SocketAddr) -> Outcome<Listener> {
-    let (open_card, manager) = devices::open()?;
-    Listener::new(open_card, &manager, wanted).map_err(|error| Fault::os("rdma_cm", error))
+    let bound = devices::open().and_then(|(open_card, manager)| {
+        Listener::new(open_card, &manager, wanted).map_err(|error| Fault::os("rdma_cm", error))
+    });
+    bound.map_err(blame_descriptors)
 }
 
 /// Takes one for an endpoint that goes by a tcp address: on that interface if it has a device.
@@ -132,6 +145,22 @@ impl Verbs {
         let to =
             to.ip().ok_or(Fault::new(Error::HOSTUNREACH, "no link reaches such an address"))?;
         self.link.lock().dial(to, has_tcp).map(|index| ChannelId::new(LinkKind::Verbs, index))
+    }
+
+    /// Dials the verbs address that `peer`, who is known by another, has given.
+    pub fn connect_to_device(&mut self, to: SocketAddr, peer: Identity) -> Outcome<ChannelId> {
+        let mut link = self.link.lock();
+        let index = link.dial(to, false)?;
+        link.channels[index].dial.iter_mut().for_each(|dial| dial.expect(peer.clone()));
+        Ok(ChannelId::new(LinkKind::Verbs, index))
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.link.lock().listener.address
+    }
+
+    pub fn has_channels(&self) -> bool {
+        !self.link.lock().channels.is_empty()
     }
 
     /// Before there is any channel: says that there will be only one, which needs fewer buffers.
@@ -259,14 +288,14 @@ impl Rdma for Verbs {
     fn pin(
         &self,
         memory: Span,
-        dmabuf: Option<(BorrowedFd<'_>, usize)>,
+        backing: Backing<'_>,
         usage: Usage,
     ) -> Option<Box<dyn Registration>> {
         let mut link = self.link.lock();
-        let pinned = link.queues.as_ref()?.card.register(memory, dmabuf, usage);
+        let pinned = link.queues.as_ref()?.card.register(memory, backing, usage);
         if let Err(error) = pinned
             && error != Error::AGAIN
-            && dmabuf.is_none()
+            && !matches!(backing, Backing::Dmabuf(..))
             && !std::mem::replace(&mut link.has_warned_of_copying, true)
         {
             let cause = shortage("cannot register memory", error).cause;

@@ -4,7 +4,7 @@ use std::ptr;
 
 use super::card::Card;
 use crate::error::{Error, Result};
-use crate::link::rdma::{Piece, Registration, Usage};
+use crate::link::rdma::{Backing, Piece, Registration, Usage};
 use crate::link::tcp::framing::PREFIX_SIZE;
 use crate::link::transport::FRAME_LIMIT;
 use crate::sys::span::Span;
@@ -50,7 +50,7 @@ impl Slots {
     /// Returns the numbers of the new slots.
     pub fn grow(&mut self, card: &dyn Card, count: usize) -> Result<std::ops::Range<usize>> {
         let pages = Pages::new(count * SLOT_SIZE)?;
-        let registration = card.register(pages.0, None, Usage::WeWrite)?;
+        let registration = card.register(pages.0, Backing::Host, Usage::WeWrite)?;
         let (block, first) = (registration.local(), self.pieces.len());
         self.pieces.extend((0..count).map(|place| Piece {
             address: block.address + (place * SLOT_SIZE) as u64,

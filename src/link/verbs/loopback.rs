@@ -1,0 +1,202 @@
+//! Copying between a GPU and the host with an RDMA device, over a connection to itself. It takes no
+//! call into the GPU's driver and no mapping, so it works under any ban but that on peer-to-peer.
+#![forbid(unsafe_code)]
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::card::{Card, Operation, Pair, Side, Sizes};
+use super::manager::{Event, Id, Manager, Step};
+use super::slots::{SLOT_SIZE, Slots};
+use super::{Outcome, devices, lease, shortage};
+use crate::error::Error;
+use crate::link::rdma::{Backing, Piece, Registration, Usage};
+use crate::link::transport::Fault;
+use crate::sys::fork::{self, PerProcess};
+use crate::sys::random;
+use crate::sys::span::Span;
+
+const SIZES: Sizes = Sizes {
+    receives: 1,
+    work_per_pair: 2,
+    work: 8,
+    reads: 1,
+    piece: SLOT_SIZE,
+    registrations: usize::MAX,
+};
+const PATIENCE: Duration = Duration::from_secs(30);
+/// The kernel modules that let a card register GPU memory by its address.
+const PEER_MEMORY_MODULES: [&str; 2] = ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"];
+
+/// The ways in which the card can register GPU memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GpuAccess {
+    pub dmabuf: bool,
+    pub peer_memory: bool,
+}
+
+/// Two queue pairs that are connected to each other. Requests go on the first.
+struct Connection {
+    pairs: [Box<dyn Pair>; 2],
+    _ids: [Id; 2],
+}
+
+struct Loopback {
+    /// Made for the first copy, and again after a failure.
+    connection: Option<Connection>,
+    card: Box<dyn Card>,
+    /// One slot, through which every copy goes.
+    buffer: Slots,
+    address: SocketAddr,
+    requests: u64,
+}
+
+/// The process has one, on the first device that the settings allow.
+fn loopback() -> Outcome<&'static Mutex<Loopback>> {
+    static LOOPBACK: PerProcess<OnceLock<Mutex<Loopback>>> = PerProcess::new();
+    let made = LOOPBACK.get();
+    made.get().map_or_else(|| Loopback::new().map(|new| made.get_or_init(|| Mutex::new(new))), Ok)
+}
+
+pub fn gpu_access() -> GpuAccess {
+    loopback().map_or(GpuAccess::default(), |loopback| GpuAccess {
+        dmabuf: loopback.lock().card.takes_dmabuf(),
+        peer_memory: PEER_MEMORY_MODULES.iter().any(|module| Path::new(module).exists()),
+    })
+}
+
+fn too_slow() -> Fault {
+    Fault::new(Error::TIMEDOUT, "the RDMA device does not answer itself")
+}
+
+impl Loopback {
+    fn new() -> Outcome<Self> {
+        let (interface, port) = devices::usable_interfaces()?.swap_remove(0);
+        let (card, mut buffer) = (devices::open()?.0(&port, SIZES)?, Slots::new());
+        buffer.grow(&*card, 1).map_err(|error| shortage("cannot register a buffer", error))?;
+        Ok(Self { connection: None, card, buffer, address: interface.address, requests: 0 })
+    }
+
+    fn connect(&self) -> Outcome<Connection> {
+        let failed = |error| Fault::os("cannot connect the RDMA device to itself", error);
+        let (manager, deadline) = (Manager::new()?, Instant::now() + PATIENCE);
+        let new_pair = || self.card.create_pair().map_err(failed);
+        let (pairs, reads) = ([new_pair()?, new_pair()?], self.card.sizes().reads);
+        let [listener, caller] = [0, 1].map(|owner| manager.new_id(owner).map_err(failed));
+        let (listener, caller) = (listener?, caller?);
+        // Whoever is accepted can reach GPU memory, so no other caller may be.
+        let password: [u8; 16] = random::bytes().map_err(failed)?;
+        let (_, to) = listener.bind(self.address).map_err(failed)?;
+        listener
+            .listen()
+            .and_then(|()| caller.resolve_address(self.address, to))
+            .map_err(failed)?;
+        let mut answerer = None;
+        while Instant::now() < deadline {
+            match manager.next_event() {
+                Some(Event::Request { id, data, .. }) if data.starts_with(&password) => {
+                    answerer.insert(id).accept(&*pairs[1], reads)
+                }
+                Some(Event::Step(_, Step::AddressResolved)) => caller.resolve_route(),
+                Some(Event::Step(_, Step::RouteResolved)) => {
+                    caller.connect(&*pairs[0], reads, &password)
+                }
+                Some(Event::Step(_, Step::Accepted)) => {
+                    caller.establish(&*pairs[0]).map_err(failed)?;
+                    let answerer = answerer.ok_or_else(|| failed(Error::PROTO))?;
+                    return Ok(Connection { pairs, _ids: [caller, answerer] });
+                }
+                Some(Event::Step(_, Step::Rejected(..))) => Err(Error::CONNREFUSED),
+                Some(Event::Step(_, Step::Failed(fault) | Step::Unanswered(fault))) => {
+                    return Err(fault);
+                }
+                _ => {
+                    std::thread::sleep(lease::PAUSE);
+                    Ok(())
+                }
+            }
+            .map_err(failed)?;
+        }
+        Err(too_slow())
+    }
+
+    /// Fills the buffer from `remote`, after writing it there if `writes`. A read does not overtake
+    /// a write, so its first byte coming back shows that all of a write has landed.
+    fn transfer(&mut self, remote: Piece, writes: bool) -> Outcome<()> {
+        // A failure drops the connection, which ends whatever is under way.
+        let connection = self.connection.take().map_or_else(|| self.connect(), Ok)?;
+        let (pair, local) =
+            (&connection.pairs[0], Piece { len: remote.len, ..self.buffer.piece(0) });
+        let refused = |error| Fault::os("the RDMA device refused a request", error);
+        self.requests += 1;
+        if writes {
+            pair.post(self.requests, Operation::Write { local, remote }, false).map_err(refused)?;
+        }
+        let local = Piece { len: if writes { 1 } else { local.len }, ..local };
+        pair.post(self.requests, Operation::Read { local, remote }, true).map_err(refused)?;
+        let (deadline, mut completions) = (Instant::now() + PATIENCE, Vec::new());
+        while Instant::now() < deadline {
+            self.card.poll(Side::Send, &mut completions);
+            if let Some(ended) = completions.drain(..).find(|it| it.id == self.requests) {
+                ended.fault.map_or(Ok(()), |fault| Err(*fault))?;
+                self.connection = Some(connection);
+                return Ok(());
+            }
+        }
+        Err(too_slow())
+    }
+}
+
+/// GPU memory that the card has registered.
+pub struct Window {
+    /// Only dropping takes it.
+    registration: Mutex<Option<Box<dyn Registration>>>,
+    remote: Piece,
+    opened_in: u32,
+}
+
+impl Window {
+    pub fn open(memory: Span, backing: Backing<'_>) -> Outcome<Self> {
+        let registered =
+            loopback()?.lock().card.register(memory, backing, Usage::PeerReadsAndWrites);
+        let registration =
+            registered.map_err(|error| shortage("the RDMA device cannot register it", error))?;
+        let (remote, opened_in) = (registration.remote(), fork::generation());
+        Ok(Self { registration: Mutex::new(Some(registration)), remote, opened_in })
+    }
+
+    fn piece(&self, address: usize, place: usize, len: usize) -> Piece {
+        Piece { address: (address + place * SLOT_SIZE) as u64, len, ..self.remote }
+    }
+
+    pub fn read(&self, address: usize, out: &mut [u8]) -> Outcome<()> {
+        out.chunks_mut(SLOT_SIZE).enumerate().try_for_each(|(place, out)| {
+            let mut loopback = loopback()?.lock();
+            loopback.transfer(self.piece(address, place, out.len()), false)?;
+            out.copy_from_slice(&loopback.buffer.bytes(0)[..out.len()]);
+            Ok(())
+        })
+    }
+
+    /// Returns when the data has landed.
+    pub fn write(&self, address: usize, data: &[u8]) -> Outcome<()> {
+        data.chunks(SLOT_SIZE).enumerate().try_for_each(|(place, data)| {
+            let mut loopback = loopback()?.lock();
+            loopback.buffer.bytes(0)[..data.len()].copy_from_slice(data);
+            loopback.transfer(self.piece(address, place, data.len()), true)
+        })
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // A forked child shares the open device, and would end its parent's registration.
+        if self.opened_in != fork::generation() {
+            std::mem::forget(self.registration.get_mut().take());
+        }
+    }
+}
