@@ -98,7 +98,7 @@ static void trade_once(struct peer other, void *argument)
 
 TEST(no_usable_dev_shm)
 {
-	require_isolation();
+	require_own_mounts();
 	SYSTEM(mount("tmpfs", "/dev/shm", "tmpfs", MS_RDONLY, "size=4k"));
 	struct peer peer = start_peer(trade_once, NULL);
 	trade_once(peer, NULL);
@@ -121,7 +121,7 @@ static void trade_in_new_pid_namespace(struct peer other, void *argument)
 
 TEST(separate_pid_namespaces_with_equal_pids)
 {
-	require_isolation();
+	require_own_mounts();
 	struct peer peer = start_peer(trade_in_new_pid_namespace, NULL);
 	trade_in_new_pid_namespace(peer, NULL);
 	join_peer(peer);
@@ -130,7 +130,7 @@ TEST(separate_pid_namespaces_with_equal_pids)
 /* Here the outer process can name the inner one, but not the other way round. */
 TEST(nested_pid_namespaces)
 {
-	require_isolation();
+	require_own_mounts();
 	struct peer peer = start_peer(trade_in_new_pid_namespace, NULL);
 	trade_once(peer, NULL);
 	join_peer(peer);
@@ -155,14 +155,14 @@ static const char *trade_between_hosts(void)
 	return counters;
 }
 
-TEST(separate_network_namespaces_fall_back_to_tcp, .providers = IP_PROVIDERS)
+TEST(separate_network_namespaces_fall_back_to_tcp, MAKES_NETWORKS(IP_PROVIDERS))
 {
 	require_isolation();
 	const char *counters = trade_between_hosts();
 	CHECK(used_link(counters, "tcp") && !used_link(counters, "shm"));
 }
 
-TEST(a_shared_directory_joins_network_namespaces, .providers = SHM_PROVIDERS)
+TEST(a_shared_directory_joins_network_namespaces, TESTS_SHM)
 {
 	require_isolation();
 	setenv("FI_SHM_DIR", "/dev/shm", 1);

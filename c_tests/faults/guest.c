@@ -70,7 +70,7 @@ TEST(writing_to_a_dead_peer_raises_no_signal_and_prints_nothing)
 
 TEST(a_killed_process_leaves_no_files)
 {
-	require_isolation();
+	require_own_mounts();
 	SYSTEM(chdir("/dev/shm"));
 	setenv("TMPDIR", "/dev/shm", 1);
 	struct node *node = OPEN_NODE();
@@ -80,7 +80,7 @@ TEST(a_killed_process_leaves_no_files)
 	CHECK_EQ(entries_in("/dev/shm"), 0);
 }
 
-TEST(the_socket_file_of_a_killed_peer_is_removed, .providers = SHM_PROVIDERS)
+TEST(the_socket_file_of_a_killed_peer_is_removed, TESTS_SHM)
 {
 	require_isolation();
 	setenv("FI_SHM_DIR", "/dev/shm", 1);
@@ -125,8 +125,10 @@ TEST(closing_gives_back_descriptors_mappings_and_threads)
 		TRANSFER(a, b, MIB);
 		close_all_nodes();
 	}
-	/* The process keeps a spare descriptor, and the thread that flushes tcp with its own. */
-	WAIT_UNTIL(open_descriptors() <= descriptors + 2 && entries_in("/proc/self/task") <= 2);
+	/* The process keeps a spare descriptor, and the thread that flushes tcp with its own. In
+	 * place of that one, librdmacm keeps two for the device. */
+	size_t kept = provider_is("verbs") ? 3 : 2;
+	WAIT_UNTIL(open_descriptors() <= descriptors + kept && entries_in("/proc/self/task") <= 2);
 	CHECK_EQ(shared_mappings(), 0);
 }
 

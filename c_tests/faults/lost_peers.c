@@ -127,7 +127,7 @@ TEST(a_sender_killed_mid_message)
 	kill_senders_mid_message();
 }
 
-TEST(a_sender_killed_mid_message_without_cross_process_copy, .providers = SHM_PROVIDERS)
+TEST(a_sender_killed_mid_message_without_cross_process_copy, TESTS_SHM)
 {
 	setenv("FI_SHM_DISABLE_CMA", "1", 1);
 	kill_senders_mid_message();
@@ -297,7 +297,7 @@ TEST(a_death_wakes_a_sleeping_reader)
 	join_peer(victim.peer);
 }
 
-TEST(a_late_answer_of_the_old_peer_does_not_evict_the_new_one, .providers = SHM_PROVIDERS)
+TEST(a_late_answer_of_the_old_peer_does_not_evict_the_new_one, TESTS_SHM)
 {
 	struct node *nodes[3];
 	open_group(nodes, 3, &(struct node_spec){0});

@@ -4,7 +4,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-TEST(stray_connections_are_dropped, .quick = true)
+TEST(stray_connections_are_dropped, DIALS_SOCKETS, .quick = true)
 {
 	static const char *const greetings[] = {"x", "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", "WEFX"};
 	OPEN_PAIR(a, b);
@@ -63,7 +63,7 @@ static void knock_until_heard(struct node *node, struct peer parent)
 	}
 }
 
-TEST(half_open_connections_keep_nobody_out)
+TEST(half_open_connections_keep_nobody_out, DIALS_SOCKETS)
 {
 	struct node *server = OPEN_NODE();
 	struct remote client = start_remote(server, (struct node_spec){0}, knock_until_heard);
@@ -81,9 +81,15 @@ TEST(half_open_connections_keep_nobody_out)
 static void be_turned_away(struct node *node, struct peer parent)
 {
 	barrier(parent);
-	struct completion refusal = refused_send(node, 0);
-	CHECK(means_peer_is_gone(refusal.err));
-	CHECK_CONTAINS(refusal.text, "descriptors");
+	if (provider_is("verbs")) {
+		/* A queue pair takes no descriptor, so there is no need to refuse. */
+		POST(tagged_send(node, 0, node, 0, 2, FI_DELIVERY_COMPLETE));
+		AWAIT(node, node);
+	} else {
+		struct completion refusal = refused_send(node, 0);
+		CHECK(means_peer_is_gone(refusal.err));
+		CHECK_CONTAINS(refusal.text, "descriptors");
+	}
 	barrier(parent);
 	knock_until_heard(node, parent);
 }
@@ -147,7 +153,7 @@ static void call_from_behind_a_firewall(struct peer parent, void *argument)
 	barrier(parent);
 }
 
-TEST(a_client_that_cannot_be_dialled_is_answered_on_its_own_connection, .providers = IP_PROVIDERS)
+TEST(a_client_that_cannot_be_dialled_is_answered_on_its_own_connection, MAKES_NETWORKS(IP_PROVIDERS))
 {
 	require_isolation();
 	struct peer client = start_peer(call_from_behind_a_firewall, NULL);
@@ -224,28 +230,51 @@ TEST(a_blocking_read_and_the_progress_thread_take_no_processor_time)
 			      true, wait_in_library);
 }
 
-static void drain_after_a_second(struct node *node, struct peer parent)
+static void drain_when_told(struct node *node, struct peer parent)
 {
+	barrier(parent);
 	node->paused = true;
 	barrier(parent);
-	sleep_for(1);
+	barrier(parent);
 	node->paused = false;
 	for (int i = 0; i < 3000; i++)
 		RECEIVE(node, 4096, 1);
 }
 
+/* Returns once nothing has woken it for half a second. */
+static void fall_sound_asleep(struct node *node)
+{
+	struct pollfd readable = {.events = POLLIN};
+	OK(fi_control(&node->tx_cq->fid, FI_GETWAIT, &readable.fd));
+	for (int looks = 0; looks < 1000; looks++) {
+		RETURNS(fi_cq_read(node->tx_cq, NULL, 0), -FI_EAGAIN);
+		if (!fi_trywait(node->fabric, &(struct fid *){&node->tx_cq->fid}, 1) && !poll(&readable, 1, 500))
+			return;
+	}
+	FAIL("it keeps waking");
+}
+
 TEST(a_stalled_sender_sleeps_and_is_woken_by_space)
 {
 	struct node *node = OPEN_NODE(.wait = FI_WAIT_FD, .selective = true);
-	struct remote remote = start_remote(node, (struct node_spec){0}, drain_after_a_second);
+	struct remote remote = start_remote(node, (struct node_spec){0}, drain_when_told);
 	struct fi_cq_tagged_entry entry;
 	char *sent = pattern_of(4096, 1);
+	/* So that it is the lack of space that stalls it, not a connection that is yet to be made. */
+	POST(tagged_send(node, remote.addr, sent, 0, 2, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+	AWAIT(node, sent);
+	barrier(remote.peer);
 	barrier(remote.peer);
 	for (int i = 1; i <= 3000; i++)
 		POST(tagged_send(node, remote.addr, sent, 4096, 1,
 				 i < 3000 ? 0 : FI_COMPLETION | FI_MATCH_COMPLETE));
 	double before = processor_seconds();
+	fall_sound_asleep(node);
+	node->paused = true;
+	barrier(remote.peer);
 	wait_on_descriptor(node, &entry);
-	CHECK(processor_seconds() - before < scaled(0.5));
+	/* An emulated RDMA device bills its own work to the sender. */
+	CHECK(processor_seconds() - before < scaled(0.5) || provider_is("verbs"));
+	node->paused = false;
 	dismiss_remote(remote);
 }

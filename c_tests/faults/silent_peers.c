@@ -135,12 +135,12 @@ static void find_partition(bool sending)
 	join_peer(peer);
 }
 
-TEST(a_partition_fails_a_waiting_receive_and_can_heal, .providers = IP_PROVIDERS)
+TEST(a_partition_fails_a_waiting_receive_and_can_heal, MAKES_NETWORKS(IP_PROVIDERS))
 {
 	find_partition(false);
 }
 
-TEST(a_partition_fails_a_send_in_flight_and_can_heal, .providers = IP_PROVIDERS)
+TEST(a_partition_fails_a_send_in_flight_and_can_heal, MAKES_NETWORKS(IP_PROVIDERS))
 {
 	find_partition(true);
 }

@@ -57,7 +57,8 @@ static void post_slot(struct slot *slot)
 /* A slot takes a request, carries the reply, and is posted again however either ends. */
 static void serve(struct completion done)
 {
-	CHECK(!done.err || means_peer_is_gone(done.err));
+	if (done.err && !means_peer_is_gone(done.err))
+		FAIL("%s: %s", fi_strerror(done.err), done.text);
 	if (done.err || done.flags & FI_SEND) {
 		post_slot(done.context);
 		return;

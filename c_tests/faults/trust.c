@@ -41,17 +41,17 @@ static const char *answer_with(const char *start)
 	return AWAIT_FAILURE(node, node, stranger).text;
 }
 
-TEST(a_server_with_another_wire_version_is_named_as_such, .providers = IP_PROVIDERS)
+TEST(a_server_with_another_wire_version_is_named_as_such, TESTS_TCP)
 {
 	CHECK_CONTAINS(answer_with("WEFT\x63"), "wire version 99");
 }
 
-TEST(a_server_that_is_not_weft_is_named_as_such, .providers = IP_PROVIDERS)
+TEST(a_server_that_is_not_weft_is_named_as_such, TESTS_TCP)
 {
 	CHECK_CONTAINS(answer_with("\x03\x01"), "libfabric");
 }
 
-TEST(a_caller_with_another_wire_version_is_refused_and_logged)
+TEST(a_caller_with_another_wire_version_is_refused_and_logged, DIALS_SOCKETS)
 {
 	char greeting[GREETING_SIZE] = "WEFT\x63";
 	setenv("FI_LOG_LEVEL", "warn", 1);
@@ -77,7 +77,7 @@ static void fill_with_frames(unsigned char *bytes, size_t len, uint64_t *state)
 	}
 }
 
-TEST(malformed_frames_cost_only_their_connection, .providers = IP_PROVIDERS, .quick = true)
+TEST(malformed_frames_cost_only_their_connection, TESTS_TCP, .quick = true)
 {
 	struct node *other = OPEN_NODE(.provider = "tcp");
 	struct name stranger;
@@ -131,7 +131,7 @@ static void scribble_on_rings(struct node *node, struct peer parent)
 	barrier(parent);
 }
 
-TEST(a_corrupt_ring_costs_only_its_peer, .providers = SHM_PROVIDERS)
+TEST(a_corrupt_ring_costs_only_its_peer, TESTS_SHM)
 {
 	struct node *node = OPEN_NODE(.caps = FI_TAGGED | FI_RMA);
 	for (uint64_t seed = 0; seed < 12; seed++) {
@@ -172,7 +172,7 @@ static void be_another_user(struct peer parent, void *argument)
 	CHECK(used_link(counters, "tcp") && !used_link(counters, "shm"));
 }
 
-TEST(another_user_gets_no_shared_memory, .providers = SHM_PROVIDERS)
+TEST(another_user_gets_no_shared_memory, TESTS_SHM)
 {
 	if (seteuid(NOBODY) || seteuid(0))
 		skip("needs to run as root");
@@ -189,7 +189,7 @@ TEST(another_user_gets_no_shared_memory, .providers = SHM_PROVIDERS)
 }
 
 /* The dialling side checks too, so this goes round it. */
-TEST(a_listener_refuses_another_user_before_reading, .providers = SHM_PROVIDERS)
+TEST(a_listener_refuses_another_user_before_reading, TESTS_SHM)
 {
 	setenv("FI_LOG_LEVEL", "warn", 1);
 	struct node *node = OPEN_NODE();
@@ -242,7 +242,7 @@ static struct node *open_with_key(const char *key, void (*place)(struct fi_info 
 	return open_node(&spec);
 }
 
-TEST(only_equal_auth_keys_connect, .providers = IP_PROVIDERS, .quick = true)
+TEST(only_equal_auth_keys_connect, .providers = NETWORK_PROVIDERS, .quick = true)
 {
 	struct node *server = open_with_key("open sesame", set_auth_key);
 	struct node *member = open_with_key("open sesame", set_domain_auth_key);
@@ -266,7 +266,7 @@ static void call_with_secret(struct peer parent, void *secret)
 	barrier(parent);
 }
 
-TEST(only_equal_secrets_in_the_environment_connect, .providers = IP_PROVIDERS)
+TEST(only_equal_secrets_in_the_environment_connect, .providers = NETWORK_PROVIDERS)
 {
 	struct peer wrong = start_peer(call_with_secret, "open barley");
 	struct peer right = start_peer(call_with_secret, "open sesame");
@@ -282,7 +282,7 @@ TEST(only_equal_secrets_in_the_environment_connect, .providers = IP_PROVIDERS)
 	CHECK_EQ(peek(server, FI_ADDR_UNSPEC, 0, ~0ull, 0, server).err, FI_ENOMSG);
 }
 
-TEST(neither_the_secret_nor_a_message_reaches_a_listener_without_it, .providers = IP_PROVIDERS)
+TEST(neither_the_secret_nor_a_message_reaches_a_listener_without_it, TESTS_TCP)
 {
 	struct node *node = open_with_key("open sesame", set_auth_key);
 	struct name stranger;

@@ -1,13 +1,14 @@
 /* What only an RDMA device shows. They run in scripts/rdma-guest: make test-verbs. */
+#include "../suite/endpoints/connection.h"
 #include "support.h"
 
 #include <arpa/inet.h>
+#include <dlfcn.h>
 #include <poll.h>
 #include <rdma/fi_ext.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
-#include <sys/resource.h>
 
 #define VERBS .providers = "verbs"
 #define CAPS (FI_TAGGED | FI_RMA | FI_DIRECTED_RECV)
@@ -160,32 +161,119 @@ TEST(nothing_overtakes_a_write_that_the_card_is_fetching, VERBS)
 		AWAIT(a, ANY_CONTEXT);
 }
 
+static size_t retries_for_lack_of_a_buffer(void)
+{
+	size_t count;
+	FILE *file = fopen("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_rnr_err", "r");
+	CHECK(file && fscanf(file, "%zu", &count) == 1);
+	fclose(file);
+	return count;
+}
+
+/* Three senders overflow the shared receive queue, so their cards have to try again. */
 TEST(a_flooded_peer_that_takes_nothing_holds_up_nobody_else, VERBS, .seconds = 60)
 {
-	enum { LEN = 1024 };
-	struct node *nodes[3];
-	open_group(nodes, 3, &(struct node_spec){0});
-	struct node *a = nodes[0], *stalled = nodes[1], *bystander = nodes[2];
+	enum { LEN = 1024, SENDERS = 3 };
+	struct node *nodes[SENDERS + 2];
+	open_group(nodes, COUNT_OF(nodes), &(struct node_spec){.caps = CAPS});
+	struct node *stalled = nodes[SENDERS], *bystander = nodes[SENDERS + 1];
 	char *sent = pattern_of(LEN, 1), *received = buffer_of(LEN);
-	TRANSFER(a, stalled, 8);
+	for (int i = 0; i < SENDERS; i++)
+		TRANSFER(nodes[i], stalled, 8);
 	stalled->paused = true;
-	size_t count = 0, before = resident_bytes();
-	for (double last = now(); now() - last < scaled(0.1); drive())
-		if (!fi_tinject(a->ep, sent, LEN, stalled->addr, count)) {
-			CHECK(++count < 2000);
-			last = now();
-		}
-	CHECK(count > 100 && resident_bytes() - before < 16 * MIB);
-	TRANSFER(a, bystander, LEN);
-	TRANSFER(bystander, a, LARGE);
-	/* What was accepted arrives with no further call by the sender. */
-	a->paused = true;
-	stalled->paused = false;
-	for (size_t tag = 0; tag < count; tag++) {
-		POST(fi_trecv(stalled->ep, received, LEN, NULL, FI_ADDR_UNSPEC, 0, ~0ull, received));
-		CHECK_EQ(AWAIT(stalled, received).tag, tag);
-		CHECK_PATTERN(received, LEN, 1);
+	size_t counts[SENDERS] = {0}, before = resident_bytes(), retries = retries_for_lack_of_a_buffer();
+	for (int i = 0; i < SENDERS; i++) {
+		for (double last = now(); now() - last < scaled(0.05); drive())
+			if (!fi_tinject(nodes[i]->ep, sent, LEN, stalled->addr, counts[i])) {
+				CHECK(++counts[i] <= 256);
+				last = now();
+			}
+		CHECK(counts[i] > 100);
 	}
+	CHECK(resident_bytes() - before < 16 * MIB);
+	WAIT_UNTIL(retries_for_lack_of_a_buffer() > retries);
+	TRANSFER(nodes[SENDERS - 1], bystander, LEN);
+	TRANSFER(bystander, nodes[SENDERS - 1], LARGE);
+	/* What was accepted arrives with no further call by the sender. */
+	for (int i = 0; i < SENDERS; i++)
+		nodes[i]->paused = true;
+	stalled->paused = false;
+	for (int i = 0; i < SENDERS; i++)
+		for (size_t tag = 0; tag < counts[i]; tag++) {
+			POST(fi_trecv(stalled->ep, received, LEN, NULL, nodes[i]->addr, 0, ~0ull, received));
+			CHECK_EQ(AWAIT(stalled, received).tag, tag);
+			CHECK_PATTERN(received, LEN, 1);
+		}
+}
+
+TEST(a_read_from_a_busy_peer_does_not_wait_behind_sends_to_it, VERBS)
+{
+	OPEN_PAIR(a, busy);
+	char *sent = pattern_of(LARGE, 1);
+	POST(tagged_send(busy, a->addr, sent, LARGE, 1, 0));
+	AWAIT_ARRIVAL(a, 1);
+	busy->paused = true;
+	for (double last = now(); now() - last < scaled(0.05); drive())
+		if (!fi_tinject(a->ep, "", 0, busy->addr, 2))
+			last = now();
+	RECEIVE(a, LARGE, 1);
+	busy->paused = false;
+	AWAIT(busy, sent);
+}
+
+/* The calls of librdmacm that a stranger needs. Without an event channel each waits for its end. */
+#define RDMA_CM(function, ...) \
+	((int (*)())dlsym(dlopen("librdmacm.so.1", RTLD_NOW), "rdma_" #function))(__VA_ARGS__)
+
+/* Asks for a connection and goes no further. Gives whether it was accepted. */
+static bool knock(const struct name *name, const char *start)
+{
+	enum { TCP_PORT_SPACE = 0x106, MILLISECONDS = 10000 };
+	static uint32_t last_pair = 0xffff00;
+	char data[16] = "";
+	struct {
+		char *data;
+		uint8_t len, limits[6];
+		uint32_t pair;
+	} request = {strcpy(data, start), sizeof data, {0}, last_pair++};
+	void *id;
+	SYSTEM(RDMA_CM(create_id, NULL, &id, NULL, TCP_PORT_SPACE));
+	SYSTEM(RDMA_CM(resolve_addr, id, NULL, name->bytes, MILLISECONDS));
+	SYSTEM(RDMA_CM(resolve_route, id, MILLISECONDS));
+	return !RDMA_CM(connect, id, &request);
+}
+
+static void be_a_stranger(struct peer parent, void *name)
+{
+	CHECK(!knock(name, "") && !knock(name, "GET /") && !knock(name, "WEFT\x63"));
+	for (int i = 0; i < 50; i++)
+		CHECK(knock(name, "WEFT\x01"));
+	barrier(parent);
+	barrier(parent);
+}
+
+static bool has_queue_pairs(int count)
+{
+	char command[96];
+	snprintf(command, sizeof command, "[ $(rdma resource show qp | grep -c 'pid %d ') = %d ]", getpid(), count);
+	return !system(command);
+}
+
+TEST(stray_and_half_open_callers_keep_nobody_out, VERBS)
+{
+	setenv("FI_LOG_LEVEL", "warn", 1);
+	capture_stderr();
+	OPEN_PAIR(a, b);
+	struct name name = name_of(b);
+	struct peer stranger = start_peer(be_a_stranger, &name);
+	barrier(stranger);
+	CHECK_CONTAINS(captured_stderr(), "wire version 99");
+	TRANSFER(a, b, LARGE);
+	CHECK(has_queue_pairs(50 + 2));
+	barrier(stranger);
+	join_peer(stranger);
+	WAIT_UNTIL((drive_for(0.5), has_queue_pairs(2)));
+	TRANSFER(b, a, 8);
 }
 
 TEST(an_inject_to_nobody_is_refused_in_the_end, VERBS)
@@ -237,14 +325,6 @@ TEST(closing_gives_back_descriptors_and_locked_memory, VERBS)
 	}
 	CHECK_EQ(open_descriptors(), descriptors);
 	run_command("grep -q 'VmPin:[[:space:]]*0 kB' /proc/%d/status", getpid());
-}
-
-/* Root may lock any amount, so this also stops being root. */
-static void limit_locked_memory(size_t limit)
-{
-	SYSTEM(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){limit, limit}));
-	if (!geteuid())
-		SYSTEM(setresuid(65534, 65534, 65534));
 }
 
 TEST(with_little_locked_memory_large_transfers_are_copied, VERBS)
@@ -350,13 +430,39 @@ TEST(an_idle_connection_notices_a_lost_path, VERBS, .on_request = true)
 	char received[8];
 	TRANSFER(a, b, 8);
 	POST(tagged_receive(a, b->addr, received, 8, 1, 0));
-	drive_for(3);
+
+	/* This peer accepts a call, and stops before it has answered the greeting. */
+	struct node *half = OPEN_NODE();
+	POST(tagged_send(a, insert_name(a, name_of(half)), half, 0, 1, 0));
+	for (int turn = 0; turn < 2; turn++) {
+		half->paused = !(a->paused = turn);
+		drive_for(0.5);
+	}
+	half->paused = !(a->paused = false);
+	drive_for(2);
 	CHECK_QUIET(a);
 	b->paused = true;
 	run_command("ip link set rdma0 down");
-	struct completion lost = AWAIT_END(a, received);
-	CHECK(lost.err);
-	CHECK_CONTAINS(lost.text, "RDMA");
+	for (int i = 0; i < 2; i++) {
+		struct completion lost = AWAIT_END(a, i ? (void *)half : received);
+		CHECK(lost.err);
+		CHECK_CONTAINS(lost.text, "RDMA");
+	}
+}
+
+/* The kernel stops repeating a request after about 16 minutes. */
+TEST(a_peer_that_computes_for_long_before_it_answers_is_waited_for, VERBS, .on_request = true,
+     .seconds = 1500)
+{
+	OPEN_PAIR(a, b);
+	b->paused = true;
+	POST(tagged_send(a, b->addr, pattern_of(8, 1), 8, 1, 0));
+	for (double end = now() + 1300; now() < end; sleep_for(0.5))
+		drive();
+	CHECK_QUIET(a);
+	b->paused = false;
+	RECEIVE(b, 8, 1);
+	AWAIT(a, ANY_CONTEXT);
 }
 
 static void as_if_remote(struct node *node)
@@ -376,16 +482,20 @@ static void leave_loopback(void)
 
 #define REMOTE_HYBRID .provider = "hybrid", .before_enable = as_if_remote
 
+/* Closes the node. */
+static void check_used_only(struct node *node, const char *link)
+{
+	const char *links[] = {"shm", "tcp", "verbs"}, *text = close_and_count(node).text;
+	for (size_t i = 0; i < COUNT_OF(links); i++)
+		CHECK_EQ(used_link(text, links[i]), !strcmp(links[i], link));
+}
+
 static void check_only_link(struct node *a, struct node *b, const char *link)
 {
-	const char *links[] = {"shm", "tcp", "verbs"};
 	check_transfer(HERE, a, insert_name(a, name_of(b)), b, LARGE);
 	check_transfer(HERE, b, insert_name(b, name_of(a)), a, 8);
-	for (int side = 0; side < 2; side++) {
-		const char *text = close_and_count(side ? b : a).text;
-		for (size_t i = 0; i < COUNT_OF(links); i++)
-			CHECK_EQ(used_link(text, links[i]), !strcmp(links[i], link));
-	}
+	check_used_only(a, link);
+	check_used_only(b, link);
 }
 
 TEST(hybrid_prefers_shm_then_verbs, VERBS)
@@ -424,4 +534,73 @@ TEST(hybrid_reports_a_dead_peer_on_verbs, VERBS)
 	CHECK_EQ(AWAIT_FAILURE(node, received, victim.name).err, FI_ECONNRESET);
 	CHECK_EQ(refused_send(node, victim.addr).err, FI_ECONNREFUSED);
 	CHECK(used_link(close_and_count(node).text, "verbs"));
+}
+
+static void check_connection(struct node_spec calling, struct node_spec accepting, const char *link)
+{
+	struct listener listener = open_listener_of("hybrid");
+	struct end client = open_end(NULL, calling);
+	OK(fi_connect(client.ep, listener.name.bytes, NULL, 0));
+	struct end server = open_end(next_request(listener), accepting);
+	OK(fi_accept(server.ep, "hello", 6));
+	AWAIT_EVENT(server.eq, FI_CONNECTED);
+	CHECK(!strcmp(AWAIT_EVENT(client.eq, FI_CONNECTED).data, "hello"));
+	close_listener(listener);
+	TRANSFER(client.node, server.node, LARGE);
+	TRANSFER(server.node, client.node, 8);
+	check_used_only(client.node, link);
+	AWAIT_EVENT(server.eq, FI_SHUTDOWN);
+	check_used_only(server.node, link);
+}
+
+TEST(hybrid_connections_prefer_shm_then_verbs_then_tcp, VERBS)
+{
+	const struct node_spec local = {.provider = "hybrid"}, remote = {REMOTE_HYBRID};
+	leave_loopback();
+	check_connection(local, local, "shm");
+	check_connection(remote, remote, "verbs");
+	check_connection((struct node_spec){.provider = "tcp"}, remote, "tcp");
+	check_connection(remote, (struct node_spec){.provider = "tcp"}, "tcp");
+	setenv("FI_TCP_SECRET", "shared", 1);
+	check_connection(remote, remote, "verbs");
+	limit_locked_memory(64 * KIB);
+	check_connection(remote, remote, "tcp");
+}
+
+static void call_with_no_locked_memory(struct peer parent, void *name)
+{
+	limit_locked_memory(64 * KIB);
+	struct end client = OPEN_END(NULL, REMOTE_HYBRID);
+	OK(fi_connect(client.ep, name, NULL, 0));
+	AWAIT_EVENT(client.eq, FI_CONNECTED);
+	SEND(client.node, 0, LARGE, 1);
+	barrier(parent);
+}
+
+TEST(a_hybrid_connection_outlives_a_refusal_by_rdma_but_not_its_caller, VERBS)
+{
+	leave_loopback();
+	struct listener listener = open_listener_of("hybrid");
+	struct peer caller = start_peer(call_with_no_locked_memory, listener.name.bytes);
+	struct end server = accept_next(listener, (struct node_spec){REMOTE_HYBRID});
+	RECEIVE(server.node, LARGE, 1);
+	SEND(server.node, 0, 8, 2);
+	barrier(caller);
+	join_peer(caller);
+	check_used_only(server.node, "tcp");
+
+	/* It goes before it has named its device, and then after. */
+	for (int has_named = 0; has_named < 2; has_named++) {
+		struct end client = OPEN_END(NULL, REMOTE_HYBRID);
+		OK(fi_connect(client.ep, listener.name.bytes, NULL, 0));
+		server = OPEN_END(next_request(listener), REMOTE_HYBRID);
+		OK(fi_accept(server.ep, NULL, 0));
+		for (int side = 0; side < 2 * has_named; side++) {
+			server.node->paused = !(client.node->paused = side);
+			drive_for(scaled(0.02));
+		}
+		close_node(client.node);
+		AWAIT_EVENT_ERROR(server.eq, FI_ECONNRESET);
+	}
+	close_listener(listener);
 }

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <time.h>
 
 const char *provider;
@@ -37,6 +38,24 @@ const char *built_file(const char *name)
 bool is_isolated(void)
 {
 	return getenv(ISOLATED_VARIABLE);
+}
+
+void require_own_mounts(void)
+{
+	if (!getenv(OWN_MOUNTS_VARIABLE))
+		skip("needs a mount namespace: run it as root, or allow user namespaces");
+}
+
+const char *local_host(void)
+{
+	return provider_is("verbs") ? "192.0.2.1" : "127.0.0.1";
+}
+
+void limit_locked_memory(size_t limit)
+{
+	SYSTEM(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){limit, limit}));
+	if (!geteuid())
+		SYSTEM(setresuid(65534, 65534, 65534));
 }
 
 void fail_at(const char *where, const char *format, ...)

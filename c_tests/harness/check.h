@@ -23,6 +23,13 @@ const char *library_path(void);
 const char *built_file(const char *name);
 /* Whether the case has network and mount namespaces of its own, and is root in them. */
 bool is_isolated(void);
+/* Skips the case unless it is root in a mount namespace of its own, with an empty /dev/shm. */
+void require_own_mounts(void);
+/* An address that the provider can listen at. No RDMA device serves loopback, so for verbs it is
+ * that of the one in scripts/rdma-guest. */
+const char *local_host(void);
+/* Root may lock any amount, so this also stops being root. */
+void limit_locked_memory(size_t limit);
 
 _Noreturn void fail_at(const char *where, const char *format, ...)
 	__attribute__((format(printf, 2, 3)));

@@ -35,26 +35,27 @@ static bool raise_loopback(void)
 	return raised;
 }
 
-static bool enter_namespaces(void)
+static bool enter_namespaces(bool with_network)
 {
-	return (!geteuid() || become_root()) && !unshare(CLONE_NEWNET | CLONE_NEWNS) &&
-	       raise_loopback() && !mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) &&
+	return (!geteuid() || become_root()) &&
+	       (!with_network || (!unshare(CLONE_NEWNET) && raise_loopback())) &&
+	       !unshare(CLONE_NEWNS) && !mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) &&
 	       !mount("tmpfs", "/dev/shm", "tmpfs", 0, NULL);
 }
 
-bool can_isolate(void)
+bool can_isolate(bool with_network)
 {
 	int status;
 	pid_t trial = fork();
 	SYSTEM(trial);
 	if (!trial)
-		_exit(!enter_namespaces());
+		_exit(!enter_namespaces(with_network));
 	SYSTEM(waitpid(trial, &status, 0));
 	return !status;
 }
 
-void isolate(void)
+void isolate(bool with_network)
 {
-	if (!enter_namespaces())
+	if (!enter_namespaces(with_network))
 		FAIL("cannot make namespaces: %s", strerror(errno));
 }

@@ -3,6 +3,6 @@
 
 #include <stdbool.h>
 
-bool can_isolate(void);
-/* Moves this process to a network with only loopback, and gives it an empty /dev/shm. */
-void isolate(void);
+bool can_isolate(bool with_network);
+/* Gives this process an empty /dev/shm and, if asked, a network with only loopback. */
+void isolate(bool with_network);

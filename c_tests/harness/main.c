@@ -23,7 +23,7 @@ static const char usage[] =
 	"  --wrap COMMAND     run each case under a command, such as valgrind\n"
 	"  --no-isolation     stay in this network namespace\n"
 	"  --verbose          name every case, and show its output\n"
-	"  --list             name the cases without running them\n";
+	"  --list             name the cases without running them, and say why any does not apply\n";
 
 enum { MAX_CASES = 4096, MAX_JOBS = 64, MAX_EXCLUDES = 64, DEFAULT_SECONDS = 30 };
 
@@ -44,10 +44,11 @@ static struct {
 	const char *library, *wrap, *excludes[MAX_EXCLUDES];
 	char *providers, **patterns;
 	int jobs, exclude_count;
-	bool quick, isolated, verbose, list;
-} options = {.wrap = "", .jobs = 2, .isolated = true};
+	bool quick, own_mounts, own_network, verbose, list;
+} options = {.wrap = "", .jobs = 2, .own_network = true};
 
 static int passed, failed, skipped;
+static sigset_t child_signal;
 
 void test_register(const struct test_case *test)
 {
@@ -90,12 +91,17 @@ static _Noreturn void become_case(const struct job *job)
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	dup2(job->output, STDOUT_FILENO);
 	dup2(job->output, STDERR_FILENO);
-	if (options.isolated) {
-		isolate();
-		setenv(ISOLATED_VARIABLE, "1", 1);
-	} else {
-		setenv("FI_TCP_IFACE", "lo", 0);
+	sigprocmask(SIG_UNBLOCK, &child_signal, NULL);
+	if (options.own_mounts) {
+		isolate(options.own_network);
+		setenv(OWN_MOUNTS_VARIABLE, "1", 1);
 	}
+	if (options.own_mounts && options.own_network)
+		setenv(ISOLATED_VARIABLE, "1", 1);
+	else
+		setenv("FI_TCP_IFACE", "lo", 0);
+	if (!*options.wrap)
+		execl(self, self, "--case", job->name, job->provider, NULL);
 	SYSTEM(asprintf(&command, "exec %s \"$0\" --case \"$1\" \"$2\"", options.wrap));
 	execl("/bin/sh", "sh", "-c", command, self, job->name, job->provider, NULL);
 	FAIL("cannot start a shell: %s", strerror(errno));
@@ -147,13 +153,19 @@ static bool reap(struct job *job)
 	return true;
 }
 
+/* Returns early when a case ends. */
+static void pause_briefly(void)
+{
+	sigtimedwait(&child_signal, NULL, &(struct timespec){.tv_nsec = 200000000});
+}
+
 static void start(const struct named_case *named, const char *name_of_provider)
 {
 	struct job *job = jobs;
 	while (!reap(job))
 		if (++job == jobs + options.jobs) {
 			job = jobs;
-			sleep_for(0.002);
+			pause_briefly();
 		}
 	*job = (struct job){
 		.output = memfd_create("output", MFD_CLOEXEC),
@@ -198,13 +210,29 @@ static bool has_word(const char *words, const char *word)
 static void run_on_providers(const struct named_case *named)
 {
 	char *rest = strcpy(buffer_of(strlen(options.providers) + 1), options.providers);
-	for (char *name; (name = strsep(&rest, ","));) {
+	bool applies = false;
+	for (char *name; (name = strsep(&rest, ",")) && !(applies && named->test->once);) {
 		if (named->test->providers && !has_word(named->test->providers, name))
 			continue;
-		start(named, name);
-		if (named->test->once)
-			break;
+		applies = true;
+		if (!options.list)
+			start(named, name);
 	}
+	if (options.list && applies)
+		puts(named->name);
+	else if (options.list)
+		printf("%s: only on %s%s%s\n", named->name, named->test->providers,
+		       named->test->because ? ", because " : "", named->test->because ?: "");
+}
+
+/* The long cases go first, so that none is left to run alone at the end. */
+static void run_chosen(void)
+{
+	for (int is_long = 1; is_long >= 0; is_long--)
+		for (size_t i = 0; i < case_count; i++)
+			if ((cases[i].test->seconds > DEFAULT_SECONDS && !options.list) == is_long &&
+			    is_chosen(&cases[i]))
+				run_on_providers(&cases[i]);
 }
 
 static _Noreturn void refuse(const char *reason)
@@ -229,7 +257,7 @@ static void parse_options(int argc, char **argv)
 		case 'q': options.quick = true; break;
 		case 'j': options.jobs = atoi(optarg); break;
 		case 'w': options.wrap = optarg; break;
-		case 'n': options.isolated = false; break;
+		case 'n': options.own_network = false; break;
 		case 'v': options.verbose = true; break;
 		case 'l': options.list = true; break;
 		case 't': setenv(TIME_SCALE_VARIABLE, optarg, 1); break;
@@ -268,19 +296,19 @@ int main(int argc, char **argv)
 	}
 	parse_options(argc, argv);
 	if (options.list) {
-		for (size_t i = 0; i < case_count; i++)
-			if (is_chosen(&cases[i]))
-				puts(cases[i].name);
+		run_chosen();
 		return EXIT_SUCCESS;
 	}
 	choose_library();
-	options.isolated = options.isolated && can_isolate();
-	for (size_t i = 0; i < case_count; i++)
-		if (is_chosen(&cases[i]))
-			run_on_providers(&cases[i]);
+	/* A user namespace could take a device or a locked-memory allowance away. */
+	options.own_mounts = (options.own_network || !geteuid()) && can_isolate(options.own_network);
+	sigemptyset(&child_signal);
+	sigaddset(&child_signal, SIGCHLD);
+	sigprocmask(SIG_BLOCK, &child_signal, NULL);
+	run_chosen();
 	for (int i = 0; i < options.jobs; i++)
 		while (!reap(&jobs[i]))
-			sleep_for(0.002);
+			pause_briefly();
 	if (!passed && !failed && !skipped)
 		refuse("no case matches");
 	printf("%d passed, %d failed", passed, failed);

@@ -27,9 +27,11 @@ struct test_case {
 	void (*run)(void);
 	/* The only providers that it applies to, separated by spaces. NULL means all. */
 	const char *providers;
+	/* Why it does not apply to the others. */
+	const char *because;
 	/* It does not depend on the provider, or names its own: run it with the first only. */
 	bool once;
-	/* It belongs to the subset that runs under valgrind and in emulated guests. */
+	/* It belongs to the subset that runs under valgrind. */
 	bool quick;
 	/* It runs only when its whole name is given. */
 	bool on_request;
@@ -39,6 +41,13 @@ struct test_case {
 
 #define IP_PROVIDERS "hybrid tcp"
 #define SHM_PROVIDERS "hybrid shm"
+#define NETWORK_PROVIDERS IP_PROVIDERS " verbs"
+
+#define ONLY_ON(names, reason) .providers = names, .because = reason
+#define TESTS_SHM ONLY_ON(SHM_PROVIDERS, "it tests the shm link")
+#define TESTS_TCP ONLY_ON(IP_PROVIDERS, "it tests the tcp link")
+#define DIALS_SOCKETS ONLY_ON("hybrid tcp shm", "it dials sockets; verbs.c has callers by rdma_cm")
+#define MAKES_NETWORKS(names) ONLY_ON(names, "an RDMA device stays in the first network namespace")
 
 void test_register(const struct test_case *test);
 

@@ -1,7 +1,7 @@
 /* Who may send to whom, and what the receiver learns of the sender. */
 #include "test.h"
 
-#include <netinet/in.h>
+#include <arpa/inet.h>
 
 static void answer(struct peer parent, void *argument)
 {
@@ -186,20 +186,21 @@ TEST(every_pair_of_a_group_connects_at_once)
 			AWAIT(nodes[from], ANY_CONTEXT);
 }
 
-TEST(ipv6, .providers = IP_PROVIDERS, .quick = true)
+TEST(ipv6, .providers = NETWORK_PROVIDERS, .quick = true)
 {
 	struct sockaddr_in6 address;
-	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_SOURCE, .addr_format = FI_SOCKADDR_IN6, .host = "::1");
+	const char *host = provider_is("verbs") ? "2001:db8::1" : "::1";
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_SOURCE, .addr_format = FI_SOCKADDR_IN6, .host = host);
 	struct name name = name_of(a);
 	CHECK_EQ(name.len, sizeof address);
 	memcpy(&address, name.bytes, sizeof address);
 	CHECK(address.sin6_family == AF_INET6 && address.sin6_port);
-	CHECK(IN6_IS_ADDR_LOOPBACK(&address.sin6_addr));
+	CHECK(!strcmp(inet_ntop(AF_INET6, &address.sin6_addr, buffer_of(64), 64), host));
 	CHECK_EQ(deliver(a, b->addr, b, FI_ADDR_UNSPEC, 8).source, a->addr);
 	CHECK_EQ(deliver(b, a->addr, a, FI_ADDR_UNSPEC, MIB).source, b->addr);
 }
 
-TEST(a_loopback_machine_serves_remote_communication, .providers = IP_PROVIDERS)
+TEST(a_loopback_machine_serves_remote_communication, ONLY_ON(IP_PROVIDERS, "no RDMA device serves loopback"))
 {
 	struct sockaddr_in address;
 	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_LOCAL_COMM | FI_REMOTE_COMM);
@@ -208,7 +209,7 @@ TEST(a_loopback_machine_serves_remote_communication, .providers = IP_PROVIDERS)
 	TRANSFER(a, b, 8);
 }
 
-TEST(hybrid_and_tcp_endpoints_reach_each_other, .providers = "hybrid")
+TEST(hybrid_and_tcp_endpoints_reach_each_other, ONLY_ON("hybrid", "it names its providers"))
 {
 	struct node *hybrid = OPEN_NODE(), *tcp = OPEN_NODE(.provider = "tcp");
 	struct node *other_tcp = OPEN_NODE(.provider = "tcp");

@@ -127,6 +127,9 @@ TEST(cancelling_a_receive_in_progress_loses_nothing)
 static void announce_and_idle(struct peer parent, void *unused)
 {
 	(void)unused;
+	/* Or its RDMA device would hand the message over while it is stopped. */
+	if (provider_is("verbs"))
+		limit_locked_memory(MIB);
 	struct node *node = OPEN_NODE();
 	fi_addr_t addr = meet(parent, node);
 	SEND(node, addr, 8, 1);

@@ -443,7 +443,7 @@ TEST(reading_only_the_event_queue_completes_a_join)
 }
 
 /* A root does not wait for its receivers, so it can use up their room for unexpected messages. */
-TEST(a_root_that_runs_far_ahead_is_held_back_and_resumes, .providers = "shm")
+TEST(a_root_that_runs_far_ahead_is_held_back_and_resumes, ONLY_ON("shm", "its 70,000 rounds test the engine, so the quickest link serves"))
 {
 	enum { ROUNDS = 70000 };
 	struct member all[2];

@@ -21,7 +21,7 @@ static int two_way_sockets(void)
 	return count;
 }
 
-TEST(tcp_ends_up_on_one_connection, .providers = "tcp")
+TEST(tcp_ends_up_on_one_connection, ONLY_ON("tcp", "only tcp merges crossed connections"))
 {
 	/* With a secret, a's call is not yet through when b looks for callers before it dials. */
 	setenv("FI_TCP_SECRET", "crossing", 1);

@@ -317,7 +317,7 @@ TEST(mixed_sizes_keep_their_order_under_automatic_progress)
 	stream_between_processes((struct node_spec){.progress = FI_PROGRESS_AUTO});
 }
 
-TEST(mixed_sizes_keep_their_order_without_cross_process_copy, .providers = SHM_PROVIDERS)
+TEST(mixed_sizes_keep_their_order_without_cross_process_copy, TESTS_SHM)
 {
 	setenv("FI_SHM_DISABLE_CMA", "1", 1);
 	stream_between_processes((struct node_spec){0});

@@ -30,7 +30,7 @@ static const char *refusals(const char *node, uint64_t flags, struct fi_info *hi
 	return captured_stderr();
 }
 
-TEST(loopback_alone_serves_remote_communication, .once = true)
+TEST(loopback_alone_serves_remote_communication, MAKES_NETWORKS("hybrid tcp shm"), .once = true)
 {
 	if (!is_isolated())
 		skip("needs a network namespace");
@@ -41,7 +41,7 @@ TEST(loopback_alone_serves_remote_communication, .once = true)
 	CHECK_TEXT(answers(NULL, 0, hints, true), "lo");
 }
 
-TEST(the_routed_interface_comes_first, .once = true)
+TEST(the_routed_interface_comes_first, MAKES_NETWORKS("hybrid tcp shm"), .once = true)
 {
 	add_interfaces();
 	/* A bridge takes a moment to notice its port. */
@@ -54,7 +54,7 @@ TEST(the_routed_interface_comes_first, .once = true)
 	CHECK_TEXT(answers(NULL, 0, rdm_hints("hybrid"), true), "pod");
 }
 
-TEST(a_missing_interface_is_named, .once = true)
+TEST(a_missing_interface_is_named, MAKES_NETWORKS("hybrid tcp shm"), .once = true)
 {
 	add_interfaces();
 	setenv("FI_TCP_IFACE", "ib0", 1);
@@ -85,7 +85,7 @@ static void check_address(const void *address, size_t len, const char *ip, int p
 	CHECK_EQ(ntohs(in->sin_port), port);
 }
 
-TEST(node_service_and_hints_give_both_ends, .providers = IP_PROVIDERS)
+TEST(node_service_and_hints_give_both_ends, ONLY_ON(IP_PROVIDERS, "no RDMA device serves loopback"))
 {
 	setenv("FI_TCP_IFACE", "lo", 1);
 	struct fi_info *hints = rdm_hints(provider), *server, *client;
@@ -138,7 +138,7 @@ TEST(bad_calls_leave_no_list, .once = true)
 	RETURNS(fi_getinfo(API_VERSION, NULL, NULL, 0, NULL, NULL), -FI_EINVAL);
 }
 
-TEST(a_pci_card_is_described_and_copied, .once = true, .quick = true)
+TEST(a_pci_card_is_described_and_copied, MAKES_NETWORKS("hybrid tcp shm"), .once = true, .quick = true)
 {
 	add_interfaces();
 	SYSTEM(mount("none", "/sys/class", "tmpfs", 0, NULL));

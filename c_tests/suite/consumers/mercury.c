@@ -13,6 +13,7 @@ static const struct flavour {
 	bool blocks;
 } tcp = {"tcp", FI_SOCKADDR_IN, FI_PROTO_XNET, true},
   tcp_rxm = {"tcp;ofi_rxm", FI_SOCKADDR_IN, FI_PROTO_RXM, true},
+  verbs = {"verbs;ofi_rxm", FI_SOCKADDR_IN, FI_PROTO_RXM, true},
   shm = {"shm", FI_ADDR_STR, FI_PROTO_SHM, false};
 
 struct class {
@@ -44,7 +45,7 @@ static struct fi_info *find(const struct flavour *flavour, bool listens)
 		hints->caps |= FI_MULTI_RECV;
 		hints->tx_attr->size = listens ? 4096 : 512;
 		hints->rx_attr->size = 512;
-		hints->domain_attr->name = strdup("lo");
+		hints->domain_attr->name = flavour == &verbs ? NULL : strdup("lo");
 	}
 	OK(fi_getinfo(FI_VERSION(1, 20), NULL, NULL, 0, hints, &info));
 	fi_freeinfo(hints);
@@ -156,11 +157,12 @@ static void serve(struct peer parent, void *flavour)
 static fi_addr_t look_up(struct class *class, struct peer server)
 {
 	struct name name;
-	char text[128];
+	char text[128], host[32];
 	size_t len = sizeof text;
 	HEAR(server, name);
 	CHECK(fi_av_straddr(class->fi.av, name.bytes, text, &len));
-	CHECK_CONTAINS(text, class->flavour->blocks ? "://127.0.0.1:" : "fi_shm://");
+	snprintf(host, sizeof host, "://%s:", local_host());
+	CHECK_CONTAINS(text, class->flavour->blocks ? host : "fi_shm://");
 	CHECK(class->flavour->blocks || !strcmp(text, name.bytes));
 	return assembly_insert(&class->fi, name);
 }
@@ -187,17 +189,22 @@ static void call_server(const struct flavour *flavour)
 	dismantle(&class.fi);
 }
 
-TEST(calls_with_bulk_data, .providers = "tcp shm")
+static const struct flavour *flavour_under_test(void)
 {
-	call_server(provider_is("tcp") ? &tcp : &shm);
+	return provider_is("tcp") ? &tcp : provider_is("shm") ? &shm : &verbs;
 }
 
-TEST(calls_under_the_layered_name, .providers = "tcp")
+TEST(calls_with_bulk_data, .providers = "tcp shm verbs")
+{
+	call_server(flavour_under_test());
+}
+
+TEST(calls_under_the_layered_name, ONLY_ON("tcp", "it names its provider"))
 {
 	call_server(&tcp_rxm);
 }
 
-TEST(calls_over_shared_memory_beneath_tcp, .providers = "tcp")
+TEST(calls_over_shared_memory_beneath_tcp, ONLY_ON("tcp", "it names its provider"))
 {
 	setenv("FI_TCP_SHM", "1", 1);
 	call_server(&tcp);
@@ -215,9 +222,9 @@ static void take_a_request_and_wait(struct peer parent, void *flavour)
 
 /* Mercury cancels whatever is pending, ignores the result, and then hears only of success or
  * FI_ECANCELED. */
-TEST(a_call_to_a_killed_server_ends_once, .providers = "tcp shm")
+TEST(a_call_to_a_killed_server_ends_once, .providers = "tcp shm verbs")
 {
-	const struct flavour *flavour = provider_is("tcp") ? &tcp : &shm;
+	const struct flavour *flavour = flavour_under_test();
 	struct peer server = start_peer(take_a_request_and_wait, (void *)flavour);
 	struct class class = open_class(flavour, false);
 	fi_addr_t target = look_up(&class, server);

@@ -116,7 +116,7 @@ static void run_rank(struct peer other, void *sends)
 	fi_freeinfo(info);
 }
 
-TEST(four_threads_connect_and_transfer, .providers = IP_PROVIDERS)
+TEST(four_threads_connect_and_transfer, .providers = NETWORK_PROVIDERS)
 {
 	struct peer sender = start_peer(run_rank, "sends");
 	run_rank(sender, NULL);
@@ -124,7 +124,7 @@ TEST(four_threads_connect_and_transfer, .providers = IP_PROVIDERS)
 }
 
 /* The plugin makes a device of every entry that has the first one's name. */
-TEST(one_device_is_found, .providers = "hybrid")
+TEST(one_device_is_found, ONLY_ON("hybrid", "the others list every interface"))
 {
 	struct fi_info *info = find();
 	for (struct fi_info *other = info->next; other; other = other->next)

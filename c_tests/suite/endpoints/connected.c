@@ -3,8 +3,9 @@
 #include <poll.h>
 #include <pthread.h>
 #include <rdma/fi_trigger.h>
+#include <sys/socket.h>
 
-#define CONNECTED(name, ...) TEST(name, .providers = IP_PROVIDERS " verbs", __VA_ARGS__)
+#define CONNECTED(name, ...) TEST(name, .providers = NETWORK_PROVIDERS, __VA_ARGS__)
 
 static struct name peer_of(struct end end)
 {
@@ -155,7 +156,7 @@ static const char *counters_after_a_transfer(struct node_spec client_spec)
 	return captured_stderr();
 }
 
-TEST(local_peers_use_shared_memory_if_both_may, .providers = "hybrid")
+TEST(local_peers_use_shared_memory_if_both_may, ONLY_ON("hybrid", "it chooses between links"))
 {
 	setenv("FI_STATS", "1", 1);
 	const char *text = counters_after_a_transfer((struct node_spec){0});
@@ -166,21 +167,18 @@ TEST(local_peers_use_shared_memory_if_both_may, .providers = "hybrid")
 
 static int listening_sockets(void)
 {
-	char line[512];
-	unsigned state;
 	int count = 0;
-	FILE *table = fopen("/proc/net/tcp", "r");
-	CHECK(table);
-	while (fgets(line, sizeof line, table))
-		count += sscanf(line, "%*s %*s %*s %x", &state) == 1 && state == 0x0a;
-	fclose(table);
+	for (int fd = 0; fd < 1024; fd++) {
+		int listens, family;
+		count += !getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &(socklen_t){sizeof(int)}) &&
+			 !getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){sizeof(int)}) &&
+			 listens && family != AF_UNIX;
+	}
 	return count;
 }
 
 CONNECTED(only_the_passive_endpoint_listens)
 {
-	if (!is_isolated())
-		skip("it counts every socket of its network namespace");
 	struct listener listener = open_listener();
 	struct end client = OPEN_END(NULL);
 	OK(fi_connect(client.ep, listener.name.bytes, NULL, 0));
@@ -280,10 +278,11 @@ CONNECTED(calls_out_of_turn_are_refused)
 
 CONNECTED(calling_an_unconnected_endpoint_fails)
 {
-	struct node *unconnected = OPEN_NODE(.host = "127.0.0.1");
+	struct node *unconnected = OPEN_NODE(.host = local_host());
 	struct end client = OPEN_END(NULL);
 	OK(fi_connect(client.ep, name_of(unconnected).bytes, NULL, 0));
-	AWAIT_EVENT_ERROR(client.eq, FI_ECONNRESET);
+	/* The request goes to a TCP port, and a verbs endpoint's port is none. */
+	AWAIT_EVENT_ERROR(client.eq, provider_is("verbs") ? FI_ECONNREFUSED : FI_ECONNRESET);
 }
 
 CONNECTED(an_endpoint_takes_over_a_passive_endpoints_address)
@@ -332,11 +331,15 @@ CONNECTED(a_server_may_send_and_close_before_the_client_looks)
 {
 	struct listener listener = open_listener();
 	struct end client = OPEN_END(NULL);
+	struct fi_eq_cm_entry entry;
+	uint32_t kind;
 	char buffer[8];
 	OK(fi_connect(client.ep, listener.name.bytes, NULL, 0));
 	OK(fi_recv(client.ep, buffer, sizeof buffer, NULL, 0, buffer));
 	struct end server = OPEN_END(next_request(listener));
 	OK(fi_accept(server.ep, "hello", 6));
+	/* fi_cm allows no send before this event, which stays unread. Only verbs has to wait for it. */
+	WAIT_UNTIL(fi_eq_read(server.eq, &kind, &entry, sizeof entry, FI_PEEK) > 0);
 	OK(fi_inject(server.ep, "goodbye", 8, 0));
 	close_endpoint(server);
 	CHECK_NO_EVENT(server.eq);

@@ -8,12 +8,6 @@ static void ask_for_connections(struct fi_info *hints)
 	hints->handle = wanted_handle;
 }
 
-/* No RDMA device serves loopback, so this is the address of the one in scripts/rdma-guest. */
-static const char *own_host(void)
-{
-	return provider_is("verbs") ? "192.0.2.1" : "127.0.0.1";
-}
-
 static struct fid_eq *open_events(struct fid_fabric *fabric)
 {
 	struct fid_eq *eq;
@@ -23,10 +17,16 @@ static struct fid_eq *open_events(struct fid_fabric *fabric)
 
 struct listener open_listener(void)
 {
+	return open_listener_of(provider);
+}
+
+struct listener open_listener_of(const char *provider_name)
+{
 	struct listener listener = {.name.len = sizeof listener.name.bytes};
 	wanted_handle = NULL;
-	struct fi_info *hints = hints_for(&(struct node_spec){.edit_hints = ask_for_connections});
-	OK(fi_getinfo(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), own_host(), NULL, FI_SOURCE,
+	struct fi_info *hints =
+		hints_for(&(struct node_spec){.provider = provider_name, .edit_hints = ask_for_connections});
+	OK(fi_getinfo(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), local_host(), NULL, FI_SOURCE,
 		      hints, &listener.info));
 	fi_freeinfo(hints);
 	OK(fi_fabric(listener.info->fabric_attr, &listener.fabric, NULL));
@@ -53,7 +53,7 @@ struct end open_end(fid_t handle, struct node_spec spec)
 	wanted_handle = handle;
 	spec.edit_hints = ask_for_connections;
 	spec.disabled = true;
-	spec.host = own_host();
+	spec.host = local_host();
 	struct node *node = open_node(&spec);
 	struct end end = {node, node->ep, open_events(node->fabric)};
 	close_with_node(node, &end.eq->fid);

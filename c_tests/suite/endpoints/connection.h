@@ -27,6 +27,7 @@ struct event {
 };
 
 struct listener open_listener(void);
+struct listener open_listener_of(const char *provider_name);
 void close_listener(struct listener listener);
 
 /* Not yet enabled. `handle` is that of a request or a passive endpoint, or NULL. */

@@ -147,6 +147,19 @@ TEST(a_closed_context_starts_nothing_and_reads_into_nothing)
 	CHECK_FILLED(read, 8, 0);
 }
 
+TEST(a_write_takes_nothing_from_a_context_that_has_closed)
+{
+	OPEN_SCALABLE_PAIR(a, b);
+	struct region region = new_region(b.owner, MIB, REMOTE_ACCESS);
+	char *written = buffer_of(MIB);
+	TRANSFER(a.tx[0], b.rx[0], 8);
+	OK(rma_write(a.tx[1], b.rx[0]->addr, written, MIB, region.address, region.key, 0));
+	close_context(a.tx[1]);
+	memset(written, 0xee, MIB);
+	drive_for(scaled(0.05));
+	CHECK(!memchr(region.bytes, 0xee, MIB));
+}
+
 TEST(contexts_have_their_own_flags_and_misuse_is_refused)
 {
 	struct scalable a = open_scalable();

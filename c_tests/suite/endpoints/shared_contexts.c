@@ -228,7 +228,7 @@ TEST(an_unused_transmit_context_may_outlast_its_domain)
 	OK(fi_close(&stx->fid));
 }
 
-TEST(connections_share_buffers_that_outlive_them, .providers = IP_PROVIDERS " verbs", .quick = true)
+TEST(connections_share_buffers_that_outlive_them, .providers = NETWORK_PROVIDERS, .quick = true)
 {
 	struct node *owner = open_owner();
 	struct listener listener = open_listener();

@@ -62,7 +62,7 @@ TEST(random_changes_agree_with_a_private_vector)
 	close_place(place);
 }
 
-TEST(the_longest_name_fits, .providers = "shm")
+TEST(the_longest_name_fits, ONLY_ON("shm", "only its names are text"))
 {
 	struct place place = OPEN_PLACE();
 	char longest[96] = "fi_shm://", found[sizeof longest];

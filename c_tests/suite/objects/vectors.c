@@ -159,7 +159,7 @@ TEST(text_addresses_come_packed_or_as_pointers, .quick = true)
 	close_place(place);
 }
 
-TEST(generic_socket_addresses_may_mix_families, .providers = IP_PROVIDERS)
+TEST(generic_socket_addresses_may_mix_families, .providers = NETWORK_PROVIDERS)
 {
 	struct place place = OPEN_PLACE(.addr_format = FI_SOCKADDR_IN);
 	struct place generic = open_place_in_format(FI_SOCKADDR);

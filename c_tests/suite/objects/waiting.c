@@ -327,7 +327,8 @@ TEST(a_poll_set_names_the_members_with_news, .quick = true)
 	OK(fi_poll_add(set, &b->rx_cq->fid, 0));
 	RETURNS(fi_poll(set, found, 3), 0);
 	POST(fi_recv(b->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, b));
-	POST(fi_inject(a->ep, NULL, 0, b->addr));
+	/* A first inject may be refused until its target has made progress, here through the set. */
+	POST((CHECK_EQ(fi_poll(set, found, 3), 0), fi_inject(a->ep, NULL, 0, b->addr)));
 	WAIT_UNTIL(fi_poll(set, found, 3) == 1);
 	CHECK(found[0] == &b->rx_cq);
 	RETURNS(fi_poll(set, found, 3), 1);
