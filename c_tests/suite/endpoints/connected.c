@@ -350,6 +350,26 @@ CONNECTED(a_server_may_send_and_close_before_the_client_looks)
 	close_listener(listener);
 }
 
+/* Else a server with one event queue could get the client's next request where it awaits this. */
+CONNECTED(the_client_is_never_connected_before_the_server)
+{
+	struct listener listener = open_listener();
+	struct end client = OPEN_END(NULL);
+	struct fi_eq_cm_entry entry;
+	uint32_t kind;
+	OK(fi_connect(client.ep, listener.name.bytes, NULL, 0));
+	struct end server = OPEN_END(next_request(listener));
+	OK(fi_accept(server.ep, NULL, 0));
+	server.node->paused = true;
+	for (double since = 0; fi_eq_read(server.eq, &kind, &entry, sizeof entry, 0) < 0;) {
+		keep_waiting(HERE, "the server's event", &since, WAIT_SECONDS);
+		CHECK_NO_EVENT(client.eq);
+	}
+	CHECK_EQ(kind, FI_CONNECTED);
+	AWAIT_EVENT(client.eq, FI_CONNECTED);
+	close_listener(listener);
+}
+
 CONNECTED(accepting_a_caller_that_has_gone_fails)
 {
 	struct listener listener = open_listener();

@@ -28,11 +28,9 @@ enum Stage {
     Calling,
     /// The channel that the answer promises has not opened yet.
     Accepted(Statement),
-    /// We will accept with this data, once we know whether verbs reaches the caller. The engine
-    /// hears of a channel that is tried only if it opens.
+    /// We will accept with this data once a verbs channel has opened, or tcp has to serve. A caller
+    /// that heard sooner could have its next request reported ahead of this connection.
     Choosing(Vec<u8>),
-    /// We have accepted, on a channel that takes nothing until it has opened.
-    Dialling,
     Connected,
     /// With what receives posted from now on are told.
     Ended(Problem),
@@ -123,7 +121,7 @@ impl Engine<Links> {
             (_, Ok(None)) => {}
             (Stage::Calling, Ok(Some(answer))) => self.take_answer(answer)?,
             (Stage::Calling, Err(fault)) => return Err(fault),
-            (Stage::Dialling | Stage::Connected, _) => line.call = None,
+            (Stage::Connected, _) => line.call = None,
             // The peer has gone, but the channel that it left may hold messages.
             (Stage::Accepted(_), heard) => {
                 self.transport.look_for_callers(&mut self.core);
@@ -143,14 +141,10 @@ impl Engine<Links> {
             let data = answer.data.clone();
             line.call = None;
             self.establish(&data);
-        } else if let (Stage::Dialling, Some(_)) = (&line.stage, line.incarnation) {
-            self.establish(&[]);
         }
         let line = self.core.line();
         match (&line.stage, &line.fault) {
-            (Stage::Accepted(_) | Stage::Dialling | Stage::Connected, Some(fault)) => {
-                Err(fault.clone())
-            }
+            (Stage::Accepted(_) | Stage::Connected, Some(fault)) => Err(fault.clone()),
             _ => Ok(()),
         }
     }
@@ -181,7 +175,9 @@ impl Engine<Links> {
 
     fn choose_link(&mut self, heard: Outcome<Option<Statement>>, data: &[u8]) -> Outcome<()> {
         let line = self.core.line();
+        line.fault.clone().map_or(Ok(()), Err)?;
         let is_open = line.incarnation.is_some();
+        // The engine hears of a channel that may give way to tcp only if it opens.
         let is_lost =
             !is_open && line.channel.take_if(|_| !self.transport.is_trying_device()).is_some();
         match (heard?, &line.peer) {
@@ -207,11 +203,7 @@ impl Engine<Links> {
         if self.core.line().channel.is_none() {
             self.core.take_line(channel);
         }
-        if channel.link() == LinkKind::Verbs {
-            self.core.line().stage = Stage::Dialling;
-        } else {
-            self.establish(&[]);
-        }
+        self.establish(&[]);
         Ok(())
     }
 
@@ -342,7 +334,7 @@ impl Endpoint {
             let line = engine.core.line.as_mut().ok_or(Error::OPNOTSUPP)?;
             match line.stage {
                 Stage::Idle => (line.stage, line.peer) = (Stage::Calling, Some(peer)),
-                Stage::Calling | Stage::Accepted(_) | Stage::Choosing(_) | Stage::Dialling => {
+                Stage::Calling | Stage::Accepted(_) | Stage::Choosing(_) => {
                     return Err(Error::ALREADY);
                 }
                 Stage::Connected => return Err(Error::ISCONN),
@@ -368,9 +360,14 @@ impl Endpoint {
         self.start_line(request.peer_address, |engine| {
             let mut call = request.call;
             let direct = engine.transport.find_direct(&mut call)?;
-            if direct.is_some() || !engine.transport.ask_for_device(&mut call)? {
-                return engine.accept_on(call, direct, data);
+            match direct {
+                Some(channel) if channel.link() == LinkKind::Verbs => {
+                    engine.core.take_line(channel)
+                }
+                None if engine.transport.ask_for_device(&mut call)? => {}
+                _ => return engine.accept_on(call, direct, data),
             }
+            engine.transport.watch(&mut call)?;
             let line = engine.core.line();
             (line.stage, line.call) = (Stage::Choosing(data.into()), Some(call));
             Ok(())

@@ -31,9 +31,14 @@ impl Links {
         let has_port = self.tcp.is_some();
         let mut call =
             Call::dial(&self.identity, has_port, &self.choice.secret, to).map_err(failed)?;
-        call.watch(&self.epoll, Token::Call.encode()).map_err(failed)?;
+        self.watch(&mut call)?;
         call.say(&Statement::new(Word::Request, data))?;
         Ok(call)
+    }
+
+    /// Has `wait_fd` report a call.
+    pub fn watch(&self, call: &mut Call) -> Result<(), Fault> {
+        call.watch(&self.epoll, Token::Call.encode()).map_err(failed)
     }
 
     /// A channel to a caller that is sure to serve better than its socket, if there is one.
@@ -49,7 +54,6 @@ impl Links {
     /// Asks a caller for its verbs address. False if this endpoint could not use one.
     pub fn ask_for_device(&mut self, call: &mut Call) -> Result<bool, Fault> {
         if self.verbs.is_some() {
-            call.watch(&self.epoll, Token::Call.encode()).map_err(failed)?;
             call.say(&Statement::new(Word::Request, &[]))?;
         }
         Ok(self.verbs.is_some())
@@ -95,7 +99,7 @@ impl Links {
             return said.and_then(|()| self.adopt(call, Role::Caller)).map(|own| (own, None));
         };
         // A caller that has gone ends the channel too, which reports it.
-        let is_kept = said.is_ok() && call.watch(&self.epoll, Token::Call.encode()).is_ok();
+        let is_kept = said.is_ok() && self.watch(&mut call).is_ok();
         Ok((channel, is_kept.then_some(call)))
     }
 
