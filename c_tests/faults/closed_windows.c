@@ -5,7 +5,7 @@ enum { PAIRS = 10, BACKLOG = 50, LEN = 200000 };
 
 /* Linux ignores a probe that comes within half a second of the last, which leaves a short time in
  * which the host looks silent. Each pair meets its once-a-second check at another point. */
-TEST(one_ignored_probe_does_not_make_a_host_dead, .providers = "tcp", .seconds = 60)
+TEST(one_ignored_probe_does_not_make_a_host_dead, ONLY_ON("tcp", "it tests the tcp link"), .seconds = 60)
 {
 	struct node *pairs[PAIRS][2];
 	char *sent = pattern_of(LEN, 1);
@@ -49,7 +49,7 @@ static void read_nothing_and_vanish(struct peer parent, void *argument)
 	barrier(parent);
 }
 
-TEST(a_host_that_is_lost_behind_one_is_still_found, .providers = IP_PROVIDERS, .seconds = 90)
+TEST(a_host_that_is_lost_behind_one_is_still_found, TESTS_TCP, .seconds = 90)
 {
 	require_isolation();
 	setenv("FI_TCP_KEEPALIVE", "1", 1);

@@ -16,9 +16,10 @@ static void check_reached(struct node *host, struct fi_deferred_work work, struc
 	OK(fi_control(&host->domain->fid, FI_QUEUE_WORK, &work));
 	OK(fi_trecv(door->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 1, 0, door));
 	host->paused = door->paused = true;
-	POST(fi_tinject(caller->ep, "", 0, insert_name(caller, name_of(door)), 1));
+	POST(fi_tsend(caller->ep, NULL, 0, NULL, insert_name(caller, name_of(door)), 1, caller));
 	OK(fi_cntr_wait(result, 1, long_timeout()));
 	door->paused = false;
+	AWAIT(caller, caller);
 	AWAIT(door, door);
 	CLOSE(result);
 }

@@ -1,7 +1,7 @@
 /* Between local peers, a long message needs only one of the two to be running. */
 #include "test.h"
 
-TEST(a_medium_send_completes_without_the_receiver, .providers = SHM_PROVIDERS)
+TEST(a_medium_send_completes_without_the_receiver, TESTS_SHM)
 {
 	OPEN_PAIR(a, b);
 	TRANSFER(a, b, 8);
@@ -24,7 +24,7 @@ static void send_all(struct node *a, struct node *b, int count, size_t len)
 		OK(tagged_send(a, b->addr, pattern_of(len, i), len, i, 0));
 }
 
-TEST(a_burst_beyond_the_shared_buffers_arrives_without_the_sender, .providers = SHM_PROVIDERS)
+TEST(a_burst_beyond_the_shared_buffers_arrives_without_the_sender, TESTS_SHM)
 {
 	enum { COUNT = 24 };
 	OPEN_PAIR(a, b);
@@ -41,7 +41,7 @@ TEST(a_burst_beyond_the_shared_buffers_arrives_without_the_sender, .providers = 
 	}
 }
 
-TEST(unmatched_medium_messages_leave_credit_for_a_small_one, .providers = SHM_PROVIDERS)
+TEST(unmatched_medium_messages_leave_credit_for_a_small_one, TESTS_SHM)
 {
 	enum { COUNT = 40 };
 	OPEN_PAIR(a, b);

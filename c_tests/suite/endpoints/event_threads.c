@@ -16,10 +16,10 @@ static void *poll_events(void *eq)
 }
 
 /* The counter and the queue are older than the connected endpoint that they serve. */
-TEST(a_domain_for_unconnected_endpoints_may_have_a_connected_one, .providers = IP_PROVIDERS)
+TEST(a_domain_for_unconnected_endpoints_may_have_a_connected_one, .providers = NETWORK_PROVIDERS)
 {
 	enum { BURST = 32 };
-	struct node *host = OPEN_NODE(.threading = FI_THREAD_DOMAIN, .host = "127.0.0.1");
+	struct node *host = OPEN_NODE(.threading = FI_THREAD_DOMAIN, .host = local_host());
 	struct fid_cntr *counter = OPEN(cntr, host->domain);
 	struct listener listener = open_listener();
 	struct end server = OPEN_END(NULL, .domain_of = host);
