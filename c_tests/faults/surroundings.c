@@ -17,8 +17,12 @@ static void echo_with_another_process(void)
 
 TEST(no_dev_shm_at_all)
 {
-	require_isolation();
-	SYSTEM(mount("tmpfs", "/dev", "tmpfs", MS_RDONLY, NULL));
+	require_own_mounts();
+	if (provider_is("verbs"))
+		run_command("mkdir /dev/shm/infiniband && mount --bind /dev/infiniband /dev/shm/infiniband && "
+			    "mount --rbind /dev/shm /dev");
+	else
+		SYSTEM(mount("tmpfs", "/dev", "tmpfs", MS_RDONLY, NULL));
 	CHECK(access("/dev/shm", F_OK) && errno == ENOENT);
 	echo_with_another_process();
 }
@@ -50,7 +54,7 @@ TEST(no_code_is_patched_and_no_memory_call_is_intercepted)
 }
 
 /* libfabric's tcp provider opens with a small header whose first byte is its version. */
-TEST(a_caller_that_is_not_weft_is_refused_and_logged)
+TEST(a_caller_that_is_not_weft_is_refused_and_logged, DIALS_SOCKETS)
 {
 	char request[32] = "\x03\x01";
 	setenv("FI_LOG_LEVEL", "warn", 1);

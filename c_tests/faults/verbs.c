@@ -246,8 +246,11 @@ static bool knock(const struct name *name, const char *start)
 static void be_a_stranger(struct peer parent, void *name)
 {
 	CHECK(!knock(name, "") && !knock(name, "GET /") && !knock(name, "WEFT\x63"));
-	for (int i = 0; i < 50; i++)
-		CHECK(knock(name, "WEFT\x01"));
+	char preamble[] = "WEFT\x01", *version = preamble + 4;
+	while (!knock(name, preamble))
+		CHECK(++*version < 0x63);
+	for (int i = 1; i < 50; i++)
+		CHECK(knock(name, preamble));
 	barrier(parent);
 	barrier(parent);
 }
