@@ -1,31 +1,27 @@
 //! One peer over shared memory: two rings, and a socket that tells of its sleep and its death.
 #![forbid(unsafe_code)]
 
+mod copies;
+
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
-use std::time::{Duration, Instant};
 
 use super::layout::{Home, Lanes, Pair};
 use super::ring::{Consumer, Payload, Producer, Waiting};
 use super::stores::Stores;
 use super::wake::Attention;
-use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
 use crate::link::greeting::{GREETING_SIZE, Greeting};
 use crate::link::transport::{
-    ChannelId, Checked, Fault, Header, Identity, PeerMemory, Sink, Source, Violation,
+    ChannelId, Checked, Fault, Header, Identity, Sink, Source, Violation,
 };
 use crate::sys::shared::Mapping;
 use crate::sys::socket::{PassedFds, Socket};
-use crate::sys::span::{self, Local, Span};
-use crate::sys::{clock, poll};
 
 /// Frames taken from one ring in one go, so that a flood does not starve the others.
 const FRAMES_PER_POLL: u32 = 256;
-/// How long dropping a channel waits for a copy into our memory that the peer has begun.
-const COPY_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The peer, once it has greeted us.
 pub struct Remote {
@@ -346,110 +342,7 @@ impl Channel {
         self.lanes.incoming().signals.set_attention(attention);
     }
 
-    pub fn can_copy_directly(&self) -> bool {
-        self.pid.is_some()
-    }
-
-    pub fn retract_offer(&self, ticket: u64) -> bool {
-        self.lanes.incoming().control.0.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok()
-    }
-
     pub fn say_goodbye(&self) {
         self.lanes.outgoing().control.0.orderly.store(1, Release);
-    }
-
-    fn has_hung_up(&self) -> bool {
-        poll::is_ready(self.socket.raw(), libc::POLLRDHUP)
-    }
-
-    /// The pid, unless the peer has died and it may now be another process's. No pid comes round
-    /// again within one tick of the clock.
-    fn live_pid(&mut self) -> Result<i32> {
-        let now = clock::coarse();
-        if now != self.seen_alive_at && self.has_hung_up() {
-            self.pid = None;
-        }
-        self.seen_alive_at = now;
-        self.pid.ok_or(Error::CONNRESET)
-    }
-
-    /// A refusal holds for every later copy, unlike a bad address.
-    fn note_refusal(&mut self, outcome: Result<()>) -> Result<()> {
-        if let Err(error @ (Error::PERM | Error::NOSYS | Error::ACCES)) = outcome {
-            log!(
-                Info,
-                Core,
-                EpData,
-                "cross-process copy is refused ({error}): using shared buffers"
-            );
-            self.pid = None;
-        }
-        outcome
-    }
-}
-
-impl Channel {
-    /// See `Transport::while_attached`.
-    pub fn while_attached<R>(&self, copy: impl FnOnce() -> R) -> Option<R> {
-        let writing = &self.lanes.outgoing().control.0.writing;
-        writing.store(1, SeqCst);
-        let result = (!self.was_dropped()).then(copy);
-        // A peer that left meanwhile waits only so long.
-        let result = result.filter(|_| !self.was_dropped());
-        writing.store(0, Release);
-        result
-    }
-
-    /// Asked after a copy from the peer's memory: if it has left, the bytes may not be its message.
-    fn was_dropped(&self) -> bool {
-        fence(SeqCst);
-        self.lanes.incoming().control.0.dropped.load(Relaxed) != 0
-    }
-}
-
-impl PeerMemory for Channel {
-    fn read(&mut self, from: &[Span], to: &Local<'_>) -> Result<()> {
-        let outcome = span::read_process(self.live_pid()?, from, to);
-        self.note_refusal(outcome)?;
-        if self.was_dropped() { Err(Error::CONNRESET) } else { Ok(()) }
-    }
-
-    fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()> {
-        let pid = self.live_pid()?;
-        let outcome = self.while_attached(|| span::write_process(pid, from, to));
-        self.note_refusal(outcome.ok_or(Error::CONNRESET)?)
-    }
-
-    fn offer(&mut self) -> u64 {
-        self.last_ticket += 1;
-        self.lanes.incoming().control.0.offer.store(self.last_ticket, Release);
-        self.last_ticket
-    }
-
-    fn write_offered(&mut self, ticket: u64, from: &Local<'_>, to: &[Span]) -> Option<Result<()>> {
-        let pid = self.live_pid().ok()?;
-        let control = &self.lanes.outgoing().control.0;
-        control.writing.store(1, SeqCst);
-        let taken =
-            ticket != 0 && control.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok();
-        let outcome = taken.then(|| span::write_process(pid, from, to));
-        control.writing.store(0, Release);
-        Some(self.note_refusal(outcome?))
-    }
-}
-
-impl Drop for Channel {
-    /// Afterwards the program may free its buffers, so the peer must be done with them.
-    fn drop(&mut self) {
-        self.lanes.outgoing().control.0.dropped.store(1, SeqCst);
-        // Pairs with `was_dropped`. On aarch64 the program's later stores could otherwise come first.
-        fence(SeqCst);
-        let deadline = Instant::now() + COPY_PATIENCE;
-        while self.lanes.incoming().control.0.writing.load(SeqCst) != 0
-            && !self.has_hung_up()
-            && Instant::now() < deadline
-        {
-            std::thread::sleep(Duration::from_micros(50));
-        }
     }
 }
