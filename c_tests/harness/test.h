@@ -31,7 +31,7 @@ struct test_case {
 	const char *because;
 	/* It does not depend on the provider, or names its own: run it with the first only. */
 	bool once;
-	/* It belongs to the subset that runs under valgrind. */
+	/* It belongs to the subset that `--quick` runs. */
 	bool quick;
 	/* It runs only when its whole name is given. */
 	bool on_request;
