@@ -296,9 +296,10 @@ class Catalogue:
                     ),
                 ],
                 Goal(Measure.COST, 1),
+                repeats=repeats,
             )
-            for mpi, launch, provider in (
-                ("MPICH", on_mpich, "shm"),
-                ("Open MPI", on_open_mpi, "tcp;ofi_rxm"),
+            for mpi, launch, provider, repeats in (
+                ("MPICH", on_mpich, "shm", 15),
+                ("Open MPI", on_open_mpi, "tcp;ofi_rxm", 1),
             )
         ]

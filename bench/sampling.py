@@ -44,6 +44,8 @@ class Row:
     goal: Goal | None = None
     floor: Run | None = None
     most_turns: int | None = None
+    # For a row whose turns vary more than its contenders differ.
+    repeats: int = 1
 
 
 class RunFailed(Exception):
@@ -154,7 +156,7 @@ def output_of(run: Run) -> str:
 def sample(row: Row, turns: int) -> Result:
     series = [Series(run) for run in row.runs]
     floor = Series(row.floor) if row.floor else None
-    for turn in range(min(turns, row.most_turns or turns)):
+    for turn in range(min(turns, row.most_turns or turns) * row.repeats):
         # The order alternates, so that no run always follows the same one.
         for each in reversed(series) if turn % 2 else series:
             each.take_turn()
