@@ -339,7 +339,8 @@ CONNECTED(a_server_may_send_and_close_before_the_client_looks)
 	struct end server = OPEN_END(next_request(listener));
 	OK(fi_accept(server.ep, "hello", 6));
 	/* fi_cm allows no send before this event, which stays unread. Only verbs has to wait for it. */
-	WAIT_UNTIL(fi_eq_read(server.eq, &kind, &entry, sizeof entry, FI_PEEK) > 0);
+	if (provider_is("verbs"))
+		WAIT_UNTIL(fi_eq_read(server.eq, &kind, &entry, sizeof entry, FI_PEEK) > 0);
 	OK(fi_inject(server.ep, "goodbye", 8, 0));
 	close_endpoint(server);
 	CHECK_NO_EVENT(server.eq);

@@ -171,6 +171,7 @@ impl Context {
                     | FI_REMOTE_CQ_DATA
                     | if is_tagged { SEARCH_FLAGS } else { 0 },
             )?,
+            // The last mask changes nothing, but lets the compiler drop the tests for a search.
             None => self.receive_flags.load(Relaxed) & rules.default_flags & RECEIVE_FLAGS,
         };
         let from = from | rules.ignored_source;

@@ -161,10 +161,6 @@ impl Channel {
         self.producer.write(&self.lanes.outgoing().ring, header, len, fill)
     }
 
-    pub fn has_slot(&mut self) -> bool {
-        self.producer.has_slot(&self.lanes.outgoing().ring)
-    }
-
     pub fn has_slots(&mut self, count: u32) -> bool {
         self.producer.has_slots(&self.lanes.outgoing().ring, count)
     }

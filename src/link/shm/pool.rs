@@ -45,7 +45,7 @@ impl Pool {
         offset: usize,
         len: usize,
     ) -> Result<usize> {
-        if !channels[index].has_slot() {
+        if !channels[index].has_slots(1) {
             return Ok(0);
         }
         if len <= RING_PIECE && channels[index].write_piece(header, len, source, offset)? {

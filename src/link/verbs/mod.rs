@@ -63,12 +63,11 @@ fn shortage(doing: &str, error: Error) -> Fault {
 /// rdma-core reports a device that it has no descriptors to look at as missing.
 fn blame_descriptors(fault: Fault) -> Fault {
     const MOST_NEEDED: usize = 4;
-    match (0..MOST_NEEDED).map(|_| EventFd::new()).collect::<Result<Vec<_>>>() {
-        Err(error) if fault.error == Error::NODEV => {
-            Fault::os("cannot open the RDMA device", error)
-        }
-        _ => fault,
+    if fault.error != Error::NODEV {
+        return fault;
     }
+    let spare: Result<Vec<_>> = (0..MOST_NEEDED).map(|_| EventFd::new()).collect();
+    spare.map_or_else(|error| Fault::os("cannot open the RDMA device", error), |_| fault)
 }
 
 /// Takes an address of an RDMA device. Port 0 takes any.

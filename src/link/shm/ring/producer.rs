@@ -117,13 +117,15 @@ impl Producer {
 
     #[inline(always)]
     pub fn has_slot(&mut self, ring: &Ring) -> bool {
-        self.knows_free_slot() || (self.refresh(ring) && self.knows_free_slot())
+        self.has_slots(ring, 1)
     }
 
+    #[inline(always)]
     pub fn has_slots(&mut self, ring: &Ring, count: u32) -> bool {
         self.free_slots() >= count || (self.refresh(ring) && self.free_slots() >= count)
     }
 
+    #[inline(always)]
     fn free_slots(&self) -> u32 {
         SLOTS.saturating_sub(self.next.slots.wrapping_sub(self.returned.slots))
     }
@@ -132,15 +134,10 @@ impl Producer {
         DATA.saturating_sub(self.next.bytes.wrapping_sub(self.returned.bytes))
     }
 
-    #[inline(always)]
-    fn knows_free_slot(&self) -> bool {
-        self.next.slots.wrapping_sub(self.returned.slots) < SLOTS
-    }
-
     /// `write` for a payload that fits a slot, without looking whether more slots have come back.
     #[inline(always)]
     pub fn write_inline(&mut self, ring: &Ring, header: &Header, payload: &[u8]) -> bool {
-        if payload.len() > TINY || !self.knows_free_slot() {
+        if payload.len() > TINY || self.free_slots() == 0 {
             return false;
         }
         let slot = ring.slot(self.next.slots);
