@@ -12,6 +12,13 @@ pub fn prefetch<T>(address: *const T) {
 }
 
 #[inline(always)]
+pub fn prefetch_whole<T>(value: &T) {
+    let start = std::ptr::from_ref(value).cast::<u8>();
+    (0..size_of::<T>()).step_by(64).for_each(|offset| prefetch(start.wrapping_add(offset)));
+    prefetch(start.wrapping_add(size_of::<T>().saturating_sub(1)));
+}
+
+#[inline(always)]
 pub fn prefetch_for_writing<T>(address: *const T) {
     // SAFETY: as above. An x86-64 processor that lacks the instruction ignores it.
     unsafe {

@@ -6,6 +6,7 @@ use std::ops::{Index, IndexMut};
 
 use super::credit::Credit;
 use super::direct::Offer;
+use super::inbox::ArrivalId;
 use super::peers::PeerId;
 use super::protocol::{RemoteSegments, Share};
 use super::stash::Stash;
@@ -55,7 +56,7 @@ pub enum StreamSource {
 /// Where the bytes that follow the peer's latest request go.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Following {
-    Arrival(u32),
+    Arrival(ArrivalId),
     Transfer(u32),
 }
 

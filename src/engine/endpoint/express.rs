@@ -145,12 +145,12 @@ impl Core {
     /// `receive_at_once` when messages are waiting: one that matches must be whole and need no answer.
     #[inline(never)]
     fn take_waiting(&mut self, place: Place, pattern: Pattern, plain: PlainReceive) -> bool {
-        let Some(key) = self.inbox(place).unexpected.find(pattern) else {
+        let Some(key) = self.find_arrival(place, pattern) else {
             self.inbox(place).posted.push_plain(pattern, plain);
             return true;
         };
         let Arrival { envelope, channel: Some(channel), contents: Contents::Whole, stash, .. } =
-            &self.arrivals[key as usize]
+            self.arrival(key)
         else {
             return false;
         };

@@ -10,22 +10,28 @@ use super::state::Core;
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR};
 use crate::engine::buffer::{Buffers, Contiguous};
 use crate::engine::cq::{Completion, Failure};
-use crate::engine::matching::{Label, NodeId, Posted, Unexpected};
+use crate::engine::matching::{Label, NodeId, Pattern, Posted, Unexpected};
 use crate::error::Error;
 use crate::link::transport::{ChannelId, Header};
 
 #[derive(Default)]
 pub struct Inbox {
     pub posted: Posted<Receive, PlainReceive>,
-    /// Keys of `Core::arrivals`.
-    pub unexpected: Unexpected<u32>,
+    /// Those that a peek has claimed are hidden.
+    pub unexpected: Unexpected<Arrival>,
 }
 
 /// Which inbox.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Place {
     pub port: u16,
     pub queue: Queue,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ArrivalId {
+    pub place: Place,
+    pub node: NodeId,
 }
 
 /// Who hears of a receive's end.
@@ -107,8 +113,6 @@ pub struct Arrival {
     pub envelope: Envelope,
     /// `None` once the channel has closed.
     pub channel: Option<ChannelId>,
-    /// Its entry among the unexpected messages; `None` once it is claimed.
-    pub node: Option<NodeId>,
     pub contents: Contents,
     /// What it cost its sender in credit.
     pub payload: usize,
@@ -119,6 +123,38 @@ impl Core {
     #[inline(always)]
     pub fn inbox(&mut self, place: Place) -> &mut Inbox {
         &mut self.receive_ports[usize::from(place.port)].inboxes[place.queue as usize]
+    }
+
+    #[inline(always)]
+    fn unexpected(&self, place: Place) -> &Unexpected<Arrival> {
+        &self.receive_ports[usize::from(place.port)].inboxes[place.queue as usize].unexpected
+    }
+
+    #[inline(always)]
+    pub fn arrival(&self, id: ArrivalId) -> &Arrival {
+        self.unexpected(id.place).get(id.node)
+    }
+
+    #[inline(always)]
+    pub fn arrival_mut(&mut self, id: ArrivalId) -> &mut Arrival {
+        self.inbox(id.place).unexpected.get_mut(id.node)
+    }
+
+    pub fn is_claimed(&self, id: ArrivalId) -> bool {
+        self.unexpected(id.place).is_hidden(id.node)
+    }
+
+    pub fn arrivals(&self) -> impl Iterator<Item = (ArrivalId, &Arrival)> {
+        self.places().flat_map(|place| {
+            let own = self.unexpected(place).iter();
+            own.map(move |(node, arrival)| (ArrivalId { place, node }, arrival))
+        })
+    }
+
+    /// The oldest unclaimed arrival that `pattern` accepts.
+    #[inline(always)]
+    pub fn find_arrival(&mut self, place: Place, pattern: Pattern) -> Option<ArrivalId> {
+        self.inbox(place).unexpected.find(pattern).map(|node| ArrivalId { place, node })
     }
 
     /// Takes the receive, or the part of a multi-receive buffer, that a message goes to.

@@ -203,7 +203,7 @@ impl Core {
 
     pub fn sweep_peers(&mut self) {
         if self.peers.is_due_for_sweep() {
-            let senders = self.arrivals.iter().map(|(_, arrival)| arrival.envelope.peer);
+            let senders = self.arrivals().map(|(_, arrival)| arrival.envelope.peer);
             let in_use: Vec<PeerId> = self.awaited_peers().chain(senders).collect();
             self.peers.sweep(in_use.into_iter());
         }

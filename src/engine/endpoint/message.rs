@@ -3,7 +3,7 @@
 
 use super::connection::{Following, Reply};
 use super::credit::Amount;
-use super::inbox::{Arrival, Contents, Envelope, Receive};
+use super::inbox::{Arrival, ArrivalId, Contents, Envelope, Receive};
 use super::port::Problem;
 use super::protocol::{Announcement, Location, flag, kind, outcome_frame};
 use super::stash::Stash;
@@ -158,37 +158,18 @@ impl Core {
         envelope: Envelope,
         contents: Contents,
         stash: Stash,
-    ) -> Checked<u32> {
+    ) -> Checked<ArrivalId> {
         let payload = if matches!(contents, Contents::Announced) { 0 } else { envelope.len };
         self.connections[channel].credit.hold(payload)?;
-        let key = self.arrivals.vacant_key() as u32;
-        let node = Some(self.inbox(envelope.place()).unexpected.push(envelope.label(), key));
-        self.arrivals.insert(Arrival {
-            envelope,
-            channel: Some(channel),
-            node,
-            contents,
-            payload,
-            stash,
-        });
-        self.stats.add_unexpected(payload, self.arrivals.len());
-        Ok(key)
-    }
-
-    /// Hides an arrival from further searches.
-    #[inline(always)]
-    pub fn unlist(&mut self, key: u32) {
-        let arrival = &mut self.arrivals[key as usize];
-        let place = arrival.envelope.place();
-        if let Some(node) = arrival.node.take() {
-            self.inbox(place).unexpected.remove(node);
-        }
+        self.stats.add_unexpected(payload);
+        let place = envelope.place();
+        let arrival = Arrival { envelope, channel: Some(channel), contents, payload, stash };
+        Ok(ArrivalId { place, node: self.inbox(place).unexpected.push(envelope.label(), arrival) })
     }
 
     #[inline(always)]
-    pub fn remove_arrival(&mut self, key: u32) -> Arrival {
-        self.unlist(key);
-        let arrival = self.arrivals.remove(key as usize);
+    pub fn remove_arrival(&mut self, key: ArrivalId) -> Arrival {
+        let arrival = self.inbox(key.place).unexpected.remove(key.node);
         self.stats.remove_unexpected(arrival.payload);
         if let Some(channel) = arrival.channel {
             self.connections[channel].credit.release(arrival.payload);
@@ -198,7 +179,7 @@ impl Core {
     }
 
     /// Gives an arrival to a receive, or with none drops it.
-    pub fn deliver(&mut self, key: u32, receive: Option<Receive>) {
+    pub fn deliver(&mut self, key: ArrivalId, receive: Option<Receive>) {
         let Arrival { envelope, channel, contents, stash, .. } = self.remove_arrival(key);
         match (contents, channel) {
             (Contents::Filling(filled), Some(channel)) => {
@@ -249,8 +230,8 @@ impl Core {
     }
 
     /// The next bytes of an unexpected message.
-    pub fn fill_arrival(&mut self, channel: ChannelId, key: u32, bytes: &[u8]) -> Checked {
-        let arrival = &mut self.arrivals[key as usize];
+    pub fn fill_arrival(&mut self, channel: ChannelId, key: ArrivalId, bytes: &[u8]) -> Checked {
+        let arrival = self.arrival_mut(key);
         let Contents::Filling(filled) = &mut arrival.contents else {
             unreachable!("a followed arrival is filling")
         };
@@ -262,16 +243,15 @@ impl Core {
             let mut header = arrival.envelope.header;
             self.connections[channel].following = None;
             self.acknowledge_arrival(channel, &mut header, Ok(()));
-            self.arrivals[key as usize].envelope.header = header;
+            self.arrival_mut(key).envelope.header = header;
         }
         Ok(())
     }
 
     /// Gives up an arrival whose bytes will never come. No receive fails for it, unless it claimed it.
-    pub fn lose_arrival(&mut self, key: u32, problem: &Problem) {
-        let arrival = &mut self.arrivals[key as usize];
-        if arrival.node.is_none() {
-            arrival.contents = Contents::Lost(Box::new(problem.clone()));
+    pub fn lose_arrival(&mut self, key: ArrivalId, problem: &Problem) {
+        if self.is_claimed(key) {
+            self.arrival_mut(key).contents = Contents::Lost(Box::new(problem.clone()));
         } else {
             self.remove_arrival(key);
         }

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::inbox::{Arrival, Contents};
+use super::inbox::{ArrivalId, Contents};
 use super::peers::PeerId;
 use super::port::Problem;
 use super::state::Core;
@@ -17,29 +17,27 @@ use crate::link::transport::ChannelId;
 /// An arrival and its entries in the lists, rounded up.
 const RECORD_SIZE: usize = 256;
 
-impl Arrival {
+impl Core {
     /// Nothing for one that a peek has claimed, which is the program's.
-    fn cost_as_orphan(&self) -> usize {
-        match (&self.contents, self.channel, self.node) {
-            (Contents::Whole, None, Some(_)) => RECORD_SIZE + self.payload.next_power_of_two(),
+    fn cost_as_orphan(&self, key: ArrivalId) -> usize {
+        let arrival = self.arrival(key);
+        match (&arrival.contents, arrival.channel, self.is_claimed(key)) {
+            (Contents::Whole, None, false) => RECORD_SIZE + arrival.payload.next_power_of_two(),
             _ => 0,
         }
     }
-}
 
-impl Core {
     /// Keeps the whole messages of a channel that has closed, and gives up the others.
     pub fn orphan_arrivals(&mut self, channel: ChannelId, sender: PeerId, problem: &Problem) {
-        let (mut partial, mut cost) = (Vec::new(), 0);
-        for (key, arrival) in &mut self.arrivals {
-            if arrival.channel.take_if(|own| *own == channel).is_some()
-                && !matches!(arrival.contents, Contents::Whole)
-            {
-                partial.push(key as u32);
+        let own = self.arrivals().filter(|(_, arrival)| arrival.channel == Some(channel));
+        for key in own.map(|(key, _)| key).collect::<Vec<_>>() {
+            let arrival = self.arrival_mut(key);
+            arrival.channel = None;
+            if !matches!(arrival.contents, Contents::Whole) {
+                self.lose_arrival(key, problem);
             }
-            cost += arrival.cost_as_orphan();
         }
-        partial.into_iter().for_each(|key| self.lose_arrival(key, problem));
+        let cost = self.arrivals().map(|(key, _)| self.cost_as_orphan(key)).sum();
         self.peers[sender].left_at = Some(Instant::now());
         if cost > self.settings.orphan_limit {
             self.drop_oldest_orphans(cost);
@@ -49,17 +47,17 @@ impl Core {
     /// A sender's messages go together, so that no receive takes a later one in place of the next.
     #[cold]
     fn drop_oldest_orphans(&mut self, mut cost: usize) {
-        let mut by_sender = BTreeMap::<_, Vec<u32>>::new();
-        for (key, arrival) in self.arrivals.iter().filter(|(_, it)| it.cost_as_orphan() > 0) {
+        let mut by_sender = BTreeMap::<_, Vec<ArrivalId>>::new();
+        for (key, arrival) in self.arrivals().filter(|&(key, _)| self.cost_as_orphan(key) > 0) {
             let sender = arrival.envelope.peer;
-            by_sender.entry((self.peers[sender].left_at, sender)).or_default().push(key as u32);
+            by_sender.entry((self.peers[sender].left_at, sender)).or_default().push(key);
         }
         // The margin spares the next departures this search.
         while cost > self.settings.orphan_limit / 4 * 3
             && let Some(((_, sender), keys)) = by_sender.pop_first()
         {
             for &key in &keys {
-                cost -= self.arrivals[key as usize].cost_as_orphan();
+                cost -= self.cost_as_orphan(key);
                 self.remove_arrival(key);
             }
             let peer = &mut self.peers[sender];

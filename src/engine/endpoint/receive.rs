@@ -1,7 +1,7 @@
 //! Posting, peeking, claiming and cancelling receives.
 #![forbid(unsafe_code)]
 
-use super::inbox::{MultiBuffer, Place, Receipt, Receive};
+use super::inbox::{ArrivalId, MultiBuffer, Place, Receipt, Receive};
 use super::outbound::message_flags;
 use super::peers::PeerId;
 use super::port::Problem;
@@ -42,7 +42,7 @@ impl<T: Transport> Engine<T> {
             };
             receipt.multi = Some(self.core.multi_buffers.insert(multi) as u32);
             self.receive_many(place, pattern, Receive { receipt, buffers });
-        } else if let Some(key) = self.core.inbox(place).unexpected.find(pattern) {
+        } else if let Some(key) = self.core.find_arrival(place, pattern) {
             self.core.deliver(key, Some(Receive { receipt, buffers }));
         } else {
             self.core.inbox(place).posted.push(pattern, Receive { receipt, buffers });
@@ -55,9 +55,9 @@ impl<T: Transport> Engine<T> {
         let key = receive.receipt.multi.map_or(usize::MAX, |key| key as usize);
         let node = self.core.inbox(place).posted.push(pattern, receive);
         while self.core.multi_buffers.get(key).is_some_and(|multi| !multi.is_retired)
-            && let Some(arrival) = self.core.inbox(place).unexpected.find(pattern)
+            && let Some(arrival) = self.core.find_arrival(place, pattern)
             && let Some(part) =
-                self.core.take_from(place, node, self.core.arrivals[arrival as usize].envelope.len)
+                self.core.take_from(place, node, self.core.arrival(arrival).envelope.len)
         {
             self.core.deliver(arrival, Some(part));
         }
@@ -100,7 +100,7 @@ impl<T: Transport> Engine<T> {
         if core.receive_ports[usize::from(wanted.port)].port.is_backlogged() {
             return Err(Error::AGAIN);
         }
-        let Some(key) = core.inbox(wanted.place()).unexpected.find(pattern) else {
+        let Some(key) = core.find_arrival(wanted.place(), pattern) else {
             let flags = FI_RECV | message_flags(wanted.queue);
             let miss = Completion {
                 context: wanted.context,
@@ -118,7 +118,7 @@ impl<T: Transport> Engine<T> {
         if wanted.flags & FI_DISCARD != 0 {
             self.core.deliver(key, None);
         } else if is_claim {
-            self.core.unlist(key);
+            self.core.inbox(key.place).unexpected.hide(key.node);
             self.core.claimed.insert(wanted.context, key);
         }
         self.follow_up(ANY_SOURCE);
@@ -126,8 +126,8 @@ impl<T: Transport> Engine<T> {
     }
 
     /// A peek's answer is its entry, so selective completion does not suppress it.
-    fn report_message(&mut self, wanted: &Wanted, key: u32) {
-        let envelope = self.core.arrivals[key as usize].envelope;
+    fn report_message(&mut self, wanted: &Wanted, key: ArrivalId) {
+        let envelope = self.core.arrival(key).envelope;
         let completion = self.core.describe(&envelope, wanted.context);
         self.core.receive_ports[usize::from(wanted.port)].port.report(completion);
     }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::Endpoint;
 use super::binding::Bound;
-use super::inbox::{Envelope, Place, Receive};
+use super::inbox::{ArrivalId, Envelope, Place, Receive};
 use super::peers::PeerId;
 use super::port::Problem;
 use super::request::{Queue, Wanted};
@@ -183,19 +183,19 @@ impl Core {
         membership.is_waiting = false;
         let mut roster = shared.roster.lock();
         self.serve_newest(shared, &mut roster);
-        if !self.arrivals.is_empty() {
+        if self.places().any(|place| !self.inbox(place).unexpected.is_empty()) {
             self.wait_for_turn(&mut roster);
         }
     }
 
-    fn oldest_for(&mut self, wanted: &Wanted) -> Option<u32> {
+    fn oldest_for(&mut self, wanted: &Wanted) -> Option<ArrivalId> {
         let pattern = self.pattern(wanted).ok()?;
-        self.inbox(Place { port: 0, queue: wanted.queue }).unexpected.find(pattern)
+        self.find_arrival(Place { port: 0, queue: wanted.queue }, pattern)
     }
 
     fn serve_newest(&mut self, shared: &SharedReceive, roster: &mut Roster) {
         while let Some(key) = roster.newest.and_then(|wanted| self.oldest_for(&wanted)) {
-            let receive = self.take_from_pool(shared, &self.arrivals[key as usize].envelope);
+            let receive = self.take_from_pool(shared, &self.arrival(key).envelope);
             if receive.as_ref().is_none_or(|receive| receive.receipt.multi.is_none()) {
                 roster.newest = None;
             }

@@ -12,7 +12,7 @@ use slab::Slab;
 
 use super::brief::Brief;
 use super::connection::Connections;
-use super::inbox::{Arrival, MultiBuffer};
+use super::inbox::{ArrivalId, MultiBuffer};
 use super::line::Line;
 use super::outbound::Outbound;
 use super::peers::Peers;
@@ -58,9 +58,8 @@ pub struct Core {
     pub outbound: Slab<Outbound>,
     pub briefs: Slab<Brief>,
     pub transfers: Slab<Transfer>,
-    pub arrivals: Slab<Arrival>,
     /// Arrivals that a peek has set aside, by the context that will come for them.
-    pub claimed: HashMap<usize, u32>,
+    pub claimed: HashMap<usize, ArrivalId>,
     pub multi_buffers: Slab<MultiBuffer>,
     pub stashes: StashPool,
     pub internal: InternalCompletions,
@@ -99,7 +98,6 @@ impl<T: Transport> Engine<T> {
             outbound: Slab::new(),
             briefs: Slab::new(),
             transfers: Slab::new(),
-            arrivals: Slab::new(),
             claimed: HashMap::new(),
             multi_buffers: Slab::new(),
             stashes: StashPool::default(),

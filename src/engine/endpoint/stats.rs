@@ -45,6 +45,7 @@ pub struct Stats {
     pub peers_lost: u64,
     /// The whole process's, where the endpoint has `FI_HMEM`.
     pub driver_calls: Option<u64>,
+    unexpected: usize,
     unexpected_bytes: usize,
     peak_unexpected_bytes: usize,
     peak_unexpected: usize,
@@ -52,16 +53,17 @@ pub struct Stats {
 }
 
 impl Stats {
-    /// `waiting` counts the new message too.
     #[inline]
-    pub fn add_unexpected(&mut self, bytes: usize, waiting: usize) {
+    pub fn add_unexpected(&mut self, bytes: usize) {
+        self.unexpected += 1;
         self.unexpected_bytes += bytes;
         self.peak_unexpected_bytes = self.peak_unexpected_bytes.max(self.unexpected_bytes);
-        self.peak_unexpected = self.peak_unexpected.max(waiting);
+        self.peak_unexpected = self.peak_unexpected.max(self.unexpected);
     }
 
     #[inline]
     pub fn remove_unexpected(&mut self, bytes: usize) {
+        self.unexpected -= 1;
         self.unexpected_bytes -= bytes;
     }
 

@@ -212,7 +212,7 @@ impl Core {
             Following::Transfer(key) => self.end_transfer(key, Err(problem)),
             Following::Arrival(key) => {
                 self.connections[channel].following = None;
-                let request = self.arrivals[key as usize].envelope.header;
+                let request = self.arrival(key).envelope.header;
                 self.acknowledge(channel, &request, Err(error));
                 self.lose_arrival(key, &problem);
             }

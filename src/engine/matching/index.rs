@@ -8,6 +8,7 @@ use hashbrown::hash_table::Entry;
 
 use super::Pattern;
 use super::list::NodeId;
+use crate::sys::cache;
 
 /// An entry's neighbours in the circle of entries with its pattern.
 #[derive(Clone, Copy, Default)]
@@ -28,7 +29,12 @@ pub struct Index {
 
 impl Index {
     pub fn find(&self, pattern: Pattern, pattern_of: impl Fn(NodeId) -> Pattern) -> Option<NodeId> {
-        self.oldest.find(self.hasher.hash_one(pattern), |&id| pattern_of(id) == pattern).copied()
+        let is_wanted = |&id: &NodeId| {
+            // For `remove`, which nearly always follows.
+            cache::prefetch(&self.circles[id as usize]);
+            pattern_of(id) == pattern
+        };
+        self.oldest.find(self.hasher.hash_one(pattern), is_wanted).copied()
     }
 
     /// Entries must be added oldest first.

@@ -2,35 +2,60 @@
 
 use slab::Slab;
 
+use crate::sys::cache;
+
 pub type NodeId = u32;
 const NONE: NodeId = NodeId::MAX;
+/// The order of a node that has been unlinked.
+const UNLINKED: u64 = u64::MAX;
+
+#[derive(Clone, Copy)]
+struct Links {
+    previous: NodeId,
+    next: NodeId,
+}
+
+const NO_LINKS: Links = Links { previous: NONE, next: NONE };
 
 pub struct Node<K, T> {
     pub key: K,
     /// Rises with every push.
     pub order: u64,
-    previous: NodeId,
-    next: NodeId,
     pub value: T,
+}
+
+impl<K, T> Node<K, T> {
+    #[inline(always)]
+    pub fn is_linked(&self) -> bool {
+        self.order != UNLINKED
+    }
 }
 
 pub struct List<K, T> {
     nodes: Slab<Node<K, T>>,
+    /// By node. Apart from them, because reaching into a slab waits for the entry's cache line.
+    links: Vec<Links>,
+    len: usize,
     head: NodeId,
     tail: NodeId,
+    /// The nodes on either side of the last one that left the middle, which still point at it. In
+    /// a long list they are a cache miss away, so they are fetched now and mended at the next.
+    gap: Links,
     next_order: u64,
 }
 
 impl<K, T> Default for List<K, T> {
     fn default() -> Self {
-        Self { nodes: Slab::new(), head: NONE, tail: NONE, next_order: 0 }
+        let (nodes, links) = Default::default();
+        Self { nodes, links, len: 0, head: NONE, tail: NONE, gap: NO_LINKS, next_order: 0 }
     }
 }
 
 impl<K, T> List<K, T> {
+    /// How many nodes are linked.
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.nodes.len()
+        self.len
     }
 
     pub fn next_order(&self) -> u64 {
@@ -40,6 +65,20 @@ impl<K, T> List<K, T> {
     #[inline(always)]
     pub fn node(&self, id: NodeId) -> &Node<K, T> {
         &self.nodes[id as usize]
+    }
+
+    #[inline(always)]
+    pub fn node_mut(&mut self, id: NodeId) -> &mut Node<K, T> {
+        &mut self.nodes[id as usize]
+    }
+
+    /// `node`, which also starts to fetch all of it, so that its cache misses overlap.
+    #[inline(always)]
+    pub fn fetch(&self, id: NodeId) -> &Node<K, T> {
+        cache::prefetch(&self.links[id as usize]);
+        let node = self.node(id);
+        cache::prefetch_whole(node);
+        node
     }
 
     #[inline(always)]
@@ -53,17 +92,26 @@ impl<K, T> List<K, T> {
     }
 
     #[inline(always)]
+    fn after(&self, id: NodeId) -> NodeId {
+        if id == self.gap.previous { self.gap.next } else { self.links[id as usize].next }
+    }
+
+    #[inline(always)]
+    fn before(&self, id: NodeId) -> NodeId {
+        if id == self.gap.next { self.gap.previous } else { self.links[id as usize].previous }
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, key: K, value: T) -> NodeId {
-        let id = self.nodes.vacant_key() as NodeId;
-        self.nodes.insert(Node {
-            key,
-            order: self.next_order,
-            previous: self.tail,
-            next: NONE,
-            value,
-        });
+        let links = Links { previous: self.tail, next: NONE };
+        let id = self.nodes.insert(Node { key, order: self.next_order, value }) as NodeId;
+        match self.links.get_mut(id as usize) {
+            Some(place) => *place = links,
+            None => self.links.push(links),
+        }
         self.next_order += 1;
-        match self.nodes.get_mut(self.tail as usize) {
+        self.len += 1;
+        match self.links.get_mut(self.tail as usize) {
             Some(last) => last.next = id,
             None => self.head = id,
         }
@@ -71,29 +119,64 @@ impl<K, T> List<K, T> {
         id
     }
 
+    /// Takes a linked node out of the order. It keeps its id until it is freed.
     #[inline(always)]
-    pub fn remove(&mut self, id: NodeId) -> T {
-        let Node { previous, next, value, .. } = self.nodes.remove(id as usize);
-        match self.nodes.get_mut(previous as usize) {
-            Some(node) => node.next = next,
-            None => self.head = next,
+    pub fn unlink(&mut self, id: NodeId) {
+        if self.gap.next != NONE {
+            let gap = std::mem::replace(&mut self.gap, NO_LINKS);
+            self.join(gap);
         }
-        match self.nodes.get_mut(next as usize) {
-            Some(node) => node.previous = previous,
-            None => self.tail = previous,
+        self.len -= 1;
+        self.node_mut(id).order = UNLINKED;
+        let links = self.links[id as usize];
+        if links.previous == NONE || links.next == NONE {
+            return self.join(links);
         }
-        value
+        self.gap = links;
+        for neighbour in [links.previous, links.next] {
+            cache::prefetch_for_writing(&self.links[neighbour as usize]);
+        }
     }
 
+    #[inline(always)]
+    fn join(&mut self, Links { previous, next }: Links) {
+        match self.links.get_mut(previous as usize) {
+            Some(links) => links.next = next,
+            None => self.head = next,
+        }
+        match self.links.get_mut(next as usize) {
+            Some(links) => links.previous = previous,
+            None => self.tail = previous,
+        }
+    }
+
+    /// After `unlink`.
+    #[inline(always)]
+    pub fn free(&mut self, id: NodeId) -> T {
+        self.nodes.remove(id as usize).value
+    }
+
+    #[inline(always)]
     pub fn iter(&self) -> impl Iterator<Item = (NodeId, &Node<K, T>)> {
-        std::iter::successors(self.oldest(), |(_, node)| self.entry(node.next))
+        self.iter_from(self.head)
+    }
+
+    #[inline(always)]
+    fn iter_from(&self, mut next: NodeId) -> impl Iterator<Item = (NodeId, &Node<K, T>)> {
+        std::iter::from_fn(move || self.entry(next).inspect(|_| next = self.after(next)))
+    }
+
+    /// Every node, linked or not, in no order.
+    pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &Node<K, T>)> {
+        self.nodes.iter().map(|(id, node)| (id as NodeId, node))
     }
 
     /// The entries whose order is `order` or later, oldest first, at a cost of their number.
     pub fn since(&self, order: u64) -> impl Iterator<Item = (NodeId, &Node<K, T>)> {
-        let backwards =
-            std::iter::successors(self.entry(self.tail), |(_, node)| self.entry(node.previous));
-        let first = backwards.take_while(|(_, node)| node.order >= order).last();
-        std::iter::successors(first, |(_, node)| self.entry(node.next))
+        let (mut first, mut earlier) = (NONE, self.tail);
+        while self.entry(earlier).is_some_and(|(_, node)| node.order >= order) {
+            (first, earlier) = (earlier, self.before(earlier));
+        }
+        self.iter_from(first)
     }
 }

@@ -59,14 +59,19 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
     }
 
     /// Gives every receive a node.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self) {
         if self.has_plain() {
-            for &(pattern, receive) in self.fresh.iter() {
-                self.list.push(pattern, receive.into());
-            }
-            self.fresh.advance(self.fresh.len());
+            self.move_line_to_list();
         }
+    }
+
+    #[inline(never)]
+    fn move_line_to_list(&mut self) {
+        for &(pattern, receive) in self.fresh.iter() {
+            self.list.push(pattern, receive.into());
+        }
+        self.fresh.advance(self.fresh.len());
     }
 
     pub fn push(&mut self, pattern: Pattern, receive: T) -> NodeId {
@@ -113,6 +118,7 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
             }
         }
         self.index.covers_up_to = self.list.next_order();
+        let pattern_of = |id| self.list.fetch(id).key;
         let found = self
             .shapes
             .iter()
@@ -125,7 +131,8 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
         if self.list.node(id).order < self.index.covers_up_to {
             self.remove_from_index(id);
         }
-        self.list.remove(id)
+        self.list.unlink(id);
+        self.list.free(id)
     }
 
     #[inline(never)]

@@ -56,23 +56,25 @@ fn a_receive_takes_the_oldest_message_that_it_accepts() {
         let mut random = Rng::with_seed(seed);
         let (mut waiting, mut model) =
             (Unexpected::default(), Vec::<(Label, usize, NodeId)>::new());
+        let mut hidden = Vec::new();
         for step in 0..4000 {
             if random.f32() < growth(step) {
                 let label = label(&mut random);
                 model.push((label, step, waiting.push(label, step)));
             } else if random.u8(..4) == 0 && !model.is_empty() {
-                waiting.remove(model.remove(random.usize(..model.len())).2);
+                let (_, message, id) = model.remove(random.usize(..model.len()));
+                waiting.hide(id);
+                hidden.push((message, id));
+            } else if random.u8(..8) == 0 && !hidden.is_empty() {
+                assert_eq!(waiting.iter().count(), model.len() + hidden.len());
+                let (message, id) = hidden.swap_remove(random.usize(..hidden.len()));
+                assert!(waiting.is_hidden(id));
+                assert_eq!(waiting.remove(id), message);
             } else {
                 let pattern = pattern(&mut random);
                 let expected = model.iter().position(|entry| pattern.accepts(entry.0));
-                assert_eq!(
-                    waiting.find(pattern),
-                    expected.map(|place| model[place].1),
-                    "seed {seed}"
-                );
-                if let Some(place) = expected {
-                    waiting.remove(model.remove(place).2);
-                }
+                let found = waiting.find(pattern).map(|id| waiting.remove(id));
+                assert_eq!(found, expected.map(|place| model.remove(place).1), "seed {seed}");
             }
         }
     }

@@ -19,32 +19,44 @@ impl<T> Default for Unexpected<T> {
     }
 }
 
-impl<T: Copy> Unexpected<T> {
+impl<T> Unexpected<T> {
+    /// Whether no search can find anything.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.list.len() == 0
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn get(&self, id: NodeId) -> &T {
+        &self.list.node(id).value
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: NodeId) -> &mut T {
+        &mut self.list.node_mut(id).value
+    }
+
+    /// Every message, hidden or not, in no order.
+    pub fn iter(&self) -> impl Iterator<Item = (NodeId, &T)> {
+        self.list.nodes().map(|(id, node)| (id, &node.value))
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, label: Label, message: T) -> NodeId {
         self.list.push(label, message)
     }
 
     /// The oldest message that `pattern` accepts.
     #[inline]
-    pub fn find(&mut self, pattern: Pattern) -> Option<T> {
-        let (_, oldest) = self.list.oldest()?;
-        if pattern.accepts(oldest.key) { Some(oldest.value) } else { self.search(pattern) }
+    pub fn find(&mut self, pattern: Pattern) -> Option<NodeId> {
+        let (id, oldest) = self.list.oldest()?;
+        if pattern.accepts(oldest.key) { Some(id) } else { self.search(pattern) }
     }
 
     #[inline(never)]
-    fn search(&mut self, pattern: Pattern) -> Option<T> {
+    fn search(&mut self, pattern: Pattern) -> Option<NodeId> {
         if self.list.len() <= SHORT_LIST {
-            return self
-                .list
-                .iter()
-                .find(|(_, node)| pattern.accepts(node.key))
-                .map(|(_, node)| node.value);
+            return self.list.iter().find(|(_, node)| pattern.accepts(node.key)).map(|(id, _)| id);
         }
         let shape = pattern.shape();
         match self.indexes.iter().rposition(|(other, _)| *other == shape) {
@@ -62,17 +74,31 @@ impl<T: Copy> Unexpected<T> {
             index.add(id, pattern_of);
         }
         index.covers_up_to = self.list.next_order();
-        index.find(pattern, pattern_of).map(|id| self.list.node(id).value)
+        index.find(pattern, |id| shape.pattern_for(self.list.fetch(id).key))
     }
 
+    pub fn is_hidden(&self, id: NodeId) -> bool {
+        !self.list.node(id).is_linked()
+    }
+
+    /// Keeps a message from further searches.
     #[inline]
-    pub fn remove(&mut self, id: NodeId) {
+    pub fn hide(&mut self, id: NodeId) {
         let node = self.list.node(id);
+        if !node.is_linked() {
+            return;
+        }
         for (shape, index) in
             self.indexes.iter_mut().filter(|(_, index)| node.order < index.covers_up_to)
         {
             index.remove(id, shape.pattern_for(node.key));
         }
-        self.list.remove(id);
+        self.list.unlink(id);
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, id: NodeId) -> T {
+        self.hide(id);
+        self.list.free(id)
     }
 }

@@ -141,7 +141,7 @@ impl Program {
             self.node.engine.cancel(context);
         }
         let core = &mut self.node.engine.core;
-        for key in core.arrivals.iter().map(|(key, _)| key as u32).collect::<Vec<_>>() {
+        for key in core.arrivals().map(|(key, _)| key).collect::<Vec<_>>() {
             core.deliver(key, None);
         }
         self.read_queue();

@@ -152,7 +152,7 @@ impl Node {
             ("outbound", core.outbound.len()),
             ("briefs", core.briefs.len()),
             ("transfers", core.transfers.len()),
-            ("arrivals", core.arrivals.len()),
+            ("arrivals", core.arrivals().count()),
             ("claimed", core.claimed.len()),
             ("multi-receive buffers", core.multi_buffers.len()),
             ("posted", self.engine.receives_posted(0)),

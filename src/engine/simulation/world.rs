@@ -308,7 +308,7 @@ impl World {
             self.run_until_still();
             for node in 0..NODES {
                 let waiting: Option<Vec<_>> = self.on(node, |node| {
-                    let arrivals = node.engine.core.arrivals.iter();
+                    let arrivals = node.engine.core.arrivals();
                     arrivals.map(|(_, it)| (it.envelope.place().queue, it.envelope.len)).collect()
                 });
                 for (queue, len) in waiting.unwrap_or_default() {
