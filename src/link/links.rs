@@ -179,6 +179,22 @@ impl Links {
             })
     }
 
+    /// Whether the program is likely to be waiting for a local peer's reply that is about to come.
+    #[inline(always)]
+    pub fn expects_reply(&self) -> bool {
+        self.shm.as_ref().is_some_and(Shm::expects_reply)
+    }
+
+    /// After `expects_reply`: waits a moment for it, unless that would keep another link waiting.
+    /// True if the sink has taken it.
+    #[inline(always)]
+    pub fn stay_for_reply(&mut self, sink: &mut impl Sink) -> bool {
+        !self.is_asleep()
+            && !self.tcp.as_ref().is_some_and(Tcp::is_warm)
+            && !self.verbs.as_ref().is_some_and(Verbs::is_warm)
+            && self.shm().stay_for_reply(sink)
+    }
+
     #[inline(always)]
     pub fn is_asleep(&self) -> bool {
         self.sleep != Sleep::Awake

@@ -155,14 +155,6 @@ pub trait Sink {
     /// May take any number of frames from the start of `run`, faster than `frame` would.
     fn take_run(&mut self, _channel: ChannelId, _run: &mut impl Run) {}
 
-    /// `frame`, for a link that has one at a time.
-    #[inline(always)]
-    fn deliver(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
-        let mut single = Single { header: *header, payload, is_taken: false };
-        self.take_run(channel, &mut single);
-        if single.is_taken { Ok(()) } else { self.frame(channel, &{ *header }, payload) }
-    }
-
     /// A peer may still be writing `payload`: read nothing in it twice.
     fn frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked;
 
@@ -196,24 +188,6 @@ pub trait Run {
 
     /// Offers frames in turn, and stops at the latest before the first that `take` refuses.
     fn take_while(&mut self, take: impl FnMut(&Header, &[u8]) -> bool);
-}
-
-struct Single<'a> {
-    header: Header,
-    payload: &'a [u8],
-    is_taken: bool,
-}
-
-impl Run for Single<'_> {
-    #[inline(always)]
-    fn next_header(&self) -> Header {
-        self.header
-    }
-
-    #[inline(always)]
-    fn take_while(&mut self, mut take: impl FnMut(&Header, &[u8]) -> bool) {
-        self.is_taken = take(&self.header, self.payload);
-    }
 }
 
 /// The bytes of an outgoing stream.

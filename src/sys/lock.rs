@@ -188,6 +188,14 @@ unsafe fn unlock(mutex: &RawMutex) {
     unsafe { mutex.unlock() };
 }
 
+impl<T> Guard<'_, T> {
+    /// Whether the lock is one that no other thread has been using.
+    #[inline(always)]
+    pub fn is_unopposed(&self) -> bool {
+        !self.holds_mutex
+    }
+}
+
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {

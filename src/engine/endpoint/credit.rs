@@ -19,6 +19,12 @@ pub struct Amount {
 }
 
 impl Amount {
+    /// One message.
+    #[inline(always)]
+    pub fn of(bytes: usize) -> Self {
+        Self { messages: 1, bytes: bytes as u64 }
+    }
+
     #[inline(always)]
     pub fn add(&mut self, bytes: usize) {
         self.messages += 1;

@@ -62,14 +62,16 @@ impl Sink for Core {
 
     #[inline(always)]
     fn take_run(&mut self, channel: ChannelId, run: &mut impl Run) {
-        self.match_at_once(channel, run);
+        self.match_run(channel, run);
     }
 
     #[inline(always)]
     fn frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
         match header.kind {
-            kind::MESSAGE => self.on_message(channel, header, payload),
-            _ => self.on_other_frame(channel, header, payload),
+            _ if self.match_one(channel, header, payload).is_some() => Ok(()),
+            // Copies, so that the fast path's header never has to exist in memory.
+            kind::MESSAGE => self.on_message(channel, &{ *header }, payload),
+            _ => self.on_other_frame(channel, &{ *header }, payload),
         }
     }
 

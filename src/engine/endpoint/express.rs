@@ -4,9 +4,11 @@
 //! They do no more than that code would. `scripts/suites/fast-path` holds them to a budget.
 #![forbid(unsafe_code)]
 
+use super::connection::Connection;
 use super::credit::Amount;
 use super::inbox::{Arrival, Contents, Place, PlainReceive, Receive};
 use super::outbound::message_flags;
+use super::peers::PeerId;
 use super::port::Counted;
 use super::protocol::{SMALL, flag, kind};
 use super::request::{Queue, SILENT, Transmit, Wanted};
@@ -18,8 +20,8 @@ use crate::abi::{
     FI_SOURCE_ERR, FI_TRIGGER,
 };
 use crate::engine::buffer::Contiguous;
-use crate::engine::cq::Completion;
-use crate::engine::matching::{Label, Pattern};
+use crate::engine::cq::{Completion, CompletionQueue};
+use crate::engine::matching::{Label, Pattern, Posted};
 use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
 use crate::link::transport::{ChannelId, Header, Run, TINY, Transport};
 
@@ -156,9 +158,7 @@ impl Core {
         };
         if envelope.len > plain.memory.len()
             || envelope.header.flags & flag::ACK_MATCH != 0
-            || self.connections[*channel]
-                .credit
-                .is_due_after(Amount { messages: 1, bytes: envelope.len as u64 })
+            || self.connections[*channel].credit.is_due_after(Amount::of(envelope.len))
         {
             return false;
         }
@@ -170,37 +170,55 @@ impl Core {
         true
     }
 
-    /// Takes whole messages of one kind, for as long as each needs no answer and fits the receive
-    /// that is next in line. What they have in common is looked up once.
+    /// `None` unless the frame is a whole message that needs no answer, and a plain receive waits.
     #[inline(always)]
-    pub fn match_at_once(&mut self, channel: ChannelId, run: &mut impl Run) {
-        let first = run.next_header();
-        if first.kind != kind::MESSAGE
-            || first.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
+    fn path_for(&mut self, channel: ChannelId, header: &Header) -> Option<Path<'_>> {
+        if header.kind != kind::MESSAGE
+            || header.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
             || self.settings.caps & FI_SOURCE_ERR != 0
         {
-            return;
+            return None;
         }
-        let (Some(connection), Some(receive)) = (
-            self.connections.get_mut(channel),
-            self.receive_ports.get_mut(usize::from(first.context)),
-        ) else {
-            return;
+        let connection = self.connections.get_mut(channel)?;
+        let receive = self.receive_ports.get_mut(usize::from(header.context))?;
+        let is_tagged = header.flags & Queue::Tagged as u8 != 0;
+        let queue = if is_tagged { Queue::Tagged } else { Queue::Untagged };
+        let posted = &mut receive.inboxes[queue as usize].posted;
+        if receive.port.counters[Counted::Message as usize].is_some() || !posted.has_plain() {
+            return None;
+        }
+        let data_flag = if header.flags & flag::HAS_DATA != 0 { FI_REMOTE_CQ_DATA } else { 0 };
+        let sender = Sender {
+            flags: FI_RECV | message_flags(queue) | data_flag,
+            peer: connection.peer,
+            source: self.peers.source(connection.peer, self.settings.caps),
         };
-        let (Some(completions), None) =
-            (&receive.port.queue, &receive.port.counters[Counted::Message as usize])
+        Some(Path { connection, posted, completions: receive.port.queue.as_ref()?, sender })
+    }
+
+    /// Takes a message, if it fits the receive that is next in line.
+    #[inline(always)]
+    pub fn match_one(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Option<()> {
+        let Path { connection, posted, completions, sender } = self.path_for(channel, header)?;
+        let fits = |plain: &PlainReceive| payload.len() <= plain.memory.len();
+        let plain = posted.take_first(Label { tag: header.tag, source: sender.peer }, fits)?;
+        if let Some(completion) = sender.land(header, payload, &plain) {
+            completions.push(completion);
+        }
+        if let Some(amount) = connection.note_matches(Amount::of(payload.len())) {
+            self.return_credit(channel, amount);
+        }
+        Some(())
+    }
+
+    /// `match_one` for as many messages of one kind as it can. Their path is looked up once.
+    #[inline(always)]
+    pub fn match_run(&mut self, channel: ChannelId, run: &mut impl Run) {
+        let first = run.next_header();
+        let Some(Path { connection, posted, completions, sender }) = self.path_for(channel, &first)
         else {
             return;
         };
-        let queue =
-            if first.flags & Queue::Tagged as u8 != 0 { Queue::Tagged } else { Queue::Untagged };
-        let data_flag = if first.flags & flag::HAS_DATA != 0 { FI_REMOTE_CQ_DATA } else { 0 };
-        let (flags, peer) = (FI_RECV | message_flags(queue) | data_flag, connection.peer);
-        let posted = &mut receive.inboxes[queue as usize].posted;
-        if !posted.has_plain() {
-            return;
-        }
-        let source = self.peers.source(peer, self.settings.caps);
         let (mut batch, mut matched) = (completions.batch(), Amount::default());
         posted.with_line(
             #[inline(always)]
@@ -211,29 +229,16 @@ impl Core {
                         run.take_while(
                             #[inline(always)]
                             |header, payload| {
-                                let (tag, len, data) = (header.tag, payload.len(), header.data);
                                 if header.class() != first.class() || room.is_empty() {
                                     return false;
                                 }
-                                let fits = |plain: &PlainReceive| len <= plain.memory.len();
-                                let Some(plain) = line.take(Label { tag, source: peer }, fits)
-                                else {
-                                    return false;
-                                };
-                                plain.memory.write(payload);
-                                if plain.is_reported {
-                                    let (context, buf) = (plain.context, plain.memory.start());
-                                    room.push(Completion {
-                                        context,
-                                        flags,
-                                        len,
-                                        buf,
-                                        data,
-                                        tag,
-                                        source,
-                                    });
+                                let label = Label { tag: header.tag, source: sender.peer };
+                                let fits = |it: &PlainReceive| payload.len() <= it.memory.len();
+                                let Some(plain) = line.take(label, fits) else { return false };
+                                if let Some(completion) = sender.land(header, payload, plain) {
+                                    room.push(completion);
                                 }
-                                matched.add(len);
+                                matched.add(payload.len());
                                 true
                             },
                         )
@@ -242,9 +247,50 @@ impl Core {
             },
         );
         batch.finish();
-        connection.was_heard = true;
-        if let Some(amount) = connection.credit.note_matches(matched) {
+        if let Some(amount) = connection.note_matches(matched) {
             self.return_credit(channel, amount);
         }
+    }
+}
+
+/// What the messages of one kind from one channel pass through.
+struct Path<'a> {
+    connection: &'a mut Connection,
+    posted: &'a mut Posted<Receive, PlainReceive>,
+    completions: &'a CompletionQueue,
+    sender: Sender,
+}
+
+/// What their labels and entries have in common.
+#[derive(Clone, Copy)]
+struct Sender {
+    flags: u64,
+    peer: PeerId,
+    source: u64,
+}
+
+impl Sender {
+    /// Returns the receive's entry, if it has one.
+    #[inline(always)]
+    fn land(self, header: &Header, payload: &[u8], plain: &PlainReceive) -> Option<Completion> {
+        plain.memory.write(payload);
+        plain.is_reported.then_some(Completion {
+            context: plain.context,
+            flags: self.flags,
+            len: payload.len(),
+            buf: plain.memory.start(),
+            data: header.data,
+            tag: header.tag,
+            source: self.source,
+        })
+    }
+}
+
+impl Connection {
+    /// Returns the credit that is now due.
+    #[inline(always)]
+    fn note_matches(&mut self, matched: Amount) -> Option<Amount> {
+        self.was_heard = true;
+        self.credit.note_matches(matched)
     }
 }

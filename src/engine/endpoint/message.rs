@@ -87,10 +87,7 @@ impl Core {
 
     #[inline(always)]
     fn note_match(&mut self, channel: ChannelId, payload: usize) {
-        if let Some(amount) = self.connections[channel]
-            .credit
-            .note_matches(Amount { messages: 1, bytes: payload as u64 })
-        {
+        if let Some(amount) = self.connections[channel].credit.note_matches(Amount::of(payload)) {
             self.return_credit(channel, amount);
         }
     }

@@ -315,6 +315,12 @@ fn link_choice(domain: &Domain, auth_key: &[u8]) -> LinkChoice {
 }
 
 impl Engine<Links> {
+    /// True if that has done all of a poll's work. The poll before it has seen to the clock.
+    #[inline(never)]
+    fn stay_for_reply(&mut self) -> bool {
+        self.core.is_idle() && self.transport.stay_for_reply(&mut self.core) && self.core.is_idle()
+    }
+
     fn deliver_owed_frames(&mut self, deadline: Instant) {
         while self.owes_frames() && Instant::now() < deadline {
             if !self.progress() {
@@ -358,7 +364,11 @@ impl Progress for Endpoint {
         }
         // Whoever holds the lock may only be posting, so this waits rather than skips its turn.
         let mut state = self.state.lock();
+        let is_unopposed = state.is_unopposed();
         let Some(engine) = &mut state.engine else { return };
+        if engine.transport.expects_reply() && is_unopposed && engine.stay_for_reply() {
+            return;
+        }
         engine.progress();
         if engine.core.line.is_some() {
             engine.tend_line();

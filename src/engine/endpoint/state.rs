@@ -74,6 +74,12 @@ pub struct Core {
 }
 
 impl Core {
+    /// Whether only input can give it something to do.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        !self.needs_attention && self.connections.scheduled.is_empty()
+    }
+
     pub fn is_backlogged(&self) -> bool {
         self.receive_ports.iter().any(|receive| receive.port.is_backlogged())
     }

@@ -48,11 +48,23 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
         !self.fresh.is_empty()
     }
 
+    #[inline(always)]
+    fn line(&self) -> Line<'_, T, P> {
+        Line { older: Some(&self.list).filter(|list| list.len() > 0), rest: &self.fresh }
+    }
+
+    /// See `Line::take`.
+    #[inline(always)]
+    pub fn take_first(&mut self, label: Label, suits: impl FnOnce(&P) -> bool) -> Option<P> {
+        let receive = *self.line().take(label, suits)?;
+        self.fresh.advance(1);
+        Some(receive)
+    }
+
     /// Lets `take` take plain receives from the front of the line.
     #[inline(always)]
     pub fn with_line<R>(&mut self, take: impl FnOnce(&mut Line<'_, T, P>) -> R) -> R {
-        let mut line =
-            Line { older: Some(&self.list).filter(|list| list.len() > 0), rest: &self.fresh };
+        let mut line = self.line();
         let result = take(&mut line);
         self.fresh.advance(self.fresh.len() - line.rest.len());
         result

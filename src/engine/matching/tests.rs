@@ -41,9 +41,11 @@ fn a_message_takes_the_oldest_receive_that_accepts_it() {
             } else {
                 let label = label(&mut random);
                 let expected = model.iter().position(|entry| entry.0.accepts(label));
-                let found = posted
-                    .with_line(|line| line.take(label, |_| true).copied())
-                    .or_else(|| posted.find(label).map(|id| posted.remove(id)));
+                let first = match random.bool() {
+                    true => posted.take_first(label, |_| true),
+                    false => posted.with_line(|line| line.take(label, |_| true).copied()),
+                };
+                let found = first.or_else(|| posted.find(label).map(|id| posted.remove(id)));
                 assert_eq!(found, expected.map(|place| model.remove(place).1), "seed {seed}");
             }
         }

@@ -154,7 +154,7 @@ impl Channel {
             let kept = self.parser.restore(&mut bytes);
             bytes.truncate(kept);
             bytes.extend_from_slice(arrived);
-            self.parser.parse(&bytes, |header, payload| sink.deliver(id, header, payload))?;
+            self.parser.parse(&bytes, |header, payload| sink.frame(id, header, payload))?;
         }
         pipe.read += taken;
         Ok(true)

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
 
 use super::layout::{Home, Lanes, Pair};
-use super::ring::{Consumer, Payload, Producer, Waiting};
+use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use super::stores::Stores;
 use super::wake::Attention;
 use crate::error::{Error, Result};
@@ -242,12 +242,22 @@ impl Channel {
 
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
-        self.consumer.has_frame(&self.lanes.incoming().ring)
+        self.consumer.has_frame(self.incoming())
+    }
+
+    /// Whether a frame was written since the last `end_burst`.
+    #[inline(always)]
+    pub fn has_sent(&self) -> bool {
+        self.producer.is_in_burst()
+    }
+
+    #[inline(always)]
+    pub fn end_burst(&mut self) {
+        self.producer.end_burst(&self.lanes.outgoing().ring);
     }
 
     #[inline(always)]
     pub fn poll(&mut self) -> Polled {
-        self.producer.end_burst(&self.lanes.outgoing().ring);
         if !self.has_frame() {
             if std::mem::replace(&mut self.is_flowing, !self.introduced) {
                 self.return_owed_space();
@@ -255,6 +265,28 @@ impl Channel {
             return Polled::Empty;
         }
         if std::mem::replace(&mut self.is_flowing, true) { Polled::Flowing } else { Polled::Lone }
+    }
+
+    /// Whether the last poll found the ring empty, and it has had a frame since the last tick.
+    #[inline(always)]
+    pub fn is_paused(&self) -> bool {
+        !self.is_flowing && self.quiet_ticks == Some(0)
+    }
+
+    #[inline(always)]
+    pub fn incoming(&self) -> &Ring {
+        &self.lanes.incoming().ring
+    }
+
+    #[inline(always)]
+    pub fn consumer(&self) -> Consumer {
+        self.consumer
+    }
+
+    /// A copy of `consumer` has taken a frame that `poll` would have called lone.
+    #[inline(always)]
+    pub fn note_lone_frame(&mut self, consumer: Consumer) {
+        (self.consumer, self.is_flowing) = (consumer, true);
     }
 
     #[inline(always)]
@@ -275,7 +307,7 @@ impl Channel {
                 (payload.ok_or(Violation("a payload outside its pool"))?, true)
             }
         };
-        sink.deliver(id, &header, payload)?;
+        sink.frame(id, &header, payload)?;
         if borrowed {
             self.return_space();
         }

@@ -9,10 +9,12 @@ pub mod fuzz;
 mod layout;
 mod name;
 mod pool;
+mod reply;
 mod ring;
 mod stores;
 #[cfg(test)]
 mod tests;
+mod vigil;
 mod wake;
 
 use std::num::NonZeroUsize;
@@ -26,6 +28,7 @@ use self::channel::{Channel, Polled, Remote};
 use self::layout::Home;
 use self::name::{Listening, SocketName};
 use self::pool::Pool;
+use self::vigil::Vigil;
 use self::wake::{Attention, BELL_BITS};
 use super::greeting::{Greeting, Refusal, another_user};
 use super::listener::{self, ACCEPTS_PER_POLL};
@@ -65,6 +68,9 @@ pub struct Shm {
     hot: ArrayVec<usize, HOT_RINGS>,
     /// The address of the slot that the program is expected to fill next.
     reply_slot: Option<NonZeroUsize>,
+    /// The channel of the last lone frame, which may have ended since.
+    last_heard: usize,
+    vigil: Vigil,
     home: Mapping<Home>,
     pool: Pool,
     /// Above zero while this endpoint is one that sleeps.
@@ -92,6 +98,8 @@ impl Shm {
             channels: Slab::new(),
             hot: ArrayVec::new(),
             reply_slot: None,
+            last_heard: 0,
+            vigil: Vigil::default(),
             home,
             pool: Pool::default(),
             sleepy_ticks: 0,
@@ -287,15 +295,19 @@ impl Shm {
 
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let mut worked = false;
+        let (mut worked, mut has_sent) = (false, false);
         let mut place = 0;
         while let Some(&index) = self.hot.get(place) {
             place += 1;
             let channel = &mut self.channels[index];
+            if channel.has_sent() {
+                channel.end_burst();
+                has_sent = true;
+            }
             match channel.poll() {
                 Polled::Empty => continue,
                 Polled::Lone => {
-                    self.reply_slot = channel.expect_reply();
+                    (self.reply_slot, self.last_heard) = (channel.expect_reply(), index);
                     let outcome = channel.deliver_next(ChannelId::new(LinkKind::Shm, index), sink);
                     self.note_delivery(index, outcome, sink);
                 }
@@ -305,6 +317,11 @@ impl Shm {
         }
         if self.home.bell.is_rung() {
             worked |= self.answer_bell(sink);
+        }
+        if worked {
+            self.vigil.note_arrival();
+        } else if has_sent {
+            self.vigil.note_send();
         }
         worked
     }
@@ -413,7 +430,23 @@ impl Shm {
             }
         }
         self.home.bell.fall_asleep();
-        !self.home.bell.is_rung() && !self.hot.iter().any(|&index| self.channels[index].has_frame())
+        !self.has_input()
+    }
+
+    #[inline(always)]
+    fn has_input(&self) -> bool {
+        self.home.bell.is_rung() || self.any_hot(Channel::has_frame)
+    }
+
+    /// A plain loop, because `Iterator::any` stays a call here.
+    #[inline(always)]
+    fn any_hot(&self, test: impl Fn(&Channel) -> bool) -> bool {
+        for &index in &self.hot {
+            if test(&self.channels[index]) {
+                return true;
+            }
+        }
+        false
     }
 
     pub fn get_up(&self) {

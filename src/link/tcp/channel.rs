@@ -173,7 +173,7 @@ impl Channel {
                         if std::mem::take(&mut skips_first) {
                             Ok(())
                         } else {
-                            sink.deliver(id, header, payload)
+                            sink.frame(id, header, payload)
                         }
                     })?;
                 }

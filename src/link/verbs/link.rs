@@ -314,7 +314,7 @@ impl Link {
             }
             (_, true) => {
                 channel.taken += 1;
-                sink.deliver(channel_id(index), &header, payload)?;
+                sink.frame(channel_id(index), &header, payload)?;
                 if self.is_grant_due(index) {
                     self.set_to_work(index);
                 }

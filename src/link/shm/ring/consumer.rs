@@ -111,6 +111,23 @@ impl Consumer {
         Ok((header, Payload::Here(payload)))
     }
 
+    /// After `has_frame`: passes the next frame, if it fits its slot and `take` takes it.
+    #[inline(always)]
+    pub fn offer_tiny(&mut self, ring: &Ring, mut take: impl FnMut(&Header, &[u8]) -> bool) {
+        let slot = ring.slot(self.next.slots);
+        if let Some(payload) = slot.inline(slot.len())
+            && take(&slot.header(), payload)
+        {
+            self.next.slots = self.next.slots.wrapping_add(1);
+        }
+    }
+
+    /// A guess at the next header. Its slot may have been returned, and hold anything.
+    #[inline(always)]
+    pub fn last_header(&self, ring: &Ring) -> Header {
+        ring.slot(self.next.slots.wrapping_sub(1)).header()
+    }
+
     /// Starts fetching a later slot, during a run of frames that are taken one by one.
     #[inline(always)]
     pub fn read_ahead(&self, ring: &Ring) {

@@ -14,7 +14,7 @@ use crate::sys::span::copy_bytes;
 
 /// Slots ahead whose lines are asked for during a burst.
 const WRITE_AHEAD: usize = 4;
-/// The shortest burst that `prepare_burst` follows, and the most slots and bytes that it takes.
+/// The shortest burst that `end_burst` follows, and the most slots and bytes that it takes.
 const PREPARED_BURSTS: RangeInclusive<u32> = 8..=64;
 const PREPARED_BURST_BYTES: u32 = 8 << 10;
 /// The longest payloads whose lines are worth asking for: in a burst, and as a reply.
@@ -59,22 +59,14 @@ pub struct Producer {
 
 impl Producer {
     #[inline(always)]
-    fn is_in_burst(&self) -> bool {
+    pub fn is_in_burst(&self) -> bool {
         self.next.slots != self.burst_start.slots
     }
 
-    /// The program has turned from sending to polling.
-    #[inline(always)]
-    pub fn end_burst(&mut self, ring: &Ring) {
-        if self.is_in_burst() {
-            self.prepare_burst(ring);
-        }
-    }
-
-    /// Uses the wait to take the lines for another such burst, except those that the consumer is
-    /// about to look at.
+    /// The program has turned from sending to polling. Uses the wait to take the lines for another
+    /// such burst, except those that the consumer is about to look at.
     #[inline(never)]
-    fn prepare_burst(&mut self, ring: &Ring) {
+    pub fn end_burst(&mut self, ring: &Ring) {
         let start = std::mem::replace(&mut self.burst_start, self.next);
         let frames = self.next.slots.wrapping_sub(start.slots);
         let bytes = self.next.bytes.wrapping_sub(start.bytes);

@@ -1,0 +1,75 @@
+//! Staying in a poll for a tiny reply, when `vigil` allows it.
+//!
+//! The sink is offered the reply before it has come, so that its look-ups are done by then. For
+//! any other frame, staying costs more than it saves.
+#![forbid(unsafe_code)]
+
+use super::Shm;
+use super::channel::Channel;
+use super::ring::{Consumer, Ring};
+use crate::link::transport::{ChannelId, Header, LinkKind, Run, Sink};
+
+/// Looks at the awaited ring between looks at the others, and how many of those make one stay.
+/// It lasts a few microseconds.
+const LOOKS: usize = 32;
+const ROUNDS: usize = 96;
+
+/// The next frame of one ring, as a run.
+struct Awaited<'a> {
+    shm: &'a Shm,
+    ring: &'a Ring,
+    consumer: Consumer,
+}
+
+impl Run for Awaited<'_> {
+    #[inline(always)]
+    fn next_header(&self) -> Header {
+        self.consumer.last_header(self.ring)
+    }
+
+    #[inline(always)]
+    fn take_while(&mut self, take: impl FnMut(&Header, &[u8]) -> bool) {
+        let Self { shm, ring, consumer } = self;
+        for _ in 0..ROUNDS {
+            let is_last_round = shm.has_input();
+            // With no pause instruction: one takes as long as staying saves.
+            if (0..LOOKS).any(|_| consumer.has_frame(ring)) {
+                return consumer.offer_tiny(ring, take);
+            }
+            if is_last_round {
+                return;
+            }
+        }
+    }
+}
+
+impl Shm {
+    #[inline(always)]
+    pub fn expects_reply(&self) -> bool {
+        self.vigil.is_due()
+    }
+
+    /// After `expects_reply`: waits a moment for it. True if the sink has taken it.
+    #[inline(always)]
+    pub fn stay_for_reply(&mut self, sink: &mut impl Sink) -> bool {
+        let index = self.last_heard;
+        let Some(channel) = self.channels.get(index).filter(|it| it.is_paused()) else {
+            return false;
+        };
+        if self.any_hot(Channel::has_sent) {
+            return false;
+        }
+        let before = channel.consumer();
+        let mut awaited = Awaited { shm: self, ring: channel.incoming(), consumer: before };
+        sink.take_run(ChannelId::new(LinkKind::Shm, index), &mut awaited);
+        let after = awaited.consumer;
+        let is_taken = after.taken() != before.taken();
+        if is_taken {
+            let channel = &mut self.channels[index];
+            self.reply_slot = channel.expect_reply();
+            channel.note_lone_frame(after);
+        }
+        self.vigil.note_stay(is_taken);
+        is_taken
+    }
+}
