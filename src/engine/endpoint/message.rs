@@ -11,6 +11,7 @@ use super::state::Core;
 use super::transfer::{Landing, Transfer};
 use crate::error::Result;
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
+use crate::sys::span::copy_bytes;
 
 const ANY_ACK: u8 = flag::ACK_ARRIVAL | flag::ACK_MATCH;
 /// No link sends more than this unasked.
@@ -41,8 +42,10 @@ impl Core {
             self.land_whole(Some(channel), &envelope, Some(receive), payload);
         } else {
             self.acknowledge_arrival(channel, &mut envelope.header, Ok(()));
-            let stash = self.stashes.copy(payload);
-            self.keep(channel, envelope, Contents::Whole, stash)?;
+            // Filled in its place: moving bytes that were just copied stalls.
+            let room = self.stashes.take(payload.len());
+            let key = self.keep(channel, envelope, Contents::Whole, room)?;
+            copy_bytes(&mut self.arrival_mut(key).stash, payload);
         }
         self.connections[channel].check_debts()
     }

@@ -46,15 +46,20 @@ pub struct StashPool {
 
 impl StashPool {
     /// Room for `len` bytes, holding whatever it held before.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Stash {
         if len <= INLINE {
-            return Stash::Inline([0; INLINE], len as u8);
+            Stash::Inline([0; INLINE], len as u8)
+        } else {
+            Stash::Pooled(self.take_buffer(len), len)
         }
+    }
+
+    fn take_buffer(&mut self, len: usize) -> Box<[u8]> {
         let size = len.next_power_of_two();
         let spare = self.spare.get_mut(size.ilog2() as usize).and_then(Vec::pop);
         self.spare_bytes -= spare.as_ref().map_or(0, |bytes| bytes.len());
-        Stash::Pooled(spare.unwrap_or_else(|| vec![0; size].into()), len)
+        spare.unwrap_or_else(|| vec![0; size].into())
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! Entries in order of arrival, any of which can be removed at once.
-
-use slab::Slab;
+//!
+//! It has no `Slab`, which moves each entry through the stack: that cost a fifth of a match.
 
 use crate::sys::cache;
 
@@ -21,10 +21,16 @@ pub struct Node<K, T> {
     pub key: K,
     /// Rises with every push.
     pub order: u64,
-    pub value: T,
+    /// `None` once the node is free.
+    value: Option<T>,
 }
 
 impl<K, T> Node<K, T> {
+    #[inline(always)]
+    pub fn value(&self) -> &T {
+        self.value.as_ref().expect("the node is in use")
+    }
+
     #[inline(always)]
     pub fn is_linked(&self) -> bool {
         self.order != UNLINKED
@@ -32,9 +38,11 @@ impl<K, T> Node<K, T> {
 }
 
 pub struct List<K, T> {
-    nodes: Slab<Node<K, T>>,
-    /// By node. Apart from them, because reaching into a slab waits for the entry's cache line.
+    nodes: Vec<Node<K, T>>,
+    /// By node. Apart from them, so that they fill few cache lines.
     links: Vec<Links>,
+    /// The first of the free nodes, which are joined by `next`.
+    free: NodeId,
     len: usize,
     head: NodeId,
     tail: NodeId,
@@ -47,11 +55,20 @@ pub struct List<K, T> {
 impl<K, T> Default for List<K, T> {
     fn default() -> Self {
         let (nodes, links) = Default::default();
-        Self { nodes, links, len: 0, head: NONE, tail: NONE, gap: NO_LINKS, next_order: 0 }
+        Self {
+            nodes,
+            links,
+            free: NONE,
+            len: 0,
+            head: NONE,
+            tail: NONE,
+            gap: NO_LINKS,
+            next_order: 0,
+        }
     }
 }
 
-impl<K, T> List<K, T> {
+impl<K: Copy, T> List<K, T> {
     /// How many nodes are linked.
     #[inline(always)]
     pub fn len(&self) -> usize {
@@ -68,8 +85,8 @@ impl<K, T> List<K, T> {
     }
 
     #[inline(always)]
-    pub fn node_mut(&mut self, id: NodeId) -> &mut Node<K, T> {
-        &mut self.nodes[id as usize]
+    pub fn value_mut(&mut self, id: NodeId) -> &mut T {
+        self.nodes[id as usize].value.as_mut().expect("the node is in use")
     }
 
     /// `node`, which also starts to fetch all of it, so that its cache misses overlap.
@@ -103,12 +120,16 @@ impl<K, T> List<K, T> {
 
     #[inline(always)]
     pub fn push(&mut self, key: K, value: T) -> NodeId {
-        let links = Links { previous: self.tail, next: NONE };
-        let id = self.nodes.insert(Node { key, order: self.next_order, value }) as NodeId;
-        match self.links.get_mut(id as usize) {
-            Some(place) => *place = links,
-            None => self.links.push(links),
+        if self.free == NONE {
+            self.add_free_node(key);
         }
+        let (id, links) = (self.free, Links { previous: self.tail, next: NONE });
+        self.free = std::mem::replace(&mut self.links[id as usize], links).next;
+        let node = &mut self.nodes[id as usize];
+        // Knowing that there is nothing to drop lets the compiler build the value in place.
+        assert!(node.value.is_none());
+        node.value = Some(value);
+        (node.key, node.order) = (key, self.next_order);
         self.next_order += 1;
         self.len += 1;
         match self.links.get_mut(self.tail as usize) {
@@ -119,6 +140,13 @@ impl<K, T> List<K, T> {
         id
     }
 
+    #[cold]
+    fn add_free_node(&mut self, key: K) {
+        self.free = self.nodes.len() as NodeId;
+        self.nodes.push(Node { key, order: UNLINKED, value: None });
+        self.links.push(NO_LINKS);
+    }
+
     /// Takes a linked node out of the order. It keeps its id until it is freed.
     #[inline(always)]
     pub fn unlink(&mut self, id: NodeId) {
@@ -127,7 +155,7 @@ impl<K, T> List<K, T> {
             self.join(gap);
         }
         self.len -= 1;
-        self.node_mut(id).order = UNLINKED;
+        self.nodes[id as usize].order = UNLINKED;
         let links = self.links[id as usize];
         if links.previous == NONE || links.next == NONE {
             return self.join(links);
@@ -153,7 +181,8 @@ impl<K, T> List<K, T> {
     /// After `unlink`.
     #[inline(always)]
     pub fn free(&mut self, id: NodeId) -> T {
-        self.nodes.remove(id as usize).value
+        self.links[id as usize].next = std::mem::replace(&mut self.free, id);
+        self.nodes[id as usize].value.take().expect("the node is in use")
     }
 
     #[inline(always)]
@@ -166,9 +195,9 @@ impl<K, T> List<K, T> {
         std::iter::from_fn(move || self.entry(next).inspect(|_| next = self.after(next)))
     }
 
-    /// Every node, linked or not, in no order.
-    pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &Node<K, T>)> {
-        self.nodes.iter().map(|(id, node)| (id as NodeId, node))
+    /// Every value, linked or not, in no order.
+    pub fn values(&self) -> impl Iterator<Item = (NodeId, &T)> {
+        (0..).zip(&self.nodes).filter_map(|(id, node)| Some((id, node.value.as_ref()?)))
     }
 
     /// The entries whose order is `order` or later, oldest first, at a cost of their number.

@@ -93,7 +93,7 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
 
     #[inline(always)]
     pub fn get(&self, id: NodeId) -> &T {
-        &self.list.node(id).value
+        self.list.node(id).value()
     }
 
     pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
@@ -105,7 +105,7 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
 
     pub fn iter(&mut self) -> impl Iterator<Item = (NodeId, &Pattern, &T)> {
         self.settle();
-        self.list.iter().map(|(id, node)| (id, &node.key, &node.value))
+        self.list.iter().map(|(id, node)| (id, &node.key, node.value()))
     }
 
     /// The oldest receive that accepts `label`.

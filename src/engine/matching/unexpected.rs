@@ -28,17 +28,17 @@ impl<T> Unexpected<T> {
 
     #[inline(always)]
     pub fn get(&self, id: NodeId) -> &T {
-        &self.list.node(id).value
+        self.list.node(id).value()
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: NodeId) -> &mut T {
-        &mut self.list.node_mut(id).value
+        self.list.value_mut(id)
     }
 
     /// Every message, hidden or not, in no order.
     pub fn iter(&self) -> impl Iterator<Item = (NodeId, &T)> {
-        self.list.nodes().map(|(id, node)| (id, &node.value))
+        self.list.values()
     }
 
     #[inline(always)]
