@@ -22,6 +22,7 @@ pub use self::driver::{Caps, OwnCopies, Place};
 pub use self::failure::{Failure, Outcome};
 pub use self::ipc::{Description, forget_imports};
 pub use self::memory::NicAccess;
+use self::policy::WayLeft;
 pub use self::policy::{Means, Origin, Setting};
 pub use self::reach::Reach;
 pub use self::scope::Scope;
@@ -81,7 +82,6 @@ pub fn means(has_local_link: bool) -> Means {
         mapped_copy: caps.mapped_copy,
         peer_copy: caps.ipc && has_local_link,
         own_copies: false,
-        card: card_access,
     }
 }
 
@@ -92,11 +92,22 @@ fn card_access() -> GpuAccess {
     GpuAccess { dmabuf: card.dmabuf && caps.dmabuf, ..card }
 }
 
+fn leaves_a_way(value_of: impl Fn(Setting) -> i32, means: Means) -> bool {
+    match policy::way_left(value_of, means) {
+        WayLeft::Yes => true,
+        WayLeft::No => false,
+        WayLeft::ByCard { may_use_dmabuf } => {
+            let card = card_access();
+            card.peer_memory || (card.dmabuf && may_use_dmabuf)
+        }
+    }
+}
+
 /// Whether a provider may offer `FI_HMEM`, or else why not. It loads the driver.
 pub fn check_offer(has_local_link: bool) -> Outcome<()> {
     driver_of(FI_HMEM_CUDA)?;
     let value_of = |setting| process::get(setting).0;
-    if policy::leaves_a_way(value_of, means(has_local_link)) {
+    if leaves_a_way(value_of, means(has_local_link)) {
         return Ok(());
     }
     let restricting = Setting::ALL.into_iter().filter(|it| it.restricts(value_of(*it)));

@@ -3,7 +3,6 @@
 
 use crate::abi::{FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_REQUIRED};
 use crate::error::{Error, Result};
-use crate::link::verbs::loopback::GpuAccess;
 
 /// In the order of `enum fi_hmem_setting`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,28 +99,41 @@ pub struct Means {
     pub peer_copy: bool,
     /// The program gave its own copy functions, which replace every other way.
     pub own_copies: bool,
-    /// How an RDMA device can reach it. Asked last, because that opens the device.
-    pub card: fn() -> GpuAccess,
 }
 
-pub fn leaves_a_way(value_of: impl Fn(Setting) -> i32, means: Means) -> bool {
+/// Whether the settings leave a way to move device memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WayLeft {
+    Yes,
+    No,
+    /// Only if an RDMA device can reach it, which takes opening the device to learn.
+    ByCard {
+        may_use_dmabuf: bool,
+    },
+}
+
+pub fn way_left(value_of: impl Fn(Setting) -> i32, means: Means) -> WayLeft {
     let permits = |setting: Setting| !setting.is_ban(value_of(setting));
     if value_of(Setting::P2p) == FI_HMEM_P2P_REQUIRED {
-        return permits(Setting::ApiPermitted) && means.peer_copy && !means.own_copies;
+        let has_peer_copy = permits(Setting::ApiPermitted) && means.peer_copy && !means.own_copies;
+        return if has_peer_copy { WayLeft::Yes } else { WayLeft::No };
     }
-    means.own_copies
+    if means.own_copies
         || permits(Setting::ApiPermitted)
         || (permits(Setting::MappedCopy) && means.mapped_copy)
-        || (permits(Setting::P2p) && {
-            let card = (means.card)();
-            card.peer_memory || (card.dmabuf && permits(Setting::Dmabuf))
-        })
+    {
+        WayLeft::Yes
+    } else if permits(Setting::P2p) {
+        WayLeft::ByCard { may_use_dmabuf: permits(Setting::Dmabuf) }
+    } else {
+        WayLeft::No
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::Origin::{Admin, Program};
-    use super::Setting::{ApiPermitted, P2p, SyncMemops};
+    use super::Setting::{ApiPermitted, Dmabuf, P2p, SyncMemops};
     use super::*;
 
     #[test]
@@ -145,14 +157,26 @@ mod tests {
     #[test]
     fn required_needs_a_peer_copy_and_the_calls_that_make_it() {
         let required = |api| move |setting| if setting == P2p { FI_HMEM_P2P_REQUIRED } else { api };
-        let local = Means {
-            peer_copy: true,
-            mapped_copy: true,
-            own_copies: false,
-            card: GpuAccess::default,
+        let local = Means { peer_copy: true, mapped_copy: true, own_copies: false };
+        assert_eq!(way_left(required(1), local), WayLeft::Yes);
+        assert_eq!(way_left(required(0), local), WayLeft::No);
+        assert_eq!(way_left(required(1), Means { peer_copy: false, ..local }), WayLeft::No);
+    }
+
+    #[test]
+    fn the_card_is_asked_only_when_nothing_else_is_left() {
+        let bare = Means { peer_copy: true, mapped_copy: false, own_copies: false };
+        let banning = |banned: &'static [Setting]| {
+            move |setting: Setting| match setting {
+                _ if !banned.contains(&setting) => setting.default_value(),
+                P2p => FI_HMEM_P2P_DISABLED,
+                _ => 0,
+            }
         };
-        assert!(leaves_a_way(required(1), local));
-        assert!(!leaves_a_way(required(0), local));
-        assert!(!leaves_a_way(required(1), Means { peer_copy: false, ..local }));
+        let by_card = |may_use_dmabuf| WayLeft::ByCard { may_use_dmabuf };
+        assert_eq!(way_left(banning(&[]), bare), WayLeft::Yes);
+        assert_eq!(way_left(banning(&[ApiPermitted]), bare), by_card(true));
+        assert_eq!(way_left(banning(&[ApiPermitted, Dmabuf]), bare), by_card(false));
+        assert_eq!(way_left(banning(&[ApiPermitted, P2p]), bare), WayLeft::No);
     }
 }

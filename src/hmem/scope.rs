@@ -110,7 +110,7 @@ impl Scope {
 
         let value_of = |other| if other == setting { value } else { self.get(other) };
         let means = means.map(|means| Means { own_copies: self.own_copies().is_some(), ..means });
-        if setting.restricts(value) && means.is_some_and(|it| !policy::leaves_a_way(value_of, it)) {
+        if setting.restricts(value) && means.is_some_and(|it| !super::leaves_a_way(value_of, it)) {
             let cause = "that would leave no way to move device memory";
             return Err(refuse(Error::OPNOTSUPP, cause.into()));
         }
