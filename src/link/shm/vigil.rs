@@ -7,10 +7,11 @@
 
 /// Stays until the program must show again that it waits.
 const STAYS: u16 = 128;
-/// The exchanges that earn them. It doubles when they are lost before this many have paid.
-const STAYS_THAT_PAY: u16 = 16;
+/// The exchanges that earn them. The number doubles with each stay in vain.
 const FEWEST_TO_EARN: u16 = 4;
 const MOST_TO_EARN: u16 = 4096;
+/// This many in a row that pay bring that number back down.
+const STAYS_THAT_PAY: u16 = 16;
 
 pub struct Vigil {
     /// The program has sent, and nothing has come since.
