@@ -15,6 +15,8 @@ pub struct File {
     pub values: BTreeMap<String, (String, usize)>,
     /// What was ignored, and why. No value is quoted, as it could be a secret.
     pub faults: Vec<String>,
+    /// The first bad line that starts with each variable's name.
+    pub garbled: BTreeMap<String, usize>,
 }
 
 impl File {
@@ -36,7 +38,10 @@ impl File {
                 continue;
             }
             match assignment(line) {
-                Err(fault) => file.faults.push(format!("line {number} is ignored: {fault}")),
+                Err(fault) => {
+                    file.faults.push(format!("line {number} is ignored: {fault}"));
+                    file.garbled.entry(leading_variable(line)).or_insert(number);
+                }
                 Ok((name, value)) => match file.values.get(&name) {
                     Some((earlier, _)) if earlier == value => {}
                     Some((_, first)) => file.faults.push(format!(
@@ -60,6 +65,17 @@ fn decode(bytes: &[u8]) -> String {
     String::from_utf16_lossy(&units)
 }
 
+fn is_in_names(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "_-".contains(c)
+}
+
+/// The variable that a bad line was likely meant to set, in this syntax or a shell's.
+fn leading_variable(line: &str) -> String {
+    let mut words = line.split(|c| !is_in_names(c));
+    let name = words.find(|word| !["", "export", "set", "setenv"].contains(word));
+    variable(None, name.unwrap_or_default())
+}
+
 fn assignment(line: &str) -> Result<(String, &str), &'static str> {
     const EXPECTED: &str = "expected NAME=value";
     let (name, rest) = line.split_once('=').ok_or(EXPECTED)?;
@@ -67,7 +83,7 @@ fn assignment(line: &str) -> Result<(String, &str), &'static str> {
         [name] | ["export", name] => name,
         _ => return Err(EXPECTED),
     };
-    if !name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) {
+    if !name.chars().all(is_in_names) {
         return Err(EXPECTED);
     }
     if rest.contains('\0') {
@@ -136,5 +152,13 @@ mod tests {
             "line 4 is ignored: the closing quote is missing",
         ];
         assert_eq!(file.faults, expected);
+    }
+
+    #[test]
+    fn a_bad_line_is_traced_to_its_variable() {
+        for line in ["FI_B 2", "fi_b: 2", "export FI_B='2", "setenv FI_B 2", "\"B\"=2", "FI_B"] {
+            let file = File::parse(format!("FI_A=1\n{line}\n# FI_C 3\nFI_B 4").as_bytes());
+            assert_eq!(Vec::from_iter(file.garbled), [("FI_B".into(), 2)], "{line}");
+        }
     }
 }

@@ -82,6 +82,11 @@ impl<T: FromValue> Setting<T> {
         with_store(|store| store.fix_admin(self.variable));
     }
 
+    /// Where the file has a bad line that was meant to set it.
+    pub fn garbled_line(&self) -> Option<String> {
+        with_store(|store| Some(store.file_line(*store.file.garbled.get(self.variable)?)))
+    }
+
     pub fn parse(&self, text: &str) -> Option<T> {
         self.kind.parse(text).map(T::from_value)
     }

@@ -77,13 +77,17 @@ impl Store {
         let file = self.file.values.get(variable).map(|(text, line)| Entry {
             text: text.clone(),
             origin: Origin::File,
-            setter: format!("{}, line {line}", self.file_path),
+            setter: self.file_line(*line),
         });
         let mut entries: Vec<Entry> = environment.into_iter().chain(file).collect();
         if entries.len() == 2 && variable != PREFER_FILE && self.prefers_file() {
             entries.reverse();
         }
         entries
+    }
+
+    pub fn file_line(&self, number: usize) -> String {
+        format!("{}, line {number}", self.file_path)
     }
 
     fn prefers_file(&self) -> bool {

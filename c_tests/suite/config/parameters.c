@@ -166,6 +166,23 @@ TEST(the_secret_is_never_shown, .once = true)
 	CHECK_TEXT(secret->value, "(hidden)");
 }
 
+TEST(a_garbled_secret_leaves_no_port_open)
+{
+	struct node *node = OPEN_NODE();
+	struct fid_ep *ep;
+	setenv("FI_LOG_LEVEL", "warn", 1);
+	setenv("FI_CONFIG_FILE", file_holding("FI_LINGER=1\nFI_TCP_SECRET=\"swordfish\n"), 1);
+	answers(NULL, 0, NULL, false);
+	if (!provider_is("shm")) {
+		capture_stderr();
+		RETURNS(fi_endpoint(node->domain, node->info, &ep, NULL), -FI_EINVAL);
+		CHECK_CONTAINS(captured_stderr(), ", line 2 reads FI_TCP_SECRET=value");
+		OK(fi_param_set(NULL, "tcp_secret", "another"));
+	}
+	OPEN_PAIR(a, b);
+	TRANSFER(a, b, 8);
+}
+
 static void *keep_setting(void *is_done)
 {
 	while (!*(atomic_bool *)is_done)

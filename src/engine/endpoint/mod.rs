@@ -57,7 +57,7 @@ use super::lockless::Lockless;
 use super::progress::Progress;
 use crate::abi::{FI_COMPLETION, FI_HMEM};
 use crate::address::Address;
-use crate::config::log::log;
+use crate::config::log::{self, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Scope};
@@ -97,7 +97,7 @@ impl Endpoint {
     ) -> Result<Arc<Self>> {
         let address = address
             .map_or_else(|| random::bytes().map(u64::from_ne_bytes).map(Address::Token), Ok)?;
-        Self::open_on(domain, settings, &address, link_choice(domain, auth_key))
+        Self::open_on(domain, settings, &address, link_choice(domain, auth_key)?)
     }
 
     /// For the connection that a request to `address` asks for. It listens nowhere.
@@ -107,7 +107,7 @@ impl Endpoint {
         address: &Address,
         auth_key: &[u8],
     ) -> Result<Arc<Self>> {
-        let choice = LinkChoice { only_dials: true, ..link_choice(domain, auth_key) };
+        let choice = LinkChoice { only_dials: true, ..link_choice(domain, auth_key)? };
         Self::open_on(domain, settings, address, choice)
     }
 
@@ -296,22 +296,25 @@ impl Endpoint {
     }
 }
 
-fn job_secret(auth_key: &[u8]) -> Secret {
-    match auth_key {
-        [] => settings::TCP_SECRET.get().map(|secret| secret.as_bytes().into()),
-        key => Some(key.into()),
+fn job_secret(auth_key: &[u8]) -> Result<Secret> {
+    if !auth_key.is_empty() {
+        return Ok(Some(auth_key.into()));
     }
+    let secret = settings::TCP_SECRET.get();
+    // Any other bad line is only ignored. That would open a port that was meant to be guarded.
+    if let (None, Some(line)) = (&secret, settings::TCP_SECRET.garbled_line()) {
+        log!(Warn, log::Core, EpCtrl, "no port is opened until {line} reads FI_TCP_SECRET=value");
+        return Err(Error::INVAL);
+    }
+    Ok(secret.map(|secret| secret.as_bytes().into()))
 }
 
-fn link_choice(domain: &Domain, auth_key: &[u8]) -> LinkChoice {
-    let (provider, secret) = (domain.provider(), job_secret(auth_key));
-    LinkChoice {
-        shm: offers_shm(provider),
-        tcp: matches!(provider, Provider::Hybrid | Provider::Tcp),
-        verbs: matches!(provider, Provider::Hybrid | Provider::Verbs),
-        secret,
-        only_dials: false,
-    }
+fn link_choice(domain: &Domain, auth_key: &[u8]) -> Result<LinkChoice> {
+    let provider = domain.provider();
+    let tcp = matches!(provider, Provider::Hybrid | Provider::Tcp);
+    let verbs = matches!(provider, Provider::Hybrid | Provider::Verbs);
+    let secret = if tcp || verbs { job_secret(auth_key)? } else { None };
+    Ok(LinkChoice { shm: offers_shm(provider), tcp, verbs, secret, only_dials: false })
 }
 
 impl Engine<Links> {

@@ -62,7 +62,7 @@ impl Passive {
         Ok(Self {
             state: Mutex::new(State { door: None, events: None, announce: None, backlog, places }),
             epoll: Arc::new(Epoll::new()?),
-            secret: job_secret(auth_key),
+            secret: job_secret(auth_key)?,
             opened_in: fork::generation(),
             fabric: Held::new(fabric),
         })
