@@ -90,6 +90,12 @@ pub struct Batch<'a> {
 }
 
 impl Batch<'_> {
+    /// See `Guard::is_unopposed`.
+    #[inline(always)]
+    pub fn is_unopposed(&self) -> bool {
+        self.entries.is_unopposed()
+    }
+
     /// See `Fifo::with_room`.
     #[inline(always)]
     pub fn with_room<R>(&mut self, fill: impl FnOnce(&mut Room<'_, Completion>) -> R) -> R {

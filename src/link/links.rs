@@ -189,10 +189,14 @@ impl Links {
     /// True if the sink has taken it.
     #[inline(always)]
     pub fn stay_for_reply(&mut self, sink: &mut impl Sink) -> bool {
-        !self.is_asleep()
+        let is_taken = !self.is_asleep()
             && !self.tcp.as_ref().is_some_and(Tcp::is_warm)
             && !self.verbs.as_ref().is_some_and(Verbs::is_warm)
-            && self.shm().stay_for_reply(sink)
+            && self.shm().stay_for_reply(sink);
+        if is_taken {
+            self.pace.note_work();
+        }
+        is_taken
     }
 
     #[inline(always)]

@@ -35,6 +35,7 @@ impl Pace {
         std::mem::replace(&mut self.last_tick, now) != now
     }
 
+    #[inline(always)]
     pub fn note_work(&mut self) {
         self.empty_polls = 0;
     }

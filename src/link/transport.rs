@@ -181,8 +181,11 @@ pub trait Sink {
     fn alarm(&mut self);
 }
 
-/// Whole frames that have arrived: at least one.
+/// Whole frames of one channel, in order.
 pub trait Run {
+    /// The first has yet to arrive, and may not: `take_while` waits a few microseconds for it.
+    const WAITS: bool = false;
+
     /// A hint: a peer may change it before `take_while` reads it again.
     fn next_header(&self) -> Header;
 

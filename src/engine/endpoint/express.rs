@@ -213,13 +213,17 @@ impl Core {
 
     /// `match_one` for as many messages of one kind as it can. Their path is looked up once.
     #[inline(always)]
-    pub fn match_run(&mut self, channel: ChannelId, run: &mut impl Run) {
+    pub fn match_run<R: Run>(&mut self, channel: ChannelId, run: &mut R) {
         let first = run.next_header();
         let Some(Path { connection, posted, completions, sender }) = self.path_for(channel, &first)
         else {
             return;
         };
         let (mut batch, mut matched) = (completions.batch(), Amount::default());
+        // Another thread would wait for the queue as long as this one waits for the frame.
+        if R::WAITS && !batch.is_unopposed() {
+            return;
+        }
         posted.with_line(
             #[inline(always)]
             |line| {
@@ -290,7 +294,7 @@ impl Connection {
     /// Returns the credit that is now due.
     #[inline(always)]
     fn note_matches(&mut self, matched: Amount) -> Option<Amount> {
-        self.was_heard = true;
+        self.was_heard |= matched.messages > 0;
         self.credit.note_matches(matched)
     }
 }

@@ -22,6 +22,8 @@ struct Awaited<'a> {
 }
 
 impl Run for Awaited<'_> {
+    const WAITS: bool = true;
+
     #[inline(always)]
     fn next_header(&self) -> Header {
         self.consumer.last_header(self.ring)
