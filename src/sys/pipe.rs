@@ -47,9 +47,9 @@ impl Pipe {
         check(lent).map(|len| len as usize)
     }
 
-    /// Moves up to `len` bytes to the socket. `splice` has no flag against SIGPIPE, so the signal
-    /// is blocked meanwhile, and taken back if this call raised it.
-    pub fn send_to(&self, socket: &Socket, len: usize) -> Result<usize> {
+    /// Moves up to `len` bytes to the socket; `more` is as in `Socket::send_more`. `splice` has no
+    /// flag against SIGPIPE, so the signal is blocked meanwhile, and taken back if it was raised.
+    pub fn send_to(&self, socket: &Socket, len: usize, more: bool) -> Result<usize> {
         let [mut sigpipe, mut before, mut pending] = [MaybeUninit::<libc::sigset_t>::zeroed(); 3];
         let no_wait = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: the sets are zeroed, and live through every call; the rest are integers.
@@ -66,7 +66,7 @@ impl Pipe {
                 to,
                 ptr::null_mut(),
                 len,
-                libc::SPLICE_F_NONBLOCK,
+                libc::SPLICE_F_NONBLOCK | if more { libc::SPLICE_F_MORE } else { 0 },
             ));
             if sent != Ok(len as isize) && libc::sigismember(pending.as_ptr(), libc::SIGPIPE) == 0 {
                 libc::sigtimedwait(sigpipe.as_ptr(), ptr::null_mut(), &no_wait);

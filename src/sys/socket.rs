@@ -147,6 +147,16 @@ impl Socket {
 
     #[inline]
     pub fn send(&self, bytes: &[u8]) -> Result<usize> {
+        self.send_with(bytes, SEND_FLAGS)
+    }
+
+    /// Lets a short last segment wait for the next send.
+    pub fn send_more(&self, bytes: &[u8]) -> Result<usize> {
+        self.send_with(bytes, SEND_FLAGS | libc::MSG_MORE)
+    }
+
+    #[inline]
+    fn send_with(&self, bytes: &[u8], flags: i32) -> Result<usize> {
         // SAFETY: the kernel reads only the given bytes.
         transferred(unsafe {
             libc::syscall(
@@ -154,7 +164,7 @@ impl Socket {
                 self.raw(),
                 bytes.as_ptr(),
                 bytes.len(),
-                SEND_FLAGS,
+                flags,
                 0usize,
                 0usize,
             )

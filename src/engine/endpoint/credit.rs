@@ -4,13 +4,16 @@
 //! waits for it and RMA is never stuck behind unmatched messages.
 #![forbid(unsafe_code)]
 
+use super::protocol::kind;
 use crate::limits::{INJECT_SIZE, UNMATCHED_BYTES, UNMATCHED_INJECTS, UNMATCHED_MESSAGES};
-use crate::link::transport::{Checked, Violation};
+use crate::link::transport::{Checked, Header, Violation};
 
 /// An inject cannot wait at the sender, so it may go beyond `UNMATCHED_BYTES`.
 const INJECTED_BYTES: u64 = (UNMATCHED_BYTES + UNMATCHED_INJECTS * INJECT_SIZE) as u64;
 const RETURN_MESSAGES: u64 = UNMATCHED_MESSAGES as u64 / 16;
 const RETURN_BYTES: u64 = UNMATCHED_BYTES as u64 / 8;
+/// Worth returning beside a frame that is leaving anyway.
+const EARLY_RETURN_BYTES: u64 = RETURN_BYTES / 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Amount {
@@ -29,6 +32,11 @@ impl Amount {
     pub fn add(&mut self, bytes: usize) {
         self.messages += 1;
         self.bytes += bytes as u64;
+    }
+
+    /// The frame that gives it back.
+    pub fn frame(self) -> Header {
+        Header { kind: kind::CREDIT, tag: self.messages, data: self.bytes, ..Header::default() }
     }
 
     fn subtract(&mut self, bytes: usize) {
@@ -106,9 +114,39 @@ impl Credit {
         is_due.then(|| std::mem::take(&mut self.owed))
     }
 
+    /// Gives back what is not yet due, if there is enough of it and `write` takes it.
+    #[inline(always)]
+    pub fn return_early(&mut self, write: impl FnOnce(&Header) -> bool) {
+        if self.owed.bytes >= EARLY_RETURN_BYTES && write(&self.owed.frame()) {
+            self.owed = Amount::default();
+        }
+    }
+
     #[inline(always)]
     pub fn is_due_after(&self, matched: Amount) -> bool {
         self.owed.messages + matched.messages >= RETURN_MESSAGES
             || self.owed.bytes + matched.bytes >= RETURN_BYTES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credit_that_leaves_early_is_returned_once_and_never_falls_due() {
+        let (mut credit, mut returned) = (Credit::default(), Amount::default());
+        for round in 0..100 {
+            assert_eq!(credit.note_matches(Amount::of(64 << 10)), None);
+            credit.return_early(|frame| {
+                let has_room = round % 2 == 1;
+                if has_room {
+                    returned.messages += frame.tag;
+                    returned.bytes += frame.data;
+                }
+                has_room
+            });
+        }
+        assert_eq!(returned, Amount { messages: 100, bytes: 100 * (64 << 10) });
     }
 }

@@ -97,13 +97,7 @@ impl Core {
 
     #[cold]
     pub fn return_credit(&mut self, channel: ChannelId, amount: Amount) {
-        let header = Header {
-            kind: kind::CREDIT,
-            tag: amount.messages,
-            data: amount.bytes,
-            ..Header::default()
-        };
-        self.connections.reply(channel, header);
+        self.connections.reply(channel, amount.frame());
     }
 
     /// Sends the answer that a request is waiting for, if it is waiting for one.

@@ -309,6 +309,16 @@ impl<T: Transport> Engine<T> {
         }
         *count += 1;
         connection.traffic.note(len);
+        if channel.link() == LinkKind::Tcp {
+            // Alone, it would cost a system call and a segment.
+            connection.credit.return_early(|frame| {
+                let is_written = transport.write(channel, frame, 0, copy_of(&[])) == Ok(true);
+                if is_written {
+                    connection.traffic.note(0);
+                }
+                is_written
+            });
+        }
         connection.under_way += 1;
         connection.streamed_reads += usize::from(work.is_streamed_read());
         Ok(Some(if follows { Stage::Streaming } else { Stage::Awaiting }))

@@ -39,8 +39,9 @@ impl Lender {
         *self = Self { pipe: None, is_refused: true };
     }
 
-    pub fn send_to(&mut self, socket: &Socket, len: usize) -> Result<usize> {
-        match self.pipe.as_ref().ok_or(Error::IO)?.send_to(socket, len) {
+    /// See `Pipe::send_to`.
+    pub fn send_to(&mut self, socket: &Socket, len: usize, more: bool) -> Result<usize> {
+        match self.pipe.as_ref().ok_or(Error::IO)?.send_to(socket, len, more) {
             Err(Error::PERM | Error::NOSYS | Error::INVAL) => {
                 self.is_refused = true;
                 Ok(0)

@@ -20,9 +20,6 @@ use crate::sys::socket::Socket;
 const BACKLOG_LIMIT: usize = 256 << 10;
 /// One system call's worth of a stream. What the socket does not take of it is copied aside.
 const STREAM_PIECE: usize = 512 << 10;
-/// A short stream's first piece is one segment, so that the receiver starts while the rest is sent.
-const SHORT_STREAM: usize = 256 << 10;
-const FIRST_PIECE: usize = 60 << 10;
 /// Below this, a copy is cheaper than lending the pages.
 const LEND_FROM: usize = 128 << 10;
 /// A piece of memory that the kernel cannot read.
@@ -159,7 +156,7 @@ impl Outbox<'_> {
         (header, lender): (&Header, &mut Lender),
         source: &impl Source,
         offset: usize,
-        len: usize,
+        left: usize,
     ) -> Result<usize> {
         let is_clear = |own: &Self| {
             !own.blocked
@@ -173,8 +170,7 @@ impl Outbox<'_> {
                 return Ok(0);
             }
         }
-        let len =
-            len.min(if offset == 0 && len <= SHORT_STREAM { FIRST_PIECE } else { STREAM_PIECE });
+        let len = left.min(STREAM_PIECE);
         // On the wire the flag says that the pages were in fact lent.
         let copied = &Header { flags: header.flags & !Header::STEADY, ..*header };
         let Some(memory) = source.host_iovecs(offset, len) else {
@@ -187,7 +183,7 @@ impl Outbox<'_> {
             && len >= LEND_FROM
             && let Some(lent) = lender.lend(&memory)
         {
-            return Ok(self.send_lent(header, lender, lent));
+            return Ok(self.send_lent(header, lender, lent, lent < left));
         }
         self.frames.extend_from_slice(&framing::encode(copied, len));
         let waiting = self.unsent();
@@ -204,12 +200,17 @@ impl Outbox<'_> {
     }
 
     /// Sends the `len` bytes that are in the lender's pipe, and copies aside what does not fit.
-    fn send_lent(&mut self, header: &Header, lender: &mut Lender, len: usize) -> usize {
+    ///
+    /// A short segment costs about as much as a full one. So the prefix waits for the pages, and
+    /// their tail for the next piece, without which the receiver could do nothing anyway.
+    fn send_lent(&mut self, header: &Header, lender: &mut Lender, len: usize, more: bool) -> usize {
         self.has_lent = true;
         self.frames.extend_from_slice(&framing::encode(header, len));
-        self.flush();
+        let socket = &self.wire.socket;
+        let sent = self.account(socket.send_more(&self.frames[self.frames_sent..]), self.unsent());
+        self.consume_frames(sent);
         let sent = match self.unsent() {
-            0 if self.fault.is_none() => self.account(lender.send_to(&self.wire.socket, len), len),
+            0 if self.fault.is_none() => self.account(lender.send_to(socket, len, more), len),
             _ => 0,
         };
         let end = self.frames.len();
