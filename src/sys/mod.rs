@@ -2,6 +2,7 @@
 
 pub mod cache;
 pub mod clock;
+pub mod copier;
 pub mod environment;
 pub mod fd;
 pub mod fork;

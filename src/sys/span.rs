@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use arrayvec::ArrayVec;
 
-use super::cache;
+use super::copier;
 use super::fd::check;
 use crate::error::{Error, Result};
 use crate::limits::IOV_LIMIT;
@@ -91,7 +91,7 @@ pub fn copy_bytes(to: &mut [u8], from: &[u8]) {
         2..=3 => both_ends::<2>(to, from),
         1 => to[0] = from[0],
         0 => {}
-        _ => cache::copy(to, from),
+        _ => copier::copy(to, from),
     }
 }
 

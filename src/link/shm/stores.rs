@@ -1,27 +1,41 @@
 //! Which kind of store carries a long payload to a peer.
 //!
-//! Between cores that share a cache, ordinary stores are about twice as quick as stores that go to
-//! memory. Between cores that do not, it is the other way round. A virtual machine cannot see
-//! which it has, and the scheduler may change it, so both kinds are timed now and then.
+//! They differ up to threefold, and the order depends on the processor and on whether the two cores
+//! share a cache. A virtual machine cannot see that, and the scheduler may change it, so the kind in
+//! use is timed against another now and then.
 #![forbid(unsafe_code)]
 
 use crate::error::Result;
 use crate::link::transport::Source;
-use crate::sys::{cache, clock};
+use crate::sys::clock;
+use crate::sys::copier::{self, Copier};
 
-/// Below this, ordinary stores are as good at any distance.
+/// Below this, the usual kind is as good at any distance.
 const CHOSEN_FROM: usize = 3 << 10;
 const COPIES_PER_TRIAL: u8 = 128;
 
-#[derive(Default)]
 pub struct Stores {
-    go_to_memory: bool,
-    /// The last trial favoured the other kind.
+    chosen: Copier,
+    /// They take turns at a trial.
+    rivals: [Copier; 2],
+    /// The first rival has won the last trial.
     is_in_doubt: bool,
     until_trial: u8,
 }
 
+impl Default for Stores {
+    fn default() -> Self {
+        Self::starting_with(Copier::usual())
+    }
+}
+
 impl Stores {
+    fn starting_with(chosen: Copier) -> Self {
+        let rivals = [Copier::Bypassing, Copier::Vectors];
+        let rivals = rivals.map(|rival| if rival == chosen { Copier::String } else { rival });
+        Self { chosen, rivals, is_in_doubt: false, until_trial: 0 }
+    }
+
     pub fn fill(&mut self, to: &mut [u8], source: &impl Source, offset: usize) -> Result<()> {
         match source.host_bytes(offset, to.len()) {
             Some(from) => self.copy(to, from),
@@ -32,32 +46,36 @@ impl Stores {
 
     #[inline]
     pub fn copy(&mut self, to: &mut [u8], from: &[u8]) {
-        if from.len() < CHOSEN_FROM || !cache::can_bypass() {
-            return cache::copy(to, from);
+        if from.len() < CHOSEN_FROM || !Copier::has_choice() {
+            return copier::copy(to, from);
         }
         if self.until_trial == 0 {
-            return self.try_both(to, from);
+            return self.hold_trial(to, from);
         }
         self.until_trial -= 1;
-        if self.go_to_memory { cache::copy_to_memory(to, from) } else { cache::copy(to, from) }
+        self.chosen.copy(to, from);
     }
 
     #[cold]
-    fn try_both(&mut self, to: &mut [u8], from: &[u8]) {
+    fn hold_trial(&mut self, to: &mut [u8], from: &[u8]) {
         let half = (from.len() / 2).next_multiple_of(64);
         let (to, from) = (to.split_at_mut(half), from.split_at(half));
         let start = clock::after_stores();
-        cache::copy_to_memory(to.0, from.0);
+        self.rivals[0].copy(to.0, from.0);
         let middle = clock::after_stores();
-        cache::copy(to.1, from.1);
-        self.judge(clock::after_stores().wrapping_sub(middle), middle.wrapping_sub(start));
+        self.chosen.copy(to.1, from.1);
+        self.judge(middle.wrapping_sub(start) < clock::after_stores().wrapping_sub(middle));
     }
 
     /// One trial may have been interrupted, so it takes two in a row to change the kind.
-    fn judge(&mut self, cached: u64, bypassing: u64) {
-        let disagrees = (bypassing < cached) != self.go_to_memory;
-        self.go_to_memory ^= disagrees && self.is_in_doubt;
-        self.is_in_doubt = disagrees && !self.is_in_doubt;
+    fn judge(&mut self, rival_won: bool) {
+        if rival_won && self.is_in_doubt {
+            std::mem::swap(&mut self.chosen, &mut self.rivals[0]);
+        }
+        self.is_in_doubt = rival_won && !self.is_in_doubt;
+        if !self.is_in_doubt {
+            self.rivals.reverse();
+        }
         self.until_trial = if self.is_in_doubt { 2 } else { COPIES_PER_TRIAL };
     }
 }
@@ -65,24 +83,37 @@ impl Stores {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::copier::Copier::{Bypassing, String, Vectors};
+
+    const KINDS: [Copier; 3] = [Vectors, String, Bypassing];
 
     #[test]
     fn the_kind_changes_after_two_trials_in_a_row() {
-        let (near, far) = ((100, 400), (900, 400));
-        let mut stores = Stores::default();
-        let kinds = [far, near, far, far, near, far, near, near].map(|(cached, bypassing)| {
-            stores.judge(cached, bypassing);
-            stores.go_to_memory
+        let mut stores = Stores::starting_with(Vectors);
+        let kinds = [true, false, true, true, true, false, false].map(|rival_won| {
+            stores.judge(rival_won);
+            stores.chosen
         });
-        assert_eq!(kinds, [false, false, false, true, true, true, true, false]);
+        assert_eq!(kinds, [Vectors, Vectors, Vectors, String, String, String, String]);
     }
 
     #[test]
-    fn a_trial_and_both_kinds_copy_every_byte() {
+    fn the_quickest_kind_is_found_from_any_start_and_kept() {
+        for (start, best) in KINDS.into_iter().flat_map(|start| KINDS.map(|best| (start, best))) {
+            let mut stores = Stores::starting_with(start);
+            for trial in 0..10 {
+                stores.judge(stores.rivals[0] == best);
+                assert!(trial < 2 || stores.chosen == best, "{start:?} to {best:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_trial_and_every_kind_copy_every_byte() {
         let from: Vec<u8> = (0..CHOSEN_FROM + 77).map(|place| (place % 251) as u8).collect();
-        for (go_to_memory, until_trial) in [(false, 0), (false, 1), (true, 1)] {
+        for (kind, until_trial) in KINDS.into_iter().flat_map(|kind| [(kind, 0), (kind, 1)]) {
             let mut to = vec![0xff; from.len()];
-            Stores { go_to_memory, until_trial, is_in_doubt: false }.copy(&mut to, &from);
+            Stores { until_trial, ..Stores::starting_with(kind) }.copy(&mut to, &from);
             assert_eq!(to, from);
         }
     }
