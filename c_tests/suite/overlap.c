@@ -29,7 +29,7 @@ TEST(a_burst_beyond_the_shared_buffers_arrives_without_the_sender, TESTS_SHM)
 	enum { COUNT = 24 };
 	OPEN_PAIR(a, b);
 	TRANSFER(a, b, 8);
-	for (size_t len = 24 * KIB; len <= 128 * KIB; len += 12 * KIB) {
+	for (size_t len = 24 * KIB; len <= 264 * KIB; len += len < 128 * KIB ? 12 * KIB : 31 * KIB) {
 		note("%zu bytes", len);
 		send_all(a, b, COUNT, len);
 		a->paused = true;

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
 
 use super::layout::{Home, Lanes, Pair};
+use super::pool::Chunks;
 use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use super::stores::Stores;
 use super::wake::Attention;
@@ -71,6 +72,7 @@ pub struct Channel {
     producer: Producer,
     consumer: Consumer,
     pub stores: Stores,
+    pub borrowed: Chunks,
     /// The last poll found a frame, or the next frame is for `drain` for another reason.
     is_flowing: bool,
     /// Ticks since the last frame, while the ring is in the hot list.
@@ -102,6 +104,7 @@ impl Channel {
             producer: Producer::default(),
             consumer: Consumer::default(),
             stores: Stores::default(),
+            borrowed: Chunks::default(),
             is_flowing: true,
             quiet_ticks: None,
             introduced: false,
@@ -307,6 +310,9 @@ impl Channel {
                 (payload.ok_or(Violation("a payload outside its pool"))?, true)
             }
         };
+        if borrowed {
+            self.consumer.read_next(self.incoming());
+        }
         sink.frame(id, &header, payload)?;
         if borrowed {
             self.return_space();

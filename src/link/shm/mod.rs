@@ -282,7 +282,7 @@ impl Shm {
     fn remove(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
         self.hot.retain(|hot| *hot != index);
         let channel = self.channels.remove(index);
-        self.pool.recall(index, &channel);
+        self.pool.recall(&channel);
         self.epoll.remove(channel.socket.raw());
         if let Some(remote) = channel.remote.as_ref().filter(|_| !fault.orderly)
             && let Ok(name) = SocketName::of(&remote.identity.address, self.directory.as_deref())

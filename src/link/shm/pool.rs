@@ -8,29 +8,66 @@ use super::channel::Channel;
 use super::layout::{CHUNK_SIZE, CHUNKS, Home};
 use crate::error::Result;
 use crate::link::transport::{Header, Source};
+use crate::sys::copier::Copier;
 use crate::sys::poll;
 use crate::sys::socket::Socket;
 
 /// What a channel's own ring carries at a time. Shorter streams need no chunk, and a stalled peer
 /// that holds every chunk only slows the others down.
 const RING_PIECE: usize = 8 << 10;
-/// A short stream goes in smaller pieces, so that the receiver starts sooner. It is quicker than a
-/// direct copy, whose system calls it does without.
-const SHORT_STREAM: usize = 128 << 10;
-const SHORT_PIECE: usize = 16 << 10;
+/// A stream of up to this many pieces is short. It is quicker than a direct copy, whose system calls
+/// it does without.
+const SHORT_PIECES: usize = 8;
 
-enum Loan {
-    Open {
-        channel: usize,
-        frame: u32,
-    },
-    /// We ended the channel, and the peer may read the chunk until it hangs up too.
-    Abandoned(Arc<Socket>),
+/// A smaller piece lets the receiver start sooner, which gains less than starting a string copy costs.
+fn short_piece() -> usize {
+    if Copier::usual() == Copier::String { CHUNK_SIZE } else { CHUNK_SIZE / 2 }
+}
+
+/// A set of chunks.
+#[derive(Clone, Copy, Default)]
+pub struct Chunks(u32);
+
+const _: () = assert!(CHUNKS == u32::BITS as usize);
+
+impl Chunks {
+    fn len(self) -> usize {
+        self.0.count_ones() as usize
+    }
+
+    fn iter(self) -> impl Iterator<Item = usize> {
+        let rest = std::iter::successors(Some(self.0), |bits| Some(bits & bits.wrapping_sub(1)));
+        rest.take_while(|&bits| bits != 0).map(|bits| bits.trailing_zeros() as usize)
+    }
+
+    /// The first that is not in the set, from `start` and round again.
+    fn next_absent(self, start: usize) -> usize {
+        (start + self.0.rotate_right(start as u32).trailing_ones() as usize) % CHUNKS
+    }
+
+    fn insert(&mut self, chunk: usize) {
+        self.0 |= 1 << chunk;
+    }
+
+    fn remove(&mut self, chunk: usize) {
+        self.0 &= !(1 << chunk);
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Loan {
+    channel: usize,
+    frame: u32,
 }
 
 #[derive(Default)]
 pub struct Pool {
-    loans: [Option<Loan>; CHUNKS],
+    /// Each is also in the `borrowed` of its channel.
+    open: Chunks,
+    /// For the open ones.
+    loans: [Loan; CHUNKS],
+    /// We ended the channel, and the peer may read these until it hangs up too.
+    abandoned: Vec<(Chunks, Arc<Socket>)>,
     next: usize,
 }
 
@@ -54,83 +91,81 @@ impl Pool {
         if !self.can_lend(1, channels, index) {
             // A channel that has chunks out gets one back sooner than small pieces would help.
             let is_written = len > RING_PIECE
-                && self.lent_to(index) == 0
+                && channels[index].borrowed.len() == 0
                 && channels[index].write_piece(header, RING_PIECE, source, offset)?;
             return Ok(if is_written { RING_PIECE } else { 0 });
         }
-        let mut in_turn = (self.next..self.next + CHUNKS).map(|chunk| chunk % CHUNKS);
-        let chunk = in_turn.find(|&chunk| self.loans[chunk].is_none()).expect("one is free");
-        let len = len.min(if offset + len <= SHORT_STREAM { SHORT_PIECE } else { CHUNK_SIZE });
+        let chunk = self.out().next_absent(self.next);
+        let piece = short_piece();
+        let len = len.min(if offset + len <= SHORT_PIECES * piece { piece } else { CHUNK_SIZE });
         let fill = |to: &mut [u8]| channels[index].stores.fill(&mut to[..len], source, offset);
         // SAFETY: this pool lends `home`'s chunks, and this one has come back.
         unsafe { home.fill_chunk(chunk, fill) }?;
         let frame = channels[index].write_pooled(header, len, chunk);
-        self.loans[chunk] = Some(Loan::Open { channel: index, frame });
+        self.loans[chunk] = Loan { channel: index, frame };
+        self.open.insert(chunk);
+        channels[index].borrowed.insert(chunk);
         self.next = chunk + 1;
         Ok(len)
     }
 
     /// Whether a short stream, and a frame before it, would all leave now.
     pub fn has_room(&mut self, channels: &mut Slab<Channel>, index: usize, len: usize) -> bool {
-        let pieces = len.div_ceil(SHORT_PIECE);
-        len <= SHORT_STREAM
+        let pieces = len.div_ceil(short_piece());
+        pieces <= SHORT_PIECES
             && channels[index].has_slots(pieces as u32 + 1)
             && self.can_lend(pieces, channels, index)
     }
 
+    fn out(&self) -> Chunks {
+        Chunks(self.abandoned.iter().fold(self.open.0, |out, (chunks, _)| out | chunks.0))
+    }
+
     /// A channel gets at most half of what the others have left, in case its peer has stalled.
-    fn can_lend(&mut self, chunks: usize, channels: &Slab<Channel>, index: usize) -> bool {
-        let allows = |pool: &Self| {
-            let free = pool.loans.iter().filter(|loan| loan.is_none()).count();
-            pool.lent_to(index) + 2 * chunks <= free + 1
+    fn can_lend(&mut self, chunks: usize, channels: &mut Slab<Channel>, index: usize) -> bool {
+        let allows = |pool: &Self, channel: &Channel| {
+            channel.borrowed.len() + 2 * chunks <= CHUNKS - pool.out().len() + 1
         };
         // Asking the peers what they have read costs a cache miss for each.
-        allows(self) || {
+        allows(self, &channels[index]) || {
             self.collect_consumed(channels);
-            allows(self)
+            allows(self, &channels[index])
         }
     }
 
-    fn lent_to(&self, index: usize) -> usize {
-        let is_own =
-            |loan: &&Loan| matches!(**loan, Loan::Open { channel, .. } if channel == index);
-        self.loans.iter().flatten().filter(is_own).count()
-    }
-
-    fn collect_consumed(&mut self, channels: &Slab<Channel>) {
-        for loan in &mut self.loans {
-            loan.take_if(|loan| {
-                matches!(*loan, Loan::Open { channel, frame } if channels[channel].is_consumed(frame))
-            });
+    fn collect_consumed(&mut self, channels: &mut Slab<Channel>) {
+        for chunk in self.open.iter() {
+            let Loan { channel, frame } = self.loans[chunk];
+            if channels[channel].is_consumed(frame) {
+                channels[channel].borrowed.remove(chunk);
+                self.open.remove(chunk);
+            }
         }
     }
 
     /// Settles the loans of a channel that is ending. Filling an unread chunk again would give a
     /// peer that is only slow another's bytes, as if they were its own message.
-    pub fn recall(&mut self, index: usize, ending: &Channel) {
-        for loan in &mut self.loans {
-            if let Some(Loan::Open { channel, frame }) = *loan
-                && channel == index
-            {
-                *loan = (!ending.is_consumed(frame)).then(|| {
-                    ending.socket.shutdown(libc::SHUT_WR);
-                    Loan::Abandoned(ending.socket.clone())
-                });
+    pub fn recall(&mut self, ending: &Channel) {
+        let mut unread = Chunks::default();
+        for chunk in ending.borrowed.iter() {
+            self.open.remove(chunk);
+            if !ending.is_consumed(self.loans[chunk].frame) {
+                unread.insert(chunk);
             }
+        }
+        if unread.len() > 0 {
+            ending.socket.shutdown(libc::SHUT_WR);
+            self.abandoned.push((unread, ending.socket.clone()));
         }
         self.collect_abandoned();
     }
 
     #[cfg(test)]
     pub fn abandoned(&self) -> usize {
-        self.loans.iter().filter(|loan| matches!(loan, Some(Loan::Abandoned(_)))).count()
+        self.out().len() - self.open.len()
     }
 
     pub fn collect_abandoned(&mut self) {
-        for loan in &mut self.loans {
-            loan.take_if(|loan| {
-                matches!(loan, Loan::Abandoned(socket) if poll::is_ready(socket.raw(), libc::POLLRDHUP))
-            });
-        }
+        self.abandoned.retain(|(_, socket)| !poll::is_ready(socket.raw(), libc::POLLRDHUP));
     }
 }

@@ -64,7 +64,8 @@ impl Stores {
         self.rivals[0].copy(to.0, from.0);
         let middle = clock::after_stores();
         self.chosen.copy(to.1, from.1);
-        self.judge(middle.wrapping_sub(start) < clock::after_stores().wrapping_sub(middle));
+        let chosen = score(self.chosen, clock::after_stores().wrapping_sub(middle));
+        self.judge(score(self.rivals[0], middle.wrapping_sub(start)) < chosen);
     }
 
     /// One trial may have been interrupted, so it takes two in a row to change the kind.
@@ -78,6 +79,11 @@ impl Stores {
         }
         self.until_trial = if self.is_in_doubt { 2 } else { COPIES_PER_TRIAL };
     }
+}
+
+/// A trial is short and sees only the sender's cost, so the usual kind gets the benefit of the doubt.
+fn score(kind: Copier, time: u64) -> u64 {
+    if kind == Copier::usual() { time } else { time.saturating_add(time / 2) }
 }
 
 #[cfg(test)]

@@ -128,6 +128,12 @@ impl Consumer {
         ring.slot(self.next.slots.wrapping_sub(1)).header()
     }
 
+    /// Starts fetching the next slot, before a long copy.
+    #[inline(always)]
+    pub fn read_next(&self, ring: &Ring) {
+        cache::prefetch(ring.slot(self.next.slots));
+    }
+
     /// Starts fetching a later slot, during a run of frames that are taken one by one.
     #[inline(always)]
     pub fn read_ahead(&self, ring: &Ring) {
