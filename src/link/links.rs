@@ -423,6 +423,9 @@ impl Transport for Links {
             return channel.send_inline(&header, payload)
                 || channel.send(&Header { ..header }, payload);
         }
+        if channel.link() == LinkKind::Tcp {
+            return self.tcp().send(channel.index(), &Header { ..header }, payload, urgency);
+        }
         write_and_push(self, channel, &Header { ..header }, payload, urgency)
     }
 

@@ -1,39 +1,24 @@
-//! One connection as its endpoint sees it: reading, and deciding when written frames leave.
+//! One connection as its endpoint sees it: its handshake, its sends and its reads.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
 
-use super::flusher;
+use super::burst::Burst;
 use super::framing::Parser;
 use super::wire::Wire;
 use crate::address::Address;
 use crate::error::Error;
 use crate::link::transport::{ChannelId, Fault, Header, Identity, Sink, Urgency};
-use crate::sys::clock::{self, MICROSECOND};
+use crate::sys::clock;
 use crate::sys::poll;
 
 pub const SCRATCH_SIZE: usize = 64 << 10;
-/// The first read is short, so that little of a large payload takes the detour through scratch.
-const FIRST_READ: usize = 9 << 10;
+/// A second read costs more than copying from scratch, so a lone message is taken in one. In a run
+/// of streams a short read finds the next, whose payload then takes no detour.
+const READ_AFTER_STREAM: usize = 9 << 10;
 /// Less of a stream than this is read together with whatever follows it.
 const IN_PLACE_FROM: usize = 2 << 10;
 const READS_PER_POLL: usize = 16;
-
-/// Sends this close together, with no poll between them, are a burst.
-const BURST_GAP: u64 = 10 * MICROSECOND;
-/// The first sends of a burst leave at once: a header and its body should not wait.
-const BURST_PRELUDE: u32 = 2;
-/// A burst's frames leave when there are this many bytes, or the oldest has waited this long.
-const BURST_BYTES: usize = 32 << 10;
-const BURST_DELAY: u64 = 100 * MICROSECOND;
-
-#[derive(Default)]
-struct Burst {
-    poll_number: u64,
-    sends: u32,
-    last_send: u64,
-    last_flush: u64,
-}
 
 pub struct Channel {
     pub wire: Arc<Wire>,
@@ -73,37 +58,19 @@ impl Channel {
         }
     }
 
-    /// Sends what is waiting, or holds it back for more to join it. Returns whether any is left.
+    /// See `Burst::push`.
     #[inline]
     pub fn push(&mut self, urgency: Urgency, poll_number: u64) -> bool {
-        let mut outbox = self.wire.lock();
-        if outbox.unsent() == 0 {
-            return false;
-        }
-        let burst = &mut self.burst;
-        if urgency != Urgency::Now {
-            let now = clock::now();
-            let continues = burst.poll_number == poll_number && now - burst.last_send < BURST_GAP;
-            burst.sends = if continues { burst.sends.saturating_add(1) } else { 1 };
-            (burst.poll_number, burst.last_send) = (poll_number, now);
-            let is_bursting = burst.sends > BURST_PRELUDE && now - burst.last_flush < BURST_DELAY;
-            if (is_bursting || urgency == Urgency::Later)
-                && outbox.unsent() < BURST_BYTES
-                && flusher::watch(&self.wire, &mut outbox).is_ok()
-            {
-                return true;
-            }
-        }
-        outbox.flush();
-        if urgency != Urgency::Now {
-            burst.last_flush = clock::now();
-            burst.last_send = burst.last_flush;
-        }
-        // With no thread to be had, the rest leaves at the program's next call.
-        outbox.unsent() > 0 && {
-            let _ = flusher::watch(&self.wire, &mut outbox);
-            true
-        }
+        self.burst.push(&self.wire, self.wire.lock(), urgency, poll_number)
+    }
+
+    /// Adds a frame and pushes it. `None` if too much is waiting already.
+    #[inline(always)]
+    pub fn send(&mut self, frame: (&Header, &[u8]), urgency: Urgency, polls: u64) -> Option<bool> {
+        let ((header, payload), mut outbox) = (frame, self.wire.lock());
+        outbox
+            .append_ready(header, payload)
+            .then(|| self.burst.push(&self.wire, outbox, urgency, polls))
     }
 
     /// Goes on with the handshake, and tells the sink when it is done.
@@ -136,14 +103,14 @@ impl Channel {
     }
 
     /// Delivers what has arrived, and returns whether anything had.
-    #[inline]
+    #[inline(always)]
     pub fn read(
         &mut self,
         id: ChannelId,
         scratch: &mut [u8],
         sink: &mut impl Sink,
     ) -> Result<bool, Fault> {
-        let mut room = FIRST_READ;
+        let mut room = SCRATCH_SIZE;
         for round in 0..READS_PER_POLL {
             let (mut outcome, mut wanted) = (Ok(0), 0);
             let in_place = match self.parser.stream() {
@@ -159,7 +126,7 @@ impl Channel {
             };
             if in_place {
                 self.parser.skip_stream(outcome.unwrap_or(0));
-                room = FIRST_READ;
+                room = READ_AFTER_STREAM;
             } else {
                 let kept = self.parser.restore(scratch);
                 wanted = room.min(scratch.len() - kept);
@@ -177,7 +144,7 @@ impl Channel {
                         }
                     })?;
                 }
-                room = SCRATCH_SIZE;
+                room = self.parser.stream().map_or(SCRATCH_SIZE, |_| READ_AFTER_STREAM);
             }
             match outcome {
                 Err(Error::AGAIN) => return Ok(round > 0),

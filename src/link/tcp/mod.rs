@@ -1,5 +1,6 @@
 //! The tcp link: making connections, finding the ones with input, and watching their health.
 
+mod burst;
 mod call;
 mod channel;
 mod door;
@@ -262,9 +263,28 @@ impl Tcp {
 
     #[inline(never)]
     pub fn push(&mut self, index: usize, urgency: Urgency) {
+        let is_left = self.channels[index].push(urgency, self.polls);
+        self.note_push(index, is_left);
+    }
+
+    /// `write` and `push` in one turn of the channel's lock.
+    #[inline(never)]
+    pub fn send(
+        &mut self,
+        index: usize,
+        header: &Header,
+        payload: &[u8],
+        urgency: Urgency,
+    ) -> bool {
+        let is_left = self.channels[index].send((header, payload), urgency, self.polls);
+        is_left.map(|is_left| self.note_push(index, is_left)).is_some()
+    }
+
+    #[inline(always)]
+    fn note_push(&mut self, index: usize, is_left: bool) {
         self.warm_ticks = WARM_TICKS;
         let channel = &mut self.channels[index];
-        if channel.push(urgency, self.polls) && !std::mem::replace(&mut channel.held, true) {
+        if is_left && !std::mem::replace(&mut channel.held, true) {
             self.held.push(index);
         }
         if channel.unanswered.is_none() {
@@ -343,7 +363,8 @@ impl Tcp {
         self.read(index, sink);
     }
 
-    #[inline]
+    /// A system call spoils the prediction of every return after it, so `poll` ends in this call.
+    #[inline(never)]
     fn read(&mut self, index: usize, sink: &mut impl Sink) -> bool {
         match self.channels[index].read(
             ChannelId::new(LinkKind::Tcp, index),

@@ -144,6 +144,17 @@ impl Outbox<'_> {
         Ok(true)
     }
 
+    /// `append` for a payload that is ready.
+    #[inline(always)]
+    pub fn append_ready(&mut self, header: &Header, payload: &[u8]) -> bool {
+        let has_room = !self.is_full();
+        if has_room {
+            self.frames.extend_from_slice(&framing::encode(header, payload.len()));
+            self.frames.extend_from_slice(payload);
+        }
+        has_room
+    }
+
     /// Adds a frame with no payload, however much is waiting.
     pub fn append_last(&mut self, header: &Header) {
         self.frames.extend_from_slice(&framing::encode(header, 0));
