@@ -1,12 +1,27 @@
 /* What peers leave unreceived when they go is kept, but not without bound. */
 #include "support.h"
 
-enum { LEN = 8192, EACH = 8 };
+enum { LEN = 8192, EACH = 8, MOST_CLIENTS = 1000 };
+
+/* The kernel may give out a port again, and the server would rightly take the two for one peer. */
+static struct node *open_stranger(struct node *server)
+{
+	static struct name used[MOST_CLIENTS];
+	static int count;
+	struct node *client = OPEN_NODE(.domain_of = server);
+	struct name name = name_of(client);
+	for (int i = 0; i < count; i++)
+		if (!memcmp(used[i].bytes, name.bytes, name.len))
+			return close_node(client), open_stranger(server);
+	CHECK(count < MOST_CLIENTS);
+	used[count++] = name;
+	return client;
+}
 
 /* A client sends messages tagged with its number, and closes. Gives its name. */
 static struct name visit(struct node *server, uint64_t number)
 {
-	struct node *client = OPEN_NODE(.domain_of = server);
+	struct node *client = open_stranger(server);
 	struct name name = name_of(client);
 	fi_addr_t to = insert_name(client, name_of(server));
 	static char sent[LEN];
