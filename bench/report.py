@@ -49,6 +49,8 @@ def judgement(result: Result) -> list[str]:
     bound = f"{'at least' if goal.measure is Measure.SPEED else 'at most'} {goal.bound}"
     if score is None:
         return ["", bound, "**no result**"]
+    if interval := result.interval:
+        unit += " ({} to {})".format(*map(number, interval))
     return [number(score) + unit, bound, "yes" if result.is_met else "**no**"]
 
 
@@ -74,7 +76,7 @@ def speed_up_table(results: list[Result]) -> str:
             result.row.label,
             result.unit,
             *map(figure, result.series),
-            score.removesuffix(" the speed"),
+            score.replace(" the speed", ""),
             goal.removeprefix("at least ") + "x",
             met,
             *([span(result.floor)] if result.floor else []),
@@ -140,6 +142,14 @@ def processor() -> str:
     return f"{len(os.sched_getaffinity(0))} {kind} of {model}"
 
 
+def generation() -> str:
+    """A virtual machine's model name may not tell it, and it decides how quick a copy is."""
+    family, model = (
+        field_of("/proc/cpuinfo", name) for name in ("cpu family", "model")
+    )
+    return f" (family {family}, model {model})" if family else ""
+
+
 def caption(turns: int | None) -> str:
     taken = f", up to {turns} turns" if turns else ""
     return f"Measured on {datetime.now(UTC):%Y-%m-%d}, {processor()}{taken}."
@@ -162,7 +172,7 @@ def machine_table(catalogue: Catalogue) -> str:
     return table(
         ["Part", "Description"],
         [
-            ["Processor", processor()],
+            ["Processor", processor() + generation()],
             ["Memory", f"{memory:.0f} GiB"],
             ["System", f"{system}, Linux {kernel}"],
             ["Peers", f"{', '.join(versions)}, as conda-forge builds them"],

@@ -10,6 +10,7 @@ from enum import Enum
 from statistics import median
 
 SECONDS_FOR_A_RUN = 20
+TURNS_FOR_AN_INTERVAL = 30
 TUNING_PREFIXES = ("FI_", "OMPI_", "MPIR_", "UCX_", "LD_PRELOAD")
 
 
@@ -83,24 +84,38 @@ class Result:
     def unit(self) -> str:
         return next((each.unit for each in self.series if each.unit), "")
 
-    @property
-    def score(self) -> float | None:
-        """What the goal is about, or None if the runs that it needs have failed."""
+    def scores(self) -> list[float]:
+        """What the goal is about, in each turn, sorted. Empty if a run that it needs failed."""
         first, *others = self.series
         goal = self.row.goal
         if first.failure or not goal:
-            return None
+            return []
         if goal.measure is Measure.VALUE:
-            return median(first.values)
+            return sorted(first.values)
         power = 1 if first.unit.endswith("/s") else -1
-        speeds: list[float] = [
-            median((a / b) ** power for a, b in zip(first.values, other.values))
+        speeds: list[list[float]] = [
+            [(a / b) ** power for a, b in zip(first.values, other.values)]
             for other in others
             if not other.failure
         ]
-        if not speeds:
+        against_best = min(speeds, key=median, default=[])
+        return sorted(
+            x if goal.measure is Measure.SPEED else 1 / x for x in against_best
+        )
+
+    @property
+    def score(self) -> float | None:
+        scores = self.scores()
+        return median(scores) if scores else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The score's 95% confidence interval, by rank, if there were enough turns for one."""
+        scores = self.scores()
+        if len(scores) < TURNS_FOR_AN_INTERVAL:
             return None
-        return min(speeds) if goal.measure is Measure.SPEED else 1 / min(speeds)
+        outside = int(len(scores) / 2 - 0.98 * len(scores) ** 0.5) - 1
+        return scores[outside], scores[-1 - outside]
 
     @property
     def is_met(self) -> bool:
