@@ -15,8 +15,8 @@ pub struct File {
     pub values: BTreeMap<String, (String, usize)>,
     /// What was ignored, and why. No value is quoted, as it could be a secret.
     pub faults: Vec<String>,
-    /// The first bad line that starts with each variable's name.
-    pub garbled: BTreeMap<String, usize>,
+    /// For each variable, the first ignored line that may have been meant to set it.
+    pub ignored: BTreeMap<String, usize>,
 }
 
 impl File {
@@ -37,18 +37,20 @@ impl File {
             if line.is_empty() || line.starts_with(['#', ';']) {
                 continue;
             }
-            match assignment(line) {
-                Err(fault) => {
-                    file.faults.push(format!("line {number} is ignored: {fault}"));
-                    file.garbled.entry(leading_variable(line)).or_insert(number);
-                }
+            let fault = match assignment(line) {
+                Err(fault) => fault.into(),
                 Ok((name, value)) => match file.values.get(&name) {
-                    Some((earlier, _)) if earlier == value => {}
-                    Some((_, first)) => file.faults.push(format!(
-                        "line {number} is ignored: line {first} has already set {name}"
-                    )),
-                    None => drop(file.values.insert(name, (value.into(), number))),
+                    Some((earlier, _)) if earlier == value => continue,
+                    Some((_, first)) => format!("line {first} has already set {name}"),
+                    None => {
+                        file.values.insert(name, (value.into(), number));
+                        continue;
+                    }
                 },
+            };
+            file.faults.push(format!("line {number} is ignored: {fault}"));
+            for name in leading_variables(line) {
+                file.ignored.entry(name).or_insert(number);
             }
         }
         file
@@ -69,11 +71,11 @@ fn is_in_names(c: char) -> bool {
     c.is_ascii_alphanumeric() || "_-".contains(c)
 }
 
-/// The variable that a bad line was likely meant to set, in this syntax or a shell's.
-fn leading_variable(line: &str) -> String {
-    let mut words = line.split(|c| !is_in_names(c));
-    let name = words.find(|word| !["", "export", "set", "setenv"].contains(word));
-    variable(None, name.unwrap_or_default())
+/// What a line may have been meant to set, in this syntax or one such as `declare -x NAME=value`.
+fn leading_variables(line: &str) -> impl Iterator<Item = String> {
+    let before_value = line.split_once('=').map_or(line, |(before, _)| before);
+    let words = before_value.split(|c| !is_in_names(c)).filter(|word| !word.is_empty());
+    words.take(3).map(|word| variable(None, word))
 }
 
 fn assignment(line: &str) -> Result<(String, &str), &'static str> {
@@ -155,10 +157,19 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_line_is_traced_to_its_variable() {
-        for line in ["FI_B 2", "fi_b: 2", "export FI_B='2", "setenv FI_B 2", "\"B\"=2", "FI_B"] {
-            let file = File::parse(format!("FI_A=1\n{line}\n# FI_C 3\nFI_B 4").as_bytes());
-            assert_eq!(Vec::from_iter(file.garbled), [("FI_B".into(), 2)], "{line}");
+    fn an_ignored_line_is_traced_to_its_variable() {
+        for line in [
+            "FI_B 2",
+            "fi_b: 2",
+            "export FI_B='2",
+            "declare -x FI_B=2",
+            "\"B\"=2",
+            "FI_B",
+            "FI_B=2",
+        ] {
+            let file = File::parse(format!("FI_B=\n{line}\n# FI_C 3\nFI_B 4\nD='FI_C").as_bytes());
+            let ignored = ["FI_B", "FI_C"].map(|name| file.ignored.get(name).copied());
+            assert_eq!(ignored, [Some(2), None], "{line}");
         }
     }
 }

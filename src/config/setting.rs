@@ -82,9 +82,9 @@ impl<T: FromValue> Setting<T> {
         with_store(|store| store.fix_admin(self.variable));
     }
 
-    /// Where the file has a bad line that was meant to set it.
-    pub fn garbled_line(&self) -> Option<String> {
-        with_store(|store| Some(store.file_line(*store.file.garbled.get(self.variable)?)))
+    /// Where the file has an ignored line that was meant to set it.
+    pub fn ignored_line(&self) -> Option<String> {
+        with_store(|store| Some(store.file_line(*store.file.ignored.get(self.variable)?)))
     }
 
     pub fn parse(&self, text: &str) -> Option<T> {

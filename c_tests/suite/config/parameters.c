@@ -176,7 +176,7 @@ TEST(a_garbled_secret_leaves_no_port_open)
 	if (!provider_is("shm")) {
 		capture_stderr();
 		RETURNS(fi_endpoint(node->domain, node->info, &ep, NULL), -FI_EINVAL);
-		CHECK_CONTAINS(captured_stderr(), ", line 2 reads FI_TCP_SECRET=value");
+		CHECK_CONTAINS(captured_stderr(), ", line 2 fails to set FI_TCP_SECRET");
 		OK(fi_param_set(NULL, "tcp_secret", "another"));
 	}
 	OPEN_PAIR(a, b);

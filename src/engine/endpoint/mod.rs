@@ -302,8 +302,8 @@ fn job_secret(auth_key: &[u8]) -> Result<Secret> {
     }
     let secret = settings::TCP_SECRET.get();
     // Any other bad line is only ignored. That would open a port that was meant to be guarded.
-    if let (None, Some(line)) = (&secret, settings::TCP_SECRET.garbled_line()) {
-        log!(Warn, log::Core, EpCtrl, "no port is opened until {line} reads FI_TCP_SECRET=value");
+    if let (None, Some(line)) = (&secret, settings::TCP_SECRET.ignored_line()) {
+        log!(Warn, log::Core, EpCtrl, "cannot open an endpoint: {line} fails to set FI_TCP_SECRET");
         return Err(Error::INVAL);
     }
     Ok(secret.map(|secret| secret.as_bytes().into()))
