@@ -24,9 +24,13 @@ impl Copier {
     pub fn usual() -> Self {
         #[cfg(target_arch = "x86_64")]
         {
-            static HAS_QUICK_STRINGS: std::sync::LazyLock<bool> =
-                std::sync::LazyLock::new(has_quick_strings);
-            if *HAS_QUICK_STRINGS {
+            use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+            // Zero until known. With a `Once`, a child forked at the wrong moment would hang.
+            static ANSWER: AtomicU8 = AtomicU8::new(0);
+            if ANSWER.load(Relaxed) == 0 {
+                ANSWER.store(1 + u8::from(has_quick_strings()), Relaxed);
+            }
+            if ANSWER.load(Relaxed) == 2 {
                 return Self::String;
             }
         }
@@ -61,6 +65,7 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
 
 /// AMD's claim them too, but before Zen 5 are quicker with a loop.
 #[cfg(target_arch = "x86_64")]
+#[cold]
 fn has_quick_strings() -> bool {
     use std::arch::x86_64::__cpuid;
     const ZEN_5: u32 = 0x1a;

@@ -144,7 +144,8 @@ impl Channel {
                         }
                     })?;
                 }
-                room = self.parser.stream().map_or(SCRATCH_SIZE, |_| READ_AFTER_STREAM);
+                let is_ending = self.parser.stream().is_some_and(|(_, left)| left < IN_PLACE_FROM);
+                room = if is_ending { READ_AFTER_STREAM } else { SCRATCH_SIZE };
             }
             match outcome {
                 Err(Error::AGAIN) => return Ok(round > 0),
