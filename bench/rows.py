@@ -183,6 +183,7 @@ class Catalogue:
                 ],
                 goal,
                 self.floor_for("shm"),
+                repeats=5,
             )
             for test, goal in (
                 ("lat 8", Goal(Measure.COST, 1.05)),
@@ -217,7 +218,7 @@ class Catalogue:
                     self.weft(f"matching {mask} {queue} 100", "among 100"),
                 ],
                 Goal(Measure.COST, 3),
-                most_turns=3,
+                repeats=3,
             )
             for queue in ("posted", "unexpected")
             for mask, name in (("mpich", "MPICH"), ("openmpi", "Open MPI"))
@@ -299,7 +300,7 @@ class Catalogue:
                 repeats=repeats,
             )
             for mpi, launch, provider, repeats in (
-                ("MPICH", on_mpich, "shm", 15),
+                ("MPICH", on_mpich, "shm", 40),
                 ("Open MPI", on_open_mpi, "tcp;ofi_rxm", 1),
             )
         ]

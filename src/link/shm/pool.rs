@@ -30,6 +30,10 @@ pub struct Chunks(u32);
 
 const _: () = assert!(CHUNKS == u32::BITS as usize);
 
+/// The rest are never touched, which keeps 64 busy processes within 256 MiB.
+pub const USED_CHUNKS: usize = 24;
+const NEVER_LENT: Chunks = Chunks(u32::MAX << USED_CHUNKS);
+
 impl Chunks {
     fn len(self) -> usize {
         self.0.count_ones() as usize
@@ -95,7 +99,7 @@ impl Pool {
                 && channels[index].write_piece(header, RING_PIECE, source, offset)?;
             return Ok(if is_written { RING_PIECE } else { 0 });
         }
-        let chunk = self.out().next_absent(self.next);
+        let chunk = self.unavailable().next_absent(self.next);
         let piece = short_piece();
         let len = len.min(if offset + len <= SHORT_PIECES * piece { piece } else { CHUNK_SIZE });
         let fill = |to: &mut [u8]| channels[index].stores.fill(&mut to[..len], source, offset);
@@ -117,14 +121,15 @@ impl Pool {
             && self.can_lend(pieces, channels, index)
     }
 
-    fn out(&self) -> Chunks {
-        Chunks(self.abandoned.iter().fold(self.open.0, |out, (chunks, _)| out | chunks.0))
+    fn unavailable(&self) -> Chunks {
+        let abandoned = self.abandoned.iter().fold(0, |all, (chunks, _)| all | chunks.0);
+        Chunks(NEVER_LENT.0 | self.open.0 | abandoned)
     }
 
     /// A channel gets at most half of what the others have left, in case its peer has stalled.
     fn can_lend(&mut self, chunks: usize, channels: &mut Slab<Channel>, index: usize) -> bool {
         let allows = |pool: &Self, channel: &Channel| {
-            channel.borrowed.len() + 2 * chunks <= CHUNKS - pool.out().len() + 1
+            channel.borrowed.len() + 2 * chunks <= CHUNKS - pool.unavailable().len() + 1
         };
         // Asking the peers what they have read costs a cache miss for each.
         allows(self, &channels[index]) || {
@@ -162,7 +167,7 @@ impl Pool {
 
     #[cfg(test)]
     pub fn abandoned(&self) -> usize {
-        self.out().len() - self.open.len()
+        self.abandoned.iter().map(|(chunks, _)| chunks.len()).sum()
     }
 
     pub fn collect_abandoned(&mut self) {
