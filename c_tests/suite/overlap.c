@@ -1,4 +1,4 @@
-/* Between local peers, a long message needs only one of the two to be running. */
+/* When a long message needs only one of the two sides: between local peers, always. */
 #include "test.h"
 
 TEST(a_medium_send_completes_without_the_receiver, TESTS_SHM)
@@ -55,5 +55,24 @@ TEST(unmatched_medium_messages_leave_credit_for_a_small_one, TESTS_SHM)
 	for (int i = 0; i < COUNT; i++)
 		RECEIVE(b, 128 * KIB, i);
 	for (int i = 0; i < COUNT; i++)
+		AWAIT(a, ANY_CONTEXT);
+}
+
+TEST(a_lone_long_send_completes_before_its_match_while_credit_lasts, ONLY_ON("tcp", "others pull it"))
+{
+	enum { SPARED = 3, COUNT = 7, LEN = 512 * KIB };
+	OPEN_PAIR(a, b);
+	TRANSFER(a, b, 8);
+	/* With the 8 bytes above, one more would pass half the credit. */
+	for (int i = 0; i < SPARED; i++)
+		SEND(a, b->addr, LEN, i);
+	for (int i = SPARED; i < COUNT; i++) {
+		OK(tagged_send(a, b->addr, pattern_of(LEN, i), LEN, i, 0));
+		AWAIT_ARRIVAL(b, i);
+	}
+	CHECK_QUIET(a);
+	for (int i = 0; i < COUNT; i++)
+		RECEIVE(b, LEN, i);
+	for (int i = SPARED; i < COUNT; i++)
 		AWAIT(a, ANY_CONTEXT);
 }

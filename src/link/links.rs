@@ -27,6 +27,8 @@ use crate::sys::random;
 /// Above these sizes a message is announced first. On shm that lets it be copied only once.
 const DIRECT_EAGER_LIMIT: usize = 20 << 10;
 const STREAMED_EAGER_LIMIT: usize = 256 << 10;
+/// On an idle tcp connection, the round trip of a pull costs more than lending saves up to here.
+const LONE_TCP_EAGER_LIMIT: usize = 512 << 10;
 /// Polls between looks at the other sockets, while one is read directly.
 const BUSY_SOCKET_POLLS: u32 = 16;
 
@@ -459,7 +461,11 @@ impl Transport for Links {
     }
 
     fn streams_at_once(&mut self, channel: ChannelId, len: usize) -> bool {
-        channel.link() == LinkKind::Shm && self.shm().streams_at_once(channel.index(), len)
+        match channel.link() {
+            LinkKind::Shm => self.shm().streams_at_once(channel.index(), len),
+            LinkKind::Tcp => len <= LONE_TCP_EAGER_LIMIT,
+            LinkKind::Verbs => false,
+        }
     }
 
     fn while_attached<R>(&mut self, channel: ChannelId, copy: impl FnOnce() -> R) -> Option<R> {

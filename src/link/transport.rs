@@ -277,7 +277,8 @@ pub trait Transport {
     /// The largest message that is cheaper to send unasked than to announce first.
     fn eager_limit(&mut self, channel: ChannelId) -> usize;
 
-    /// Whether a longer message is cheaper too, and the channel would take all of it now.
+    /// Whether a longer message is cheaper too, and would leave the receiver no more dependent on
+    /// the sender's next call than an announced one.
     fn streams_at_once(&mut self, _channel: ChannelId, _len: usize) -> bool {
         false
     }
