@@ -63,7 +63,7 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
     }
 }
 
-/// AMD's claim them too, but before Zen 5 are quicker with a loop.
+/// Among AMD's, only Zen 5 is known to gain by them. Other makers' claims are taken on trust.
 #[cfg(target_arch = "x86_64")]
 #[cold]
 fn has_quick_strings() -> bool {

@@ -9,7 +9,7 @@ use super::protocol::{Announcement, Location, Preface, flag, kind, outcome_frame
 use super::request::Work;
 use super::stash::Stash;
 use super::state::{Core, Engine};
-use super::stats::Stats;
+use super::stats::{Stats, Traffic};
 use crate::abi::{
     FI_FENCE, FI_ORDER_ATOMIC_RAR, FI_ORDER_ATOMIC_WAR, FI_ORDER_RAR, FI_ORDER_RMA_RAR,
     FI_ORDER_RMA_WAR, FI_ORDER_SAR, FI_ORDER_WAR, FI_REMOTE_READ,
@@ -40,6 +40,20 @@ pub enum Step {
 
 fn result_frame(id: u32) -> Header {
     Header { kind: kind::RESULT, id, ..Header::default() }
+}
+
+#[inline(always)]
+fn write_counted(
+    (transport, traffic): (&mut impl Transport, &mut Traffic),
+    channel: ChannelId,
+    header: &Header,
+    payload: &[u8],
+) -> bool {
+    let written = transport.write(channel, header, payload.len(), copy_of(payload)) == Ok(true);
+    if written {
+        traffic.note(payload.len());
+    }
+    written
 }
 
 impl Source for Buffers {
@@ -154,12 +168,8 @@ impl<T: Transport> Engine<T> {
     /// Writes a frame whose payload is ready. False if the channel is full.
     #[inline(always)]
     pub fn write_frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> bool {
-        let written =
-            self.transport.write(channel, header, payload.len(), copy_of(payload)) == Ok(true);
-        if written {
-            self.core.connections[channel].traffic.note(payload.len());
-        }
-        written
+        let traffic = &mut self.core.connections[channel].traffic;
+        write_counted((&mut self.transport, traffic), channel, header, payload)
     }
 
     #[inline]
@@ -311,13 +321,8 @@ impl<T: Transport> Engine<T> {
         connection.traffic.note(len);
         if channel.link() == LinkKind::Tcp {
             // Alone, it would cost a system call and a segment.
-            connection.credit.return_early(|frame| {
-                let is_written = transport.write(channel, frame, 0, copy_of(&[])) == Ok(true);
-                if is_written {
-                    connection.traffic.note(0);
-                }
-                is_written
-            });
+            let Connection { credit, traffic, .. } = connection;
+            credit.return_early(|frame| write_counted((transport, traffic), channel, frame, &[]));
         }
         connection.under_way += 1;
         connection.streamed_reads += usize::from(work.is_streamed_read());

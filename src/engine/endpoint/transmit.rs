@@ -127,7 +127,7 @@ impl<T: Transport> Engine<T> {
                 }
                 let inject = request.flags & FI_INJECT != 0;
                 // A receiver can fetch an announced message while the sender computes, so a longer
-                // one is streamed only if none of it would be left waiting here.
+                // one is streamed only if nothing is queued before it and the link agrees.
                 let eager = (len <= SMALL
                     || len <= self.transport.eager_limit(channel)
                     || (connection.is_clear()

@@ -64,12 +64,12 @@ impl Stores {
         self.rivals[0].copy(to.0, from.0);
         let middle = clock::after_stores();
         self.chosen.copy(to.1, from.1);
-        let chosen = score(self.chosen, clock::after_stores().wrapping_sub(middle));
-        self.judge(score(self.rivals[0], middle.wrapping_sub(start)) < chosen);
+        self.judge(clock::after_stores().wrapping_sub(middle), middle.wrapping_sub(start));
     }
 
     /// One trial may have been interrupted, so it takes two in a row to change the kind.
-    fn judge(&mut self, rival_won: bool) {
+    fn judge(&mut self, chosen_time: u64, rival_time: u64) {
+        let rival_won = score(self.rivals[0], rival_time) < score(self.chosen, chosen_time);
         if rival_won && self.is_in_doubt {
             std::mem::swap(&mut self.chosen, &mut self.rivals[0]);
         }
@@ -97,7 +97,7 @@ mod tests {
     fn the_kind_changes_after_two_trials_in_a_row() {
         let mut stores = Stores::starting_with(Vectors);
         let kinds = [true, false, true, true, true, false, false].map(|rival_won| {
-            stores.judge(rival_won);
+            stores.judge(400, if rival_won { 100 } else { 900 });
             stores.chosen
         });
         assert_eq!(kinds, [Vectors, Vectors, Vectors, String, String, String, String]);
@@ -108,9 +108,18 @@ mod tests {
         for (start, best) in KINDS.into_iter().flat_map(|start| KINDS.map(|best| (start, best))) {
             let mut stores = Stores::starting_with(start);
             for trial in 0..10 {
-                stores.judge(stores.rivals[0] == best);
+                stores.judge(400, if stores.rivals[0] == best { 100 } else { 900 });
                 assert!(trial < 2 || stores.chosen == best, "{start:?} to {best:?}");
             }
+        }
+    }
+
+    #[test]
+    fn the_usual_kind_gives_way_only_to_one_half_again_as_quick() {
+        for (rival_time, stays) in [(201, true), (199, false)] {
+            let mut stores = Stores::default();
+            (0..2).for_each(|_| stores.judge(300, rival_time));
+            assert_eq!(stores.chosen == Copier::usual(), stays);
         }
     }
 

@@ -8,7 +8,7 @@ use super::framing::Parser;
 use super::wire::Wire;
 use crate::address::Address;
 use crate::error::Error;
-use crate::link::transport::{ChannelId, Fault, Header, Identity, Sink, Urgency};
+use crate::link::transport::{ChannelId, Fault, Header, Identity, Sink, Urgency, copy_of};
 use crate::sys::clock;
 use crate::sys::poll;
 
@@ -68,9 +68,8 @@ impl Channel {
     #[inline(always)]
     pub fn send(&mut self, frame: (&Header, &[u8]), urgency: Urgency, polls: u64) -> Option<bool> {
         let ((header, payload), mut outbox) = (frame, self.wire.lock());
-        outbox
-            .append_ready(header, payload)
-            .then(|| self.burst.push(&self.wire, outbox, urgency, polls))
+        let is_added = outbox.append(header, payload.len(), copy_of(payload)) == Ok(true);
+        is_added.then(|| self.burst.push(&self.wire, outbox, urgency, polls))
     }
 
     /// Goes on with the handshake, and tells the sink when it is done.

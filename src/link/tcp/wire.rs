@@ -144,17 +144,6 @@ impl Outbox<'_> {
         Ok(true)
     }
 
-    /// `append` for a payload that is ready.
-    #[inline(always)]
-    pub fn append_ready(&mut self, header: &Header, payload: &[u8]) -> bool {
-        let has_room = !self.is_full();
-        if has_room {
-            self.frames.extend_from_slice(&framing::encode(header, payload.len()));
-            self.frames.extend_from_slice(payload);
-        }
-        has_room
-    }
-
     /// Adds a frame with no payload, however much is waiting.
     pub fn append_last(&mut self, header: &Header) {
         self.frames.extend_from_slice(&framing::encode(header, 0));
@@ -217,9 +206,8 @@ impl Outbox<'_> {
     fn send_lent(&mut self, header: &Header, lender: &mut Lender, len: usize, more: bool) -> usize {
         self.has_lent = true;
         self.frames.extend_from_slice(&framing::encode(header, len));
+        self.send_frames(Socket::send_more);
         let socket = &self.wire.socket;
-        let sent = self.account(socket.send_more(&self.frames[self.frames_sent..]), self.unsent());
-        self.consume_frames(sent);
         let sent = match self.unsent() {
             0 if self.fault.is_none() => self.account(lender.send_to(socket, len, more), len),
             _ => 0,
@@ -261,10 +249,15 @@ impl Outbox<'_> {
             self.greetings.drain(..sent);
         }
         if !self.blocked && self.unsent() > 0 && self.handshake.lets_frames_leave() {
-            let sent = self
-                .account(self.wire.socket.send(&self.frames[self.frames_sent..]), self.unsent());
-            self.consume_frames(sent);
+            self.send_frames(Socket::send);
         }
+    }
+
+    #[inline(always)]
+    fn send_frames(&mut self, send: impl FnOnce(&Socket, &[u8]) -> Result<usize>) {
+        let outcome = send(&self.wire.socket, &self.frames[self.frames_sent..]);
+        let sent = self.account(outcome, self.unsent());
+        self.consume_frames(sent);
     }
 
     fn account(&mut self, outcome: Result<usize>, offered: usize) -> usize {
