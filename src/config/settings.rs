@@ -65,6 +65,8 @@ settings! {
     TCP_SECRET: Words = Secret, "", "A secret that peers must prove they share before they connect.";
     TCP_KEEPALIVE: usize = SECONDS, "30",
         "Seconds until an unreachable host is declared lost. 0 turns the check off.";
+    OFI_RXM_DATA_AUTO_PROGRESS: bool = Bool, "0",
+        "Give tcp;ofi_rxm and verbs;ofi_rxm automatic progress, whatever the program asks for.";
 
     VERBS_IFACE: Words = Text, "",
         "Network interfaces whose RDMA devices hybrid and verbs may use, written like FI_TCP_IFACE.";
