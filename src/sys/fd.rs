@@ -12,12 +12,18 @@ pub struct Fd {
 }
 
 impl Fd {
-    /// Owns what `open` returns: a new close-on-exec descriptor, or -1 with `errno` set.
-    pub fn open(open: impl FnOnce() -> RawFd) -> Result<Self> {
-        fork::with_descriptors(|descriptors| Ok(Self::adopt(check(open())?, descriptors)))
+    /// Owns what `open` returns.
+    ///
+    /// # Safety
+    /// `open` returns a new close-on-exec descriptor that nothing else owns, or -1 with `errno` set.
+    pub unsafe fn open(open: impl FnOnce() -> RawFd) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        fork::with_descriptors(|all| check(open()).map(|raw| unsafe { Self::adopt(raw, all) }))
     }
 
-    pub(super) fn adopt(raw: RawFd, descriptors: &mut Descriptors) -> Self {
+    /// # Safety
+    /// `raw` is open, and nothing else owns it.
+    pub(super) unsafe fn adopt(raw: RawFd, descriptors: &mut Descriptors) -> Self {
         descriptors.mark(raw, true);
         Self { raw, generation: fork::generation() }
     }

@@ -21,10 +21,9 @@ impl Pipe {
             let mut ends = [0; 2];
             // SAFETY: the call fills the two descriptors.
             check(unsafe { libc::pipe2(ends.as_mut_ptr(), libc::O_CLOEXEC | libc::O_NONBLOCK) })?;
-            Ok::<_, Error>(Self {
-                output: Fd::adopt(ends[0], descriptors),
-                input: Fd::adopt(ends[1], descriptors),
-            })
+            // SAFETY: they are new.
+            let [output, input] = ends.map(|end| unsafe { Fd::adopt(end, descriptors) });
+            Ok::<_, Error>(Self { output, input })
         })?;
         // SAFETY: the call takes only integers.
         check(unsafe { libc::fcntl(pipe.input.raw(), libc::F_SETPIPE_SZ, capacity as i32) })?;

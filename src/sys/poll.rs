@@ -19,8 +19,8 @@ pub struct Epoll(Fd);
 
 impl Epoll {
     pub fn new() -> Result<Self> {
-        // SAFETY: the call takes only integers.
-        Fd::open(|| unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) }).map(Self)
+        // SAFETY: the call takes only integers, and the descriptor is new.
+        unsafe { Fd::open(|| libc::epoll_create1(libc::EPOLL_CLOEXEC)) }.map(Self)
     }
 
     pub fn raw(&self) -> RawFd {
@@ -75,8 +75,8 @@ pub struct EventFd(Fd);
 
 impl EventFd {
     pub fn new() -> Result<Self> {
-        // SAFETY: the call takes only integers.
-        Fd::open(|| unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) }).map(Self)
+        // SAFETY: the call takes only integers, and the descriptor is new.
+        unsafe { Fd::open(|| libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) }.map(Self)
     }
 
     pub fn raw(&self) -> RawFd {
@@ -100,8 +100,8 @@ pub struct Timer(Fd);
 impl Timer {
     pub fn new() -> Result<Self> {
         let flags = libc::TFD_CLOEXEC | libc::TFD_NONBLOCK;
-        // SAFETY: the call takes only integers.
-        Fd::open(|| unsafe { libc::timerfd_create(libc::CLOCK_MONOTONIC, flags) }).map(Self)
+        // SAFETY: the call takes only integers, and the descriptor is new.
+        unsafe { Fd::open(|| libc::timerfd_create(libc::CLOCK_MONOTONIC, flags)) }.map(Self)
     }
 
     pub fn raw(&self) -> RawFd {

@@ -27,8 +27,8 @@ impl<T: Plain> Mapping<T> {
     /// Zeroed memory, and the descriptor by which a peer can map it.
     pub fn create(name: &CStr) -> Result<(Self, Fd)> {
         let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
-        // SAFETY: `name` is a C string.
-        let fd = Fd::open(|| unsafe { libc::memfd_create(name.as_ptr(), flags) })?;
+        // SAFETY: `name` is a C string, and the descriptor is new.
+        let fd = unsafe { Fd::open(|| libc::memfd_create(name.as_ptr(), flags)) }?;
         let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
         // SAFETY: the calls take only integers.
         unsafe {

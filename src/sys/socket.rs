@@ -29,8 +29,8 @@ struct Rights {
 
 impl Socket {
     pub fn new(family: i32, kind: i32) -> Result<Self> {
-        // SAFETY: the call takes only integers.
-        Fd::open(|| unsafe { libc::socket(family, kind | CREATE_FLAGS, 0) }).map(Self)
+        // SAFETY: the call takes only integers, and the descriptor is new.
+        unsafe { Fd::open(|| libc::socket(family, kind | CREATE_FLAGS, 0)) }.map(Self)
     }
 
     #[inline]
@@ -66,10 +66,10 @@ impl Socket {
     }
 
     pub fn accept(&self) -> Result<Self> {
-        // SAFETY: the peer's address is not asked for.
-        Fd::open(|| unsafe {
-            libc::accept4(self.raw(), ptr::null_mut(), ptr::null_mut(), CREATE_FLAGS)
-        })
+        // SAFETY: the peer's address is not asked for, and the descriptor is new.
+        unsafe {
+            Fd::open(|| libc::accept4(self.raw(), ptr::null_mut(), ptr::null_mut(), CREATE_FLAGS))
+        }
         .map(Self)
     }
 
@@ -235,7 +235,8 @@ impl Socket {
                 unsafe { self.exchange(libc::SYS_recvmsg, &mut message, libc::MSG_CMSG_CLOEXEC) };
             let passed = rights.header.cmsg_len.saturating_sub(size_of::<libc::cmsghdr>() as _);
             let fds = rights.fds.iter().take(passed / size_of::<RawFd>());
-            (len, fds.map(|&fd| Fd::adopt(fd, descriptors)).collect::<PassedFds>())
+            // SAFETY: the kernel has just made these descriptors.
+            (len, fds.map(|&fd| unsafe { Fd::adopt(fd, descriptors) }).collect::<PassedFds>())
         });
         if message.msg_flags & libc::MSG_CTRUNC != 0 { Err(Error::MFILE) } else { Ok((len?, fds)) }
     }
