@@ -27,7 +27,9 @@ $(OUT)/%.o: %.c
 
 $(programs): $(OUT)/%: programs/%.c
 	@mkdir -p $(@D)
-	$(CC) $(flags) $(CFLAGS) $(LDFLAGS) -o $@ $< $(library)
+	$(CC) $(flags) $(CFLAGS) $(LDFLAGS) -o $@ $< $(filter $(objects),$^) $(library)
+
+$(OUT)/as_plain_user: $(OUT)/harness/plain_user.o
 
 $(doubles): $(OUT)/%.so: doubles/%.c
 	@mkdir -p $(@D)

@@ -210,28 +210,48 @@ TEST(sending_with_too_few_descriptors_fails_and_recovers)
 	dismiss_remote(remote);
 }
 
+/* One process has too few descriptors for them all. */
+enum { PEER_PROCESSES = 4, PEERS_EACH = 75, PEERS = PEER_PROCESSES * PEERS_EACH };
+
+static void be_many_peers(struct peer parent, void *first_number)
+{
+	struct node *peers[PEERS_EACH];
+	for (int i = 0; i < PEERS_EACH; i++) {
+		uint64_t number = (uintptr_t)first_number + i;
+		peers[i] = OPEN_NODE(.domain_of = i ? peers[0] : NULL);
+		POST(tagged_send(peers[i], meet(parent, peers[i]), pattern_of(8, number), 8, number, 0));
+	}
+	for (int i = 0; i < PEERS_EACH; i++)
+		AWAIT(peers[i], ANY_CONTEXT);
+	barrier(parent);
+	for (int i = PEERS_EACH; i--;) {
+		RECEIVE(peers[i], 100000, 1);
+		barrier(parent);
+		close_node(peers[i]);
+	}
+}
+
 TEST(hundreds_of_local_peers, .seconds = 60)
 {
-	enum { PEERS = 300 };
-	limit_descriptors(4096);
-	struct node *hub = OPEN_NODE(), *peers[PEERS];
-	for (int i = 0; i < PEERS; i++) {
-		peers[i] = OPEN_NODE(.domain_of = hub);
-		peers[i]->addr = insert_name(hub, name_of(peers[i]));
-		POST(tagged_send(peers[i], insert_name(peers[i], name_of(hub)), pattern_of(8, i), 8, i, 0));
-	}
-	for (int i = 0; i < PEERS; i++) {
-		RECEIVE(hub, 8, i);
-		AWAIT(peers[i], ANY_CONTEXT);
-	}
-	/* Large messages to all at once, which must share the hub's buffers. */
-	char *sent = pattern_of(100000, 1);
+	struct peer processes[PEER_PROCESSES];
+	for (uintptr_t i = 0; i < PEER_PROCESSES; i++)
+		processes[i] = start_peer(be_many_peers, (void *)(i * PEERS_EACH));
+	struct node *hub = OPEN_NODE();
 	for (int i = 0; i < PEERS; i++)
-		POST(tagged_send(hub, peers[i]->addr, sent, 100000, 1, 0));
-	for (int i = PEERS; i--;) {
-		RECEIVE(peers[i], 100000, 1);
-		AWAIT(hub, sent);
-		close_node(peers[i]);
+		CHECK_EQ(meet(processes[i / PEERS_EACH], hub), i);
+	for (int i = 0; i < PEERS; i++)
+		RECEIVE(hub, 8, i);
+	/* Large messages to all at once, which must share the hub's buffers. */
+	char *sent = pattern_of(100000, 1), contexts[PEERS];
+	for (int i = 0; i < PEERS; i++)
+		POST(fi_tsend(hub->ep, sent, 100000, NULL, i, 1, &contexts[i]));
+	for (int i = PEER_PROCESSES; i--;) {
+		barrier(processes[i]);
+		for (int j = PEERS_EACH; j--;) {
+			AWAIT(hub, &contexts[i * PEERS_EACH + j]);
+			barrier(processes[i]);
+		}
+		join_peer(processes[i]);
 	}
 }
 

@@ -1,5 +1,6 @@
 /* Runs each chosen case, for each provider, in a process of its own. */
 #include "isolation.h"
+#include "plain_user.h"
 #include "settings.h"
 #include "test.h"
 
@@ -21,7 +22,7 @@ static const char usage[] =
 	"  --time-scale N     multiply every time limit by N\n"
 	"  --jobs N           cases at once; default 2\n"
 	"  --wrap COMMAND     run each case under a command, such as valgrind\n"
-	"  --no-isolation     stay in this network namespace\n"
+	"  --no-isolation     stay in this network namespace, with this user and its limits\n"
 	"  --verbose          name every case, and show its output\n"
 	"  --list             name the cases without running them, and say why any does not apply\n";
 
@@ -88,6 +89,9 @@ static _Noreturn void become_case(const struct job *job)
 {
 	char *command, *self = realpath("/proc/self/exe", NULL);
 	setpgid(0, 0);
+	if (options.own_network && become_plain_user())
+		setenv(PLAIN_USER_VARIABLE, "1", 1);
+	/* A change of user would clear this. */
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	dup2(job->output, STDOUT_FILENO);
 	dup2(job->output, STDERR_FILENO);
