@@ -1,12 +1,16 @@
 //! Endpoint addresses, and their C and wire forms.
 #![forbid(unsafe_code)]
 
+mod ip_name;
+
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
+use sha2::{Digest, Sha256};
 
+pub use self::ip_name::{Family, IpName};
 use crate::error::{Error, Result};
 use crate::limits::ADDRESS_SIZE;
 
@@ -14,6 +18,8 @@ pub const SOCKADDR_IN_SIZE: usize = 16;
 pub const SOCKADDR_IN6_SIZE: usize = 28;
 const SHM_SCHEME: &str = "fi_shm://";
 const TOKEN_DIGITS: usize = 16;
+/// The longest shm name that is kept whole.
+const NAME_SIZE: usize = ADDRESS_SIZE - SHM_SCHEME.len() - 1;
 
 pub type AddressBytes = ArrayVec<u8, ADDRESS_SIZE>;
 
@@ -34,23 +40,30 @@ impl Address {
         if name.len() == TOKEN_DIGITS && name.bytes().all(is_token_digit) {
             return u64::from_str_radix(name, 16).map(Self::Token).or(Err(Error::INVAL));
         }
-        let fits = SHM_SCHEME.len() + name.len() < ADDRESS_SIZE;
-        if name.is_empty() || !fits || name.contains('\0') {
+        if name.is_empty() || name.contains(char::is_control) {
             return Err(Error::INVAL);
         }
-        Ok(Self::Name(name.into()))
+        Ok(Self::Name(if name.len() > NAME_SIZE { shortened(name).into() } else { name.into() }))
     }
 
-    /// Reads the text that `Display` writes.
+    /// Reads a string address in which no name needs looking up. A shm name may have any scheme
+    /// that is not another format's, or none.
     pub fn parse(text: &str) -> Result<Self> {
-        match text.split_once("://").ok_or(Error::INVAL)? {
-            ("fi_shm" | "fi_ns", name) => Self::shm(name),
-            ("fi_sockaddr" | "fi_sockaddr_in" | "fi_sockaddr_in6", rest) => {
-                // By way of the bytes, which drop a scope that means nothing.
-                Self::from_bytes(&rest.parse().map(Self::Ip).or(Err(Error::INVAL))?.to_bytes())
-            }
-            _ => Err(Error::INVAL),
+        let (scheme, name) = text.split_once("://").unwrap_or(("", text));
+        if Family::of_scheme(scheme).is_some() {
+            let socket = IpName::parse(text)?.numeric().ok_or(Error::INVAL)?;
+            // By way of the bytes, which drop a scope that means nothing.
+            return Self::from_bytes(&Self::Ip(socket).to_bytes());
         }
+        let is_foreign = scheme.starts_with("fi_sockaddr") || scheme.starts_with("fi_addr_");
+        if is_foreign || !scheme.bytes().all(Self::is_scheme_byte) {
+            return Err(Error::INVAL);
+        }
+        Self::shm(name)
+    }
+
+    pub fn is_scheme_byte(byte: u8) -> bool {
+        byte.is_ascii_alphanumeric() || b"_+-.".contains(&byte)
     }
 
     /// The size of the `sockaddr` that starts with these two bytes, if its family is supported.
@@ -115,6 +128,15 @@ impl Address {
     }
 }
 
+/// The start of a long name and a digest of all of it, so that every process comes to the same.
+fn shortened(name: &str) -> String {
+    let digest = Sha256::digest(name);
+    let digits: String = digest[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    let room = NAME_SIZE - digits.len() - 1;
+    let start = (0..=room).rev().find_map(|end| name.get(..end)).unwrap_or_default();
+    format!("{start}~{digits}")
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -153,10 +175,29 @@ mod tests {
     }
 
     #[test]
-    fn short_unknown_and_overlong_addresses_are_refused() {
+    fn short_and_malformed_addresses_are_refused() {
         let whole = Address::parse("fi_sockaddr_in://127.0.0.1:1").unwrap().to_bytes();
         assert_eq!(Address::from_bytes(&whole[..15]), Err(Error::INVAL));
-        assert_eq!(Address::from_bytes(b"http://x\0"), Err(Error::INVAL));
-        assert_eq!(Address::shm(&"x".repeat(ADDRESS_SIZE)), Err(Error::INVAL));
+        for text in [
+            "",
+            "\x01",
+            "a b://x",
+            "fi_addr_efa://[::1]:1:2",
+            "fi_sockaddr_ib://[::1]:1:2:3",
+            "fi_sockaddr_in://[::1]:1",
+            "fi_sockaddr_in://127.0.0.1:65536",
+            "fi_sockaddr_in6://::1:9",
+            "fi_sockaddr_in6://[::1",
+            "fi_sockaddr_in6://[::1]9",
+        ] {
+            assert_eq!(Address::parse(text), Err(Error::INVAL), "{text}");
+        }
+    }
+
+    #[test]
+    fn long_names_stay_apart_and_survive_both_forms() {
+        let long = |end| Address::shm(&format!("{}{end}", "é".repeat(100))).unwrap();
+        assert_ne!(long(1), long(2));
+        assert_eq!(Address::from_bytes(&long(1).to_bytes()), Ok(long(1)));
     }
 }

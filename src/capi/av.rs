@@ -4,13 +4,13 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null;
 use std::sync::Arc;
 
-use super::av_input::{AddressReader, resolve, successor};
+use super::av_input::{AddressReader, range_start, resolve, successor};
 use super::handle::{Handle, array, counted, input, or_else, status, table};
 use super::object::{check_flags, copy_out, copy_text_out, ensure_unused, invalid, object, open};
 use super::text::text;
 use super::unsupported::{fid_ops, takes4, takes5};
 use crate::abi::*;
-use crate::address::Address;
+use crate::address::{Address, IpName};
 use crate::config::log::log;
 use crate::engine::Holdable;
 use crate::engine::av::AddressVector;
@@ -183,7 +183,8 @@ unsafe extern "C" fn insert(
             return Err(Error::INVAL);
         }
         let mut reader = AddressReader::new(addresses);
-        Insertion { vector, results, flags, context }.run(count, |domain, _| reader.next(domain))
+        Insertion { vector, results, flags, context }
+            .run(count, |domain, _| reader.next_entry(domain))
     }) as c_int
 }
 
@@ -212,7 +213,8 @@ unsafe extern "C" fn insert_symmetric(
     // SAFETY: the program passes an open handle, strings or NULL, and arrays for every address.
     counted(|| unsafe {
         let (node, service) = (text(node), text(service));
-        let (node, service) = (node.as_deref(), service.as_deref());
+        let start = range_start(Vector::get(vector)?.domain(), node.as_deref(), service.as_deref());
+        let (node, service) = (start.node, start.service);
         let step = |name: Option<&str>, steps| name.map(|name| successor(name, steps)).transpose();
         // Both ranges must exist from end to end, and a range needs a start.
         for (name, count) in [(node, nodes), (service, services)] {
@@ -224,7 +226,7 @@ unsafe extern "C" fn insert_symmetric(
         let count = nodes.checked_mul(services).ok_or(Error::INVAL)?;
         Insertion { vector, results, flags, context }.run(count, |domain, place| {
             let (node, service) = (step(node, place / services)?, step(service, place % services)?);
-            resolve(domain, node.as_deref(), service.as_deref())
+            resolve(domain, IpName { node: node.as_deref(), service: service.as_deref(), ..start })
         })
     }) as c_int
 }
@@ -278,7 +280,7 @@ unsafe extern "C" fn to_text(
     or_else(null(), || unsafe {
         let (vector, len) = (Vector::get(vector)?, len.as_mut().ok_or(Error::INVAL)?);
         input(address.cast::<u8>())?;
-        let text = AddressReader::new(address).read(vector.domain())?.to_string();
+        let text = AddressReader::new(address).next_text(vector.domain())?;
         copy_text_out(text.as_bytes(), buffer, std::mem::replace(len, text.len() + 1));
         Ok(buffer.cast_const())
     })

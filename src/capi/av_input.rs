@@ -8,7 +8,7 @@ use std::slice;
 use super::object::invalid;
 use super::text::text;
 use crate::abi::{FI_ADDR_STR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6};
-use crate::address::{Address, SOCKADDR_IN_SIZE, SOCKADDR_IN6_SIZE};
+use crate::address::{Address, Family, IpName, SOCKADDR_IN_SIZE, SOCKADDR_IN6_SIZE};
 use crate::config::log::log;
 use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
@@ -28,39 +28,84 @@ impl AddressReader {
         Self { next: addresses.cast(), is_pointer_array: None }
     }
 
-    /// The next address, if it can be a peer's.
+    /// The next address, if it can be connected to. As with sockets, a wildcard means this host.
     ///
     /// # Safety
     /// As for `read`.
     pub unsafe fn next(&mut self, domain: &Domain) -> Result<Address> {
         // SAFETY: the caller's promise.
-        let address = unsafe { self.read(domain) }.map_err(|_| {
-            invalid!(domain.provider(), Av, "an address is not in the domain's format")
-        })?;
+        let mut address = unsafe { self.read(domain) }?;
+        if let Address::Ip(socket) = &mut address
+            && socket.ip().is_unspecified()
+        {
+            let (four, six) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+            socket.set_ip(if socket.is_ipv4() { four } else { six });
+        }
         as_peer(domain, address)
+    }
+
+    /// The next address, if a vector can hold it.
+    ///
+    /// # Safety
+    /// As for `read`.
+    pub unsafe fn next_entry(&mut self, domain: &Domain) -> Result<Address> {
+        // SAFETY: the caller's promise.
+        as_peer(domain, unsafe { self.read(domain) }?)
+    }
+
+    /// The next address as text, which it need not be a peer's to have.
+    ///
+    /// # Safety
+    /// As for `read`, but a socket address may be of either family.
+    pub unsafe fn next_text(&mut self, domain: &Domain) -> Result<String> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if domain.addr_format() == FI_ADDR_STR {
+                return self.read_text().map(String::from).ok_or(Error::INVAL);
+            }
+            let size = self.own_size().ok_or(Error::INVAL)?;
+            Ok(Address::from_bytes(slice::from_raw_parts(self.next, size))?.to_string())
+        }
     }
 
     /// Steps over the next address even if it is malformed.
     ///
     /// # Safety
     /// The array holds another address of the domain's format.
-    pub unsafe fn read(&mut self, domain: &Domain) -> Result<Address> {
+    unsafe fn read(&mut self, domain: &Domain) -> Result<Address> {
         // SAFETY: the caller's promise.
-        unsafe {
-            let size = match domain.addr_format() {
-                FI_ADDR_STR => return Address::parse(&self.read_text().ok_or(Error::INVAL)?),
-                FI_SOCKADDR_IN => SOCKADDR_IN_SIZE,
-                FI_SOCKADDR_IN6 => SOCKADDR_IN6_SIZE,
-                _ => Address::sockaddr_size(self.next.cast::<[u8; 2]>().read()).unwrap_or(
-                    if prefers_ipv6(domain) { SOCKADDR_IN6_SIZE } else { SOCKADDR_IN_SIZE },
-                ),
-            };
-            let bytes = slice::from_raw_parts(self.next, size);
-            self.next = self.next.add(size);
-            if Address::sockaddr_size([bytes[0], bytes[1]]) != Some(size) {
-                return Err(Error::INVAL);
+        let address = unsafe {
+            match domain.addr_format() {
+                FI_ADDR_STR => self.read_text().and_then(|text| from_text(domain, &text)),
+                _ => self.read_socket_address(domain),
             }
-            Address::from_bytes(bytes)
+        };
+        address.ok_or_else(|| {
+            invalid!(domain.provider(), Av, "an address is not in the domain's format")
+        })
+    }
+
+    /// The size that the next socket address has by its family.
+    unsafe fn own_size(&self) -> Option<usize> {
+        // SAFETY: the caller's promise of a socket address.
+        Address::sockaddr_size(unsafe { self.next.cast::<[u8; 2]>().read() })
+    }
+
+    /// An IPv4 address fits where an IPv6 one would, but not the other way round.
+    unsafe fn read_socket_address(&mut self, domain: &Domain) -> Option<Address> {
+        // SAFETY: the caller's promise of an address with the room that the format gives it.
+        unsafe {
+            let (start, size) = (self.next, self.own_size());
+            let room = match (domain.addr_format(), size) {
+                (FI_SOCKADDR_IN, _) => SOCKADDR_IN_SIZE,
+                (FI_SOCKADDR_IN6, _) => SOCKADDR_IN6_SIZE,
+                (_, Some(size)) => size,
+                _ if prefers_ipv6(domain) => SOCKADDR_IN6_SIZE,
+                _ => SOCKADDR_IN_SIZE,
+            };
+            self.next = start.wrapping_add(room);
+            let size = size.filter(|&size| size <= room)?;
+            Address::from_bytes(slice::from_raw_parts(start, size)).ok()
         }
     }
 
@@ -78,7 +123,15 @@ impl AddressReader {
     }
 }
 
-/// Whether `start` holds the address of mapped memory. Eight bytes of text never do.
+fn from_text(domain: &Domain, text: &str) -> Option<Address> {
+    Address::parse(text).ok().or_else(|| {
+        let name = IpName::parse(text).ok().filter(|_| domain.provider() != Provider::Shm)?;
+        resolve_ip(domain, name).ok().map(Address::Ip)
+    })
+}
+
+/// Whether `start` holds the address of mapped memory. Eight bytes of text never do. A shorter name
+/// may, so then what it points to must begin with a scheme.
 unsafe fn holds_pointer(start: *const c_char) -> bool {
     if !start.cast::<usize>().is_aligned() {
         return false;
@@ -88,7 +141,17 @@ unsafe fn holds_pointer(start: *const c_char) -> bool {
         unsafe { (start.cast::<usize>().read_volatile(), libc::sysconf(libc::_SC_PAGESIZE)) };
     let page = word & !(page_size as usize - 1);
     // SAFETY: the call touches no memory but its one-byte answer.
-    unsafe { libc::mincore(page as *mut c_void, 1, &mut 0) == 0 }
+    if unsafe { libc::mincore(page as *mut c_void, 1, &mut 0) } != 0 {
+        return false;
+    }
+    let bytes = word.to_ne_bytes();
+    let mut name = bytes.iter().take_while(|&&byte| byte != 0).peekable();
+    if name.peek().is_none() || !name.all(u8::is_ascii_graphic) {
+        return true;
+    }
+    // SAFETY: the page is mapped, and reading stops where a string would have ended.
+    let target = (0..).map(|place| unsafe { (word as *const u8).add(place).read_volatile() });
+    target.skip_while(|&byte| Address::is_scheme_byte(byte)).take(3).eq(*b"://")
 }
 
 fn prefers_ipv6(domain: &Domain) -> bool {
@@ -109,32 +172,40 @@ fn as_peer(domain: &Domain, address: Address) -> Result<Address> {
     Ok(address)
 }
 
+/// A node and a service, each of which may start a range. A string address is taken apart, so that
+/// a range of nodes does not count through its port.
+pub fn range_start<'a>(
+    domain: &Domain,
+    node: Option<&'a str>,
+    service: Option<&'a str>,
+) -> IpName<'a> {
+    let split = IpName::new(node, service).ok().filter(|_| domain.provider() != Provider::Shm);
+    split.unwrap_or(IpName { node, service, ..IpName::default() })
+}
+
 /// The peer that a node and a service name, as `fi_getinfo` would understand them.
-pub fn resolve(domain: &Domain, node: Option<&str>, service: Option<&str>) -> Result<Address> {
-    let address = match node.filter(|node| node.contains("://")) {
-        Some(_) if service.is_some() => Err("a whole address takes no service".into()),
-        Some(whole) => Address::parse(whole).map_err(|error| error.to_string()),
-        None if domain.provider() == Provider::Shm => {
-            shm_site::address(node, service).map_err(|error| error.to_string())
+pub fn resolve(domain: &Domain, name: IpName) -> Result<Address> {
+    let address = match domain.provider() {
+        Provider::Shm => shm_site::address(name.node, name.service).map_err(|it| it.to_string()),
+        _ if name.node.is_some_and(|node| node.contains("://")) => {
+            Err("it is no IPv4 or IPv6 address".into())
         }
-        None => resolve_ip(domain, node, service).map(Address::Ip),
+        _ => resolve_ip(domain, name).map(Address::Ip),
     };
     let address = address.map_err(|cause| {
-        let (node, service) = (node.unwrap_or_default(), service.unwrap_or_default());
+        let (node, service) = (name.node.unwrap_or_default(), name.service.unwrap_or_default());
         log!(Warn, domain.provider(), Av, "cannot resolve {node:?}, service {service:?}: {cause}");
         Error::ADDRNOTAVAIL
     })?;
     as_peer(domain, address)
 }
 
-fn resolve_ip(
-    domain: &Domain,
-    node: Option<&str>,
-    service: Option<&str>,
-) -> std::result::Result<SocketAddr, String> {
-    let found = sys::resolve::resolve(node, service, false).map_err(|error| error.to_string())?;
+fn resolve_ip(domain: &Domain, name: IpName) -> std::result::Result<SocketAddr, String> {
+    let found = sys::resolve::resolve(name, false).map_err(|error| error.to_string())?;
     let preferred = found.iter().find(|socket| socket.is_ipv6() == prefers_ipv6(domain));
-    let takes_either = !matches!(domain.addr_format(), FI_SOCKADDR_IN | FI_SOCKADDR_IN6);
+    // A name that gives a family means it.
+    let takes_either = name.family != Family::Either
+        || !matches!(domain.addr_format(), FI_SOCKADDR_IN | FI_SOCKADDR_IN6);
     let chosen = preferred.or(found.first().filter(|_| takes_either));
     chosen.copied().ok_or_else(|| "it has no address of the domain's family".into())
 }

@@ -16,7 +16,7 @@ use crate::engine::domain::{Domain, DomainSettings};
 use crate::engine::event_queue::EventQueue;
 use crate::engine::fabric::Fabric;
 use crate::error::{Error, Result};
-use crate::info::Info;
+use crate::info::{Info, domain_address};
 use crate::limits::AUTH_KEY_SIZE;
 use crate::provider::Provider;
 
@@ -103,7 +103,8 @@ fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
     Ok(DomainSettings {
         caps: info.caps | attr.caps,
         addr_format: address_format(provider, info.addr_format)?,
-        source: info.source().map_err(|_| invalid!(provider, Domain, "src_addr is no address"))?,
+        source: domain_address(&info)
+            .map_err(|_| invalid!(provider, Domain, "src_addr is no address"))?,
         // An event queue drives connected endpoints, and is no part of the domain's promise.
         threading: if info.ep.r#type == FI_EP_MSG { FI_THREAD_SAFE } else { attr.threading },
         has_automatic_progress: attr.data_progress == FI_PROGRESS_AUTO || connects_alone,

@@ -1,12 +1,12 @@
 //! Which network interfaces can serve a request, best first.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use super::{End, Refusal, Request, Site};
+use super::{End, Info, Refusal, Request, Site};
 use crate::abi::names::ADDRESS_FORMATS;
 use crate::abi::*;
-use crate::address::Address;
+use crate::address::{Address, Family, IpName};
 use crate::config::settings::TCP_IFACE;
 use crate::config::value::NameFilter;
 use crate::sys::interfaces::{self, Interface};
@@ -14,27 +14,60 @@ use crate::sys::resolve::resolve;
 
 pub(super) fn sites(request: &Request) -> Result<Vec<Site>, Refusal> {
     let ends = Ends::of(request)?;
+    let is_named = request.hints.domain_name.is_some() || request.hints.fabric_name.is_some();
+    let mut sites = this_host()?.sites(&ends, is_named)?;
+    if ends.is_source_given && ends.destinations.is_empty() {
+        sites.iter_mut().for_each(|site| keep_wildcard(site, &ends.sources));
+    }
+    Ok(sites)
+}
+
+/// A server that asks for every address gets that. The site still names one interface.
+fn keep_wildcard(site: &mut Site, sources: &[SocketAddr]) {
+    let is_it =
+        |any: &&SocketAddr| any.ip().is_unspecified() && format_of(**any) == site.addr_format;
+    if let Some(&any) = sources.iter().find(is_it) {
+        site.src_addr = Address::Ip(any).to_bytes().to_vec();
+    }
+}
+
+/// Where peers reach a domain: at its source or, if that is a wildcard, at its interface.
+pub fn domain_address(info: &Info) -> crate::error::Result<Option<Address>> {
+    let source = info.source()?;
+    let Some(any) = source.as_ref().and_then(Address::ip).filter(|at| at.ip().is_unspecified())
+    else {
+        return Ok(source);
+    };
+    let is = |name: &Option<String>, own: &str| name.as_deref() == Some(own);
+    let best = this_host().ok().and_then(|host| {
+        let candidates = host.any(&[any]).ok()?.into_iter();
+        let best = candidates.min_by_key(|(at, _)| {
+            (!is(&info.domain_name, &at.name), !is(&info.fabric_name, &at.subnet()))
+        });
+        best.map(|(_, address)| Address::Ip(address))
+    });
+    Ok(best.or(source))
+}
+
+fn this_host() -> Result<Host<'static>, Refusal> {
     let mut interfaces = interfaces::list()
         .map_err(|error| Refusal(format!("cannot list the network interfaces: {error}")))?;
     if interfaces.iter().any(|interface| !interface.is_loopback) {
         rank(&mut interfaces, &interfaces::default_routes());
     }
-    let host = Host {
+    Ok(Host {
         interfaces,
         chosen: NameFilter::new(TCP_IFACE.get().as_deref()),
         source_for: &interfaces::source_for,
-    };
-    host.sites(&ends, request.hints.domain_name.is_some() || request.hints.fabric_name.is_some())
+    })
 }
 
 /// The addresses that each end may have. A wildcard source gives only a family and a port.
 pub(super) struct Ends {
     pub sources: Vec<SocketAddr>,
     pub destinations: Vec<SocketAddr>,
-}
-
-fn wildcards(port: u16) -> Vec<SocketAddr> {
-    vec![(Ipv4Addr::UNSPECIFIED, port).into(), (Ipv6Addr::UNSPECIFIED, port).into()]
+    /// Whether the sources are the program's, not the wildcards that stand for no choice.
+    pub is_source_given: bool,
 }
 
 impl Ends {
@@ -52,41 +85,50 @@ impl Ends {
                 .filter(|_| addresses.is_empty())
                 .map_or(Ok(addresses), |other| Err(refusal(other)))
         };
-        let sources = Some(end(request, End::Source)?).filter(|sources| !sources.is_empty());
+        let (family, mut sources) = end(request, End::Source)?;
+        let (other_family, destinations) = end(request, End::Destination)?;
+        let is_source_given = !sources.is_empty();
+        if !is_source_given {
+            sources.extend(family.wildcards(0).filter(|any| other_family.admits(any)));
+        }
         Ok(Self {
-            sources: in_format(sources.unwrap_or_else(|| wildcards(0)))?,
-            destinations: in_format(end(request, End::Destination)?)?,
+            sources: in_format(sources)?,
+            destinations: in_format(destinations)?,
+            is_source_given,
         })
     }
 }
 
-fn end(request: &Request, end: End) -> Result<Vec<SocketAddr>, Refusal> {
-    let only_ip = |address: Option<Address>, what: &str| match address.and_then(|it| it.ip()) {
-        Some(address) => Ok(vec![address]),
-        None => Err(Refusal(format!("{what} is not an IPv4 or IPv6 address"))),
+/// A string address may give a family and nothing else.
+fn end(request: &Request, end: End) -> Result<(Family, Vec<SocketAddr>), Refusal> {
+    let not_ip = |what: &str| Refusal(format!("{what} is not an IPv4 or IPv6 address"));
+    let (bytes, field) = match end {
+        End::Source => (&request.hints.src_addr, "src_addr"),
+        End::Destination => (&request.hints.dest_addr, "dest_addr"),
     };
-    if request.named_end() != Some(end) {
-        let (bytes, field) = match end {
-            End::Source => (&request.hints.src_addr, "src_addr"),
-            End::Destination => (&request.hints.dest_addr, "dest_addr"),
-        };
-        return if bytes.is_empty() {
-            Ok(vec![])
-        } else {
-            only_ip(Address::from_bytes(bytes).ok(), field)
-        };
+    let text = bytes.split(|&byte| byte == 0).next().and_then(|text| str::from_utf8(text).ok());
+    let name = if request.named_end() == Some(end) {
+        let node = request.node.as_deref();
+        IpName::new(node, request.service.as_deref())
+            .map_err(|_| not_ip(node.unwrap_or_default()))?
+    } else if let Some(name) = text.and_then(|text| IpName::parse(text).ok()) {
+        name
+    } else if bytes.is_empty() {
+        IpName::default()
+    } else {
+        let address = Address::from_bytes(bytes).ok().and_then(|address| address.ip());
+        return Ok((Family::Either, vec![address.ok_or_else(|| not_ip(field))?]));
+    };
+    if name.node.is_none() && name.service.is_none() {
+        return Ok((name.family, vec![]));
     }
-    let (node, service) = (request.node.as_deref(), request.service.as_deref());
-    if let Some(text) = node.filter(|node| node.contains("://")) {
-        return only_ip(Address::parse(text).ok(), text);
-    }
-    let found = resolve(node, service, request.flags & FI_NUMERICHOST != 0).map_err(|error| {
-        let (node, service) = (node.unwrap_or_default(), service.unwrap_or_default());
+    let found = resolve(name, request.flags & FI_NUMERICHOST != 0).map_err(|error| {
+        let (node, service) = (name.node.unwrap_or_default(), name.service.unwrap_or_default());
         Refusal(format!("cannot resolve node {node:?}, service {service:?}: {error}"))
     })?;
-    Ok(match (node, end, found.first()) {
-        (None, End::Source, Some(first)) => wildcards(first.port()),
-        _ => found,
+    Ok(match (name.node, end, found.first()) {
+        (None, End::Source, Some(at)) => (name.family, name.family.wildcards(at.port()).collect()),
+        _ => (name.family, found),
     })
 }
 

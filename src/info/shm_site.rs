@@ -5,13 +5,18 @@ use crate::abi::names::ADDRESS_FORMATS;
 use crate::abi::{FI_ADDR_STR, FI_FORMAT_UNSPEC};
 use crate::address::Address;
 use crate::error::{Error, Result};
-use crate::limits::ADDRESS_SIZE;
 
 /// As a source address, this asks the endpoint to choose a unique name.
 const UNNAMED: &[u8] = b"fi_shm://\0";
 
 pub(super) fn is_unnamed(bytes: &[u8]) -> bool {
     bytes.starts_with(UNNAMED) || Some(bytes) == UNNAMED.strip_suffix(b"\0")
+}
+
+/// Whether an endpoint with this source takes a unique name if another has this one. That is what
+/// the scheme `fi_shm` asks for, unless the name is one that the library chose.
+pub fn is_preference(source: &[u8]) -> bool {
+    source.starts_with(b"fi_shm://") && matches!(Address::from_bytes(source), Ok(Address::Name(_)))
 }
 
 /// The shm endpoint that a node and a service name.
@@ -42,23 +47,34 @@ fn end(request: &Request, end: End) -> Result<Option<Address>> {
     address(node, service).map(Some)
 }
 
+/// A name that the program insists on has the scheme `fi_ns`.
+fn source_bytes(request: &Request, source: &Address) -> Vec<u8> {
+    let given = match request.named_end() {
+        Some(End::Source) => request.node.as_deref().unwrap_or_default().as_bytes(),
+        _ => &request.hints.src_addr,
+    };
+    match source {
+        Address::Name(name) if !is_preference(given) => format!("fi_ns://{name}\0").into(),
+        _ => source.to_bytes().to_vec(),
+    }
+}
+
 pub(super) fn site(request: &Request) -> std::result::Result<Site, Refusal> {
     let asked = request.hints.addr_format;
     if !matches!(asked, FI_FORMAT_UNSPEC | FI_ADDR_STR) {
         return Err(Refusal::value("addr_format", &ADDRESS_FORMATS, asked, FI_ADDR_STR));
     }
-    let bytes = |which, field: &str| match end(request, which) {
-        Ok(address) => Ok(address.map(|address| address.to_bytes().to_vec())),
-        Err(_) => Err(Refusal(format!(
-            "the {field} is not of the form fi_shm://NAME in fewer than {ADDRESS_SIZE} bytes"
-        ))),
+    let named = |which, field: &str| {
+        end(request, which).map_err(|_| Refusal(format!("the {field} is no shm name")))
     };
+    let source = named(End::Source, "source")?;
+    let destination = named(End::Destination, "destination")?;
     Ok(Site {
         fabric: "shm".into(),
         domain: "shm".into(),
         addr_format: FI_ADDR_STR,
-        src_addr: bytes(End::Source, "source")?.unwrap_or_else(|| UNNAMED.into()),
-        dest_addr: bytes(End::Destination, "destination")?.unwrap_or_default(),
+        src_addr: source.map_or_else(|| UNNAMED.into(), |source| source_bytes(request, &source)),
+        dest_addr: destination.map(|address| address.to_bytes().to_vec()).unwrap_or_default(),
         is_up: true,
         nic: None,
     })

@@ -105,8 +105,9 @@ fn only_a_service_or_a_whole_address_fixes_a_shm_name() {
     for (node, service, flags, source, destination) in [
         (Some("127.0.0.1"), None, FI_SOURCE, "fi_shm://\0", ""),
         (Some("fi_shm://"), None, FI_SOURCE, "fi_shm://\0", ""),
-        (Some("host"), Some("7"), FI_SOURCE, "fi_shm://host:7\0", ""),
-        (Some("fi_ns://a"), None, FI_SOURCE, "fi_shm://a\0", ""),
+        (Some("host"), Some("7"), FI_SOURCE, "fi_ns://host:7\0", ""),
+        (Some("fi_ns://a"), None, FI_SOURCE, "fi_ns://a\0", ""),
+        (Some("fi_shm://a"), None, FI_SOURCE, "fi_shm://a\0", ""),
         (Some("host"), Some("7"), 0, "fi_shm://\0", "fi_shm://host:7\0"),
     ] {
         let (node, service) = (node.map(String::from), service.map(String::from));
@@ -150,7 +151,8 @@ fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
     let chosen = NameFilter::new(Some(chosen));
     let host = Host { interfaces: interfaces.into(), chosen, source_for: &route };
     let destinations = destination.map(|it| it.parse().unwrap()).into_iter().collect();
-    match host.sites(&Ends { sources: vec![source.parse().unwrap()], destinations }, false) {
+    let ends = Ends { sources: vec![source.parse().unwrap()], destinations, is_source_given: true };
+    match host.sites(&ends, false) {
         Ok(sites) => sites.into_iter().map(|site| site.domain).collect::<Vec<_>>().join(" "),
         Err(Refusal(reason)) => reason,
     }

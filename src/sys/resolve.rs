@@ -4,10 +4,23 @@ use std::ffi::{CStr, CString};
 use std::net::SocketAddr;
 use std::{io, ptr, slice};
 
-use crate::address::Address;
+use crate::address::{Address, IpName};
 
-/// The addresses of a node and service, IPv4 first. Without a node they are this host's loopback.
-pub fn resolve(
+/// The addresses of a name, IPv4 first. Without a node they are this host's loopback.
+pub fn resolve(name: IpName, numeric: bool) -> io::Result<Vec<SocketAddr>> {
+    let mut found = look_up(name.node, name.service.or(Some("0")), numeric)?;
+    found.retain(|address| name.family.admits(address));
+    if found.is_empty() {
+        return Err(io::Error::other("it has no address of the family that its format names"));
+    }
+    // `::ffff:10.0.0.1` is how a dual-stack socket reports an IPv4 peer.
+    found.iter_mut().for_each(|address| address.set_ip(address.ip().to_canonical()));
+    found.sort_by_key(SocketAddr::is_ipv6);
+    found.dedup();
+    Ok(found)
+}
+
+fn look_up(
     node: Option<&str>,
     service: Option<&str>,
     numeric: bool,
@@ -33,10 +46,8 @@ pub fn resolve(
             ));
         }
         let entries = std::iter::successors(head.as_ref(), |entry| entry.ai_next.as_ref());
-        let mut found: Vec<_> = entries.filter_map(|entry| socket_address(entry.ai_addr)).collect();
+        let found = entries.filter_map(|entry| socket_address(entry.ai_addr)).collect();
         libc::freeaddrinfo(head);
-        found.sort_by_key(SocketAddr::is_ipv6);
-        found.dedup();
         Ok(found)
     }
 }

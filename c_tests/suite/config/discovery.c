@@ -90,7 +90,7 @@ TEST(node_service_and_hints_give_both_ends, ONLY_ON(IP_PROVIDERS, "no RDMA devic
 	setenv("FI_TCP_IFACE", "lo", 1);
 	struct fi_info *hints = rdm_hints(provider), *server, *client;
 	OK(fi_getinfo(API_VERSION, NULL, "4000", FI_SOURCE, hints, &server));
-	check_address(server->src_addr, server->src_addrlen, "127.0.0.1", 4000);
+	check_address(server->src_addr, server->src_addrlen, "0.0.0.0", 4000);
 	CHECK(!server->dest_addr);
 	CHECK(provider_is("tcp") || !server->next);
 

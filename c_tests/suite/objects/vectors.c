@@ -154,7 +154,7 @@ TEST(text_addresses_come_packed_or_as_pointers, .quick = true)
 	CHECK(addrs[0] == 1 && addrs[1] == 0);
 	CHECK_TEXT(vector, 0, names[0]);
 	CHECK_TEXT(vector, 1, names[1]);
-	RETURNS(fi_av_insert(vector, strcpy(buffer_of(8), "junk"), 1, NULL, 0, NULL), 0);
+	RETURNS(fi_av_insert(vector, strcpy(buffer_of(16), "no scheme://x"), 1, NULL, 0, NULL), 0);
 	CLOSE(vector);
 	close_place(place);
 }

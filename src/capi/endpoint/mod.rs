@@ -45,7 +45,7 @@ use crate::engine::domain::Domain;
 use crate::engine::endpoint::{Endpoint, Settings, Side};
 use crate::engine::event_queue::EventQueue;
 use crate::error::{Error, Result};
-use crate::info::{Info, offer};
+use crate::info::{Info, offer, shm_site};
 use crate::limits::AUTH_KEY_SIZE;
 use crate::provider::Provider;
 
@@ -83,7 +83,11 @@ fn check_type(provider: Provider, kind: fi_ep_type) -> Result<()> {
 
 fn open_engine(domain: &Arc<Domain>, info: &Info, ports: (usize, usize)) -> Result<Arc<Endpoint>> {
     let (address, key) = (own_address(domain, info)?, auth_key(domain, info)?);
-    Endpoint::open(domain, engine_settings(info, ports), address, key)
+    let open = |address| Endpoint::open(domain, engine_settings(info, ports), address, key);
+    match open(address) {
+        Err(Error::ADDRINUSE) if shm_site::is_preference(&info.src_addr) => open(None),
+        opened => opened,
+    }
 }
 
 fn auth_key<'a>(domain: &'a Domain, info: &'a Info) -> Result<&'a [u8]> {

@@ -56,7 +56,9 @@ unsafe fn address(format: u32, address: *const c_void, length: usize) -> String 
         (FI_ADDR_STR, _) => {
             String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or(bytes)).into()
         }
-        (FI_FORMAT_UNSPEC..=FI_SOCKADDR_IN6 | FI_SOCKADDR_IP, Ok(known)) => known.to_string(),
+        (FI_FORMAT_UNSPEC..=FI_SOCKADDR_IN6 | FI_SOCKADDR_IP, Ok(known @ Address::Ip(_))) => {
+            known.to_string()
+        }
         // An external provider's own format.
         _ => bytes.iter().fold("0x".into(), |text, byte| format!("{text}{byte:02x}")),
     }
