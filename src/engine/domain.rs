@@ -182,6 +182,11 @@ impl Domain {
         )
     }
 
+    /// Where an endpoint without an event queue of its own reports.
+    pub fn event_queue(&self) -> Option<&Arc<EventQueue>> {
+        self.events.get().map(|bound| bound.queue.arc())
+    }
+
     /// The queue that hears of each registration, for programs that bound it with `FI_REG_MR`.
     pub fn registration_queue(&self) -> Option<&EventQueue> {
         self.events.get().filter(|bound| bound.reports_registrations).map(|bound| &*bound.queue)

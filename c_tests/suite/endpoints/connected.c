@@ -257,7 +257,7 @@ CONNECTED(calls_out_of_turn_are_refused)
 	struct listener listener = open_listener();
 	struct end client = OPEN_END(NULL);
 	struct name name = {.len = sizeof name.bytes};
-	RETURNS(fi_ep_bind(client.ep, &client.node->av->fid, 0), -FI_EINVAL);
+	OK(fi_ep_bind(client.ep, &client.node->av->fid, 0));
 	OK(fi_enable(client.ep));
 	RETURNS(fi_inject(client.ep, "x", 1, 0), -FI_ENOTCONN);
 	RETURNS(fi_shutdown(client.ep, 0), -FI_ENOTCONN);

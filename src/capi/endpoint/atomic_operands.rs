@@ -133,7 +133,7 @@ unsafe fn atomic_any(
 ) -> Result<()> {
     let kind = operation.kind();
     // SAFETY: the caller's promise.
-    let (operand, compare, result) = unsafe {
+    let (operand, compare, mut result) = unsafe {
         (
             buffers(own, operation, operand)?,
             buffers(own, operation, compare)?,
@@ -144,12 +144,16 @@ unsafe fn atomic_any(
         if operation.has_operand() { operand.len() } else { result.len() },
         RemoteSegments::default(),
     );
+    // The target and the result may have room to spare.
+    if result.len() > len {
+        result = result.slice(0, len);
+    }
     match segments {
         Remote::At(address, key) => remote.push(RemoteSegment { address, len, key })?,
         Remote::List(list) => list.iter().try_for_each(|ioc| {
             remote.push(RemoteSegment {
                 address: ioc.addr,
-                len: bytes_of(operation, ioc.count)?,
+                len: bytes_of(operation, ioc.count)?.min(len - remote.len()),
                 key: ioc.key,
             })
         })?,

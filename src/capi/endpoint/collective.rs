@@ -89,8 +89,8 @@ pub unsafe fn join(own: &Context, hint: &fi_join_hint) -> Result<()> {
             .map_err(|gone| {
                 invalid!(provider, EpCtrl, "cannot join: {gone} has left the vector")
             })?;
-    let (queue, enabled) =
-        (endpoint.be_driven_by_events()?, collectives_in(*collectives) & set.collectives);
+    let queue = own.with_events(|| endpoint.be_driven_by_events())?;
+    let enabled = collectives_in(*collectives) & set.collectives;
     let fi_addr = endpoint.post(|engine| Ok(engine.add_group(membership, enabled)))?;
     let fid = Handle::<Member>::fid(FI_CLASS_MC, hint.context);
     let mc = Handle::publish(fid_mc { fid, fi_addr }, Member(own.alias(), queue.clone()));

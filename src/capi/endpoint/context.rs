@@ -17,15 +17,26 @@ use crate::error::{Error, Result};
 use crate::info::Info;
 use crate::provider::Provider;
 
-pub const LEVELS: u64 =
+const LEVELS: u64 =
     FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 pub const TRANSMIT_FLAGS: u64 =
     FI_COMPLETION | FI_INJECT | FI_MORE | FI_FENCE | FI_REMOTE_CQ_DATA | FI_TRIGGER | LEVELS;
 pub const RECEIVE_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV | FI_MORE | FI_TRIGGER;
 pub const SEARCH_FLAGS: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
-/// Programs pass these, which only restate what the call is, and other providers let them.
-pub const RESTATING_FLAGS: u64 =
-    FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | TRANSMIT_CAPS | RECEIVE_CAPS;
+/// Programs pass these, which only restate what the call or the endpoint is, and other providers
+/// let them.
+const RESTATING_FLAGS: u64 = FI_MSG
+    | FI_TAGGED
+    | FI_RMA
+    | FI_ATOMIC
+    | FI_SOURCE
+    | FI_HMEM
+    | FI_RMA_EVENT
+    | TRANSMIT_CAPS
+    | RECEIVE_CAPS;
+/// What a call takes, and ignores on the side that it means nothing to: programs keep one set of
+/// flags for both. No region is persistent, so a write is committed when it completes.
+pub const CALL_FLAGS: u64 = TRANSMIT_FLAGS | RECEIVE_FLAGS | FI_COMMIT_COMPLETE | RESTATING_FLAGS;
 
 /// What a `fid_ep` stands for.
 #[derive(Clone)]
@@ -135,7 +146,18 @@ impl Context {
             self.transmit_port.filter(|_| flags & TRANSMIT_CAPS != 0).map(Side::Transmit);
         let receive = self.receive_port.filter(|_| flags & RECEIVE_CAPS != 0).map(Side::Receive);
         let sides: ArrayVec<_, 2> = transmit.into_iter().chain(receive).collect();
-        if sides.is_empty() { Err(Error::BADFLAGS) } else { Ok(sides) }
+        let is_named = flags & (TRANSMIT_CAPS | RECEIVE_CAPS) != 0;
+        if sides.is_empty() && is_named { Err(Error::BADFLAGS) } else { Ok(sides) }
+    }
+
+    /// Runs a step that needs an event queue. An endpoint without one takes its domain's.
+    pub fn with_events<R>(&self, step: impl Fn() -> Result<R>) -> Result<R> {
+        match (step(), self.endpoint.domain().event_queue()) {
+            (Err(Error::NOEQ), Some(queue)) => {
+                self.endpoint.bind_events(queue).and_then(|()| step())
+            }
+            (outcome, _) => outcome,
+        }
     }
 
     /// The defaults of the side that `flags` name: exactly one of `FI_TRANSMIT` and `FI_RECV`.
@@ -154,7 +176,7 @@ impl Context {
         } else {
             RECEIVE_FLAGS
         };
-        check_flags(self.provider(), "setting default flags", flags, allowed | RESTATING_FLAGS)?;
+        check_flags(self.provider(), "setting default flags", flags, CALL_FLAGS)?;
         defaults.store(flags & allowed, Relaxed);
         Ok(())
     }

@@ -28,6 +28,18 @@ impl Memory {
         Self::Vector { iov, desc, count }
     }
 
+    /// As the room of a receive. Programs that expect an empty message give a length and no buffer,
+    /// and those that know their buffer to be enough give any length.
+    pub fn as_room(self) -> Self {
+        match self {
+            Self::Single { start, desc, .. } if start.is_null() => Self::single(start, 0, desc),
+            Self::Single { start, len, desc } => {
+                Self::single(start, len.min(MAX_MESSAGE_SIZE), desc)
+            }
+            Self::Vector { .. } => self,
+        }
+    }
+
     /// # Safety
     /// The pointers are NULL or valid.
     #[inline(always)]

@@ -158,12 +158,15 @@ unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
             }
             // The contexts of a scalable endpoint are set up one by one.
             Role::Part(..) => {}
+            // Nothing that enabling did depends on these.
+            _ if matches!(input(other)?.fclass as u32, FI_CLASS_CNTR | FI_CLASS_EQ) => {}
             _ if endpoint.is_enabled() => return Err(Error::OPBADSTATE),
             _ => {}
         }
         match input(other)?.fclass as u32 {
             FI_CLASS_AV if matches!(own.role, Role::Connected { .. }) => {
-                Err(invalid!(provider, EpCtrl, "a connected endpoint has no address vector"))
+                // It has no use for one, but programs set up every kind of endpoint alike.
+                Handle::<Arc<AddressVector>>::get(other).map(drop)
             }
             FI_CLASS_STX_CTX | FI_CLASS_SRX_CTX => {
                 check_flags(provider, "binding a shared context", flags, FI_TRANSMIT | FI_RECV)?;
@@ -242,7 +245,7 @@ fn enable(own: &Context) -> Result<()> {
             return Err(Error::NOCQ);
         }
     }
-    own.endpoint.enable()
+    own.with_events(|| own.endpoint.enable())
 }
 
 unsafe extern "C" fn close(fid: *mut fid) -> c_int {

@@ -15,9 +15,7 @@ use crate::engine::endpoint::request::{
 use crate::error::{Error, Result};
 
 use super::call::{Call, Flags};
-use super::context::{
-    Context, LEVELS, RECEIVE_FLAGS, RESTATING_FLAGS, Role, SEARCH_FLAGS, TRANSMIT_FLAGS,
-};
+use super::context::{CALL_FLAGS, Context, RECEIVE_FLAGS, Role, SEARCH_FLAGS};
 use super::memory::Memory;
 /// Runs a data call on the context behind `ep`.
 ///
@@ -42,8 +40,8 @@ unsafe fn refusal(ep: *mut fid_ep) -> Error {
 impl Context {
     #[inline(always)]
     fn checked(&self, flags: u64, allowed: u64) -> Result<u64> {
-        if flags & !(allowed | RESTATING_FLAGS) != 0 {
-            check_flags(self.provider(), "this operation", flags, allowed | RESTATING_FLAGS)?;
+        if flags & !allowed != 0 {
+            check_flags(self.provider(), "this operation", flags, allowed)?;
         }
         Ok(flags)
     }
@@ -53,7 +51,7 @@ impl Context {
         let flags = match call.flags {
             Flags::Default(more) => self.transmit_flags.load(Relaxed) | more,
             Flags::Inject(more) => FI_INJECT | SILENT | more,
-            Flags::Given(flags) => self.checked(flags, TRANSMIT_FLAGS)?,
+            Flags::Given(flags) => self.checked(flags, CALL_FLAGS)?,
         };
         let port = self.transmit_port.ok_or(Error::OPNOTSUPP)?;
         Ok(Transmit {
@@ -164,13 +162,9 @@ impl Context {
         let is_tagged = queue == Queue::Tagged;
         let rules = &self.receive_rules[usize::from(is_tagged)];
         let flags = match flags {
-            Some(flags) => self.checked(
-                flags,
-                RECEIVE_FLAGS
-                    | LEVELS
-                    | FI_REMOTE_CQ_DATA
-                    | if is_tagged { SEARCH_FLAGS } else { 0 },
-            )?,
+            Some(flags) => {
+                self.checked(flags, CALL_FLAGS | if is_tagged { SEARCH_FLAGS } else { 0 })?
+            }
             // The last mask changes nothing, but lets the compiler drop the tests for a search.
             None => self.receive_flags.load(Relaxed) & rules.default_flags & RECEIVE_FLAGS,
         };
@@ -202,11 +196,11 @@ impl Context {
         {
             return Ok(());
         }
-        if search == FI_DISCARD || search == SEARCH_FLAGS {
+        if search == FI_DISCARD {
             return Err(invalid!(
                 self.provider(),
                 EpData,
-                "FI_DISCARD goes with one of FI_PEEK and FI_CLAIM"
+                "FI_DISCARD goes with FI_PEEK or FI_CLAIM"
             ));
         }
         if wanted.flags & FI_MULTI_RECV != 0 && matches!(memory, Memory::Vector { count: 2.., .. })
@@ -214,12 +208,9 @@ impl Context {
             return Err(invalid!(self.provider(), EpData, "FI_MULTI_RECV takes one segment"));
         }
         // A peek or a discard uses no memory, and programs leave that part of the call unset.
-        // libfabric's own tests give connections a length and no buffer, for empty messages.
-        let is_absent = matches!(memory, Memory::Single { start, .. } if start.is_null())
-            && matches!(self.role, Role::Connected { .. } | Role::SharedReceive(_));
-        let buffers = if search & (FI_PEEK | FI_DISCARD) == 0 && !is_absent {
+        let buffers = if search & (FI_PEEK | FI_DISCARD) == 0 {
             // SAFETY: the caller's promise.
-            unsafe { self.buffers(*memory) }?
+            unsafe { self.buffers(memory.as_room()) }?
         } else {
             Buffers::default()
         };
@@ -229,6 +220,10 @@ impl Context {
         }
         let holder = match &self.role {
             Role::SharedReceive(shared) if search == 0 => return shared.receive(wanted, buffers),
+            // `fi_connect` and `fi_accept` may be what enables it, and buffers must be there by then.
+            Role::Connected { .. } if search == 0 && !self.endpoint.is_enabled() => {
+                return self.endpoint.configure(|engine| engine.receive(wanted, buffers));
+            }
             Role::SharedReceive(shared) => Some(shared.holder(wanted)?),
             _ => None,
         };

@@ -79,20 +79,24 @@ unsafe fn transfer_any(
     segments: Remote<'_>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    let (local, mut remote) = (unsafe { own.buffers(memory) }?, RemoteSegments::default());
+    let (mut local, mut remote) = (unsafe { own.buffers(memory) }?, RemoteSegments::default());
     match segments {
         Remote::At(address, key) => {
             remote.push(RemoteSegment { address, len: local.len(), key })?
         }
         Remote::List(list) => list.iter().try_for_each(|iov| {
-            remote.push(RemoteSegment { address: iov.addr, len: iov.len, key: iov.key })
+            // Programs describe a peer's whole buffer, and move part of it.
+            let len = iov.len.min(local.len() - remote.len());
+            remote.push(RemoteSegment { address: iov.addr, len, key: iov.key })
         })?,
     }
-    if remote.len() != local.len() {
+    if remote.len() < local.len() && direction == FI_READ {
+        local = local.slice(0, remote.len());
+    } else if remote.len() < local.len() {
         return Err(invalid!(
             own.provider(),
             EpData,
-            "{} local bytes do not match {} remote ones",
+            "{} local bytes do not fit in {} remote ones",
             local.len(),
             remote.len()
         ));

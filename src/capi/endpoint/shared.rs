@@ -69,10 +69,11 @@ pub unsafe extern "C" fn fi_srx_context(
 }
 
 impl Context {
-    /// As `Endpoint::post`, and also for a shared receive context, which is never enabled.
+    /// As `Endpoint::post`, and also where receives may be posted without enabling.
     pub fn on_receives<R>(&self, work: impl FnOnce(&mut Engine<Links>) -> Result<R>) -> Result<R> {
         match self.role {
             Role::SharedReceive(_) => self.endpoint.configure(work),
+            Role::Connected { .. } if !self.endpoint.is_enabled() => self.endpoint.configure(work),
             _ => self.endpoint.post(work),
         }
     }
