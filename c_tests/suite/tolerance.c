@@ -1,6 +1,8 @@
 /* Arguments and orders of calls that programs use because libfabric's providers let them. */
 #include "endpoints/connection.h"
 
+#include <rdma/fi_collective.h>
+
 TEST(flags_of_the_other_side_and_capabilities_are_ignored, .quick = true)
 {
 	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
@@ -157,4 +159,65 @@ TEST(a_connection_is_reported_to_the_domain_s_event_queue, .providers = NETWORK_
 	OK(fi_close(&domain->fid));
 	OK(fi_close(&events->fid));
 	OK(fi_close(&fabric->fid));
+}
+
+TEST(hints_that_ask_for_no_more_than_is_offered_are_met)
+{
+	struct fi_info *hints = hints_for(&(struct node_spec){0}), *info;
+	hints->ep_attr->max_msg_size = SIZE_MAX;
+	hints->ep_attr->max_order_war_size = MIB;
+	hints->tx_attr->op_flags = FI_COMMIT_COMPLETE;
+	hints->domain_attr->mr_key_size = 16;
+	hints->domain_attr->max_ep_srx_ctx = 8192;
+	OK(fi_getinfo(fi_version(), NULL, NULL, 0, hints, &info));
+	CHECK(info->domain_attr->mr_key_size == 8 && info->domain_attr->max_ep_srx_ctx == 8192);
+	fi_freeinfo(info);
+	hints->tx_attr->msg_order = FI_ORDER_RMA_WAR;
+	RETURNS(fi_getinfo(fi_version(), NULL, NULL, 0, hints, &info), -FI_ENODATA);
+	fi_freeinfo(hints);
+}
+
+TEST(connected_endpoints_go_by_libfabric_s_name_for_their_protocol, TESTS_TCP)
+{
+	struct fi_info *hints = hints_for(&(struct node_spec){0}), *info;
+	hints->ep_attr->type = FI_EP_UNSPEC;
+	hints->ep_attr->protocol = FI_PROTO_SOCK_TCP;
+	OK(fi_getinfo(fi_version(), NULL, NULL, 0, hints, &info));
+	CHECK(info->ep_attr->type == FI_EP_MSG && info->ep_attr->protocol == FI_PROTO_SOCK_TCP);
+	fi_freeinfo(info);
+	fi_freeinfo(hints);
+}
+
+TEST(any_event_queue_can_be_written_and_read_without_the_kind, .once = true)
+{
+	struct node *node = OPEN_NODE();
+	struct fid_eq *events;
+	char text[4];
+	OK(fi_eq_open(node->fabric, &(struct fi_eq_attr){0}, &events, NULL));
+	close_with_node(node, &events->fid);
+	RETURNS(fi_eq_write(events, FI_NOTIFY, "abc", 4, 0), 4);
+	RETURNS(fi_eq_read(events, NULL, text, sizeof text, 0), 4);
+	CHECK(!strcmp(text, "abc"));
+}
+
+TEST(the_offset_of_a_registration_is_ignored, .once = true)
+{
+	OPEN_PAIR(a, b, .caps = FI_RMA);
+	char *memory = buffer_of(16);
+	struct fid_mr *region;
+	OK(fi_mr_reg(b->domain, memory, 16, REMOTE_ACCESS, 8, 1, 0, &region, NULL));
+	close_with_node(b, &region->fid);
+	POST(fi_write(a->ep, pattern_of(8, 1), 8, NULL, b->addr, 8, fi_mr_key(region), a));
+	AWAIT(a, a);
+	CHECK_FILLED(memory, 8, 0);
+	CHECK_PATTERN(memory + 8, 8, 1);
+}
+
+TEST(a_collective_that_only_moves_data_can_be_queried_without_a_type, .once = true)
+{
+	struct node *node = OPEN_NODE(.caps = FI_MSG | FI_COLLECTIVE);
+	struct fi_collective_attr attr = {.op = FI_NOOP, .datatype = FI_VOID};
+	OK(fi_query_collective(node->domain, FI_BROADCAST, &attr, 0));
+	attr.op = FI_SUM;
+	RETURNS(fi_query_collective(node->domain, FI_ALLREDUCE, &attr, 0), -FI_EOPNOTSUPP);
 }

@@ -40,7 +40,7 @@ pub unsafe extern "C" fn fi_eq_open(
             let (fabric, attr) = (Handle::<Arc<Fabric>>::get(fabric)?, input(attr)?);
             check_flags(fabric.provider(), "fi_eq_open", attr.flags, FI_WRITE | FI_AFFINITY)?;
             let kind = wait_kind(fabric.provider(), attr.wait_obj, attr.wait_set)?;
-            let queue = EventQueue::open(fabric, attr.size, attr.flags & FI_WRITE != 0, kind)?;
+            let queue = EventQueue::open(fabric, attr.size, kind)?;
             let fid = Queue::fid(FI_CLASS_EQ, context);
             Ok(Handle::publish(fid_eq { fid, ops: table(&OPS) }, queue))
         })
@@ -59,7 +59,7 @@ unsafe fn deliverer(
     buffer: *mut c_void,
     len: usize,
 ) -> Result<impl Fn(&Event) -> Result<usize>> {
-    if kind.is_null() || buffer.is_null() && len > 0 {
+    if buffer.is_null() && len > 0 {
         return Err(Error::INVAL);
     }
     Ok(move |event: &Event| {
@@ -72,7 +72,9 @@ unsafe fn deliverer(
         }
         // SAFETY: the caller passes the program's outputs.
         unsafe {
-            kind.write(event.kind);
+            if !kind.is_null() {
+                kind.write(event.kind);
+            }
             Ok(copy_out(&event.bytes, buffer, len))
         }
     })

@@ -118,9 +118,6 @@ unsafe fn registration(domain: &Domain, attr: &fi_mr_attr, flags: u64) -> Result
     if attr.iov_count > IOV_LIMIT {
         return Err(invalid!(provider, Mr, "a region has at most {IOV_LIMIT} segments"));
     }
-    if attr.offset != 0 {
-        return Err(invalid!(provider, Mr, "a region's offset must be 0"));
-    }
     // SAFETY: the caller passes the program's attributes, and it lends the memory until `close`.
     unsafe {
         if attr.auth_key_size > 0

@@ -58,8 +58,8 @@ type Entry = std::result::Result<Event, (EventFailure, Option<Vec<u8>>)>;
 
 pub struct EventQueue {
     entries: Mutex<VecDeque<Entry>>,
-    /// Unread entries before the program's own are refused. `None` if it may write none.
-    write_limit: Option<usize>,
+    /// Unread entries before the program's own are refused.
+    write_limit: usize,
     wait: Wait,
     error_data: ErrorData,
     fabric: Held<Fabric>,
@@ -70,15 +70,10 @@ holdable!(EventQueue);
 drives_progress!(EventQueue);
 
 impl EventQueue {
-    pub fn open(
-        fabric: &Arc<Fabric>,
-        size: usize,
-        is_writable: bool,
-        kind: WaitKind,
-    ) -> Result<Arc<Self>> {
+    pub fn open(fabric: &Arc<Fabric>, size: usize, kind: WaitKind) -> Result<Arc<Self>> {
         Wait::open(Self {
             entries: Mutex::default(),
-            write_limit: is_writable.then_some(size.max(EVENT_BACKLOG)),
+            write_limit: size.max(EVENT_BACKLOG),
             wait: Wait::new(kind, Sharing::Shared),
             error_data: ErrorData::new(),
             fabric: Held::new(fabric),
@@ -125,7 +120,7 @@ impl EventQueue {
 
     /// An event of the program's own.
     pub fn write(&self, kind: u32, bytes: &[u8]) -> Result<()> {
-        if self.entries.lock().len() >= self.write_limit.ok_or(Error::NOSYS)? {
+        if self.entries.lock().len() >= self.write_limit {
             return Err(Error::AGAIN);
         }
         self.push(Event { kind, bytes: bytes.into(), is_written: true });

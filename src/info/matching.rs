@@ -3,6 +3,7 @@
 use super::{Info, Refusal, Request, caps};
 use crate::abi::names::{CAPS, EP_TYPES, MODES, MR_MODES, Names, OP_FLAGS, ORDERS, PROTOCOLS};
 use crate::abi::*;
+use crate::limits::MAX_MESSAGE_SIZE;
 use crate::provider::PROVIDER_VERSION;
 
 /// The queue size reported unless more is asked for. Programs size their own buffers by it.
@@ -18,7 +19,7 @@ pub(super) fn answer(best: &Info, request: &Request) -> Result<Info, Refusal> {
     equal("ep_attr.type", &EP_TYPES, hints.ep.r#type, best.ep.r#type)?;
     equal("ep_attr.protocol", &PROTOCOLS, hints.ep.protocol, best.ep.protocol)?;
     check_flags(hints, best)?;
-    check_sizes(hints, best)?;
+    check_sizes(&binding_sizes(hints), best)?;
     check_enumerations(&hints.domain)?;
     if request.has_hints && best.mode & !hints.mode != 0 {
         return Err(Refusal::needs("mode", &MODES, hints.mode, best.mode));
@@ -80,6 +81,8 @@ fn domain(hints: &fi_domain_attr, best: &fi_domain_attr) -> fi_domain_attr {
         ep_cnt: hints.ep_cnt.max(best.ep_cnt),
         tx_ctx_cnt: hints.tx_ctx_cnt.max(best.tx_ctx_cnt),
         rx_ctx_cnt: hints.rx_ctx_cnt.max(best.rx_ctx_cnt),
+        max_ep_stx_ctx: hints.max_ep_stx_ctx.max(best.max_ep_stx_ctx),
+        max_ep_srx_ctx: hints.max_ep_srx_ctx.max(best.max_ep_srx_ctx),
         cntr_cnt: hints.cntr_cnt.max(best.cntr_cnt),
         mr_cnt: hints.mr_cnt.max(best.mr_cnt),
         auth_key_size: hints.auth_key_size,
@@ -128,6 +131,20 @@ fn at_most(field: &str, asked: u64, most: u64) -> Verdict {
     }
 }
 
+/// The hints, without sizes that ask for nothing that a program could miss.
+fn binding_sizes(hints: &Info) -> Info {
+    const WRITE_AFTER_READ: u64 = FI_ORDER_WAR | FI_ORDER_RMA_WAR | FI_ORDER_ATOMIC_WAR;
+    let mut hints = hints.clone();
+    // No buffer is larger, so `SIZE_MAX` means "any".
+    hints.ep.max_msg_size = hints.ep.max_msg_size.min(MAX_MESSAGE_SIZE);
+    if (hints.tx.msg_order | hints.rx.msg_order) & WRITE_AFTER_READ == 0 {
+        hints.ep.max_order_war_size = 0;
+    }
+    // This is the room that the program has for a key.
+    hints.domain.mr_key_size = hints.domain.mr_key_size.min(size_of::<u64>());
+    hints
+}
+
 fn check_sizes(hints: &Info, best: &Info) -> Verdict {
     macro_rules! limits {
         ($($part:ident: $($field:ident)+;)+) => {$($(
@@ -145,7 +162,7 @@ fn check_sizes(hints: &Info, best: &Info) -> Verdict {
         ep: protocol_version max_msg_size auth_key_size
             max_order_raw_size max_order_war_size max_order_waw_size;
         domain: mr_key_size cq_data_size mr_iov_limit auth_key_size max_ep_auth_key max_group_id
-            max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx
+            max_ep_tx_ctx max_ep_rx_ctx
             max_cntr_value max_err_cntr_value;
     }
     let most = &best.domain;

@@ -124,7 +124,7 @@ fn reliable(protocol: u32, more_caps: u64) -> Info {
     Info {
         caps: RELIABLE_CAPS | more_caps,
         tx: fi_tx_attr {
-            op_flags: FI_COMPLETION | FI_INJECT | COMPLETION_LEVELS,
+            op_flags: FI_COMPLETION | FI_INJECT | FI_COMMIT_COMPLETE | COMPLETION_LEVELS,
             msg_order: EVERY_ORDER,
             inject_size: INJECT_SIZE,
             size: QUEUE_SIZE,

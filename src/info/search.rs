@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use super::names::Selection;
 use super::offer::{Domains, Offer, offers};
 use super::{Info, Refusal, Request, Site, ip_sites, matching, shm_site, verbs_sites};
-use crate::abi::{FI_EP_RDM, FI_PROTO_RXM};
+use crate::abi::{FI_EP_MSG, FI_EP_RDM, FI_PROTO_RXM, FI_PROTO_SOCK_TCP, FI_PROTO_XNET};
 use crate::provider::Provider;
 use crate::sys::nic::Nic;
 
@@ -51,6 +51,13 @@ fn named_offers(request: &Request, selection: &Selection) -> Vec<(&'static str, 
     let wants_layer = selection.asks_for("ofi_rxm") || request.hints.ep.protocol == FI_PROTO_RXM;
     let mut named = Vec::new();
     for mut offer in offers() {
+        // libfabric has this second name for the protocol of connected endpoints over tcp.
+        let endpoint = &mut offer.best.ep;
+        if (endpoint.r#type, endpoint.protocol, request.hints.ep.protocol)
+            == (FI_EP_MSG, FI_PROTO_XNET, FI_PROTO_SOCK_TCP)
+        {
+            endpoint.protocol = FI_PROTO_SOCK_TCP;
+        }
         named.push((offer.provider.name(), offer.clone()));
         let is_layered = wants_layer && offer.best.ep.r#type == FI_EP_RDM;
         if let Some(name) = offer.provider.layered_name().filter(|_| is_layered) {

@@ -64,9 +64,7 @@ TEST(bad_arguments, .once = true)
 	uint32_t kind;
 	RETURNS(TRY_OPEN(eq, place.fabric, .flags = BAD_FLAG), -FI_EBADFLAGS);
 	RETURNS(fi_eq_open(place.fabric, NULL, &queue, NULL), -FI_EINVAL);
-	RETURNS(fi_eq_write(queue, FI_NOTIFY, "x", 1, 0), -FI_ENOSYS);
 	RETURNS(fi_eq_write(queue, FI_NOTIFY, NULL, 1, 0), -FI_EINVAL);
-	RETURNS(fi_eq_read(queue, NULL, &kind, sizeof kind, 0), -FI_EINVAL);
 	RETURNS(fi_eq_read(queue, &kind, NULL, 1, 0), -FI_EINVAL);
 	RETURNS(fi_eq_read(queue, &kind, NULL, 0, BAD_FLAG), -FI_EBADFLAGS);
 	RETURNS(fi_eq_readerr(queue, NULL, 0), -FI_EINVAL);

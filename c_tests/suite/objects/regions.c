@@ -229,7 +229,6 @@ TEST(bad_arguments, .once = true)
 	struct fid_mr *region;
 	RETURNS(fi_mr_reg(domain, NULL, 8, REMOTE, 0, 1, 0, &region, NULL), -FI_EINVAL);
 	RETURNS(fi_mr_reg(domain, memory, SIZE_MAX, REMOTE, 0, 1, 0, &region, NULL), -FI_EINVAL);
-	RETURNS(fi_mr_reg(domain, memory, 8, REMOTE, 4, 1, 0, &region, NULL), -FI_EINVAL);
 	RETURNS(fi_mr_reg(domain, memory, 8, REMOTE, 0, 1, BAD_FLAG, &region, NULL), -FI_EBADFLAGS);
 	RETURNS(fi_mr_reg(domain, memory, 8, REMOTE, 0, 1, 0, NULL, NULL), -FI_EINVAL);
 	RETURNS(fi_mr_regv(domain, NULL, 1, REMOTE, 0, 1, 0, &region, NULL), -FI_EINVAL);

@@ -154,7 +154,10 @@ pub unsafe extern "C" fn fi_query_collective(
         let (domain, attr) =
             unsafe { (Handle::<Arc<Domain>>::get(domain)?, attr.as_mut().ok_or(Error::INVAL)?) };
         check_flags(domain.provider(), "fi_query_collective", flags, FI_SCATTER.into())?;
-        let size = arithmetic(kind, attr.datatype, attr.op)?.0.size();
+        // Programs ask whether a collective that only moves data exists, whatever its type.
+        let reduces = matches!(kind, FI_ALLREDUCE | FI_REDUCE_SCATTER | FI_REDUCE);
+        let datatype = if attr.datatype == FI_VOID && !reduces { FI_UINT8 } else { attr.datatype };
+        let size = arithmetic(kind, datatype, attr.op)?.0.size();
         attr.datatype_attr = match kind {
             FI_BARRIER => fi_atomic_attr { count: 0, size: 0 },
             _ => fi_atomic_attr { count: MAX_MESSAGE_SIZE / 2 / size, size },
