@@ -189,3 +189,19 @@ TEST(deferred_work_is_refused, .once = true)
 	RETURNS(fi_control(&node->domain->fid, FI_QUEUE_WORK, &(struct fi_deferred_work){0}),
 		-FI_ENOSYS);
 }
+
+TEST(an_endpoint_at_a_wildcard_receives_on_every_address, .once = true)
+{
+	struct node *server = OPEN_NODE(AT("0.0.0.0"), .caps = FI_MSG, .edit_hints = plain);
+	struct node *client = OPEN_NODE(UDP);
+	struct name names[] = {name_of(server), name_of(server)};
+	memcpy(names[1].bytes + offsetof(struct sockaddr_in, sin_addr), (char[]){127, 0, 0, 2}, 4);
+	for (size_t i = 0; i < COUNT_OF(names); i++) {
+		char *in = buffer_of(8);
+		fi_addr_t to = insert_name(client, names[i]);
+		POST(fi_recv(server->ep, in, 8, NULL, FI_ADDR_UNSPEC, in));
+		POST(fi_inject(client->ep, pattern_of(8, i), 8, to));
+		AWAIT(server, in);
+		CHECK_PATTERN(in, 8, i);
+	}
+}

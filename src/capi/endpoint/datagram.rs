@@ -148,6 +148,22 @@ impl Messaging for Unreliable {
     }
 }
 
+fn is_wildcard(address: &Address) -> bool {
+    address.ip().is_some_and(|socket| socket.ip().is_unspecified())
+}
+
+/// A socket at a wildcard goes by the address of its domain, as peers cannot send to a wildcard.
+fn name_of(endpoint: &Datagram) -> Address {
+    let address = endpoint.address();
+    match (address.ip(), endpoint.domain().source().and_then(Address::ip)) {
+        (Some(own), Some(mut name)) if is_wildcard(&address) && own.is_ipv4() == name.is_ipv4() => {
+            name.set_port(own.port());
+            Address::Ip(name)
+        }
+        _ => address,
+    }
+}
+
 pub fn open_endpoint(
     domain: &Arc<Domain>,
     info: &Info,
@@ -156,7 +172,10 @@ pub fn open_endpoint(
     if info.ep.r#type != FI_EP_DGRAM {
         return Err(invalid!(Udp, EpCtrl, "only datagram endpoints are offered"));
     }
-    let address = own_address(domain, info)?.ok_or(Error::INVAL)?;
+    let address = match info.source() {
+        Ok(Some(address)) if is_wildcard(&address) => address,
+        _ => own_address(domain, info)?.ok_or(Error::INVAL)?,
+    };
     let endpoint = Datagram::open(domain, &address, info.caps, info.domain.cq_data_size > 0)?;
     let defaults = (info.tx.op_flags, info.rx.op_flags);
     Ok(Unreliable::publish(Role::Endpoint(endpoint), defaults, FI_CLASS_EP, context))
@@ -247,7 +266,7 @@ unsafe extern "C" fn get_name(fid: *mut fid, buffer: *mut c_void, len: *mut usiz
     // SAFETY: the program passes valid pointers or NULL.
     status(|| unsafe {
         let endpoint = Handle::<Unreliable>::get(fid)?.endpoint()?;
-        naming::copy_address_out(endpoint.domain(), &endpoint.address(), buffer, len)
+        naming::copy_address_out(endpoint.domain(), &name_of(endpoint), buffer, len)
     })
 }
 
@@ -256,7 +275,8 @@ unsafe extern "C" fn set_name(fid: *mut fid, name: *mut c_void, len: usize) -> c
     status(|| unsafe {
         let endpoint = Handle::<Unreliable>::get(fid)?.endpoint()?;
         let address = Address::from_bytes(array(name.cast(), len)?)?;
-        endpoint.set_address(&naming::concrete(endpoint.domain(), address)?)
+        address.ip().ok_or_else(|| invalid!(Udp, EpCtrl, "{address} is no IP address"))?;
+        endpoint.set_address(&address)
     })
 }
 
