@@ -256,3 +256,14 @@ TEST(connections_share_buffers_that_outlive_them, .providers = NETWORK_PROVIDERS
 	}
 	close_listener(listener);
 }
+
+TEST(the_queue_of_a_member_may_be_bound_to_the_context_too)
+{
+	struct group group = OPEN_SHARING(0);
+	char *received = buffer_of(8);
+	OK(fi_ep_bind(group.srx, &group.members[0]->rx_cq->fid, FI_RECV));
+	POST(fi_trecv(group.srx, received, 8, NULL, FI_ADDR_UNSPEC, 1, 0, received));
+	SEND(group.sender, 0, 8, 1);
+	AWAIT(group.members[0], received);
+	CHECK_PATTERN(received, 8, 1);
+}

@@ -149,6 +149,10 @@ unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
         let own = Handle::<Context>::get(fid)?;
         let (endpoint, provider) = (&own.endpoint, own.provider());
         match own.role {
+            // Programs written for libfabric's tcp give it the queue of its endpoints.
+            Role::SharedReceive(_) if Handle::<Arc<CompletionQueue>>::get(other).is_ok() => {
+                return check_flags(provider, "binding a completion queue", flags, FI_RECV);
+            }
             Role::SharedReceive(_) => {
                 return Err(invalid!(
                     provider,
