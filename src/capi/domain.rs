@@ -104,7 +104,9 @@ fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
         caps: info.caps | attr.caps,
         addr_format: address_format(provider, info.addr_format)?,
         source: domain_address(&info)
-            .map_err(|_| invalid!(provider, Domain, "src_addr is no address"))?,
+            .ok()
+            .filter(|source| provider == Provider::Shm || source.iter().all(|at| at.ip().is_some()))
+            .ok_or_else(|| invalid!(provider, Domain, "src_addr is no address"))?,
         // An event queue drives connected endpoints, and is no part of the domain's promise.
         threading: if info.ep.r#type == FI_EP_MSG { FI_THREAD_SAFE } else { attr.threading },
         has_automatic_progress: attr.data_progress == FI_PROGRESS_AUTO || connects_alone,

@@ -49,8 +49,10 @@ TEST(a_bad_description_opens_no_domain)
 			info.addr_format = FI_ADDR_EFA;
 		if (fault == 3)
 			fabric.prov_name = provider_is("shm") ? "tcp" : "shm";
-		if (fault == 4)
-			info.src_addr = "no address", info.src_addrlen = 11;
+		if (fault == 4) {
+			info.src_addr = provider_is("shm") ? "no scheme://x" : "no address";
+			info.src_addrlen = strlen(info.src_addr) + 1;
+		}
 		if (fault == 5)
 			attr.auth_key = buffer_of(KIB), attr.auth_key_size = KIB;
 		note("fault %d", fault);
