@@ -15,7 +15,7 @@ use crate::abi::FI_ADDR_NOTAVAIL;
 use crate::address::{Address, AddressBytes};
 use crate::error::{Error, Result};
 use crate::limits::{ADDRESS_SIZE, SHARED_ADDRESSES};
-use crate::sys::robust_mutex::RobustMutex;
+use crate::sys::robust_mutex::{MutexPlace, RobustGuard, RobustMutex};
 use crate::sys::shared::Plain;
 
 /// Part of the name, so that libraries with different layouts never meet.
@@ -38,7 +38,7 @@ struct Slot {
 
 #[repr(C)]
 struct Memory {
-    lock: RobustMutex,
+    lock: MutexPlace,
     generation: AtomicU64,
     /// No index below this one is free.
     lowest_free: AtomicU32,
@@ -49,7 +49,7 @@ struct Memory {
     tails: [[AtomicU8; ADDRESS_SIZE - HEAD_SIZE]; SHARED_ADDRESSES],
 }
 
-// SAFETY: every field is an atomic or a mutex's `UnsafeCell`, and any bytes are valid for them.
+// SAFETY: every field is an atomic or a `MutexPlace`, and any bytes are valid for them.
 unsafe impl Plain for Memory {}
 
 impl Memory {
@@ -95,8 +95,14 @@ impl SharedTable {
         let digest = Sha256::digest(format!("{identity:?}"));
         let family = (libc::AF_UNIX as u16).to_ne_bytes();
         let address = [&family[..], format!("\0weft-av-{digest:x}").as_bytes()].concat();
-        let prepare: fn(&Memory) -> Result<()> = |memory| memory.lock.prepare();
+        // SAFETY: `NamedMemory` prepares new memory before it gives it a name.
+        let prepare: fn(&Memory) -> Result<()> = |memory| unsafe { memory.lock.prepare() };
         NamedMemory::open(&address, may_create.then_some(prepare)).map(Self)
+    }
+
+    fn lock(&self) -> Result<RobustGuard<'_>> {
+        // SAFETY: its maker prepared it, and only this user's processes, running this code, share it.
+        unsafe { RobustMutex::at(&self.0.lock) }.lock()
     }
 
     #[inline(always)]
@@ -109,19 +115,19 @@ impl SharedTable {
     }
 
     pub fn get(&self, index: u32) -> Option<Address> {
-        let _locked = self.0.lock.lock().ok()?;
+        let _locked = self.lock().ok()?;
         Address::from_bytes(&self.0.bytes(index)?).ok()
     }
 
     pub fn find(&self, address: &Address) -> Option<u32> {
-        let _locked = self.0.lock.lock().ok()?;
+        let _locked = self.lock().ok()?;
         self.0.find(&address.to_bytes()).map(|(index, _)| index)
     }
 
     /// As `AddressTable::insert`.
     pub fn insert(&self, address: &Address) -> Result<u32> {
         let (memory, bytes) = (&*self.0, address.to_bytes());
-        let _locked = memory.lock.lock()?;
+        let _locked = self.lock()?;
         if let Some((index, _)) = memory.find(&bytes) {
             let uses = &memory.slots[index as usize].uses;
             uses.store(uses.load(Relaxed).checked_add(1).ok_or(Error::NOSPC)?, Relaxed);
@@ -144,7 +150,7 @@ impl SharedTable {
     /// As `AddressTable::remove`.
     pub fn remove(&self, index: u32) -> Result<bool> {
         let memory = &*self.0;
-        let _locked = memory.lock.lock()?;
+        let _locked = self.lock()?;
         let (slot, bytes) = memory.slot(index).zip(memory.bytes(index)).ok_or(Error::INVAL)?;
         let uses = slot.uses.load(Relaxed) - 1;
         if uses == 0 {
