@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::info::{Info, domain_address};
 use crate::limits::AUTH_KEY_SIZE;
 use crate::provider::Provider;
+use crate::sys::lock::OneAtATime;
 
 object!(
     Arc<Domain>,
@@ -100,6 +101,10 @@ fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
     }
     // Making a connection is the only control operation that outlasts its call.
     let connects_alone = attr.control_progress == FI_PROGRESS_AUTO && info.ep.r#type == FI_EP_MSG;
+    let is_unified =
+        [attr.control_progress, attr.data_progress].contains(&FI_PROGRESS_CONTROL_UNIFIED);
+    // An event queue drives connected endpoints, and is no part of the domain's promise.
+    let is_serial = attr.threading == FI_THREAD_DOMAIN && is_unified && info.ep.r#type != FI_EP_MSG;
     Ok(DomainSettings {
         caps: info.caps | attr.caps,
         addr_format: address_format(provider, info.addr_format)?,
@@ -107,8 +112,8 @@ fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
             .ok()
             .filter(|source| provider == Provider::Shm || source.iter().all(|at| at.ip().is_some()))
             .ok_or_else(|| invalid!(provider, Domain, "src_addr is no address"))?,
-        // An event queue drives connected endpoints, and is no part of the domain's promise.
-        threading: if info.ep.r#type == FI_EP_MSG { FI_THREAD_SAFE } else { attr.threading },
+        // SAFETY: the program has asked for the model in which it serialises every call.
+        promise: is_serial.then(|| unsafe { OneAtATime::promised() }),
         has_automatic_progress: attr.data_progress == FI_PROGRESS_AUTO || connects_alone,
         mr_mode: attr.mr_mode,
         auth_key: info.domain_auth_key,

@@ -15,13 +15,15 @@ use super::progress_thread::ProgressThread;
 use super::region::Regions;
 use super::roaming_counters::RoamingCounters;
 use super::trigger::Triggers;
-use crate::abi::{FI_ADDR_STR, FI_COLLECTIVE, FI_THREAD_DOMAIN, FI_XPU_TRIGGER, fi_threading};
+use crate::abi::{FI_ADDR_STR, FI_COLLECTIVE, FI_XPU_TRIGGER};
 use crate::address::{Address, AddressBytes};
+use crate::config::audit::warn_once;
 use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::hmem::Scope;
 use crate::provider::Provider;
-use crate::sys::lock::Sharing;
+use crate::sys::barrier;
+use crate::sys::lock::{OneAtATime, Sharing};
 
 /// What a domain keeps of the `fi_info` that opened it.
 #[derive(Default)]
@@ -30,7 +32,8 @@ pub struct DomainSettings {
     pub caps: u64,
     pub addr_format: u32,
     pub source: Option<Address>,
-    pub threading: fi_threading,
+    /// It covers control calls as well as data calls.
+    pub promise: Option<OneAtATime>,
     pub has_automatic_progress: bool,
     pub mr_mode: i32,
     pub auth_key: Vec<u8>,
@@ -64,7 +67,7 @@ impl Domain {
             regions: Regions::new(settings.mr_mode),
             roaming_counters: Mutex::default(),
             thread: settings.has_automatic_progress.then(ProgressThread::new),
-            lockless: Mutex::new((settings.threading == FI_THREAD_DOMAIN).then(Default::default)),
+            lockless: Mutex::new(settings.promise.map(|_| Default::default())),
             scope: Scope::of_domain(),
             settings,
             events: OnceLock::new(),
@@ -93,7 +96,7 @@ impl Domain {
             _ if self.caps() & FI_XPU_TRIGGER != 0 => Sharing::Shared,
             // Event queues drive joins, and belong to the fabric: any thread may read one.
             _ if self.caps() & FI_COLLECTIVE != 0 => Sharing::Biased,
-            Some(_) => Sharing::Serial,
+            Some(_) => self.settings.promise.map_or(Sharing::Biased, Sharing::Serial),
             None => Sharing::Biased,
         }
     }
@@ -190,5 +193,15 @@ impl Domain {
     /// The queue that hears of each registration, for programs that bound it with `FI_REG_MR`.
     pub fn registration_queue(&self) -> Option<&EventQueue> {
         self.events.get().filter(|bound| bound.reports_registrations).map(|bound| &*bound.queue)
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // The lock that found it out was in no position to log.
+        if barrier::was_withdrawn() {
+            let effect = "a thread waited 50 ms for each lock that another had been using alone";
+            warn_once(vec![format!("the kernel began to refuse membarrier, so {effect}")]);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The objects of an `FI_THREAD_DOMAIN` domain, which take no locks until it has a connected
+//! The objects of a domain with one call at a time, which take no locks until it has a connected
 //! endpoint. An event queue drives such an endpoint, and is no part of the domain's promise.
 #![forbid(unsafe_code)]
 

@@ -71,9 +71,12 @@ pub(super) fn answer(best: &Info, request: &Request) -> Result<Info, Refusal> {
 fn domain(hints: &fi_domain_attr, best: &fi_domain_attr) -> fi_domain_attr {
     let is_automatic = hints.data_progress == FI_PROGRESS_AUTO;
     let data_progress = if is_automatic { FI_PROGRESS_AUTO } else { FI_PROGRESS_MANUAL };
+    // The 2.x API has one `progress` field, in the place of `data_progress`.
+    let is_unified = hints.data_progress == FI_PROGRESS_CONTROL_UNIFIED;
+    let control_progress = if is_unified { FI_PROGRESS_CONTROL_UNIFIED } else { data_progress };
     fi_domain_attr {
         threading: or(hints.threading, FI_THREAD_SAFE),
-        control_progress: or(hints.control_progress, data_progress),
+        control_progress: or(hints.control_progress, control_progress),
         data_progress,
         resource_mgmt: or(hints.resource_mgmt, FI_RM_ENABLED),
         av_type: hints.av_type,

@@ -1,46 +1,203 @@
 //! A lock that costs no atomic instruction while only one thread wants it.
 //!
 //! An atomic read-modify-write waits for every earlier store, and on the shm path those are cache
-//! misses. So a thread that keeps taking the lock becomes its owner and from then on only raises a
-//! flag. The first other thread to come ends that for good, and pays for both with `membarrier`.
+//! misses. So a thread that keeps taking the mutex becomes the lock's owner, and from then on only
+//! marks its seat. Any other thread turns it out, and pays for both with `membarrier`.
+//!
+//! A thread that was turned out may still write its seat once more, at any later time. So a seat
+//! changes hands only after its thread has come for the mutex, and there are several.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicUsize, compiler_fence};
 
 use parking_lot::RawMutex;
 use parking_lot::lock_api::RawMutex as _;
 
-use super::thread;
+use super::{barrier, thread};
 
 /// Who may want a lock at the same time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
-    /// Nobody: the program has promised to make one call at a time. A library thread must never
-    /// take such a lock.
-    Serial,
+    /// Nobody.
+    Serial(OneAtATime),
     /// Any thread, but probably just one.
     Biased,
     /// Several threads.
     Shared,
 }
 
-// Values of `Lock::owner` that are no thread's identity.
-const SHARED: usize = 0;
+/// The program's promise to make one call at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OneAtATime(());
+
+impl OneAtATime {
+    /// # Safety
+    /// No two threads use a lock that is made with this at once, before its `end_serial_use`.
+    pub unsafe fn promised() -> Self {
+        Self(())
+    }
+}
+
+// These are no thread's identity.
+const NOBODY: usize = 0;
 const SERIAL: usize = 1;
-const UNCLAIMED: usize = 2;
-/// Turns in a row that make a thread the owner: more than setting an object up takes.
-const TURNS_TO_CLAIM: u32 = 128;
+const VACANT: usize = 2;
+const INSIDE: usize = 3;
+
+const SEATS: usize = 4;
+/// In `Gate::way_in`, in place of a seat.
+const BY_MUTEX: u8 = 0;
+/// Turns in a row that make a thread the owner: more than setting an object up takes. It doubles
+/// with each owner, until the turns cost far more than the barrier that ends them.
+const FIRST_PRICE: u16 = 128;
+const HIGHEST_PRICE: u16 = 4096;
+
+#[repr(C)]
+struct Gate {
+    /// A thread, `SERIAL` or `NOBODY`.
+    owner: AtomicUsize,
+    /// `VACANT`, or a thread, which alone writes it: `INSIDE`, and then its identity again.
+    seats: [AtomicUsize; SEATS],
+    /// The thread that holds the mutex.
+    holder: AtomicUsize,
+    mutex: RawMutex,
+    /// How the holder of a guard with no ticket came in.
+    way_in: AtomicU8,
+    // The mutex guards the rest.
+    owners_seat: AtomicU8,
+    may_be_owned: bool,
+    turns: AtomicU16,
+    price: AtomicU16,
+    claimant: AtomicUsize,
+}
+
+impl Gate {
+    /// Gives the ticket to put back in the seat on leaving.
+    #[inline(always)]
+    fn enter_by(&self, seat: usize) -> Option<usize> {
+        let seat = &self.seats[seat];
+        let ticket = seat.load(Relaxed);
+        if ticket != thread::identity() {
+            unlikely();
+            if ticket != SERIAL {
+                return None;
+            }
+        }
+        seat.store(INSIDE, Relaxed);
+        // The barrier in `turn_owner_out` makes this a real fence when it matters.
+        compiler_fence(SeqCst);
+        if self.owner.load(Acquire) != ticket {
+            unlikely();
+            seat.store(ticket, Release);
+            return None;
+        }
+        // SAFETY: it is `SERIAL` or an address. Knowing so spares the guard a test.
+        unsafe { std::hint::assert_unchecked(ticket != NOBODY) };
+        Some(ticket)
+    }
+
+    #[cold]
+    fn enter_slowly(&self) {
+        if !self.try_enter_slowly() {
+            if self.is_held_here() {
+                thread::refuse_reentry();
+            }
+            self.mutex.lock();
+            self.begin_turn();
+        }
+    }
+
+    #[cold]
+    fn try_enter_slowly(&self) -> bool {
+        if let Some(seat) = (1..SEATS).find(|&seat| self.enter_by(seat).is_some()) {
+            self.way_in.store(seat as u8, Relaxed);
+            return true;
+        }
+        let is_locked = !self.is_held_here() && self.mutex.try_lock();
+        if is_locked {
+            self.begin_turn();
+        }
+        is_locked
+    }
+
+    /// Once every seat has been tried: only being inside keeps an owner out.
+    fn is_held_here(&self) -> bool {
+        let (me, owner) = (thread::identity(), self.owner.load(Relaxed));
+        owner == me || owner == SERIAL || self.holder.load(Relaxed) == me
+    }
+
+    fn begin_turn(&self) {
+        self.holder.store(thread::identity(), Relaxed);
+        if self.owner.load(Relaxed) != NOBODY {
+            self.turn_owner_out();
+        }
+        self.way_in.store(BY_MUTEX, Relaxed);
+    }
+
+    #[cold]
+    fn turn_owner_out(&self) {
+        self.owner.store(NOBODY, SeqCst);
+        barrier::fence_every_thread();
+        while self.seats[usize::from(self.owners_seat.load(Relaxed))].load(Acquire) == INSIDE {
+            std::thread::yield_now();
+        }
+    }
+
+    /// # Safety
+    /// This thread came in slowly, and has not left.
+    #[cold]
+    unsafe fn leave_slowly(&self) {
+        match self.way_in.load(Relaxed) {
+            BY_MUTEX => {
+                if self.may_be_owned {
+                    self.count_turn();
+                }
+                self.holder.store(NOBODY, Relaxed);
+                // SAFETY: the caller's promise.
+                unsafe { self.mutex.unlock() };
+            }
+            seat => self.seats[usize::from(seat)].store(thread::identity(), Release),
+        }
+    }
+
+    fn count_turn(&self) {
+        let (me, price) = (thread::identity(), self.price.load(Relaxed));
+        if self.claimant.load(Relaxed) != me {
+            self.claimant.store(me, Relaxed);
+            self.turns.store(0, Relaxed);
+        }
+        let turns = self.turns.load(Relaxed) + 1;
+        self.turns.store(if turns < price { turns } else { 0 }, Relaxed);
+        if turns == 1
+            && let Some(seat) = self.seat_of(me)
+        {
+            self.seats[seat].store(VACANT, Relaxed);
+        }
+        if turns == price
+            && barrier::is_offered()
+            && let Some(seat) = self.seat_of(VACANT)
+        {
+            self.price.store(HIGHEST_PRICE.min(2 * price), Relaxed);
+            self.owners_seat.store(seat as u8, Relaxed);
+            self.seats[seat].store(me, Relaxed);
+            self.owner.store(me, Relaxed);
+        }
+    }
+
+    fn seat_of(&self, occupant: usize) -> Option<usize> {
+        self.seats.iter().position(|seat| seat.load(Relaxed) == occupant)
+    }
+}
+
+#[cold]
+#[inline(always)]
+fn unlikely() {}
 
 pub struct Lock<T> {
-    owner: AtomicUsize,
-    owner_inside: AtomicBool,
-    mutex: RawMutex,
-    claimant: AtomicUsize,
-    turns: AtomicU32,
+    gate: Gate,
     value: UnsafeCell<T>,
 }
 
@@ -49,161 +206,80 @@ unsafe impl<T: Send> Sync for Lock<T> {}
 
 pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
-    holds_mutex: bool,
+    /// What belongs in the first seat; `NOBODY` if the thread came in slowly.
+    ticket: usize,
+    /// Seats and the mutex belong to one thread.
+    _stays: PhantomData<*mut T>,
 }
 
 impl<T> Lock<T> {
     pub fn new(value: T, sharing: Sharing) -> Self {
-        let owner = match sharing {
-            Sharing::Serial => SERIAL,
-            Sharing::Biased if *HAS_MEMBARRIER => UNCLAIMED,
-            Sharing::Biased | Sharing::Shared => SHARED,
-        };
-        Self {
-            owner: AtomicUsize::new(owner),
-            owner_inside: AtomicBool::new(false),
+        let (owner, first_seat) =
+            if let Sharing::Serial(_) = sharing { (SERIAL, SERIAL) } else { (NOBODY, VACANT) };
+        let gate = Gate {
+            owner: owner.into(),
+            seats: std::array::from_fn(|seat| if seat == 0 { first_seat } else { VACANT }.into()),
+            holder: NOBODY.into(),
             mutex: RawMutex::INIT,
-            claimant: AtomicUsize::new(0),
-            turns: AtomicU32::new(0),
-            value: UnsafeCell::new(value),
-        }
+            way_in: BY_MUTEX.into(),
+            owners_seat: 0.into(),
+            may_be_owned: sharing != Sharing::Shared && barrier::is_offered(),
+            turns: 0.into(),
+            price: FIRST_PRICE.into(),
+            claimant: NOBODY.into(),
+        };
+        Self { gate, value: UnsafeCell::new(value) }
     }
 
     /// Makes a `Serial` lock a real one, in a call that the program's promise still covers.
     pub fn end_serial_use(&self) {
-        let next = if *HAS_MEMBARRIER { UNCLAIMED } else { SHARED };
-        let _ = self.owner.compare_exchange(SERIAL, next, Relaxed, Relaxed);
+        if self.gate.seats[0].compare_exchange(SERIAL, VACANT, Relaxed, Relaxed).is_ok() {
+            self.gate.owner.store(NOBODY, Relaxed);
+        }
     }
 
+    /// See `thread::refuse_reentry` for a thread that holds it already.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        let holds_mutex = !self.enter_as_owner();
-        if holds_mutex {
-            self.lock_mutex();
-        }
-        Guard { lock: self, holds_mutex }
+        self.lock_unopposed().unwrap_or_else(|| {
+            self.gate.enter_slowly();
+            self.guard(NOBODY)
+        })
     }
 
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        let holds_mutex = !self.enter_as_owner();
-        if holds_mutex && !self.try_lock_mutex() {
-            return None;
-        }
-        Some(Guard { lock: self, holds_mutex })
+        self.lock_unopposed().or_else(|| self.gate.try_enter_slowly().then(|| self.guard(NOBODY)))
     }
 
-    /// `lock`, if that needs no mutex. The caller's code then has no call to keep its values across.
+    /// `lock`, if that needs no call. The caller's code then has none to keep its values across.
     #[inline(always)]
     pub fn lock_unopposed(&self) -> Option<Guard<'_, T>> {
-        self.enter_as_owner().then(|| Guard { lock: self, holds_mutex: false })
+        self.gate.enter_by(0).map(|ticket| self.guard(ticket))
     }
 
     #[inline(always)]
-    fn enter_as_owner(&self) -> bool {
-        let owner = self.owner.load(Relaxed);
-        if owner == SERIAL {
-            return true;
-        }
-        if owner != thread::identity() {
-            return false;
-        }
-        self.owner_inside.store(true, Relaxed);
-        // The barrier in `settle_ownership` turns this into a real fence when it matters.
-        compiler_fence(SeqCst);
-        if self.owner.load(Acquire) == owner {
-            return true;
-        }
-        self.owner_inside.store(false, Release);
-        false
+    fn guard(&self, ticket: usize) -> Guard<'_, T> {
+        Guard { lock: self, ticket, _stays: PhantomData }
     }
-
-    #[cold]
-    fn lock_mutex(&self) {
-        self.mutex.lock();
-        self.settle_ownership();
-    }
-
-    #[cold]
-    fn try_lock_mutex(&self) -> bool {
-        let locked = self.mutex.try_lock();
-        if locked {
-            self.settle_ownership();
-        }
-        locked
-    }
-
-    /// With the mutex held: counts this turn towards a claim, or turns the owner out.
-    #[inline]
-    fn settle_ownership(&self) {
-        match self.owner.load(Relaxed) {
-            SHARED => {}
-            UNCLAIMED => {
-                let me = thread::identity();
-                let same = self.claimant.load(Relaxed) == me;
-                let turns = if same { self.turns.load(Relaxed) + 1 } else { 1 };
-                self.claimant.store(me, Relaxed);
-                self.turns.store(turns, Relaxed);
-                if turns == TURNS_TO_CLAIM {
-                    self.owner.store(me, Relaxed);
-                }
-            }
-            // There is never a second owner: the first may yet write its flag once more.
-            _ => {
-                self.owner.store(SHARED, SeqCst);
-                fence_every_thread();
-                while self.owner_inside.load(Acquire) {
-                    std::thread::yield_now();
-                }
-            }
-        }
-    }
-}
-
-static HAS_MEMBARRIER: LazyLock<bool> = LazyLock::new(|| {
-    let offered = membarrier(libc::MEMBARRIER_CMD_QUERY);
-    offered > 0 && offered & i64::from(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) != 0
-});
-
-fn membarrier(command: i32) -> i64 {
-    // SAFETY: the call takes only integers.
-    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) }
-}
-
-#[cold]
-fn fence_every_thread() {
-    membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
-    if membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) != 0 {
-        // A filter installed since the query refuses it. Every core takes a timer interrupt, which
-        // drains its stores, well within this time.
-        std::thread::sleep(Duration::from_millis(50));
-    }
-}
-
-/// # Safety
-/// The caller has locked it.
-#[cold]
-unsafe fn unlock(mutex: &RawMutex) {
-    // SAFETY: the caller's promise.
-    unsafe { mutex.unlock() };
 }
 
 impl<T> Guard<'_, T> {
     /// Whether the lock is one that no other thread has been using.
     #[inline(always)]
     pub fn is_unopposed(&self) -> bool {
-        !self.holds_mutex
+        self.ticket != NOBODY
     }
 }
 
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.holds_mutex {
-            // SAFETY: this guard locked it.
-            unsafe { unlock(&self.lock.mutex) };
+        if self.is_unopposed() {
+            self.lock.gate.seats[0].store(self.ticket, Release);
         } else {
-            self.lock.owner_inside.store(false, Release);
+            // SAFETY: that is how a guard with no ticket is made, and it stays on its thread.
+            unsafe { self.lock.gate.leave_slowly() };
         }
     }
 }
@@ -228,20 +304,63 @@ impl<T> DerefMut for Guard<'_, T> {
 
 #[cfg(test)]
 mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
     use super::*;
 
+    fn take_turns(lock: &Lock<u64>, turns: u16) {
+        (0..turns).for_each(|_| *lock.lock() += 1);
+    }
+
     #[test]
-    fn no_update_is_lost_when_a_second_thread_turns_the_owner_out() {
-        const EACH: u64 = 2000;
-        for _ in 0..30 {
-            let total = Lock::new(0u64, Sharing::Biased);
-            let count = || (0..EACH).for_each(|_| *total.lock() += 1);
-            count();
-            std::thread::scope(|threads| {
-                threads.spawn(count);
-                count();
-            });
-            assert_eq!(*total.lock(), 3 * EACH);
+    fn no_update_is_lost_while_threads_keep_turning_each_other_out() {
+        const THREADS: u64 = 6;
+        const ROUNDS: u64 = 20;
+        let total = Lock::new(0u64, Sharing::Biased);
+        let count = || {
+            for _ in 0..ROUNDS {
+                take_turns(&total, 3 * HIGHEST_PRICE);
+                std::thread::sleep(std::time::Duration::from_millis(3));
+            }
+        };
+        std::thread::scope(|threads| (0..THREADS).for_each(|_| drop(threads.spawn(count))));
+        assert_eq!(*total.lock(), THREADS * ROUNDS * 3 * u64::from(HIGHEST_PRICE));
+    }
+
+    #[test]
+    fn an_owner_gets_the_lock_back_after_each_visit() {
+        let lock = Lock::new(0, Sharing::Biased);
+        for _ in 0..3 * SEATS {
+            take_turns(&lock, HIGHEST_PRICE);
+            assert_eq!(lock.lock().is_unopposed(), barrier::is_offered());
+            std::thread::scope(|threads| drop(threads.spawn(|| take_turns(&lock, 1))));
+            assert!(!lock.lock().is_unopposed());
+        }
+    }
+
+    #[test]
+    fn a_thread_that_takes_over_needs_no_mutex() {
+        let lock = Lock::new(0, Sharing::Biased);
+        take_turns(&lock, HIGHEST_PRICE);
+        let take_over = || {
+            take_turns(&lock, HIGHEST_PRICE);
+            let _held = lock.lock();
+            assert_eq!(lock.gate.mutex.is_locked(), !barrier::is_offered());
+        };
+        std::thread::scope(|threads| drop(threads.spawn(take_over)));
+    }
+
+    #[test]
+    fn no_thread_gets_a_second_guard() {
+        // SAFETY: only this thread uses it.
+        let serial = Sharing::Serial(unsafe { OneAtATime::promised() });
+        for sharing in [serial, Sharing::Biased, Sharing::Shared] {
+            let lock = Lock::new((), sharing);
+            for _ in 0..2 * FIRST_PRICE {
+                let _held = lock.lock();
+                assert!(lock.try_lock().is_none());
+                assert!(catch_unwind(AssertUnwindSafe(|| drop(lock.lock()))).is_err());
+            }
         }
     }
 }

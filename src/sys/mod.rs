@@ -1,5 +1,6 @@
 //! Small safe wrappers over the operating system.
 
+pub mod barrier;
 pub mod cache;
 pub mod clock;
 pub mod copier;

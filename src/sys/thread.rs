@@ -20,6 +20,14 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
     Ok(thread?)
 }
 
+/// Fails the call of a thread that wants a lock which it holds: waiting would never end. It comes
+/// from a callback or a signal handler, or from the exit handlers that one of those has set off.
+#[cold]
+pub fn refuse_reentry() -> ! {
+    // Unlike `panic!`, this prints nothing. The entry point returns `FI_EOTHER`.
+    std::panic::resume_unwind(Box::new(()))
+}
+
 /// An address that no other live thread has. Thread-local storage costs a call in a shared library.
 #[inline(always)]
 pub fn identity() -> usize {
