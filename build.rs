@@ -1,4 +1,4 @@
-//! Links the library as a versioned `libfabric.so.1` and compiles its C-variadic entry points.
+//! Links the library as a versioned `libfabric.so.1` and compiles the entry points that must be C.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -7,12 +7,14 @@ use std::{env, fs};
 
 const SONAME: &str = "libfabric.so.1";
 const VARIADIC_SHIM: &str = "src/capi/variadic.c";
+const CANCELLATION_SHIM: &str = "src/capi/cancellation.c";
 const NEWEST_FABRIC_NODE: u32 = 9;
 
 fn main() -> io::Result<()> {
     let out_dir = PathBuf::from(variable("OUT_DIR"));
 
-    compile_shim()?;
+    compile_shims()?;
+    wrap_cancellation_points()?;
 
     let script = out_dir.join("libfabric.map");
     fs::write(&script, version_script())?;
@@ -33,10 +35,10 @@ fn link_arg(argument: &str) {
     println!("cargo::rustc-cdylib-link-arg={argument}");
 }
 
-fn compile_shim() -> io::Result<()> {
-    println!("cargo::rerun-if-changed={VARIADIC_SHIM}");
-    let mut build = cc::Build::new();
-    match build.file(VARIADIC_SHIM).flag("-fvisibility=hidden").try_compile("variadic") {
+fn compile_shims() -> io::Result<()> {
+    let shims = [VARIADIC_SHIM, CANCELLATION_SHIM];
+    shims.iter().for_each(|shim| println!("cargo::rerun-if-changed={shim}"));
+    match cc::Build::new().files(shims).flag("-fvisibility=hidden").try_compile("shims") {
         // `cargo check` for another target needs no C compiler. A link still fails, by `-z defs`.
         Err(error) if variable("HOST") != variable("TARGET") => {
             println!("cargo::warning=this target can be checked but not linked: {error}");
@@ -44,6 +46,16 @@ fn compile_shim() -> io::Result<()> {
         }
         other => other.map_err(io::Error::other),
     }
+}
+
+/// The linker does it, so that the calls of the standard library and of crates are covered too.
+fn wrap_cancellation_points() -> io::Result<()> {
+    let shim = fs::read_to_string(CANCELLATION_SHIM)?;
+    let rows = shim.lines().filter(|line| line.starts_with("SHIELDED("));
+    for name in rows.filter_map(|row| row.split(',').nth(1)) {
+        println!("cargo::rustc-link-arg=-Wl,--wrap={}", name.trim());
+    }
+    Ok(())
 }
 
 /// Only declares the nodes: `src/capi/exports.rs` puts the symbols in them.

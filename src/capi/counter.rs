@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use super::blocking::{Pause, weft_cntr_wait};
 use super::handle::{Handle, input, or_else, output, status, table};
 use super::object::{check_flags, close_unused, invalid, object, open};
 use super::unsupported::fid_ops;
@@ -21,7 +22,7 @@ static OPS: fi_ops_cntr = fi_ops_cntr {
     readerr: Some(read_errors),
     add: Some(add),
     set: Some(set),
-    wait: Some(wait_for),
+    wait: Some(weft_cntr_wait),
     adderr: Some(add_errors),
     seterr: Some(set_errors),
 };
@@ -82,10 +83,17 @@ changes! {
     set_errors(counts, value) => counts.errors = value;
 }
 
-/// Works without a wait object too: the API forbids that, but programs do it.
-unsafe extern "C" fn wait_for(counter: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
-    // SAFETY: the program passes an open handle.
-    status(|| unsafe { CounterHandle::get(counter) }?.wait_for(threshold, wait::timeout(timeout)))
+/// One step of `fi_cntr_wait`. It needs no wait object: the API says it does, but programs omit it.
+pub unsafe extern "C" fn wait_for(
+    pause: &mut Pause,
+    counter: *mut fid_cntr,
+    threshold: u64,
+    milliseconds: c_int,
+) -> c_int {
+    pause.step(milliseconds, |waiting| {
+        // SAFETY: the program passes an open handle.
+        unsafe { CounterHandle::get(counter) }?.wait_for(threshold, waiting).map_ok(|()| 0)
+    }) as c_int
 }
 
 unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use super::blocking::{Pause, weft_cq_sread, weft_cq_sreadfrom};
 use super::error_entry::{Detail, strerror};
 use super::handle::{Handle, counted, input, status, table};
 use super::object::{check_flags, close_unused, invalid, object, open};
@@ -29,8 +30,8 @@ const fn ops<Entry>() -> fi_ops_cq {
         read: Some(read::<Entry>),
         readfrom: Some(read_from::<Entry>),
         readerr: Some(read_failure),
-        sread: Some(read_blocking::<Entry>),
-        sreadfrom: Some(read_from_blocking::<Entry>),
+        sread: Some(weft_cq_sread),
+        sreadfrom: Some(weft_cq_sreadfrom),
         signal: Some(signal),
         strerror: Some(strerror),
     }
@@ -118,33 +119,33 @@ unsafe extern "C" fn read_from<Entry>(
     })
 }
 
-unsafe extern "C" fn read_blocking<Entry>(
-    queue: *mut fid_cq,
-    entries: *mut c_void,
-    count: usize,
-    threshold: *const c_void,
-    timeout: c_int,
-) -> isize {
-    let no_sources = std::ptr::null_mut();
-    // SAFETY: the same contract.
-    unsafe { read_from_blocking::<Entry>(queue, entries, count, no_sources, threshold, timeout) }
-}
-
-/// The threshold is the pointer's own value.
-unsafe extern "C" fn read_from_blocking<Entry>(
+/// One step of `fi_cq_sreadfrom`. The threshold is the pointer's own value.
+pub unsafe extern "C" fn read_blocking(
+    pause: &mut Pause,
     queue: *mut fid_cq,
     entries: *mut c_void,
     count: usize,
     sources: *mut fi_addr_t,
     threshold: *const c_void,
-    timeout: c_int,
+    milliseconds: c_int,
 ) -> isize {
-    counted(|| {
-        // SAFETY: the program passes an open handle, and room for `count` entries and sources.
-        let (queue, deliver) =
-            unsafe { (Queue::get(queue)?, deliverer::<Entry>(entries, count, sources)?) };
-        ensure_may_block(queue.domain().provider(), "fi_cq_sread", queue.wait())?;
-        queue.read_blocking(count, threshold.addr(), wait::timeout(timeout), deliver)
+    pause.step(milliseconds, |waiting| {
+        // SAFETY: the program passes an open handle.
+        let queue = unsafe { Queue::get(queue) }?;
+        macro_rules! read_as {
+            ($entry:ty) => {{
+                // SAFETY: the program passes room for `count` entries of its format, and sources.
+                let deliver = unsafe { deliverer::<$entry>(entries, count, sources) }?;
+                ensure_may_block(queue.domain().provider(), "fi_cq_sread", queue.wait())?;
+                queue.read_blocking(count, threshold.addr(), waiting, deliver)
+            }};
+        }
+        match queue.c().ops {
+            ops if ops == table(&MSG_OPS) => read_as!(fi_cq_msg_entry),
+            ops if ops == table(&DATA_OPS) => read_as!(fi_cq_data_entry),
+            ops if ops == table(&TAGGED_OPS) => read_as!(fi_cq_tagged_entry),
+            _ => read_as!(fi_cq_entry),
+        }
     })
 }
 

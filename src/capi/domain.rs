@@ -16,6 +16,7 @@ use crate::engine::domain::{Domain, DomainSettings};
 use crate::engine::event_queue::EventQueue;
 use crate::engine::fabric::Fabric;
 use crate::error::{Error, Result};
+use crate::info::names::has_part;
 use crate::info::{Info, domain_address};
 use crate::limits::AUTH_KEY_SIZE;
 use crate::provider::Provider;
@@ -101,6 +102,10 @@ fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
     }
     // Making a connection is the only control operation that outlasts its call.
     let connects_alone = attr.control_progress == FI_PROGRESS_AUTO && info.ep.r#type == FI_EP_MSG;
+    // libfabric has no reliable unconnected endpoint over verbs but through that layer.
+    let is_rxm = info.prov_name.as_deref().is_some_and(|name| has_part(name, "ofi_rxm"))
+        || provider == Provider::Verbs && info.ep.r#type == FI_EP_RDM;
+    let is_forced = is_rxm && config::settings::OFI_RXM_DATA_AUTO_PROGRESS.get();
     let is_unified =
         [attr.control_progress, attr.data_progress].contains(&FI_PROGRESS_CONTROL_UNIFIED);
     // An event queue drives connected endpoints, and is no part of the domain's promise.
@@ -114,7 +119,9 @@ fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
             .ok_or_else(|| invalid!(provider, Domain, "src_addr is no address"))?,
         // SAFETY: the program has asked for the model in which it serialises every call.
         promise: is_serial.then(|| unsafe { OneAtATime::promised() }),
-        has_automatic_progress: attr.data_progress == FI_PROGRESS_AUTO || connects_alone,
+        has_automatic_progress: attr.data_progress == FI_PROGRESS_AUTO
+            || connects_alone
+            || is_forced,
         mr_mode: attr.mr_mode,
         auth_key: info.domain_auth_key,
         name: info.domain_name.unwrap_or_default(),

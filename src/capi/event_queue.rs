@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::sync::Arc;
 
+use super::blocking::{Pause, weft_eq_sread};
 use super::error_entry::{Detail, REJECTED, strerror};
 use super::handle::{Handle, array, counted, input, table};
 use super::object::{check_flags, close_unused, copy_out, object, open};
@@ -24,7 +25,7 @@ static OPS: fi_ops_eq = fi_ops_eq {
     read: Some(read),
     readerr: Some(read_failure),
     write: Some(write),
-    sread: Some(read_blocking),
+    sread: Some(weft_eq_sread),
     strerror: Some(strerror),
 };
 
@@ -94,19 +95,21 @@ unsafe extern "C" fn read(
     })
 }
 
-unsafe extern "C" fn read_blocking(
+/// One step of `fi_eq_sread`.
+pub unsafe extern "C" fn read_blocking(
+    pause: &mut Pause,
     queue: *mut fid_eq,
     kind: *mut u32,
     buffer: *mut c_void,
     len: usize,
-    timeout: c_int,
+    milliseconds: c_int,
     flags: u64,
 ) -> isize {
-    counted(|| {
+    pause.step(milliseconds, |waiting| {
         // SAFETY: the program passes an open handle, and valid outputs or NULL.
         let (queue, deliver) = unsafe { (Queue::get(queue)?, deliverer(kind, buffer, len)?) };
         ensure_may_block(queue.fabric().provider(), "fi_eq_sread", queue.wait())?;
-        queue.read_blocking(is_peek(queue, flags)?, wait::timeout(timeout), deliver)
+        queue.read_blocking(is_peek(queue, flags)?, waiting, deliver)
     })
 }
 

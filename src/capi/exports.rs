@@ -95,8 +95,21 @@ unsafe extern "C" {
     fn weft_log();
     fn weft_param_define();
 }
-stub!("weft_log_text", ".hidden weft_log_text", super::log::log_text::<false>);
-stub!("weft_param_define_text", ".hidden weft_param_define_text", super::params::define_text);
+
+/// Gives the C files the functions that they call.
+macro_rules! hidden {
+    ($($label:literal => $target:path;)*) => {$(stub!($label, concat!(".hidden ", $label), $target);)*};
+}
+
+hidden! {
+    "weft_log_text" => super::log::log_text::<false>;
+    "weft_param_define_text" => super::params::define_text;
+    "weft_cq_sreadfrom_step" => super::cq::read_blocking;
+    "weft_eq_sread_step" => super::event_queue::read_blocking;
+    "weft_cntr_wait_step" => super::counter::wait_for;
+    "weft_wait_step" => super::wait_set::wait;
+    "weft_abandon_wait" => super::blocking::abandon;
+}
 
 extern "C" fn fi_version() -> u32 {
     crate::abi::API_VERSION

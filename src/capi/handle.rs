@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::abi::{fi_ops, fid};
 use crate::error::{Error, Result};
+use crate::sys::cancel;
 
 /// What a kind of `fid_*` handle holds.
 ///
@@ -57,6 +58,7 @@ impl<T: Object> Handle<T> {
     /// # Safety
     /// As for `get`, and nobody uses the handle after a successful close.
     pub unsafe fn close(handle: *mut fid, release: impl FnOnce(&T) -> Result<()>) -> Result<()> {
+        let _shield = cancel::shield();
         // SAFETY: the caller's promise; `publish` made the box.
         unsafe {
             release(Self::get(handle)?)?;

@@ -3,6 +3,7 @@
 mod av;
 mod av_input;
 mod av_set;
+mod blocking;
 mod counter;
 mod cq;
 mod domain;

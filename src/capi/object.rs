@@ -9,6 +9,7 @@ use crate::config::log::log;
 use crate::engine::Holdable;
 use crate::error::{Error, Result};
 use crate::provider::Provider;
+use crate::sys::cancel;
 
 /// Ties the Rust type `$object` to the C structure `$c` and to a static `fi_ops` of its own.
 macro_rules! object {
@@ -33,6 +34,7 @@ pub(crate) use object;
 /// `result` is NULL or valid for writes.
 pub unsafe fn open<C>(result: *mut *mut C, make: impl FnOnce() -> Result<*mut C>) -> c_int {
     status(|| {
+        let _shield = cancel::shield();
         // SAFETY: the caller's promise.
         unsafe { output(result) }?.write(make()?);
         Ok(())

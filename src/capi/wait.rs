@@ -3,7 +3,6 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::handle::{Handle, array, output, status};
 use super::object::invalid;
@@ -17,12 +16,6 @@ use crate::engine::fabric::Fabric;
 use crate::engine::wait::{Wait, WaitKind, WaitSet, Waitable};
 use crate::error::{Error, Result};
 use crate::provider::Provider;
-
-/// Milliseconds; a negative number means no limit.
-#[inline(always)]
-pub fn timeout(milliseconds: c_int) -> Option<Duration> {
-    u64::try_from(milliseconds).ok().map(Duration::from_millis)
-}
 
 /// `set` is looked at only for `FI_WAIT_SET`.
 pub unsafe fn wait_kind(

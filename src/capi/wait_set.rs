@@ -4,17 +4,18 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use super::blocking::{Pause, weft_wait};
 use super::handle::{Handle, input, status, table};
 use super::object::{check_flags, close_unused, invalid, object, open};
 use super::unsupported::fid_ops;
-use super::wait::{describe, timeout, wait_kind};
+use super::wait::{describe, wait_kind};
 use crate::abi::*;
 use crate::engine::fabric::Fabric;
 use crate::engine::wait::{WaitKind, WaitSet};
 
 object!(Arc<WaitSet>, fid_wait, fi_ops { control: Some(control), ..fid_ops(close) });
 
-static OPS: fi_ops_wait = fi_ops_wait { size: size_of::<fi_ops_wait>(), wait: Some(wait) };
+static OPS: fi_ops_wait = fi_ops_wait { size: size_of::<fi_ops_wait>(), wait: Some(weft_wait) };
 
 pub unsafe extern "C" fn fi_wait_open(
     fabric: *mut fid_fabric,
@@ -37,9 +38,12 @@ pub unsafe extern "C" fn fi_wait_open(
     }
 }
 
-unsafe extern "C" fn wait(set: *mut fid_wait, milliseconds: c_int) -> c_int {
-    // SAFETY: the program passes an open handle.
-    status(|| unsafe { Handle::<Arc<WaitSet>>::get(set) }?.block(timeout(milliseconds)))
+/// One step of `fi_wait`.
+pub unsafe extern "C" fn wait(pause: &mut Pause, set: *mut fid_wait, milliseconds: c_int) -> c_int {
+    pause.step(milliseconds, |waiting| {
+        // SAFETY: the program passes an open handle.
+        unsafe { Handle::<Arc<WaitSet>>::get(set) }?.block(waiting).map_ok(|()| 0)
+    }) as c_int
 }
 
 unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {

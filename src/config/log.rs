@@ -15,6 +15,7 @@ use super::settings::{
 use super::value::NameFilter;
 use crate::error::{Error, Result};
 use crate::provider::Provider;
+use crate::sys::cancel::{self, Shield};
 use crate::sys::pthread_mutex::PthreadMutex;
 
 /// `log!(Warn, provider, EpCtrl, "format {}", argument)`. The arguments are evaluated only if the
@@ -196,17 +197,19 @@ pub struct Topic<'a> {
 }
 
 impl Topic<'_> {
-    /// The imported logger, and whether `FI_LOG_PROV` leaves this source out.
-    fn sink(&self) -> Option<(Arc<dyn Sink>, bool)> {
-        LOGGER.with(|logger| {
-            logger.sink.clone().map(|sink| (sink, !logger.providers.admits(self.source.name())))
-        })
+    /// The imported logger, whether `FI_LOG_PROV` leaves this source out, and what to call it under.
+    fn sink(&self) -> Option<(Arc<dyn Sink>, bool, Shield)> {
+        LOGGER
+            .with(|logger| {
+                logger.sink.clone().map(|sink| (sink, !logger.providers.admits(self.source.name())))
+            })
+            .map(|(sink, filtered)| (sink, filtered, cancel::shield()))
     }
 
     #[cold]
     pub fn is_wanted(&self) -> bool {
         match self.sink() {
-            Some((sink, filtered)) => sink.wants(self, filtered),
+            Some((sink, filtered, _shield)) => sink.wants(self, filtered),
             None => self.is_wanted_by_settings(),
         }
     }
@@ -214,7 +217,7 @@ impl Topic<'_> {
     /// Whether a paced line is wanted and due. `show_time` is the caller's record of when.
     pub fn is_ready(&self, show_time: &mut u64) -> bool {
         match self.sink() {
-            Some((sink, filtered)) => sink.is_ready(self, filtered, show_time),
+            Some((sink, filtered, _shield)) => sink.is_ready(self, filtered, show_time),
             None => self.is_wanted_by_settings() && is_due(show_time),
         }
     }
@@ -226,7 +229,7 @@ impl Topic<'_> {
             text.push('\n');
         }
         match self.sink() {
-            Some((sink, _)) => sink.write(self, function, line, &text),
+            Some((sink, _, _shield)) => sink.write(self, function, line, &text),
             None => self.write_to_location(function, line, &text),
         }
     }

@@ -3,13 +3,14 @@
 
 use std::mem;
 use std::sync::Arc;
-use std::time::Duration;
+use std::task::{Poll, ready};
 
 use super::domain::Domain;
 use super::held::{Held, Users, holdable};
 use super::lockless::Lockless;
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
+use super::waiting::Waiting;
 use crate::error::{Error, Result};
 use crate::sys::lock::Lock;
 
@@ -25,6 +26,7 @@ struct State {
     /// What each kind of observer last saw.
     seen_by_sleeper: Counts,
     seen_by_poll_set: Counts,
+    seen_by_reader: Counts,
     /// An operation waits for it to reach a threshold.
     is_watched: bool,
 }
@@ -45,7 +47,7 @@ impl Counter {
         Wait::open(Self {
             state: Lock::new(State::default(), domain.sharing()),
             counts_bytes,
-            wait: Wait::new(kind, domain.sharing()),
+            wait: domain.new_wait(kind),
             domain: Held::new(domain),
             users: Users::default(),
         })
@@ -97,18 +99,26 @@ impl Counter {
     #[inline]
     pub fn read(&self) -> Counts {
         self.wait.progress();
-        self.state.lock().counts
+        let mut state = self.state.lock();
+        let counts = state.counts;
+        let is_unchanged = mem::replace(&mut state.seen_by_reader, counts) == counts;
+        drop(state);
+        if is_unchanged {
+            self.wait.idle();
+        }
+        counts
     }
 
     /// Waits for `threshold` successes. Fails with `FI_EAVAIL` if the error count changes first.
-    pub fn wait_for(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
-        let before = self.state.lock().counts;
-        let mut now = before;
-        self.wait.block_through_signals(timeout, || {
+    pub fn wait_for(&self, threshold: u64, waiting: &mut Waiting) -> Poll<Result<()>> {
+        let errors = waiting.first_seen(|| self.state.lock().counts.errors);
+        let mut now = Counts::default();
+        waiting.ignore_interruption();
+        ready!(self.wait.block(waiting, || {
             now = self.state.lock().counts;
-            now.successes >= threshold || now.errors != before.errors
-        })?;
-        if now.successes >= threshold { Ok(()) } else { Err(Error::AVAIL) }
+            now.successes >= threshold || now.errors != errors
+        }))?;
+        Poll::Ready(if now.successes >= threshold { Ok(()) } else { Err(Error::AVAIL) })
     }
 }
 

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::time::Duration;
+use std::task::Poll;
 
 use super::domain::Domain;
 use super::error_data::ErrorData;
@@ -13,6 +13,7 @@ use super::held::{Held, Users, holdable};
 use super::lockless::Lockless;
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
+use super::waiting::Waiting;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::COMPLETION_BACKLOG;
@@ -130,7 +131,7 @@ impl CompletionQueue {
             entries: Lock::new(Entries::default(), domain.sharing()),
             len: AtomicUsize::new(0),
             backlog_limit: size.max(COMPLETION_BACKLOG),
-            wait: Wait::new(kind, domain.sharing()),
+            wait: domain.new_wait(kind),
             has_threshold,
             signals: AtomicU64::new(0),
             is_signalled: AtomicBool::new(false),
@@ -183,6 +184,7 @@ impl CompletionQueue {
         if self.len.load(Ordering::Relaxed) <= count.wrapping_sub(1) {
             self.wait.progress();
             if self.len.load(Ordering::Relaxed) == 0 {
+                self.wait.idle();
                 return Err(Error::AGAIN);
             }
         }
@@ -194,24 +196,24 @@ impl CompletionQueue {
         &self,
         count: usize,
         threshold: usize,
-        timeout: Option<Duration>,
+        waiting: &mut Waiting,
         mut deliver: impl FnMut(usize, &Completion),
-    ) -> Result<usize> {
+    ) -> Poll<Result<usize>> {
         let wanted = if self.has_threshold { threshold.min(count).max(1) } else { 1 };
-        let signals = self.signals.load(Ordering::Relaxed);
+        let signals = waiting.first_seen(|| self.signals.load(Ordering::Relaxed));
         let mut answer = Err(Error::AGAIN);
-        let outcome = self.wait.block(timeout, || {
+        let outcome = self.wait.block(waiting, || {
             answer = self.take(count, wanted, &mut deliver);
             answer != Err(Error::AGAIN)
                 || self.take_signal()
                 || self.signals.load(Ordering::Relaxed) != signals
         });
-        match (outcome, answer) {
+        outcome.map(|outcome| match (outcome, answer) {
             (Ok(()) | Err(Error::TIMEDOUT | Error::INTR), Err(Error::AGAIN)) => {
                 self.take(count, 1, deliver)
             }
             _ => outcome.and(answer),
-        }
+        })
     }
 
     /// Takes nothing while fewer than `wanted` entries wait, unless one is a failure.

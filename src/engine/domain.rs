@@ -14,7 +14,9 @@ use super::progress::Progress;
 use super::progress_thread::ProgressThread;
 use super::region::Regions;
 use super::roaming_counters::RoamingCounters;
+use super::roster::Roster;
 use super::trigger::Triggers;
+use super::wait::{Wait, WaitKind};
 use crate::abi::{FI_ADDR_STR, FI_COLLECTIVE, FI_XPU_TRIGGER};
 use crate::address::{Address, AddressBytes};
 use crate::config::audit::warn_once;
@@ -49,6 +51,8 @@ pub struct Domain {
     settings: DomainSettings,
     regions: Regions,
     roaming_counters: Mutex<RoamingCounters>,
+    /// Needless beside a thread, which serves every endpoint.
+    roster: Option<Arc<Roster>>,
     scope: Arc<Scope>,
     thread: Option<ProgressThread>,
     /// Present for as long as the program's promise makes locks needless.
@@ -66,6 +70,7 @@ impl Domain {
             fabric: Held::new(fabric),
             regions: Regions::new(settings.mr_mode),
             roaming_counters: Mutex::default(),
+            roster: (!settings.has_automatic_progress).then(Arc::default),
             thread: settings.has_automatic_progress.then(ProgressThread::new),
             lockless: Mutex::new(settings.promise.map(|_| Default::default())),
             scope: Scope::of_domain(),
@@ -99,6 +104,11 @@ impl Domain {
             Some(_) => self.settings.promise.map_or(Sharing::Biased, Sharing::Serial),
             None => Sharing::Biased,
         }
+    }
+
+    /// For a new queue or counter.
+    pub fn new_wait(&self, kind: WaitKind) -> Wait {
+        Wait::new(kind, self.sharing(), self.roster.clone())
     }
 
     /// For every new object whose locks follow `sharing`.
@@ -159,18 +169,22 @@ impl Domain {
         self.roaming_counters.lock().add_counter(counter)
     }
 
-    /// Has those counters, and the thread of automatic progress, drive `source`. See
-    /// `Wait::attach`.
+    /// Has those counters drive `source`, and the thread of automatic progress or else any idle
+    /// queue. See `Wait::attach`.
     pub fn attach(&self, source: Arc<dyn Progress>) -> Result<()> {
+        if let Some(thread) = &self.thread {
+            thread.attach(Arc::clone(&source)).inspect_err(|error| {
+                log!(Warn, self.provider(), Domain, "cannot start automatic progress: {error}");
+            })?;
+        }
         self.roaming_counters.lock().add_endpoint(&source)?;
-        let Some(thread) = &self.thread else { return Ok(()) };
-        thread.attach(source).inspect_err(|error| {
-            log!(Warn, self.provider(), Domain, "cannot start automatic progress: {error}");
-        })
+        self.roster.iter().for_each(|roster| roster.add(&source));
+        Ok(())
     }
 
     pub fn detach(&self, source: &Arc<dyn Progress>) {
         self.roaming_counters.lock().remove_endpoint(source);
+        self.roster.iter().for_each(|roster| roster.remove(source));
         if let Some(thread) = &self.thread {
             thread.detach(source);
         }

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::task::Poll;
 
 use parking_lot::Mutex;
 
@@ -12,6 +12,7 @@ use super::fabric::Fabric;
 use super::held::{Held, Users, holdable};
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
+use super::waiting::Waiting;
 use crate::error::{Error, Result};
 use crate::limits::EVENT_BACKLOG;
 use crate::sys::lock::Sharing;
@@ -74,7 +75,7 @@ impl EventQueue {
         Wait::open(Self {
             entries: Mutex::default(),
             write_limit: size.max(EVENT_BACKLOG),
-            wait: Wait::new(kind, Sharing::Shared),
+            wait: Wait::new(kind, Sharing::Shared, None),
             error_data: ErrorData::new(),
             fabric: Held::new(fabric),
             users: Users::default(),
@@ -137,18 +138,18 @@ impl EventQueue {
     pub fn read_blocking<R>(
         &self,
         peek: bool,
-        timeout: Option<Duration>,
+        waiting: &mut Waiting,
         mut deliver: impl FnMut(&Event) -> Result<R>,
-    ) -> Result<R> {
+    ) -> Poll<Result<R>> {
         let mut answer = Err(Error::AGAIN);
-        let outcome = self.wait.block(timeout, || {
+        let outcome = self.wait.block(waiting, || {
             answer = self.take(peek, &mut deliver);
             !matches!(answer, Err(Error::AGAIN))
         });
-        match outcome {
+        outcome.map(|outcome| match outcome {
             Ok(()) | Err(Error::TIMEDOUT | Error::INTR) => answer,
             Err(error) => Err(error),
-        }
+        })
     }
 
     fn take<R>(&self, peek: bool, deliver: impl FnOnce(&Event) -> Result<R>) -> Result<R> {

@@ -22,12 +22,14 @@ pub mod progress;
 mod progress_thread;
 pub mod region;
 mod roaming_counters;
+mod roster;
 mod shared_table;
 #[cfg(any(test, fuzzing))]
 pub mod simulation;
 mod sleeper;
 pub mod trigger;
 pub mod wait;
+pub mod waiting;
 mod worker;
 
 pub use held::{Held, Holdable};

@@ -65,6 +65,9 @@ impl PollSet {
                 found += 1;
             }
         }
+        if found == 0 {
+            members.iter().for_each(|member| member.object.wait().idle());
+        }
         // Those who did not fit go first next time.
         members.rotate_left(asked);
         found

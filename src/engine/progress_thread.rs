@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::progress::Progress;
 use super::wait::{Wait, WaitKind};
+use super::waiting::Waiting;
 use super::worker::Worker;
 use crate::error::Result;
 use crate::sys::lock::Sharing;
@@ -20,7 +21,7 @@ struct Work {
 impl Work {
     fn run(&self) {
         let stopped = || self.stop.load(Ordering::Acquire);
-        while self.wait.block(None, stopped).is_err() {}
+        while Waiting::run(|waiting| self.wait.block(waiting, stopped)).is_err() {}
     }
 }
 
@@ -31,7 +32,7 @@ pub struct ProgressThread {
 
 impl ProgressThread {
     pub fn new() -> Self {
-        let wait = Wait::new(WaitKind::Unspecified, Sharing::Shared);
+        let wait = Wait::new(WaitKind::Unspecified, Sharing::Shared, None);
         Self { work: Arc::new(Work { wait, stop: false.into() }), running: Mutex::new(None) }
     }
 

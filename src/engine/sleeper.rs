@@ -13,14 +13,17 @@ use std::hint::spin_loop;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
-use crate::config::audit::warn_once;
+use super::roster::{LOOK_AGAIN, Loan, Loans, Roster};
+use super::waiting::{Nap, Waiting};
 use crate::error::{Error, Result};
-use crate::sys::poll::{Epoll, EventFd, at_most_a_nap, interest, wait_or_nap};
+use crate::sys::fork;
+use crate::sys::poll::{Epoll, EventFd, Timer, at_most_a_nap, interest};
 
 /// About what a sleep and a wake-up cost, so polling first at most doubles the price of a wait.
 const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(50);
@@ -28,8 +31,31 @@ const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(50);
 /// The endpoints behind a wait object.
 pub trait Sources {
     fn progress(&self);
-    /// As `Progress::arm`, for all but the stalled ones, whose descriptors it adds to `stalled`.
-    fn arm(&self, waker: &Arc<EventFd>, stalled: &mut Vec<RawFd>) -> bool;
+    /// After a `progress` that brought the program nothing: serves the domain's other endpoints.
+    fn idle(&self);
+    /// As `Progress::arm`.
+    fn arm(&self, arming: &mut Arming) -> bool;
+}
+
+/// The preparations for one sleep.
+pub struct Arming {
+    pub waker: Arc<EventFd>,
+    /// It is the program that will sleep.
+    pub is_for_descriptor: bool,
+    /// Of the sources that were not armed, because they are stalled.
+    pub stalled: Vec<RawFd>,
+    /// Of the sources' domains.
+    pub rosters: Vec<Arc<Roster>>,
+}
+
+impl Arming {
+    /// With the sleeper's state locked. From here on the waker is either armed or readable.
+    fn begin(armed: &AtomicU8, waker: &Arc<EventFd>, bit: u8) -> Self {
+        waker.clear();
+        armed.fetch_or(bit, Ordering::Relaxed);
+        let (waker, is_for_descriptor) = (Arc::clone(waker), bit == PROGRAM);
+        Self { waker, is_for_descriptor, stalled: Vec::new(), rosters: Vec::new() }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,6 +72,35 @@ const PROGRAM: u8 = 2;
 struct Descriptors {
     epoll: Epoll,
     waker: Arc<EventFd>,
+    /// In the set until the next `try_wait`.
+    loans: Vec<Loan>,
+    /// Made for the first loans that are partial.
+    timer: Option<Timer>,
+}
+
+impl Descriptors {
+    fn return_loans(&mut self) {
+        self.loans.drain(..).for_each(|loan| self.epoll.remove(loan.fd));
+        // Starting it with no delay stops it, and forgets an expiry.
+        self.timer.iter().for_each(|timer| timer.start(Duration::ZERO));
+    }
+
+    fn take_loans(&mut self, mut loans: Loans) -> Result<()> {
+        for loan in loans.taken {
+            match self.epoll.add(loan.fd, 0) {
+                Ok(()) => self.loans.push(loan),
+                Err(_) => loans.is_partial = true,
+            }
+        }
+        if loans.is_partial {
+            let timer = match self.timer.take() {
+                Some(timer) => timer,
+                None => Timer::new().and_then(|it| self.epoll.add(it.raw(), 0).map(|()| it))?,
+            };
+            self.timer.insert(timer).start(LOOK_AGAIN);
+        }
+        Ok(())
+    }
 }
 
 #[derive(Default)]
@@ -56,12 +111,13 @@ struct State {
     /// How often each descriptor was added. A wait set may reach one endpoint by several members.
     watched: HashMap<RawFd, usize>,
     has_leader: bool,
-    /// Counts the leaders that have woken.
-    round: u64,
+    /// Signalled when the leader wakes. Its first follower makes it.
+    round: Option<Arc<EventFd>>,
+    generation: u32,
 }
 
 impl State {
-    fn descriptors(&mut self) -> Result<&Descriptors> {
+    fn descriptors(&mut self) -> Result<&mut Descriptors> {
         match &mut self.descriptors {
             Some(descriptors) => Ok(descriptors),
             missing @ None => {
@@ -69,8 +125,19 @@ impl State {
                 for fd in self.watched.keys().copied().chain([waker.raw()]) {
                     epoll.add(fd, 0)?;
                 }
-                Ok(missing.insert(Descriptors { epoll, waker }))
+                Ok(missing.insert(Descriptors { epoll, waker, loans: Vec::new(), timer: None }))
             }
+        }
+    }
+
+    /// With no descriptor to spare, a follower looks again after a while.
+    fn follow(&mut self) -> Nap {
+        self.round = self.round.take().or_else(|| EventFd::new().ok().map(Arc::new));
+        Nap {
+            awaited: self.round.iter().map(|round| interest(round.raw(), libc::POLLIN)).collect(),
+            timeout: self.round.is_none().then(|| at_most_a_nap(None)),
+            _leading: None,
+            _round: self.round.clone(),
         }
     }
 
@@ -86,26 +153,36 @@ impl State {
 pub struct Sleeper {
     armed: AtomicU8,
     state: Mutex<State>,
-    leader_woke: Condvar,
 }
 
 impl Sleeper {
+    fn state(&self) -> MutexGuard<'_, State> {
+        let (mut state, generation) = (self.state.lock(), fork::generation());
+        // A forked child has none of these descriptors.
+        if state.generation != generation {
+            *state = State { generation, ..State::default() };
+        }
+        state
+    }
+
     /// After this, `block` cannot fail for want of a descriptor.
     pub fn prepare(&self) -> Result<()> {
-        self.state.lock().leaders_waker().map(drop)
+        self.state().leaders_waker().map(drop)
     }
 
     /// The descriptor that is readable when a program that called `try_wait` should wake.
     pub fn fd(&self) -> Result<RawFd> {
         self.prepare()?;
-        Ok(self.state.lock().descriptors()?.epoll.raw())
+        Ok(self.state().descriptors()?.epoll.raw())
     }
 
     pub fn watch(&self, fd: RawFd) -> Result<()> {
-        let mut state = self.state.lock();
-        if let Some(descriptors) = &state.descriptors
-            && !state.watched.contains_key(&fd)
+        let mut state = self.state();
+        if !state.watched.contains_key(&fd)
+            && let Some(descriptors) = &mut state.descriptors
         {
+            // The number may be that of a loan, whose endpoint has closed or is this one.
+            descriptors.return_loans();
             descriptors.epoll.add(fd, 0)?;
         }
         *state.watched.entry(fd).or_default() += 1;
@@ -113,7 +190,7 @@ impl Sleeper {
     }
 
     pub fn unwatch(&self, fd: RawFd) {
-        let mut state = self.state.lock();
+        let mut state = self.state();
         let Some(count) = state.watched.get_mut(&fd) else { return };
         *count -= 1;
         if *count == 0 {
@@ -135,7 +212,7 @@ impl Sleeper {
     /// Wakes sleepers after any change.
     #[cold]
     pub fn wake(&self) {
-        let state = self.state.lock();
+        let state = self.state();
         let armed = self.armed.swap(0, Ordering::Relaxed);
         if let Some(waker) = state.leaders_waker.as_ref().filter(|_| armed & LEADER != 0) {
             waker.signal();
@@ -145,131 +222,115 @@ impl Sleeper {
         }
     }
 
-    /// Drives `sources` until `is_done`. Fails with `FI_ETIMEDOUT`, or `FI_EINTR` for a signal.
+    /// Drives `sources` until `is_done`, or until `waiting` has a sleep for the caller. Fails with
+    /// `FI_ETIMEDOUT`, or `FI_EINTR` for a signal.
     pub fn block(
-        &self,
+        self: &Arc<Self>,
         sources: &impl Sources,
         idle: Idle,
-        timeout: Option<Duration>,
+        waiting: &mut Waiting,
         mut is_done: impl FnMut() -> bool,
-    ) -> Result<()> {
-        sources.progress();
-        if is_done() {
-            return Ok(());
+    ) -> Poll<Result<()>> {
+        if waiting.was_interrupted() {
+            return Poll::Ready(Err(Error::INTR));
         }
-        if timeout == Some(Duration::ZERO) {
-            return Err(Error::TIMEDOUT);
-        }
-        let mut awake_since = Instant::now();
-        let deadline = timeout.map(|timeout| awake_since + timeout);
+        let mut awake_since = None;
         loop {
             sources.progress();
             if is_done() {
-                break Ok(());
+                return Poll::Ready(Ok(()));
+            }
+            sources.idle();
+            if waiting.only_polls() {
+                return Poll::Ready(Err(Error::TIMEDOUT));
             }
             let now = Instant::now();
-            if deadline.is_some_and(|deadline| now >= deadline) {
-                break Err(Error::TIMEDOUT);
+            if waiting.time_left(now) == Some(Duration::ZERO) {
+                return Poll::Ready(Err(Error::TIMEDOUT));
             }
-            if idle == Idle::Yield {
-                std::thread::yield_now();
-            } else if now - awake_since < POLL_BEFORE_SLEEP {
-                spin_loop();
-            } else {
-                match self.sleep(sources, deadline, &mut is_done) {
-                    Ok(false) => awake_since = Instant::now(),
-                    done_or_failed => break done_or_failed.map(drop),
-                }
+            if now - *awake_since.get_or_insert(now) >= POLL_BEFORE_SLEEP {
+                break;
             }
+            if idle == Idle::Yield { std::thread::yield_now() } else { spin_loop() }
         }
+        let nap = match idle {
+            Idle::Yield => Some(Nap::blink()),
+            Idle::Sleep => self.plan_sleep(sources, is_done)?,
+        };
+        let Some(nap) = nap else { return Poll::Ready(Ok(())) };
+        waiting.ask_for(nap);
+        Poll::Pending
     }
 
     /// `fi_trywait`: fails with `FI_EAGAIN` unless the descriptor will report whatever comes next.
     pub fn try_wait(&self, sources: &impl Sources, has_news: impl FnOnce() -> bool) -> Result<()> {
         sources.progress();
-        let waker = self.arm(&self.state.lock().descriptors()?.waker, PROGRAM);
-        let mut stalled = Vec::new();
-        let may_sleep = !has_news() && sources.arm(&waker, &mut stalled) && stalled.is_empty();
-        if may_sleep { Ok(()) } else { Err(Error::AGAIN) }
+        let mut state = self.state();
+        let descriptors = state.descriptors()?;
+        descriptors.return_loans();
+        let mut arming = Arming::begin(&self.armed, &descriptors.waker, PROGRAM);
+        drop(state);
+        let loans = if has_news() { None } else { self.arm(sources, &mut arming) };
+        let loans = loans.filter(|_| arming.stalled.is_empty()).ok_or(Error::AGAIN)?;
+        self.state().descriptors()?.take_loans(loans).or(Err(Error::AGAIN))
     }
 
-    /// With the state locked. From here on the waker is either armed or readable.
-    fn arm(&self, waker: &Arc<EventFd>, bit: u8) -> Arc<EventFd> {
-        waker.clear();
-        self.armed.fetch_or(bit, Ordering::Relaxed);
-        Arc::clone(waker)
+    /// Arms the sources, and the endpoints of their domains that nobody serves. `None` if there is
+    /// work to do now.
+    fn arm(&self, sources: &impl Sources, arming: &mut Arming) -> Option<Loans> {
+        let (mut loans, is_own) = (Loans::default(), |fd| self.state().watched.contains_key(&fd));
+        let is_armed = sources.arm(arming)
+            && arming.rosters.iter().all(|roster| {
+                roster.arm(&arming.waker, arming.is_for_descriptor, is_own, &mut loans)
+            });
+        is_armed.then_some(loans)
     }
 
-    /// Sleeps once, unless `is_done`, whose answer it returns.
-    fn sleep(
-        &self,
+    /// `None` if `is_done`.
+    fn plan_sleep(
+        self: &Arc<Self>,
         sources: &impl Sources,
-        deadline: Option<Instant>,
         is_done: impl FnOnce() -> bool,
-    ) -> Result<bool> {
-        let mut state = self.state.lock();
+    ) -> Result<Option<Nap>> {
+        let mut state = self.state();
         if state.has_leader {
-            return Ok(self.follow(state, deadline, is_done));
+            let nap = state.follow();
+            drop(state);
+            return Ok((!is_done()).then_some(nap));
         }
-        let waker = self.arm(state.leaders_waker()?, LEADER);
+        let mut arming = Arming::begin(&self.armed, state.leaders_waker()?, LEADER);
         // Whoever adds a descriptor from here on notifies.
-        let awaited = state.watched.keys().copied().chain([waker.raw()]);
-        let mut awaited: Vec<_> = awaited.map(|fd| interest(fd, libc::POLLIN)).collect();
+        let mut fds: Vec<_> = state.watched.keys().copied().chain([arming.waker.raw()]).collect();
         state.has_leader = true;
         drop(state);
-        let _leading = Leading(self);
+        let leading = Leading(Arc::clone(self));
         if is_done() {
-            return Ok(true);
+            return Ok(None);
         }
-        let mut stalled = Vec::new();
-        if !sources.arm(&waker, &mut stalled) {
-            return Ok(false);
-        }
-        let mut timeout = deadline.map(|end| end.saturating_duration_since(Instant::now()));
-        if !stalled.is_empty() {
-            awaited.retain(|it| !stalled.contains(&it.fd));
+        let Some(loans) = self.arm(sources, &mut arming) else { return Ok(Some(Nap::blink())) };
+        fds.extend(loans.taken.iter().map(|loan| loan.fd));
+        let mut timeout = loans.is_partial.then_some(LOOK_AGAIN);
+        if !arming.stalled.is_empty() {
+            fds.retain(|fd| !arming.stalled.contains(fd));
             timeout = Some(at_most_a_nap(timeout));
         }
-        match wait_or_nap(&mut awaited, timeout) {
-            Ok(_) => {}
-            Err(Error::INTR) => return Err(Error::INTR),
-            Err(error) => warn_once(vec![format!(
-                "cannot sleep on descriptors, so waits poll instead (see ulimit -n): {error}"
-            )]),
-        }
-        Ok(false)
-    }
-
-    fn follow(
-        &self,
-        mut state: MutexGuard<State>,
-        deadline: Option<Instant>,
-        is_done: impl FnOnce() -> bool,
-    ) -> bool {
-        let round = state.round;
-        let done = MutexGuard::unlocked(&mut state, is_done);
-        if !done && state.round == round {
-            match deadline {
-                Some(deadline) => drop(self.leader_woke.wait_until(&mut state, deadline)),
-                None => self.leader_woke.wait(&mut state),
-            }
-        }
-        done
+        let awaited = fds.into_iter().map(|fd| interest(fd, libc::POLLIN)).collect();
+        Ok(Some(Nap { awaited, timeout, _leading: Some(leading), _round: None }))
     }
 }
 
 /// Ends a leader's round, however the leader leaves.
-struct Leading<'a>(&'a Sleeper);
+pub struct Leading(Arc<Sleeper>);
 
-impl Drop for Leading<'_> {
+impl Drop for Leading {
     fn drop(&mut self) {
-        let mut state = self.0.state.lock();
+        let mut state = self.0.state();
         state.has_leader = false;
-        state.round += 1;
         // The next leader arms again. Until then a producer has nobody to wake.
         self.0.armed.fetch_and(!LEADER, Ordering::Relaxed);
+        let round = state.round.take();
         drop(state);
-        self.0.leader_woke.notify_all();
+        round.inspect(|round| round.signal());
     }
 }
 
@@ -286,14 +347,17 @@ mod tests {
     impl Sources for Watcher {
         fn progress(&self) {}
 
-        fn arm(&self, _waker: &Arc<EventFd>, _stalled: &mut Vec<RawFd>) -> bool {
+        fn idle(&self) {}
+
+        fn arm(&self, _: &mut Arming) -> bool {
             self.0.send(()).is_ok()
         }
     }
 
     #[test]
     fn a_thread_that_wants_more_leaves_the_programs_descriptor_readable() {
-        let (sleeper, entries, (tell, sleeps)) = (Sleeper::default(), Mutex::new(0), channel());
+        let (sleeper, entries, (tell, sleeps)) =
+            (Arc::<Sleeper>::default(), Mutex::new(0), channel());
         let (fd, watcher) = (sleeper.fd().unwrap(), Watcher(tell));
         let add_entry = || {
             *entries.lock() += 1;
@@ -301,8 +365,10 @@ mod tests {
         };
         assert_eq!(sleeper.try_wait(&watcher, || false), Ok(()));
         sleeps.recv().unwrap();
+        let is_done = || *entries.lock() == 2;
+        let step = |waiting: &mut _| sleeper.block(&watcher, Idle::Sleep, waiting, is_done);
         let is_readable = std::thread::scope(|threads| {
-            threads.spawn(|| sleeper.block(&watcher, Idle::Sleep, None, || *entries.lock() == 2));
+            threads.spawn(move || Waiting::run(step));
             sleeps.recv().unwrap();
             add_entry();
             sleeps.recv().unwrap();

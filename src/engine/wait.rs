@@ -2,18 +2,25 @@
 #![forbid(unsafe_code)]
 
 use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::task::Poll;
 
 use parking_lot::Mutex;
 
 use super::fabric::Fabric;
 use super::held::{Held, Holdable, Users, holdable};
 use super::progress::Progress;
-use super::sleeper::{Idle, Sleeper, Sources};
+use super::roster::{Roster, Signature};
+use super::sleeper::{Arming, Idle, Sleeper, Sources};
+use super::waiting::Waiting;
 use crate::error::{Error, Result};
+use crate::sys::clock;
 use crate::sys::lock::{Lock, Sharing};
-use crate::sys::poll::EventFd;
+
+/// Fruitless polls for each visit to an endpoint that nobody serves.
+const POLLS_FOR_A_VISIT: u8 = 32;
 
 /// The wait object that the program asked for.
 #[derive(Clone)]
@@ -60,20 +67,38 @@ pub trait Waitable: Holdable + Send + Sync {
     }
 }
 
+#[derive(Default)]
+struct Attached {
+    sources: Vec<Arc<dyn Progress>>,
+    /// One for each source, if there is a roster.
+    signatures: Vec<Arc<Signature>>,
+    /// Each time that it wraps, even a queue that is never empty turns to the roster.
+    polls: u8,
+}
+
 pub struct Wait {
-    sources: Lock<Vec<Arc<dyn Progress>>>,
+    attached: Lock<Attached>,
+    /// The number of sources, for looking without the lock.
+    len: AtomicUsize,
+    /// `None` for an object that serves no endpoint but its own.
+    roster: Option<Arc<Roster>>,
+    /// The coarse time at which it last signed for its sources.
+    signed_at: AtomicU64,
+    idle_polls: AtomicU8,
     /// A wait set's members all have the set's.
     sleeper: Arc<Sleeper>,
     kind: WaitKind,
 }
 
 impl Wait {
-    pub fn new(kind: WaitKind, sharing: Sharing) -> Self {
+    pub fn new(kind: WaitKind, sharing: Sharing, roster: Option<Arc<Roster>>) -> Self {
         let sleeper = match &kind {
             WaitKind::Set(set) => Arc::clone(&set.sleeper),
             _ => Arc::default(),
         };
-        Self { sources: Lock::new(Vec::new(), sharing), sleeper, kind }
+        let (len, signed_at, idle_polls) = Default::default();
+        let attached = Lock::new(Attached::default(), sharing);
+        Self { attached, len, roster, signed_at, idle_polls, sleeper, kind }
     }
 
     /// Finishes a new queue or counter: makes its descriptor, or enters it in its wait set.
@@ -88,7 +113,7 @@ impl Wait {
     }
 
     pub fn start_locking(&self) {
-        self.sources.end_serial_use();
+        self.attached.end_serial_use();
     }
 
     pub fn kind(&self) -> &WaitKind {
@@ -107,13 +132,16 @@ impl Wait {
     /// Drives `source` from now on. Sources are driven under a lock that this takes, so the caller
     /// must not hold the lock of any source.
     pub fn attach(&self, source: Arc<dyn Progress>) -> Result<()> {
-        let mut sources = self.sources.lock();
-        if sources.iter().any(|known| Arc::ptr_eq(known, &source)) {
+        let signature = self.roster.as_ref().map(|roster| roster.signature(&source));
+        let mut attached = self.attached.lock();
+        if attached.sources.iter().any(|known| Arc::ptr_eq(known, &source)) {
             return Ok(());
         }
         self.sleeper.watch(source.wait_fd())?;
-        sources.push(source);
-        drop(sources);
+        attached.sources.push(source);
+        attached.signatures.extend(signature);
+        self.len.store(attached.sources.len(), Relaxed);
+        drop(attached);
         // A thread that is asleep has not armed the newcomer.
         self.notify();
         Ok(())
@@ -121,9 +149,13 @@ impl Wait {
 
     /// Returns once no thread is driving `source` from here. The rule of `attach` applies.
     pub fn detach(&self, source: &Arc<dyn Progress>) {
-        let mut sources = self.sources.lock();
-        if let Some(index) = sources.iter().position(|known| Arc::ptr_eq(known, source)) {
-            sources.remove(index);
+        let mut attached = self.attached.lock();
+        if let Some(index) = attached.sources.iter().position(|known| Arc::ptr_eq(known, source)) {
+            attached.sources.remove(index);
+            if self.roster.is_some() {
+                attached.signatures.remove(index);
+            }
+            self.len.store(attached.sources.len(), Relaxed);
             self.sleeper.unwatch(source.wait_fd());
         }
     }
@@ -145,27 +177,42 @@ impl Wait {
     }
 
     /// See `Sleeper::block`.
-    pub fn block(&self, timeout: Option<Duration>, is_done: impl FnMut() -> bool) -> Result<()> {
+    pub fn block(&self, waiting: &mut Waiting, is_done: impl FnMut() -> bool) -> Poll<Result<()>> {
         match &self.kind {
             // A leader sleeps for everyone, so it must arm the whole set.
-            WaitKind::Set(set) => self.sleeper.block(&**set, self.kind.idle(), timeout, is_done),
-            _ => self.sleeper.block(self, self.kind.idle(), timeout, is_done),
+            WaitKind::Set(set) => self.sleeper.block(&**set, self.kind.idle(), waiting, is_done),
+            _ => self.sleeper.block(self, self.kind.idle(), waiting, is_done),
         }
     }
 
-    /// As `block`, for a call that has no way to report a signal handler's interruption.
-    pub fn block_through_signals(
-        &self,
-        mut timeout: Option<Duration>,
-        mut is_done: impl FnMut() -> bool,
-    ) -> Result<()> {
-        loop {
-            let start = timeout.filter(|timeout| !timeout.is_zero()).map(|_| Instant::now());
-            match self.block(timeout, &mut is_done) {
-                Err(Error::INTR) => {}
-                outcome => return outcome,
-            }
-            timeout = timeout.zip(start).map(|(left, start)| left.saturating_sub(start.elapsed()));
+    /// Once for each tick: signs for its own endpoints, and serves those that nobody signs for.
+    #[cold]
+    fn turn_to_roster(&self, now: u64) {
+        let Some(roster) = &self.roster else { return };
+        if self.signed_at.load(Relaxed) != now {
+            let Some(attached) = self.attached.try_lock() else { return };
+            self.signed_at.store(now, Relaxed);
+            attached.signatures.iter().for_each(|signature| signature.sign_as_poller(now));
+            drop(attached);
+            roster.sweep(now);
+        }
+    }
+
+    #[cold]
+    fn turn_to_roster_now(&self) {
+        if self.roster.as_ref().is_some_and(|roster| roster.len() > 0) {
+            self.turn_to_roster(clock::coarse());
+        }
+    }
+
+    #[inline(never)]
+    fn serve_others(&self, roster: &Roster) {
+        let (now, polls) = (clock::coarse(), self.idle_polls.load(Relaxed).wrapping_add(1));
+        self.idle_polls.store(polls, Relaxed);
+        if self.signed_at.load(Relaxed) != now {
+            self.turn_to_roster(now);
+        } else if polls.is_multiple_of(POLLS_FOR_A_VISIT) {
+            roster.visit(now);
         }
     }
 }
@@ -174,13 +221,35 @@ impl Sources for Wait {
     /// Leaves the work to another thread that is at it already.
     #[inline(always)]
     fn progress(&self) {
-        if let Some(sources) = self.sources.try_lock() {
-            sources.iter().for_each(|source| source.progress());
+        let Some(mut attached) = self.attached.try_lock() else { return };
+        attached.sources.iter().for_each(|source| source.progress());
+        attached.polls = attached.polls.wrapping_add(1);
+        if attached.polls == 0 {
+            drop(attached);
+            self.turn_to_roster_now();
         }
     }
 
-    fn arm(&self, waker: &Arc<EventFd>, stalled: &mut Vec<RawFd>) -> bool {
-        self.sources.lock().iter().all(|source| {
+    #[inline(always)]
+    fn idle(&self) {
+        if let Some(roster) = &self.roster
+            && roster.len() > self.len.load(Relaxed)
+        {
+            self.serve_others(roster);
+        }
+    }
+
+    fn arm(&self, arming: &mut Arming) -> bool {
+        let (attached, Arming { waker, is_for_descriptor, stalled, rosters }) =
+            (self.attached.lock(), arming);
+        if let Some(roster) = &self.roster {
+            let now = clock::coarse();
+            attached.signatures.iter().for_each(|it| it.sign_as_sleeper(now, *is_for_descriptor));
+            if !rosters.iter().any(|known| Arc::ptr_eq(known, roster)) {
+                rosters.push(Arc::clone(roster));
+            }
+        }
+        attached.sources.iter().all(|source| {
             let is_stalled = source.is_stalled();
             stalled.extend(is_stalled.then(|| source.wait_fd()));
             is_stalled || source.arm(waker)
@@ -243,8 +312,8 @@ impl WaitSet {
     }
 
     /// Returns once a member has news. See `Sleeper::block`.
-    pub fn block(&self, timeout: Option<Duration>) -> Result<()> {
-        self.sleeper.block(self, self.kind.idle(), timeout, || self.has_news())
+    pub fn block(&self, waiting: &mut Waiting) -> Poll<Result<()>> {
+        self.sleeper.block(self, self.kind.idle(), waiting, || self.has_news())
     }
 
     pub fn try_wait(&self) -> Result<()> {
@@ -277,7 +346,12 @@ impl Sources for WaitSet {
         members.iter().filter_map(Weak::upgrade).for_each(|member| member.wait().progress());
     }
 
-    fn arm(&self, waker: &Arc<EventFd>, stalled: &mut Vec<RawFd>) -> bool {
-        !self.any(|member| !member.wait().arm(waker, stalled))
+    fn idle(&self) {
+        let members = self.members.lock();
+        members.iter().filter_map(Weak::upgrade).for_each(|member| member.wait().idle());
+    }
+
+    fn arm(&self, arming: &mut Arming) -> bool {
+        !self.any(|member| !member.wait().arm(arming))
     }
 }

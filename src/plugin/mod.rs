@@ -13,6 +13,7 @@ use crate::config::log::{Core, log};
 use crate::config::settings::PROVIDER_PATH;
 use crate::hmem;
 use crate::provider::{PROVIDER_VERSION, Provider};
+use crate::sys::cancel;
 use crate::sys::pthread_mutex::PthreadMutex;
 
 /// With the process that started each.
@@ -28,6 +29,7 @@ pub fn load() {
     if IS_LOADING.replace(true) {
         return;
     }
+    let _shield = cancel::shield();
     IS_LOADED.with(|is_loaded| {
         if !std::mem::replace(is_loaded, true) {
             let started = start_all().into_iter().map(|plugin| (plugin, std::process::id()));

@@ -2,6 +2,7 @@
 
 pub mod barrier;
 pub mod cache;
+pub mod cancel;
 pub mod clock;
 pub mod copier;
 pub mod environment;

@@ -24,6 +24,7 @@ use crate::info::offer::offers;
 use crate::info::{self, Info, Refusal, Request};
 use crate::plugin::{self, Plugin};
 use crate::provider::{PROVIDER_VERSION, Provider};
+use crate::sys::cancel;
 
 const PUBLIC_FLAGS: u64 = FI_SOURCE | FI_NUMERICHOST | FI_PROV_ATTR_ONLY | FI_RESCAN;
 /// Bits 58 to 61 are for external providers that call back to find what to layer themselves on.
@@ -60,6 +61,7 @@ pub unsafe extern "C" fn fi_getinfo<const ABI: u8>(
 /// # Safety
 /// `hints` is NULL or valid, with the sizes of `abi`.
 unsafe fn getinfo(request: &Request, hints: *const fi_info, abi: Abi) -> Result<Vec<OwnedInfo>> {
+    let _shield = cancel::shield();
     config::refresh();
     check_call(request)?;
     plugin::load();

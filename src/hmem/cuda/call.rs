@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 use crate::error::Error;
 use crate::hmem::driver::Context;
 use crate::hmem::failure::{Failure, Outcome};
+use crate::sys::cancel::{self, Shield};
 
 /// Every call that this process has made through the library.
 pub static CALLS: AtomicU64 = AtomicU64::new(0);
@@ -18,7 +19,7 @@ macro_rules! attempt {
         static IS_PRESENT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
         let name = stringify!($function);
         $crate::hmem::cuda::call::begin(name, &IS_PRESENT)
-            .map(|()| cudarc::driver::sys::$function($($argument),*))
+            .map(|_shield| cudarc::driver::sys::$function($($argument),*))
     }};
 }
 
@@ -36,12 +37,12 @@ pub fn has_symbol(name: &str) -> bool {
     unsafe { sys::culib().get::<*const c_void>(name.as_bytes()).is_ok() }
 }
 
-pub fn begin(name: &str, is_present: &std::sync::OnceLock<bool>) -> Outcome<()> {
+pub fn begin(name: &str, is_present: &std::sync::OnceLock<bool>) -> Outcome<Shield> {
     if !is_present.get_or_init(|| has_symbol(name)) {
         return Err(Failure::new(Error::NOSYS, format!("the CUDA driver has no {name}")));
     }
     CALLS.fetch_add(1, Ordering::Relaxed);
-    Ok(())
+    Ok(cancel::shield())
 }
 
 pub fn check(name: &str, result: CUresult) -> Outcome<()> {
