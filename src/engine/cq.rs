@@ -14,13 +14,20 @@ use super::lockless::Lockless;
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
 use super::waiting::Waiting;
+use crate::abi::FI_EOVERRUN;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::COMPLETION_BACKLOG;
+use crate::sys::clock;
 use crate::sys::lock::{Guard, Lock};
 
 /// Marks the place of a failure among the successes. The API leaves the top flags to providers.
 const FAILED: u64 = 1 << 63;
+
+/// An empty queue keeps room for this many entries, and no more.
+const KEPT_CAPACITY: usize = 4096;
+/// So that a program with one large burst after another does not fault the memory in each time.
+const TIME_BETWEEN_SHRINKS: u64 = clock::SECOND;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,6 +57,8 @@ struct Entries {
     completions: Fifo<Completion>,
     /// One for each entry of `completions` that is marked `FAILED`.
     failures: VecDeque<Failure>,
+    /// Entries were dropped for want of memory, and the program has yet to be told.
+    has_overrun: bool,
 }
 
 impl Entries {
@@ -72,7 +81,12 @@ pub struct CompletionQueue {
     entries: Lock<Entries>,
     /// The number of entries, for looking without the lock.
     len: AtomicUsize,
-    backlog_limit: usize,
+    /// `usual_limit`, or less while memory is short.
+    backlog_limit: AtomicUsize,
+    usual_limit: usize,
+    /// Whether `tidy` has work, once the queue is empty.
+    is_untidy: AtomicBool,
+    next_shrink: AtomicU64,
     wait: Wait,
     has_threshold: bool,
     /// Counts calls of `signal`, each of which releases every blocked reader.
@@ -97,14 +111,23 @@ impl Batch<'_> {
         self.entries.is_unopposed()
     }
 
-    /// See `Fifo::with_room`.
+    #[inline(always)]
+    fn make_room(&mut self) {
+        if !self.entries.completions.has_room() {
+            self.queue.grow(&mut self.entries);
+        }
+    }
+
+    /// As `Fifo::with_room`, with room for at least one.
     #[inline(always)]
     pub fn with_room<R>(&mut self, fill: impl FnOnce(&mut Room<'_, Completion>) -> R) -> R {
+        self.make_room();
         self.entries.completions.with_room(fill)
     }
 
     #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
+        self.make_room();
         self.entries.completions.push(completion);
     }
 
@@ -127,10 +150,18 @@ impl CompletionQueue {
         kind: WaitKind,
         has_threshold: bool,
     ) -> Result<Arc<Self>> {
+        let mut entries = Entries::default();
+        if !entries.completions.grow() {
+            return Err(Error::NOMEM);
+        }
+        let usual_limit = size.max(COMPLETION_BACKLOG);
         Wait::open(Self {
-            entries: Lock::new(Entries::default(), domain.sharing()),
+            entries: Lock::new(entries, domain.sharing()),
             len: AtomicUsize::new(0),
-            backlog_limit: size.max(COMPLETION_BACKLOG),
+            backlog_limit: AtomicUsize::new(usual_limit),
+            usual_limit,
+            is_untidy: AtomicBool::new(false),
+            next_shrink: AtomicU64::new(0),
             wait: domain.new_wait(kind),
             has_threshold,
             signals: AtomicU64::new(0),
@@ -153,7 +184,53 @@ impl CompletionQueue {
     /// Whether so much is unread that endpoints should refuse new work.
     #[inline(always)]
     pub fn is_backlogged(&self) -> bool {
-        self.len.load(Ordering::Relaxed) >= self.backlog_limit
+        self.len.load(Ordering::Relaxed) >= self.backlog_limit.load(Ordering::Relaxed)
+    }
+
+    /// Always leaves room for one entry: as a last resort, that of the newest.
+    #[cold]
+    fn grow(&self, entries: &mut Entries) {
+        let is_ample = entries.completions.grow();
+        let capacity = entries.completions.capacity();
+        let limit = if is_ample { usize::MAX } else { capacity / 4 * 3 };
+        self.backlog_limit.store(limit.min(self.usual_limit), Ordering::Relaxed);
+        if !entries.completions.has_room() {
+            entries.has_overrun = true;
+            if entries.completions.take_newest().is_some_and(|it| it.flags & FAILED != 0) {
+                entries.failures.pop_back();
+            }
+        }
+        if !is_ample || capacity > KEPT_CAPACITY {
+            self.is_untidy.store(true, Ordering::Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    fn found_empty(&self) {
+        if self.is_untidy.load(Ordering::Relaxed) {
+            self.tidy();
+        }
+    }
+
+    /// Gives back what a burst took, and reports an overrun behind the entries that were kept.
+    #[cold]
+    fn tidy(&self) {
+        let (mut entries, now) = (self.entries.lock(), clock::coarse());
+        let is_due = entries.has_overrun || now >= self.next_shrink.load(Ordering::Relaxed);
+        if !is_due || !entries.completions.is_empty() {
+            return;
+        }
+        self.next_shrink.store(now + TIME_BETWEEN_SHRINKS, Ordering::Relaxed);
+        entries.completions.shrink();
+        entries.failures = VecDeque::new();
+        self.backlog_limit.store(self.usual_limit, Ordering::Relaxed);
+        self.is_untidy.store(false, Ordering::Relaxed);
+        if std::mem::take(&mut entries.has_overrun) {
+            drop(entries);
+            let (completion, error) = (Completion::default(), Error::from_code(FI_EOVERRUN));
+            let text = String::new();
+            self.push_failure(Failure { completion, overflow: 0, error, text, sender: None });
+        }
     }
 
     /// Locks the queue for several entries.
@@ -171,8 +248,13 @@ impl CompletionQueue {
 
     pub fn push_failure(&self, failure: Failure) {
         let mut batch = self.batch();
-        batch.push(Completion { flags: FAILED, ..Completion::default() });
-        batch.entries.failures.push_back(failure);
+        if batch.entries.failures.try_reserve(1).is_ok() {
+            batch.push(Completion { flags: FAILED, ..Completion::default() });
+            batch.entries.failures.push_back(failure);
+        } else {
+            batch.entries.has_overrun = true;
+            self.is_untidy.store(true, Ordering::Relaxed);
+        }
         batch.finish();
     }
 
@@ -184,6 +266,7 @@ impl CompletionQueue {
         if self.len.load(Ordering::Relaxed) <= count.wrapping_sub(1) {
             self.wait.progress();
             if self.len.load(Ordering::Relaxed) == 0 {
+                self.found_empty();
                 self.wait.idle();
                 return Err(Error::AGAIN);
             }
@@ -203,6 +286,9 @@ impl CompletionQueue {
         let signals = waiting.first_seen(|| self.signals.load(Ordering::Relaxed));
         let mut answer = Err(Error::AGAIN);
         let outcome = self.wait.block(waiting, || {
+            if self.len.load(Ordering::Relaxed) == 0 {
+                self.found_empty();
+            }
             answer = self.take(count, wanted, &mut deliver);
             answer != Err(Error::AGAIN)
                 || self.take_signal()
@@ -286,6 +372,7 @@ impl Waitable for CompletionQueue {
     }
 
     fn has_news(&self, observer: Observer) -> bool {
+        self.found_empty();
         let has_entries = !self.entries.lock().completions.is_empty();
         has_entries || matches!(observer, Observer::Sleeper) && self.take_signal()
     }

@@ -121,10 +121,15 @@ impl EventQueue {
 
     /// An event of the program's own.
     pub fn write(&self, kind: u32, bytes: &[u8]) -> Result<()> {
-        if self.entries.lock().len() >= self.write_limit {
+        let (mut entries, mut copy) = (self.entries.lock(), Vec::new());
+        if entries.len() >= self.write_limit {
             return Err(Error::AGAIN);
         }
-        self.push(Event { kind, bytes: bytes.into(), is_written: true });
+        entries.try_reserve(1).and(copy.try_reserve_exact(bytes.len())).or(Err(Error::NOMEM))?;
+        copy.extend_from_slice(bytes);
+        entries.push_back(Ok(Event { kind, bytes: copy, is_written: true }));
+        drop(entries);
+        self.wait.notify();
         Ok(())
     }
 

@@ -3,6 +3,9 @@
 
 use std::ops::Deref;
 
+/// Places are made ready this many at a time.
+const STEP: usize = 64;
+
 pub struct Fifo<T> {
     /// Those outside `head..tail` are spare places.
     items: Vec<T>,
@@ -32,6 +35,10 @@ impl<T> Default for Fifo<T> {
 }
 
 impl<T: Copy> Fifo<T> {
+    pub fn capacity(&self) -> usize {
+        self.items.capacity()
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.tail - self.head
@@ -48,6 +55,35 @@ impl<T: Copy> Fifo<T> {
         self.tail < self.items.len()
     }
 
+    /// Makes room, if it can. False if memory has run out: it asks for more while a quarter of
+    /// its places are still spare, so that the caller has time to stop its producers.
+    #[cold]
+    pub fn grow(&mut self) -> bool
+    where
+        T: Default,
+    {
+        let capacity = self.capacity();
+        let is_ample = self.tail < capacity / 4 * 3
+            || self.items.try_reserve_exact(STEP.max(2 * capacity) - self.items.len()).is_ok();
+        self.items.resize(self.capacity().min(self.tail + STEP), T::default());
+        if !self.has_room() {
+            self.compact();
+        }
+        is_ample
+    }
+
+    pub fn take_newest(&mut self) -> Option<T> {
+        let newest = *self.last()?;
+        self.tail -= 1;
+        Some(newest)
+    }
+
+    /// Gives back the memory of a queue that is empty.
+    pub fn shrink(&mut self) {
+        self.items.truncate(STEP);
+        self.items.shrink_to_fit();
+    }
+
     #[inline(always)]
     pub fn push(&mut self, item: T) {
         match self.items.get_mut(self.tail) {
@@ -57,15 +93,9 @@ impl<T: Copy> Fifo<T> {
         self.tail += 1;
     }
 
-    /// Lets a loop push at least one item, with its place in a register.
+    /// Lets a loop push items, with its place in a register.
     #[inline(always)]
-    pub fn with_room<R>(&mut self, fill: impl FnOnce(&mut Room<'_, T>) -> R) -> R
-    where
-        T: Default,
-    {
-        if !self.has_room() {
-            self.items.resize(self.tail + 64, T::default());
-        }
+    pub fn with_room<R>(&mut self, fill: impl FnOnce(&mut Room<'_, T>) -> R) -> R {
         let end = self.items.len();
         let mut room = Room(self.items[self.tail..].iter_mut());
         let result = fill(&mut room);
@@ -110,6 +140,7 @@ mod tests {
         let mut fifo = Fifo::default();
         (0..10).for_each(|item| fifo.push(item));
         for item in 10..10_000 {
+            assert!(fifo.has_room() || fifo.grow());
             if item % 3 == 0 {
                 fifo.with_room(|room| room.push(item))
             } else {

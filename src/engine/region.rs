@@ -61,6 +61,7 @@ impl Region {
             return Err(Error::INVAL);
         }
         let mut by_key = regions.by_key.write();
+        by_key.try_reserve(1).or(Err(Error::NOMEM))?;
         let key = match &regions.keys {
             Some(keys) => keys.next(|key| !by_key.contains_key(&key)),
             None => registration.requested_key,
