@@ -16,7 +16,7 @@ use crate::engine::fabric::Fabric;
 use crate::error::{Error, Result};
 use crate::provider::Provider;
 
-object!(Arc<Fabric>, fid_fabric, fid_ops(close));
+object!(Arc<Fabric>, fid_fabric, fid_ops(close), const SURVIVES_FORKS: bool = true;);
 
 static OPS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::abi::{fi_ops, fid};
 use crate::error::{Error, Result};
-use crate::sys::cancel;
+use crate::sys::{cancel, fork};
 
 /// What a kind of `fid_*` handle holds.
 ///
@@ -16,6 +16,8 @@ use crate::sys::cancel;
 pub unsafe trait Object: Sized {
     /// The structure that C sees.
     type C;
+    /// It has no lock or changing state of its own.
+    const SURVIVES_FORKS: bool = false;
     fn ops() -> &'static fi_ops;
 }
 
@@ -23,6 +25,9 @@ pub unsafe trait Object: Sized {
 #[repr(C)]
 pub struct Handle<T: Object> {
     c: T::C,
+    /// Those of `fork`, when it was opened.
+    epoch: u32,
+    generation: u32,
     object: T,
 }
 
@@ -34,10 +39,12 @@ impl<T: Object> Handle<T> {
 
     /// Hands the object to C, until `close`.
     pub fn publish(c: T::C, object: T) -> *mut T::C {
-        Box::into_raw(Box::new(Self { c, object })).cast()
+        let (epoch, generation) = (fork::epoch(), fork::generation());
+        Box::into_raw(Box::new(Self { c, epoch, generation, object })).cast()
     }
 
-    /// The object behind a handle; `FI_EINVAL` for NULL or another kind of object.
+    /// The object behind a handle; `FI_EINVAL` for NULL or another kind of object, and
+    /// `FI_EOPBADSTATE` for one that a fork may have caught in another thread's hands.
     ///
     /// # Safety
     /// `handle` is NULL or points to a `fid` that stays open for `'a`.
@@ -49,11 +56,16 @@ impl<T: Object> Handle<T> {
             if fid.is_null() || !std::ptr::eq((*fid).ops, T::ops()) {
                 return Err(Error::INVAL);
             }
-            Ok(&*handle.cast::<Self>())
+            let own = &*handle.cast::<Self>();
+            if !T::SURVIVES_FORKS && own.epoch != fork::epoch() {
+                return Err(Error::OPBADSTATE);
+            }
+            Ok(own)
         }
     }
 
-    /// Frees the handle, unless `release` refuses (with `FI_EBUSY`, say).
+    /// Frees the handle, unless `release` refuses (with `FI_EBUSY`, say). In a forked child,
+    /// an inherited object that cannot be freed is left as it is, and that is no error.
     ///
     /// # Safety
     /// As for `get`, and nobody uses the handle after a successful close.
@@ -61,8 +73,16 @@ impl<T: Object> Handle<T> {
         let _shield = cancel::shield();
         // SAFETY: the caller's promise; `publish` made the box.
         unsafe {
-            release(Self::get(handle)?)?;
-            drop(Box::from_raw(handle.cast::<Self>()));
+            let own = match Self::get(handle) {
+                Err(Error::OPBADSTATE) => return Ok(()),
+                own => own?,
+            };
+            match release(own) {
+                Ok(()) => drop(Box::from_raw(handle.cast::<Self>())),
+                // An inherited endpoint never lets go of what it is bound to.
+                Err(Error::BUSY) if own.generation != fork::generation() => {}
+                Err(error) => return Err(error),
+            }
         }
         Ok(())
     }

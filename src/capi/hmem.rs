@@ -22,6 +22,7 @@ static OPS: fi_ops_hmem = fi_ops_hmem {
 // SAFETY: `fid_hmem` starts with a `fid`, and the table is this type's alone.
 unsafe impl Object for Settings {
     type C = fid_hmem;
+    const SURVIVES_FORKS: bool = true;
 
     fn ops() -> &'static fi_ops {
         &FID_OPS

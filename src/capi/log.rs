@@ -173,6 +173,7 @@ struct Logging;
 // SAFETY: `fid_logging` starts with a `fid`, and the table is this type's alone.
 unsafe impl Object for Logging {
     type C = fid_logging;
+    const SURVIVES_FORKS: bool = true;
 
     fn ops() -> &'static fi_ops {
         static OPS: fi_ops = fi_ops { bind: Some(import), ..fid_ops(close) };

@@ -13,10 +13,11 @@ use crate::sys::cancel;
 
 /// Ties the Rust type `$object` to the C structure `$c` and to a static `fi_ops` of its own.
 macro_rules! object {
-    ($object:ty, $c:ty, $ops:expr) => {
+    ($object:ty, $c:ty, $ops:expr $(, $more:item)?) => {
         // SAFETY: every `fid_*` structure starts with a `fid`, and the static is this impl's alone.
         unsafe impl $crate::capi::handle::Object for $object {
             type C = $c;
+            $($more)?
 
             #[inline(always)]
             fn ops() -> &'static $crate::abi::fi_ops {

@@ -1,9 +1,9 @@
 //! `fi_strerror`.
 
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::sync::OnceLock;
 
 use crate::abi::*;
+use crate::sys::once::Once;
 
 /// The text for a code of either sign. It lives as long as the process, unlike `strerror`'s.
 pub fn describe(code: i32) -> &'static CStr {
@@ -30,7 +30,7 @@ pub fn describe(code: i32) -> &'static CStr {
 
 fn system_text(code: i32) -> &'static CStr {
     const COUNT: usize = FI_ERRNO_OFFSET as usize;
-    static TEXTS: [OnceLock<CString>; COUNT] = [const { OnceLock::new() }; COUNT];
+    static TEXTS: [Once<CString>; COUNT] = [const { Once::new() }; COUNT];
     TEXTS[code as usize].get_or_init(|| {
         let mut text = [0u8; 256];
         // SAFETY: the call writes within the length given. It also words an unknown code.

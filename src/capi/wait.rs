@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use super::handle::{Handle, array, output, status};
+use super::handle::{Handle, array, input, output, status};
 use super::object::invalid;
 use crate::abi::*;
 use crate::config::log::log;
@@ -102,12 +102,10 @@ fn wait_obj(kind: &WaitKind) -> fi_wait_obj {
 pub unsafe fn waitable(fid: *mut fid) -> Result<Arc<dyn Waitable>> {
     // SAFETY: the caller passes an open handle or NULL.
     unsafe {
-        if let Ok(queue) = Handle::<Arc<CompletionQueue>>::get(fid) {
-            Ok(Arc::<CompletionQueue>::clone(queue))
-        } else if let Ok(counter) = Handle::<Arc<Counter>>::get(fid) {
-            Ok(Arc::<Counter>::clone(counter))
-        } else {
-            Ok(Arc::<EventQueue>::clone(Handle::get(fid)?))
+        match input(fid)?.fclass as u32 {
+            FI_CLASS_CQ => Ok(Arc::<CompletionQueue>::clone(Handle::get(fid)?)),
+            FI_CLASS_CNTR => Ok(Arc::<Counter>::clone(Handle::get(fid)?)),
+            _ => Ok(Arc::<EventQueue>::clone(Handle::get(fid)?)),
         }
     }
 }
@@ -123,7 +121,8 @@ pub unsafe extern "C" fn fi_trywait(
         let fids = array(fids, usize::try_from(count).or(Err(Error::INVAL))?)?;
         fids.iter().try_for_each(|&fid| match Handle::<Arc<WaitSet>>::get(fid) {
             Ok(set) => set.try_wait(),
-            Err(_) => waitable(fid)?.try_wait(),
+            Err(Error::INVAL) => waitable(fid)?.try_wait(),
+            Err(error) => Err(error),
         })
     })
 }

@@ -13,6 +13,7 @@ use super::worker::Worker;
 use crate::error::{Error, Result};
 use crate::sys::fd::Fd;
 use crate::sys::poll::{EventFd, interest, wait_or_nap, wait_readable};
+use crate::sys::rlimit;
 use crate::sys::shared::{Mapping, Plain};
 use crate::sys::socket::Socket;
 
@@ -95,6 +96,7 @@ impl<T: Plain> NamedMemory<T> {
     }
 
     fn create(address: &[u8], prepare: fn(&T) -> Result<()>) -> Result<(Mapping<T>, Fd, Socket)> {
+        rlimit::check_file_size(size_of::<T>())?;
         let (mapping, memory) = Mapping::create(c"weft-shared-av")?;
         prepare(&mapping)?;
         let listener = Socket::new(libc::AF_UNIX, libc::SOCK_SEQPACKET)?;

@@ -3,7 +3,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -12,6 +12,8 @@ use super::failure::Outcome;
 use super::memory::DeviceMemory;
 use super::scope::Scope;
 use crate::config::log::{Core, log};
+use crate::sys::fork::PerProcess;
+use crate::sys::once::Once;
 
 /// An open import keeps its memory from returning to the device when its owner frees it.
 const CACHE_SIZE: usize = 64;
@@ -67,7 +69,7 @@ impl Description {
 
 /// Unlike a process id, it is not shared with a process in another container.
 fn this_process() -> u64 {
-    static KEY: OnceLock<RandomState> = OnceLock::new();
+    static KEY: Once<RandomState> = Once::new();
     KEY.get_or_init(RandomState::new).hash_one(std::process::id())
 }
 
@@ -112,7 +114,7 @@ impl Drop for Import {
 }
 
 /// The most recently used is last. No driver call is made under this lock.
-static IMPORTS: Mutex<Vec<Arc<Import>>> = Mutex::new(Vec::new());
+static IMPORTS: PerProcess<Mutex<Vec<Arc<Import>>>> = PerProcess::new();
 
 /// A peer's range at an address of ours, for as long as this lasts.
 pub(super) struct Reached {
@@ -147,7 +149,7 @@ fn import(
     };
     let displaced =
         |old: &mut Arc<Import>| old.of.overlaps(peer) && (old.context == context || !is_same(old));
-    let mut found: Vec<_> = IMPORTS.lock().extract_if(.., displaced).collect();
+    let mut found: Vec<_> = IMPORTS.get().lock().extract_if(.., displaced).collect();
     // The owner has freed the others, and the driver refuses their addresses until they close.
     found.retain(|old| is_same(old));
     let import = match found.pop() {
@@ -158,7 +160,7 @@ fn import(
         }
     };
     let _evicted = {
-        let mut imports = IMPORTS.lock();
+        let mut imports = IMPORTS.get().lock();
         imports.push(import.clone());
         (imports.len() > CACHE_SIZE).then(|| imports.remove(0))
     };
@@ -167,7 +169,7 @@ fn import(
 
 /// Closes what no copy is using, so that peers get back the memory that they have freed.
 pub fn forget_imports() {
-    let imports = std::mem::take(&mut *IMPORTS.lock());
+    let imports = std::mem::take(&mut *IMPORTS.get().lock());
     drop(imports);
 }
 

@@ -13,7 +13,6 @@ mod scope;
 mod segments;
 mod staging;
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
 pub use self::access::{Piece, Way};
@@ -31,6 +30,7 @@ use crate::abi::{FI_HMEM_CUDA, FI_HMEM_SYSTEM, fi_hmem_iface};
 use crate::config::settings;
 use crate::error::Error;
 use crate::link::verbs::loopback::{self, GpuAccess};
+use crate::sys::once::Once;
 
 /// In the order of `enum fi_hmem_iface`, as `FI_HMEM` spells them.
 const INTERFACES: [&str; 6] = ["system", "cuda", "rocr", "ze", "neuron", "synapseai"];
@@ -59,7 +59,7 @@ pub fn is_asked_for_by_name() -> bool {
 /// Loads the driver if this is its first use.
 fn driver_of(iface: fi_hmem_iface) -> Outcome<&'static dyn Driver> {
     // Every registration comes here, and must not wait for the store's lock.
-    static LIST: OnceLock<Option<String>> = OnceLock::new();
+    static LIST: Once<Option<String>> = Once::new();
     check_interface(iface)?;
     match LIST.get_or_init(|| settings::HMEM.settle()) {
         Some(list) if !names(list, iface) => {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::driver::{Context, Copying, Direction, Driver, Marker, Stream};
 use super::failure::Outcome;
 use super::scope::{Pass, Scope};
+use crate::sys::fork::PerProcess;
 
 const SLOT_SIZE: usize = 512 << 10;
 /// Below this, a copy costs little more than the call that starts it.
@@ -26,7 +27,7 @@ pub struct Staging {
     spare: Mutex<Lane>,
 }
 
-static STAGINGS: Mutex<Vec<&'static Staging>> = Mutex::new(Vec::new());
+static STAGINGS: PerProcess<Mutex<Vec<&'static Staging>>> = PerProcess::new();
 
 impl Staging {
     pub fn of(
@@ -35,17 +36,17 @@ impl Staging {
         context: Context,
     ) -> Outcome<&'static Self> {
         let find = |all: &[&'static Self]| all.iter().copied().find(|it| it.context == context);
-        if let Some(staging) = find(&STAGINGS.lock()) {
+        if let Some(staging) = find(&STAGINGS.get().lock()) {
             return Ok(staging);
         }
         // Held across driver calls, so lookups must not need it.
-        static MAKING: Mutex<()> = Mutex::new(());
-        let _making = MAKING.lock();
-        if let Some(staging) = find(&STAGINGS.lock()) {
+        static MAKING: PerProcess<Mutex<()>> = PerProcess::new();
+        let _making = MAKING.get().lock();
+        if let Some(staging) = find(&STAGINGS.get().lock()) {
             return Ok(staging);
         }
         let staging = Box::leak(Box::new(Self::new(driver, pass, context)?));
-        STAGINGS.lock().push(staging);
+        STAGINGS.get().lock().push(staging);
         Ok(staging)
     }
 

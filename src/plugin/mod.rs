@@ -13,8 +13,8 @@ use crate::config::log::{Core, log};
 use crate::config::settings::PROVIDER_PATH;
 use crate::hmem;
 use crate::provider::{PROVIDER_VERSION, Provider};
-use crate::sys::cancel;
 use crate::sys::pthread_mutex::PthreadMutex;
+use crate::sys::{cancel, fork_gate};
 
 /// With the process that started each.
 static PLUGINS: PthreadMutex<Vec<(Plugin, u32)>> = PthreadMutex::new(Vec::new());
@@ -100,8 +100,13 @@ fn start(candidate: &Candidate, seen: &mut BTreeSet<usize>) -> Option<Plugin> {
 static AT_EXIT: extern "C" fn() = stop_all;
 
 extern "C" fn stop_all() {
+    // `exit` came from a signal handler, and a plugin may want the lock that this thread holds.
+    if fork_gate::is_inside() {
+        return;
+    }
     // A forked child must leave its parent's plugins alone.
     let plugins = PLUGINS.try_with(std::mem::take).unwrap_or_default();
     let own = plugins.into_iter().filter(|&(_, starter)| starter == std::process::id());
+    let _shield = cancel::shield();
     own.for_each(|(plugin, _)| plugin.stop());
 }

@@ -1,18 +1,41 @@
 //! What a forked child must not share with its parent: descriptors and process-wide state.
 
 use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::ptr;
-use std::sync::Once;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+
+use super::{fork_gate, signals};
 
 static GENERATION: AtomicU32 = AtomicU32::new(1);
+static EPOCH: AtomicU32 = AtomicU32::new(0);
+/// During a fork: whether the parent has other threads.
+static HAS_THREADS: AtomicBool = AtomicBool::new(false);
 
 /// Never 0, and different in a child from what its parent saw.
 #[inline(always)]
 pub fn generation() -> u32 {
     GENERATION.load(Relaxed)
+}
+
+/// Different in the child of a parent that had other threads. Those may have left any object of
+/// an earlier epoch locked, or half changed.
+#[inline(always)]
+pub fn epoch() -> u32 {
+    EPOCH.load(Relaxed)
+}
+
+/// False where it cannot be told.
+fn is_only_thread() -> bool {
+    let mut status = MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: `stat` fills `status` when it succeeds.
+    unsafe {
+        // The folder has two links, and one for each thread.
+        libc::stat(c"/proc/self/task".as_ptr(), status.as_mut_ptr()) == 0
+            && status.assume_init().st_nlink == 3
+    }
 }
 
 /// Which descriptor numbers are the library's.
@@ -39,19 +62,33 @@ static REGISTRY: Registry = Registry(
     UnsafeCell::new(Descriptors(Vec::new())),
 );
 
-extern "C" fn lock() {
+fn lock() {
     // SAFETY: the mutex is initialised and never moves.
     unsafe { libc::pthread_mutex_lock(REGISTRY.0.get()) };
 }
 
-extern "C" fn unlock() {
+fn unlock() {
     // SAFETY: every caller has locked it.
     unsafe { libc::pthread_mutex_unlock(REGISTRY.0.get()) };
+}
+
+/// The gate comes first: a thread inside it may yet open a descriptor.
+extern "C" fn before_fork() {
+    fork_gate::close();
+    lock();
+    HAS_THREADS.store(!is_only_thread(), Relaxed);
+}
+
+extern "C" fn enter_parent() {
+    unlock();
+    fork_gate::reopen();
 }
 
 /// Copies left open in a child would hide the parent's death from its peers.
 extern "C" fn enter_child() {
     GENERATION.fetch_add(1, Relaxed);
+    EPOCH.fetch_add(HAS_THREADS.load(Relaxed).into(), Relaxed);
+    fork_gate::reset();
     // SAFETY: `lock` ran before the fork, and the child has only this thread.
     let descriptors = unsafe { &mut *REGISTRY.1.get() };
     for (fd, ours) in descriptors.0.iter_mut().enumerate() {
@@ -63,17 +100,20 @@ extern "C" fn enter_child() {
     unlock();
 }
 
-fn watch_for_forks() {
-    static WATCHING: Once = Once::new();
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = watch_for_forks;
+
+extern "C" fn watch_for_forks() {
+    fork_gate::reset();
     // SAFETY: the handlers are plain functions of a library that is never unloaded.
-    WATCHING.call_once(|| unsafe {
-        libc::pthread_atfork(Some(lock), Some(unlock), Some(enter_child));
-    });
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(enter_parent), Some(enter_child)) };
 }
 
 /// Opens or closes descriptors with forks held off. `change` must not block, panic or drop an `Fd`.
 pub fn with_descriptors<R>(change: impl FnOnce(&mut Descriptors) -> R) -> R {
-    watch_for_forks();
+    // A handler that forks, or exits and so closes an endpoint, would wait for this lock.
+    let _no_signals = signals::block_all();
     lock();
     // SAFETY: the mutex is held.
     let result = change(unsafe { &mut *REGISTRY.1.get() });
@@ -109,7 +149,6 @@ impl<T: Default + Sync> PerProcess<T> {
             if let Some(value) = self.existing() {
                 return value;
             }
-            watch_for_forks();
             let (generation, value, _inherited) = (generation(), T::default(), inherited.into());
             let fresh = Box::into_raw(Box::new(Made { generation, value, _inherited }));
             if self.0.compare_exchange(inherited, fresh, AcqRel, Acquire).is_err() {

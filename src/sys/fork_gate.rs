@@ -1,5 +1,5 @@
-//! Holds `fork` off while another thread is inside a `PthreadMutex`, which would otherwise stay
-//! locked in the child for ever.
+//! Holds `fork` off while another thread is inside a `PthreadMutex` or a `Once`, which would
+//! otherwise stay locked in the child for ever.
 
 use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
@@ -52,7 +52,13 @@ impl Drop for Inside {
     }
 }
 
-extern "C" fn before_fork() {
+/// Whether this thread was interrupted, or called back, inside the gate.
+pub fn is_inside() -> bool {
+    IS_INSIDE.get()
+}
+
+/// Before a fork.
+pub(super) fn close() {
     if IS_INSIDE.get() {
         return;
     }
@@ -65,11 +71,13 @@ extern "C" fn before_fork() {
     IS_FORKING.set(is_held);
 }
 
-extern "C" fn in_parent() {
+/// In the parent, after it.
+pub(super) fn reopen() {
     drop(Inside { is_outermost: IS_FORKING.replace(false) });
 }
 
-extern "C" fn reset() {
+/// At load, and in a child.
+pub(super) fn reset() {
     IS_INSIDE.set(false);
     IS_FORKING.set(false);
     let mut attributes = MaybeUninit::uninit();
@@ -79,14 +87,4 @@ extern "C" fn reset() {
         libc::pthread_rwlockattr_setkind_np(attributes.as_mut_ptr(), PREFER_WRITER);
         libc::pthread_rwlock_init(GATE.0.get(), attributes.as_ptr());
     }
-}
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = install;
-
-extern "C" fn install() {
-    reset();
-    // SAFETY: the handlers are plain functions of a library that is never unloaded.
-    unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(reset)) };
 }

@@ -1,23 +1,17 @@
 //! The library's own threads, and a cheap identity for any thread.
 
-use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
 
-use crate::error::Result;
+use super::signals;
+use crate::error::{Error, Result};
 
 /// Starts a thread with every signal blocked, so that the program's handlers never run on it.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: `sigfillset` fills `all`, and `pthread_sigmask` fills `before`.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
+    let _inherited = signals::block_all();
     // With an explicit size, std does not call `getenv` for one.
     let thread = Builder::new().name(name.into()).stack_size(1 << 20).spawn(body);
-    // SAFETY: `before` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    Ok(thread?)
+    // A limit on threads or memory gives `EAGAIN`, on which a program would retry for ever.
+    thread.or(Err(Error::NOMEM))
 }
 
 /// Fails the call of a thread that wants a lock which it holds: waiting would never end. It comes

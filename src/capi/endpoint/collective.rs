@@ -108,11 +108,11 @@ pub unsafe fn join(own: &Context, hint: &fi_join_hint) -> Result<()> {
 unsafe extern "C" fn leave(fid: *mut fid) -> c_int {
     // SAFETY: the program passes an open handle.
     status(|| unsafe {
-        let address = Handle::<Member>::get(fid)?.c().fi_addr;
+        let address = Handle::<Member>::get(fid).map(|member| member.c().fi_addr);
         Handle::<Member>::close(fid, |Member(own, events)| {
             // This fails only in a forked child, which has no group to leave.
             let _ = own.endpoint.configure(|engine| {
-                engine.remove_group(address);
+                engine.remove_group(address?);
                 // No event may name a group that has been closed.
                 events.withdraw(fid.addr());
                 Ok(())

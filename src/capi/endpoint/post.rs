@@ -24,7 +24,7 @@ use super::memory::Memory;
 #[inline(always)]
 pub unsafe fn on(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<()>) -> isize {
     // SAFETY: the caller's promise.
-    posted(|| call(unsafe { Handle::<Context>::get(ep).map_err(|_| refusal(ep)) }?))
+    posted(|| call(unsafe { Handle::<Context>::get(ep).map_err(|error| refusal(ep, error)) }?))
 }
 
 /// A datagram endpoint has these tables for the calls that it lacks.
@@ -32,9 +32,9 @@ pub unsafe fn on(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<()>) -> 
 /// # Safety
 /// As for `on`.
 #[cold]
-unsafe fn refusal(ep: *mut fid_ep) -> Error {
+unsafe fn refusal(ep: *mut fid_ep, otherwise: Error) -> Error {
     // SAFETY: the caller's promise.
-    unsafe { Handle::<Unreliable>::get(ep) }.map_or(Error::INVAL, |_| Error::NOSYS)
+    unsafe { Handle::<Unreliable>::get(ep) }.map_or(otherwise, |_| Error::NOSYS)
 }
 
 impl Context {

@@ -9,8 +9,6 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::Mutex;
-
 use self::report::Report;
 use self::structures::{Structure, show};
 use super::handle::or_else;
@@ -18,6 +16,7 @@ use crate::abi::names::*;
 use crate::abi::*;
 use crate::config::log::{LEVELS, SUBSYSTEMS};
 use crate::error::Error;
+use crate::sys::pthread_mutex::PthreadMutex;
 
 const BUFFER_SIZE: usize = 8192;
 /// `fi_tostr` takes its buffers in turn, so that one `printf` may use several of its answers.
@@ -26,18 +25,21 @@ const BUFFER_COUNT: usize = 16;
 /// # Safety
 /// `data` is NULL or points to a valid value of the type that `datatype` names.
 pub unsafe extern "C" fn fi_tostr(data: *const c_void, datatype: fi_type) -> *mut c_char {
-    static BUFFERS: [Mutex<[c_char; BUFFER_SIZE]>; BUFFER_COUNT] =
-        [const { Mutex::new([0; BUFFER_SIZE]) }; BUFFER_COUNT];
+    static BUFFERS: PthreadMutex<[[c_char; BUFFER_SIZE]; BUFFER_COUNT]> =
+        PthreadMutex::new([[0; BUFFER_SIZE]; BUFFER_COUNT]);
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     // No lock is held yet: an object that describes itself may call this function.
-    let mut text = [0; BUFFER_SIZE];
+    let mut text = vec![0; BUFFER_SIZE];
     // SAFETY: the caller's promise, and the buffer has that size.
     if unsafe { fi_tostr_r(text.as_mut_ptr(), BUFFER_SIZE, data, datatype) }.is_null() {
         return null_mut();
     }
-    let mut buffer = BUFFERS[NEXT.fetch_add(1, Ordering::Relaxed) % BUFFER_COUNT].lock();
-    *buffer = text;
-    buffer.as_mut_ptr()
+    let keep = |buffers: &mut [[c_char; BUFFER_SIZE]; BUFFER_COUNT]| {
+        let buffer = &mut buffers[NEXT.fetch_add(1, Ordering::Relaxed) % BUFFER_COUNT];
+        buffer.copy_from_slice(&text);
+        buffer.as_mut_ptr()
+    };
+    or_else(null_mut(), || Ok(BUFFERS.with(keep)))
 }
 
 /// # Safety

@@ -1,3 +1,5 @@
+use parking_lot::Mutex;
+
 use std::ptr::{from_ref, null};
 
 use super::*;

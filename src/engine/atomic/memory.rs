@@ -9,9 +9,10 @@ use portable_atomic::AtomicU128;
 use super::Operation;
 use super::arithmetic::{LARGEST_ELEMENT, Operator};
 use super::number::Number;
+use crate::sys::fork::PerProcess;
 
 /// For elements that no instruction covers. They exclude this process's threads only.
-static STRIPES: [Mutex<()>; 61] = [const { Mutex::new(()) }; 61];
+static STRIPES: PerProcess<[Mutex<()>; 31]> = PerProcess::new();
 
 /// Defines the update of one aligned element that is as wide as `$word`.
 macro_rules! word_update {
@@ -66,7 +67,8 @@ unsafe fn update_locked(
 ) {
     let size = operation.element_size();
     let mut bytes = [0; LARGEST_ELEMENT];
-    let _stripe = STRIPES[target.addr() % STRIPES.len()].lock();
+    let stripes = STRIPES.get();
+    let _stripe = stripes[target.addr() % stripes.len()].lock();
     // SAFETY: the caller's promise; everyone who updates this element holds the stripe.
     unsafe { target.copy_to_nonoverlapping(bytes.as_mut_ptr(), size) };
     if !previous.is_empty() {

@@ -9,6 +9,7 @@ use crate::error::Error;
 use crate::hmem::driver::Context;
 use crate::hmem::failure::{Failure, Outcome};
 use crate::sys::cancel::{self, Shield};
+use crate::sys::once::Once;
 
 /// Every call that this process has made through the library.
 pub static CALLS: AtomicU64 = AtomicU64::new(0);
@@ -16,7 +17,7 @@ pub static CALLS: AtomicU64 = AtomicU64::new(0);
 /// The driver's own result. It expands to an unsafe call, and the library must have been found.
 macro_rules! attempt {
     ($function:ident($($argument:expr),*)) => {{
-        static IS_PRESENT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+        static IS_PRESENT: $crate::sys::once::Once<bool> = $crate::sys::once::Once::new();
         let name = stringify!($function);
         $crate::hmem::cuda::call::begin(name, &IS_PRESENT)
             .map(|_shield| cudarc::driver::sys::$function($($argument),*))
@@ -37,7 +38,7 @@ pub fn has_symbol(name: &str) -> bool {
     unsafe { sys::culib().get::<*const c_void>(name.as_bytes()).is_ok() }
 }
 
-pub fn begin(name: &str, is_present: &std::sync::OnceLock<bool>) -> Outcome<Shield> {
+pub fn begin(name: &str, is_present: &Once<bool>) -> Outcome<Shield> {
     if !is_present.get_or_init(|| has_symbol(name)) {
         return Err(Failure::new(Error::NOSYS, format!("the CUDA driver has no {name}")));
     }

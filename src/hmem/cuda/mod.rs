@@ -22,6 +22,7 @@ use super::driver::{
 use super::failure::{Failure, Outcome};
 use super::scope::Pass;
 use crate::error::Error;
+use crate::sys::once::Once;
 
 struct Cuda {
     caps: Caps,
@@ -31,7 +32,7 @@ struct Cuda {
 }
 
 pub fn open() -> Outcome<&'static dyn Driver> {
-    static CUDA: OnceLock<Outcome<Cuda>> = OnceLock::new();
+    static CUDA: Once<Outcome<Cuda>> = Once::new();
     match CUDA.get_or_init(Cuda::discover) {
         Ok(cuda) => Ok(cuda),
         Err(failure) => Err(Failure::new(Error::NODEV, failure.cause.clone())),
