@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use super::domain_option::{self, with_getopt, with_setopt};
 use super::fabric::provider_named;
-use super::getinfo::read_info;
+use super::getinfo::{opened, read_info};
 use super::handle::{Handle, input, status, table};
-use super::object::{check_flags, close_unused, invalid, object, open};
+use super::object::{check_flags, ensure_unused, invalid, object, open};
 use super::unsupported::{fid_ops, takes4, takes5};
 use super::{av, counter, endpoint, poll_set, region};
 use crate::abi::*;
 use crate::config;
+use crate::engine::Holdable;
 use crate::engine::domain::{Domain, DomainSettings};
 use crate::engine::event_queue::EventQueue;
 use crate::engine::fabric::Fabric;
@@ -76,15 +77,17 @@ pub unsafe extern "C" fn fi_domain2(
     // SAFETY: the program passes valid pointers or NULL.
     unsafe {
         open(domain, || {
-            let fabric = Handle::<Arc<Fabric>>::get(fabric)?;
+            let (parent, fabric) = (fabric.cast(), Handle::<Arc<Fabric>>::get(fabric)?);
             config::refresh();
             check_flags(fabric.provider(), "fi_domain2", flags, 0)?;
             let info = read_info(info, fabric.api_version())?;
-            let domain = Domain::new(fabric, settings(fabric.provider(), info)?);
+            let domain = Domain::new(fabric, settings(fabric.provider(), info.clone())?);
             let fid = Handle::<Arc<Domain>>::fid(FI_CLASS_DOMAIN, context);
             let ops = if fabric.provider() == Provider::Udp { &DATAGRAM_OPS } else { &OPS };
             let c = fid_domain { fid, ops: table(ops), mr: table(&region::OPS) };
-            Ok(Handle::publish(c, Arc::new(domain)))
+            let handle = Handle::publish(c, Arc::new(domain));
+            opened::add_domain(handle.cast(), parent, &info);
+            Ok(handle)
         })
     }
 }
@@ -183,6 +186,11 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
 }
 
 unsafe extern "C" fn close(fid: *mut fid) -> c_int {
+    let release = |own: &Arc<Domain>| {
+        ensure_unused(own.provider(), "domain", own.users().count())?;
+        opened::remove(fid);
+        Ok(())
+    };
     // SAFETY: the program passes an open handle.
-    unsafe { close_unused(fid, |domain: &Domain| (domain.provider(), "domain")) }
+    status(|| unsafe { Handle::close(fid, release) })
 }

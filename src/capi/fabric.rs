@@ -3,15 +3,16 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use super::getinfo::{Abi, external};
-use super::handle::{Handle, input, table};
-use super::object::{close_unused, object, open};
+use super::getinfo::{Abi, external, opened};
+use super::handle::{Handle, input, status, table};
+use super::object::{ensure_unused, object, open};
 use super::text::text;
 use super::unsupported::fid_ops;
 use super::{domain, event_queue, wait, wait_set};
 use crate::abi::*;
 use crate::config;
 use crate::config::log::{Core, log};
+use crate::engine::Holdable;
 use crate::engine::fabric::Fabric;
 use crate::error::{Error, Result};
 use crate::provider::Provider;
@@ -66,12 +67,12 @@ unsafe fn open_fabric(
     }
     config::refresh();
     // SAFETY: the caller passes the program's attributes, with the size that they have in `abi`.
-    let (name, api_version) = unsafe {
+    let (name, fabric_name, api_version) = unsafe {
         if let Some(external) = external::open_fabric(attr, abi, context) {
             return external;
         }
         let api_version = if abi.0 == 0 { version(1, 4) } else { (*attr).api_version };
-        (text((*attr).prov_name).ok_or(Error::INVAL)?, api_version)
+        (text((*attr).prov_name).ok_or(Error::INVAL)?, text((*attr).name), api_version)
     };
     let Some(provider) = provider_named(&name) else {
         log!(Warn, Core, Fabric, "there is no provider named {name}");
@@ -79,7 +80,9 @@ unsafe fn open_fabric(
     };
     let fid = Handle::<Arc<Fabric>>::fid(FI_CLASS_FABRIC, context);
     let c = fid_fabric { fid, ops: table(&OPS), api_version };
-    Ok(Handle::publish(c, Arc::new(Fabric::new(provider, api_version))))
+    let handle = Handle::publish(c, Arc::new(Fabric::new(provider, api_version)));
+    opened::add_fabric(handle.cast(), provider, &name, fabric_name.map(String::from));
+    Ok(handle)
 }
 
 /// The built-in provider of this name. Layers may come in either order.
@@ -89,6 +92,11 @@ pub fn provider_named(name: &str) -> Option<Provider> {
 }
 
 unsafe extern "C" fn close(fid: *mut fid) -> c_int {
+    let release = |own: &Arc<Fabric>| {
+        ensure_unused(own.provider(), "fabric", own.users().count())?;
+        opened::remove(fid);
+        Ok(())
+    };
     // SAFETY: the program passes an open handle.
-    unsafe { close_unused(fid, |fabric: &Fabric| (fabric.provider(), "fabric")) }
+    status(|| unsafe { Handle::close(fid, release) })
 }

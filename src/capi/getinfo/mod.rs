@@ -5,12 +5,14 @@ pub mod external;
 mod heap;
 mod layout;
 mod nic;
+pub mod opened;
 
 use std::ffi::{c_char, c_int};
 use std::ptr::null_mut;
 
 pub use self::copy::OwnedInfo;
 pub use self::layout::{Abi, read_info};
+use self::opened::Opened;
 use super::handle::{or_else, output, status};
 use super::text::text;
 use crate::abi::*;
@@ -45,7 +47,7 @@ pub unsafe extern "C" fn fi_getinfo<const ABI: u8>(
     status(|| unsafe {
         let list = output(list)?.write(null_mut());
         let read = layout::read(hints, Abi(ABI));
-        let request = Request {
+        let mut request = Request {
             version,
             node: text(node).filter(|node| !node.is_empty()).map(String::from),
             service: text(service).filter(|service| !service.is_empty()).map(String::from),
@@ -53,14 +55,18 @@ pub unsafe extern "C" fn fi_getinfo<const ABI: u8>(
             has_hints: read.is_some(),
             hints: read.unwrap_or_default(),
         };
-        *list = OwnedInfo::into_list(getinfo(&request, hints, Abi(ABI))?);
+        *list = OwnedInfo::into_list(getinfo(&mut request, hints, Abi(ABI))?);
         Ok(())
     })
 }
 
 /// # Safety
 /// `hints` is NULL or valid, with the sizes of `abi`.
-unsafe fn getinfo(request: &Request, hints: *const fi_info, abi: Abi) -> Result<Vec<OwnedInfo>> {
+unsafe fn getinfo(
+    request: &mut Request,
+    hints: *const fi_info,
+    abi: Abi,
+) -> Result<Vec<OwnedInfo>> {
     let _shield = cancel::shield();
     config::refresh();
     check_call(request)?;
@@ -71,6 +77,8 @@ unsafe fn getinfo(request: &Request, hints: *const fi_info, abi: Abi) -> Result<
     }
     let filter = NameFilter::new(PROVIDER.settle().as_deref());
     audit::report();
+    let opened = Opened::narrow(&mut request.hints);
+    let request = &*request;
     report_unknown_providers(&filter, &plugins);
     let selection = Selection {
         filter: if request.flags & IGNORE_FILTER == 0 { &filter } else { &NameFilter::default() },
@@ -78,12 +86,13 @@ unsafe fn getinfo(request: &Request, hints: *const fi_info, abi: Abi) -> Result<
         core_only: request.flags & CORE_ONLY != 0,
     };
     let is_asked = |provider| request.flags & OFFLOAD_ONLY == 0 && !is_replaced(provider, &plugins);
-    let found = info::search(request, &selection, is_asked);
+    let mut found = info::search(request, &selection, is_asked);
+    found.answers.retain_mut(|answer| opened.refer(answer));
     let answers = found.answers.iter().map(|info| OwnedInfo::new(info, abi));
     let mut answers = answers.collect::<Result<Vec<_>>>()?;
     let mut refusals: Vec<(Source, Refusal)> =
         found.refusals.into_iter().map(|(provider, why)| (provider.into(), why)).collect();
-    for plugin in &plugins {
+    for plugin in plugins.iter().filter(|_| !opened.has_narrowed()) {
         // SAFETY: the caller's promise.
         match unsafe { external::ask(plugin, request, &selection, hints, abi) } {
             Ok(more) => answers.extend(more),
