@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -71,5 +72,7 @@ bool become_plain_user(void)
 	int namespace = make_namespace(FIRST_UNUSED_ID + getpid() % UNUSED_IDS);
 	bool joined = namespace >= 0 && !setns(namespace, CLONE_NEWUSER);
 	close(namespace);
-	return joined && !setgroups(0, NULL) && !setresgid(0, 0, 0) && !setresuid(0, 0, 0);
+	/* A set-user-ID program, such as mount, would turn into the real root and lose its rights. */
+	return joined && !setgroups(0, NULL) && !setresgid(0, 0, 0) && !setresuid(0, 0, 0) &&
+	       !prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
 }
