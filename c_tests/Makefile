@@ -9,7 +9,7 @@ CFLAGS ?= -O1 -g
 flags := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -pthread -MMD -MP -I$(INCLUDE) -Iharness
 library := -Wl,--as-needed -L$(LIB) -l:libfabric.so.1 -ldl -lm
 
-sources := $(sort $(wildcard harness/*.c suite/*.c suite/*/*.c faults/*.c))
+sources := $(sort $(wildcard harness/*.c suite/*.c suite/*/*.c faults/*.c faults/*/*.c))
 objects := $(sources:%.c=$(OUT)/%.o)
 programs := $(patsubst programs/%.c,$(OUT)/%,$(wildcard programs/*.c))
 doubles := $(patsubst doubles/%.c,$(OUT)/%.so,$(wildcard doubles/*.c))
