@@ -11,7 +11,10 @@
  *   -k TICKS  let the clock tick this often in the steady part
  *   -s        ask for FI_THREAD_SAFE
  *   -t own    two threads in one domain, each with endpoints of its own
- *   -t same   two threads that take turns on the same endpoints
+ *   -t same   two threads that take long turns on the same endpoints
+ *   -t mixed  the same, but in the steady part they change after each round trip
+ *   -u        add FI_PROGRESS_CONTROL_UNIFIED
+ *   -v        before the steady part, another thread makes a control call
  */
 #include <pthread.h>
 #include <stdatomic.h>
@@ -20,7 +23,7 @@
 #include "endpoint.h"
 
 /* Long enough for the first return of credits, which allocates its queue. */
-enum { WARM_UP = 20000, WARM_UP_TICKS = 50, SETTLE = 1000 };
+enum { WARM_UP = 20000, WARM_UP_TICKS = 50, SETTLE = 5000 };
 enum { TICK_NS = 4000000, LARGEST = 4096 };
 
 static _Atomic long allocations, ticks, coarse_readings;
@@ -128,14 +131,35 @@ static void count_steady(struct couple *couple)
 static void (*const PHASES[])(struct couple *) = {warm_up, settle, count_steady};
 static pthread_barrier_t turn;
 static int threads = 1;
+static long steady_turns = 1;
+static bool is_visited;
+static struct site site;
+
+static void *remove_an_address(void *unused)
+{
+	struct couple passing = open_couple(&site);
+	OK(fi_av_remove(site.av, &passing.to_a, 1, 0));
+	close_couple(&passing);
+	return unused;
+}
+
+static void be_visited(void)
+{
+	pthread_t visitor;
+	OK(pthread_create(&visitor, NULL, remove_an_address, NULL));
+	OK(pthread_join(visitor, NULL));
+}
 
 /* Threads take turns in every phase, so a lock that they share has changed hands before the steady
  * part, in an order that the scheduler cannot alter. */
 static void take_turns(int place, struct couple *couple)
 {
 	for (size_t phase = 0; phase < sizeof PHASES / sizeof *PHASES; phase++) {
-		for (int whose = 0; whose < threads; whose++) {
-			if (whose == place)
+		long turns = threads * (PHASES[phase] == count_steady ? steady_turns : 1);
+		if (is_visited && PHASES[phase] == settle)
+			be_visited();
+		for (long whose = 0; whose < turns; whose++) {
+			if (whose % threads == place)
 				PHASES[phase](couple);
 			pthread_barrier_wait(&turn);
 		}
@@ -148,16 +172,27 @@ static void *second_thread(void *couple)
 	return NULL;
 }
 
+static void unify_control(void)
+{
+	OK(fi_close(&site.av->fid));
+	OK(fi_close(&site.domain->fid));
+	site.info->domain_attr->control_progress = FI_PROGRESS_CONTROL_UNIFIED;
+	OK(fi_domain(site.fabric, site.info, &site.domain, NULL));
+	OK(fi_av_open(site.domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &site.av, NULL));
+}
+
 static void usage(void)
 {
-	DIE("usage: fast_path [-b BYTES] [-c] [-k TICKS] [-s] [-t own|same] PROVIDER ROUND_TRIPS");
+	DIE("usage: fast_path [-b BYTES] [-c] [-k TICKS] [-s] [-t own|same|mixed] [-u] [-v] PROVIDER "
+	    "ROUND_TRIPS");
 }
 
 int main(int argc, char **argv)
 {
 	enum fi_threading threading = FI_THREAD_DOMAIN;
 	int couple_count = 1;
-	for (int option; (option = getopt(argc, argv, "b:ck:st:")) != -1;) {
+	bool is_mixed = false, is_unified = false;
+	for (int option; (option = getopt(argc, argv, "b:ck:st:uv")) != -1;) {
 		switch (option) {
 		case 'b': size = strtoul(optarg, NULL, 0); break;
 		case 'c': completes_sends = true; break;
@@ -166,7 +201,10 @@ int main(int argc, char **argv)
 		case 't':
 			threads = 2;
 			couple_count = is(optarg, "own") ? 2 : 1;
+			is_mixed = is(optarg, "mixed");
 			break;
+		case 'u': is_unified = true; break;
+		case 'v': is_visited = true; break;
 		default: usage();
 		}
 	}
@@ -174,7 +212,12 @@ int main(int argc, char **argv)
 	    size > LARGEST)
 		usage();
 
-	struct site site = open_site(argv[optind], TAGGED_CAPS, threading);
+	if (is_mixed)
+		steady_turns = round_trips, round_trips = 1;
+
+	site = open_site(argv[optind], TAGGED_CAPS, threading);
+	if (is_unified)
+		unify_control();
 	struct couple couples[2];
 	pthread_t second;
 	prove_library();

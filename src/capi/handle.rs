@@ -58,7 +58,7 @@ impl<T: Object> Handle<T> {
             }
             let own = &*handle.cast::<Self>();
             if !T::SURVIVES_FORKS && own.epoch != fork::epoch() {
-                return Err(Error::OPBADSTATE);
+                return Err(inherited());
             }
             Ok(own)
         }
@@ -90,6 +90,12 @@ impl<T: Object> Handle<T> {
     pub fn c(&self) -> &T::C {
         &self.c
     }
+}
+
+#[cold]
+#[inline(never)]
+fn inherited() -> Error {
+    Error::OPBADSTATE
 }
 
 impl<T: Object> Deref for Handle<T> {

@@ -311,6 +311,15 @@ impl CompletionQueue {
         mut deliver: impl FnMut(usize, &Completion),
     ) -> Result<usize> {
         let mut entries = self.entries.lock();
+        if wanted == 1
+            && count > 0
+            && entries.failures.is_empty()
+            && let Some(only) = entries.completions.take_only()
+        {
+            deliver(0, only);
+            self.len.store(0, Ordering::Relaxed);
+            return Ok(1);
+        }
         if entries.completions.len() < wanted && entries.failures.is_empty() {
             return Err(Error::AGAIN);
         }

@@ -86,11 +86,12 @@ impl<T: Copy> Fifo<T> {
 
     #[inline(always)]
     pub fn push(&mut self, item: T) {
-        match self.items.get_mut(self.tail) {
+        let tail = self.tail;
+        match self.items.get_mut(tail) {
             Some(place) => *place = item,
             None => self.items.push(item),
         }
-        self.tail += 1;
+        self.tail = tail + 1;
     }
 
     /// Lets a loop push items, with its place in a register.
@@ -101,6 +102,14 @@ impl<T: Copy> Fifo<T> {
         let result = fill(&mut room);
         self.tail = end - room.0.len();
         result
+    }
+
+    /// Empties the queue if it has just one item.
+    #[inline(always)]
+    pub fn take_only(&mut self) -> Option<&T> {
+        let only = self.items.get(self.head).filter(|_| self.head + 1 == self.tail)?;
+        (self.head, self.tail) = (0, 0);
+        Some(only)
     }
 
     /// Drops the oldest `count` items.

@@ -217,12 +217,20 @@ impl Wait {
     }
 }
 
+#[inline(never)]
+fn drive_each(sources: &[Arc<dyn Progress>]) {
+    sources.iter().for_each(|source| source.progress());
+}
+
 impl Sources for Wait {
     /// Leaves the work to another thread that is at it already.
     #[inline(always)]
     fn progress(&self) {
         let Some(mut attached) = self.attached.try_lock() else { return };
-        attached.sources.iter().for_each(|source| source.progress());
+        match &attached.sources[..] {
+            [only] => only.progress(),
+            all => drive_each(all),
+        }
         attached.polls = attached.polls.wrapping_add(1);
         if attached.polls == 0 {
             drop(attached);

@@ -41,11 +41,12 @@ impl OneAtATime {
     }
 }
 
-// These are no thread's identity.
+// These are no thread's identity, and like one they are even.
 const NOBODY: usize = 0;
-const SERIAL: usize = 1;
-const VACANT: usize = 2;
-const INSIDE: usize = 3;
+const SERIAL: usize = 2;
+const VACANT: usize = 4;
+/// Added to a seat.
+const INSIDE: usize = 1;
 
 const SEATS: usize = 4;
 /// In `Gate::way_in`, in place of a seat.
@@ -59,12 +60,12 @@ const HIGHEST_PRICE: u16 = 4096;
 struct Gate {
     /// A thread, `SERIAL` or `NOBODY`.
     owner: AtomicUsize,
-    /// `VACANT`, or a thread, which alone writes it: `INSIDE`, and then its identity again.
+    /// `VACANT`, or a thread, which alone writes it.
     seats: [AtomicUsize; SEATS],
     /// The thread that holds the mutex.
     holder: AtomicUsize,
     mutex: RawMutex,
-    /// How the holder of a guard with no ticket came in.
+    /// How the holder of a guard that is not `is_unopposed` came in.
     way_in: AtomicU8,
     // The mutex guards the rest.
     owners_seat: AtomicU8,
@@ -75,28 +76,30 @@ struct Gate {
 }
 
 impl Gate {
-    /// Gives the ticket to put back in the seat on leaving.
     #[inline(always)]
-    fn enter_by(&self, seat: usize) -> Option<usize> {
-        let seat = &self.seats[seat];
-        let ticket = seat.load(Relaxed);
-        if ticket != thread::identity() {
+    fn enter_by(&self, seat: usize) -> bool {
+        let occupant = self.seats[seat].load(Relaxed);
+        if occupant != thread::identity() {
             unlikely();
-            if ticket != SERIAL {
-                return None;
+            if occupant != SERIAL {
+                return false;
             }
         }
-        seat.store(INSIDE, Relaxed);
+        self.seats[seat].store(occupant + INSIDE, Relaxed);
         // The barrier in `turn_owner_out` makes this a real fence when it matters.
         compiler_fence(SeqCst);
-        if self.owner.load(Acquire) != ticket {
+        if self.owner.load(Acquire) != occupant {
             unlikely();
-            seat.store(ticket, Release);
-            return None;
+            self.leave_by(seat);
+            return false;
         }
-        // SAFETY: it is `SERIAL` or an address. Knowing so spares the guard a test.
-        unsafe { std::hint::assert_unchecked(ticket != NOBODY) };
-        Some(ticket)
+        true
+    }
+
+    /// Reads the seat again, so that the caller need not keep a register for it.
+    #[inline(always)]
+    fn leave_by(&self, seat: usize) {
+        self.seats[seat].store(self.seats[seat].load(Relaxed) - INSIDE, Release);
     }
 
     #[cold]
@@ -112,7 +115,7 @@ impl Gate {
 
     #[cold]
     fn try_enter_slowly(&self) -> bool {
-        if let Some(seat) = (1..SEATS).find(|&seat| self.enter_by(seat).is_some()) {
+        if let Some(seat) = (1..SEATS).find(|&seat| self.enter_by(seat)) {
             self.way_in.store(seat as u8, Relaxed);
             return true;
         }
@@ -141,7 +144,7 @@ impl Gate {
     fn turn_owner_out(&self) {
         self.owner.store(NOBODY, SeqCst);
         barrier::fence_every_thread();
-        while self.seats[usize::from(self.owners_seat.load(Relaxed))].load(Acquire) == INSIDE {
+        while self.seats[usize::from(self.owners_seat.load(Relaxed))].load(Acquire) & INSIDE != 0 {
             std::thread::yield_now();
         }
     }
@@ -159,7 +162,7 @@ impl Gate {
                 // SAFETY: the caller's promise.
                 unsafe { self.mutex.unlock() };
             }
-            seat => self.seats[usize::from(seat)].store(thread::identity(), Release),
+            seat => self.leave_by(seat.into()),
         }
     }
 
@@ -206,8 +209,8 @@ unsafe impl<T: Send> Sync for Lock<T> {}
 
 pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
-    /// What belongs in the first seat; `NOBODY` if the thread came in slowly.
-    ticket: usize,
+    /// It came in by the first seat, and not slowly.
+    is_unopposed: bool,
     /// Seats and the mutex belong to one thread.
     _stays: PhantomData<*mut T>,
 }
@@ -243,24 +246,24 @@ impl<T> Lock<T> {
     pub fn lock(&self) -> Guard<'_, T> {
         self.lock_unopposed().unwrap_or_else(|| {
             self.gate.enter_slowly();
-            self.guard(NOBODY)
+            self.guard(false)
         })
     }
 
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        self.lock_unopposed().or_else(|| self.gate.try_enter_slowly().then(|| self.guard(NOBODY)))
+        self.lock_unopposed().or_else(|| self.gate.try_enter_slowly().then(|| self.guard(false)))
     }
 
     /// `lock`, if that needs no call. The caller's code then has none to keep its values across.
     #[inline(always)]
     pub fn lock_unopposed(&self) -> Option<Guard<'_, T>> {
-        self.gate.enter_by(0).map(|ticket| self.guard(ticket))
+        self.gate.enter_by(0).then(|| self.guard(true))
     }
 
     #[inline(always)]
-    fn guard(&self, ticket: usize) -> Guard<'_, T> {
-        Guard { lock: self, ticket, _stays: PhantomData }
+    fn guard(&self, is_unopposed: bool) -> Guard<'_, T> {
+        Guard { lock: self, is_unopposed, _stays: PhantomData }
     }
 }
 
@@ -268,7 +271,7 @@ impl<T> Guard<'_, T> {
     /// Whether the lock is one that no other thread has been using.
     #[inline(always)]
     pub fn is_unopposed(&self) -> bool {
-        self.ticket != NOBODY
+        self.is_unopposed
     }
 }
 
@@ -276,9 +279,9 @@ impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.is_unopposed() {
-            self.lock.gate.seats[0].store(self.ticket, Release);
+            self.lock.gate.leave_by(0);
         } else {
-            // SAFETY: that is how a guard with no ticket is made, and it stays on its thread.
+            // SAFETY: that is how such a guard is made, and it stays on its thread.
             unsafe { self.lock.gate.leave_slowly() };
         }
     }

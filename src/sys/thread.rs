@@ -22,7 +22,7 @@ pub fn refuse_reentry() -> ! {
     std::panic::resume_unwind(Box::new(()))
 }
 
-/// An address that no other live thread has. Thread-local storage costs a call in a shared library.
+/// An even address that no other live thread has. Thread-local storage would cost a call.
 #[inline(always)]
 pub fn identity() -> usize {
     let pointer: usize;
