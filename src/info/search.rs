@@ -24,12 +24,11 @@ pub fn search(
     let interfaces = LazyCell::new(|| ip_sites::sites(request));
     let devices = LazyCell::new(|| verbs_sites::sites(request));
     let mut findings = Findings::default();
-    for (name, offer) in
-        named_offers(request, selection).into_iter().filter(|(_, it)| is_asked(it.provider))
+    for &(name, ref offer) in
+        named_offers(request, selection).iter().filter(|(_, it)| is_asked(it.provider))
     {
         let answers = selection.admits(name).and_then(|()| {
-            let answer = matching::answer(&offer.best_for(request)?, request)?;
-            let answer = Info { prov_name: Some(name.into()), ..answer };
+            let answer = answer(name, offer, request)?;
             let sites = match offer.domains {
                 Domains::EveryInterface | Domains::BestInterface => interfaces.clone()?,
                 Domains::EveryDevice => devices.clone()?,
@@ -46,7 +45,15 @@ pub fn search(
     findings
 }
 
+/// An `Info` is large. This and the other steps keep theirs out of the frames under the resolver.
+#[inline(never)]
+fn answer(name: &str, offer: &Offer, request: &Request) -> Result<Box<Info>, Refusal> {
+    let answer = matching::answer(&offer.best_for(request)?, request)?;
+    Ok(Box::new(Info { prov_name: Some(name.into()), ..answer }))
+}
+
 /// Each offer under its provider's name and, where that is asked for, its layered name too.
+#[inline(never)]
 fn named_offers(request: &Request, selection: &Selection) -> Vec<(&'static str, Offer)> {
     let wants_layer = selection.asks_for("ofi_rxm") || request.hints.ep.protocol == FI_PROTO_RXM;
     let mut named = Vec::new();
@@ -89,6 +96,7 @@ fn named(
     Err(Refusal::differs(field, asked, Vec::from_iter(offered).join(", ")))
 }
 
+#[inline(never)]
 fn place(answer: &Info, domains: Domains, sites: Vec<Site>) -> Vec<Info> {
     let is_single = domains == Domains::BestInterface;
     let at = |site: Site| Info {

@@ -49,6 +49,7 @@ impl OwnedInfo {
     }
 
     /// The C form of `info`, for a program that uses this ABI.
+    #[inline(never)]
     pub fn new(info: &Info, abi: Abi) -> Result<Self> {
         let names = [&info.domain_name, &info.fabric_name, &info.prov_name];
         let names = names.map(|name| name.as_deref().map(c_string));

@@ -18,6 +18,7 @@ use crate::provider::is_layer;
 ///
 /// # Safety
 /// `hints` is NULL or valid, with the sizes of `abi`.
+#[inline(never)]
 pub(super) unsafe fn ask(
     plugin: &Plugin,
     request: &Request,

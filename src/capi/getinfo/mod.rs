@@ -46,18 +46,29 @@ pub unsafe extern "C" fn fi_getinfo<const ABI: u8>(
     // SAFETY: the C contract; the symbol version gives the sizes of the hints.
     status(|| unsafe {
         let list = output(list)?.write(null_mut());
-        let read = layout::read(hints, Abi(ABI));
-        let mut request = Request {
-            version,
-            node: text(node).filter(|node| !node.is_empty()).map(String::from),
-            service: text(service).filter(|service| !service.is_empty()).map(String::from),
-            flags,
-            has_hints: read.is_some(),
-            hints: read.unwrap_or_default(),
-        };
+        let mut request = read_request(version, [node, service], flags, hints, Abi(ABI));
         *list = OwnedInfo::into_list(getinfo(&mut request, hints, Abi(ABI))?);
         Ok(())
     })
+}
+
+/// Its copies of the hints are large, and leave the stack before the deep calls begin.
+///
+/// # Safety
+/// The pointers are NULL or valid, with the sizes of `abi`.
+#[inline(never)]
+unsafe fn read_request(
+    version: u32,
+    names: [*const c_char; 2],
+    flags: u64,
+    hints: *const fi_info,
+    abi: Abi,
+) -> Box<Request> {
+    // SAFETY: the caller's promise.
+    let (names, hints) = unsafe { (names.map(|name| text(name)), layout::read(hints, abi)) };
+    let [node, service] = names.map(|name| name.filter(|it| !it.is_empty()).map(String::from));
+    let (has_hints, hints) = (hints.is_some(), hints.unwrap_or_default());
+    Box::new(Request { version, node, service, flags, has_hints, hints })
 }
 
 /// # Safety
@@ -131,6 +142,7 @@ fn is_replaced(provider: Provider, plugins: &[Plugin]) -> bool {
 }
 
 /// An entry for each provider, holding only its name and version.
+#[inline(never)]
 fn providers(plugins: &[Plugin]) -> Vec<Info> {
     let mut built_in: Vec<Provider> = offers().iter().map(|offer| offer.provider).collect();
     built_in.dedup();
