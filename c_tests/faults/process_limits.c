@@ -91,14 +91,46 @@ TEST(a_queue_gives_back_what_a_burst_took, .once = true)
 
 /* The sanitizer's own allocator ends the process at this limit. */
 #ifndef __SANITIZE_ADDRESS__
-TEST(a_queue_that_cannot_grow_refuses_work_and_loses_nothing, .once = true)
+static rlim_t leave_address_space(size_t room)
 {
-	struct node *node = open_self_sender();
-	size_t pages, room = 3 * MIB;
+	size_t pages;
 	FILE *file = fopen("/proc/self/statm", "r");
 	CHECK(file && fscanf(file, "%zu", &pages) == 1);
 	fclose(file);
-	rlim_t usual = limit(RLIMIT_AS, pages * sysconf(_SC_PAGESIZE) + room);
+	return limit(RLIMIT_AS, pages * sysconf(_SC_PAGESIZE) + room);
+}
+
+TEST(entries_that_cannot_be_refused_or_stored_are_an_overrun, .once = true)
+{
+	enum { RECEIVES = 8192 };
+	static char bytes[8];
+	struct node *node = open_self_sender();
+	struct fi_cq_err_entry failure = {0};
+	struct fi_cq_tagged_entry entry;
+	size_t kept = 0;
+	for (size_t i = 0; i < RECEIVES; i++)
+		OK(fi_trecv(node->ep, bytes, 8, NULL, FI_ADDR_UNSPEC, 1, 0, (void *)(i + 1)));
+	/* The first moves the receives to a list, which takes memory too. */
+	OK(fi_cancel(&node->ep->fid, (void *)1));
+	rlim_t usual = leave_address_space(256 * KIB);
+	for (size_t i = 1; i < RECEIVES; i++)
+		OK(fi_cancel(&node->ep->fid, (void *)(i + 1)));
+	limit(RLIMIT_AS, usual);
+	for (; fi_cq_read(node->rx_cq, &entry, 1) == -FI_EAVAIL; kept++) {
+		RETURNS(fi_cq_readerr(node->rx_cq, &failure, 0), 1);
+		CHECK_EQ(failure.err, FI_ECANCELED);
+	}
+	CHECK(kept > 0 && kept < RECEIVES);
+	RETURNS(fi_cq_read(node->rx_cq, &entry, 1), -FI_EAVAIL);
+	RETURNS(fi_cq_readerr(node->rx_cq, &failure, 0), 1);
+	CHECK_EQ(failure.err, FI_EOVERRUN);
+}
+
+TEST(a_queue_that_cannot_grow_refuses_work_and_loses_nothing, .once = true)
+{
+	struct node *node = open_self_sender();
+	size_t room = 3 * MIB;
+	rlim_t usual = leave_address_space(room);
 	for (int round = 0; round < 2; round++) {
 		size_t count = fill_queue(node, room);
 		CHECK(count > 1000 && count < room / 32);

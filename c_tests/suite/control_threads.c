@@ -2,7 +2,9 @@
 #include "test.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 
 static atomic_bool stop;
 static atomic_long rounds;
@@ -37,6 +39,44 @@ TEST(control_calls_may_come_from_another_thread, .quick = true)
 		TRANSFER(a, b, 8);
 	stop = true;
 	OK(pthread_join(thread, NULL));
+}
+
+static char *page;
+static atomic_bool is_sending, is_removed, was_removed_meanwhile;
+
+/* Holds the data thread in the middle of its call. */
+static void linger_and_mend(int number)
+{
+	(void)number;
+	is_sending = true;
+	sleep_for(0.2);
+	was_removed_meanwhile = is_removed;
+	mprotect(page, 4 * KIB, PROT_READ);
+}
+
+static void *remove_own_address(void *argument)
+{
+	struct node *node = argument;
+	while (!is_sending)
+		sleep_for(0.001);
+	OK(fi_av_remove(node->av, &node->addr, 1, 0));
+	is_removed = true;
+	return NULL;
+}
+
+TEST(a_removal_waits_for_a_send_that_is_under_way)
+{
+	OPEN_PAIR(a, b, .threading = FI_THREAD_DOMAIN);
+	pthread_t thread;
+	for (int i = 0; i < 200; i++)
+		TRANSFER(a, b, 8);
+	page = mmap(NULL, 4 * KIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	signal(SIGSEGV, linger_and_mend);
+	OK(pthread_create(&thread, NULL, remove_own_address, a));
+	POST(fi_tinject(a->ep, page, 8, b->addr, 1));
+	OK(pthread_join(thread, NULL));
+	CHECK(!was_removed_meanwhile);
+	AWAIT_ARRIVAL(b, 1);
 }
 
 static void unify_control(struct fi_info *hints)

@@ -5,8 +5,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Poll;
 
-use parking_lot::Mutex;
-
 use super::error_data::ErrorData;
 use super::fabric::Fabric;
 use super::held::{Held, Users, holdable};
@@ -15,7 +13,7 @@ use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
 use super::waiting::Waiting;
 use crate::error::{Error, Result};
 use crate::limits::EVENT_BACKLOG;
-use crate::sys::lock::Sharing;
+use crate::sys::lock::{Lock, Sharing};
 
 /// Whom an event is about: the fields of `fi_eq_entry`.
 #[derive(Clone, Copy)]
@@ -58,7 +56,7 @@ pub struct EventFailure {
 type Entry = std::result::Result<Event, (EventFailure, Option<Vec<u8>>)>;
 
 pub struct EventQueue {
-    entries: Mutex<VecDeque<Entry>>,
+    entries: Lock<VecDeque<Entry>>,
     /// Unread entries before the program's own are refused.
     write_limit: usize,
     wait: Wait,
@@ -73,7 +71,7 @@ drives_progress!(EventQueue);
 impl EventQueue {
     pub fn open(fabric: &Arc<Fabric>, size: usize, kind: WaitKind) -> Result<Arc<Self>> {
         Wait::open(Self {
-            entries: Mutex::default(),
+            entries: Lock::default(),
             write_limit: size.max(EVENT_BACKLOG),
             wait: Wait::new(kind, Sharing::Shared, None),
             error_data: ErrorData::new(),

@@ -3,13 +3,12 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::domain::Domain;
 use super::held::Held;
 use super::sleeper::Sources;
 use super::wait::{Observer, Waitable};
 use crate::error::{Error, Result};
+use crate::sys::lock::Lock;
 
 struct Member {
     object: Held<dyn Waitable>,
@@ -18,12 +17,12 @@ struct Member {
 
 pub struct PollSet {
     domain: Held<Domain>,
-    members: Mutex<Vec<Member>>,
+    members: Lock<Vec<Member>>,
 }
 
 impl PollSet {
     pub fn new(domain: &Arc<Domain>) -> Self {
-        Self { domain: Held::new(domain), members: Mutex::default() }
+        Self { domain: Held::new(domain), members: Lock::default() }
     }
 
     pub fn domain(&self) -> &Domain {

@@ -2,11 +2,11 @@
 #![forbid(unsafe_code)]
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use hashbrown::HashMap;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 
 use super::buffer::{Buffers, Contiguous};
 use super::counter::Counter;
@@ -19,6 +19,7 @@ use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::hmem::{Registered, Scope, Visit};
 use crate::link::rdma::Lease;
+use crate::sys::thread;
 
 /// What the program asks to register.
 pub struct Registration {
@@ -60,7 +61,7 @@ impl Region {
             log!(Warn, domain.provider(), Mr, "the region is not inside its base_mr");
             return Err(Error::INVAL);
         }
-        let mut by_key = regions.by_key.write();
+        let mut by_key = regions.change();
         by_key.try_reserve(1).or(Err(Error::NOMEM))?;
         let key = match &regions.keys {
             Some(keys) => keys.next(|key| !by_key.contains_key(&key)),
@@ -89,7 +90,7 @@ impl Region {
     /// Returns once no peer is accessing the memory, nor ever will.
     pub fn close(&self) {
         if self.is_remote() {
-            self.domain.regions().by_key.write().remove(&self.key);
+            self.domain.regions().change().remove(&self.key);
             let leases = std::mem::take(&mut *self.leases.lock());
             leases.iter().filter_map(Weak::upgrade).for_each(|lease| lease.revoke());
             if let Some(device) = self.device() {
@@ -174,18 +175,43 @@ impl RandomKeys {
 /// The regions of a domain that peers may reach.
 pub struct Regions {
     by_key: RwLock<HashMap<u64, Arc<Region>>>,
+    /// The latest thread to begin an access, until any access ends.
+    reader: AtomicUsize,
     has_virtual_addresses: bool,
     /// `None` where the program chooses the keys.
     keys: Option<RandomKeys>,
+}
+
+struct Reading<'a>(&'a AtomicUsize);
+
+impl Drop for Reading<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(0, Ordering::Relaxed);
+    }
 }
 
 impl Regions {
     pub fn new(mr_mode: i32) -> Self {
         Self {
             by_key: RwLock::default(),
+            reader: AtomicUsize::new(0),
             has_virtual_addresses: mr_mode & (FI_MR_VIRT_ADDR | FI_MR_BASIC) != 0,
             keys: (mr_mode & (FI_MR_PROV_KEY | FI_MR_BASIC) != 0).then(RandomKeys::default),
         }
+    }
+
+    fn change(&self) -> RwLockWriteGuard<'_, HashMap<u64, Arc<Region>>> {
+        if self.reader.load(Ordering::Relaxed) == thread::identity() {
+            thread::refuse_reentry();
+        }
+        self.by_key.write()
+    }
+
+    #[inline(always)]
+    fn begin_access(&self) -> Reading<'_> {
+        self.reader.store(thread::identity(), Ordering::Relaxed);
+        Reading(&self.reader)
     }
 
     /// Runs `use_it` on the memory that a peer names, which stays registered meanwhile. Calls may
@@ -201,7 +227,7 @@ impl Regions {
         (scope, visit): (&Arc<Scope>, &Visit),
         use_it: impl FnOnce(&Region, Buffers) -> R,
     ) -> Result<R> {
-        let by_key = self.by_key.read_recursive();
+        let (_reading, by_key) = (self.begin_access(), self.by_key.read_recursive());
         let region = by_key.get(&key).ok_or(Error::NOKEY)?;
         let mut memory = region.registration.memory.slice(region.admit(address, len, rights)?, len);
         if let Some(device) = region.device() {
@@ -220,7 +246,7 @@ impl Regions {
         rights: u64,
         use_it: impl FnOnce(Contiguous) -> R,
     ) -> Option<R> {
-        let by_key = self.by_key.read_recursive();
+        let (_reading, by_key) = (self.begin_access(), self.by_key.read_recursive());
         let region = by_key
             .get(&key)
             .filter(|region| region.device().is_none() && region.counter.get().is_none())?;

@@ -12,9 +12,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use parking_lot::Mutex;
 
 use super::progress::Progress;
+use crate::sys::lock::Lock;
 use crate::sys::poll::EventFd;
 use crate::sys::{clock, fork, thread};
 
@@ -116,7 +116,7 @@ fn key(endpoint: &Arc<dyn Progress>) -> usize {
 /// Endpoints are driven under its lock, so no caller may hold an endpoint's.
 #[derive(Default)]
 pub struct Roster {
-    state: Mutex<State>,
+    state: Lock<State>,
     len: AtomicUsize,
     /// The coarse time of the last `sweep`.
     swept_at: AtomicU64,

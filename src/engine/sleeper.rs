@@ -17,12 +17,12 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use parking_lot::{Mutex, MutexGuard};
 
 use super::roster::{LOOK_AGAIN, Loan, Loans, Roster};
 use super::waiting::{Nap, Waiting};
 use crate::error::{Error, Result};
 use crate::sys::fork;
+use crate::sys::lock::{Guard, Lock};
 use crate::sys::poll::{Epoll, EventFd, Timer, at_most_a_nap, interest};
 
 /// About what a sleep and a wake-up cost, so polling first at most doubles the price of a wait.
@@ -152,11 +152,11 @@ impl State {
 #[derive(Default)]
 pub struct Sleeper {
     armed: AtomicU8,
-    state: Mutex<State>,
+    state: Lock<State>,
 }
 
 impl Sleeper {
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> Guard<'_, State> {
         let (mut state, generation) = (self.state.lock(), fork::generation());
         // A forked child has none of these descriptors.
         if state.generation != generation {
@@ -337,6 +337,8 @@ impl Drop for Leading {
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc::{Sender, channel};
+
+    use parking_lot::Mutex;
 
     use super::*;
     use crate::sys::poll::is_ready;

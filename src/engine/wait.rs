@@ -7,8 +7,6 @@ use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 
-use parking_lot::Mutex;
-
 use super::fabric::Fabric;
 use super::held::{Held, Holdable, Users, holdable};
 use super::progress::Progress;
@@ -291,7 +289,7 @@ pub struct WaitSet {
     fabric: Held<Fabric>,
     kind: WaitKind,
     sleeper: Arc<Sleeper>,
-    members: Mutex<Vec<Weak<dyn Waitable>>>,
+    members: Lock<Vec<Weak<dyn Waitable>>>,
     users: Users,
 }
 

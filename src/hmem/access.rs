@@ -102,6 +102,7 @@ impl Access {
             return Err(self.scope.refusal("copies through the host", Setting::P2p));
         }
         if let Some(own) = &self.own_copies {
+            let _shield = crate::sys::cancel::shield();
             let place = Place { address, ..self.memory.place };
             return match piece {
                 Piece::Read(out) => own.read(place, out),

@@ -267,6 +267,13 @@ impl<T> Lock<T> {
     }
 }
 
+/// A plain mutex, except that it refuses re-entry.
+impl<T: Default> Default for Lock<T> {
+    fn default() -> Self {
+        Self::new(T::default(), Sharing::Shared)
+    }
+}
+
 impl<T> Guard<'_, T> {
     /// Whether the lock is one that no other thread has been using.
     #[inline(always)]
