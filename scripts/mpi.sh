@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # What the MPI suites share. Source it after lib.sh.
 
+JOB_SECONDS=120
+job_user=()
+
 # build_checks PREFIX NAME: compiles c_tests/mpi for the MPI in PREFIX, and sets CHECKS to it.
 build_checks() {
 	CHECKS=$ROOT/build/mpi/checks-$2
@@ -13,9 +16,17 @@ build_checks() {
 # The ranks print their counters, which shows that the traffic went through this library.
 job() {
 	local status=0
-	output=$(FI_STATS=1 "$ROOT/scripts/isolated" timeout -k 5 120 "$@" 2>&1) || status=$?
+	output=$(FI_STATS=1 "${job_user[@]}" "$ROOT/scripts/isolated" timeout -k 5 "$JOB_SECONDS" "$@" 2>&1) ||
+		status=$?
 	echo "$output"
 	return "$status"
+}
+
+# as_plain_user FUNCTION...: its jobs have a plain user's limits, as the C cases do.
+as_plain_user() {
+	local job_user=("$ROOT/build/c_tests/as_plain_user")
+	make -s -C "$ROOT/c_tests" LIB="$WEFT_LIB" INCLUDE="$WEFT_INCLUDE" ../build/c_tests/as_plain_user &&
+		"$@"
 }
 
 # lines COUNT REGEX: that many lines of $output match.
