@@ -146,6 +146,11 @@ static void run_seeds(uint64_t first, uint64_t end)
 		run_seed(seed);
 }
 
+TEST(briefly, .seconds = 120, IN_OWN_NETWORK)
+{
+	run_seeds(0, 8);
+}
+
 TEST(at_length, .on_request = true, .seconds = 24 * 3600, IN_OWN_NETWORK)
 {
 	run_seeds(0, 500);
