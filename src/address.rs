@@ -120,6 +120,17 @@ impl Address {
         bytes
     }
 
+    /// Puts an interface's address in place of a wildcard, as peers must be able to dial a name.
+    pub fn named_by(self, interface: Option<SocketAddr>) -> Self {
+        match (self.ip(), interface) {
+            (Some(any), Some(mut name)) if any.ip().is_unspecified() => {
+                name.set_port(any.port());
+                Self::Ip(name)
+            }
+            _ => self,
+        }
+    }
+
     pub fn ip(&self) -> Option<SocketAddr> {
         match self {
             Self::Ip(socket) => Some(*socket),

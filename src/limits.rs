@@ -10,12 +10,11 @@ pub const ATOMIC_SIZE: usize = 4096;
 pub const ORDERED_READ_SIZE: usize = 4096;
 /// Unfinished transmit operations, and posted receives, on one endpoint.
 pub const QUEUE_SIZE: usize = 1 << 20;
-/// Messages from one peer that no receive has matched. Beyond this its sends get `FI_EAGAIN`.
-pub const UNMATCHED_MESSAGES: usize = 65_536;
-/// Their payload. Beyond this, payloads wait at the sender and only headers travel.
+/// Unmatched payload from one peer. Beyond this, payloads wait at the sender and only headers travel.
 pub const UNMATCHED_BYTES: usize = 4 << 20;
-/// Injects cannot wait at the sender, so this many of the largest size may go beyond that.
-pub const UNMATCHED_INJECTS: usize = 16_384;
+/// Injects that wait for one peer to take them off its link, and for all of an endpoint's peers.
+pub const PEER_OVERFLOW: usize = 32 << 20;
+pub const ENDPOINT_OVERFLOW: usize = 128 << 20;
 /// Unfinished RMA and atomic operations to one peer.
 pub const ONE_SIDED_IN_FLIGHT: usize = 4096;
 /// Unread entries in a completion queue before new work is refused, unless its size is larger.

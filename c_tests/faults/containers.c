@@ -187,10 +187,11 @@ static ssize_t try_endpoint(struct node *node)
 TEST(opening_with_too_few_descriptors_fails_cleanly)
 {
 	struct node *node = OPEN_NODE();
-	size_t used = open_descriptors(), room = 0;
+	size_t used = open_descriptors(), room = 0, first_free = dup(0);
+	close(first_free);
 	for (ssize_t result = -1; result; room++) {
 		note("room for %zu", room);
-		size_t usual = limit_descriptors(used + room);
+		size_t usual = limit_descriptors(first_free + room);
 		result = try_endpoint(node);
 		limit_descriptors(usual);
 		CHECK(!result || result == -FI_EMFILE);

@@ -1,7 +1,8 @@
 /* Memory stays bounded under a flood, without deadlock. */
 #include "support.h"
 
-enum { UNMATCHED_LIMIT = 65536 };
+/* The sends that may wait for their receives, however low FI_UNEXPECTED_LIMIT is. */
+enum { FEWEST_WAITING = 65536 };
 
 TEST(the_last_of_many_messages_can_be_taken_first)
 {
@@ -58,12 +59,13 @@ static void receive_flood(struct node *node, size_t count, size_t len)
 TEST(a_receiver_that_posts_nothing_slows_the_sender, .seconds = 60)
 {
 	enum { LEN = 8192 };
+	setenv("FI_UNEXPECTED_LIMIT", "128M", 1);
 	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
 	struct region region = new_region(b, 8, REMOTE_ACCESS), own = new_region(a, 8, REMOTE_ACCESS);
 	size_t before = resident_bytes();
 	size_t count = flood(a, b->addr, pattern_of(LEN, 1), LEN, false);
 	note("%zu messages", count);
-	CHECK(count >= UNMATCHED_LIMIT && count <= 2 * UNMATCHED_LIMIT);
+	CHECK(count >= FEWEST_WAITING && count <= 2 * FEWEST_WAITING);
 	CHECK(resident_bytes() - before < 100 * MIB);
 
 	/* Nothing else queues behind the unmatched messages. */
@@ -81,6 +83,7 @@ TEST(a_receiver_that_posts_nothing_slows_the_sender, .seconds = 60)
 
 TEST(injects_are_refused_rather_than_kept_without_bound, .seconds = 60)
 {
+	setenv("FI_UNEXPECTED_LIMIT", "16M", 1);
 	OPEN_PAIR(a, b);
 	size_t len = a->info->tx_attr->inject_size, before = resident_bytes();
 	TRANSFER(a, b, 8);

@@ -64,6 +64,7 @@ TEST(a_peer_killed_before_it_answers_the_connection, .quick = true)
 
 TEST(an_address_where_nobody_listens, .quick = true)
 {
+	setenv("FI_CONNECT_TIMEOUT", "1", 1);
 	struct node *node = OPEN_NODE(), *gone = OPEN_NODE();
 	fi_addr_t addr = insert_name(node, name_of(gone));
 	close_node(gone);

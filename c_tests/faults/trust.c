@@ -4,7 +4,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
-enum { GREETING_SIZE = 160, VERSION_AT = 4, FRAME_PREFIX_SIZE = 28, NOBODY = 65534 };
+enum { GREETING_SIZE = 192, VERSION_AT = 4, FRAME_PREFIX_SIZE = 28, NOBODY = 65534 };
 
 /* A plain listener on loopback that stands in for some other program. */
 static int listen_as_stranger(struct name *name)

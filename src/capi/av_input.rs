@@ -159,7 +159,15 @@ fn prefers_ipv6(domain: &Domain) -> bool {
     domain.addr_format() == FI_SOCKADDR_IN6 || source.is_some_and(|source| source.is_ipv6())
 }
 
-fn as_peer(domain: &Domain, address: Address) -> Result<Address> {
+fn as_peer(domain: &Domain, mut address: Address) -> Result<Address> {
+    // A link-local name comes with its own host's number for the interface.
+    if let (Address::Ip(SocketAddr::V6(peer)), Some(SocketAddr::V6(own))) =
+        (&mut address, domain.source().and_then(Address::ip))
+        && peer.ip().is_unicast_link_local()
+        && own.scope_id() != 0
+    {
+        peer.set_scope_id(own.scope_id());
+    }
     let is_peer = match address.ip() {
         Some(_) if domain.provider() == Provider::Shm => false,
         Some(socket) => socket.port() != 0 && !socket.ip().is_unspecified(),

@@ -1,6 +1,7 @@
 //! Parameters, their precedence, and logging.
 #![forbid(unsafe_code)]
 
+pub mod alert;
 pub mod audit;
 mod file;
 #[cfg(any(test, fuzzing))]

@@ -53,8 +53,13 @@ settings! {
         "Seconds that a peer which owes an answer may stay silent. 0 waits for ever.";
     LINGER: usize = MILLISECONDS, "5000",
         "Milliseconds that closing or exiting may wait to deliver finished sends.";
-    ORPHAN_LIMIT: usize = Size, "256M",
-        "Memory that an endpoint gives to unreceived messages whose senders have gone. -1 is no limit.";
+    CONNECT_TIMEOUT: usize = SECONDS, "10",
+        "Seconds that a peer which was never heard from has to start listening.";
+    UNEXPECTED_LIMIT: usize = Size, "768M",
+        "Memory that an endpoint gives to messages that no receive has matched. Past it, senders \
+         wait. -1 is no limit.";
+    ORPHAN_LIMIT: usize = Size, "-1",
+        "The part of FI_UNEXPECTED_LIMIT for messages whose senders have gone. -1 is all of it.";
 
     TCP_IFACE: Words = Text, "",
         "Network interfaces for hybrid and tcp, best first, separated by commas. A leading ^ lists \
@@ -63,8 +68,8 @@ settings! {
     TCP_PORT_HIGH_RANGE: usize = PORT, "0", "Highest port to listen on. 0 lets the kernel choose.";
     TCP_SHM: bool = Bool, "0", "Let the tcp provider use shared memory for peers on this host.";
     TCP_SECRET: Words = Secret, "", "A secret that peers must prove they share before they connect.";
-    TCP_KEEPALIVE: usize = SECONDS, "30",
-        "Seconds until an unreachable host is declared lost. 0 turns the check off.";
+    TCP_KEEPALIVE: usize = SECONDS, "0",
+        "Seconds until an unreachable host is declared lost. 0 leaves that to the kernel.";
     OFI_RXM_DATA_AUTO_PROGRESS: bool = Bool, "0",
         "Give tcp;ofi_rxm and verbs;ofi_rxm automatic progress, whatever the program asks for.";
 

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 
 pub trait RemovalWatcher: Send + Sync {
     /// `fi_addr` no longer names a peer. No lock of the vector is held.
-    fn removed(&self, fi_addr: u64);
+    fn removed(&self, fi_addr: u64, address: &Address);
 }
 
 pub struct AddressVector {
@@ -148,14 +148,15 @@ impl AddressVector {
 
     pub fn remove(&self, fi_addr: u64) -> Result<()> {
         let index = self.index(fi_addr)?;
+        let address = self.address(index.into());
         let is_freed = match &self.shared {
             Some(shared) => shared.remove(index)?,
             None => self.change(|table| table.remove(index))?,
         };
-        if is_freed {
+        if let Some(address) = address.filter(|_| is_freed) {
             let watchers = self.watchers.lock().clone();
             for watcher in watchers.iter().filter_map(Weak::upgrade) {
-                watcher.removed(index.into());
+                watcher.removed(index.into(), &address);
             }
         }
         Ok(())

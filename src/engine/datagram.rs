@@ -2,7 +2,6 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -24,7 +23,8 @@ use crate::error::{Error, Result};
 use crate::limits::QUEUE_SIZE;
 use crate::link::udp::{Arrival, Udp};
 use crate::sys::fork;
-use crate::sys::poll::{Epoll, EventFd};
+use crate::sys::poll::EventFd;
+use crate::sys::watchlist::Watchlist;
 
 /// Datagrams that one progress call takes, so that a flood cannot keep the caller for ever.
 const BATCH: usize = 64;
@@ -105,13 +105,13 @@ struct State {
     receive: Port,
     receives: Held<ReceiveQueue>,
     is_enabled: bool,
-    /// Whether the socket is in the epoll set. With no receive posted, it would wake sleepers in vain.
+    /// Whether the socket is in the watchlist. With no receive posted, it would wake sleepers in vain.
     is_watched: bool,
 }
 
 pub struct Datagram {
     state: Mutex<State>,
-    epoll: Epoll,
+    watchlist: Arc<Watchlist>,
     caps: u64,
     opened_in: u32,
     domain: Held<Domain>,
@@ -142,7 +142,7 @@ impl Datagram {
         let (state, opened_in) = (Mutex::new(state), fork::generation());
         Ok(Arc::new(Self {
             state,
-            epoll: Epoll::new()?,
+            watchlist: Watchlist::long()?,
             caps,
             opened_in,
             domain: Held::new(domain),
@@ -374,8 +374,8 @@ impl Progress for Datagram {
                 posted.wakers.push(waker.clone());
             }
             match (state.is_watched, is_wanted) {
-                (false, true) => self.epoll.add(state.link.fd(), 0)?,
-                (true, false) => self.epoll.remove(state.link.fd()),
+                (false, true) => self.watchlist.add(state.link.fd(), 0)?,
+                (true, false) => self.watchlist.remove(state.link.fd()),
                 _ => {}
             }
             state.is_watched = is_wanted;
@@ -388,7 +388,7 @@ impl Progress for Datagram {
         self.when(true, |state| Ok(state.receive.is_backlogged())) == Ok(true)
     }
 
-    fn wait_fd(&self) -> RawFd {
-        self.epoll.raw()
+    fn watchlist(&self) -> &Arc<Watchlist> {
+        &self.watchlist
     }
 }

@@ -33,3 +33,5 @@ pub mod waiting;
 mod worker;
 
 pub use held::{Held, Holdable};
+
+crate::sys::exit::at_exit!(endpoint::flush_all);

@@ -5,7 +5,6 @@
 //! or if the signature has run out.
 #![forbid(unsafe_code)]
 
-use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
@@ -16,6 +15,7 @@ use hashbrown::HashMap;
 use super::progress::Progress;
 use crate::sys::lock::Lock;
 use crate::sys::poll::EventFd;
+use crate::sys::watchlist::Watchlist;
 use crate::sys::{clock, fork, thread};
 
 /// How long a sleeper relies on other threads before it looks at their endpoints again.
@@ -64,9 +64,9 @@ impl Signature {
     }
 }
 
-/// The descriptor of an endpoint that a sleeper has armed for want of anyone else.
+/// The watchlist of an endpoint that a sleeper has armed for want of anyone else.
 pub struct Loan {
-    pub fd: RawFd,
+    pub watchlist: Weak<Watchlist>,
     _counted: Option<Arc<()>>,
 }
 
@@ -186,7 +186,7 @@ impl Roster {
         &self,
         waker: &Arc<EventFd>,
         is_for_descriptor: bool,
-        is_own: impl Fn(RawFd) -> bool,
+        is_own: impl Fn(&Watchlist) -> bool,
         loans: &mut Loans,
     ) -> bool {
         let (mut state, now) = (self.state.lock(), clock::coarse());
@@ -194,10 +194,13 @@ impl Roster {
         state.wakers.push(Arc::downgrade(waker));
         let mut may_sleep = true;
         for Member { endpoint, signature, generation } in &state.members {
-            let fd = endpoint.wait_fd();
+            let watchlist = endpoint.watchlist();
             let is_watched = signature.has_descriptor.load(Relaxed)
                 || Arc::strong_count(&signature.loans) > MOST_LOANS;
-            if *generation != fork::generation() || is_own(fd) || is_for_descriptor && is_watched {
+            if *generation != fork::generation()
+                || is_own(watchlist)
+                || is_for_descriptor && is_watched
+            {
                 continue;
             }
             if !signature.is_open_to_this_thread(now) || endpoint.is_stalled() {
@@ -208,7 +211,7 @@ impl Roster {
             endpoint.progress();
             may_sleep &= endpoint.arm(waker);
             let _counted = is_for_descriptor.then(|| Arc::clone(&signature.loans));
-            loans.taken.push(Loan { fd, _counted });
+            loans.taken.push(Loan { watchlist: Arc::downgrade(watchlist), _counted });
         }
         may_sleep
     }

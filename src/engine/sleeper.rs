@@ -24,6 +24,7 @@ use crate::error::{Error, Result};
 use crate::sys::fork;
 use crate::sys::lock::{Guard, Lock};
 use crate::sys::poll::{Epoll, EventFd, Timer, at_most_a_nap, interest};
+use crate::sys::watchlist::Watchlist;
 
 /// About what a sleep and a wake-up cost, so polling first at most doubles the price of a wait.
 const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(50);
@@ -42,8 +43,8 @@ pub struct Arming {
     pub waker: Arc<EventFd>,
     /// It is the program that will sleep.
     pub is_for_descriptor: bool,
-    /// Of the sources that were not armed, because they are stalled.
-    pub stalled: Vec<RawFd>,
+    /// The watchlists of the sources that were not armed, because they are stalled.
+    pub stalled: Vec<usize>,
     /// Of the sources' domains.
     pub rosters: Vec<Arc<Roster>>,
 }
@@ -70,7 +71,7 @@ const PROGRAM: u8 = 2;
 
 /// What the program sleeps on.
 struct Descriptors {
-    epoll: Epoll,
+    epoll: Arc<Epoll>,
     waker: Arc<EventFd>,
     /// In the set until the next `try_wait`.
     loans: Vec<Loan>,
@@ -78,16 +79,28 @@ struct Descriptors {
     timer: Option<Timer>,
 }
 
+impl Drop for Descriptors {
+    fn drop(&mut self) {
+        // In a forked child, another thread of the parent may have held a watchlist's lock.
+        if self.epoll.raw() >= 0 {
+            self.return_loans();
+        }
+    }
+}
+
 impl Descriptors {
     fn return_loans(&mut self) {
-        self.loans.drain(..).for_each(|loan| self.epoll.remove(loan.fd));
+        self.loans
+            .drain(..)
+            .filter_map(|loan| loan.watchlist.upgrade())
+            .for_each(|it| it.leave(&self.epoll));
         // Starting it with no delay stops it, and forgets an expiry.
         self.timer.iter().for_each(|timer| timer.start(Duration::ZERO));
     }
 
     fn take_loans(&mut self, mut loans: Loans) -> Result<()> {
         for loan in loans.taken {
-            match self.epoll.add(loan.fd, 0) {
+            match loan.watchlist.upgrade().map_or(Ok(()), |it| it.join(&self.epoll)) {
                 Ok(()) => self.loans.push(loan),
                 Err(_) => loans.is_partial = true,
             }
@@ -108,8 +121,8 @@ struct State {
     /// Both are made on first need: most queues are only ever polled.
     descriptors: Option<Descriptors>,
     leaders_waker: Option<Arc<EventFd>>,
-    /// How often each descriptor was added. A wait set may reach one endpoint by several members.
-    watched: HashMap<RawFd, usize>,
+    /// By id, with how often each was added. A wait set may reach one endpoint by several members.
+    watched: HashMap<usize, (Arc<Watchlist>, usize)>,
     has_leader: bool,
     /// Signalled when the leader wakes. Its first follower makes it.
     round: Option<Arc<EventFd>>,
@@ -121,10 +134,11 @@ impl State {
         match &mut self.descriptors {
             Some(descriptors) => Ok(descriptors),
             missing @ None => {
-                let (epoll, waker) = (Epoll::new()?, Arc::new(EventFd::new()?));
-                for fd in self.watched.keys().copied().chain([waker.raw()]) {
-                    epoll.add(fd, 0)?;
-                }
+                let (epoll, waker) = (Arc::new(Epoll::new()?), Arc::new(EventFd::new()?));
+                epoll.add(waker.raw(), 0)?;
+                let watched = || self.watched.values().map(|(watchlist, _)| watchlist);
+                let joined = watched().try_for_each(|watchlist| watchlist.join(&epoll));
+                joined.inspect_err(|_| watched().for_each(|watchlist| watchlist.leave(&epoll)))?;
                 Ok(missing.insert(Descriptors { epoll, waker, loans: Vec::new(), timer: None }))
             }
         }
@@ -165,7 +179,7 @@ impl Sleeper {
         state
     }
 
-    /// After this, `block` cannot fail for want of a descriptor.
+    /// After this, `block` does not poll for want of a descriptor.
     pub fn prepare(&self) -> Result<()> {
         self.state().leaders_waker().map(drop)
     }
@@ -176,27 +190,27 @@ impl Sleeper {
         Ok(self.state().descriptors()?.epoll.raw())
     }
 
-    pub fn watch(&self, fd: RawFd) -> Result<()> {
+    pub fn watch(&self, watchlist: &Arc<Watchlist>) -> Result<()> {
         let mut state = self.state();
-        if !state.watched.contains_key(&fd)
+        if !state.watched.contains_key(&watchlist.id())
             && let Some(descriptors) = &mut state.descriptors
         {
-            // The number may be that of a loan, whose endpoint has closed or is this one.
+            // It may be among the loans.
             descriptors.return_loans();
-            descriptors.epoll.add(fd, 0)?;
+            watchlist.join(&descriptors.epoll)?;
         }
-        *state.watched.entry(fd).or_default() += 1;
+        state.watched.entry(watchlist.id()).or_insert_with(|| (watchlist.clone(), 0)).1 += 1;
         Ok(())
     }
 
-    pub fn unwatch(&self, fd: RawFd) {
+    pub fn unwatch(&self, watchlist: &Watchlist) {
         let mut state = self.state();
-        let Some(count) = state.watched.get_mut(&fd) else { return };
+        let Some((_, count)) = state.watched.get_mut(&watchlist.id()) else { return };
         *count -= 1;
         if *count == 0 {
-            state.watched.remove(&fd);
+            state.watched.remove(&watchlist.id());
             if let Some(descriptors) = &state.descriptors {
-                descriptors.epoll.remove(fd);
+                watchlist.leave(&descriptors.epoll);
             }
         }
     }
@@ -255,7 +269,7 @@ impl Sleeper {
         }
         let nap = match idle {
             Idle::Yield => Some(Nap::blink()),
-            Idle::Sleep => self.plan_sleep(sources, is_done)?,
+            Idle::Sleep => self.plan_sleep(sources, is_done),
         };
         let Some(nap) = nap else { return Poll::Ready(Ok(())) };
         waiting.ask_for(nap);
@@ -278,7 +292,8 @@ impl Sleeper {
     /// Arms the sources, and the endpoints of their domains that nobody serves. `None` if there is
     /// work to do now.
     fn arm(&self, sources: &impl Sources, arming: &mut Arming) -> Option<Loans> {
-        let (mut loans, is_own) = (Loans::default(), |fd| self.state().watched.contains_key(&fd));
+        let mut loans = Loans::default();
+        let is_own = |watchlist: &Watchlist| self.state().watched.contains_key(&watchlist.id());
         let is_armed = sources.arm(arming)
             && arming.rosters.iter().all(|roster| {
                 roster.arm(&arming.waker, arming.is_for_descriptor, is_own, &mut loans)
@@ -291,31 +306,37 @@ impl Sleeper {
         self: &Arc<Self>,
         sources: &impl Sources,
         is_done: impl FnOnce() -> bool,
-    ) -> Result<Option<Nap>> {
+    ) -> Option<Nap> {
         let mut state = self.state();
         if state.has_leader {
             let nap = state.follow();
             drop(state);
-            return Ok((!is_done()).then_some(nap));
+            return (!is_done()).then_some(nap);
         }
-        let mut arming = Arming::begin(&self.armed, state.leaders_waker()?, LEADER);
-        // Whoever adds a descriptor from here on notifies.
-        let mut fds: Vec<_> = state.watched.keys().copied().chain([arming.waker.raw()]).collect();
+        let Ok(waker) = state.leaders_waker() else {
+            // With no descriptor for a waker, it looks again after a while.
+            let timeout = Some(at_most_a_nap(None));
+            return Some(Nap { awaited: Vec::new(), timeout, _leading: None, _round: None });
+        };
+        let mut arming = Arming::begin(&self.armed, waker, LEADER);
+        // Whoever adds a watchlist from here on notifies.
+        let mut watched: Vec<_> = state.watched.values().map(|(it, _)| it.clone()).collect();
         state.has_leader = true;
         drop(state);
         let leading = Leading(Arc::clone(self));
         if is_done() {
-            return Ok(None);
+            return None;
         }
-        let Some(loans) = self.arm(sources, &mut arming) else { return Ok(Some(Nap::blink())) };
-        fds.extend(loans.taken.iter().map(|loan| loan.fd));
+        let Some(loans) = self.arm(sources, &mut arming) else { return Some(Nap::blink()) };
+        watched.extend(loans.taken.iter().filter_map(|loan| loan.watchlist.upgrade()));
         let mut timeout = loans.is_partial.then_some(LOOK_AGAIN);
         if !arming.stalled.is_empty() {
-            fds.retain(|fd| !arming.stalled.contains(fd));
+            watched.retain(|watchlist| !arming.stalled.contains(&watchlist.id()));
             timeout = Some(at_most_a_nap(timeout));
         }
-        let awaited = fds.into_iter().map(|fd| interest(fd, libc::POLLIN)).collect();
-        Ok(Some(Nap { awaited, timeout, _leading: Some(leading), _round: None }))
+        let mut awaited = vec![interest(arming.waker.raw(), libc::POLLIN)];
+        watched.iter().for_each(|watchlist| watchlist.add_interests(&mut awaited, &arming.waker));
+        Some(Nap { awaited, timeout, _leading: Some(leading), _round: None })
     }
 }
 

@@ -135,7 +135,7 @@ impl Wait {
         if attached.sources.iter().any(|known| Arc::ptr_eq(known, &source)) {
             return Ok(());
         }
-        self.sleeper.watch(source.wait_fd())?;
+        self.sleeper.watch(source.watchlist())?;
         attached.sources.push(source);
         attached.signatures.extend(signature);
         self.len.store(attached.sources.len(), Relaxed);
@@ -154,7 +154,7 @@ impl Wait {
                 attached.signatures.remove(index);
             }
             self.len.store(attached.sources.len(), Relaxed);
-            self.sleeper.unwatch(source.wait_fd());
+            self.sleeper.unwatch(source.watchlist());
         }
     }
 
@@ -257,7 +257,7 @@ impl Sources for Wait {
         }
         attached.sources.iter().all(|source| {
             let is_stalled = source.is_stalled();
-            stalled.extend(is_stalled.then(|| source.wait_fd()));
+            stalled.extend(is_stalled.then(|| source.watchlist().id()));
             is_stalled || source.arm(waker)
         })
     }

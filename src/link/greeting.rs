@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::limits::ADDRESS_SIZE;
 
 /// Raised with any change to frames, rings or this greeting. The magic and the version stay first.
-pub const WIRE_VERSION: u16 = 2;
+pub const WIRE_VERSION: u16 = 3;
 const MAGIC: &[u8; 4] = b"WEFT";
 
 const VERSION_AT: usize = 4;
@@ -16,7 +16,8 @@ const DETAIL_AT: usize = 7;
 const INCARNATION_AT: usize = 8;
 const NONCE_AT: usize = 16;
 const PROOF_AT: usize = 32;
-const ADDRESS_AT: usize = 64;
+const WHEREABOUTS_AT: usize = 64;
+const ADDRESS_AT: usize = 96;
 /// Up to here, a greeting says only what speaks and whether it refuses.
 pub const PREAMBLE_SIZE: usize = DETAIL_AT;
 pub const GREETING_SIZE: usize = ADDRESS_AT + ADDRESS_SIZE;
@@ -25,7 +26,8 @@ pub const GREETING_SIZE: usize = ADDRESS_AT + ADDRESS_SIZE;
 pub const ENQUIRY: Error = Error::NOMSG;
 
 pub type Nonce = [u8; PROOF_AT - NONCE_AT];
-pub type Proof = [u8; ADDRESS_AT - PROOF_AT];
+pub type Proof = [u8; WHEREABOUTS_AT - PROOF_AT];
+pub type Whereabouts = [u8; ADDRESS_AT - WHEREABOUTS_AT];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Greeting {
@@ -34,6 +36,8 @@ pub struct Greeting {
     pub detail: u8,
     pub nonce: Nonce,
     pub proof: Proof,
+    /// On shm, where its memory can be opened. On tcp, the address of its own end of the connection.
+    pub whereabouts: Whereabouts,
 }
 
 /// What the dialled side answers in place of a greeting.
@@ -109,6 +113,7 @@ impl Greeting {
             detail,
             nonce: Nonce::default(),
             proof: Proof::default(),
+            whereabouts: Whereabouts::default(),
         }
     }
 
@@ -118,7 +123,8 @@ impl Greeting {
         bytes[DETAIL_AT] = self.detail;
         bytes[INCARNATION_AT..NONCE_AT].copy_from_slice(&self.identity.incarnation.to_le_bytes());
         bytes[NONCE_AT..PROOF_AT].copy_from_slice(&self.nonce);
-        bytes[PROOF_AT..ADDRESS_AT].copy_from_slice(&self.proof);
+        bytes[PROOF_AT..WHEREABOUTS_AT].copy_from_slice(&self.proof);
+        bytes[WHEREABOUTS_AT..ADDRESS_AT].copy_from_slice(&self.whereabouts);
         bytes[ADDRESS_AT..][..address.len()].copy_from_slice(&address);
         bytes
     }
@@ -135,10 +141,11 @@ impl Greeting {
             let cause = format!("it speaks wire version {version} and this library {WIRE_VERSION}");
             return Err(Fault::new(Error::PROTO, cause));
         }
-        let (Some(incarnation), Some(nonce), Some(proof), Some(address)) = (
+        let (Some(incarnation), Some(nonce), Some(proof), Some(whereabouts), Some(address)) = (
             field(bytes, INCARNATION_AT),
             field(bytes, NONCE_AT),
             field(bytes, PROOF_AT),
+            field(bytes, WHEREABOUTS_AT),
             field::<ADDRESS_SIZE>(bytes, ADDRESS_AT),
         ) else {
             return Ok(None);
@@ -149,7 +156,7 @@ impl Greeting {
         let address =
             Address::from_bytes(&address).or(Err(Violation("a greeting with no address")))?;
         let identity = Identity { address, incarnation: u64::from_le_bytes(incarnation) };
-        Ok(Some(Self { identity, detail: bytes[DETAIL_AT], nonce, proof }))
+        Ok(Some(Self { identity, detail: bytes[DETAIL_AT], nonce, proof, whereabouts }))
     }
 }
 
@@ -159,7 +166,12 @@ mod tests {
 
     fn sample() -> Greeting {
         let identity = Identity { address: Address::Token(7), incarnation: 9 };
-        Greeting { nonce: [1; 16], proof: [2; 32], ..Greeting::new(&identity, 5) }
+        Greeting {
+            nonce: [1; 16],
+            proof: [2; 32],
+            whereabouts: [3; 32],
+            ..Greeting::new(&identity, 5)
+        }
     }
 
     #[test]

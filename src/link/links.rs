@@ -3,10 +3,11 @@
 
 mod calls;
 
-use std::os::fd::RawFd;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::deadlines::{Deadline, WakeUp};
 use super::listener;
 use super::pace::Pace;
 use super::rdma::{self, Rdma};
@@ -14,15 +15,16 @@ use super::shm::Shm;
 use super::tcp::{self, Secret, Tcp};
 use super::token::Token;
 use super::transport::{
-    ChannelId, Fault, Header, Identity, LinkKind, PeerMemory, Sink, Source, Transport, Urgency,
-    write_and_push,
+    Alarm, ChannelId, Fault, Header, Identity, LinkKind, PeerMemory, Sink, Source, Transport,
+    Urgency, write_and_push,
 };
 use super::verbs::Verbs;
 use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
-use crate::sys::poll::{Epoll, Timer};
+use crate::limits::ENDPOINT_OVERFLOW;
 use crate::sys::random;
+use crate::sys::watchlist::Watchlist;
 
 /// Above these sizes a message is announced first. On shm that lets it be copied only once.
 const DIRECT_EAGER_LIMIT: usize = 20 << 10;
@@ -31,6 +33,19 @@ const STREAMED_EAGER_LIMIT: usize = 256 << 10;
 const LONE_TCP_EAGER_LIMIT: usize = 512 << 10;
 /// Polls between looks at the other sockets, while one is read directly.
 const BUSY_SOCKET_POLLS: u32 = 16;
+/// Rounds of accepting before a dial. A call that is missed costs both sides a second descriptor.
+const CALLER_ROUNDS: usize = 64;
+
+/// Whom an endpoint takes channels from.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Listens {
+    #[default]
+    ToAnyone,
+    /// To the endpoint that accepts its call.
+    ForAnswer,
+    /// It accepts a call, and its address is only a name.
+    Never,
+}
 
 /// Which links an endpoint has.
 #[derive(Clone, Default)]
@@ -40,17 +55,24 @@ pub struct LinkChoice {
     /// Beside tcp, only where there is a device.
     pub verbs: bool,
     pub secret: Secret,
-    /// It takes no callers, and its address is only a name.
-    pub only_dials: bool,
+    pub listens: Listens,
+    /// See `Address::named_by`.
+    pub interface: Option<SocketAddr>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sleep {
     Awake,
-    /// Somebody may be asleep on `wait_fd`.
+    /// Somebody may be asleep on the watchlist.
     Asleep,
     /// And a poll has since taken an event that would have woken them.
     Disturbed,
+}
+
+struct Served {
+    anything: bool,
+    /// More may be waiting than were accepted.
+    may_have_callers: bool,
 }
 
 pub struct Links {
@@ -59,8 +81,10 @@ pub struct Links {
     verbs: Option<Verbs>,
     pub pace: Pace,
     sleep: Sleep,
-    epoll: Arc<Epoll>,
-    alarm: Option<Timer>,
+    watchlist: Arc<Watchlist>,
+    /// By `Alarm`.
+    alarms: [Deadline; 2],
+    wake_up: WakeUp,
     identity: Identity,
     choice: LinkChoice,
 }
@@ -69,23 +93,38 @@ impl Links {
     /// Starts listening. An IP address with port 0 is given a port.
     pub fn open(wanted: &Address, choice: LinkChoice) -> Result<Self> {
         listener::keep_spare_descriptor();
-        Self::listen(wanted, choice, Arc::new(Epoll::new()?))
+        let has_many_peers =
+            choice.listens == Listens::ToAnyone && (choice.shm || choice.tcp || choice.verbs);
+        Self::listen(
+            wanted,
+            choice,
+            if has_many_peers { Watchlist::long()? } else { Watchlist::short() },
+        )
     }
 
-    fn listen(wanted: &Address, choice: LinkChoice, epoll: Arc<Epoll>) -> Result<Self> {
+    #[inline(never)]
+    fn listen(wanted: &Address, choice: LinkChoice, watchlist: Arc<Watchlist>) -> Result<Self> {
         let incarnation = u64::from_ne_bytes(random::bytes()?);
-        let mut identity = Identity { address: wanted.clone(), incarnation };
+        let mut identity =
+            Identity { address: wanted.clone().named_by(choice.interface), incarnation };
         let mut tcp = None;
         if choice.tcp {
-            let mut listener = None;
-            if !choice.only_dials {
-                let (socket, address) = tcp::listen(wanted.ip().ok_or(Error::INVAL)?)?;
-                (listener, identity.address) = (Some(socket), address);
+            let mut bound = wanted.ip().ok_or(Error::INVAL)?;
+            let socket = match choice.listens {
+                Listens::ToAnyone => Some(tcp::listen(&mut bound)?),
+                Listens::ForAnswer => Some(tcp::reserve(&mut bound)?),
+                Listens::Never => None,
+            };
+            identity.address = Address::Ip(bound).named_by(choice.interface);
+            let mut link = Tcp::new(bound, &identity, choice.secret.clone(), &watchlist);
+            match (socket, choice.listens) {
+                (Some(socket), Listens::ToAnyone) => link.listen_on(socket)?,
+                (socket, _) => link.reserved = socket,
             }
-            tcp = Some(Tcp::new(listener, &identity, choice.secret.clone(), &epoll)?);
+            tcp = Some(link);
         }
         let verbs = match choice.verbs {
-            true => Verbs::open(&mut identity, tcp.as_mut(), &choice, &epoll)?,
+            true => Verbs::open(&mut identity, tcp.as_mut(), &choice, &watchlist)?,
             false => None,
         };
         let wants_shm = choice.shm;
@@ -95,8 +134,9 @@ impl Links {
             verbs,
             pace: Pace::default(),
             sleep: Sleep::Awake,
-            epoll,
-            alarm: None,
+            watchlist,
+            alarms: Default::default(),
+            wake_up: WakeUp::default(),
             identity,
             choice,
         };
@@ -107,8 +147,9 @@ impl Links {
     /// Before there is any channel: listens at another address instead.
     pub fn move_to(&mut self, wanted: &Address) -> Result<()> {
         if wanted != self.address() {
-            let moved = Self::listen(wanted, self.choice.clone(), self.epoll.clone())?;
-            *self = Self { alarm: self.alarm.take(), ..moved };
+            let moved = Self::listen(wanted, self.choice.clone(), self.watchlist.clone())?;
+            *self =
+                Self { alarms: self.alarms, wake_up: std::mem::take(&mut self.wake_up), ..moved };
         }
         Ok(())
     }
@@ -118,32 +159,35 @@ impl Links {
         self.choice.shm = wanted;
         if !wanted {
             self.shm = None;
-        } else if self.shm.is_none() {
-            match Shm::new(&self.identity, !self.choice.only_dials, &self.epoll) {
-                Err(error) if self.tcp.is_some() && !listener::is_out_of_descriptors(error) => {
-                    log!(
-                        Warn,
-                        Core,
-                        EpCtrl,
-                        "no shared memory, so local peers use tcp too: {error}"
-                    );
-                }
-                shm => self.shm = Some(shm?),
+        }
+        // A connected endpoint would hold its descriptors for nothing until it connects.
+        if self.choice.listens == Listens::ToAnyone { self.open_shm() } else { Ok(()) }
+    }
+
+    fn open_shm(&mut self) -> Result<()> {
+        if !self.choice.shm || self.shm.is_some() {
+            return Ok(());
+        }
+        match Shm::new(&self.identity, self.choice.listens != Listens::Never, &self.watchlist) {
+            Err(error) if self.tcp.is_some() && !listener::is_out_of_descriptors(error) => {
+                log!(Warn, Core, EpCtrl, "no shared memory, so local peers use tcp too: {error}");
+                self.choice.shm = false;
             }
+            shm => self.shm = Some(shm?),
         }
         Ok(())
     }
 
     pub fn has_shm(&self) -> bool {
-        self.shm.is_some()
+        self.choice.shm
     }
 
     pub fn address(&self) -> &Address {
         &self.identity.address
     }
 
-    pub fn wait_fd(&self) -> RawFd {
-        self.epoll.raw()
+    pub fn watchlist(&self) -> &Arc<Watchlist> {
+        &self.watchlist
     }
 
     #[inline(always)]
@@ -161,14 +205,15 @@ impl Links {
         self.verbs.as_mut().expect("a verbs channel has a verbs link")
     }
 
-    /// Makes `wait_fd` readable at the next input, or at space on a `blocked` channel. False if
+    /// Makes the watchlist readable at the next input, or at space on a `blocked` channel. False if
     /// there is some already.
     pub fn fall_asleep(&mut self, mut blocked: impl Iterator<Item = ChannelId>) -> bool {
         self.sleep = Sleep::Asleep;
         if let Some(tcp) = &mut self.tcp {
             tcp.fall_asleep();
         }
-        self.shm.as_mut().is_none_or(Shm::fall_asleep)
+        self.wake_up.cover(self.next_deadline(), &self.watchlist).is_ok()
+            && self.shm.as_mut().is_none_or(Shm::fall_asleep)
             && self.verbs.as_mut().is_none_or(Verbs::fall_asleep)
             && blocked.all(|channel| match channel.link() {
                 LinkKind::Shm => self.shm().channel(channel.index()).wait_for_space(),
@@ -177,8 +222,23 @@ impl Links {
                     true
                 }
                 // Room comes with a completion, of a send or of the peer's grant.
-                LinkKind::Verbs => true,
+                LinkKind::Verbs | LinkKind::Unconnected => true,
             })
+    }
+
+    fn next_deadline(&self) -> Deadline {
+        let links = [self.shm.as_ref().map(Shm::deadline), self.tcp.as_ref().map(Tcp::deadline)];
+        links.into_iter().flatten().chain(self.alarms).min().unwrap_or_default()
+    }
+
+    fn meet_deadlines(&mut self, sink: &mut impl Sink) {
+        self.shm.iter_mut().for_each(Shm::meet_deadline);
+        self.tcp.iter_mut().for_each(|tcp| tcp.meet_deadline(sink));
+        for alarm in [Alarm::Silence, Alarm::Retry] {
+            if self.alarms[alarm as usize].take_if_due() {
+                sink.alarm(alarm);
+            }
+        }
     }
 
     /// Whether the program is likely to be waiting for a local peer's reply that is about to come.
@@ -207,7 +267,7 @@ impl Links {
     }
 
     pub fn was_disturbed(&self) -> bool {
-        self.sleep == Sleep::Disturbed
+        self.sleep == Sleep::Disturbed || !self.wake_up.covers(self.next_deadline())
     }
 
     #[inline(always)]
@@ -222,22 +282,22 @@ impl Links {
         self.shm.as_ref().inspect(|shm| shm.get_up());
     }
 
-    /// Handles every descriptor that is ready, and returns whether one was.
+    /// Handles the descriptors that are ready, and says what was among them.
     #[inline(never)]
-    fn serve_sockets(&mut self, sink: &mut impl Sink) -> bool {
-        let ready = self.epoll.ready();
+    fn serve_sockets(&mut self, sink: &mut impl Sink) -> Served {
+        let ready = self.watchlist.ready();
+        let mut may_have_callers = ready.is_full();
         for &(token, writable) in &ready {
             match Token::decode(token) {
-                Token::ShmListener => self.shm().accept(sink),
+                Token::ShmListener => may_have_callers |= self.shm().accept(sink),
                 Token::ShmCaller(index) => self.shm().serve_caller(index, sink),
                 Token::ShmChannel(index) => self.shm().serve_socket(index, sink),
-                Token::TcpListener => self.tcp().accept(sink),
-                Token::TcpChannel(index) => self.tcp().serve(index, writable, sink),
-                Token::TcpHealth => self.tcp().check_health(sink),
+                Token::TcpListener => may_have_callers |= self.tcp().accept(sink),
+                Token::TcpChannel(index) => drop(self.tcp().serve(index, writable, sink)),
                 Token::Call => {}
                 Token::Alarm => {
-                    self.alarm.as_ref().inspect(|alarm| alarm.clear());
-                    sink.alarm();
+                    self.wake_up.clear();
+                    self.meet_deadlines(sink);
                 }
                 token @ (Token::VerbsConnections
                 | Token::VerbsCompletions
@@ -253,7 +313,7 @@ impl Links {
             self.pace.note_work();
             self.note_event();
         }
-        !ready.is_empty()
+        Served { anything: !ready.is_empty(), may_have_callers }
     }
 
     #[cold]
@@ -261,6 +321,7 @@ impl Links {
         if let Some(shm) = self.shm.as_mut().filter(|_| self.sleep == Sleep::Awake) {
             shm.tick(sink);
         }
+        self.meet_deadlines(sink);
         if let Some(tcp) = &mut self.tcp {
             tcp.tick();
         }
@@ -270,14 +331,16 @@ impl Links {
     }
 
     /// Tells the peers that this endpoint is closing, and delivers what it can until `deadline`.
-    pub fn close(self, deadline: Instant) {
-        if let Some(shm) = self.shm {
+    /// `unfinished` has the channels on which a peer is pulling a message.
+    pub fn close(&mut self, deadline: Instant, unfinished: &[ChannelId]) {
+        self.watchlist.clear();
+        if let Some(shm) = self.shm.take() {
             shm.say_goodbye();
         }
-        if let Some(tcp) = self.tcp {
-            tcp.close(deadline);
+        if let Some(tcp) = self.tcp.take() {
+            tcp.close(deadline, unfinished);
         }
-        if let Some(verbs) = self.verbs {
+        if let Some(verbs) = self.verbs.take() {
             verbs.close(deadline);
         }
     }
@@ -285,7 +348,10 @@ impl Links {
 
 impl Transport for Links {
     fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault> {
-        let local = self.shm.as_mut().map(|shm| shm.connect(to));
+        // Over tcp, a wildcard calls another of its host's addresses from that very address.
+        let is_elsewhere = to.ip().map(|it| it.ip()) != self.address().ip().map(|it| it.ip());
+        let keeps_name = !(is_elsewhere && self.tcp.as_ref().is_some_and(Tcp::is_wildcard));
+        let local = self.shm.as_mut().filter(|_| keeps_name).map(|shm| shm.connect(to));
         match (local, self.tcp.as_mut().zip(to.ip())) {
             (Some(Ok(channel)), _) => Ok(channel),
             (Some(Err(fault)), _) if fault.error == Error::AGAIN => Err(fault),
@@ -323,13 +389,9 @@ impl Transport for Links {
             if worked {
                 self.note_event();
             }
-            worked |= self.serve_sockets(sink);
+            worked |= self.serve_sockets(sink).anything;
         }
         worked
-    }
-
-    fn is_accepted(&self, channel: ChannelId) -> bool {
-        channel.link() == LinkKind::Shm
     }
 
     fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool {
@@ -340,7 +402,11 @@ impl Transport for Links {
         if let Some(verbs) = self.verbs.as_mut().filter(|verbs| verbs.is_warm()) {
             verbs.poll(self.tcp.as_mut(), sink);
         }
-        self.serve_sockets(sink);
+        for _ in 0..CALLER_ROUNDS {
+            if !self.serve_sockets(sink).may_have_callers {
+                return;
+            }
+        }
     }
 
     fn abort(&mut self, channel: ChannelId, fault: Fault, sink: &mut impl Sink) {
@@ -352,20 +418,59 @@ impl Transport for Links {
                     verbs.abort(channel.index(), fault, self.tcp.as_mut(), sink);
                 }
             }
+            LinkKind::Unconnected => sink.closed(channel, fault),
         }
     }
 
-    fn set_alarm(&mut self, delay: Duration) -> Result<()> {
-        let alarm = match &self.alarm {
-            Some(alarm) => alarm,
-            None => {
-                let alarm = Timer::new()?;
-                self.epoll.add(alarm.raw(), Token::Alarm.encode())?;
-                self.alarm.insert(alarm)
-            }
+    fn resume(&mut self, channel: ChannelId, sink: &mut impl Sink) {
+        match channel.link() {
+            LinkKind::Shm => self.shm().resume(channel.index(), sink),
+            LinkKind::Tcp => self.tcp().resume(channel.index(), sink),
+            LinkKind::Verbs => self.verbs().resume(channel.index(), sink),
+            LinkKind::Unconnected => {}
+        }
+        self.note_event();
+    }
+
+    fn exhaust(&mut self, channel: ChannelId, sink: &mut impl Sink) {
+        match channel.link() {
+            LinkKind::Shm => self.shm().serve_socket(channel.index(), sink),
+            LinkKind::Tcp => self.tcp().exhaust(channel.index(), sink),
+            // All channels share one queue, which keeps the order of arrival.
+            LinkKind::Verbs | LinkKind::Unconnected => {}
+        }
+        self.note_event();
+    }
+
+    fn set_alarm(&mut self, alarm: Alarm, delay: Duration) {
+        self.alarms[alarm as usize].set(delay);
+    }
+
+    fn overflow_room(&mut self, channel: ChannelId) -> usize {
+        let own = match channel.link() {
+            LinkKind::Shm => self.shm().channel(channel.index()).spill_room(),
+            LinkKind::Tcp => self.tcp().overflow_room(channel.index()),
+            LinkKind::Verbs | LinkKind::Unconnected => 0,
         };
-        alarm.start(delay);
-        Ok(())
+        let used =
+            self.shm.as_mut().map_or(0, Shm::spilled) + self.tcp.as_ref().map_or(0, Tcp::backlog);
+        own.min(ENDPOINT_OVERFLOW.saturating_sub(used))
+    }
+
+    fn write_overflow(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> bool {
+        match channel.link() {
+            LinkKind::Shm => self.shm().spill(channel.index(), header, payload),
+            LinkKind::Tcp => self.tcp().write_overflow(channel.index(), header, payload),
+            LinkKind::Verbs | LinkKind::Unconnected => false,
+        }
+    }
+
+    fn taken(&mut self, channel: ChannelId) -> u64 {
+        match channel.link() {
+            LinkKind::Shm => self.shm().channel(channel.index()).taken_by_peer(),
+            LinkKind::Tcp => self.tcp().taken(channel.index()),
+            LinkKind::Verbs | LinkKind::Unconnected => 0,
+        }
     }
 
     #[inline(always)]
@@ -380,6 +485,7 @@ impl Transport for Links {
             LinkKind::Shm => self.shm().channel(channel.index()).write(header, len, fill),
             LinkKind::Tcp => self.tcp().write(channel.index(), header, len, fill),
             LinkKind::Verbs => self.verbs().write(channel.index(), header, len, fill),
+            LinkKind::Unconnected => Ok(false),
         }
     }
 
@@ -397,6 +503,7 @@ impl Transport for Links {
             LinkKind::Verbs => {
                 self.verbs().write_stream(channel.index(), header, source, offset, len)
             }
+            LinkKind::Unconnected => Ok(0),
         }
     }
 
@@ -406,7 +513,7 @@ impl Transport for Links {
             LinkKind::Shm => self.shm().channel(channel.index()).notify(),
             LinkKind::Tcp => self.tcp().push(channel.index(), urgency),
             // Each frame went to the card as it was written.
-            LinkKind::Verbs => {}
+            LinkKind::Verbs | LinkKind::Unconnected => {}
         }
     }
 
@@ -464,7 +571,7 @@ impl Transport for Links {
         match channel.link() {
             LinkKind::Shm => self.shm().streams_at_once(channel.index(), len),
             LinkKind::Tcp => len <= LONE_TCP_EAGER_LIMIT,
-            LinkKind::Verbs => false,
+            LinkKind::Verbs | LinkKind::Unconnected => false,
         }
     }
 

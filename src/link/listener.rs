@@ -1,9 +1,14 @@
 //! Accepting connections, also when the process has run out of descriptors.
 #![forbid(unsafe_code)]
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use parking_lot::Mutex;
 
 use super::greeting::{GREETING_SIZE, Refusal};
+use super::transport::Fault;
+use crate::config::alert::alert;
 use crate::config::log::{Core, log};
 use crate::error::Error;
 use crate::sys::fork::PerProcess;
@@ -32,16 +37,31 @@ pub fn is_out_of_descriptors(error: Error) -> bool {
 pub fn turn_away(listener: &Socket) {
     SPARE_DESCRIPTOR.get().lock().take();
     if let Ok(caller) = listener.accept() {
-        log!(Warn, Core, EpCtrl, "refused a peer: out of file descriptors (ulimit -n)");
+        report_shortage(&Fault::os("cannot accept", Error::MFILE));
         refuse(&caller, Refusal::Resources);
     }
     keep_spare_descriptor();
 }
 
+/// A caller that has gone cannot be told, and may have left injects. So the first refusal is an alert.
+pub fn report_shortage(fault: &Fault) {
+    static IS_REPORTED: AtomicBool = AtomicBool::new(false);
+    let text = "refused a peer: out of file descriptors (ulimit -n) or memory";
+    if IS_REPORTED.swap(true, Relaxed) {
+        log!(Warn, Core, EpCtrl, "{text}: {}", fault.cause);
+    } else {
+        alert(format_args!("{text}: {}", fault.cause));
+    }
+}
+
 /// Tells a caller why it is about to be closed.
 pub fn refuse(caller: &Socket, refusal: Refusal) {
     // Closing with unread input resets the connection, which could overtake the reason.
-    let _ = caller.receive(&mut [0; 64 * GREETING_SIZE]);
+    for _ in 0..16 {
+        if !matches!(caller.receive(&mut [0; 4 * GREETING_SIZE]), Ok(1..)) {
+            break;
+        }
+    }
     // A caller that has gone needs no reason.
     let _ = caller.send(&refusal.encode());
 }

@@ -1,5 +1,7 @@
 //! Links move frames to a peer, reliably and in order. `transport` is the contract.
 
+mod deadlines;
+pub mod framing;
 mod greeting;
 mod links;
 mod listener;
@@ -16,12 +18,10 @@ pub mod verbs;
 
 use std::time::Duration;
 
-pub use self::links::{LinkChoice, Links};
+pub use self::links::{LinkChoice, Links, Listens};
 pub use self::tcp::{Call, Door, Secret, Statement, Word};
 #[cfg(any(test, fuzzing))]
-pub use self::{
-    shm::fuzz::ring as fuzz_ring, tcp::framing, tcp::fuzz::handshake as fuzz_handshake,
-};
+pub use self::{shm::fuzz::ring as fuzz_ring, tcp::fuzz::handshake as fuzz_handshake};
 use crate::config::settings;
 use crate::provider::Provider;
 

@@ -1,7 +1,7 @@
 //! A sink for tests of the links.
 #![forbid(unsafe_code)]
 
-use super::transport::{ChannelId, Checked, Fault, Header, Identity, Sink};
+use super::transport::{Alarm, ChannelId, Checked, Fault, Header, Identity, Sink};
 use crate::sys::span::Local;
 
 /// Keeps the bytes of every frame.
@@ -32,5 +32,5 @@ impl Sink for Recorder {
 
     fn closed(&mut self, _: ChannelId, _: Fault) {}
 
-    fn alarm(&mut self) {}
+    fn alarm(&mut self, _: Alarm) {}
 }

@@ -1,4 +1,4 @@
-//! What each descriptor in an endpoint's epoll set stands for.
+//! What each descriptor in an endpoint's watchlist stands for.
 #![forbid(unsafe_code)]
 
 /// An index may be stale by the time its event is handled; a spurious look is harmless.
@@ -9,7 +9,6 @@ pub enum Token {
     ShmChannel(usize),
     TcpListener,
     TcpChannel(usize),
-    TcpHealth,
     /// A connected endpoint's call, which the engine attends to.
     Call,
     Alarm,
@@ -29,7 +28,6 @@ impl Token {
             Self::ShmChannel(index) => (2, index),
             Self::TcpListener => (3, 0),
             Self::TcpChannel(index) => (4, index),
-            Self::TcpHealth => (5, 0),
             Self::Call => (15, 0),
             Self::Alarm => (6, 0),
             Self::VerbsConnections => (12, 0),
@@ -48,7 +46,6 @@ impl Token {
             2 => Self::ShmChannel(index),
             3 => Self::TcpListener,
             4 => Self::TcpChannel(index),
-            5 => Self::TcpHealth,
             15 => Self::Call,
             12 => Self::VerbsConnections,
             13 => Self::VerbsCompletions,

@@ -53,9 +53,12 @@ pub enum LinkKind {
     Shm,
     Tcp,
     Verbs,
+    /// No link: the engine's placeholder for a peer that is to be dialled again.
+    Unconnected,
 }
 
 impl LinkKind {
+    /// The real ones.
     pub const ALL: [Self; 3] = [Self::Shm, Self::Tcp, Self::Verbs];
 
     pub fn name(self) -> &'static str {
@@ -63,6 +66,7 @@ impl LinkKind {
             Self::Shm => "shm",
             Self::Tcp => "tcp",
             Self::Verbs => "verbs",
+            Self::Unconnected => "none",
         }
     }
 }
@@ -82,7 +86,8 @@ impl ChannelId {
         match self.0 & ((1 << Self::LINK_BITS) - 1) {
             0 => LinkKind::Shm,
             1 => LinkKind::Tcp,
-            _ => LinkKind::Verbs,
+            2 => LinkKind::Verbs,
+            _ => LinkKind::Unconnected,
         }
     }
 
@@ -106,18 +111,38 @@ pub struct Identity {
     pub incarnation: u64,
 }
 
+/// The names of a caller whose connection does not come from the address that it states.
+pub struct Origin {
+    /// Where it comes from, with the port that it states.
+    pub translated: Address,
+    /// Where it comes from exactly, if several callers may have one translated address.
+    pub exact: Option<Address>,
+    /// The stated address, unless that means another endpoint here.
+    pub stated: Option<Address>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Broken,
+    /// The channel reached no endpoint, and none of its frames left.
+    Unreached,
+    /// The peer closed its endpoint, and all that it sent has arrived.
+    Orderly,
+}
+
 /// Why a channel ended or could not be made.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
     pub error: Error,
     pub cause: Cow<'static, str>,
-    /// The peer closed its endpoint, and all that it sent has arrived.
-    pub orderly: bool,
+    pub ending: Ending,
+    /// At most this many of the last frames that were written did not reach the peer.
+    pub missing: u64,
 }
 
 impl Fault {
     pub fn new(error: Error, cause: impl Into<Cow<'static, str>>) -> Self {
-        Self { error, cause: cause.into(), orderly: false }
+        Self { error, cause: cause.into(), ending: Ending::Broken, missing: u64::MAX }
     }
 
     /// A failed system call, with what it was for.
@@ -126,31 +151,80 @@ impl Fault {
     }
 
     pub fn hang_up(orderly: bool) -> Self {
-        let cause = if orderly {
-            "it closed its endpoint"
+        match orderly {
+            true => Self::new(Error::CONNRESET, "it closed its endpoint").with(Ending::Orderly),
+            false => Self::new(Error::CONNRESET, "it ended without closing its endpoint"),
+        }
+    }
+
+    /// A failure to connect. For some causes, a later try may succeed.
+    pub fn dialling(error: Error) -> Self {
+        let may_pass = matches!(
+            error.code(),
+            libc::ECONNREFUSED
+                | libc::EHOSTUNREACH
+                | libc::ENETUNREACH
+                | libc::ETIMEDOUT
+                | libc::EAGAIN
+        );
+        Self::os("cannot connect", error).with(if may_pass {
+            Ending::Unreached
         } else {
-            "it ended without closing its endpoint"
-        };
-        Self { orderly, ..Self::new(Error::CONNRESET, cause) }
+            Ending::Broken
+        })
+    }
+
+    pub fn with(self, ending: Ending) -> Self {
+        Self { ending, ..self }
+    }
+
+    pub fn lacking(self, missing: u64) -> Self {
+        Self { missing, ..self }
+    }
+
+    pub fn is_orderly(&self) -> bool {
+        self.ending == Ending::Orderly
     }
 }
 
-/// Something that a correct peer never sends. It costs the peer its channel.
+/// Why a frame was not taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Violation(pub &'static str);
+pub enum Rejection {
+    /// Something that a correct peer never sends. It costs the peer its channel.
+    Violation(&'static str),
+    /// The link keeps the frame, and delivers nothing on its channel until `Transport::resume`.
+    NoRoom,
+}
 
-pub type Checked<T = ()> = std::result::Result<T, Violation>;
+pub use Rejection::{NoRoom, Violation};
 
-impl From<Violation> for Fault {
-    fn from(violation: Violation) -> Self {
-        Self::new(Error::PROTO, format!("it broke the protocol: {}", violation.0))
+pub type Checked<T = ()> = std::result::Result<T, Rejection>;
+
+impl From<Rejection> for Fault {
+    fn from(rejection: Rejection) -> Self {
+        match rejection {
+            Violation(what) => Self::new(Error::PROTO, format!("it broke the protocol: {what}")),
+            NoRoom => Self::new(Error::NOMEM, "there is no room for its messages"),
+        }
     }
+}
+
+/// What the engine may ask to be told the time for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alarm {
+    /// A look for silent peers.
+    Silence,
+    /// Another try at making or ending a connection.
+    Retry,
 }
 
 /// Takes what arrives. It never calls back into the transport.
 pub trait Sink {
     /// The handshake is done, whichever side dialled. No frame comes before this.
     fn opened(&mut self, channel: ChannelId, peer: &Identity);
+
+    /// Comes just before `opened`, for a caller that is not where it says.
+    fn identify(&mut self, _channel: ChannelId, _peer: &Identity, _origin: Origin) {}
 
     /// May take any number of frames from the start of `run`, faster than `frame` would.
     fn take_run(&mut self, _channel: ChannelId, _run: &mut impl Run) {}
@@ -168,6 +242,9 @@ pub trait Sink {
         read: impl FnOnce(&Local<'_>) -> usize,
     ) -> Checked<bool>;
 
+    /// The peer has gone while a frame waits for room. `closed` follows the last of its frames.
+    fn hung_up(&mut self, _channel: ChannelId, _fault: &Fault) {}
+
     /// Everything that could be delivered has been, and the id is free for reuse.
     fn closed(&mut self, channel: ChannelId, fault: Fault);
 
@@ -178,7 +255,7 @@ pub trait Sink {
     fn rdma_ended(&mut self, channel: ChannelId, ticket: u32, outcome: Result<()>);
 
     /// The time given to `Transport::set_alarm` has passed.
-    fn alarm(&mut self);
+    fn alarm(&mut self, alarm: Alarm);
 }
 
 /// Whole frames of one channel, in order.
@@ -216,11 +293,8 @@ pub enum Urgency {
 
 /// Reliable, ordered channels. A channel stays valid until `Sink::closed`.
 pub trait Transport {
-    /// `FI_EAGAIN` asks for another try after some progress.
+    /// The peer may yet refuse the channel, until `Sink::opened`.
     fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault>;
-
-    /// Whether a channel that was just dialled is sure to reach an endpoint that takes its frames.
-    fn is_accepted(&self, channel: ChannelId) -> bool;
 
     /// Delivers what has arrived, and returns whether anything happened.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
@@ -231,7 +305,14 @@ pub trait Transport {
     /// Ends a channel, after delivering what has already arrived on it.
     fn abort(&mut self, channel: ChannelId, fault: Fault, sink: &mut impl Sink);
 
-    fn set_alarm(&mut self, delay: Duration) -> Result<()>;
+    /// Offers the frame that met `NoRoom` again, and goes on if it is taken.
+    fn resume(&mut self, channel: ChannelId, sink: &mut impl Sink);
+
+    /// Delivers all that has arrived on a channel, and its end if that has come.
+    fn exhaust(&mut self, channel: ChannelId, sink: &mut impl Sink);
+
+    /// It holds unless that alarm is set for sooner already.
+    fn set_alarm(&mut self, alarm: Alarm, delay: Duration);
 
     /// Takes a whole frame of up to `FRAME_LIMIT` bytes, or returns false because it is full.
     fn write(
@@ -251,6 +332,21 @@ pub trait Transport {
         offset: usize,
         len: usize,
     ) -> Result<usize>;
+
+    /// The bytes that `write_overflow` would take. Zero for a link that has no overflow.
+    fn overflow_room(&mut self, _channel: ChannelId) -> usize {
+        0
+    }
+
+    /// Takes a frame although the channel is full. Like any other, it needs no call after `push`.
+    fn write_overflow(&mut self, _channel: ChannelId, _header: &Header, _payload: &[u8]) -> bool {
+        false
+    }
+
+    /// A number that changes while the peer of a full channel is taking frames.
+    fn taken(&mut self, _channel: ChannelId) -> u64 {
+        0
+    }
 
     /// Follows every run of writes. From then on they arrive with no further call.
     fn push(&mut self, channel: ChannelId, urgency: Urgency);

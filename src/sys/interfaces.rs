@@ -31,14 +31,22 @@ impl Interface {
 
     /// The network in CIDR form, such as `10.1.0.0/16`.
     pub fn subnet(&self) -> String {
+        format!("{}/{}", self.network_of(self.address.ip()), self.prefix_length)
+    }
+
+    /// Whether an address is in its network.
+    pub fn is_on_link(&self, address: IpAddr) -> bool {
+        self.network_of(address) == self.network_of(self.address.ip())
+    }
+
+    fn network_of(&self, address: IpAddr) -> IpAddr {
         let length = self.prefix_length;
-        let network: IpAddr = match self.address.ip() {
+        match address {
             IpAddr::V4(ip) => Ipv4Addr::from(ip.to_bits() & !u32::MAX.unbounded_shr(length)).into(),
             IpAddr::V6(ip) => {
                 Ipv6Addr::from(ip.to_bits() & !u128::MAX.unbounded_shr(length)).into()
             }
-        };
-        format!("{network}/{length}")
+        }
     }
 }
 

@@ -15,19 +15,22 @@ pub struct Pipe {
 }
 
 impl Pipe {
-    /// Fails where the user's pipes already hold as many pages as the system allows.
-    pub fn new(capacity: usize) -> Result<Self> {
-        let pipe = fork::with_descriptors(|descriptors| {
+    pub fn new() -> Result<Self> {
+        fork::with_descriptors(|descriptors| {
             let mut ends = [0; 2];
             // SAFETY: the call fills the two descriptors.
             check(unsafe { libc::pipe2(ends.as_mut_ptr(), libc::O_CLOEXEC | libc::O_NONBLOCK) })?;
             // SAFETY: they are new.
             let [output, input] = ends.map(|end| unsafe { Fd::adopt(end, descriptors) });
-            Ok::<_, Error>(Self { output, input })
-        })?;
+            Ok(Self { output, input })
+        })
+    }
+
+    /// Growing fails where the user's pipes already hold as many pages as the system allows.
+    pub fn set_capacity(&self, capacity: usize) -> Result<()> {
         // SAFETY: the call takes only integers.
-        check(unsafe { libc::fcntl(pipe.input.raw(), libc::F_SETPIPE_SZ, capacity as i32) })?;
-        Ok(pipe)
+        check(unsafe { libc::fcntl(self.input.raw(), libc::F_SETPIPE_SZ, capacity as i32) })
+            .map(drop)
     }
 
     /// Puts references to as much of `memory` as fits in the pipe. Whoever reads those bytes in

@@ -14,6 +14,9 @@ const EVENTS_PER_CALL: usize = 64;
 /// How often a sleeper looks for something that no descriptor can tell it.
 const NAP: Duration = Duration::from_millis(10);
 
+/// Tokens, each with whether its descriptor is writable.
+pub type Ready = ArrayVec<(u64, bool), EVENTS_PER_CALL>;
+
 /// A level-triggered set. It is readable itself while a member is ready.
 pub struct Epoll(Fd);
 
@@ -32,10 +35,9 @@ impl Epoll {
         self.control(libc::EPOLL_CTL_ADD, fd, libc::EPOLLIN, token)
     }
 
-    /// Whether a member is also reported while it is writable.
-    pub fn watch_output(&self, fd: RawFd, token: u64, wanted: bool) -> Result<()> {
-        let output = if wanted { libc::EPOLLOUT } else { 0 };
-        self.control(libc::EPOLL_CTL_MOD, fd, libc::EPOLLIN | output, token)
+    /// Changes the events for which a member is reported.
+    pub fn watch(&self, fd: RawFd, token: u64, events: i32) -> Result<()> {
+        self.control(libc::EPOLL_CTL_MOD, fd, events, token)
     }
 
     pub fn remove(&self, fd: RawFd) {
@@ -49,8 +51,8 @@ impl Epoll {
         check(unsafe { libc::epoll_ctl(self.raw(), operation, fd, &mut event) }).map(drop)
     }
 
-    /// Members that are ready now, each with whether it is writable. Never blocks.
-    pub fn ready(&self) -> ArrayVec<(u64, bool), EVENTS_PER_CALL> {
+    /// Members that are ready now. Never blocks.
+    pub fn ready(&self) -> Ready {
         let mut events = [MaybeUninit::<libc::epoll_event>::uninit(); EVENTS_PER_CALL];
         // SAFETY: the kernel fills as many events as it returns. The raw call is no cancellation point.
         let filled = unsafe {
@@ -165,6 +167,17 @@ pub fn wait_readable(fd: RawFd, timeout: Option<Duration>) -> Result<bool> {
 }
 
 /// Whether `fd` has one of `events` now, or has failed or hung up.
+pub fn probe(fd: RawFd, events: i16) -> Result<bool> {
+    loop {
+        // A pending signal interrupts even a call that does not wait.
+        match wait_any(&mut [interest(fd, events)], Some(Duration::ZERO)) {
+            Err(Error::INTR) => {}
+            ready => return ready,
+        }
+    }
+}
+
+/// `probe`, for a caller that loses nothing by trying when it is not known.
 pub fn is_ready(fd: RawFd, events: i16) -> bool {
-    wait_any(&mut [interest(fd, events)], Some(Duration::ZERO)).unwrap_or(false)
+    probe(fd, events).unwrap_or(true)
 }

@@ -3,12 +3,13 @@
 use std::mem::{MaybeUninit, size_of};
 use std::os::fd::RawFd;
 use std::ptr;
+use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
 use super::fd::{Fd, check};
-use super::fork;
 use super::span::{Local, Span};
+use super::{fork, poll};
 use crate::error::{Error, Result};
 use crate::limits::IOV_LIMIT;
 
@@ -126,12 +127,68 @@ impl Socket {
         })
     }
 
+    /// Whether the peer has closed or reset the connection, although input may be left.
+    pub fn has_hung_up(&self) -> bool {
+        const TCP_ESTABLISHED: u8 = 1;
+        const TCP_SYN_SENT: u8 = 2;
+        // `poll` refuses to work under a descriptor limit of zero.
+        poll::probe(self.raw(), libc::POLLRDHUP).unwrap_or_else(|_| {
+            // SAFETY: `tcp_info` is all integers.
+            match unsafe { self.option::<libc::tcp_info>(libc::IPPROTO_TCP, libc::TCP_INFO) } {
+                Ok(info) => !matches!(info.tcpi_state, TCP_ESTABLISHED | TCP_SYN_SENT),
+                Err(_) => self.receive_with(&mut [0], libc::MSG_PEEK) == Ok(0),
+            }
+        })
+    }
+
+    /// Zero if it is not known.
+    pub fn round_trip(&self) -> Duration {
+        // SAFETY: `tcp_info` is all integers.
+        let info = unsafe { self.option::<libc::tcp_info>(libc::IPPROTO_TCP, libc::TCP_INFO) };
+        Duration::from_micros(info.map_or(0, |info| info.tcpi_rtt.into()))
+    }
+
+    /// Takes the error with which a connection has failed, if it has.
+    pub fn take_error(&self) -> Result<()> {
+        // SAFETY: any bytes are an integer.
+        match unsafe { self.option::<i32>(libc::SOL_SOCKET, libc::SO_ERROR) }? {
+            0 => Ok(()),
+            code => Err(Error::from_code(code)),
+        }
+    }
+
+    /// The size of the send buffer, and how much of it is in use, with the kernel's overheads.
+    pub fn send_buffer(&self) -> Result<(usize, usize)> {
+        const SNDBUF: usize = 3;
+        const WMEM_QUEUED: usize = 5;
+        // SAFETY: any bytes are integers.
+        let words = unsafe { self.option::<[u32; 6]>(libc::SOL_SOCKET, libc::SO_MEMINFO) }?;
+        Ok((words[SNDBUF] as usize, words[WMEM_QUEUED] as usize))
+    }
+
     /// Bytes written that the other host has not acknowledged.
     pub fn unacknowledged(&self) -> usize {
         let mut bytes: i32 = 0;
         // SAFETY: the request writes one int.
         unsafe { libc::ioctl(self.raw(), libc::TIOCOUTQ, &raw mut bytes) };
         bytes as usize
+    }
+
+    /// Drops the input that has come on a tcp connection.
+    pub fn discard_input(&self) {
+        // SAFETY: with this flag, tcp writes to no buffer.
+        unsafe {
+            let (nowhere, most) = (ptr::null_mut::<u8>(), i32::MAX as usize);
+            libc::syscall(
+                libc::SYS_recvfrom,
+                self.raw(),
+                nowhere,
+                most,
+                libc::MSG_TRUNC,
+                0usize,
+                0usize,
+            )
+        };
     }
 
     /// Ends a tcp connection now, dropping whatever is still queued in either direction.
@@ -174,10 +231,15 @@ impl Socket {
     /// Zero means that the peer has closed.
     #[inline]
     pub fn receive(&self, bytes: &mut [u8]) -> Result<usize> {
+        self.receive_with(bytes, 0)
+    }
+
+    #[inline]
+    fn receive_with(&self, bytes: &mut [u8], flags: i32) -> Result<usize> {
         let (start, len) = (bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the kernel writes only the given bytes.
         transferred(unsafe {
-            libc::syscall(libc::SYS_recvfrom, self.raw(), start, len, 0, 0usize, 0usize)
+            libc::syscall(libc::SYS_recvfrom, self.raw(), start, len, flags, 0usize, 0usize)
         })
     }
 

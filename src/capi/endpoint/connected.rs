@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::context::Role;
-use super::naming::{concrete, copy_address_out};
+use super::naming::{check_kind, copy_address_out};
 use super::passive::{self, Inheritance};
 use super::{Context, auth_key, enable, engine_settings, own_address, publish};
 use crate::abi::*;
@@ -23,11 +23,10 @@ pub fn open(domain: &Arc<Domain>, info: &Info, context: *mut c_void) -> Result<*
     let inheritance = passive::inherit(domain.provider(), info.handle)?;
     let request = matches!(inheritance, Inheritance::Request(_)).then(|| info.handle.addr());
     domain.start_locking();
+    let call_from = |address| Endpoint::open_to_call(domain, settings, &address, key);
     let endpoint = match inheritance {
-        Inheritance::Nothing => Endpoint::open(domain, settings, own_address(domain, info)?, key),
-        Inheritance::Address(at) => {
-            Endpoint::open(domain, settings, Some(concrete(domain, at)?), key)
-        }
+        Inheritance::Nothing => call_from(own_address(domain, info)?.ok_or(Error::INVAL)?),
+        Inheritance::Address(at) => call_from(check_kind(domain, at)?),
         Inheritance::Request(at) => Endpoint::open_to_accept(domain, settings, &at, key),
     }?;
     if let Some(handle) = request {
@@ -46,6 +45,12 @@ fn request_of(own: &Context) -> Result<Option<usize>> {
         Role::Connected { request } => Ok(request),
         _ => Err(Error::NOSYS),
     }
+}
+
+/// For `FI_GET_FD`.
+pub fn socket(own: &Context) -> Result<c_int> {
+    let unanswered = request_of(own)?.and_then(|handle| passive::socket_of(handle, &own.endpoint));
+    unanswered.map_or_else(|| own.endpoint.socket(), Ok)
 }
 
 pub unsafe extern "C" fn connect(

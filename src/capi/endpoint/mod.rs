@@ -107,6 +107,8 @@ fn engine_settings(info: &Info, (transmit_ports, receive_ports): (usize, usize))
         transmit_ports,
         receive_ports,
         peer_timeout: (timeout > 0).then(|| Duration::from_secs(timeout)),
+        connect_timeout: Duration::from_secs(settings::CONNECT_TIMEOUT.get() as u64),
+        unexpected_limit: settings::UNEXPECTED_LIMIT.get(),
         orphan_limit: settings::ORPHAN_LIMIT.get(),
     }
 }
@@ -116,7 +118,7 @@ fn own_address(domain: &Domain, info: &Info) -> Result<Option<Address>> {
     let provider = domain.provider();
     let given = info.source().map_err(|_| invalid!(provider, EpCtrl, "src_addr is no address"))?;
     match given {
-        Some(address) => naming::concrete(domain, address).map(Some),
+        Some(address) => naming::check_kind(domain, address).map(Some),
         None if provider == Provider::Shm => Ok(None),
         None => {
             let socket = domain.source().and_then(Address::ip);
@@ -212,6 +214,10 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
                 Ok(())
             }
             FI_SETOPSFLAG => own.set_default_flags(*input(argument.cast::<u64>())?),
+            FI_GET_FD => {
+                output(argument.cast::<c_int>())?.write(connected::socket(own)?);
+                Ok(())
+            }
             FI_GET_VAL | FI_SET_VAL => option::control(own, command, input(argument.cast())?),
             FI_JOIN_HINTED => collective::join(own, input(argument.cast())?),
             FI_ALIAS => {

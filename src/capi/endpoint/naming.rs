@@ -36,20 +36,13 @@ pub const NO_OPS: fi_ops_cm = fi_ops_cm {
     join: Some(takes5),
 };
 
-/// Checks the kind of an address to listen at. A wildcard becomes the domain's interface, because
-/// peers must be able to dial what `fi_getname` says.
-pub fn concrete(domain: &Domain, address: Address) -> Result<Address> {
+/// Checks the kind of an address to listen at.
+pub fn check_kind(domain: &Domain, address: Address) -> Result<Address> {
     let provider = domain.provider();
-    match (address.ip(), domain.source().and_then(Address::ip)) {
-        (ip, _) if ip.is_none() != (provider == Provider::Shm) => {
-            Err(invalid!(provider, EpCtrl, "{address} is no address of this provider"))
-        }
-        (Some(wanted), Some(mut interface)) if wanted.ip().is_unspecified() => {
-            interface.set_port(wanted.port());
-            Ok(Address::Ip(interface))
-        }
-        _ => Ok(address),
+    if address.ip().is_none() != (provider == Provider::Shm) {
+        return Err(invalid!(provider, EpCtrl, "{address} is no address of this provider"));
     }
+    Ok(address)
 }
 
 /// Copies out as much of an address as fits, and its whole length.
@@ -89,6 +82,6 @@ unsafe extern "C" fn set_name(fid: *mut fid, name: *mut c_void, len: usize) -> c
     status(|| {
         // SAFETY: the program passes an open handle and `len` bytes.
         let (own, name) = unsafe { (Handle::<Context>::get(fid)?, array(name.cast::<u8>(), len)?) };
-        own.endpoint.set_address(&concrete(own.endpoint.domain(), Address::from_bytes(name)?)?)
+        own.endpoint.set_address(&check_kind(own.endpoint.domain(), Address::from_bytes(name)?)?)
     })
 }

@@ -20,6 +20,7 @@ use crate::engine::event_queue::{Event, EventQueue};
 use crate::engine::fabric::Fabric;
 use crate::error::{Error, Result};
 use crate::info::Info;
+use crate::info::domain_address;
 use crate::limits::CONNECTION_DATA_SIZE;
 use crate::provider::Provider;
 use crate::sys::fork::PerProcess;
@@ -115,6 +116,13 @@ pub fn assign_request(handle: usize, endpoint: &Arc<Endpoint>) {
     }
 }
 
+/// The socket of the request that `take_request` would give.
+pub fn socket_of(handle: usize, endpoint: &Arc<Endpoint>) -> Option<c_int> {
+    let requests = &HANDLES.get().lock().requests;
+    let pending = requests.get(&handle).filter(|it| it.owner == Arc::as_ptr(endpoint).addr())?;
+    Some(pending.request.socket())
+}
+
 /// The request that an endpoint was opened for, unless it has been answered.
 pub fn take_request(handle: usize, endpoint: &Arc<Endpoint>) -> Option<ConnectionRequest> {
     let requests = &mut HANDLES.get().lock().requests;
@@ -139,7 +147,8 @@ pub unsafe extern "C" fn fi_passive_ep(
             }
             let key =
                 if info.ep_auth_key.is_empty() { &info.domain_auth_key } else { &info.ep_auth_key };
-            let passive = Arc::new(Passive::new(fabric, key)?);
+            let interface = domain_address(&info).ok().flatten().and_then(|it| it.ip());
+            let passive = Arc::new(Passive::new(fabric, key, interface)?);
             let source =
                 info.source().map_err(|_| invalid!(provider, EpCtrl, "src_addr is no address"))?;
             source.map_or(Ok(()), |address| passive.set_address(&address))?;

@@ -68,6 +68,8 @@ impl<T: Transport> Engine<T> {
         };
         if remote.len > ORDERED_READ_SIZE
             || request.flags & (FI_FENCE | FI_TRIGGER) != 0
+            || connection.is_tentative
+            || core.budget.is_tight()
             || !connection.is_clear()
             || connection.one_sided >= ONE_SIDED_IN_FLIGHT
             || (request.flags & SILENT == 0 && port.is_backlogged())

@@ -4,19 +4,22 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
+use hashbrown::HashSet;
+
 use super::credit::Credit;
 use super::direct::Offer;
 use super::inbox::ArrivalId;
+use super::leaving::Leaving;
 use super::peers::PeerId;
 use super::protocol::{RemoteSegments, Share};
 use super::stash::Stash;
 use super::stats::Traffic;
 use crate::hmem::Visit;
-use crate::limits::{ONE_SIDED_IN_FLIGHT, UNMATCHED_MESSAGES};
+use crate::limits::{ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
 
-/// Twice what a peer that keeps to its limits can have us owe it.
-const MOST_OWED: usize = 4 * (UNMATCHED_MESSAGES + ONE_SIDED_IN_FLIGHT);
+/// More than a peer that keeps to its limits can have us owe it.
+const MOST_OWED: usize = QUEUE_SIZE + 16 * ONE_SIDED_IN_FLIGHT;
 const FRAMES_PER_COUNT: u32 = 1024;
 
 /// Something short that the peer is waiting for.
@@ -64,11 +67,21 @@ pub struct Connection {
     pub peer: PeerId,
     /// Nothing yet says that the peer will take our frames, so every send waits for an answer.
     pub is_tentative: bool,
+    /// No request may leave: the channel is a placeholder, or we have agreed to its end.
+    pub is_parked: bool,
+    /// Its frames wait for those of an older channel: see `succession`.
+    pub is_behind: bool,
     /// A frame has come since the last look for silent peers.
     pub was_heard: bool,
     pub is_scheduled: bool,
     pub credit: Credit,
     pub traffic: Traffic,
+    /// The count of frames after the last send that completed with no answer, and the count up to
+    /// which they are known to have arrived.
+    pub unanswered: u64,
+    pub confirmed: u64,
+    /// The newest of its operations in `Core::outbound`, each of which leads to the one before.
+    pub newest: Option<u32>,
     /// Operations that have not wholly left, in order.
     pub requests: VecDeque<u32>,
     pub replies: VecDeque<Reply>,
@@ -87,6 +100,17 @@ pub struct Connection {
     pub has_refused_inject: bool,
     pub incarnation: Option<u64>,
     pub silent_looks: u32,
+    /// `Transport::taken` when the channel was last found full, and since when it has had that value.
+    pub stall: Option<(u64, u64)>,
+    /// What its unexpected messages cost, and those of them whose bytes are at the peer.
+    pub unexpected: usize,
+    pub announced: HashSet<ArrivalId>,
+    /// The peer has been told that we are short of memory.
+    pub is_rationed: bool,
+    /// The peer has gone, and only its frames are left.
+    pub has_hung_up: bool,
+    pub leaving: Leaving,
+    life: u32,
     audits: u32,
 }
 
@@ -95,10 +119,15 @@ impl Connection {
         Self {
             peer,
             is_tentative,
+            is_parked: false,
+            is_behind: false,
             was_heard: false,
             is_scheduled: false,
             credit: Credit::default(),
             traffic: Traffic::default(),
+            unanswered: 0,
+            confirmed: 0,
+            newest: None,
             requests: VecDeque::new(),
             replies: VecDeque::new(),
             streams: VecDeque::new(),
@@ -111,6 +140,13 @@ impl Connection {
             has_refused_inject: false,
             incarnation: None,
             silent_looks: 0,
+            stall: None,
+            unexpected: 0,
+            announced: HashSet::new(),
+            is_rationed: false,
+            has_hung_up: false,
+            leaving: Leaving::default(),
+            life: 0,
             audits: 0,
         }
     }
@@ -118,7 +154,12 @@ impl Connection {
     /// Whether a request may leave without regard to earlier ones.
     #[inline(always)]
     pub fn is_clear(&self) -> bool {
-        self.requests.is_empty() && self.streamed_reads | self.rdma_writes == 0
+        self.requests.is_empty() && self.streamed_reads | self.rdma_writes == 0 && !self.is_parked
+    }
+
+    /// Whether none of our operations is using it.
+    pub fn is_at_rest(&self) -> bool {
+        self.under_way == 0 && self.requests.is_empty()
     }
 
     /// A peer that asks and never reads must not make us grow.
@@ -145,15 +186,26 @@ impl Connection {
     }
 }
 
+/// Names a connection for good, whereas a channel's id is reused.
+#[derive(Clone, Copy)]
+pub struct Lifetime {
+    channel: ChannelId,
+    life: u32,
+}
+
 #[derive(Default)]
 pub struct Connections {
     slots: Vec<Option<(ChannelId, Box<Connection>)>>,
     /// Those that may have something to send.
     pub scheduled: Vec<ChannelId>,
+    len: usize,
+    lives: u32,
 }
 
 impl Connections {
-    pub fn insert(&mut self, channel: ChannelId, connection: Connection) {
+    pub fn insert(&mut self, channel: ChannelId, mut connection: Connection) {
+        (self.len, self.lives) = (self.len + 1, self.lives.wrapping_add(1));
+        connection.life = self.lives;
         if channel.slot() >= self.slots.len() {
             self.slots.resize_with(channel.slot() + 1, || None);
         }
@@ -162,7 +214,22 @@ impl Connections {
 
     pub fn remove(&mut self, channel: ChannelId) -> Option<Box<Connection>> {
         self.scheduled.retain(|&scheduled| scheduled != channel);
-        Some(self.slots.get_mut(channel.slot())?.take()?.1)
+        Some(self.slots.get_mut(channel.slot())?.take()?.1).inspect(|_| self.len -= 1)
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn lifetime(&self, channel: ChannelId) -> Lifetime {
+        Lifetime { channel, life: self[channel].life }
+    }
+
+    /// Its channel, while it lasts.
+    #[inline(always)]
+    pub fn channel_of(&self, Lifetime { channel, life }: Lifetime) -> Option<ChannelId> {
+        (self.slots[channel.slot()].as_ref()?.1.life == life).then_some(channel)
     }
 
     #[inline(always)]

@@ -2,7 +2,10 @@
 //!
 //! A ping on the older channel tells which. After a crossing, one side moves its requests to the
 //! other's channel, because tcp spends a packet on each acknowledgement that no reply carries.
+//! It then ends its own, which would only hold a descriptor on each side.
 #![forbid(unsafe_code)]
+
+use std::time::Duration;
 
 use super::protocol::kind;
 use super::state::Core;
@@ -45,15 +48,16 @@ impl Core {
         // The incarnations decide which side moves. They are equal for a channel to ourselves.
         if peer.channel != Some(channel)
             || !connection.is_dialled
-            || channel.link() != LinkKind::Tcp
+            || channel.link() == LinkKind::Verbs
+            || self.connections[other].has_hung_up
             || connection.incarnation <= Some(pong.data)
             || self.connections[other].incarnation != connection.incarnation
         {
             return;
         }
-        let is_at_rest = connection.under_way == 0 && connection.requests.is_empty();
-        if is_at_rest && connection.traffic.frames_sent == pong.tag {
+        if connection.is_at_rest() && connection.traffic.frames_sent == pong.tag {
             self.peers[connection.peer].channel = Some(other);
+            self.plan_leaving(channel, Duration::ZERO);
         } else if pong.id < MOST_TRIES {
             self.ping(channel, pong.id + 1);
         }

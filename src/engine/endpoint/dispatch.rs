@@ -2,27 +2,42 @@
 #![forbid(unsafe_code)]
 
 use super::brief::BRIEF;
-use super::credit::Amount;
-use super::protocol::kind;
+use super::protocol::{flag, kind};
 use super::state::Core;
 use crate::error::Result;
-use crate::link::transport::{ChannelId, Checked, Fault, Header, Identity, Run, Sink, Violation};
+use crate::link::transport::{
+    Alarm, ChannelId, Checked, Fault, Header, Identity, Origin, Run, Sink, Violation,
+};
 use crate::sys::span::Local;
 
 impl Core {
     #[inline(never)]
     fn on_other_frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        self.check_turn(channel)?;
         match header.kind {
             kind::READ | kind::WRITE | kind::ATOMIC
                 if self.serve_at_once(channel, header, payload).is_some() => {}
-            kind::ACK | kind::RESULT if header.id & BRIEF != 0 => {
-                self.on_brief_answer(channel, header, payload)?
-            }
-            _ => self.on_general_frame(channel, header, payload)?,
+            kind::ACK | kind::RESULT if header.id & BRIEF != 0 => self
+                .on_brief_answer(channel, header, payload)
+                .or_else(|refusal| self.excuse(channel, header).ok_or(refusal))?,
+            _ => self
+                .on_general_frame(channel, header, payload)
+                .or_else(|refusal| self.excuse(channel, header).ok_or(refusal))?,
         }
         let connection = &mut self.connections[channel];
         connection.was_heard = true;
         connection.check_debts()
+    }
+
+    /// Our operations have failed already when a peer has hung up, so its answers find none.
+    #[cold]
+    fn excuse(&self, channel: ChannelId, header: &Header) -> Option<()> {
+        let is_answer = match header.kind {
+            kind::STREAM => header.flags & flag::RESULT != 0,
+            other => [kind::ACK, kind::RESULT, kind::PULL, kind::SHARE, kind::DIRECT_DONE]
+                .contains(&other),
+        };
+        (is_answer && self.connections[channel].has_hung_up).then_some(())
     }
 
     #[inline(never)]
@@ -44,9 +59,9 @@ impl Core {
             kind::RESULT => self.on_result(channel, header.id, payload.len(), |into, at| {
                 into.write_at(at, payload).map(|()| payload.len())
             })?,
-            kind::CREDIT => self.connections[channel]
-                .credit
-                .regain(Amount { messages: header.tag, bytes: header.data }),
+            kind::CREDIT => self.connections[channel].credit.regain(header.data as usize),
+            kind::RATION => self.connections[channel].credit.set_rationed(header.tag != 0),
+            kind::LEAVE => self.on_leave(channel, header)?,
             kind::PING => self.on_ping(channel, header),
             kind::PONG => self.on_pong(channel, header),
             _ => return Err(Violation("an unknown kind of frame")),
@@ -56,6 +71,10 @@ impl Core {
 }
 
 impl Sink for Core {
+    fn identify(&mut self, channel: ChannelId, peer: &Identity, origin: Origin) {
+        self.on_identify(channel, peer, origin);
+    }
+
     fn opened(&mut self, channel: ChannelId, peer: &Identity) {
         self.on_opened(channel, peer);
     }
@@ -83,6 +102,11 @@ impl Sink for Core {
         read: impl FnOnce(&Local<'_>) -> usize,
     ) -> Checked<bool> {
         self.on_stream_in_place(channel, header, limit, |memory| read(memory))
+            .or_else(|refusal| self.excuse(channel, header).map(|()| false).ok_or(refusal))
+    }
+
+    fn hung_up(&mut self, channel: ChannelId, fault: &Fault) {
+        self.on_hung_up(channel, fault);
     }
 
     fn closed(&mut self, channel: ChannelId, fault: Fault) {
@@ -97,7 +121,10 @@ impl Sink for Core {
         self.on_rdma_ended(channel, ticket, outcome);
     }
 
-    fn alarm(&mut self) {
-        self.look_for_silent_peers();
+    fn alarm(&mut self, alarm: Alarm) {
+        match alarm {
+            Alarm::Silence => self.look_for_silent_peers(),
+            Alarm::Retry => (self.retries.is_due, self.needs_attention) = (true, true),
+        }
     }
 }

@@ -5,7 +5,6 @@
 #![forbid(unsafe_code)]
 
 use super::connection::Connection;
-use super::credit::Amount;
 use super::inbox::{Arrival, Contents, Place, PlainReceive, Receive};
 use super::outbound::message_flags;
 use super::peers::PeerId;
@@ -75,7 +74,6 @@ impl<T: Transport> Engine<T> {
             || request.flags & (FI_FENCE | FI_TRIGGER | FI_MATCH_COMPLETE | ARRIVAL_LEVELS) != 0
             || connection.is_tentative
             || !connection.is_clear()
-            || !connection.credit.allows_header()
             || !connection.credit.allows_payload(len, inject)
             || (request.flags & SILENT == 0 && port.is_backlogged())
         {
@@ -88,6 +86,7 @@ impl<T: Transport> Engine<T> {
         }
         connection.credit.spend(len);
         connection.traffic.note(len);
+        connection.unanswered = connection.traffic.frames_sent;
         core.stats.small_sends += 1;
         port.succeed(request.notice(), (FI_SEND | message_flags(queue), Counted::Message), len);
         true
@@ -121,6 +120,7 @@ impl<T: Transport> Engine<T> {
         if wanted.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
             || inbox.posted.len() >= QUEUE_SIZE
             || receive.port.is_backlogged()
+            || self.core.budget.is_tight()
             || (CALLS_NOTHING && !(inbox.unexpected.is_empty() && inbox.posted.has_room()))
         {
             return false;
@@ -151,19 +151,19 @@ impl Core {
             self.inbox(place).posted.push_plain(pattern, plain);
             return true;
         };
-        let Arrival { envelope, channel: Some(channel), contents: Contents::Whole, stash, .. } =
-            self.arrival(key)
+        let Arrival { envelope, sender, contents: Contents::Whole, stash, .. } = self.arrival(key)
         else {
             return false;
         };
+        let Some(channel) = self.connections.channel_of(*sender) else { return false };
         if envelope.len > plain.memory.len()
             || envelope.header.flags & flag::ACK_MATCH != 0
-            || self.connections[*channel].credit.is_due_after(Amount::of(envelope.len))
+            || self.connections[channel].credit.is_due_after(envelope.len)
         {
             return false;
         }
         plain.memory.write(stash);
-        let Arrival { envelope, stash, .. } = self.remove_arrival(key);
+        let (Arrival { envelope, stash, .. }, _) = self.remove_arrival(key);
         self.stashes.give_back(stash);
         let memory = (plain.memory.start(), plain.memory.len());
         self.end_receive(&envelope, Receive::from(plain).receipt, memory, Ok(()));
@@ -179,7 +179,7 @@ impl Core {
         {
             return None;
         }
-        let connection = self.connections.get_mut(channel)?;
+        let connection = self.connections.get_mut(channel).filter(|it| !it.is_behind)?;
         let receive = self.receive_ports.get_mut(usize::from(header.context))?;
         let is_tagged = header.flags & Queue::Tagged as u8 != 0;
         let queue = if is_tagged { Queue::Tagged } else { Queue::Untagged };
@@ -205,8 +205,8 @@ impl Core {
         if let Some(completion) = sender.land(header, payload, &plain) {
             completions.push(completion);
         }
-        if let Some(amount) = connection.note_matches(Amount::of(payload.len())) {
-            self.return_credit(channel, amount);
+        if let Some(bytes) = connection.note_matches(payload.len()) {
+            self.return_credit(channel, bytes);
         }
         Some(())
     }
@@ -219,7 +219,7 @@ impl Core {
         else {
             return;
         };
-        let (mut batch, mut matched) = (completions.batch(), Amount::default());
+        let (mut batch, mut matched) = (completions.batch(), None);
         // Another thread would wait for the queue as long as this one waits for the frame.
         if R::WAITS && !batch.is_unopposed() {
             return;
@@ -242,7 +242,7 @@ impl Core {
                                 if let Some(completion) = sender.land(header, payload, plain) {
                                     room.push(completion);
                                 }
-                                matched.add(payload.len());
+                                *matched.get_or_insert(0) += payload.len();
                                 true
                             },
                         )
@@ -251,8 +251,8 @@ impl Core {
             },
         );
         batch.finish();
-        if let Some(amount) = connection.note_matches(matched) {
-            self.return_credit(channel, amount);
+        if let Some(bytes) = matched.and_then(|bytes| connection.note_matches(bytes)) {
+            self.return_credit(channel, bytes);
         }
     }
 }
@@ -293,8 +293,8 @@ impl Sender {
 impl Connection {
     /// Returns the credit that is now due.
     #[inline(always)]
-    fn note_matches(&mut self, matched: Amount) -> Option<Amount> {
-        self.was_heard |= matched.messages > 0;
+    fn note_matches(&mut self, matched: usize) -> Option<usize> {
+        self.was_heard = true;
         self.credit.note_matches(matched)
     }
 }

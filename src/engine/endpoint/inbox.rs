@@ -1,6 +1,7 @@
 //! Posted receives and unexpected messages, and how a receive ends.
 #![forbid(unsafe_code)]
 
+use super::connection::Lifetime;
 use super::outbound::message_flags;
 use super::peers::PeerId;
 use super::port::{Counted, Outcome, Problem};
@@ -12,7 +13,7 @@ use crate::engine::buffer::{Buffers, Contiguous};
 use crate::engine::cq::{Completion, Failure};
 use crate::engine::matching::{Label, NodeId, Pattern, Posted, Unexpected};
 use crate::error::Error;
-use crate::link::transport::{ChannelId, Header};
+use crate::link::transport::Header;
 
 #[derive(Default)]
 pub struct Inbox {
@@ -22,13 +23,13 @@ pub struct Inbox {
 }
 
 /// Which inbox.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Place {
     pub port: u16,
     pub queue: Queue,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ArrivalId {
     pub place: Place,
     pub node: NodeId,
@@ -111,11 +112,11 @@ pub enum Contents {
 /// A message that no receive has taken.
 pub struct Arrival {
     pub envelope: Envelope,
-    /// `None` once the channel has closed.
-    pub channel: Option<ChannelId>,
+    /// The connection that it came on, which it may outlive.
+    pub sender: Lifetime,
     pub contents: Contents,
     /// What it cost its sender in credit.
-    pub payload: usize,
+    pub payload: u32,
     pub stash: Stash,
 }
 

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -17,9 +18,8 @@ use crate::address::Address;
 use crate::config::log::log;
 use crate::engine::event_queue::{Event, EventFailure, EventQueue, Subject};
 use crate::error::{Error, Result};
-use crate::link::transport::{ChannelId, Fault, Identity, LinkKind, Transport, Violation};
-use crate::link::{self, Call, LinkChoice, Links, Statement, Word};
-use crate::sys::poll::Epoll;
+use crate::link::transport::{ChannelId, Ending, Fault, Identity, LinkKind, Transport, Violation};
+use crate::link::{self, Call, Links, Statement, Word};
 
 type Outcome<T> = std::result::Result<T, Fault>;
 
@@ -47,8 +47,6 @@ pub struct Line {
     peer: Option<Address>,
     subject: Subject,
     events: Option<Arc<EventQueue>>,
-    /// Queues still watch the descriptor of links that have been shut down.
-    retired: Option<Arc<Epoll>>,
 }
 
 impl Line {
@@ -105,7 +103,7 @@ impl Engine<Links> {
         }
         if let Stage::Ended(problem) = &self.core.line().stage {
             let problem = problem.clone();
-            self.core.fail_receives(|_, _| true, &problem);
+            self.core.fail_receives(|_| true, None, &problem);
         }
     }
 
@@ -223,20 +221,20 @@ impl Engine<Links> {
         let (provider, line) = (self.core.domain.provider(), self.core.line());
         let text = line.peer.as_ref().map_or_else(String::new, |peer| format!("{peer}: "));
         let text = text + &fault.cause;
-        let error = if fault.orderly { Error::CANCELED } else { fault.error };
+        let error = if fault.is_orderly() { Error::CANCELED } else { fault.error };
         let problem = Problem { error, text: text.clone() };
         let before = std::mem::replace(&mut line.stage, Stage::Ended(problem.clone()));
         line.call = None;
         if line.fault.is_none() {
             line.fault = Some(fault.clone());
-            if !fault.orderly {
+            if !fault.is_orderly() {
                 log!(Warn, provider, EpCtrl, "{text}");
             }
             if let Some(channel) = line.channel {
                 self.transport.abort(channel, fault.clone(), &mut self.core);
             }
         }
-        self.core.fail_receives(|_, _| true, &problem);
+        self.core.fail_receives(|_| true, None, &problem);
         let line = self.core.line();
         let failure = EventFailure { subject: line.subject, error: fault.error, text };
         match (before, &line.events) {
@@ -254,13 +252,11 @@ impl Engine<Links> {
         if matches!(self.core.line().stage, Stage::Idle) {
             return Err(Error::NOTCONN);
         }
-        let no_links = Links::open(self.transport.address(), LinkChoice::default())?;
         let deadline = Instant::now() + link::linger_time();
         self.deliver_owed_frames(deadline);
         self.tend_line();
-        let links = std::mem::replace(&mut self.transport, no_links);
-        self.core.line().retired.get_or_insert_with(|| links.epoll());
-        links.close(deadline);
+        self.flush_injects();
+        self.transport.close(deadline, &self.core.pulled_channels());
 
         // An inject that has left is complete, though its answer will never be read.
         let core = &mut self.core;
@@ -274,8 +270,7 @@ impl Engine<Links> {
         for key in injected.map(|(key, _)| key).collect::<Vec<_>>() {
             core.end_brief(key, Ok(()));
         }
-        let fault =
-            Fault { orderly: true, ..Fault::new(Error::CANCELED, "fi_shutdown was called") };
+        let fault = Fault::new(Error::CANCELED, "fi_shutdown was called").with(Ending::Orderly);
         for channel in core.connections.iter().map(|(channel, _)| channel).collect::<Vec<_>>() {
             core.on_closed(channel, &fault);
         }
@@ -300,7 +295,6 @@ impl Endpoint {
                 peer: None,
                 subject,
                 events: None,
-                retired: None,
             }));
         }
     }
@@ -377,6 +371,11 @@ impl Endpoint {
     /// Delivers what closing would, and cancels the rest.
     pub fn shut_down(&self) -> Result<()> {
         self.on_line(Engine::shut_down)
+    }
+
+    /// The socket that carries its traffic, or is going to.
+    pub fn socket(&self) -> Result<RawFd> {
+        self.on_line(|engine| engine.transport.socket().ok_or(Error::NODATA))
     }
 
     pub fn peer_address(&self) -> Result<Address> {

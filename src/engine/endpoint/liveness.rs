@@ -5,56 +5,23 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
-use super::connection::Connection;
+use super::connection::{Connection, Following};
 use super::inbox::Place;
 use super::peers::PeerId;
 use super::port::Problem;
 use super::protocol::Queue;
-use super::state::{Core, Engine};
+use super::state::Core;
 use super::transfer::Landing;
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::transport::{ChannelId, Fault, Identity, LinkKind, Transport};
+use crate::link::transport::{ChannelId, Ending, Fault, Identity, LinkKind};
 
 /// A peer is declared dead after this many looks in a row, each with a ping, find it silent.
 /// Counting looks rather than time means that our own absence never counts against it.
 const SILENT_LOOKS: u32 = 4;
 
-impl<T: Transport> Engine<T> {
-    /// Makes the channel that will carry our requests to a peer.
-    #[cold]
-    pub fn dial(&mut self, peer: PeerId) -> Result<ChannelId, Problem> {
-        // If the peer has just dialled us, its channel serves both.
-        let address = self.core.peers[peer].address.clone();
-        self.transport.look_for_callers(&mut self.core);
-        // That may have swept the peer away: one from a shared vector has no route to keep it.
-        let peer = self.core.peers.at(&address);
-        if let Some(channel) = self.core.peers[peer].channel {
-            return Ok(channel);
-        }
-        let unreported = self.core.peers[peer].unreported.take();
-        match unreported.map_or_else(|| self.transport.connect(&address), |fault| Err(*fault)) {
-            Ok(channel) => {
-                self.core.add_connection(
-                    channel,
-                    Connection::new(peer, !self.transport.is_accepted(channel)),
-                );
-                self.core.connections[channel].is_dialled = true;
-                Ok(channel)
-            }
-            Err(fault) if fault.error == Error::AGAIN => Err(fault.error.into()),
-            Err(fault) => {
-                let problem = self.core.explain(peer, &fault);
-                log!(Warn, self.core.domain.provider(), EpCtrl, "{}", problem.text);
-                self.core.note_loss(peer, &fault, &problem);
-                Err(problem)
-            }
-        }
-    }
-}
-
 impl Core {
-    fn explain(&self, peer: PeerId, fault: &Fault) -> Problem {
+    pub fn explain(&self, peer: PeerId, fault: &Fault) -> Problem {
         Problem {
             error: fault.error,
             text: format!("{}: {}", self.peers[peer].address, fault.cause),
@@ -67,15 +34,7 @@ impl Core {
         self.explain(self.connections[channel].peer, &Fault::new(error, cause))
     }
 
-    pub fn add_connection(&mut self, channel: ChannelId, connection: Connection) {
-        let peer = &mut self.peers[connection.peer];
-        peer.channels.push(channel);
-        peer.unreported = None;
-        peer.channel.get_or_insert(channel);
-        self.connections.insert(channel, connection);
-    }
-
-    fn doom(&mut self, channel: ChannelId, fault: Fault) {
+    pub fn doom(&mut self, channel: ChannelId, fault: Fault) {
         if !self.doomed.iter().any(|(doomed, _)| *doomed == channel) {
             self.doomed.push((channel, fault));
         }
@@ -85,7 +44,7 @@ impl Core {
     pub fn on_opened(&mut self, channel: ChannelId, identity: &Identity) {
         if self.connections.get_mut(channel).is_none() {
             let peer = self.peers.at(&identity.address);
-            self.add_connection(channel, Connection::new(peer, false));
+            self.add_caller(channel, peer);
         }
         if !self.admits(channel, identity) {
             return self.doom(channel, Fault::new(Error::ISCONN, "it called a connected endpoint"));
@@ -93,17 +52,27 @@ impl Core {
         let connection = &mut self.connections[channel];
         (connection.is_tentative, connection.was_heard) = (false, true);
         connection.incarnation = Some(identity.incarnation);
-        let peer = connection.peer;
-        self.stats.reconnects += u64::from(std::mem::take(&mut self.peers[peer].is_lost));
+        let (peer, has_called) = (connection.peer, !connection.is_dialled);
+        let known = &mut self.peers[peer];
+        // A successor that calls is owed its answer, and nothing that was sent to the dead.
+        let is_successor =
+            known.incarnation.replace(identity.incarnation) != Some(identity.incarnation);
+        known
+            .unreported
+            .take_if(|fault| (is_successor && has_called) || fault.ending == Ending::Unreached);
+        known.absent_since = None;
+        self.stats.reconnects += u64::from(std::mem::take(&mut known.is_lost));
         // Handshakes do not end in the order of the peer's lives, so a channel to another
         // incarnation is not ended here. The ping ends whichever leads nowhere.
         for older in self.peers[peer].channels.clone() {
-            let Some(incarnation) =
-                self.connections[older].incarnation.filter(|_| older != channel)
-            else {
+            let is_other = older != channel && !self.connections[older].has_hung_up;
+            let Some(incarnation) = self.connections[older].incarnation.filter(|_| is_other) else {
                 continue;
             };
             self.probe_both(older, channel);
+            if incarnation == identity.incarnation {
+                self.put_behind(channel, older);
+            }
             // A host that crashed and came back never hung up, and its new call is the better guess.
             if incarnation != identity.incarnation && !self.connections[channel].is_dialled {
                 self.peers[peer].channel = Some(channel);
@@ -111,52 +80,128 @@ impl Core {
         }
     }
 
+    /// Our operations fail now. What the peer left is still to be delivered.
+    pub fn on_hung_up(&mut self, channel: ChannelId, fault: &Fault) {
+        let connection = &mut self.connections[channel];
+        if std::mem::replace(&mut connection.has_hung_up, true) {
+            return;
+        }
+        connection.requests.clear();
+        let (peer, announced) = (connection.peer, std::mem::take(&mut connection.announced));
+        let (problem, connection) = (self.explain(peer, fault), &self.connections[channel]);
+        let (operations, loss) = (self.operations_of(connection), self.loss_of(connection, fault));
+        self.peers[peer].unreported = loss.or(self.peers[peer].unreported.take());
+        self.stop_using(peer, channel);
+        if self.line.is_some() {
+            self.peers.remove_route(0);
+        }
+        self.fail_operations(channel, operations, true, &problem);
+        announced.into_iter().for_each(|key| self.lose_arrival(key, &problem));
+    }
+
     pub fn on_closed(&mut self, channel: ChannelId, fault: &Fault) {
         let Some(connection) = self.connections.remove(channel) else { return };
+        let (peer, problem) = (connection.peer, self.explain(connection.peer, fault));
         self.doomed.retain(|(doomed, _)| *doomed != channel);
+        self.retries.cancel(channel);
+        self.succession.note_end(channel, &mut self.needs_attention);
         self.note_end_of_line(channel, fault);
-        self.stats.add_connection(channel.link(), connection.traffic);
-        let (problem, provider) = (self.explain(connection.peer, fault), self.domain.provider());
-        if fault.orderly {
-            log!(Info, provider, EpCtrl, "{}", problem.text);
-        } else {
-            log!(Warn, provider, EpCtrl, "{}", problem.text);
-        }
-
-        let peer = &mut self.peers[connection.peer];
-        // An inject is turned away until a verbs channel opens, and would try again for ever.
-        if connection.incarnation.is_none()
-            && channel.link() == LinkKind::Verbs
-            && connection.has_refused_inject
+        self.peers[peer].channels.retain(|&other| other != channel);
+        self.stop_using(peer, channel);
+        self.end_inbound(channel, &connection, &problem);
+        let is_real = channel.link() != LinkKind::Unconnected;
+        if is_real
+            && connection.incarnation.is_none()
+            && let Some(pause) = self.pause_after(peer, fault)
         {
-            peer.unreported = Some(Box::new(fault.clone()));
+            return self.carry_over(&connection, pause);
         }
-        peer.channels.retain(|&other| other != channel);
-        if peer.channel == Some(channel) {
-            peer.channel = peer.channels.last().copied();
+        self.stats.add_connection(channel.link(), connection.traffic);
+        if !connection.leaving.is_done {
+            self.fail_connection(channel, &connection, fault, &problem);
+        } else if connection.newest.is_some() {
+            self.carry_over(&connection, Duration::ZERO);
         }
-        self.fail_operations(channel, &connection, &problem);
-        self.note_loss(connection.peer, fault, &problem);
         self.sweep_peers();
     }
 
-    fn fail_operations(&mut self, channel: ChannelId, connection: &Connection, problem: &Problem) {
-        if connection.under_way + connection.requests.len() > 0 {
-            let own = self.outbound.iter().filter(|(_, operation)| operation.channel == channel);
-            for id in own.map(|(id, _)| id as u32).collect::<Vec<_>>() {
-                self.end_outbound(id, Err(problem.clone()));
-            }
-            let own = self.briefs.iter().filter(|(_, brief)| brief.channel == channel);
-            for key in own.map(|(key, _)| key).collect::<Vec<_>>() {
-                self.end_brief(key, Err(problem.clone()));
-            }
+    fn stop_using(&mut self, peer: PeerId, channel: ChannelId) {
+        let peer = &mut self.peers[peer];
+        if peer.channel == Some(channel) {
+            let is_usable = |other: &ChannelId| !self.connections[*other].has_hung_up;
+            peer.channel = peer.channels.iter().copied().rfind(is_usable);
         }
+    }
+
+    /// Whole messages outlive their channel. Whatever else was on its way never comes.
+    fn end_inbound(&mut self, channel: ChannelId, connection: &Connection, problem: &Problem) {
+        self.budget.note_departure(channel, connection.unexpected, &self.settings);
         let own = self.transfers.iter().filter(|(_, transfer)| transfer.channel == channel);
         for key in own.map(|(key, _)| key as u32).collect::<Vec<_>>() {
             self.end_transfer(key, Err(problem.clone()));
         }
-        if connection.credit.holds_messages() {
-            self.orphan_arrivals(channel, connection.peer, problem);
+        if let Some(Following::Arrival(key)) = connection.following {
+            self.lose_arrival(key, problem);
+        }
+        connection.announced.iter().for_each(|&key| self.lose_arrival(key, problem));
+    }
+
+    fn fail_connection(
+        &mut self,
+        channel: ChannelId,
+        connection: &Connection,
+        fault: &Fault,
+        problem: &Problem,
+    ) {
+        if fault.is_orderly() {
+            log!(Info, self.domain.provider(), EpCtrl, "{}", problem.text);
+        } else {
+            log!(Warn, self.domain.provider(), EpCtrl, "{}", problem.text);
+        }
+        // An inject is turned away until such a channel opens, and would try again for ever.
+        let is_inject_waiting = connection.has_refused_inject && connection.incarnation.is_none();
+        let refusal = is_inject_waiting.then(|| Box::new(fault.clone().with(Ending::Unreached)));
+        let loss = self.loss_of(connection, fault).filter(|_| !connection.has_hung_up);
+        let peer = &mut self.peers[connection.peer];
+        peer.unreported = loss.or(peer.unreported.take()).or(refusal);
+        self.fail_operations(
+            channel,
+            self.operations_of(connection),
+            connection.one_sided > 0,
+            problem,
+        );
+        self.note_loss(connection.peer, fault, problem);
+    }
+
+    /// What the next operation must be told, if completed sends may be lost and no later one fails.
+    fn loss_of(&self, connection: &Connection, fault: &Fault) -> Option<Box<Fault>> {
+        let failing = connection.newest.map_or(0, |id| self.outbound[id as usize].follows);
+        let arrived =
+            connection.traffic.frames_sent.saturating_sub(fault.missing).max(connection.confirmed);
+        let is_successor = |&channel: &ChannelId| {
+            let other = &self.connections[channel];
+            !other.is_dialled && other.incarnation != connection.incarnation
+        };
+        let is_replaced = self.peers[connection.peer].channels.iter().any(is_successor);
+        (connection.unanswered > arrived.max(failing) && !is_replaced).then(|| {
+            let cause = format!("{}, and sends that had completed may be lost", fault.cause);
+            Box::new(Fault::new(fault.error, cause))
+        })
+    }
+
+    fn fail_operations(
+        &mut self,
+        channel: ChannelId,
+        ids: Vec<u32>,
+        has_briefs: bool,
+        problem: &Problem,
+    ) {
+        ids.into_iter().for_each(|id| self.end_outbound(id, Err(problem.clone())));
+        if has_briefs {
+            let own = self.briefs.iter().filter(|(_, brief)| brief.channel == channel);
+            for key in own.map(|(key, _)| key).collect::<Vec<_>>() {
+                self.end_brief(key, Err(problem.clone()));
+            }
         }
     }
 
@@ -167,21 +212,28 @@ impl Core {
         if !peer.channels.is_empty() {
             return;
         }
-        let has_vanished = !fault.orderly && (fault.error != Error::CONNREFUSED || peer.is_lost);
+        let has_vanished =
+            !fault.is_orderly() && (fault.error != Error::CONNREFUSED || peer.is_lost);
         if has_vanished {
             self.stats.peers_lost += u64::from(!std::mem::replace(&mut peer.is_lost, true));
             self.fail_shared_receives_from(id, problem);
         }
         // A group cannot do without a member, however it went.
         let is_affected = |place: Place| has_vanished || place.queue == Queue::Internal;
-        self.fail_receives(|place, source| source == id && is_affected(place), problem);
+        self.fail_receives(is_affected, Some(id), problem);
     }
 
-    /// Fails the posted receives that `is_chosen` picks by their place and the peer that they name.
-    pub fn fail_receives(&mut self, is_chosen: impl Fn(Place, PeerId) -> bool, problem: &Problem) {
-        for place in self.places() {
+    /// Fails the receives that are posted in the chosen places, or only those of them that name `from`.
+    pub fn fail_receives(
+        &mut self,
+        is_chosen: impl Fn(Place) -> bool,
+        from: Option<PeerId>,
+        problem: &Problem,
+    ) {
+        for place in self.places().filter(|&place| is_chosen(place)) {
             let posted = self.inbox(place).posted.iter();
-            let chosen = posted.filter(|(_, pattern, _)| is_chosen(place, pattern.source()));
+            let chosen =
+                posted.filter(|(_, pattern, _)| from.is_none_or(|it| it == pattern.source()));
             for (node, tag) in
                 chosen.map(|(node, pattern, _)| (node, pattern.tag())).collect::<Vec<_>>()
             {
@@ -218,8 +270,9 @@ impl Core {
         let awaited: HashSet<PeerId> = self.awaited_peers().collect();
         for channel in self.connections.iter().map(|(channel, _)| channel).collect::<Vec<_>>() {
             let connection = &mut self.connections[channel];
-            let owes = connection.under_way + connection.requests.len() > 0
-                || awaited.contains(&connection.peer);
+            // A peer that we are not reading cannot be heard.
+            let owes = (!connection.is_at_rest() || awaited.contains(&connection.peer))
+                && !self.budget.holds(channel);
             let is_silent = !std::mem::take(&mut connection.was_heard) && owes;
             connection.silent_looks = if is_silent { connection.silent_looks + 1 } else { 0 };
             if connection.silent_looks > SILENT_LOOKS {
@@ -230,7 +283,7 @@ impl Core {
                         "it has been silent for longer than FI_PEER_TIMEOUT",
                     ),
                 );
-            } else if is_silent {
+            } else if is_silent && channel.link() != LinkKind::Unconnected {
                 self.ping(channel, 0);
             }
         }

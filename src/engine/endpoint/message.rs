@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::connection::{Following, Reply};
-use super::credit::Amount;
+use super::credit;
 use super::inbox::{Arrival, ArrivalId, Contents, Envelope, Receive};
 use super::port::Problem;
 use super::protocol::{Announcement, Location, flag, kind, outcome_frame};
@@ -36,15 +36,17 @@ impl Core {
 
     #[inline(never)]
     pub fn on_message(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+        self.check_turn(channel)?;
         let mut envelope = self.envelope(channel, header, payload.len())?;
         if let Some(receive) = self.take_receive(&envelope) {
             self.note_match(channel, payload.len());
             self.land_whole(Some(channel), &envelope, Some(receive), payload);
         } else {
+            self.admit(channel, &envelope, payload.len())?;
             self.acknowledge_arrival(channel, &mut envelope.header, Ok(()));
             // Filled in its place: moving bytes that were just copied stalls.
             let room = self.stashes.take(payload.len());
-            let key = self.keep(channel, envelope, Contents::Whole, room)?;
+            let key = self.keep(channel, envelope, Contents::Whole, room);
             copy_bytes(&mut self.arrival_mut(key).stash, payload);
         }
         self.connections[channel].check_debts()
@@ -63,11 +65,15 @@ impl Core {
         }
         match (self.take_receive(&envelope), follows) {
             (None, false) => {
-                return self.keep(channel, envelope, Contents::Announced, stash).map(drop);
+                self.admit(channel, &envelope, stash.len())?;
+                let key = self.keep(channel, envelope, Contents::Announced, stash);
+                self.connections[channel].announced.insert(key);
+                return Ok(());
             }
             (None, true) => {
+                self.admit(channel, &envelope, len)?;
                 let room = self.stashes.take(len);
-                let key = self.keep(channel, envelope, Contents::Filling(0), room)?;
+                let key = self.keep(channel, envelope, Contents::Filling(0), room);
                 self.connections[channel].following = Some(Following::Arrival(key));
             }
             (Some(receive), false) => {
@@ -90,14 +96,14 @@ impl Core {
 
     #[inline(always)]
     fn note_match(&mut self, channel: ChannelId, payload: usize) {
-        if let Some(amount) = self.connections[channel].credit.note_matches(Amount::of(payload)) {
-            self.return_credit(channel, amount);
+        if let Some(bytes) = self.connections[channel].credit.note_matches(payload) {
+            self.return_credit(channel, bytes);
         }
     }
 
     #[cold]
-    pub fn return_credit(&mut self, channel: ChannelId, amount: Amount) {
-        self.connections.reply(channel, amount.frame());
+    pub fn return_credit(&mut self, channel: ChannelId, bytes: usize) {
+        self.connections.reply(channel, credit::frame(bytes));
     }
 
     /// Sends the answer that a request is waiting for, if it is waiting for one.
@@ -145,6 +151,7 @@ impl Core {
         }
     }
 
+    /// After `admit`.
     #[inline(always)]
     fn keep(
         &mut self,
@@ -152,29 +159,30 @@ impl Core {
         envelope: Envelope,
         contents: Contents,
         stash: Stash,
-    ) -> Checked<ArrivalId> {
+    ) -> ArrivalId {
         let payload = if matches!(contents, Contents::Announced) { 0 } else { envelope.len };
-        self.connections[channel].credit.hold(payload)?;
         self.stats.add_unexpected(payload);
-        let place = envelope.place();
-        let arrival = Arrival { envelope, channel: Some(channel), contents, payload, stash };
-        Ok(ArrivalId { place, node: self.inbox(place).unexpected.push(envelope.label(), arrival) })
+        let (place, sender) = (envelope.place(), self.connections.lifetime(channel));
+        let arrival = Arrival { envelope, sender, contents, payload: payload as u32, stash };
+        ArrivalId { place, node: self.inbox(place).unexpected.push(envelope.label(), arrival) }
     }
 
+    /// Gives it with its channel, if that is still open.
     #[inline(always)]
-    pub fn remove_arrival(&mut self, key: ArrivalId) -> Arrival {
+    pub fn remove_arrival(&mut self, key: ArrivalId) -> (Arrival, Option<ChannelId>) {
         let arrival = self.inbox(key.place).unexpected.remove(key.node);
-        self.stats.remove_unexpected(arrival.payload);
-        if let Some(channel) = arrival.channel {
-            self.connections[channel].credit.release(arrival.payload);
-            self.note_match(channel, arrival.payload);
+        let channel = self.connections.channel_of(arrival.sender);
+        self.stats.remove_unexpected(arrival.payload as usize);
+        self.release(channel, arrival.stash.len());
+        if let Some(channel) = channel {
+            self.note_match(channel, arrival.payload as usize);
         }
-        arrival
+        (arrival, channel)
     }
 
     /// Gives an arrival to a receive, or with none drops it.
     pub fn deliver(&mut self, key: ArrivalId, receive: Option<Receive>) {
-        let Arrival { envelope, channel, contents, stash, .. } = self.remove_arrival(key);
+        let (Arrival { envelope, contents, stash, .. }, channel) = self.remove_arrival(key);
         match (contents, channel) {
             (Contents::Filling(filled), Some(channel)) => {
                 let mut transfer = Transfer::new(
@@ -187,6 +195,7 @@ impl Core {
                 self.follow(transfer);
             }
             (Contents::Announced, Some(channel)) => {
+                self.connections[channel].announced.remove(&key);
                 let location =
                     Announcement::decode(&stash).map_or(Location::Unsaid, |found| found.location);
                 self.start_fetch(channel, envelope, receive, location);
@@ -220,6 +229,7 @@ impl Core {
             ..Transfer::new(channel, envelope.header, Landing::message(envelope, receive), len)
         };
         let transfer = self.transfers.insert(transfer) as u32;
+        self.offer_to_held();
         self.connections.schedule(channel).replies.push_back(Reply::Fetch { transfer });
     }
 

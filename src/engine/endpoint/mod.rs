@@ -3,20 +3,25 @@
 
 mod binding;
 mod brief;
+mod budget;
+mod closing;
 mod connection;
 mod credit;
 mod crossing;
 mod device;
+mod dialling;
 mod direct;
 mod dispatch;
+mod exiting;
 mod express;
 mod fetch;
 mod inbox;
+mod inject;
 mod late_cancel;
+mod leaving;
 mod line;
 mod liveness;
 mod message;
-mod orphans;
 mod outbound;
 mod passive;
 mod peers;
@@ -27,24 +32,26 @@ mod pump;
 mod rdma;
 mod receive;
 pub mod request;
+mod retries;
 mod routes;
 mod scalable;
 mod shared;
 mod stash;
 mod state;
 mod stats;
+mod succession;
 mod target;
 mod transfer;
 mod transmit;
 
 use std::io::Write;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub use self::binding::Side;
+pub use self::exiting::flush_all;
 pub use self::passive::{ConnectionRequest, Passive};
 pub use self::port::{Counted, INTERNAL_PORT, Port, Problem};
 pub use self::postponed::{Deferral, Postponed, Request};
@@ -55,21 +62,22 @@ use super::domain::Domain;
 use super::held::Held;
 use super::lockless::Lockless;
 use super::progress::Progress;
-use crate::abi::{FI_COMPLETION, FI_HMEM};
+use crate::abi::FI_HMEM;
 use crate::address::Address;
 use crate::config::log::{self, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Scope};
-use crate::link::{self, LinkChoice, Links, Secret, offers_shm, pace};
+use crate::link::{self, LinkChoice, Links, Listens, Secret, offers_shm, pace};
 use crate::provider::Provider;
 use crate::sys::lock::Lock;
 use crate::sys::poll::EventFd;
+use crate::sys::watchlist::Watchlist;
 use crate::sys::{fork, random};
 
 struct State {
-    /// `None` once the endpoint is closed.
-    engine: Option<Engine<Links>>,
+    /// `None` once the endpoint is closed. It is too large to move about on a small stack.
+    engine: Option<Box<Engine<Links>>>,
     /// Of the threads that may be asleep on the links.
     wakers: Vec<Arc<EventFd>>,
     /// Queues that this endpoint holds, and whatever else it must leave when it closes.
@@ -81,7 +89,7 @@ pub struct Endpoint {
     enabled_in: AtomicU32,
     state: Lock<State>,
     opened_in: u32,
-    wait_fd: RawFd,
+    watchlist: Arc<Watchlist>,
     /// Outside the lock, which a call that a ban is meant for may be holding.
     scope: Arc<Scope>,
     domain: Held<Domain>,
@@ -100,6 +108,17 @@ impl Endpoint {
         Self::open_on(domain, settings, &address, link_choice(domain, auth_key)?)
     }
 
+    /// For a connection that it is going to ask for.
+    pub fn open_to_call(
+        domain: &Arc<Domain>,
+        settings: Settings,
+        address: &Address,
+        auth_key: &[u8],
+    ) -> Result<Arc<Self>> {
+        let choice = LinkChoice { listens: Listens::ForAnswer, ..link_choice(domain, auth_key)? };
+        Self::open_on(domain, settings, address, choice)
+    }
+
     /// For the connection that a request to `address` asks for. It listens nowhere.
     pub fn open_to_accept(
         domain: &Arc<Domain>,
@@ -107,7 +126,7 @@ impl Endpoint {
         address: &Address,
         auth_key: &[u8],
     ) -> Result<Arc<Self>> {
-        let choice = LinkChoice { only_dials: true, ..link_choice(domain, auth_key)? };
+        let choice = LinkChoice { listens: Listens::Never, ..link_choice(domain, auth_key)? };
         Self::open_on(domain, settings, address, choice)
     }
 
@@ -121,8 +140,8 @@ impl Endpoint {
         let links = Links::open(address, choice).inspect_err(|error| {
             log!(Warn, provider, EpCtrl, "cannot listen at {address}: {error}")
         })?;
-        let wait_fd = links.wait_fd();
-        let engine = Engine::new(Held::new(domain), settings, links)?;
+        let watchlist = links.watchlist().clone();
+        let engine = Engine::new(Held::new(domain), settings, links);
         let (scope, engine) = (engine.core.scope.clone(), Some(engine));
         Ok(domain.enrol(Arc::new(Self {
             enabled_in: AtomicU32::new(0),
@@ -131,7 +150,7 @@ impl Endpoint {
                 domain.sharing(),
             ),
             opened_in: fork::generation(),
-            wait_fd,
+            watchlist,
             scope,
             domain: Held::new(domain),
         })))
@@ -252,6 +271,11 @@ impl Endpoint {
                 None if engine.core.peers.vector().is_none() => Err(Error::NOAV),
                 _ => self.join_shared_receive(&engine.core),
             })?;
+            self.state
+                .lock()
+                .engine
+                .iter_mut()
+                .for_each(|it| it.core.unregistered = Some(Arc::downgrade(self)));
             self.enabled_in.store(self.opened_in, Release);
             self.domain.attach(self.clone()).inspect_err(|_| self.enabled_in.store(0, Release))?;
             // Whoever fell asleep before now has not asked the links to wake them.
@@ -275,14 +299,15 @@ impl Endpoint {
         let deadline = Instant::now() + link::linger_time();
         engine.core.silence_ports();
         engine.deliver_owed_frames(deadline);
-        let Engine { mut core, transport } = engine;
+        engine.flush_injects();
+        let Engine { core, transport } = &mut *engine;
         let prefix = format!(
             "weft: {} {} {}:",
             std::process::id(),
             self.domain.provider().name(),
             transport.address()
         );
-        transport.close(deadline);
+        transport.close(deadline, &core.pulled_channels());
         if self.domain.caps() & FI_HMEM != 0 {
             hmem::forget_imports();
             core.stats.driver_calls = Some(hmem::driver_calls());
@@ -314,7 +339,8 @@ fn link_choice(domain: &Domain, auth_key: &[u8]) -> Result<LinkChoice> {
     let tcp = matches!(provider, Provider::Hybrid | Provider::Tcp);
     let verbs = matches!(provider, Provider::Hybrid | Provider::Verbs);
     let secret = if tcp || verbs { job_secret(auth_key)? } else { None };
-    Ok(LinkChoice { shm: offers_shm(provider), tcp, verbs, secret, only_dials: false })
+    let (listens, interface) = (Listens::ToAnyone, domain.source().and_then(Address::ip));
+    Ok(LinkChoice { shm: offers_shm(provider), tcp, verbs, secret, listens, interface })
 }
 
 impl Engine<Links> {
@@ -322,25 +348,6 @@ impl Engine<Links> {
     #[inline(never)]
     fn stay_for_reply(&mut self) -> bool {
         self.core.is_idle() && self.transport.stay_for_reply(&mut self.core) && self.core.is_idle()
-    }
-
-    fn deliver_owed_frames(&mut self, deadline: Instant) {
-        while self.owes_frames() && Instant::now() < deadline {
-            if !self.progress() {
-                std::thread::sleep(Duration::from_micros(100));
-            }
-        }
-    }
-
-    /// Whether a peer waits for a reply, or a send that the program cannot follow is still queued.
-    fn owes_frames(&self) -> bool {
-        let core = &self.core;
-        let is_unwatched = |&id: &u32| core.outbound[id as usize].notice.flags & FI_COMPLETION == 0;
-        core.connections.scheduled.iter().map(|&channel| &core.connections[channel]).any(
-            |connection| {
-                !connection.replies.is_empty() || connection.requests.iter().any(is_unwatched)
-            },
-        )
     }
 }
 
@@ -406,11 +413,11 @@ impl Progress for Endpoint {
 
     fn is_stalled(&self) -> bool {
         let is_stalled = |it: &Engine<Links>| it.core.needs_attention && it.core.is_backlogged();
-        self.is_enabled() && self.state.lock().engine.as_ref().is_some_and(is_stalled)
+        self.is_enabled() && self.state.lock().engine.as_deref().is_some_and(is_stalled)
     }
 
-    fn wait_fd(&self) -> RawFd {
-        self.wait_fd
+    fn watchlist(&self) -> &Arc<Watchlist> {
+        &self.watchlist
     }
 }
 
@@ -421,12 +428,13 @@ impl Lockless for Endpoint {
 }
 
 impl RemovalWatcher for Endpoint {
-    fn removed(&self, fi_addr: u64) {
+    fn removed(&self, fi_addr: u64, address: &Address) {
         // A closed or inherited endpoint has no route to forget.
         let _ = self.configure(|engine| {
-            engine.core.peers.remove_route(fi_addr);
-            engine.core.sweep_peers();
+            engine.core.forget_address(fi_addr, address);
             Ok(())
         });
+        // A sleeper has not set the alarm for ending the connection.
+        let _ = self.post(|_| Ok(()));
     }
 }

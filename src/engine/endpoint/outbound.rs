@@ -2,12 +2,13 @@
 #![forbid(unsafe_code)]
 
 use super::brief::classify_atomic;
-use super::connection::{Reply, Stream, StreamSource};
+use super::connection::{Connection, Reply, Stream, StreamSource};
+use super::inject::cost_of_copy;
 use super::port::{Counted, Notice, Outcome, Problem};
 use super::postponed::DEFERRED_PORT;
 use super::protocol::{Queue, Share, flag, kind, outcome_of};
 use super::rdma::Exposure;
-use super::request::Work;
+use super::request::{SILENT, Work};
 use super::state::Core;
 use crate::abi::{FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
 use crate::engine::buffer::Buffers;
@@ -35,9 +36,49 @@ pub struct Outbound {
     pub moved: usize,
     pub exposure: Exposure,
     pub work: Work,
+    /// The payload of an inject, whose buffer is the program's again.
+    pub copy: Option<Box<[u8]>>,
+    /// The peer has asked for its bytes as a stream.
+    pub is_pulled: bool,
+    /// The connection's count of frames when it was accepted.
+    pub follows: u64,
+    /// Its neighbours among the connection's operations.
+    older: Option<u32>,
+    newer: Option<u32>,
 }
 
 impl Outbound {
+    /// `Core::enlist` must follow.
+    #[inline(always)]
+    pub fn new(
+        channel: ChannelId,
+        notice: Notice,
+        header: Header,
+        stage: Stage,
+        (work, copy): (Work, Option<Box<[u8]>>),
+    ) -> Self {
+        let (exposure, older, newer) = Default::default();
+        Self {
+            channel,
+            notice,
+            header,
+            stage,
+            moved: 0,
+            exposure,
+            work,
+            copy,
+            is_pulled: false,
+            follows: 0,
+            older,
+            newer,
+        }
+    }
+
+    /// What a message spends of its connection's credit.
+    pub fn eager_bytes(&self) -> usize {
+        if self.is_held_back() { 0 } else { self.work.len() }
+    }
+
     pub fn expects_answer(&self) -> bool {
         !matches!(self.work, Work::Message { .. })
             || self.header.flags & (flag::ACK_ARRIVAL | flag::ACK_MATCH) != 0
@@ -122,14 +163,46 @@ impl Core {
         self.needs_attention = true;
     }
 
+    /// Makes an operation the newest of its connection.
+    #[inline(always)]
+    pub fn enlist(&mut self, id: u32) {
+        let operation = &mut self.outbound[id as usize];
+        let connection = &mut self.connections[operation.channel];
+        let older = connection.newest.replace(id);
+        (operation.older, operation.newer, operation.follows) =
+            (older, None, connection.traffic.frames_sent);
+        if let Some(older) = older {
+            self.outbound[older as usize].newer = Some(id);
+        }
+    }
+
+    /// Oldest first.
+    pub fn operations_of(&self, connection: &Connection) -> Vec<u32> {
+        let older = |&id: &u32| self.outbound[id as usize].older;
+        let mut all: Vec<_> = std::iter::successors(connection.newest, older).collect();
+        all.reverse();
+        all
+    }
+
     /// Takes an operation off the books, unreported. One that is queued must be out of its queue.
     #[inline(always)]
-    pub fn withdraw(&mut self, id: u32) {
-        let operation = &self.outbound[id as usize];
+    pub fn withdraw(&mut self, id: u32) -> Outbound {
+        let operation = self.outbound.remove(id as usize);
+        self.copied -= operation.copy.as_deref().map_or(0, cost_of_copy);
         if let Some(connection) = self.connections.get_mut(operation.channel) {
+            if let Some(older) = operation.older {
+                self.outbound[older as usize].newer = operation.newer;
+            }
+            match operation.newer {
+                Some(newer) => self.outbound[newer as usize].older = operation.older,
+                None => connection.newest = operation.older,
+            }
             match &operation.work {
-                Work::Message { data, .. } if operation.stage == Stage::Queued => {
-                    connection.credit.refund(if operation.is_held_back() { 0 } else { data.len() });
+                Work::Message { .. } if operation.stage == Stage::Queued => {
+                    connection.credit.regain(operation.eager_bytes());
+                }
+                Work::Message { .. } if !operation.expects_answer() => {
+                    connection.unanswered = connection.traffic.frames_sent;
                 }
                 Work::Message { .. } => {}
                 _ => connection.one_sided -= 1,
@@ -144,7 +217,7 @@ impl Core {
                 self.connections.schedule(operation.channel);
             }
         }
-        self.outbound.remove(id as usize);
+        operation
     }
 
     pub fn end_outbound(&mut self, id: u32, outcome: Outcome) {
@@ -164,7 +237,10 @@ impl Core {
         let operation = self.outbound.get_mut(id as usize);
         let awaiting =
             operation.filter(|found| found.channel == channel && found.stage == Stage::Awaiting);
-        awaiting.ok_or(Violation("an answer to nothing that we asked"))
+        let operation = awaiting.ok_or(Violation("an answer to nothing that we asked"))?;
+        let connection = &mut self.connections[channel];
+        connection.confirmed = connection.confirmed.max(operation.follows);
+        Ok(operation)
     }
 
     /// What an `ACK` with an error means.
@@ -227,6 +303,7 @@ impl Core {
         {
             return Err(Violation("a request for bytes that we did not announce"));
         }
+        operation.is_pulled = true;
         let stream = Stream {
             header: Header {
                 kind: kind::STREAM,
@@ -260,7 +337,8 @@ impl Core {
     pub fn cancel_transmit(&mut self, context: usize) -> bool {
         let is_wanted = |operation: &Outbound| {
             let Notice { port, context: own, .. } = operation.notice;
-            own == context && port < DEFERRED_PORT && operation.stage == Stage::Queued
+            let is_inject = operation.notice.flags & SILENT != 0;
+            own == context && port < DEFERRED_PORT && operation.stage == Stage::Queued && !is_inject
         };
         let Some((id, operation)) =
             self.outbound.iter().find(|(_, operation)| is_wanted(operation))

@@ -1,6 +1,7 @@
 //! Passive endpoints, which turn calls into connection requests on an event queue.
 #![forbid(unsafe_code)]
 
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -18,7 +19,8 @@ use crate::limits::CONNECTION_BACKLOG;
 use crate::link::{Call, Door, Secret, Statement, Word};
 use crate::provider::Provider;
 use crate::sys::fork;
-use crate::sys::poll::{Epoll, EventFd};
+use crate::sys::poll::EventFd;
+use crate::sys::watchlist::Watchlist;
 
 /// A caller that waits to be accepted or rejected.
 pub struct ConnectionRequest {
@@ -30,6 +32,10 @@ pub struct ConnectionRequest {
 }
 
 impl ConnectionRequest {
+    pub fn socket(&self) -> RawFd {
+        self.call.socket().raw()
+    }
+
     pub fn reject(mut self, data: &[u8]) {
         // A caller that has gone needs no answer.
         let _ = self.call.say(&Statement::new(Word::Reject, data));
@@ -50,19 +56,26 @@ struct State {
 
 pub struct Passive {
     state: Mutex<State>,
-    epoll: Arc<Epoll>,
+    watchlist: Arc<Watchlist>,
     secret: Secret,
+    /// See `Address::named_by`.
+    interface: Option<SocketAddr>,
     opened_in: u32,
     fabric: Held<Fabric>,
 }
 
 impl Passive {
-    pub fn new(fabric: &Arc<Fabric>, auth_key: &[u8]) -> Result<Self> {
+    pub fn new(
+        fabric: &Arc<Fabric>,
+        auth_key: &[u8],
+        interface: Option<SocketAddr>,
+    ) -> Result<Self> {
         let (backlog, places) = (CONNECTION_BACKLOG, Arc::new(()));
         Ok(Self {
             state: Mutex::new(State { door: None, events: None, announce: None, backlog, places }),
-            epoll: Arc::new(Epoll::new()?),
+            watchlist: Watchlist::long()?,
             secret: job_secret(auth_key)?,
+            interface,
             opened_in: fork::generation(),
             fabric: Held::new(fabric),
         })
@@ -81,14 +94,18 @@ impl Passive {
     }
 
     pub fn address(&self) -> Result<Address> {
-        self.state()?.door.as_ref().map(|door| door.address().clone()).ok_or(Error::ADDRNOTAVAIL)
+        self.state()?
+            .door
+            .as_ref()
+            .map(|door| door.address().clone().named_by(self.interface))
+            .ok_or(Error::ADDRNOTAVAIL)
     }
 
     pub fn set_address(&self, wanted: &Address) -> Result<()> {
         let mut state = self.before_listening()?;
         if state.door.as_ref().is_none_or(|door| door.address() != wanted) {
             let door =
-                Door::new(wanted.ip().ok_or(Error::INVAL)?, self.secret.clone(), &self.epoll);
+                Door::new(wanted.ip().ok_or(Error::INVAL)?, self.secret.clone(), &self.watchlist);
             state.door = Some(door.inspect_err(|error| {
                 log!(Warn, self.fabric.provider(), EpCtrl, "cannot listen at {wanted}: {error}")
             })?);
@@ -182,7 +199,7 @@ impl Progress for Passive {
         true
     }
 
-    fn wait_fd(&self) -> RawFd {
-        self.epoll.raw()
+    fn watchlist(&self) -> &Arc<Watchlist> {
+        &self.watchlist
     }
 }

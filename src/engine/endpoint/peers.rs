@@ -31,9 +31,15 @@ pub struct Peer {
     /// Two sides that dial each other at the same moment have two.
     pub channels: Vec<ChannelId>,
     pub address: Address,
-    /// When it last left messages behind.
-    pub left_at: Option<Instant>,
-    /// Why the last dial failed, if an inject was waiting for it.
+    /// The address that it states, until the program has chosen between that and `address`.
+    alias: Option<Address>,
+    /// The program has used its `fi_addr_t`, and has not removed it.
+    pub is_routed: bool,
+    /// That of its latest channel. With none, a refusal may mean that it is yet to start.
+    pub incarnation: Option<u64>,
+    /// Since when dials have failed.
+    pub absent_since: Option<Instant>,
+    /// What the next operation fails with: a loss, or a failed dial that an inject was waiting for.
     pub unreported: Option<Box<Fault>>,
     /// What `FI_SOURCE` reports, and the generation of the address vector that said so.
     source: Option<(u64, u64)>,
@@ -50,6 +56,7 @@ pub struct Peers {
     /// Those that are ignored in finding the peer: the same, or all on a connected endpoint.
     ignored_bits: u64,
     by_address: HashMap<Address, PeerId>,
+    by_alias: HashMap<Address, Vec<PeerId>>,
     vector: Option<Held<AddressVector>>,
     kept_last_time: usize,
 }
@@ -95,7 +102,7 @@ impl Peers {
         Some((id, self.peers.get(id as usize)?))
     }
 
-    /// The route of an address that has been used before, unless its peer is lost.
+    /// The route of an address that has been used before, unless its peer is lost or has failed.
     #[inline(always)]
     pub fn route(&mut self, fi_addr: u64) -> Option<Route> {
         self.recent_route(fi_addr).or_else(|| self.find_route(fi_addr))
@@ -110,7 +117,7 @@ impl Peers {
     #[inline(never)]
     fn find_route(&mut self, fi_addr: u64) -> Option<Route> {
         let (peer, channel) = match self.known(fi_addr) {
-            Some((id, peer)) if !peer.is_lost => (id, peer.channel),
+            Some((id, peer)) if !peer.is_lost && peer.unreported.is_none() => (id, peer.channel),
             _ if fi_addr == FI_ADDR_UNSPEC => (ANY_SOURCE, None),
             _ => return None,
         };
@@ -134,7 +141,9 @@ impl Peers {
         let vector = self.vector.as_ref().ok_or(missing)?;
         let (address, is_shared) =
             (vector.address(index).ok_or(Error::INVAL)?, vector.shared().is_some());
+        self.adopt_alias(&address);
         let (id, index) = (self.at(&address), index as usize);
+        self.peers[id as usize].is_routed = true;
         // Another process could give the index to someone else, and no watcher would hear of it.
         if is_shared {
             return Ok(id);
@@ -148,9 +157,42 @@ impl Peers {
 
     pub fn remove_route(&mut self, fi_addr: u64) {
         if let Some(route) = self.routes.get_mut(fi_addr as usize) {
-            *route = NO_PEER;
+            let peer = self.peers.get_mut(std::mem::replace(route, NO_PEER) as usize);
+            peer.into_iter().for_each(|peer| peer.is_routed = false);
             self.recent.clear();
         }
+    }
+
+    pub fn find(&self, address: &Address) -> Option<PeerId> {
+        self.by_address.get(address).copied()
+    }
+
+    /// `at`, for a caller that the program may know by `alias` instead.
+    pub fn at_either(&mut self, address: &Address, alias: Option<Address>) -> PeerId {
+        let id = self.at(address);
+        let peer = &mut self.peers[id as usize];
+        if let Some(alias) = alias.filter(|it| peer.alias.as_ref() != Some(it)) {
+            self.by_alias.entry(peer.alias.insert(alias).clone()).or_default().push(id);
+        }
+        id
+    }
+
+    /// Has the one caller that states `address` go by it, if no other peer does.
+    fn adopt_alias(&mut self, address: &Address) {
+        let is_claimant = |&&id: &&PeerId| {
+            let peer = &self.peers[id as usize];
+            peer.alias.as_ref() == Some(address) && !peer.is_routed
+        };
+        let mut claimants = self.by_alias.get(address).into_iter().flatten().filter(is_claimant);
+        let (Some(&id), None) = (claimants.next(), claimants.next()) else { return };
+        let is_in_use = |it: PeerId| self[it].is_routed || !self[it].channels.is_empty();
+        if self.find(address).is_some_and(is_in_use) {
+            return;
+        }
+        let peer = &mut self.peers[id as usize];
+        self.by_address.remove(&std::mem::replace(&mut peer.address, address.clone()));
+        self.by_address.insert(address.clone(), id);
+        (peer.alias, peer.source) = (None, None);
     }
 
     /// The peer with this address, which is added if it is new.
@@ -162,7 +204,10 @@ impl Peers {
                 is_lost: false,
                 channels: Vec::new(),
                 address,
-                left_at: None,
+                alias: None,
+                is_routed: false,
+                incarnation: None,
+                absent_since: None,
                 unreported: None,
                 source: None,
             };
@@ -180,14 +225,15 @@ impl Peers {
     fn look_up_source(&mut self, id: PeerId) -> u64 {
         let Some(vector) = &self.vector else { return FI_ADDR_NOTAVAIL };
         let (peer, generation) = (&mut self.peers[id as usize], vector.generation());
-        match peer.source {
-            Some((source, seen)) if seen == generation => source,
-            _ => {
-                peer.source
-                    .insert((vector.source(&peer.address).unwrap_or(FI_ADDR_NOTAVAIL), generation))
-                    .0
-            }
+        if let Some((source, _)) = peer.source.filter(|&(_, seen)| seen == generation) {
+            return source;
         }
+        let source = vector.source(&peer.address);
+        let alias = peer.alias.clone().filter(|it| source.is_none() && vector.source(it).is_some());
+        peer.source = Some((source.unwrap_or(FI_ADDR_NOTAVAIL), generation));
+        let Some(alias) = alias else { return source.unwrap_or(FI_ADDR_NOTAVAIL) };
+        self.adopt_alias(&alias);
+        self.look_up_source(id)
     }
 
     /// Whether there are enough peers to pay for a search for the unused ones. Counting
@@ -204,8 +250,16 @@ impl Peers {
                 *keep = true;
             }
         }
-        self.peers.retain(|id, peer| keep[id] || !peer.channels.is_empty());
+        self.peers.retain(|id, peer| {
+            keep[id] || !peer.channels.is_empty() || (peer.is_routed && peer.unreported.is_some())
+        });
         self.by_address.retain(|_, id| self.peers.contains(*id as usize));
+        self.by_alias.retain(|alias, ids| {
+            ids.retain(|&id| {
+                self.peers.get(id as usize).is_some_and(|it| it.alias.as_ref() == Some(alias))
+            });
+            !ids.is_empty()
+        });
         self.kept_last_time = self.peers.len();
     }
 }

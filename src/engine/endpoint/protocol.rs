@@ -35,7 +35,7 @@ pub mod kind {
     pub const ATOMIC: u8 = 11;
     /// All that a small read or a fetching atomic returns.
     pub const RESULT: u8 = 12;
-    /// The receiver has matched `tag` more messages, with `data` bytes.
+    /// The receiver has matched `data` more bytes.
     pub const CREDIT: u8 = 13;
     pub const PING: u8 = 14;
     /// Repeats the `PING`, with the incarnation of its sender in `data`.
@@ -44,6 +44,10 @@ pub mod kind {
     pub const DIRECT: u8 = 16;
     /// The answer to `DIRECT`, with outcome `data`.
     pub const DIRECT_DONE: u8 = 17;
+    /// With `tag` 1, the receiver is short of memory and wants no payloads unasked. With 0, no longer.
+    pub const RATION: u8 = 18;
+    /// Step `tag` of ending a channel that is not needed.
+    pub const LEAVE: u8 = 19;
     /// `tag` remote segments, then the registered buffer that the target's card is to read.
     pub const RDMA_WRITE: u8 = 32;
     /// Likewise, with the buffer that it is to write.
@@ -70,7 +74,7 @@ pub mod flag {
 pub const SMALL: usize = 8 << 10;
 
 /// Messages of one queue never meet receives of another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Queue {
     Untagged,
     Tagged,

@@ -3,6 +3,7 @@
 
 use super::connection::{Connection, Reply, StreamSource};
 use super::direct;
+use super::inject::cost_of_copy;
 use super::outbound::{Outbound, Stage};
 use super::port::{Counted, Notice};
 use super::protocol::{Announcement, Location, Preface, flag, kind, outcome_frame};
@@ -54,6 +55,44 @@ fn write_counted(
         traffic.note(payload.len());
     }
     written
+}
+
+/// The length of a payload made of `preface` and `parts`, and what fills it.
+#[inline(always)]
+fn gather(
+    preface: Preface,
+    parts: [Option<&Buffers>; 2],
+) -> (usize, impl FnOnce(&mut [u8]) -> Result<()>) {
+    let len = preface.len() + parts.iter().flatten().map(|part| part.len()).sum::<usize>();
+    let fill = move |to: &mut [u8]| {
+        copy_bytes(to, &preface);
+        let mut at = preface.len();
+        for part in parts.iter().flatten() {
+            part.read_at(0, &mut to[at..at + part.len()])?;
+            at += part.len();
+        }
+        Ok(())
+    };
+    (len, fill)
+}
+
+/// What the frame holds of an operation that fits in one.
+#[inline(always)]
+fn whole_frame(work: &Work) -> (Preface, [Option<&Buffers>; 2]) {
+    match work {
+        Work::Message { data, .. } => (Preface::new(), [Some(data), None]),
+        Work::Write { data, remote } => (remote.encode(), [Some(data), None]),
+        Work::Read { remote, .. } => (remote.encode(), [None, None]),
+        Work::Atomic { operand, compare, remote, .. } => {
+            (remote.encode(), [Some(operand), Some(compare)])
+        }
+    }
+}
+
+/// `gather`, for an operation that fits in one frame.
+pub fn first_frame(work: &Work) -> (usize, impl FnOnce(&mut [u8]) -> Result<()>) {
+    let (preface, parts) = whole_frame(work);
+    gather(preface, parts)
 }
 
 impl Source for Buffers {
@@ -220,7 +259,9 @@ impl<T: Transport> Engine<T> {
     #[inline]
     fn send_request(&mut self, channel: ChannelId) -> Step {
         let Some(&id) = self.core.connections[channel].requests.front() else { return Step::Idle };
-        if channel.link() == LinkKind::Verbs && self.waits_for_rdma(channel, id) {
+        if self.core.connections[channel].is_parked
+            || (channel.link() == LinkKind::Verbs && self.waits_for_rdma(channel, id))
+        {
             return Step::Idle;
         }
         let operation = &self.core.outbound[id as usize];
@@ -228,7 +269,12 @@ impl<T: Transport> Engine<T> {
             Stage::Queued if self.must_wait(channel, operation.notice, &operation.work) => {
                 return Step::Idle;
             }
-            Stage::Queued => self.start_request(channel, id),
+            Stage::Queued => match self.start_request(channel, id) {
+                Ok(false) if self.divert_to_overflow(channel, id) => {
+                    self.start_request(channel, id)
+                }
+                started => started,
+            },
             Stage::Offered => return Step::Idle,
             _ => self.continue_request(channel, id),
         };
@@ -258,14 +304,17 @@ impl<T: Transport> Engine<T> {
         if self.core.outbound[id as usize].window().is_some() {
             return Ok(self.start_exposed(channel, id));
         }
-        let Core { outbound, connections, stats, .. } = &mut self.core;
+        let Core { outbound, connections, stats, copied, .. } = &mut self.core;
         let (operation, connection) = (&mut outbound[id as usize], &mut connections[channel]);
         let stage = Self::start(
             (&mut self.transport, connection, stats),
             channel,
             &operation.header,
-            &operation.work,
+            (&operation.work, operation.copy.as_deref()),
         )?;
+        // Until the channel has opened, the frame may have to be written again to another.
+        let is_sent = |_: &mut _| stage.is_some() && connection.incarnation.is_some();
+        *copied -= operation.copy.take_if(is_sent).map_or(0, |copy| cost_of_copy(&copy));
         operation.stage = stage.unwrap_or(Stage::Queued);
         Ok(stage.is_some())
     }
@@ -276,7 +325,7 @@ impl<T: Transport> Engine<T> {
         (transport, connection, stats): (&mut T, &mut Connection, &mut Stats),
         channel: ChannelId,
         header: &Header,
-        work: &Work,
+        (work, copy): (&Work, Option<&[u8]>),
     ) -> Result<Option<Stage>> {
         if header.flags & flag::OFFER != 0
             && let Some(is_written) = direct::offer((transport, connection), channel, header, work)
@@ -284,37 +333,30 @@ impl<T: Transport> Engine<T> {
             return Ok(is_written.then_some(Stage::Offered));
         }
         let follows = header.flags & flag::FOLLOWS != 0;
-        let (preface, parts, count): (Preface, [Option<&Buffers>; 2], _) = match work {
-            Work::Message { data, .. } if header.kind == kind::MESSAGE => {
-                (Preface::new(), [Some(data), None], &mut stats.small_sends)
-            }
-            Work::Message { data, .. } => {
+        let count = match work {
+            Work::Message { .. } if header.kind == kind::MESSAGE => &mut stats.small_sends,
+            Work::Message { .. } if follows => &mut stats.streamed_sends,
+            Work::Message { .. } => &mut stats.announced_sends,
+            Work::Write { .. } => &mut stats.writes,
+            Work::Read { .. } => &mut stats.reads,
+            Work::Atomic { .. } => &mut stats.atomics,
+        };
+        let (preface, parts) = match work {
+            Work::Message { data, .. } if header.kind != kind::MESSAGE => {
                 let location =
                     if follows { None } else { direct::locate(transport, channel, data) };
                 let location = location.unwrap_or(Location::Unsaid);
-                let count =
-                    if follows { &mut stats.streamed_sends } else { &mut stats.announced_sends };
-                (Announcement { len: data.len(), location }.encode(), [None, None], count)
+                (Announcement { len: data.len(), location }.encode(), [None, None])
             }
-            Work::Write { data, remote } => {
-                (remote.encode(), [(!follows).then_some(data), None], &mut stats.writes)
-            }
-            Work::Read { remote, .. } => (remote.encode(), [None, None], &mut stats.reads),
-            Work::Atomic { operand, compare, remote, .. } => {
-                (remote.encode(), [Some(operand), Some(compare)], &mut stats.atomics)
-            }
+            Work::Write { remote, .. } if follows => (remote.encode(), [None, None]),
+            _ => whole_frame(work),
         };
-        let len = preface.len() + parts.iter().flatten().map(|part| part.len()).sum::<usize>();
-        let fill = |to: &mut [u8]| {
-            copy_bytes(to, &preface);
-            let mut at = preface.len();
-            for part in parts.iter().flatten() {
-                part.read_at(0, &mut to[at..at + part.len()])?;
-                at += part.len();
-            }
-            Ok(())
+        let (len, fill) = gather(preface, parts);
+        let is_written = match copy {
+            Some(copy) => Self::write_anyhow(transport, channel, header, copy),
+            None => transport.write(channel, header, len, fill)?,
         };
-        if !transport.write(channel, header, len, fill)? {
+        if !is_written {
             return Ok(None);
         }
         *count += 1;

@@ -281,20 +281,4 @@ impl Core {
         self.receive_ports[usize::from(header.context)].port.count(Counted::Read, len);
         self.connections.reply(channel, outcome_frame(kind::ACK, 0, header.id, Ok(())));
     }
-
-    /// Puts all that waits for a channel which never opened on another.
-    pub fn on_moved(&mut self, from: ChannelId, to: ChannelId) {
-        let Some(mut connection) = self.connections.remove(from) else { return };
-        connection.is_scheduled = false;
-        connection.requests.iter().for_each(|&id| self.outbound[id as usize].channel = to);
-        let peer = &mut self.peers[connection.peer];
-        let doomed = self.doomed.iter_mut().map(|(channel, _)| channel);
-        for channel in peer.channels.iter_mut().chain(&mut peer.channel).chain(doomed) {
-            if *channel == from {
-                *channel = to;
-            }
-        }
-        self.connections.insert(to, *connection);
-        self.connections.schedule(to);
-    }
 }

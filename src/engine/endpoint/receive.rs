@@ -46,6 +46,7 @@ impl<T: Transport> Engine<T> {
             self.core.deliver(key, Some(Receive { receipt, buffers }));
         } else {
             self.core.inbox(place).posted.push(pattern, Receive { receipt, buffers });
+            self.core.offer_to_held();
         }
         self.follow_up(pattern.source());
         Ok(())
@@ -61,6 +62,7 @@ impl<T: Transport> Engine<T> {
         {
             self.core.deliver(arrival, Some(part));
         }
+        self.core.offer_to_held();
     }
 
     /// Sends what a match has left to send. A receive that names a lost peer is not left waiting
@@ -92,10 +94,6 @@ impl<T: Transport> Engine<T> {
         if is_claim && (wanted.context == 0 || self.core.claimed.contains_key(&wanted.context)) {
             return Err(Error::INVAL);
         }
-        // After a pause, a poll takes only the first frame of each ring.
-        if self.progress() {
-            self.progress();
-        }
         let (pattern, core) = (self.core.pattern(wanted)?, &mut self.core);
         if core.receive_ports[usize::from(wanted.port)].port.is_backlogged() {
             return Err(Error::AGAIN);
@@ -112,6 +110,9 @@ impl<T: Transport> Engine<T> {
             core.receive_ports[usize::from(wanted.port)]
                 .port
                 .fail(None, Problem::from(Error::NOMSG).entry(miss));
+            // For the next peek. MPICH counts on finding only what its last progress has seen.
+            self.seek_held(wanted.place(), pattern);
+            self.progress();
             return Ok(());
         };
         self.report_message(wanted, key);

@@ -108,7 +108,7 @@ impl Engine<Links> {
             Side::Transmit(port) => self.abandon_transmits(port),
             Side::Receive(port) => {
                 let is_own = |place: Place| place.port == port && place.queue != Queue::Internal;
-                self.core.fail_receives(|place, _| is_own(place), &Error::CANCELED.into());
+                self.core.fail_receives(is_own, None, &Error::CANCELED.into());
                 self.abandon_landings(port);
             }
         }

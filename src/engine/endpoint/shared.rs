@@ -183,6 +183,7 @@ impl Core {
         membership.is_waiting = false;
         let mut roster = shared.roster.lock();
         self.serve_newest(shared, &mut roster);
+        self.offer_to_held();
         if self.places().any(|place| !self.inbox(place).unexpected.is_empty()) {
             self.wait_for_turn(&mut roster);
         }
@@ -242,7 +243,7 @@ impl Core {
         let Some(membership) = &self.membership else { return };
         membership.context.in_pool(|pool| {
             if let Some(lost) = pool.own_id_for(&self.peers[lost].address) {
-                pool.fail_receives(|_, source| source == lost, problem);
+                pool.fail_receives(|_| true, Some(lost), problem);
             }
         });
     }

@@ -6,8 +6,9 @@ use std::ops::{Deref, DerefMut};
 use crate::sys::span::copy_bytes;
 
 const INLINE: usize = 32;
-/// Buffers come in powers of two, up to this one.
-const CLASSES: usize = 19;
+/// Buffers come in this many sizes between two powers of two. Those up to 256 KiB are reused.
+const SIZES_IN_OCTAVE: usize = 8;
+const CLASSES: usize = 18 * SIZES_IN_OCTAVE;
 /// What an endpoint keeps allocated for reuse.
 const SPARE_BYTES: usize = 4 << 20;
 
@@ -38,9 +39,25 @@ impl DerefMut for Stash {
     }
 }
 
+/// The memory that a stash of `len` bytes takes beside itself.
+#[inline(always)]
+pub fn size_for(len: usize) -> usize {
+    if len <= INLINE { 0 } else { class_of(len).1 }
+}
+
+/// The number and the size of the smallest buffer that holds `len` bytes.
+#[inline(always)]
+fn class_of(len: usize) -> (usize, usize) {
+    let octave = (len - 1).ilog2() as usize;
+    let shift = octave - SIZES_IN_OCTAVE.ilog2() as usize;
+    let steps = ((len - 1) >> shift) + 1;
+    (octave * SIZES_IN_OCTAVE + steps - 1 - SIZES_IN_OCTAVE, steps << shift)
+}
+
 #[derive(Default)]
 pub struct StashPool {
-    spare: [Vec<Box<[u8]>>; CLASSES],
+    /// By class, as far as any has been given back.
+    spare: Vec<Vec<Box<[u8]>>>,
     spare_bytes: usize,
 }
 
@@ -56,8 +73,8 @@ impl StashPool {
     }
 
     fn take_buffer(&mut self, len: usize) -> Box<[u8]> {
-        let size = len.next_power_of_two();
-        let spare = self.spare.get_mut(size.ilog2() as usize).and_then(Vec::pop);
+        let (class, size) = class_of(len);
+        let spare = self.spare.get_mut(class).and_then(Vec::pop);
         self.spare_bytes -= spare.as_ref().map_or(0, |bytes| bytes.len());
         spare.unwrap_or_else(|| vec![0; size].into())
     }
@@ -73,10 +90,28 @@ impl StashPool {
     pub fn give_back(&mut self, stash: Stash) {
         if let Stash::Pooled(bytes, _) = stash
             && self.spare_bytes + bytes.len() <= SPARE_BYTES
-            && let Some(class) = self.spare.get_mut(bytes.len().ilog2() as usize)
+            && let class @ ..CLASSES = class_of(bytes.len()).0
         {
+            if class >= self.spare.len() {
+                self.spare.resize_with(class + 1, Vec::new);
+            }
             self.spare_bytes += bytes.len();
-            class.push(bytes);
+            self.spare[class].push(bytes);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_wastes_at_most_an_eighth_and_keeps_its_class() {
+        for len in INLINE + 1..300_000 {
+            let (class, size) = class_of(len);
+            assert!(len <= size && size <= len + len / 8, "{len}");
+            assert_eq!(class_of(size), (class, size));
+            assert_eq!(class_of(size + 1).0, class + 1);
         }
     }
 }

@@ -4,13 +4,15 @@
 //! the transport and empties those queues.
 #![forbid(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use hashbrown::HashMap;
 use slab::Slab;
 
+use super::Endpoint;
 use super::brief::Brief;
+use super::budget::{Budget, Review};
 use super::connection::Connections;
 use super::inbox::{ArrivalId, MultiBuffer};
 use super::line::Line;
@@ -18,16 +20,18 @@ use super::outbound::Outbound;
 use super::peers::Peers;
 use super::port::{InternalCompletions, Port, ReceivePort};
 use super::postponed::Tally;
+use super::retries::Retries;
 use super::shared::Membership;
 use super::stash::StashPool;
 use super::stats::Stats;
+use super::succession::Succession;
 use super::transfer::Transfer;
 use crate::engine::Held;
 use crate::engine::collective::Collectives;
 use crate::engine::domain::Domain;
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::hmem::Scope;
-use crate::link::transport::{ChannelId, Fault, Transport};
+use crate::link::transport::{Alarm, ChannelId, Fault, Transport};
 
 /// What an endpoint was opened to do.
 #[derive(Clone, Copy)]
@@ -39,7 +43,10 @@ pub struct Settings {
     pub receive_ports: usize,
     /// How long a peer that owes an answer may stay silent.
     pub peer_timeout: Option<Duration>,
-    /// The memory that messages may take once their senders have gone.
+    /// How long a peer that was never heard from may refuse to be dialled.
+    pub connect_timeout: Duration,
+    /// The memory that unexpected messages may take, and those of them whose senders have gone.
+    pub unexpected_limit: usize,
     pub orphan_limit: usize,
 }
 
@@ -49,13 +56,21 @@ pub struct Core {
     pub transmit_ports: Box<[Port]>,
     pub receive_ports: Box<[ReceivePort]>,
     pub settings: Settings,
-    /// `Engine::attend` has work: ending `doomed` channels, setting the alarm, a full queue, or a
-    /// collective's next step.
+    /// `Engine::attend` has work: ending `doomed` channels, setting the alarm, a retry, a review of
+    /// the budget, a full queue, or a collective's next step.
     pub needs_attention: bool,
     /// Only a connected endpoint has one.
     pub line: Option<Box<Line>>,
     pub membership: Option<Membership>,
+    pub budget: Budget,
+    pub retries: Retries,
+    pub succession: Succession,
     pub outbound: Slab<Outbound>,
+    /// The memory of the injects among them that have a copy.
+    pub copied: usize,
+    /// The endpoint, until its first queued inject has it flushed at exit.
+    pub unregistered: Option<Weak<Endpoint>>,
+    pub has_alerted_of_sends: bool,
     pub briefs: Slab<Brief>,
     pub transfers: Slab<Transfer>,
     /// Arrivals that a peek has set aside, by the context that will come for them.
@@ -91,7 +106,10 @@ pub struct Engine<T> {
 }
 
 impl<T: Transport> Engine<T> {
-    pub fn new(domain: Held<Domain>, settings: Settings, transport: T) -> Result<Self> {
+    #[inline(never)]
+    pub fn new(domain: Held<Domain>, settings: Settings, transport: T) -> Box<Self> {
+        // Built in its place, as a small stack has no room for it.
+        let place = Box::new_uninit();
         let core = Core {
             connections: Connections::default(),
             peers: Peers::default(),
@@ -101,7 +119,13 @@ impl<T: Transport> Engine<T> {
             needs_attention: false,
             line: None,
             membership: None,
+            budget: Budget::default(),
+            retries: Retries::default(),
+            succession: Succession::default(),
             outbound: Slab::new(),
+            copied: 0,
+            unregistered: None,
+            has_alerted_of_sends: false,
             briefs: Slab::new(),
             transfers: Slab::new(),
             claimed: HashMap::new(),
@@ -116,9 +140,9 @@ impl<T: Transport> Engine<T> {
             scope: Scope::of_endpoint(domain.scope()),
             domain,
         };
-        let mut engine = Self { core, transport };
-        engine.set_alarm()?;
-        Ok(engine)
+        let mut engine = Box::write(place, Self { core, transport });
+        engine.set_alarm();
+        engine
     }
 
     /// Takes what has arrived and sends what is waiting. Returns whether anything moved.
@@ -141,19 +165,29 @@ impl<T: Transport> Engine<T> {
             self.transport.abort(channel, fault, &mut self.core);
         }
         if std::mem::take(&mut self.core.alarm_is_due) {
-            // Only making the timer can fail, and `new` did that.
-            let _ = self.set_alarm();
+            self.set_alarm();
+        }
+        self.run_retries();
+        if !self.core.is_backlogged() {
+            self.review_succession();
+            self.review_budget();
         }
         let must_retry = self.advance_collectives();
         let is_backlogged = self.core.is_backlogged();
         // A collective's refused step makes progress, which may have left more to do.
-        let has_more = self.core.alarm_is_due || !self.core.doomed.is_empty();
+        let has_more = self.core.alarm_is_due
+            || !self.core.doomed.is_empty()
+            || self.core.retries.is_due
+            || self.core.succession.is_due
+            || self.core.budget.review != Review::None;
         self.core.needs_attention = is_backlogged || must_retry || has_more;
         !is_backlogged
     }
 
-    fn set_alarm(&mut self) -> Result<()> {
-        self.core.silence_period().map_or(Ok(()), |period| self.transport.set_alarm(period))
+    fn set_alarm(&mut self) {
+        if let Some(period) = self.core.silence_period() {
+            self.transport.set_alarm(Alarm::Silence, period);
+        }
     }
 
     pub fn transmits_under_way(&self) -> usize {

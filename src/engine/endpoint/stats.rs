@@ -67,9 +67,13 @@ impl Stats {
         self.unexpected_bytes -= bytes;
     }
 
+    pub fn unexpected(&self) -> usize {
+        self.unexpected
+    }
+
     /// Called once for each connection, when it ends.
     pub fn add_connection(&mut self, link: LinkKind, traffic: Traffic) {
-        let total = &mut self.links[link as usize];
+        let Some(total) = self.links.get_mut(link as usize) else { return };
         total.connections += 1;
         total.traffic.frames_sent += traffic.frames_sent;
         total.traffic.bytes_sent += traffic.bytes_sent;

@@ -1,9 +1,10 @@
 //! Accepting transmit operations.
 #![forbid(unsafe_code)]
 
+use super::inject::{copy_payload, cost_of_copy};
 use super::outbound::{Outbound, Stage};
-use super::peers::PeerId;
-use super::port::{Notice, Port};
+use super::peers::{Peer, PeerId};
+use super::port::{Notice, Port, Problem};
 use super::protocol::{SMALL, flag, kind};
 use super::rdma;
 use super::request::{SILENT, Transmit, Work};
@@ -13,11 +14,16 @@ use crate::abi::{
     FI_DELIVERY_COMPLETE, FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA,
     FI_TRANSMIT_COMPLETE,
 };
+use crate::config::alert::alert;
 use crate::error::{Error, Result};
 use crate::limits::{INJECT_SIZE, ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
 use crate::link::transport::{ChannelId, Header, LinkKind, Transport, Urgency};
 
 pub const ARRIVAL_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+/// What a send that waits for its receive counts against `FI_UNEXPECTED_LIMIT` at the sender, and
+/// how many may wait however low that is.
+const HELD_BACK_COST: usize = 2 << 10;
+const FEWEST_HELD_BACK: usize = 1 << 16;
 
 impl Transmit {
     #[inline(always)]
@@ -39,8 +45,14 @@ impl Transmit {
 
 impl<T: Transport> Engine<T> {
     /// Accepts any transmit operation. Once it has, the operation ends exactly once.
-    #[inline(never)]
+    #[inline(always)]
     pub fn transmit(&mut self, request: &Transmit, work: Work) -> Result<()> {
+        self.accept(request, work, false)
+    }
+
+    /// With `is_late`, an inject may wait in the queue as a copy.
+    #[inline(never)]
+    pub fn accept(&mut self, request: &Transmit, work: Work, is_late: bool) -> Result<()> {
         let inject = request.flags & FI_INJECT != 0 && !matches!(work, Work::Read { .. });
         if inject && work.len() > INJECT_SIZE {
             return Err(Error::MSGSIZE);
@@ -53,10 +65,19 @@ impl<T: Transport> Engine<T> {
         }
         let channel = match self.channel_to(peer) {
             Ok(channel) => channel,
-            Err(problem) if problem.error == Error::AGAIN => return Err(self.try_later()),
             Err(problem) if request.flags & SILENT != 0 => return Err(problem.error),
             Err(problem) => {
                 self.core.report_failure(request.notice(), &work, problem);
+                return Ok(());
+            }
+        };
+        // A channel that has not opened may be dialled again.
+        let needs_copy =
+            inject && (is_late || self.core.connections[channel].incarnation.is_none());
+        let copy = match needs_copy.then(|| copy_payload(&work)).transpose() {
+            Ok(copy) => copy,
+            Err(error) => {
+                self.core.report_failure(request.notice(), &work, error.into());
                 return Ok(());
             }
         };
@@ -68,50 +89,78 @@ impl<T: Transport> Engine<T> {
         let (notice, connection) = (request.notice(), &self.core.connections[channel]);
         // With nothing in its way, the first frame leaves before any bookkeeping.
         let is_next = connection.requests.is_empty()
+            && !connection.is_parked
+            && copy.is_none()
             && channel.link() != LinkKind::Verbs
             && !self.must_wait(channel, notice, &work);
         let parts =
             (&mut self.transport, &mut self.core.connections[channel], &mut self.core.stats);
-        let started = if is_next { Self::start(parts, channel, &header, &work) } else { Ok(None) };
+        let started =
+            if is_next { Self::start(parts, channel, &header, (&work, None)) } else { Ok(None) };
         let stage = started.unwrap_or(None).unwrap_or(Stage::Queued);
         if matches!(stage, Stage::Awaiting | Stage::Offered) {
             self.transport.push(channel, request.urgency());
         }
-        let operation = self.core.outbound.vacant_entry().insert(Outbound {
-            channel,
-            notice,
-            header,
-            stage,
-            moved: 0,
-            exposure: Default::default(),
-            work,
-        });
+        self.core.copied += copy.as_deref().map_or(0, cost_of_copy);
+        let operation = Outbound::new(channel, notice, header, stage, (work, copy));
+        let expects_answer = operation.expects_answer();
+        self.core.outbound.insert(operation);
+        self.core.enlist(id);
+        if expects_answer {
+            self.core.offer_to_held();
+        }
         match (started, stage) {
             (Err(error), _) => self.core.end_outbound(id, Err(error.into())),
-            (_, Stage::Awaiting) if operation.expects_answer() => {}
+            (_, Stage::Awaiting) if expects_answer => {}
             (_, Stage::Awaiting) => self.core.end_outbound(id, Ok(())),
             _ => {
                 self.core.connections[channel].requests.push_back(id);
-                self.pump_now(channel, request.urgency());
-                // The program may reuse an inject's buffer and never call again, so it cannot wait here.
+                if !self.core.connections[channel].is_parked {
+                    self.pump_now(channel, request.urgency());
+                }
+                // The program may reuse an inject's buffer and never call again.
+                let connection = &mut self.core.connections[channel];
                 if inject
-                    && self.core.connections[channel]
-                        .requests
-                        .pop_back_if(|last| *last == id)
-                        .is_some()
+                    && !is_late
+                    && connection.requests.pop_back_if(|last| *last == id).is_some()
                 {
-                    self.core.withdraw(id);
-                    self.core.connections[channel].has_refused_inject = true;
-                    return Err(self.try_later());
+                    let work = self.core.withdraw(id).work;
+                    return self.inject_late(channel, request, work);
                 }
             }
         }
         Ok(())
     }
 
+    /// It fails once if earlier sends to the peer may have been lost and nothing has said so.
     #[inline]
-    fn channel_to(&mut self, peer: PeerId) -> std::result::Result<ChannelId, super::port::Problem> {
-        self.core.peers[peer].channel.map_or_else(|| self.dial(peer), Ok)
+    fn channel_to(&mut self, id: PeerId) -> std::result::Result<ChannelId, Problem> {
+        match &self.core.peers[id] {
+            Peer { channel: Some(channel), unreported: None, .. } => Ok(*channel),
+            _ => self.find_channel(id),
+        }
+    }
+
+    #[cold]
+    fn find_channel(&mut self, id: PeerId) -> std::result::Result<ChannelId, Problem> {
+        let unreported = self.core.peers[id].unreported.take();
+        match unreported {
+            Some(fault) => Err(self.core.explain(id, &fault)),
+            None => self.dial(id),
+        }
+    }
+
+    #[cold]
+    fn may_hold_back_more(&mut self) -> bool {
+        let (count, core) = (self.core.outbound.len(), &mut self.core);
+        let may = count < core.settings.unexpected_limit / HELD_BACK_COST;
+        if !may && !std::mem::replace(&mut core.has_alerted_of_sends, true) {
+            alert(format_args!(
+                "{count} sends are waiting for their receives, and more must wait to be posted \
+                 (FI_UNEXPECTED_LIMIT)"
+            ));
+        }
+        may
     }
 
     /// Chooses an operation's first frame and charges it to the connection. `None` if a limit is
@@ -122,9 +171,6 @@ impl<T: Transport> Engine<T> {
         let context = self.core.peers.context_of(request.to);
         let (kind, tag) = match work {
             Work::Message { queue, tag, data } => {
-                if !connection.credit.allows_header() {
-                    return None;
-                }
                 let inject = request.flags & FI_INJECT != 0;
                 // A receiver can fetch an announced message while the sender computes, so a longer
                 // one is streamed only if nothing is queued before it and the link agrees.
@@ -139,9 +185,13 @@ impl<T: Transport> Engine<T> {
                     && (inject
                         || !(device::prefers_peer_copy(channel, data)
                             || rdma::suits(channel, data)));
-                if inject && !eager {
+                if !eager
+                    && self.core.outbound.len() >= FEWEST_HELD_BACK
+                    && !self.may_hold_back_more()
+                {
                     return None;
                 }
+                let connection = &mut self.core.connections[channel];
                 connection.credit.spend(if eager { len } else { 0 });
                 let whole = eager && len <= SMALL;
                 let mut header = request.header(

@@ -60,7 +60,7 @@ impl Pattern {
     }
 
     #[inline(always)]
-    fn accepts(&self, label: Label) -> bool {
+    pub fn accepts(&self, label: Label) -> bool {
         label.tag & !self.ignore == self.tag
             && (self.source == label.source || self.source == ANY_SOURCE)
     }

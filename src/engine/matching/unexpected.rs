@@ -77,6 +77,13 @@ impl<T> Unexpected<T> {
         index.find(pattern, |id| shape.pattern_for(self.list.fetch(id).key))
     }
 
+    /// Frees the tables, if there is no message at all.
+    pub fn release_memory(&mut self) {
+        if self.is_empty() && self.list.values().next().is_none() {
+            *self = Self::default();
+        }
+    }
+
     pub fn is_hidden(&self, id: NodeId) -> bool {
         !self.list.node(id).is_linked()
     }

@@ -8,7 +8,7 @@ use crate::abi::{FI_ADDR_UNSPEC, FI_MULTI_RECV, FI_REMOTE_READ};
 use crate::engine::endpoint::request::{Queue, RemoteSegment, Transmit, Wanted};
 use crate::limits::{COMPLETION_BACKLOG, ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
 use crate::link::framing;
-use crate::link::transport::{Header, LinkKind, Sink, Transport, Urgency};
+use crate::link::transport::{Alarm, Header, LinkKind, Sink, Transport, Urgency};
 
 const TO_NODE_0: Transmit = Transmit { port: 0, to: 0, context: 1, flags: 0, data: 0 };
 const ANYTHING: Wanted = Wanted {
@@ -49,7 +49,7 @@ fn a_peer_whose_bytes_are_landing_in_place_is_not_silent() {
     network.weather.set(Weather { read_size: 1000, ..Weather::FAIR });
     for _ in 0..20 {
         receiver.engine.progress();
-        receiver.engine.core.alarm();
+        receiver.engine.core.alarm(Alarm::Silence);
         assert!(receiver.engine.core.doomed.is_empty());
     }
 }

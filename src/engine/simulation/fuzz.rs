@@ -14,7 +14,7 @@ use crate::engine::endpoint::request::{
     Queue, RemoteSegment, RemoteSegments, Transmit, Wanted, Work,
 };
 use crate::link::framing;
-use crate::link::transport::{Header, LinkKind, Sink, Transport, Urgency};
+use crate::link::transport::{Alarm, Header, LinkKind, Sink, Transport, Urgency};
 
 const SIZES: [usize; 8] = [32, 100, 4096, 4097, 8192, 8193, 16 << 10, 20_000];
 const HUGE: [u64; 8] =
@@ -160,7 +160,7 @@ pub fn frames(bytes: &[u8]) {
     let caps = if mode & 2 == 0 { 0 } else { FI_SOURCE | FI_RMA_EVENT };
     let mut node = Node::start_in(DOMAIN.clone(), &network, 0, 2, caps);
     if mode & 4 != 0 {
-        node.engine.core.settings.orphan_limit = 10_000;
+        node.engine.core.settings.unexpected_limit = 10_000;
     }
     let mut regions = [FI_REMOTE_READ | FI_REMOTE_WRITE, FI_REMOTE_READ].map(|rights| {
         let (key, mut memory) = (u64::from(rights == FI_REMOTE_READ), Memory(vec![0; 9000]));
@@ -187,7 +187,7 @@ pub fn frames(bytes: &[u8]) {
             }),
             13 if action & 16 == 0 => program.node.engine.cancel(script.size()),
             13 => drop(program.receive_claimed(script.size())),
-            14 if action & 16 == 0 => program.node.engine.core.alarm(),
+            14 if action & 16 == 0 => program.node.engine.core.alarm(Alarm::Silence),
             14 => drop(regions[0].take().inspect(|(region, _)| region.close())),
             _ => {
                 if action & 16 != 0 {

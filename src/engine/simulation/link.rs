@@ -10,8 +10,8 @@ use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::link::framing::{self, Parser};
 use crate::link::transport::{
-    ChannelId, Checked, FRAME_LIMIT, Fault, Header, Identity, LinkKind, PeerMemory, Sink, Source,
-    Transport, Urgency,
+    Alarm, ChannelId, Checked, FRAME_LIMIT, Fault, Header, Identity, LinkKind, NoRoom, PeerMemory,
+    Sink, Source, Transport, Urgency,
 };
 use crate::sys::span::{Local, Span, cut};
 
@@ -108,6 +108,7 @@ struct Channel {
     side: usize,
     parser: Parser,
     is_open: bool,
+    is_held: bool,
     last_ticket: u64,
 }
 
@@ -133,7 +134,7 @@ impl Channel {
         }
         let mut pipe = self.cable.pipes[1 - self.side].borrow_mut();
         let arrived = &pipe.bytes[pipe.read..pipe.pushed.min(pipe.read.saturating_add(most))];
-        if arrived.is_empty() {
+        if arrived.is_empty() || self.is_held {
             return Ok(opens);
         }
         let mut taken = 0;
@@ -154,7 +155,10 @@ impl Channel {
             let kept = self.parser.restore(&mut bytes);
             bytes.truncate(kept);
             bytes.extend_from_slice(arrived);
-            self.parser.parse(&bytes, |header, payload| sink.frame(id, header, payload))?;
+            match self.parser.parse(&bytes, |header, payload| sink.frame(id, header, payload)) {
+                Err(NoRoom) => self.is_held = true,
+                parsed => parsed?,
+            }
         }
         pipe.read += taken;
         Ok(true)
@@ -247,7 +251,15 @@ impl FakeLink {
 
     fn add(&mut self, cable: Rc<Cable>, side: usize) -> ChannelId {
         let (network, kind, parser) = (self.network.clone(), cable.kind, Parser::default());
-        let channel = Channel { network, cable, side, parser, is_open: false, last_ticket: 0 };
+        let channel = Channel {
+            network,
+            cable,
+            side,
+            parser,
+            is_open: false,
+            is_held: false,
+            last_ticket: 0,
+        };
         ChannelId::new(kind, self.channels.insert(channel))
     }
 
@@ -277,6 +289,10 @@ impl FakeLink {
         let pipe = channel.incoming().borrow();
         let fault = match (delivered, &pipe.end) {
             (Err(violation), _) => violation.into(),
+            (Ok(worked), Some(fault)) if channel.is_held => {
+                sink.hung_up(id, fault);
+                return worked;
+            }
             (_, Some(fault)) if pipe.read == pipe.pushed => fault.clone(),
             (Ok(worked), _) => return worked,
         };
@@ -335,10 +351,6 @@ impl Transport for FakeLink {
         Ok(self.add(cable, 0))
     }
 
-    fn is_accepted(&self, channel: ChannelId) -> bool {
-        channel.link() == LinkKind::Shm
-    }
-
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let before = self.cables_seen;
         self.look_for_callers(sink);
@@ -357,15 +369,29 @@ impl Transport for FakeLink {
     }
 
     fn abort(&mut self, channel: ChannelId, fault: Fault, sink: &mut impl Sink) {
+        if channel.link() == LinkKind::Unconnected {
+            return sink.closed(channel, fault);
+        }
         while self.channels[channel.index()].deliver(channel, usize::MAX, sink) == Ok(true) {}
         self.leave(channel.index());
         sink.closed(channel, fault);
     }
 
-    /// Whoever drives the engine says when the time has passed.
-    fn set_alarm(&mut self, _delay: Duration) -> Result<()> {
-        Ok(())
+    fn resume(&mut self, id: ChannelId, sink: &mut impl Sink) {
+        let channel = &mut self.channels[id.index()];
+        match channel.parser.resume(|header, payload| sink.frame(id, header, payload)) {
+            Ok(()) => channel.is_held = false,
+            Err(NoRoom) => {}
+            Err(violation) => self.abort(id, violation.into(), sink),
+        }
     }
+
+    fn exhaust(&mut self, channel: ChannelId, sink: &mut impl Sink) {
+        while self.serve(channel.index(), sink) {}
+    }
+
+    /// Whoever drives the engine says when the time has passed.
+    fn set_alarm(&mut self, _alarm: Alarm, _delay: Duration) {}
 
     fn write(
         &mut self,

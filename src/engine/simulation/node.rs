@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::link::{FakeLink, Network};
 use crate::abi::FI_COMPLETION;
@@ -53,7 +54,7 @@ pub fn new_domain() -> Arc<Domain> {
 }
 
 pub struct Node {
-    pub engine: Engine<FakeLink>,
+    pub engine: Box<Engine<FakeLink>>,
     queue: Arc<CompletionQueue>,
     domain: Arc<Domain>,
 }
@@ -81,10 +82,12 @@ impl Node {
             transmit_ports: 1,
             receive_ports: 1,
             peer_timeout: None,
+            connect_timeout: Duration::ZERO,
+            unexpected_limit: usize::MAX,
             orphan_limit: usize::MAX,
         };
         let link = FakeLink::listen(network, address_of(own));
-        let mut engine = Engine::new(Held::new(&domain), settings, link).unwrap();
+        let mut engine = Engine::new(Held::new(&domain), settings, link);
         let core = &mut engine.core;
         core.peers.set_vector(Some(Held::new(&vector)));
         for port in [&mut core.transmit_ports[0], &mut core.receive_ports[0].port] {
@@ -156,6 +159,8 @@ impl Node {
             ("claimed", core.claimed.len()),
             ("multi-receive buffers", core.multi_buffers.len()),
             ("posted", self.engine.receives_posted(0)),
+            ("copies", core.copied),
+            ("budget", usize::from(!core.budget.is_unused())),
             ("doomed", core.doomed.len()),
             ("scheduled", core.connections.scheduled.len()),
         ];
@@ -165,7 +170,7 @@ impl Node {
                 [connection.requests.len(), connection.replies.len(), connection.streams.len()];
             let counts = [connection.under_way, connection.streamed_reads, connection.one_sided];
             assert_eq!((queued, counts), ([0; 3], [0; 3]));
-            assert!(connection.following.is_none() && !connection.credit.holds_messages());
+            assert!(connection.following.is_none() && connection.newest.is_none());
         }
     }
 }

@@ -5,40 +5,39 @@
 #![forbid(unsafe_code)]
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::os::fd::RawFd;
 
 use super::Links;
 use crate::address::Address;
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::tcp::{Call, Role, Statement, Tcp, Word};
+use crate::link::tcp::{self, Call, Role, Statement, Word};
 use crate::link::token::Token;
 use crate::link::transport::{ChannelId, Fault, Identity};
 use crate::link::verbs::Verbs;
 use crate::provider::Provider;
-use crate::sys::poll::Epoll;
 
 fn failed(error: Error) -> Fault {
     Fault::os("cannot connect", error)
 }
 
 impl Links {
-    /// Asks a passive endpoint for a connection. `wait_fd` then reports the call too.
+    /// Asks a passive endpoint for a connection. the watchlist then reports the call too.
     pub fn call(&mut self, to: SocketAddr, data: &[u8]) -> Result<Call, Fault> {
-        self.tcp.iter_mut().for_each(Tcp::stop_listening);
+        self.open_shm().map_err(failed)?;
         self.verbs.iter_mut().for_each(Verbs::expect_one_peer);
         // Without tcp the socket only arranges a verbs channel, whose ports are not tcp's.
-        let has_port = self.tcp.is_some();
+        let socket = tcp::dial_from(self.tcp.as_mut().and_then(|tcp| tcp.reserved.take()), to)?;
         let mut call =
-            Call::dial(&self.identity, has_port, &self.choice.secret, to).map_err(failed)?;
+            Call::new(socket, Role::Caller, &self.identity, &self.choice.secret).map_err(failed)?;
         self.watch(&mut call)?;
         call.say(&Statement::new(Word::Request, data))?;
         Ok(call)
     }
 
-    /// Has `wait_fd` report a call.
+    /// Has the watchlist report a call.
     pub fn watch(&self, call: &mut Call) -> Result<(), Fault> {
-        call.watch(&self.epoll, Token::Call.encode()).map_err(failed)
+        call.watch(&self.watchlist, Token::Call.encode()).map_err(failed)
     }
 
     /// A channel to a caller that is sure to serve better than its socket, if there is one.
@@ -107,6 +106,7 @@ impl Links {
     fn dial_back(&mut self, call: &Call) -> Option<ChannelId> {
         // Behind address translation, the address that it states may be somebody else's here.
         let to = call.peer_address().ok().filter(|seen| Some(seen) == call.stated_address())?;
+        self.open_shm().ok()?;
         self.shm.as_mut()?.connect(&to).ok()
     }
 
@@ -121,21 +121,22 @@ impl Links {
         tcp.adopt(call.into_socket(), role).map_err(failed)
     }
 
+    /// The socket that carries a connected endpoint's traffic, or is going to.
+    pub fn socket(&self) -> Option<RawFd> {
+        self.tcp.as_ref()?.only_socket()
+    }
+
     /// Takes no more channels, and frees the address.
     pub fn stop_listening(&mut self) {
         if let Some(tcp) = &mut self.tcp {
-            tcp.stop_listening();
+            tcp.reserved = None;
         }
         if let Some(shm) = &mut self.shm {
             shm.stop_listening();
         }
+        self.shm.take_if(|shm| !shm.has_channels());
         if let Some(verbs) = &mut self.verbs {
             verbs.stop_listening();
         }
-    }
-
-    /// What keeps `wait_fd` open.
-    pub fn epoll(&self) -> Arc<Epoll> {
-        self.epoll.clone()
     }
 }

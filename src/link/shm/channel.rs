@@ -2,61 +2,26 @@
 #![forbid(unsafe_code)]
 
 mod copies;
+mod overflow;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
-use super::layout::{Home, Lanes, Pair};
+use super::handshake::{Memory, Remote};
+use super::layout::Lanes;
 use super::pool::Chunks;
 use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
+use super::spill::{Reader, Writer};
 use super::stores::Stores;
 use super::wake::Attention;
 use crate::error::{Error, Result};
-use crate::link::greeting::{GREETING_SIZE, Greeting};
-use crate::link::transport::{
-    ChannelId, Checked, Fault, Header, Identity, Sink, Source, Violation,
-};
-use crate::sys::shared::Mapping;
-use crate::sys::socket::{PassedFds, Socket};
+use crate::link::transport::{ChannelId, Checked, Fault, Header, Sink, Source, Violation};
+use crate::sys::socket::Socket;
 
 /// Frames taken from one ring in one go, so that a flood does not starve the others.
 const FRAMES_PER_POLL: u32 = 256;
-
-/// The peer, once it has greeted us.
-pub struct Remote {
-    pub identity: Identity,
-    home: Mapping<Home>,
-    bell_bit: usize,
-}
-
-impl Remote {
-    /// Reads a greeting, if one has come. Any descriptors after the home segment's are returned.
-    pub fn read(socket: &Socket) -> std::result::Result<Option<(Self, PassedFds)>, Fault> {
-        let mut bytes = [0; GREETING_SIZE];
-        let received = match socket.receive_with_fds(&mut bytes) {
-            // A reset is reported ahead of what the peer sent before it.
-            Err(Error::CONNRESET) => socket.receive_with_fds(&mut bytes),
-            received => received,
-        };
-        let (len, mut fds) = match received {
-            Err(Error::AGAIN) => return Ok(None),
-            Ok((0, _)) => return Err(Fault::new(Error::CONNRESET, "it left before the handshake")),
-            received => {
-                received.map_err(|error| Fault::os("cannot take its shared memory", error))?
-            }
-        };
-        let greeting = Greeting::decode(&bytes[..len])?.ok_or(Violation("a short greeting"))?;
-        let home = fds.pop_at(0).ok_or(Violation("a greeting with no memory"))?;
-        let home =
-            Mapping::attach(&home).map_err(|error| Fault::os("cannot map its memory", error))?;
-        Ok(Some((
-            Self { identity: greeting.identity, home, bell_bit: greeting.detail.into() },
-            fds,
-        )))
-    }
-}
 
 pub enum Polled {
     Empty,
@@ -80,8 +45,13 @@ pub struct Channel {
     /// Whether the engine has been told who the peer is.
     pub introduced: bool,
     pub remote: Option<Remote>,
-    /// Found where it could not be reported.
+    /// Found where it could not be reported, or while frames were waiting for room.
     pub fault: Option<Fault>,
+    /// Nothing is delivered until `Transport::resume`.
+    pub is_held: bool,
+    /// Our descriptors are on their way, so what we write reaches the peer even if we end first.
+    pub has_passed_memory: bool,
+    spills: Option<(Writer, Reader)>,
     /// The pool may keep it after the channel has ended.
     pub socket: Arc<Socket>,
     /// Set while direct copies work.
@@ -95,13 +65,20 @@ pub struct Channel {
 impl Channel {
     pub fn new(
         socket: Socket,
-        pair: Mapping<Pair>,
+        (memory, has_passed_memory): (Memory, bool),
         pid: Option<i32>,
         remote: Option<Remote>,
     ) -> Self {
+        let mut producer = Producer::default();
+        if !has_passed_memory {
+            producer.pause();
+        }
         Self {
-            lanes: Lanes::new(pair, remote.is_none()),
-            producer: Producer::default(),
+            lanes: Lanes::new(memory.pair, remote.is_none()),
+            spills: memory.spills,
+            is_held: false,
+            has_passed_memory,
+            producer,
             consumer: Consumer::default(),
             stores: Stores::default(),
             borrowed: Chunks::default(),
@@ -135,12 +112,14 @@ impl Channel {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
+        self.try_reopen();
         self.producer.write(&self.lanes.outgoing().ring, header, len, fill)
     }
 
     /// Writes and announces any frame whose payload is ready. False if the ring is full.
     #[inline(never)]
     pub fn send(&mut self, header: &Header, payload: &[u8]) -> bool {
+        self.try_reopen();
         let fill = |to: &mut [u8]| {
             self.stores.copy(to, payload);
             Ok(())
@@ -165,6 +144,7 @@ impl Channel {
     }
 
     pub fn has_slots(&mut self, count: u32) -> bool {
+        self.try_reopen();
         self.producer.has_slots(&self.lanes.outgoing().ring, count)
     }
 
@@ -184,13 +164,17 @@ impl Channel {
         }
     }
 
-    #[cold]
-    fn announce(&mut self) {
+    fn find_remote(&mut self) {
         if self.remote.is_none() {
-            // A peer that has not answered by now looks at the ring after it does.
+            // A peer that has not answered by now looks for frames after it does.
             fence(SeqCst);
             self.read_answer();
         }
+    }
+
+    #[cold]
+    fn announce(&mut self) {
+        self.find_remote();
         if let Some(remote) = &self.remote
             && self.lanes.outgoing().signals.announce(
                 &remote.home.bell,
@@ -212,8 +196,9 @@ impl Channel {
             match Remote::read(&self.socket) {
                 Ok(answer) => self.remote = answer.map(|(remote, _)| remote),
                 Err(fault) => {
-                    // Keeps the socket readable, so that the fault is reported at the next look.
-                    self.socket.shutdown(libc::SHUT_RDWR);
+                    // The peer then hangs up, which has the fault reported. Ending our own input would
+                    // look as if it had, while it may still read what we have lent it.
+                    self.socket.shutdown(libc::SHUT_WR);
                     self.fault = Some(fault);
                 }
             }
@@ -239,8 +224,24 @@ impl Channel {
         if let Some(remote) = self.remote.as_ref().filter(|_| !self.introduced) {
             self.introduced = true;
             sink.opened(id, &remote.identity);
+            self.lanes.outgoing().control.0.attached.store(1, Release);
+            // The peer may be waiting to write until it sees that.
+            self.return_space();
         }
         self.introduced
+    }
+
+    #[inline(always)]
+    fn check_introduced(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
+        if !self.introduced && !self.introduce(id, sink) {
+            return Err(Violation("a frame before its greeting"));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn publish_taken(&self) {
+        self.lanes.incoming().taken.0.store(self.consumer.taken(), Relaxed);
     }
 
     #[inline(always)]
@@ -290,6 +291,7 @@ impl Channel {
     #[inline(always)]
     pub fn note_lone_frame(&mut self, consumer: Consumer) {
         (self.consumer, self.is_flowing) = (consumer, true);
+        self.publish_taken();
     }
 
     #[inline(always)]
@@ -301,6 +303,7 @@ impl Channel {
     /// Returning takes a fence, so after a lone frame any other space waits for the next poll.
     #[inline(never)]
     pub fn deliver_next(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
+        let before = self.consumer;
         let (header, payload) = self.consumer.take(&self.lanes.incoming().ring)?;
         let (payload, borrowed) = match payload {
             Payload::Here(payload) => (payload, false),
@@ -313,7 +316,8 @@ impl Channel {
         if borrowed {
             self.consumer.read_next(self.incoming());
         }
-        sink.frame(id, &header, payload)?;
+        sink.frame(id, &header, payload).inspect_err(|_| self.consumer = before)?;
+        self.publish_taken();
         if borrowed {
             self.return_space();
         }
@@ -330,9 +334,7 @@ impl Channel {
     /// After `has_frame`: delivers frames, and stops soon after `FRAMES_PER_POLL`.
     #[inline(always)]
     pub fn drain(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
-        if !self.introduced && !self.introduce(id, sink) {
-            return Err(Violation("a frame before its greeting"));
-        }
+        self.check_introduced(id, sink)?;
         self.return_owed_space();
         let start = self.consumer.taken();
         loop {
@@ -346,6 +348,7 @@ impl Channel {
             if !self.consumer.has_frame(ring)
                 || self.consumer.taken().wrapping_sub(start) >= FRAMES_PER_POLL
             {
+                self.publish_taken();
                 return Ok(());
             }
             self.consumer.read_ahead(ring);
@@ -367,9 +370,8 @@ impl Channel {
 
     /// Asks to be woken when the peer returns space. False if it has just done so.
     pub fn wait_for_space(&mut self) -> bool {
-        let lane = self.lanes.outgoing();
-        lane.signals.ask_for_space();
-        !self.producer.refresh(&lane.ring)
+        self.lanes.outgoing().signals.ask_for_space();
+        !self.try_reopen() && !self.producer.refresh(&self.lanes.outgoing().ring)
     }
 
     pub fn set_attention(&self, attention: Attention) {

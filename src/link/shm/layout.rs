@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::ring::{Padded, Ring};
+use super::spill::Cursors;
 use super::wake::{Doorbell, Signals};
 use crate::sys::shared::{Mapping, Plain};
 
@@ -42,6 +43,9 @@ impl Home {
 pub struct Lane {
     pub signals: Signals,
     pub control: Padded<Control>,
+    /// The frames that the consumer has taken. The producer reads it only once the consumer has gone.
+    pub taken: Padded<AtomicU32>,
+    pub spill: Cursors,
     pub ring: Ring,
 }
 
@@ -55,6 +59,8 @@ pub struct Control {
     pub dropped: AtomicU32,
     /// It did so by closing its endpoint.
     pub orderly: AtomicU32,
+    /// The producer has mapped all of its peer's memory.
+    pub attached: AtomicU32,
 }
 
 /// The lane from the side that dialled, and the lane back.

@@ -1,16 +1,18 @@
-//! The shared-memory link: making channels, and finding the ones that have frames.
+//! The shared-memory link: finding the channels that have frames, and ending them.
 //!
-//! The side that dials makes the rings and may write at once, so a first message never waits for
-//! the peer. Rings with recent frames are *hot* and polled one by one; the rest ring a doorbell.
+//! Rings with recent frames are *hot* and polled one by one; the rest ring a doorbell.
 
 mod channel;
+mod connect;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod handshake;
 mod layout;
 mod name;
 mod pool;
 mod reply;
 mod ring;
+mod spill;
 mod stores;
 #[cfg(test)]
 mod tests;
@@ -24,28 +26,27 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use slab::Slab;
 
-use self::channel::{Channel, Polled, Remote};
+use self::channel::{Channel, Polled};
+use self::connect::{Caller, Unpassed};
 use self::layout::Home;
 use self::name::{Listening, SocketName};
 use self::pool::Pool;
 use self::vigil::Vigil;
 use self::wake::{Attention, BELL_BITS};
-use super::greeting::{Greeting, Refusal, another_user};
-use super::listener::{self, ACCEPTS_PER_POLL};
+use super::deadlines::Deadline;
 use super::token::Token;
 use super::transport::{
-    ChannelId, Checked, Fault, Header, Identity, LinkKind, Sink, Source, Violation,
+    ChannelId, Checked, Fault, Header, Identity, LinkKind, NoRoom, Rejection, Sink, Source,
 };
-use crate::address::Address;
-use crate::config::log::{Core, log};
 use crate::config::settings;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::sys::fd::Fd;
-use crate::sys::poll::Epoll;
 use crate::sys::shared::Mapping;
-use crate::sys::socket::Socket;
+use crate::sys::watchlist::Watchlist;
 use crate::sys::{cache, clock};
 
+/// Enough for a full spill of empty frames.
+const MOST_FINAL_DRAINS: usize = 1 << 13;
 const HOT_RINGS: usize = 16;
 /// Quiet ticks until a ring is told to use the doorbell, and until it is no longer polled. A store
 /// issued before the first is visible long before the second.
@@ -55,13 +56,6 @@ const COLD_AFTER: u8 = 5;
 const STORE_VISIBLE_WITHIN: u64 = 100 * clock::MICROSECOND;
 /// Ticks without sleep after which producers are spared their fence again.
 const SLEEPY_TICKS: u8 = 25;
-
-/// Accepted, and yet to greet us.
-struct Caller {
-    socket: Socket,
-    pid: Option<i32>,
-    accepted_at: u64,
-}
 
 pub struct Shm {
     channels: Slab<Channel>,
@@ -76,23 +70,34 @@ pub struct Shm {
     /// Above zero while this endpoint is one that sleeps.
     sleepy_ticks: u8,
     next_to_sweep: usize,
-    home_fd: Fd,
+    /// Channels whose spills have entries.
+    spilling: Vec<usize>,
+    /// Kept for as long as some peer may need it.
+    home_fd: Option<Fd>,
+    takes_channels: bool,
+    unpassed: Vec<Unpassed>,
+    next_passing: Deadline,
     listening: Option<Listening>,
     callers: Slab<Caller>,
     identity: Identity,
     directory: Option<PathBuf>,
     direct_copies: bool,
-    epoll: Arc<Epoll>,
+    watchlist: Arc<Watchlist>,
+}
+
+#[inline(always)]
+fn channel_id(index: usize) -> ChannelId {
+    ChannelId::new(LinkKind::Shm, index)
 }
 
 impl Shm {
-    pub fn new(identity: &Identity, listens: bool, epoll: &Arc<Epoll>) -> Result<Self> {
+    pub fn new(identity: &Identity, listens: bool, watchlist: &Arc<Watchlist>) -> Result<Self> {
         let directory = settings::SHM_DIR.get().map(PathBuf::from);
         let name = SocketName::of(&identity.address, directory.as_deref())?;
         let listening = listens.then(|| name.listen()).transpose()?;
         let (home, home_fd) = Mapping::create(c"weft-endpoint")?;
         if let Some(listening) = &listening {
-            epoll.add(listening.socket.raw(), Token::ShmListener.encode())?;
+            watchlist.add(listening.socket.raw(), Token::ShmListener.encode())?;
         }
         Ok(Self {
             channels: Slab::new(),
@@ -104,13 +109,17 @@ impl Shm {
             pool: Pool::default(),
             sleepy_ticks: 0,
             next_to_sweep: 0,
-            home_fd,
+            spilling: Vec::new(),
+            home_fd: Some(home_fd),
+            takes_channels: true,
+            unpassed: Vec::new(),
+            next_passing: Deadline::NEVER,
             listening,
             callers: Slab::new(),
             identity: identity.clone(),
             directory,
             direct_copies: !settings::SHM_DISABLE_CMA.get(),
-            epoll: epoll.clone(),
+            watchlist: watchlist.clone(),
         })
     }
 
@@ -143,154 +152,100 @@ impl Shm {
         self.pool.has_room(&mut self.channels, index, len)
     }
 
-    /// The greeting for the channel that will be added next.
-    fn greeting(&self) -> Greeting {
-        Greeting::new(&self.identity, (self.channels.vacant_key() % BELL_BITS) as u8)
-    }
-
-    fn add(&mut self, channel: Channel) -> Result<usize> {
-        let index = self.channels.vacant_key();
-        self.epoll.add(channel.socket.raw(), Token::ShmChannel(index).encode())?;
-        self.channels.insert(channel);
-        self.heat(index);
-        Ok(index)
-    }
-
-    pub fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault> {
-        let name = SocketName::of(to, self.directory.as_deref());
-        let socket = name.and_then(|name| name.dial()).map_err(explain_dialling)?;
-        let pid = socket.own_users_peer().map_err(explain_dialling)?.filter(|_| self.direct_copies);
-        let (pair, pair_fd) = Mapping::create(c"weft-channel").map_err(explain_dialling)?;
-        match socket.send_with_fds(&self.greeting().encode(), &[&self.home_fd, &pair_fd]) {
-            // It has turned us away already, and has left its reason.
-            Err(error) if matches!(error.code(), libc::EPIPE | libc::ECONNRESET) => {
-                Err(Remote::read(&socket).err().unwrap_or_else(|| explain_dialling(error)))
-            }
-            sent => {
-                let index = sent.and_then(|_| self.add(Channel::new(socket, pair, pid, None)));
-                Ok(ChannelId::new(LinkKind::Shm, index.map_err(explain_dialling)?))
-            }
+    /// See `Transport::write_overflow`.
+    pub fn spill(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
+        let is_written = self.channels[index].spill(header, payload);
+        if is_written && !self.spilling.contains(&index) {
+            self.spilling.push(index);
         }
+        is_written
     }
 
-    pub fn stop_listening(&mut self) {
-        self.listening.take().inspect(|listening| self.epoll.remove(listening.socket.raw()));
-    }
-
-    pub fn accept(&mut self, sink: &mut impl Sink) {
-        for _ in 0..ACCEPTS_PER_POLL {
-            let Some(listening) = &self.listening else { return };
-            let socket = match listening.socket.accept() {
-                Ok(socket) => socket,
-                Err(error) if listener::is_out_of_descriptors(error) => {
-                    if !self.dismiss_silent_callers()
-                        && let Some(listening) = &self.listening
-                    {
-                        listener::turn_away(&listening.socket);
-                    }
-                    return;
-                }
-                Err(_) => return,
-            };
-            let Ok(pid) = socket.own_users_peer() else {
-                refuse(&socket, &another_user());
-                continue;
-            };
-            let index = self.callers.vacant_key();
-            match self.epoll.add(socket.raw(), Token::ShmCaller(index).encode()) {
-                Err(error) => refuse(&socket, &Fault::os("cannot watch its socket", error)),
-                Ok(()) => {
-                    let pid = pid.filter(|_| self.direct_copies);
-                    self.callers.insert(Caller { socket, pid, accepted_at: clock::coarse() });
-                    self.serve_caller(index, sink);
-                }
-            }
-        }
-    }
-
-    /// Frees the descriptors of callers that have not greeted us within a second, if there are any.
-    fn dismiss_silent_callers(&mut self) -> bool {
-        let before = self.callers.len();
-        self.callers.retain(|_, caller| {
-            let is_recent = clock::coarse() - caller.accepted_at <= clock::SECOND;
-            if !is_recent {
-                self.epoll.remove(caller.socket.raw());
-                listener::refuse(&caller.socket, Refusal::Resources);
-            }
-            is_recent
+    /// The memory that the spills take, after those that have been read have given theirs back.
+    pub fn spilled(&mut self) -> usize {
+        self.spilling.retain(|&index| {
+            self.channels[index].try_reopen();
+            self.channels[index].spilled() > 0
         });
-        self.callers.len() < before
-    }
-
-    pub fn serve_caller(&mut self, caller: usize, sink: &mut impl Sink) {
-        let Some(Caller { socket, .. }) = self.callers.get(caller) else { return };
-        let Some(greeted) = Remote::read(socket).transpose() else { return };
-        let Caller { socket, pid, .. } = self.callers.remove(caller);
-        self.epoll.remove(socket.raw());
-        let mapped = greeted.and_then(|(remote, fds)| {
-            let pair = fds.first().ok_or(Violation("a greeting with no rings"))?;
-            let pair =
-                Mapping::attach(pair).map_err(|error| Fault::os("cannot map its rings", error))?;
-            match socket.send_with_fds(&self.greeting().encode(), &[&self.home_fd]) {
-                // A caller that has gone already may have left messages in its ring.
-                Err(error) if !matches!(error.code(), libc::EPIPE | libc::ECONNRESET) => {
-                    Err(Fault::new(Error::MFILE, format!("cannot pass it our memory: {error}")))
-                }
-                _ => Ok((remote, pair)),
-            }
-        });
-        match mapped {
-            Err(fault) => {
-                refuse(&socket, &fault);
-                if fault.error == Error::MFILE {
-                    self.dismiss_silent_callers();
-                }
-            }
-            Ok((remote, pair)) => match self.add(Channel::new(socket, pair, pid, Some(remote))) {
-                Err(error) => {
-                    log!(Warn, Core, EpCtrl, "cannot watch a local peer's socket: {error}")
-                }
-                Ok(index) => self.serve_socket(index, sink),
-            },
-        }
+        self.spilling.iter().map(|&index| self.channels[index].spilled()).sum()
     }
 
     /// Handles an answer, a wake-up or a hang-up.
     pub fn serve_socket(&mut self, index: usize, sink: &mut impl Sink) {
         let Some(channel) = self.channels.get_mut(index) else { return };
-        match channel.check_socket() {
-            Some(fault) => self.abort(index, fault, sink),
-            None => {
-                channel.introduce(ChannelId::new(LinkKind::Shm, index), sink);
-                self.serve_ring(index, sink);
-            }
+        let fault = channel.check_socket();
+        channel.introduce(channel_id(index), sink);
+        match fault {
+            Some(fault) => self.finish(index, fault, sink),
+            None => self.serve_ring(index, sink),
         }
     }
 
-    pub fn abort(&mut self, index: usize, mut fault: Fault, sink: &mut impl Sink) {
-        let (id, channel) = (ChannelId::new(LinkKind::Shm, index), &mut self.channels[index]);
-        if channel.introduce(id, sink)
-            && channel.has_frame()
-            && let Err(violation) = channel.drain(id, sink)
-        {
-            fault = violation.into();
+    /// Delivers all that a peer has left, and ends its channel. What finds no room stays where it is.
+    fn finish(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
+        let channel = &mut self.channels[index];
+        let fault = fault.lacking(channel.frames_not_taken());
+        let mut outcome = if channel.is_held { Err(NoRoom) } else { Ok(()) };
+        // It is bounded, in case the peer has hung up and still writes.
+        for _ in 0..MOST_FINAL_DRAINS {
+            if outcome.is_err() || !channel.introduced || !channel.has_input() {
+                break;
+            }
+            outcome = channel.drain_both(channel_id(index), sink);
         }
+        match outcome {
+            Ok(()) => self.remove(index, fault, sink),
+            Err(NoRoom) => {
+                self.watchlist.remove(channel.socket.raw());
+                sink.hung_up(channel_id(index), channel.fault.insert(fault));
+                self.hold(index);
+            }
+            Err(violation) => self.remove(index, violation.into(), sink),
+        }
+    }
+
+    pub fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
+        let (id, channel) = (channel_id(index), &mut self.channels[index]);
+        if channel.introduce(id, sink) && !channel.is_held {
+            // The channel is ending for the reason given, whatever this finds.
+            let _ = channel.drain_both(id, sink);
+        }
+        let fault = fault.lacking(channel.frames_not_taken());
         self.remove(index, fault, sink);
+    }
+
+    /// Stops looking at a channel whose next frame has no room.
+    fn hold(&mut self, index: usize) {
+        self.hot.retain(|hot| *hot != index);
+        let channel = &mut self.channels[index];
+        (channel.is_held, channel.quiet_ticks) = (true, None);
+        channel.set_attention(Attention::Cold);
+    }
+
+    pub fn resume(&mut self, index: usize, sink: &mut impl Sink) {
+        let channel = &mut self.channels[index];
+        channel.is_held = false;
+        match channel.fault.take() {
+            Some(fault) => self.finish(index, fault, sink),
+            None => self.serve_ring(index, sink),
+        }
     }
 
     #[cold]
     fn remove(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
         self.hot.retain(|hot| *hot != index);
+        self.spilling.retain(|&spilling| spilling != index);
+        self.unpassed.retain(|unpassed| unpassed.index != index);
         let channel = self.channels.remove(index);
         self.pool.recall(&channel);
-        self.epoll.remove(channel.socket.raw());
-        if let Some(remote) = channel.remote.as_ref().filter(|_| !fault.orderly)
+        self.watchlist.remove(channel.socket.raw());
+        if let Some(remote) = channel.remote.as_ref().filter(|_| !fault.is_orderly())
             && let Ok(name) = SocketName::of(&remote.identity.address, self.directory.as_deref())
         {
             name.clean_up();
         }
         drop(channel);
-        sink.closed(ChannelId::new(LinkKind::Shm, index), fault);
+        sink.closed(channel_id(index), fault);
     }
 
     #[inline(always)]
@@ -308,7 +263,7 @@ impl Shm {
                 Polled::Empty => continue,
                 Polled::Lone => {
                     (self.reply_slot, self.last_heard) = (channel.expect_reply(), index);
-                    let outcome = channel.deliver_next(ChannelId::new(LinkKind::Shm, index), sink);
+                    let outcome = channel.deliver_next(channel_id(index), sink);
                     self.note_delivery(index, outcome, sink);
                 }
                 Polled::Flowing => self.drain(index, sink),
@@ -328,16 +283,28 @@ impl Shm {
 
     #[inline(never)]
     fn drain(&mut self, index: usize, sink: &mut impl Sink) {
-        let outcome = self.channels[index].drain(ChannelId::new(LinkKind::Shm, index), sink);
+        let outcome = self.channels[index].drain(channel_id(index), sink);
         self.note_delivery(index, outcome, sink);
     }
 
     #[inline(always)]
     fn note_delivery(&mut self, index: usize, outcome: Checked, sink: &mut impl Sink) {
-        if let Err(violation) = outcome {
-            self.remove(index, violation.into(), sink);
+        if let Err(rejection) = outcome {
+            self.note_rejection(index, rejection, sink);
         } else if self.channels[index].quiet_ticks != Some(0) {
             self.heat(index);
+        }
+    }
+
+    #[cold]
+    fn note_rejection(&mut self, index: usize, rejection: Rejection, sink: &mut impl Sink) {
+        match rejection {
+            NoRoom => self.hold(index),
+            violation => {
+                // Frames seem to come before a greeting that we could not take.
+                let fault = self.channels[index].fault.take().unwrap_or(violation.into());
+                self.remove(index, fault, sink);
+            }
         }
     }
 
@@ -357,11 +324,11 @@ impl Shm {
     }
 
     fn serve_ring(&mut self, index: usize, sink: &mut impl Sink) {
-        if self.channels.get(index).is_some_and(Channel::has_frame) {
-            self.drain(index, sink);
-            let is_left_waiting =
-                |channel: &Channel| channel.quiet_ticks.is_none() && channel.has_frame();
-            if self.channels.get(index).is_some_and(is_left_waiting) {
+        let is_due = |channel: &Channel| !channel.is_held && channel.has_input();
+        if self.channels.get(index).is_some_and(is_due) {
+            let outcome = self.channels[index].drain_both(channel_id(index), sink);
+            self.note_delivery(index, outcome, sink);
+            if self.channels.get(index).is_some_and(is_due) {
                 self.home.bell.ring(index);
             }
         }
@@ -401,6 +368,7 @@ impl Shm {
             }
         }
         self.pool.collect_abandoned();
+        self.spilled();
         // A program that seldom polls gets all that is waiting, not just the first frame.
         for index in self.hot.clone() {
             self.serve_ring(index, sink);
@@ -455,23 +423,5 @@ impl Shm {
 
     pub fn say_goodbye(&self) {
         self.channels.iter().for_each(|(_, channel)| channel.say_goodbye());
-    }
-}
-
-fn explain_dialling(error: Error) -> Fault {
-    match error {
-        Error::CONNREFUSED => Fault::new(error, "no endpoint on this host has that address"),
-        Error::ACCES => another_user(),
-        // Too many descriptors are on their way to peers that have not taken them yet.
-        _ if error.code() == libc::ETOOMANYREFS => Fault::os("cannot connect", Error::AGAIN),
-        _ => Fault::os("cannot connect", error),
-    }
-}
-
-fn refuse(caller: &Socket, fault: &Fault) {
-    // A caller that leaves without a word was only looking whether this endpoint is alive.
-    if fault.error != Error::CONNRESET {
-        log!(Warn, Core, EpCtrl, "refused a local peer: {}", fault.cause);
-        listener::refuse(caller, Refusal::of(fault));
     }
 }

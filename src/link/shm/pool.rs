@@ -9,7 +9,6 @@ use super::layout::{CHUNK_SIZE, CHUNKS, Home};
 use crate::error::Result;
 use crate::link::transport::{Header, Source};
 use crate::sys::copier::Copier;
-use crate::sys::poll;
 use crate::sys::socket::Socket;
 
 /// What a channel's own ring carries at a time. Shorter streams need no chunk, and a stalled peer
@@ -171,6 +170,6 @@ impl Pool {
     }
 
     pub fn collect_abandoned(&mut self) {
-        self.abandoned.retain(|(_, socket)| !poll::is_ready(socket.raw(), libc::POLLRDHUP));
+        self.abandoned.retain(|(_, socket)| !socket.has_hung_up());
     }
 }

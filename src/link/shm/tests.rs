@@ -3,9 +3,11 @@
 use super::layout::{CHUNK_SIZE, CHUNKS};
 use super::pool::USED_CHUNKS;
 use super::*;
+use crate::address::Address;
+use crate::error::Error;
 use crate::link::recorder::Recorder;
+use crate::sys::random;
 use crate::sys::span::Local;
-use crate::sys::{poll, random};
 
 struct Filled(u8);
 
@@ -24,8 +26,8 @@ impl Source for Filled {
 fn star() -> (Shm, [Shm; 2]) {
     let [mut centre, first, second] = [(); 3].map(|()| {
         let address = Address::Token(u64::from_ne_bytes(random::bytes().unwrap()));
-        let epoll = Arc::new(Epoll::new().unwrap());
-        Shm::new(&Identity { address, incarnation: 1 }, true, &epoll).unwrap()
+        let watchlist = Watchlist::long().unwrap();
+        Shm::new(&Identity { address, incarnation: 1 }, true, &watchlist).unwrap()
     });
     let peers = [first, second].map(|mut peer| {
         peer.connect(&centre.identity.address).unwrap();
@@ -79,8 +81,8 @@ fn it_does_not_use_up_the_wake_up_of_another() {
     assert!(centre.fall_asleep());
     give_up(&mut centre, 0);
     for peer in &mut peers {
-        assert!(!poll::is_ready(centre.epoll.raw(), libc::POLLIN));
+        assert!(centre.watchlist.ready().is_empty());
         assert!(peer.channel(0).send_inline(&Header::default(), &[]));
     }
-    assert!(poll::is_ready(centre.epoll.raw(), libc::POLLIN));
+    assert!(!centre.watchlist.ready().is_empty());
 }

@@ -4,21 +4,21 @@
 //! only the passive endpoint's port need be reachable, or is closed in favour of a faster link.
 #![forbid(unsafe_code)]
 
-use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::handshake::{Handshake, Role, Secret};
-use super::{new_socket, tune};
+use super::origin;
+use super::sockets::{own_end, tune};
 use crate::address::Address;
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::limits::CONNECTION_DATA_SIZE;
 use crate::link::greeting::GREETING_SIZE;
 use crate::link::transport::{Fault, Identity, Violation};
-use crate::sys::poll::Epoll;
 use crate::sys::random;
 use crate::sys::socket::Socket;
+use crate::sys::watchlist::Watchlist;
 
 const MAGIC: &[u8; 4] = b"CALL";
 const WORD_AT: usize = 4;
@@ -83,16 +83,16 @@ impl Statement {
     }
 }
 
-/// A descriptor's membership of an epoll set.
+/// A descriptor's membership of an watchlist.
 struct Watch {
-    epoll: Arc<Epoll>,
+    watchlist: Arc<Watchlist>,
     fd: RawFd,
     token: u64,
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        self.epoll.remove(self.fd);
+        self.watchlist.remove(self.fd);
     }
 }
 
@@ -108,39 +108,18 @@ pub struct Call {
 }
 
 impl Call {
-    pub(super) fn new(
-        socket: Socket,
-        role: Role,
-        identity: &Identity,
-        secret: &Secret,
-    ) -> Result<Self> {
+    pub fn new(socket: Socket, role: Role, identity: &Identity, secret: &Secret) -> Result<Self> {
         tune(&socket, settings::TCP_KEEPALIVE.get())?;
         let mut output = Vec::new();
-        let handshake =
-            Handshake::start(role, identity, secret.clone(), random::bytes()?, &mut output);
+        let own = (identity, origin::whereabouts(own_end(&socket)?));
+        let handshake = Handshake::start(role, own, secret.clone(), random::bytes()?, &mut output);
         Ok(Self { watch: None, socket, handshake, output, unsaid: Vec::new(), input: Vec::new() })
     }
 
-    /// With `has_port`, calls from the endpoint's own address, which nothing may be listening at.
-    pub fn dial(
-        identity: &Identity,
-        has_port: bool,
-        secret: &Secret,
-        to: SocketAddr,
-    ) -> Result<Self> {
-        let socket = new_socket(to)?;
-        if has_port && identity.address.ip().is_some_and(|own| own.is_ipv4() == to.is_ipv4()) {
-            socket.set_option(libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
-            socket.bind(&identity.address.to_bytes())?;
-        }
-        socket.connect(&Address::Ip(to).to_bytes())?;
-        Self::new(socket, Role::Caller, identity, secret)
-    }
-
-    /// Has `epoll` report `token` whenever `hear` has work.
-    pub fn watch(&mut self, epoll: &Arc<Epoll>, token: u64) -> Result<()> {
-        epoll.add(self.socket.raw(), token)?;
-        self.watch = Some(Watch { epoll: epoll.clone(), fd: self.socket.raw(), token });
+    /// Has `watchlist` report `token` whenever `hear` has work.
+    pub fn watch(&mut self, watchlist: &Arc<Watchlist>, token: u64) -> Result<()> {
+        watchlist.add(self.socket.raw(), token)?;
+        self.watch = Some(Watch { watchlist: watchlist.clone(), fd: self.socket.raw(), token });
         Ok(())
     }
 
@@ -148,7 +127,7 @@ impl Call {
         self.watch = None;
     }
 
-    pub(super) fn socket(&self) -> &Socket {
+    pub fn socket(&self) -> &Socket {
         &self.socket
     }
 
@@ -187,8 +166,8 @@ impl Call {
             Err(Error::AGAIN) => {}
             Err(error) => return Err(broken(error)),
         }
-        let Some(Watch { epoll, fd, token }) = &self.watch else { return Ok(()) };
-        epoll.watch_output(*fd, *token, !self.output.is_empty()).map_err(broken)
+        let Some(Watch { watchlist, fd, token }) = &self.watch else { return Ok(()) };
+        watchlist.watch_output(*fd, *token, !self.output.is_empty()).map_err(broken)
     }
 
     /// Moves the exchange on, and gives the peer's statement once it is whole. Nothing after that

@@ -1,16 +1,17 @@
 //! One connection as its endpoint sees it: its handshake, its sends and its reads.
 #![forbid(unsafe_code)]
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::burst::Burst;
-use super::framing::Parser;
+use super::handshake::Role;
+use super::origin;
 use super::wire::Wire;
-use crate::address::Address;
 use crate::error::Error;
-use crate::link::transport::{ChannelId, Fault, Header, Identity, Sink, Urgency, copy_of};
+use crate::link::framing::{GOODBYE, PREFIX_SIZE, Parser};
+use crate::link::transport::{ChannelId, Fault, Header, NoRoom, Rejection, Sink, Urgency, copy_of};
 use crate::sys::clock;
-use crate::sys::poll;
 
 pub const SCRATCH_SIZE: usize = 64 << 10;
 /// A second read costs more than copying from scratch, so a lone message is taken in one. In a run
@@ -19,19 +20,51 @@ const READ_AFTER_STREAM: usize = 9 << 10;
 /// Less of a stream than this is read together with whatever follows it.
 const IN_PLACE_FROM: usize = 2 << 10;
 const READS_PER_POLL: usize = 16;
+/// What sending gets once the peer has closed in order.
+const END_OF_INPUT: Error = Error::from_code(libc::EPIPE);
+
+/// Why reading has stopped.
+pub enum Stop {
+    /// A frame met `NoRoom`.
+    Paused,
+    Ended(Fault),
+}
+
+impl From<Rejection> for Stop {
+    fn from(rejection: Rejection) -> Self {
+        if rejection == NoRoom { Self::Paused } else { Self::Ended(rejection.into()) }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Input {
+    Flowing,
+    /// It is not read until `Transport::resume`.
+    Paused,
+    /// And the peer has hung up, so the socket is out of the watchlist.
+    Stranded,
+}
 
 pub struct Channel {
     pub wire: Arc<Wire>,
     parser: Parser,
+    bytes_read: u64,
     burst: Burst,
     /// The engine knows of it: we dialled, or the handshake is done.
     pub known: bool,
     pub open: bool,
+    pub input: Input,
+    /// Something between the two sockets may acknowledge bytes that it then loses.
+    is_translated: bool,
+    /// The link's count of absences at the last long read.
+    pub absences: u32,
     /// It is in the list of channels with unsent bytes.
     pub held: bool,
     /// Health checks in a row that the other host left unanswered, while it is being checked.
     pub unanswered: Option<usize>,
     pub made_at: u64,
+    /// Kept, because the kernel no longer tells it once the connection has been reset.
+    pub remote_end: Option<SocketAddr>,
 }
 
 /// Whether a read of `len` bytes ends a piece in the sender's own pages, and the sender has hung
@@ -39,19 +72,22 @@ pub struct Channel {
 /// channel, and the frames behind it to be delivered.
 #[inline]
 fn is_stale(wire: &Wire, (header, left): (Header, usize), len: usize) -> bool {
-    header.flags & Header::STEADY != 0
-        && len >= left
-        && poll::is_ready(wire.socket.raw(), libc::POLLRDHUP)
+    header.flags & Header::STEADY != 0 && len >= left && wire.socket.has_hung_up()
 }
 
 impl Channel {
-    pub fn new(wire: Wire, known: bool) -> Self {
+    pub fn new(wire: Wire, known: bool, remote_end: Option<SocketAddr>) -> Self {
         Self {
+            remote_end,
             wire: Arc::new(wire),
             parser: Parser::default(),
+            bytes_read: 0,
             burst: Burst::default(),
             known,
             open: false,
+            input: Input::Flowing,
+            is_translated: false,
+            absences: 0,
             held: false,
             unanswered: None,
             made_at: clock::coarse(),
@@ -77,40 +113,60 @@ impl Channel {
         let mut outbox = self.wire.lock();
         outbox.read_greetings()?;
         outbox.flush();
-        if let Some(peer) = outbox.handshake.peer() {
-            (self.open, self.known) = (true, true);
-            sink.opened(id, &self.as_seen_from_here(peer));
+        let Some(greeting) = outbox.handshake.greeting() else { return Ok(()) };
+        (self.open, self.known) = (true, true);
+        let Some(seen) = self.remote_end else {
+            sink.opened(id, &greeting.identity);
+            return Ok(());
+        };
+        self.is_translated = origin::is_translated(greeting, seen);
+        let peer = origin::identity(greeting, seen);
+        if outbox.handshake.role() == Role::Answerer
+            && let Some(origin) = origin::origin(greeting, seen)
+        {
+            sink.identify(id, &peer, origin);
         }
+        sink.opened(id, &peer);
         Ok(())
     }
 
-    /// A link-local address holds an interface number, and the peer's numbers are not ours.
-    fn as_seen_from_here(&self, peer: &Identity) -> Identity {
-        use std::net::SocketAddr::V6;
-        let mut peer = peer.clone();
-        if let Address::Ip(V6(address)) = &mut peer.address
-            && address.scope_id() != 0
-            && let Some(Address::Ip(V6(seen))) = self.remote_end()
-        {
-            address.set_scope_id(seen.scope_id());
+    /// See `Fault::missing`. Without a goodbye it counts on the peer's host: a process that leaves input unread resets
+    /// the connection.
+    pub fn frames_not_taken(&self) -> u64 {
+        let outbox = self.wire.lock();
+        if let Some(goodbye) = self.parser.goodbye() {
+            let written = outbox.bytes_sent + (outbox.dropped + outbox.unsent()) as u64;
+            return written.saturating_sub(goodbye.data).div_ceil(PREFIX_SIZE as u64);
         }
-        peer
+        if self.is_translated || outbox.was_reset {
+            return u64::MAX;
+        }
+        let bytes = outbox.dropped + outbox.unsent() + self.wire.socket.unacknowledged();
+        // Our own end-of-stream mark counts as a byte.
+        bytes.saturating_sub(outbox.fault.is_some().into()).div_ceil(PREFIX_SIZE) as u64
     }
 
-    pub fn remote_end(&self) -> Option<Address> {
-        Address::from_bytes(&self.wire.socket.peer_name().ok()?).ok()
+    pub fn say_goodbye(&self) {
+        let mut outbox = self.wire.lock();
+        let data = outbox.greeting_bytes + self.bytes_read - self.parser.kept() as u64;
+        outbox.append_last(&Header { kind: GOODBYE, data, ..Header::default() });
+        outbox.is_parting = true;
     }
 
-    /// Delivers what has arrived, and returns whether anything had.
+    pub fn resume(&mut self, id: ChannelId, sink: &mut impl Sink) -> Result<(), Stop> {
+        Ok(self.parser.resume(|header, payload| sink.frame(id, header, payload))?)
+    }
+
+    /// Delivers what has arrived, and returns how many bytes had.
     #[inline(always)]
     pub fn read(
         &mut self,
         id: ChannelId,
         scratch: &mut [u8],
         sink: &mut impl Sink,
-    ) -> Result<bool, Fault> {
-        let mut room = SCRATCH_SIZE;
-        for round in 0..READS_PER_POLL {
+    ) -> Result<usize, Stop> {
+        let (mut room, mut total) = (SCRATCH_SIZE, 0);
+        for _ in 0..READS_PER_POLL {
             let (mut outcome, mut wanted) = (Ok(0), 0);
             let in_place = match self.parser.stream() {
                 Some((header, left)) if left >= IN_PLACE_FROM => {
@@ -125,12 +181,14 @@ impl Channel {
             };
             if in_place {
                 self.parser.skip_stream(outcome.unwrap_or(0));
+                self.bytes_read += outcome.unwrap_or(0) as u64;
                 room = READ_AFTER_STREAM;
             } else {
                 let kept = self.parser.restore(scratch);
                 wanted = room.min(scratch.len() - kept);
                 outcome = self.wire.socket.receive(&mut scratch[kept..kept + wanted]);
                 if let Ok(len @ 1..) = outcome {
+                    self.bytes_read += len as u64;
                     let mut skips_first = self
                         .parser
                         .stream()
@@ -147,22 +205,25 @@ impl Channel {
                 room = if is_ending { READ_AFTER_STREAM } else { SCRATCH_SIZE };
             }
             match outcome {
-                Err(Error::AGAIN) => return Ok(round > 0),
-                Ok(0) => return Err(self.explain_end(Error::CONNRESET)),
-                Err(error) => return Err(self.explain_end(error)),
-                Ok(len) if len < wanted => break,
-                Ok(_) => {}
+                Err(Error::AGAIN) => break,
+                Ok(0) => return Err(Stop::Ended(self.explain_end(END_OF_INPUT))),
+                Err(error) => return Err(Stop::Ended(self.explain_end(error))),
+                Ok(len) if len < wanted => return Ok(total + len),
+                Ok(len) => total += len,
             }
         }
-        Ok(true)
+        Ok(total)
     }
 
     #[cold]
     fn explain_end(&self, error: Error) -> Fault {
-        if self.parser.said_goodbye() {
-            return Fault::hang_up(true);
+        if self.parser.goodbye().is_some() {
+            return Fault::hang_up(true).lacking(self.frames_not_taken());
         }
-        let outbox = self.wire.lock();
-        outbox.fault.clone().unwrap_or_else(|| outbox.explain(error))
+        let mut outbox = self.wire.lock();
+        let explained = outbox.explain(error);
+        let fault = outbox.fault.clone().unwrap_or(explained);
+        drop(outbox);
+        fault.lacking(self.frames_not_taken())
     }
 }

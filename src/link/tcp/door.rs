@@ -16,9 +16,10 @@ use crate::link::greeting::Refusal;
 use crate::link::listener::{self, ACCEPTS_PER_POLL};
 use crate::link::transport::{Fault, Identity, Violation};
 use crate::sys::clock::{self, SECOND};
-use crate::sys::poll::{self, Epoll};
+use crate::sys::poll;
 use crate::sys::random;
 use crate::sys::socket::Socket;
+use crate::sys::watchlist::Watchlist;
 
 /// Every other token is a caller's key.
 const LISTENER: u64 = u64::MAX;
@@ -29,16 +30,20 @@ pub struct Door {
     secret: Secret,
     /// With the time at which each came.
     callers: Slab<(Call, u64)>,
-    epoll: Arc<Epoll>,
+    watchlist: Arc<Watchlist>,
 }
 
 impl Door {
     /// Takes the address. Callers wait until `open`.
-    pub fn new(wanted: SocketAddr, secret: Secret, epoll: &Arc<Epoll>) -> Result<Self> {
+    pub fn new(
+        mut address: SocketAddr,
+        secret: Secret,
+        watchlist: &Arc<Watchlist>,
+    ) -> Result<Self> {
         listener::keep_spare_descriptor();
-        let (listener, address) = listen(wanted)?;
+        let (listener, address) = (listen(&mut address)?, Address::Ip(address));
         let identity = Identity { address, incarnation: u64::from_ne_bytes(random::bytes()?) };
-        Ok(Self { listener, identity, secret, callers: Slab::new(), epoll: epoll.clone() })
+        Ok(Self { listener, identity, secret, callers: Slab::new(), watchlist: watchlist.clone() })
     }
 
     pub fn address(&self) -> &Address {
@@ -46,13 +51,13 @@ impl Door {
     }
 
     pub fn open(&self) -> Result<()> {
-        self.epoll.add(self.listener.raw(), LISTENER)
+        self.watchlist.add(self.listener.raw(), LISTENER)
     }
 
     /// The calls whose requests are now whole, each with its data.
     pub fn take_requests(&mut self) -> Vec<(Call, Vec<u8>)> {
         let mut keys = Vec::new();
-        for (token, _) in self.epoll.ready() {
+        for (token, _) in self.watchlist.ready() {
             match token {
                 LISTENER => self.accept(&mut keys),
                 key => keys.push(key as usize),
@@ -83,7 +88,7 @@ impl Door {
 
     fn add(&mut self, socket: Socket) -> Result<usize> {
         let mut call = Call::new(socket, Role::Answerer, &self.identity, &self.secret)?;
-        call.watch(&self.epoll, self.callers.vacant_key() as u64)?;
+        call.watch(&self.watchlist, self.callers.vacant_key() as u64)?;
         Ok(self.callers.insert((call, clock::coarse())))
     }
 

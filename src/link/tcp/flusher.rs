@@ -2,15 +2,14 @@
 //!
 //! One thread serves the process. It starts when bytes are first left waiting, and sleeps for good
 //! when none have been for a while. It never takes an endpoint's lock.
+#![forbid(unsafe_code)]
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::framing::PREFIX_SIZE;
+use super::linger;
 use super::wire::{Outbox, Wire};
 use crate::error::Result;
 use crate::sys::fork::PerProcess;
@@ -29,8 +28,8 @@ struct Flusher {
     newly_watched: Mutex<Vec<Weak<Wire>>>,
     /// Present once the thread runs.
     waker: Mutex<Option<Arc<EventFd>>>,
-    every_wire: Mutex<Vec<Weak<Wire>>>,
-    linger_ms: AtomicU64,
+    /// Those of closed endpoints, which are kept open until their peers have taken everything.
+    parting: Mutex<Vec<Arc<Wire>>>,
 }
 
 static FLUSHER: PerProcess<Flusher> = PerProcess::new();
@@ -45,26 +44,22 @@ struct Watched {
 #[inline]
 pub fn watch(wire: &Arc<Wire>, outbox: &mut Outbox<'_>) -> Result<()> {
     if !outbox.flusher_watching {
-        FLUSHER.get().add(wire)?;
+        let flusher = FLUSHER.get();
+        flusher.hand_over(|| flusher.newly_watched.lock().push(Arc::downgrade(wire)))?;
         outbox.flusher_watching = true;
     }
     Ok(())
 }
 
-/// Has the wire's bytes delivered, for up to `linger`, if the process exits without closing it.
-pub fn deliver_at_exit(wire: &Arc<Wire>, linger: Duration) {
+/// Goes on delivering for an endpoint that has closed. It fails if no thread can be had.
+pub fn adopt(wire: Arc<Wire>) -> Result<()> {
     let flusher = FLUSHER.get();
-    flusher.linger_ms.store(linger.as_millis() as u64, Relaxed);
-    let mut wires = flusher.every_wire.lock();
-    if wires.len() == wires.capacity() {
-        wires.retain(|wire| wire.strong_count() > 0);
-    }
-    wires.push(Arc::downgrade(wire));
+    flusher.hand_over(|| flusher.parting.lock().push(wire))
 }
 
 impl Flusher {
     #[cold]
-    fn add(&'static self, wire: &Arc<Wire>) -> Result<()> {
+    fn hand_over(&'static self, add: impl FnOnce()) -> Result<()> {
         let mut running = self.waker.lock();
         let waker = match &*running {
             Some(waker) => waker,
@@ -75,7 +70,7 @@ impl Flusher {
                 running.insert(waker)
             }
         };
-        self.newly_watched.lock().push(Arc::downgrade(wire));
+        add();
         waker.signal();
         Ok(())
     }
@@ -90,9 +85,18 @@ impl Flusher {
                 let attempts_seen = wire.upgrade()?.lock().attempts;
                 Some(Watched { wire, attempts_seen, idle_ticks: 0 })
             }));
-            let timeout = match watched.len() {
+            let mut parting = self.parting.lock();
+            parting.retain(|wire| linger::advance(wire, &mut wire.lock()));
+            let sending = parting.iter().filter(|wire| wire.lock().unsent() > 0);
+            let is_all_blocked = watched.len() == awaited.len();
+            awaited.extend(
+                sending.map(|wire| poll::interest(wire.socket.raw(), wire.lock().awaited_event())),
+            );
+            let tended = watched.len() + parting.len();
+            drop(parting);
+            let timeout = match tended {
                 0 => None,
-                all if all == awaited.len() => Some(BLOCKED_TICK),
+                _ if is_all_blocked => Some(BLOCKED_TICK),
                 _ => Some(TICK),
             };
             awaited.push(poll::interest(waker.raw(), libc::POLLIN));
@@ -124,58 +128,3 @@ impl Watched {
         outbox.flusher_watching
     }
 }
-
-/// Whether the endpoint is closing, or is still open in a process that is exiting.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Parting {
-    Close,
-    Exit,
-}
-
-/// Waits until the peers' hosts have all that was written, and returns the wires that ran out of
-/// time. Closing sooner could reset a connection and lose those bytes.
-pub fn linger(mut wires: Vec<Arc<Wire>>, deadline: Instant, parting: Parting) -> Vec<Arc<Wire>> {
-    // The goodbye and the end-of-stream mark need no waiting for.
-    let expendable = if parting == Parting::Close { PREFIX_SIZE + 1 } else { 0 };
-    let mut pause = Duration::from_micros(50);
-    loop {
-        wires.retain(|wire| {
-            let mut outbox = wire.lock();
-            outbox.flush_unattended();
-            if parting == Parting::Close && outbox.handshake.lets_frames_leave() {
-                // A peer that is closing too must be able to finish its own sending.
-                let mut discarded = [0; 16 << 10];
-                for _ in 0..256 {
-                    if !matches!(wire.socket.receive(&mut discarded), Ok(1..)) {
-                        break;
-                    }
-                }
-                if outbox.unsent() == 0 {
-                    wire.socket.shutdown(libc::SHUT_WR);
-                }
-            }
-            let is_alive =
-                outbox.fault.is_none() && !poll::is_ready(wire.socket.raw(), libc::POLLRDHUP);
-            is_alive && outbox.unsent() + wire.socket.unacknowledged() > expendable
-        });
-        if wires.is_empty() || Instant::now() >= deadline {
-            return wires;
-        }
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(2));
-    }
-}
-
-extern "C" fn linger_at_exit() {
-    let _ = std::panic::catch_unwind(|| {
-        let Some(flusher) = FLUSHER.existing() else { return };
-        let wires = flusher.every_wire.lock().iter().filter_map(Weak::upgrade).collect();
-        let patience = Duration::from_millis(flusher.linger_ms.load(Relaxed));
-        linger(wires, Instant::now() + patience, Parting::Exit);
-    });
-}
-
-// A destructor runs after the program's own exit handlers, which may still send.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static LINGER_AT_EXIT: extern "C" fn() = linger_at_exit;

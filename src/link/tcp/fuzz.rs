@@ -18,7 +18,13 @@ impl Side {
     fn new(role: Role, secret: &Secret) -> Self {
         let identity = Identity { address: Address::Token(role as u64), incarnation: 7 };
         let (nonce, mut said) = ([role as u8; 16], Vec::new());
-        let handshake = Handshake::start(role, &identity, secret.clone(), nonce, &mut said);
+        let handshake = Handshake::start(
+            role,
+            (&identity, Default::default()),
+            secret.clone(),
+            nonce,
+            &mut said,
+        );
         Self { identity, handshake, said, heard: 0 }
     }
 

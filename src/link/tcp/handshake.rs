@@ -10,7 +10,7 @@ use std::sync::Arc;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-use crate::link::greeting::{GREETING_SIZE, Greeting, Nonce, Proof, wrong_secret};
+use crate::link::greeting::{GREETING_SIZE, Greeting, Nonce, Proof, Whereabouts, wrong_secret};
 use crate::link::transport::{Fault, Identity};
 
 pub type Secret = Option<Arc<[u8]>>;
@@ -34,12 +34,13 @@ impl Handshake {
     /// Whatever must be sent is added to `output`.
     pub fn start(
         role: Role,
-        identity: &Identity,
+        (identity, whereabouts): (&Identity, Whereabouts),
         secret: Secret,
         nonce: Nonce,
         output: &mut Vec<u8>,
     ) -> Self {
-        let own = Greeting { nonce, ..Greeting::new(identity, secret.is_some().into()) };
+        let own =
+            Greeting { nonce, whereabouts, ..Greeting::new(identity, secret.is_some().into()) };
         if role == Role::Caller {
             output.extend(own.encode());
         }
@@ -56,7 +57,12 @@ impl Handshake {
     }
 
     pub fn peer(&self) -> Option<&Identity> {
-        self.theirs.as_ref().filter(|_| self.done).map(|greeting| &greeting.identity)
+        self.greeting().map(|greeting| &greeting.identity)
+    }
+
+    /// The peer's, once the handshake is done.
+    pub fn greeting(&self) -> Option<&Greeting> {
+        self.theirs.as_ref().filter(|_| self.done)
     }
 
     pub fn lets_frames_leave(&self) -> bool {
@@ -111,7 +117,16 @@ mod tests {
     fn side(role: Role, secret: Option<&str>, nonce: u8) -> (Handshake, Vec<u8>) {
         let identity = Identity { address: Address::Token(role as u64), incarnation: 1 };
         let (secret, mut output) = (secret.map(|secret| secret.as_bytes().into()), Vec::new());
-        (Handshake::start(role, &identity, secret, [nonce; 16], &mut output), output)
+        (
+            Handshake::start(
+                role,
+                (&identity, Whereabouts::default()),
+                secret,
+                [nonce; 16],
+                &mut output,
+            ),
+            output,
+        )
     }
 
     /// Returns all that the caller sent.

@@ -1,52 +1,57 @@
-//! The tcp link: making connections, finding the ones with input, and watching their health.
+//! The tcp link: making connections, finding the ones with input, and ending them.
 
 mod burst;
 mod call;
 mod channel;
 mod door;
 mod flusher;
-pub mod framing;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod handshake;
+mod health;
+mod input;
 mod lender;
+mod linger;
+mod origin;
+mod sockets;
 #[cfg(test)]
 mod tests;
 mod wire;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use slab::Slab;
 
 pub use self::call::{Call, Statement, Word};
-use self::channel::{Channel, SCRATCH_SIZE};
+use self::channel::{Channel, Input, SCRATCH_SIZE};
 pub use self::door::Door;
-use self::flusher::Parting;
 pub use self::handshake::{Role, Secret};
-use self::lender::Lender;
+use self::linger::Patience;
+pub use self::sockets::{dial, dial_from, listen, reserve};
 use self::wire::Wire;
+use super::deadlines::Deadline;
 use super::greeting::{ENQUIRY, Greeting, Refusal};
 use super::listener::{self, ACCEPTS_PER_POLL};
 use super::token::Token;
 use super::transport::{ChannelId, Fault, Header, Identity, LinkKind, Sink, Source, Urgency};
-use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::sys::clock::{self, SECOND};
-use crate::sys::poll::{self, Epoll, Timer};
+use crate::sys::poll;
 use crate::sys::socket::Socket;
+use crate::sys::watchlist::Watchlist;
 
 /// Reads in a row from one socket after which it is read directly, without asking epoll.
 const BUSY_AFTER: u32 = 3;
-/// And after which it leaves the epoll set, whose bookkeeping delays each arrival.
+/// And after which it leaves the watchlist, whose bookkeeping delays each arrival.
 const UNLISTED_AFTER: u32 = 64;
 /// Ticks after the last traffic for which sockets are looked at in every poll.
 const WARM_TICKS: u8 = 3;
-const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 /// Callers that have not finished the handshake: this many are kept for any time, more for
 /// `CALLER_PATIENCE`, and none that is a second old when descriptors run out.
 const PATIENT_CALLERS: usize = 64;
@@ -61,86 +66,43 @@ pub struct Tcp {
     streak: u32,
     unlisted: bool,
     held: Vec<usize>,
-    /// Channels whose host may not have acknowledged everything. The timer runs while there are any.
+    /// Channels whose host may not have acknowledged everything.
     checked: Vec<usize>,
-    health_timer: Timer,
+    next_check: Deadline,
+    /// One of them has fallen out of the watchlist.
+    has_unwatched: bool,
+    /// When the endpoint was last called, unless it has slept since.
+    last_present: Option<u64>,
+    absences: u32,
     /// Accepted channels, oldest first, that had not finished the handshake when last seen.
     callers: VecDeque<usize>,
     scratch: Vec<u8>,
     listener: Option<Socket>,
-    lender: Lender,
+    /// The socket from which a connected endpoint is going to call.
+    pub reserved: Option<Socket>,
+    /// The address that calls come from. It may be a wildcard.
+    bound: SocketAddr,
     identity: Identity,
     secret: Secret,
     keepalive_seconds: usize,
-    linger: Duration,
-    epoll: Arc<Epoll>,
+    patience: Patience,
+    watchlist: Arc<Watchlist>,
     /// The answer to an enquiry: the endpoint under its verbs address.
     pub verbs: Option<Identity>,
 }
 
-fn new_socket(address: SocketAddr) -> Result<Socket> {
-    Socket::new(if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }, libc::SOCK_STREAM)
-}
-
-fn tune(socket: &Socket, keepalive_seconds: usize) -> Result<()> {
-    socket.set_option(libc::IPPROTO_TCP, libc::TCP_NODELAY, 1)?;
-    if keepalive_seconds > 0 {
-        // Probes start after half the time and fill the other half. The kernel caps each figure.
-        let half = (keepalive_seconds / 2).clamp(1, 32_767) as i32;
-        let probes = half.min(5);
-        socket.set_option(libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1)?;
-        socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPIDLE, half)?;
-        socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPINTVL, half / probes)?;
-        socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPCNT, probes)?;
-    }
-    Ok(())
-}
-
-/// A socket that is connecting.
-pub fn dial(to: SocketAddr) -> Result<Socket> {
-    let socket = new_socket(to)?;
-    socket.connect(&Address::Ip(to).to_bytes()).map(|()| socket)
-}
-
-/// A listening socket and its address. Port 0 takes any in the configured range.
-pub fn listen(wanted: SocketAddr) -> Result<(Socket, Address)> {
-    let (low, high) = (settings::TCP_PORT_LOW_RANGE.get(), settings::TCP_PORT_HIGH_RANGE.get());
-    let last_port = usize::from(u16::MAX);
-    let ports = match (usize::from(wanted.port()), low, high) {
-        (0, 1.., 0) => low..=last_port,
-        (0, _, 1..) => low.max(1)..=high.min(last_port),
-        (port, ..) => port..=port,
-    };
-    for port in ports {
-        let mut address = wanted;
-        address.set_port(port as u16);
-        let socket = new_socket(address)?;
-        // A restarted server gets its address back at once.
-        socket.set_option(libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
-        match socket.bind(&Address::Ip(address).to_bytes()).and_then(|()| socket.listen()) {
-            Err(Error::ADDRINUSE) => {}
-            bound => {
-                let address = Address::from_bytes(&bound.and_then(|()| socket.own_name())?)?;
-                return Ok((socket, address));
-            }
-        }
-    }
-    Err(Error::ADDRINUSE)
+fn channel_id(index: usize) -> ChannelId {
+    ChannelId::new(LinkKind::Tcp, index)
 }
 
 impl Tcp {
     pub fn new(
-        listener: Option<Socket>,
+        bound: SocketAddr,
         identity: &Identity,
         secret: Secret,
-        epoll: &Arc<Epoll>,
-    ) -> Result<Self> {
-        let health_timer = Timer::new()?;
-        if let Some(listener) = &listener {
-            epoll.add(listener.raw(), Token::TcpListener.encode())?;
-        }
-        epoll.add(health_timer.raw(), Token::TcpHealth.encode())?;
-        Ok(Self {
+        watchlist: &Arc<Watchlist>,
+    ) -> Self {
+        Self {
             channels: Slab::new(),
             warm_ticks: 0,
             polls: 0,
@@ -149,58 +111,74 @@ impl Tcp {
             unlisted: false,
             held: Vec::new(),
             checked: Vec::new(),
-            health_timer,
+            next_check: Deadline::NEVER,
+            has_unwatched: false,
+            last_present: Some(clock::coarse()),
+            absences: 0,
             callers: VecDeque::new(),
             scratch: Vec::new(),
-            lender: Lender::default(),
-            listener,
+            listener: None,
+            reserved: None,
+            bound,
             identity: identity.clone(),
             secret,
             keepalive_seconds: settings::TCP_KEEPALIVE.get(),
-            linger: super::linger_time(),
-            epoll: epoll.clone(),
+            patience: Patience::configured(),
+            watchlist: watchlist.clone(),
             verbs: None,
-        })
+        }
     }
 
-    fn add(&mut self, socket: Socket, role: Role) -> Result<usize> {
-        tune(&socket, self.keepalive_seconds)?;
+    pub fn listen_on(&mut self, listener: Socket) -> Result<()> {
+        self.watchlist.add(listener.raw(), Token::TcpListener.encode())?;
+        self.listener = Some(listener);
+        Ok(())
+    }
+
+    /// `to` is for a socket that is still connecting.
+    fn add(&mut self, socket: Socket, role: Role, to: Option<SocketAddr>) -> Result<usize> {
+        sockets::tune(&socket, self.keepalive_seconds)?;
+        let remote_end = to.or_else(|| sockets::remote_end(&socket).ok());
         let token = Token::TcpChannel(self.channels.vacant_key()).encode();
-        let wire = Wire::new(socket, role, (&self.identity, &self.secret), (&self.epoll, token))?;
-        let channel = Channel::new(wire, role == Role::Caller);
-        flusher::deliver_at_exit(&channel.wire, self.linger);
+        let wire =
+            Wire::new(socket, role, (&self.identity, &self.secret), (&self.watchlist, token))?;
+        let channel = Channel::new(wire, role == Role::Caller, remote_end);
+        linger::deliver_at_exit(&channel.wire, self.patience);
         self.scratch.resize(SCRATCH_SIZE, 0);
         Ok(self.channels.insert(channel))
     }
 
     pub fn connect(&mut self, to: SocketAddr) -> std::result::Result<ChannelId, Fault> {
-        let dialled = dial(to).and_then(|socket| self.add(socket, Role::Caller));
-        let index = dialled.map_err(|error| Fault::os("cannot connect", error))?;
+        let socket = dial(self.bound, to)?;
+        let index = self.add(socket, Role::Caller, Some(to)).map_err(Fault::dialling)?;
         self.push(index, Urgency::Now);
-        Ok(ChannelId::new(LinkKind::Tcp, index))
+        Ok(channel_id(index))
+    }
+
+    pub fn is_wildcard(&self) -> bool {
+        self.bound.ip().is_unspecified()
+    }
+
+    /// That of a connected endpoint.
+    pub fn only_socket(&self) -> Option<RawFd> {
+        let connected = self.channels.iter().map(|(_, channel)| &channel.wire.socket);
+        connected.chain(&self.reserved).map(Socket::raw).next()
     }
 
     /// Makes a channel of a socket that is connected already, and whose end the sink must hear of.
     pub fn adopt(&mut self, socket: Socket, role: Role) -> Result<ChannelId> {
-        let index = self.add(socket, role)?;
+        let index = self.add(socket, role, None)?;
         self.channels[index].known = true;
         self.push(index, Urgency::Now);
-        Ok(ChannelId::new(LinkKind::Tcp, index))
+        Ok(channel_id(index))
     }
 
-    pub fn stop_listening(&mut self) {
-        if let Some(listener) = self.listener.take() {
-            self.epoll.remove(listener.raw());
-            // Frees the port now, even if a child that has just been forked has a copy.
-            listener.shutdown(libc::SHUT_RD);
-        }
-    }
-
-    pub fn accept(&mut self, sink: &mut impl Sink) {
+    /// Returns whether more callers may be waiting.
+    pub fn accept(&mut self, sink: &mut impl Sink) -> bool {
         for _ in 0..ACCEPTS_PER_POLL {
-            let Some(listener) = &self.listener else { return };
+            let Some(listener) = &self.listener else { return false };
             let fd = listener.raw();
-            match listener.accept().and_then(|socket| self.add(socket, Role::Answerer)) {
+            match listener.accept().and_then(|socket| self.add(socket, Role::Answerer, None)) {
                 Ok(index) => {
                     self.callers.push_back(index);
                     self.serve(index, false, sink);
@@ -214,11 +192,12 @@ impl Tcp {
                     {
                         listener::turn_away(listener);
                     }
-                    return;
+                    return false;
                 }
-                Err(_) => return,
+                Err(_) => return false,
             }
         }
+        true
     }
 
     /// Drops the oldest silent callers until `keep` are left, and returns whether it dropped any.
@@ -229,11 +208,16 @@ impl Tcp {
             && let Some(&index) = self.callers.front()
             && clock::coarse() - self.channels[index].made_at > patience
         {
-            self.remove(
-                index,
-                Fault::new(Error::TIMEDOUT, "it never finished its handshake"),
-                sink,
-            );
+            // Its greeting may have come while this process was computing.
+            self.serve(index, false, sink);
+            if self.channels.get(index).is_some_and(|channel| channel.known) {
+                self.callers.pop_front();
+                continue;
+            }
+            if self.channels.contains(index) {
+                let fault = Fault::new(Error::TIMEDOUT, "it never finished its handshake");
+                self.remove(index, fault, sink);
+            }
             dismissed = true;
         }
         dismissed
@@ -258,7 +242,26 @@ impl Tcp {
         offset: usize,
         len: usize,
     ) -> Result<usize> {
-        self.channels[index].wire.lock().stream((header, &mut self.lender), source, offset, len)
+        self.channels[index].wire.lock().stream(header, source, offset, len)
+    }
+
+    pub fn overflow_room(&self, index: usize) -> usize {
+        self.channels[index].wire.lock().overflow_room()
+    }
+
+    pub fn write_overflow(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
+        self.channels[index].wire.lock().append_overflow(header, payload)
+    }
+
+    /// The bytes that no socket has taken yet.
+    pub fn backlog(&self) -> usize {
+        self.held.iter().map(|&index| self.channels[index].wire.lock().unsent()).sum()
+    }
+
+    /// See `Transport::taken`.
+    pub fn taken(&self, index: usize) -> u64 {
+        let wire = &self.channels[index].wire;
+        wire.lock().bytes_sent.wrapping_sub(wire.socket.unacknowledged() as u64)
     }
 
     #[inline(never)]
@@ -288,11 +291,7 @@ impl Tcp {
             self.held.push(index);
         }
         if channel.unanswered.is_none() {
-            channel.unanswered = Some(0);
-            if self.checked.is_empty() {
-                self.health_timer.start(HEALTH_PERIOD);
-            }
-            self.checked.push(index);
+            self.start_checking(index);
         }
     }
 
@@ -315,7 +314,7 @@ impl Tcp {
             return false;
         }
         if self.streak >= UNLISTED_AFTER && !std::mem::replace(&mut self.unlisted, true) {
-            self.epoll.remove(self.channels[self.latest].wire.socket.raw());
+            self.watchlist.remove(self.channels[self.latest].wire.socket.raw());
         }
         self.read(self.latest, sink)
     }
@@ -334,63 +333,52 @@ impl Tcp {
     fn end_streak(&mut self) {
         self.streak = 0;
         if std::mem::take(&mut self.unlisted) {
-            let wire = &self.channels[self.latest].wire;
-            if let Err(error) =
-                self.epoll.add(wire.socket.raw(), Token::TcpChannel(self.latest).encode())
-            {
-                // Unwatched, it would hang for ever. The next health check removes it.
-                wire.lock().fail(Fault::os("cannot watch its socket", error));
-                self.push(self.latest, Urgency::Now);
-            }
+            self.watch_again(self.latest);
         }
     }
 
-    /// Handles what epoll reported for a channel.
-    pub fn serve(&mut self, index: usize, writable: bool, sink: &mut impl Sink) {
-        let Some(channel) = self.channels.get_mut(index) else { return };
+    /// Puts a socket back in the watchlist.
+    fn watch_again(&mut self, index: usize) {
+        let wire = &self.channels[index].wire;
+        if let Err(error) = self.watchlist.add(wire.socket.raw(), Token::TcpChannel(index).encode())
+        {
+            // Unwatched, it would hang for ever. The next health check removes it.
+            wire.lock().fail(Fault::os("cannot watch its socket", error));
+            self.has_unwatched = true;
+            self.push(index, Urgency::Now);
+        }
+    }
+
+    /// Handles what the watchlist reported for a channel, and returns whether it has read anything.
+    pub fn serve(&mut self, index: usize, writable: bool, sink: &mut impl Sink) -> bool {
+        let Some(channel) = self.channels.get_mut(index) else { return false };
         if writable {
             channel.wire.watch_output(false);
         }
+        if channel.input != Input::Flowing {
+            self.serve_paused(index, sink);
+            return false;
+        }
         if !channel.open {
-            if let Err(fault) = channel.shake_hands(ChannelId::new(LinkKind::Tcp, index), sink) {
-                return self.remove(index, fault, sink);
+            if let Err(fault) = channel.shake_hands(channel_id(index), sink) {
+                self.remove(index, fault, sink);
+                return false;
             }
             if !channel.open {
-                return;
+                return false;
             }
             self.push(index, Urgency::Now);
         }
-        self.read(index, sink);
-    }
-
-    /// A system call spoils the prediction of every return after it, so `poll` ends in this call.
-    #[inline(never)]
-    fn read(&mut self, index: usize, sink: &mut impl Sink) -> bool {
-        match self.channels[index].read(
-            ChannelId::new(LinkKind::Tcp, index),
-            &mut self.scratch,
-            sink,
-        ) {
-            Ok(false) => return false,
-            Ok(true) => {
-                if index != self.latest {
-                    self.end_streak();
-                    self.latest = index;
-                }
-                self.streak = self.streak.saturating_add(1);
-                self.warm_ticks = WARM_TICKS;
-            }
-            Err(fault) => self.remove(index, fault, sink),
-        }
-        true
+        self.read(index, sink)
     }
 
     pub fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
         let channel = &mut self.channels[index];
-        if channel.open {
+        if channel.open && channel.input == Input::Flowing {
             // The channel is ending for the reason given, whatever this read finds.
-            let _ = channel.read(ChannelId::new(LinkKind::Tcp, index), &mut self.scratch, sink);
+            let _ = channel.read(channel_id(index), &mut self.scratch, sink);
         }
+        let fault = fault.lacking(channel.frames_not_taken());
         self.remove(index, fault, sink);
     }
 
@@ -400,7 +388,7 @@ impl Tcp {
             (self.streak, self.unlisted) = (0, false);
         }
         let channel = self.channels.remove(index);
-        self.epoll.remove(channel.wire.socket.raw());
+        self.watchlist.remove(channel.wire.socket.raw());
         self.held.retain(|&held| held != index);
         self.callers.retain(|&caller| caller != index);
         self.checked.retain(|&checked| checked != index);
@@ -411,45 +399,25 @@ impl Tcp {
         // A caller that leaves without a word is a health check, or changed its mind.
         } else if !channel.known && fault.error != Error::CONNRESET {
             let caller =
-                channel.remote_end().map_or("a caller".into(), |address| address.to_string());
+                channel.remote_end.map_or("a caller".into(), |address| address.to_string());
             log!(Warn, Core, EpCtrl, "refused {caller}: {}", fault.cause);
             listener::refuse(&channel.wire.socket, Refusal::of(&fault));
         }
-        channel.wire.lock().fail(fault.clone());
-        channel.wire.lock().recall_pages();
+        // A reset tells the peer that its bytes are lost, and not to trust pages that we lent. The
+        // kernel sends one by itself if there is unread input.
+        let mut outbox = channel.wire.lock();
+        let has_dropped_input = channel.input != Input::Flowing || fault.error == Error::PROTO;
+        if channel.open && !fault.is_orderly() && (outbox.has_lent || has_dropped_input) {
+            channel.wire.socket.reset();
+        }
+        outbox.stop(fault.clone());
         if channel.known {
-            sink.closed(ChannelId::new(LinkKind::Tcp, index), fault);
-        }
-    }
-
-    /// Keepalive does not run while data is in flight, and the kernel's own timeout for that case
-    /// also ends connections to a peer that is merely not reading. So this looks for itself.
-    pub fn check_health(&mut self, sink: &mut impl Sink) {
-        self.health_timer.clear();
-        for index in std::mem::take(&mut self.checked) {
-            let channel = &mut self.channels[index];
-            let (socket, mut outbox) = (&channel.wire.socket, channel.wire.lock());
-            let missed =
-                channel.unanswered.take().filter(|_| socket.is_unanswered()).map_or(0, |n| n + 1);
-            let is_lost = self.keepalive_seconds > 0 && missed >= self.keepalive_seconds;
-            if let Some(fault) =
-                outbox.fault.clone().or_else(|| is_lost.then(wire::unreachable_host))
-            {
-                drop(outbox);
-                self.abort(index, fault, sink);
-            } else if missed > 0 || outbox.unsent() + socket.unacknowledged() > 0 {
-                channel.unanswered = Some(missed);
-                self.checked.push(index);
-            } else {
-                outbox.release_memory();
-            }
-        }
-        if !self.checked.is_empty() {
-            self.health_timer.start(HEALTH_PERIOD);
+            sink.closed(channel_id(index), fault);
         }
     }
 
     pub fn tick(&mut self) {
+        self.note_presence();
         self.warm_ticks = self.warm_ticks.saturating_sub(1);
         if !self.is_warm() {
             self.end_streak();
@@ -457,11 +425,12 @@ impl Tcp {
     }
 
     pub fn fall_asleep(&mut self) {
+        self.last_present = None;
         self.end_streak();
         self.flush_held();
     }
 
-    /// Has the epoll set report the channel when more can be written.
+    /// Has the watchlist report the channel when more can be written.
     pub fn wait_for_space(&self, index: usize) {
         let wire = &self.channels[index].wire;
         let outbox = wire.lock();
@@ -470,23 +439,15 @@ impl Tcp {
         }
     }
 
-    /// Says goodbye on every connection, and waits until `deadline` for what is unsent.
-    pub fn close(self, deadline: Instant) {
+    /// See `Links::close`.
+    pub fn close(self, deadline: Instant, unfinished: &[ChannelId]) {
         drop(self.listener);
         let known = self.channels.into_iter().filter(|(_, channel)| channel.known);
-        let wires: Vec<_> = known.map(|(_, channel)| channel.wire).collect();
-        for wire in &wires {
-            wire.lock().append_last(&Header { kind: framing::GOODBYE, ..Header::default() });
-        }
-        let late = flusher::linger(wires.clone(), deadline, Parting::Close).len();
-        wires.iter().for_each(|wire| wire.lock().recall_pages());
-        if late > 0 {
-            log!(
-                Warn,
-                Core,
-                EpCtrl,
-                "closed with data that {late} peers did not take within FI_LINGER"
-            );
-        }
+        let wires = known.map(|(index, channel)| {
+            channel.say_goodbye();
+            (channel.wire, unfinished.contains(&channel_id(index)))
+        });
+        lender::close_idle_pipes();
+        linger::close(wires.collect(), deadline);
     }
 }

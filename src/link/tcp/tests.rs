@@ -1,6 +1,8 @@
 use std::net::TcpStream;
+use std::time::Duration;
 
 use super::*;
+use crate::address::Address;
 use crate::link::recorder::Recorder;
 
 fn await_input(fd: i32) {
@@ -10,10 +12,12 @@ fn await_input(fd: i32) {
 /// The second caller has the first's index, and mostly its tick of the clock too.
 #[test]
 fn a_silent_caller_that_follows_a_brief_one_is_dismissed_once() {
-    let (listener, address) = listen("127.0.0.1:0".parse().unwrap()).unwrap();
-    let (fd, port) = (listener.raw(), address.ip().unwrap());
-    let (identity, epoll) = (Identity { address, incarnation: 1 }, Arc::new(Epoll::new().unwrap()));
-    let mut tcp = Tcp::new(Some(listener), &identity, None, &epoll).unwrap();
+    let mut port = "127.0.0.1:0".parse().unwrap();
+    let listener = listen(&mut port).unwrap();
+    let (fd, watchlist) = (listener.raw(), Watchlist::long().unwrap());
+    let mut tcp =
+        Tcp::new(port, &Identity { address: Address::Ip(port), incarnation: 1 }, None, &watchlist);
+    tcp.listen_on(listener).unwrap();
     let call = |tcp: &mut Tcp| {
         let caller = TcpStream::connect(port).unwrap();
         await_input(fd);

@@ -1,23 +1,39 @@
 //! The sending half of a connection, which its endpoint shares with the flusher thread.
+//!
+//! A send completes when its frame is taken, and only the kernel can deliver it once the process
+//! has ended. So a frame is taken only while the socket is known to have room for it.
 #![forbid(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::framing::{self, PREFIX_SIZE};
 use super::handshake::{Handshake, Role, Secret};
-use super::lender::Lender;
+use super::lender::Loan;
+use super::origin;
+use super::sockets::own_end;
 use crate::error::{Error, Result};
+use crate::limits::PEER_OVERFLOW;
+use crate::link::framing::{self, PREFIX_SIZE};
 use crate::link::greeting::GREETING_SIZE;
-use crate::link::transport::{Fault, Header, Identity, Source};
-use crate::sys::poll::{self, Epoll};
+use crate::link::transport::{Ending, Fault, Header, Identity, Source};
+use crate::sys::poll;
 use crate::sys::random;
 use crate::sys::socket::Socket;
+use crate::sys::watchlist::Watchlist;
 
-/// Unsent bytes beyond which no more frames are taken.
+/// Unsent bytes beyond which no more frames are taken before the handshake is done.
 const BACKLOG_LIMIT: usize = 256 << 10;
+/// What the kernel may charge for a send, beyond its bytes.
+const SEND_COST: usize = 1 << 10;
+/// The room assumed where the kernel does not say.
+const UNKNOWN_ROOM: usize = 64 << 10;
+/// The end of a stream, which waits until the socket has taken the rest.
+const STREAM_TAIL: usize = 8 << 10;
 /// One system call's worth of a stream. What the socket does not take of it is copied aside.
 const STREAM_PIECE: usize = 512 << 10;
 /// Below this, a copy is cheaper than lending the pages.
@@ -29,8 +45,10 @@ const IDLE_CAPACITY: usize = 4 << 10;
 
 pub struct Wire {
     pub socket: Socket,
-    epoll: Arc<Epoll>,
+    watchlist: Arc<Watchlist>,
     token: u64,
+    /// The event for which the watchlist reports input.
+    input: AtomicI32,
     state: Mutex<State>,
 }
 
@@ -39,9 +57,21 @@ pub struct State {
     greetings: Vec<u8>,
     frames: Vec<u8>,
     frames_sent: usize,
-    /// The socket took less than it was given, and has not been writable since.
+    /// The socket had no room, and has not been writable since.
     blocked: bool,
-    has_lent: bool,
+    /// Bytes that the socket is known to have room for.
+    room: usize,
+    /// All that it has taken, and the peer's greetings that it has given.
+    pub bytes_sent: u64,
+    pub greeting_bytes: u64,
+    /// Some of the waiting frames went beyond its room, and their sends are complete.
+    pub has_overflow: bool,
+    pub has_lent: bool,
+    /// The bytes that were waiting when it failed.
+    pub dropped: usize,
+    pub was_reset: bool,
+    /// The endpoint has closed.
+    pub is_parting: bool,
     /// Once set, nothing more is sent.
     pub fault: Option<Fault>,
     /// Counts attempts to send, so that the flusher can tell a wire that has been left alone.
@@ -59,24 +89,38 @@ impl Wire {
         socket: Socket,
         role: Role,
         (identity, secret): (&Identity, &Secret),
-        (epoll, token): (&Arc<Epoll>, u64),
+        (watchlist, token): (&Arc<Watchlist>, u64),
     ) -> Result<Self> {
         let mut greetings = Vec::new();
+        let own = (identity, origin::whereabouts(own_end(&socket)?));
         let handshake =
-            Handshake::start(role, identity, secret.clone(), random::bytes()?, &mut greetings);
+            Handshake::start(role, own, secret.clone(), random::bytes()?, &mut greetings);
         let state = State {
             handshake,
             greetings,
             frames: Vec::new(),
             frames_sent: 0,
             blocked: false,
+            room: 0,
+            bytes_sent: 0,
+            greeting_bytes: 0,
+            has_overflow: false,
             has_lent: false,
+            dropped: 0,
+            was_reset: false,
+            is_parting: false,
             fault: None,
             attempts: 0,
             flusher_watching: false,
         };
-        epoll.add(socket.raw(), token)?;
-        Ok(Self { socket, epoll: epoll.clone(), token, state: Mutex::new(state) })
+        watchlist.add(socket.raw(), token)?;
+        Ok(Self {
+            socket,
+            watchlist: watchlist.clone(),
+            token,
+            input: libc::EPOLLIN.into(),
+            state: Mutex::new(state),
+        })
     }
 
     #[inline]
@@ -84,10 +128,30 @@ impl Wire {
         Outbox { wire: self, state: self.state.lock() }
     }
 
-    /// Whether the endpoint's epoll set reports this socket while it is writable.
+    /// `lock`, for a thread that may hold the lock itself: one that exits in a signal handler.
+    pub fn try_lock(&self) -> Option<Outbox<'_>> {
+        let start = std::time::Instant::now();
+        // Parking would allocate.
+        while start.elapsed() < Duration::from_millis(100) {
+            match self.state.try_lock() {
+                Some(state) => return Some(Outbox { wire: self, state }),
+                None => std::thread::sleep(Duration::from_micros(50)),
+            }
+        }
+        None
+    }
+
+    /// Whether the endpoint's watchlist reports this socket while it is writable.
     pub fn watch_output(&self, wanted: bool) {
+        let events = self.input.load(Relaxed) | if wanted { libc::EPOLLOUT } else { 0 };
         // It fails only while the socket is out of the set, and then the endpoint is not asleep.
-        let _ = self.epoll.watch_output(self.socket.raw(), self.token, wanted);
+        let _ = self.watchlist.watch(self.socket.raw(), self.token, events);
+    }
+
+    /// Whether it reports input, or else only the peer's end.
+    pub fn watch_input(&self, wanted: bool) {
+        self.input.store(if wanted { libc::EPOLLIN } else { libc::EPOLLRDHUP }, Relaxed);
+        self.watch_output(false);
     }
 }
 
@@ -118,11 +182,37 @@ impl Outbox<'_> {
     }
 
     #[inline]
-    fn is_full(&mut self) -> bool {
-        if self.frames.len() >= BACKLOG_LIMIT {
-            self.flush();
+    fn has_room(&self, len: usize) -> bool {
+        !self.blocked && self.unsent() + len + SEND_COST <= self.room
+    }
+
+    #[inline]
+    fn is_full(&mut self, len: usize) -> bool {
+        !self.has_room(len) && !self.find_room(len)
+    }
+
+    #[cold]
+    fn find_room(&mut self, len: usize) -> bool {
+        // Until the peer has answered, each send waits for an answer of its own.
+        if self.handshake.peer().is_none() {
+            return self.fault.is_none() && self.frames.len() < BACKLOG_LIMIT;
         }
-        self.frames.len() >= BACKLOG_LIMIT || self.fault.is_some()
+        self.flush();
+        if self.blocked || self.fault.is_some() {
+            return false;
+        }
+        // A writable socket must take something, or a sleeper would be woken in vain.
+        let is_writable = self.measure_room();
+        self.blocked = !is_writable && !self.has_room(len);
+        !self.blocked
+    }
+
+    /// Returns whether `poll` would call the socket writable.
+    fn measure_room(&mut self) -> bool {
+        let (size, used) = self.wire.socket.send_buffer().unwrap_or((UNKNOWN_ROOM, 0));
+        let free = size.saturating_sub(used);
+        self.room = free - free / 8;
+        free >= used / 2
     }
 
     /// False if too much is waiting already.
@@ -133,7 +223,7 @@ impl Outbox<'_> {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
-        if self.is_full() {
+        if self.is_full(len) {
             return Ok(false);
         }
         let frames = &mut self.state.frames;
@@ -142,6 +232,22 @@ impl Outbox<'_> {
         frames.resize(start + PREFIX_SIZE + len, 0);
         fill(&mut frames[start + PREFIX_SIZE..]).inspect_err(|_| frames.truncate(start))?;
         Ok(true)
+    }
+
+    pub fn overflow_room(&self) -> usize {
+        if self.fault.is_some() { 0 } else { PEER_OVERFLOW.saturating_sub(self.frames.len()) }
+    }
+
+    /// See `Transport::write_overflow`.
+    pub fn append_overflow(&mut self, header: &Header, payload: &[u8]) -> bool {
+        let len = PREFIX_SIZE + payload.len();
+        if self.overflow_room() < len || self.frames.try_reserve(len).is_err() {
+            return false;
+        }
+        self.frames.extend_from_slice(&framing::encode(header, payload.len()));
+        self.frames.extend_from_slice(payload);
+        self.has_overflow = true;
+        true
     }
 
     /// Adds a frame with no payload, however much is waiting.
@@ -153,7 +259,7 @@ impl Outbox<'_> {
     /// Nothing of `source` is kept, so a region can be closed at any time.
     pub fn stream(
         &mut self,
-        (header, lender): (&Header, &mut Lender),
+        header: &Header,
         source: &impl Source,
         offset: usize,
         left: usize,
@@ -170,7 +276,16 @@ impl Outbox<'_> {
                 return Ok(0);
             }
         }
-        let len = left.min(STREAM_PIECE);
+        let mut len = left.min(STREAM_PIECE);
+        // The last piece completes an eager send. A pulled one waits for its answer.
+        if len == left && header.flags & Header::STEADY == 0 && !self.has_room(len) {
+            self.measure_room();
+            if len > STREAM_TAIL && !self.has_room(len) {
+                len -= STREAM_TAIL;
+            } else if self.is_full(len) {
+                return Ok(0);
+            }
+        }
         // On the wire the flag says that the pages were in fact lent.
         let copied = &Header { flags: header.flags & !Header::STEADY, ..*header };
         let Some(memory) = source.host_iovecs(offset, len) else {
@@ -181,9 +296,10 @@ impl Outbox<'_> {
         };
         if header.flags & Header::STEADY != 0
             && len >= LEND_FROM
-            && let Some(lent) = lender.lend(&memory)
+            && let Some(loan) = Loan::of(&memory)
         {
-            return Ok(self.send_lent(header, lender, lent, lent < left));
+            let more = loan.len < left;
+            return Ok(self.send_lent(header, loan, more));
         }
         self.frames.extend_from_slice(&framing::encode(copied, len));
         let waiting = self.unsent();
@@ -199,22 +315,23 @@ impl Outbox<'_> {
         Ok(len)
     }
 
-    /// Sends the `len` bytes that are in the lender's pipe, and copies aside what does not fit.
+    /// Sends the lent bytes, and copies aside what does not fit.
     ///
     /// A short segment costs about as much as a full one. So the prefix waits for the pages, and
     /// their tail for the next piece, without which the receiver could do nothing anyway.
-    fn send_lent(&mut self, header: &Header, lender: &mut Lender, len: usize, more: bool) -> usize {
+    fn send_lent(&mut self, header: &Header, loan: Loan, more: bool) -> usize {
+        let len = loan.len;
         self.has_lent = true;
         self.frames.extend_from_slice(&framing::encode(header, len));
         self.send_frames(Socket::send_more);
         let socket = &self.wire.socket;
         let sent = match self.unsent() {
-            0 if self.fault.is_none() => self.account(lender.send_to(socket, len, more), len),
+            0 if self.fault.is_none() => self.account(loan.send_to(socket, more), len),
             _ => 0,
         };
         let end = self.frames.len();
         self.frames.resize(end + len - sent, 0);
-        if let Err(error) = lender.take_back(&mut self.frames[end..]) {
+        if let Err(error) = loan.end(&mut self.frames[end..]) {
             self.fail(Fault::os("cannot send", error));
         }
         if self.fault.is_none() {
@@ -223,14 +340,6 @@ impl Outbox<'_> {
         // Left waiting, they would keep the flusher spinning on a socket that has ended.
         self.frames.clear();
         0
-    }
-
-    /// Before the program gets its buffers back. The kernel may still hold their pages, and the
-    /// reset tells the peer not to trust what it reads from them.
-    pub fn recall_pages(&self) {
-        if self.has_lent {
-            self.wire.socket.reset();
-        }
     }
 
     /// Sends as much as the socket takes.
@@ -266,11 +375,14 @@ impl Outbox<'_> {
             Ok(sent) => sent,
             Err(Error::AGAIN) => 0,
             Err(error) => {
-                self.fail(self.explain(error));
+                let fault = self.explain(error);
+                self.fail(fault);
                 0
             }
         };
         self.blocked = sent < offered;
+        self.room = self.room.saturating_sub(sent + SEND_COST);
+        self.bytes_sent += sent as u64;
         sent
     }
 
@@ -279,6 +391,9 @@ impl Outbox<'_> {
         if self.frames_sent == self.frames.len() {
             self.frames.clear();
             self.frames_sent = 0;
+            if std::mem::take(&mut self.has_overflow) && !self.is_parting {
+                self.release_memory();
+            }
         }
     }
 
@@ -289,22 +404,31 @@ impl Outbox<'_> {
     /// Stops all sending. The socket then reads as closed, once what has arrived is read.
     pub fn fail(&mut self, fault: Fault) {
         self.wire.socket.shutdown(libc::SHUT_RDWR);
+        self.stop(fault);
+    }
+
+    /// `fail`, for a socket that is about to be closed.
+    pub fn stop(&mut self, fault: Fault) {
+        self.dropped += self.unsent();
         self.fault.get_or_insert(fault);
+        self.room = 0;
         (self.greetings, self.frames, self.frames_sent) = (Vec::new(), Vec::new(), 0);
     }
 
     /// The fault that a socket error stands for. The end of input counts as a reset.
-    pub fn explain(&self, error: Error) -> Fault {
+    pub fn explain(&mut self, error: Error) -> Fault {
+        self.was_reset |= !matches!(error.code(), libc::EPIPE | libc::ETIMEDOUT);
         let greeted = self.handshake.peer().is_some();
+        let ending = if self.bytes_sent == 0 { Ending::Unreached } else { Ending::Broken };
         match error.code() {
             libc::ECONNRESET | libc::EPIPE if greeted => Fault::hang_up(false),
             libc::ECONNRESET | libc::EPIPE => Fault::new(
                 Error::CONNRESET,
                 "it hung up during the handshake (it ended, or is stock libfabric; both ends must run Weft)",
             ),
-            libc::ETIMEDOUT => unreachable_host(),
+            libc::ETIMEDOUT => Fault::new(error, "its host has stopped answering").with(ending),
             _ if greeted => Fault::os("the connection failed", error),
-            _ => Fault::os("cannot connect", error),
+            _ => Fault::os("cannot connect", error).with(ending),
         }
     }
 
@@ -315,7 +439,10 @@ impl Outbox<'_> {
             let state = &mut *self.state;
             match self.wire.socket.receive(&mut bytes[..state.handshake.missing()]) {
                 Err(Error::AGAIN) => return Ok(()),
-                Ok(len @ 1..) => state.handshake.receive(&bytes[..len], &mut state.greetings)?,
+                Ok(len @ 1..) => {
+                    state.greeting_bytes += len as u64;
+                    state.handshake.receive(&bytes[..len], &mut state.greetings)?
+                }
                 ended => {
                     let error = ended.err().unwrap_or(Error::CONNRESET);
                     return Err(self.fault.clone().unwrap_or_else(|| self.explain(error)));
@@ -337,8 +464,4 @@ impl Outbox<'_> {
         }
         self.flush();
     }
-}
-
-pub fn unreachable_host() -> Fault {
-    Fault::new(Error::TIMEDOUT, "its host has stopped answering (FI_TCP_KEEPALIVE)")
 }

@@ -142,11 +142,11 @@ impl Link {
         let (mut enquiry, mut id) = (None, None);
         if has_tcp {
             let token = Token::VerbsEnquiry(index).encode();
-            let socket = tcp::dial(to).and_then(|socket| {
-                self.epoll.add(socket.raw(), token)?;
-                self.epoll.watch_output(socket.raw(), token, true).map(|()| socket)
-            });
-            let socket = socket.map_err(|error| Fault::os("cannot connect", error))?;
+            let socket = tcp::dial_from(None, to)?;
+            let watched = self.watchlist.add(socket.raw(), token);
+            let watched =
+                watched.and_then(|()| self.watchlist.watch_output(socket.raw(), token, true));
+            watched.map_err(Fault::dialling)?;
             enquiry = Some(Enquiry { socket, is_sent: false, answer: Vec::new() });
         } else {
             id = Some(self.resolve(index, to)?);
@@ -191,10 +191,10 @@ impl Link {
         let Some(enquiry) = &mut dial.enquiry else { return };
         let (answer, socket) = (enquiry.advance(), enquiry.socket.raw());
         let token = Token::VerbsEnquiry(index).encode();
-        let watched = self.epoll.watch_output(socket, token, !enquiry.is_sent);
+        let watched = self.watchlist.watch_output(socket, token, !enquiry.is_sent);
         let watched = watched.map_err(|error| Fault::os("cannot watch a socket", error));
         let Some(answer) = watched.and(answer).transpose() else { return };
-        self.epoll.remove(socket);
+        self.watchlist.remove(socket);
         dial.enquiry = None;
         match answer.map(|peer| (peer.address.ip(), peer.incarnation)) {
             Ok((Some(to), incarnation)) => {
@@ -229,7 +229,7 @@ impl Link {
                 let queues =
                     Queues::new(*open_card, port, *has_one_peer).map_err(blame_descriptors)?;
                 let added =
-                    self.epoll.add(queues.card.event_fd(), Token::VerbsCompletions.encode());
+                    self.watchlist.add(queues.card.event_fd(), Token::VerbsCompletions.encode());
                 added.map_err(|error| Fault::os("cannot watch the RDMA device", error))?;
                 queues
             }
@@ -309,7 +309,7 @@ impl Link {
                 id.establish(pair).map_err(refused)?;
                 self.start_handshake(index, Role::Caller)
             }
-            (Step::Rejected(NO_SUCH_SERVICE, _), ..) => Err(refused(Error::CONNREFUSED)),
+            (Step::Rejected(NO_SUCH_SERVICE, _), ..) => Err(Fault::dialling(Error::CONNREFUSED)),
             (Step::Rejected(_, data), ..) if data.iter().any(|&byte| byte != 0) => {
                 check_preamble(&data).and(Err(refused(Error::CONNREFUSED)))
             }
@@ -341,8 +341,13 @@ impl Link {
         let nonce = random::bytes().map_err(|error| Fault::os("no random numbers", error))?;
         let (channel, secret) = (&mut self.channels[index], self.secret.clone());
         let output = &mut channel.unsent_greeting;
-        channel.handshake =
-            Some(Box::new(Handshake::start(role, &self.identity, secret, nonce, output)));
+        channel.handshake = Some(Box::new(Handshake::start(
+            role,
+            (&self.identity, Default::default()),
+            secret,
+            nonce,
+            output,
+        )));
         self.set_to_work(index);
         self.plan_keepalive();
         Ok(())

@@ -12,6 +12,7 @@ use super::link::Link;
 use crate::error::Error;
 use crate::link::rdma::Lease;
 use crate::link::transport::Fault;
+use crate::sys::exit::at_exit;
 use crate::sys::fork::{self, PerProcess};
 
 /// A piece can be stuck behind frames that a stopped peer has no room for.
@@ -72,22 +73,17 @@ pub fn deliver_at_exit(link: &Arc<Mutex<Link>>, linger: Duration) {
     links.push((Arc::downgrade(link), linger));
 }
 
-extern "C" fn linger_at_exit() {
-    let _ = std::panic::catch_unwind(|| {
-        let Some(links) = LINKS.existing() else { return };
-        let (links, start) = (links.lock().clone(), Instant::now());
-        for (link, linger) in links {
-            let (Some(link), deadline) = (link.upgrade(), start + linger) else { continue };
-            while link.try_lock_until(deadline).is_some_and(|mut link| link.count_undelivered() > 0)
-                && Instant::now() < deadline
-            {
-                std::thread::sleep(PAUSE);
-            }
+fn linger_at_exit() {
+    let Some(links) = LINKS.existing() else { return };
+    let (links, start) = (links.try_lock(), Instant::now());
+    for &(ref link, linger) in links.iter().flat_map(|links| links.iter()) {
+        let (Some(link), deadline) = (link.upgrade(), start + linger) else { continue };
+        while link.try_lock_until(deadline).is_some_and(|mut link| link.count_undelivered() > 0)
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(PAUSE);
         }
-    });
+    }
 }
 
-// A destructor runs after the program's own exit handlers, which may still send.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static LINGER_AT_EXIT: extern "C" fn() = linger_at_exit;
+at_exit!(last linger_at_exit);

@@ -17,13 +17,16 @@ use super::queues::Queues;
 use super::sender::Sender;
 use crate::config::log::log;
 use crate::error::{Error, Result};
-use crate::link::tcp::framing::{self, GOODBYE, PREFIX_SIZE};
+use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
 use crate::link::tcp::handshake::Handshake;
 use crate::link::tcp::{Secret, Tcp};
-use crate::link::transport::{ChannelId, Fault, Header, Identity, LinkKind, Sink, Violation};
+use crate::link::transport::{
+    ChannelId, Fault, Header, Identity, LinkKind, NoRoom, Sink, Violation,
+};
 use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
-use crate::sys::poll::{Epoll, Timer};
+use crate::sys::poll::Timer;
+use crate::sys::watchlist::Watchlist;
 
 /// The kinds of the link's own frames. Each lets the peer send `tag` more of the engine's.
 const GREETING: u8 = Header::RESERVED + 1;
@@ -49,12 +52,23 @@ pub struct Channel {
     allowance: u64,
     /// Frames taken since our last grant.
     taken: usize,
+    /// The engine's frames that we have sent, and that it has been given. A goodbye has the latter.
+    frames_sent: u64,
+    frames_delivered: u64,
     fault: Option<Fault>,
     /// It has said goodbye or broken the protocol, so nothing more from it counts.
     is_ignored: bool,
+    /// Frames that wait for the engine to have room. They earn no grant, which bounds them.
+    held: VecDeque<(Header, Vec<u8>)>,
+    /// Its connection has ended, and only `held` is left.
+    is_stranded: bool,
 }
 
 impl Channel {
+    fn note_delivery(&mut self) {
+        (self.taken, self.frames_delivered) = (self.taken + 1, self.frames_delivered + 1);
+    }
+
     /// Its sender, while the peer's queue pair is known to be ready to answer.
     fn ready_sender(&mut self) -> Option<&mut Sender> {
         let is_greeting = self.dial.is_some() && self.handshake.is_some();
@@ -84,7 +98,7 @@ pub struct Link {
     pub listener: Listener,
     pub identity: Identity,
     pub secret: Secret,
-    pub epoll: Arc<Epoll>,
+    pub watchlist: Arc<Watchlist>,
 }
 
 fn channel_id(index: usize) -> ChannelId {
@@ -96,7 +110,7 @@ impl Link {
         listener: Listener,
         identity: &Identity,
         secret: Secret,
-        epoll: &Arc<Epoll>,
+        watchlist: &Arc<Watchlist>,
         keepalive_seconds: usize,
     ) -> Result<Self> {
         Ok(Self {
@@ -119,7 +133,7 @@ impl Link {
             listener,
             identity: identity.clone(),
             secret,
-            epoll: epoll.clone(),
+            watchlist: watchlist.clone(),
         })
     }
 
@@ -156,6 +170,7 @@ impl Link {
         }
         if written == Ok(true) {
             channel.allowance -= cost;
+            channel.frames_sent += cost;
         }
         written
     }
@@ -300,7 +315,9 @@ impl Link {
         let (header, _) = framing::decode(prefix);
         let channel = &mut self.channels[index];
         match (header.kind, channel.is_open) {
-            (GOODBYE, _) => Err(Fault::hang_up(true)),
+            (GOODBYE, _) => {
+                Err(Fault::hang_up(true).lacking(channel.frames_sent.saturating_sub(header.tag)))
+            }
             (GREETING, false) => {
                 channel.allowance = header.tag;
                 let greeting = payload.to_vec();
@@ -313,14 +330,48 @@ impl Link {
                 Ok(())
             }
             (_, true) => {
-                channel.taken += 1;
-                sink.frame(channel_id(index), &header, payload)?;
+                let is_first = channel.held.is_empty();
+                match if is_first {
+                    sink.frame(channel_id(index), &header, payload)
+                } else {
+                    Err(NoRoom)
+                } {
+                    Err(NoRoom) if channel.held.len() >= queues.sizes.receives => {
+                        return Err(Violation("more frames than it was granted").into());
+                    }
+                    Err(NoRoom) => channel.held.push_back((header, payload.to_vec())),
+                    taken => taken.map(|()| channel.note_delivery())?,
+                }
                 if self.is_grant_due(index) {
                     self.set_to_work(index);
                 }
                 Ok(())
             }
             (_, false) => Err(Violation("a frame before its greeting").into()),
+        }
+    }
+
+    pub fn resume(&mut self, index: usize, sink: &mut impl Sink) {
+        let (id, channel) = (channel_id(index), &mut self.channels[index]);
+        let mut violation = None;
+        while let Some((header, payload)) = channel.held.front() {
+            match sink.frame(id, header, payload) {
+                Ok(()) => drop(channel.held.pop_front()),
+                Err(NoRoom) => break,
+                Err(rejection) => {
+                    (violation, channel.is_ignored) = (Some(rejection), true);
+                    channel.held.clear();
+                }
+            }
+            channel.note_delivery();
+        }
+        match (channel.is_stranded, violation) {
+            (true, _) if channel.held.is_empty() => {
+                self.channels.remove(index).fault.into_iter().for_each(|it| sink.closed(id, it));
+            }
+            (true, _) => {}
+            (false, Some(violation)) => self.fail(index, violation.into()),
+            (false, None) => self.set_to_work(index),
         }
     }
 
@@ -383,13 +434,21 @@ impl Link {
         let failed = std::mem::take(&mut self.failed);
         self.receive(true, sink);
         for index in failed {
-            let channel = &self.channels[index];
+            let channel = &mut self.channels[index];
             let (fault, was_open) = (channel.fault.clone(), channel.is_open);
+            let held = std::mem::take(&mut channel.held);
             let fault = fault.expect("a failed channel has its fault");
             self.ended_jobs.retain(|job| job.0 != index);
             self.disconnect(index);
-            let dial = self.channels.remove(index).dial;
             let id = channel_id(index);
+            if !held.is_empty() {
+                sink.hung_up(id, &fault);
+                let fault = Some(fault);
+                self.channels[index] =
+                    Channel { held, fault, is_stranded: true, ..Channel::default() };
+                continue;
+            }
+            let dial = self.channels.remove(index).dial;
             if let Some(peer) = dial.as_ref().and_then(Dial::expected) {
                 log!(
                     Warn,
@@ -421,7 +480,17 @@ impl Link {
         tcp: Option<&mut Tcp>,
         sink: &mut impl Sink,
     ) {
-        self.channels[index].dial.as_mut().map(Dial::forget_fallback);
+        let channel = &mut self.channels[index];
+        channel.dial.as_mut().map(Dial::forget_fallback);
+        if channel.is_stranded {
+            self.channels.remove(index);
+            return sink.closed(channel_id(index), fault);
+        }
+        // The engine counts on the channel's end, so nothing may be left waiting for room.
+        self.receive(true, sink);
+        let channel = &mut self.channels[index];
+        channel.is_ignored = true;
+        channel.held.clear();
         self.fail(index, fault);
         self.remove_failed(tcp, sink);
     }
@@ -503,8 +572,9 @@ impl Link {
     /// comes, so that a peer which is closing too can finish. Returns the channels still owed.
     pub fn part(&mut self, silent: &mut Vec<usize>) -> usize {
         self.take_frames(true, |_, _, _, _| {});
-        let goodbye = Header { kind: GOODBYE, ..Header::default() };
         silent.retain(|&index| {
+            let tag = self.channels[index].frames_delivered;
+            let goodbye = Header { kind: GOODBYE, tag, ..Header::default() };
             self.write(index, &goodbye, 0, |_| Ok(())) != Ok(true) && !self.has_failed(index)
         });
         self.count_undelivered().max(silent.len())
@@ -519,6 +589,10 @@ impl Link {
 
     /// Takes all memory from the card now: a lease or the exit handler may keep the link a while.
     pub fn end(&mut self) {
+        let events = self.queues.as_ref().map(|queues| queues.card.event_fd());
+        for fd in [self.listener.manager.fd(), self.timer.raw()].into_iter().chain(events) {
+            self.watchlist.remove(fd);
+        }
         self.channels.clear();
         self.by_pair.clear();
         self.retired.clear();

@@ -16,28 +16,31 @@ mod sender;
 mod slots;
 
 use std::net::SocketAddr;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Instant;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use self::connect::Listener;
 pub use self::devices::usable_interfaces;
 use self::lease::JobLease;
 use self::link::Link;
-use super::LinkChoice;
+use super::framing::PREFIX_SIZE;
 use super::rdma::{Backing, Job, Lease, Rdma, Registration, Usage};
 use super::tcp::Tcp;
-use super::tcp::framing::PREFIX_SIZE;
 use super::token::Token;
 use super::transport::{ChannelId, Fault, Header, Identity, LinkKind, Sink, Source};
+use super::{LinkChoice, Listens};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::provider::Provider;
-use crate::sys::poll::{Epoll, EventFd};
+use crate::sys::cancel::{self, Shield};
+use crate::sys::poll::EventFd;
 use crate::sys::span::Span;
+use crate::sys::watchlist::Watchlist;
 
 type Outcome<T> = std::result::Result<T, Fault>;
 
@@ -95,16 +98,42 @@ pub struct Verbs {
     warm_ticks: u8,
 }
 
+/// The link, while `pthread_cancel` cannot act in rdma-core.
+struct Locked<'a> {
+    link: MutexGuard<'a, Link>,
+    _shield: Shield,
+}
+
+impl Deref for Locked<'_> {
+    type Target = Link;
+
+    fn deref(&self) -> &Link {
+        &self.link
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Link {
+        &mut self.link
+    }
+}
+
 impl Verbs {
+    fn lock(&self) -> Locked<'_> {
+        Locked { _shield: cancel::shield(), link: self.link.lock() }
+    }
+
     /// Starts listening. Alone, the link gives the endpoint its port. Beside tcp it is optional.
     pub fn open(
         identity: &mut Identity,
         tcp: Option<&mut Tcp>,
         choice: &LinkChoice,
-        epoll: &Arc<Epoll>,
+        watchlist: &Arc<Watchlist>,
     ) -> Result<Option<Self>> {
+        let _shield = cancel::shield();
         let mut wanted = identity.address.ip().ok_or(Error::INVAL)?;
-        if choice.only_dials {
+        let only_dials = choice.listens == Listens::Never;
+        if only_dials {
             wanted.set_port(0);
         }
         let listener = match (if tcp.is_some() { bind_beside(wanted) } else { bind(wanted) }, tcp) {
@@ -112,7 +141,7 @@ impl Verbs {
                 tcp.verbs = Some(Identity { address: Address::Ip(listener.address), ..*identity });
                 listener
             }
-            (Ok(listener), None) if choice.only_dials => listener,
+            (Ok(listener), None) if only_dials => listener,
             (Ok(listener), None) => {
                 identity.address = Address::Ip(listener.address);
                 listener
@@ -123,18 +152,18 @@ impl Verbs {
             }
             (Err(fault), None) => return Err(fault.error),
         };
-        if !choice.only_dials {
+        if !only_dials {
             listener.listen()?;
         }
         let link = Link::new(
             listener,
             identity,
             choice.secret.clone(),
-            epoll,
+            watchlist,
             settings::TCP_KEEPALIVE.get(),
         )?;
-        epoll.add(link.listener.manager.fd(), Token::VerbsConnections.encode())?;
-        epoll.add(link.timer.raw(), Token::VerbsHealth.encode())?;
+        watchlist.add(link.listener.manager.fd(), Token::VerbsConnections.encode())?;
+        watchlist.add(link.timer.raw(), Token::VerbsHealth.encode())?;
         let link = Arc::new(Mutex::new(link));
         lease::deliver_at_exit(&link, super::linger_time());
         Ok(Some(Self { link, warm_ticks: 0 }))
@@ -143,36 +172,36 @@ impl Verbs {
     pub fn connect(&mut self, to: &Address, has_tcp: bool) -> Outcome<ChannelId> {
         let to =
             to.ip().ok_or(Fault::new(Error::HOSTUNREACH, "no link reaches such an address"))?;
-        self.link.lock().dial(to, has_tcp).map(|index| ChannelId::new(LinkKind::Verbs, index))
+        self.lock().dial(to, has_tcp).map(|index| ChannelId::new(LinkKind::Verbs, index))
     }
 
     /// Dials the verbs address that `peer`, who is known by another, has given.
     pub fn connect_to_device(&mut self, to: SocketAddr, peer: Identity) -> Outcome<ChannelId> {
-        let mut link = self.link.lock();
+        let mut link = self.lock();
         let index = link.dial(to, false)?;
         link.channels[index].dial.iter_mut().for_each(|dial| dial.expect(peer.clone()));
         Ok(ChannelId::new(LinkKind::Verbs, index))
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.link.lock().listener.address
+        self.lock().listener.address
     }
 
     pub fn has_channels(&self) -> bool {
-        !self.link.lock().channels.is_empty()
+        !self.lock().channels.is_empty()
     }
 
     /// Before there is any channel: says that there will be only one, which needs fewer buffers.
     pub fn expect_one_peer(&mut self) {
-        self.link.lock().listener.has_one_peer = true;
+        self.lock().listener.has_one_peer = true;
     }
 
     pub fn stop_listening(&mut self) {
-        self.link.lock().listener.stop();
+        self.lock().listener.stop();
     }
 
     pub fn is_open(&self, index: usize) -> bool {
-        self.link.lock().channels[index].is_open
+        self.lock().channels[index].is_open
     }
 
     /// Out of line, like all that `Links` calls here, to keep it out of the other links' way.
@@ -185,7 +214,7 @@ impl Verbs {
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
         self.warm_ticks = WARM_TICKS;
-        self.link.lock().write(index, header, len, fill)
+        self.lock().write(index, header, len, fill)
     }
 
     pub fn write_stream(
@@ -207,17 +236,17 @@ impl Verbs {
 
     #[inline(never)]
     pub fn poll(&mut self, tcp: Option<&mut Tcp>, sink: &mut impl Sink) -> bool {
-        let worked = self.link.lock().poll(tcp, sink);
+        let worked = self.lock().poll(tcp, sink);
         if worked {
             self.warm_ticks = WARM_TICKS;
         }
         worked
     }
 
-    /// Handles what epoll reported for one of the link's descriptors.
+    /// Handles what the watchlist reported for one of the link's descriptors.
     #[inline(never)]
     pub fn serve(&mut self, token: Token, tcp: Option<&mut Tcp>, sink: &mut impl Sink) {
-        let mut link = self.link.lock();
+        let mut link = self.lock();
         match token {
             Token::VerbsConnections => link.take_connection_events(),
             Token::VerbsEnquiry(index) => link.serve_enquiry(index),
@@ -225,6 +254,7 @@ impl Verbs {
             _ => link.queues.iter().for_each(|queues| queues.card.take_events()),
         }
         link.poll(tcp, sink);
+        drop(link);
         self.warm_ticks = WARM_TICKS;
     }
 
@@ -235,31 +265,36 @@ impl Verbs {
         tcp: Option<&mut Tcp>,
         sink: &mut impl Sink,
     ) {
-        self.link.lock().abort(index, fault, tcp, sink);
+        self.lock().abort(index, fault, tcp, sink);
+    }
+
+    pub fn resume(&mut self, index: usize, sink: &mut impl Sink) {
+        self.warm_ticks = WARM_TICKS;
+        self.lock().resume(index, sink);
     }
 
     pub fn tick(&mut self) {
         if self.is_warm() {
-            let mut link = self.link.lock();
+            let mut link = self.lock();
             link.queues.iter_mut().for_each(|queues| queues.may_grow = true);
-            if self.warm_ticks > 1 || link.arm() {
-                self.warm_ticks -= 1;
-            }
+            let is_cooling = self.warm_ticks > 1 || link.arm();
+            drop(link);
+            self.warm_ticks -= u8::from(is_cooling);
         }
     }
 
     /// False if there is something to do already.
     pub fn fall_asleep(&mut self) -> bool {
-        let is_quiet = self.link.lock().arm();
+        let is_quiet = self.lock().arm();
         self.warm_ticks = if is_quiet { 0 } else { WARM_TICKS };
         is_quiet
     }
 
     /// Says goodbye on every connection, and waits until `deadline` for what is undelivered.
     pub fn close(self, deadline: Instant) {
-        let mut silent = self.link.lock().begin_closing();
+        let mut silent = self.lock().begin_closing();
         loop {
-            let late = self.link.lock().part(&mut silent);
+            let late = self.lock().part(&mut silent);
             if late == 0 {
                 return;
             }
@@ -279,7 +314,7 @@ impl Verbs {
 
 impl Drop for Verbs {
     fn drop(&mut self) {
-        self.link.lock().end();
+        self.lock().end();
     }
 }
 
@@ -290,7 +325,7 @@ impl Rdma for Verbs {
         backing: Backing<'_>,
         usage: Usage,
     ) -> Option<Box<dyn Registration>> {
-        let mut link = self.link.lock();
+        let mut link = self.lock();
         let pinned = link.queues.as_ref()?.card.register(memory, backing, usage);
         if let Err(error) = pinned
             && error != Error::AGAIN
@@ -304,7 +339,7 @@ impl Rdma for Verbs {
     }
 
     fn start(&self, channel: ChannelId, job: Job) -> Arc<dyn Lease> {
-        let (index, mut link) = (channel.index(), self.link.lock());
+        let (index, mut link) = (channel.index(), self.lock());
         let lease = JobLease::new(&self.link, index);
         if !link.has_failed(index)
             && let Some(sender) = &mut link.channels[index].sender

@@ -4,8 +4,8 @@ use std::ptr;
 
 use super::card::Card;
 use crate::error::{Error, Result};
+use crate::link::framing::PREFIX_SIZE;
 use crate::link::rdma::{Backing, Piece, Registration, Usage};
-use crate::link::tcp::framing::PREFIX_SIZE;
 use crate::link::transport::FRAME_LIMIT;
 use crate::sys::span::Span;
 

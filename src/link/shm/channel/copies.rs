@@ -8,8 +8,8 @@ use super::Channel;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
 use crate::link::transport::PeerMemory;
+use crate::sys::clock;
 use crate::sys::span::{self, Local, Span};
-use crate::sys::{clock, poll};
 
 /// How long dropping a channel waits for a copy into our memory that the peer has begun.
 const COPY_PATIENCE: Duration = Duration::from_secs(10);
@@ -23,15 +23,11 @@ impl Channel {
         self.lanes.incoming().control.0.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok()
     }
 
-    fn has_hung_up(&self) -> bool {
-        poll::is_ready(self.socket.raw(), libc::POLLRDHUP)
-    }
-
     /// The pid, unless the peer has died and it may now be another process's. No pid comes round
     /// again within one tick of the clock.
     fn live_pid(&mut self) -> Result<i32> {
         let now = clock::coarse();
-        if now != self.seen_alive_at && self.has_hung_up() {
+        if now != self.seen_alive_at && self.socket.has_hung_up() {
             self.pid = None;
         }
         self.seen_alive_at = now;
@@ -108,8 +104,8 @@ impl Drop for Channel {
         // Pairs with `was_dropped`. On aarch64 the program's later stores could otherwise come first.
         fence(SeqCst);
         let deadline = Instant::now() + COPY_PATIENCE;
-        while self.lanes.incoming().control.0.writing.load(SeqCst) != 0
-            && !self.has_hung_up()
+        while self.lanes.incoming().control.0.writing.load(SeqCst) == 1
+            && !self.socket.has_hung_up()
             && Instant::now() < deadline
         {
             std::thread::sleep(Duration::from_micros(50));

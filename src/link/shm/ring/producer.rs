@@ -39,6 +39,11 @@ impl Ring {
         Position { slots: word as u32, bytes: (word >> 32) as u32 }
     }
 
+    /// How many frames the consumer has returned the space of. It wraps.
+    pub fn frames_returned(&self) -> u32 {
+        self.returned().slots
+    }
+
     fn prepare_bytes(&self, from: u32, len: u32) {
         for line in 0..len.div_ceil(LINE) {
             cache::prefetch_for_writing(self.data_at(from.wrapping_add(line * LINE)));
@@ -55,6 +60,7 @@ pub struct Producer {
     burst_start: Position,
     /// `next` at the last `expect_reply`.
     replied_up_to: Position,
+    is_paused: bool,
 }
 
 impl Producer {
@@ -100,9 +106,31 @@ impl Producer {
         Some(NonNull::from(slot).addr())
     }
 
+    /// How many frames have been written. It wraps.
+    pub fn written(&self) -> u32 {
+        self.next.slots
+    }
+
+    /// Has the ring count as full until `resume`.
+    pub fn pause(&mut self) {
+        (self.is_paused, self.returned.slots) = (true, self.next.slots.wrapping_sub(SLOTS));
+    }
+
+    pub fn resume(&mut self, ring: &Ring) {
+        (self.is_paused, self.returned) = (false, ring.returned());
+    }
+
+    #[inline(always)]
+    pub fn is_paused(&self) -> bool {
+        self.is_paused
+    }
+
     /// Looks at the consumer's position, and returns whether it has moved.
     #[inline(never)]
     pub fn refresh(&mut self, ring: &Ring) -> bool {
+        if self.is_paused {
+            return false;
+        }
         let returned = ring.returned();
         std::mem::replace(&mut self.returned, returned) != returned
     }

@@ -1,10 +1,10 @@
 //! Frames on a byte stream: a fixed prefix with the payload's length, then the payload.
 #![forbid(unsafe_code)]
 
-use crate::link::transport::{Checked, FRAME_LIMIT, Header, Violation};
+use crate::link::transport::{Checked, FRAME_LIMIT, Header, NoRoom, Violation};
 
 pub const PREFIX_SIZE: usize = 28;
-/// The kind of the last frame of an endpoint that closes.
+/// The kind of the last frame of an endpoint that closes. On tcp, `data` is the bytes that it took.
 pub const GOODBYE: u8 = Header::RESERVED;
 
 #[inline]
@@ -42,7 +42,7 @@ pub struct Parser {
     partial: Vec<u8>,
     /// The stream frame that is arriving, and how many of its bytes are still to come.
     stream: Option<(Header, usize)>,
-    said_goodbye: bool,
+    goodbye: Option<Header>,
 }
 
 impl Parser {
@@ -50,8 +50,13 @@ impl Parser {
         self.stream
     }
 
-    pub fn said_goodbye(&self) -> bool {
-        self.said_goodbye
+    pub fn goodbye(&self) -> Option<Header> {
+        self.goodbye
+    }
+
+    /// The bytes that it has been given and has not delivered.
+    pub fn kept(&self) -> usize {
+        self.partial.len()
     }
 
     /// Notes that bytes of the current stream frame were read past this parser.
@@ -69,7 +74,8 @@ impl Parser {
         self.partial.len()
     }
 
-    /// Delivers the frames in `bytes`, which start with what `restore` gave.
+    /// Delivers the frames in `bytes`, which start with what `restore` gave. It keeps a frame that
+    /// meets `NoRoom`, and all that follows it.
     #[inline]
     pub fn parse(
         &mut self,
@@ -78,6 +84,7 @@ impl Parser {
     ) -> Checked {
         while !bytes.is_empty() {
             let (header, payload);
+            let start = bytes;
             if let Some((stream, left)) = self.stream {
                 header = stream;
                 (payload, bytes) = bytes.split_at(left.min(bytes.len()));
@@ -98,13 +105,29 @@ impl Parser {
                 (payload, bytes) = split;
             }
             match header.kind {
-                GOODBYE => self.said_goodbye = true,
-                _ => deliver(&header, payload)?,
+                GOODBYE => self.goodbye = Some(header),
+                _ => match deliver(&header, payload) {
+                    Err(NoRoom) => {
+                        self.partial = start.to_vec();
+                        return Err(NoRoom);
+                    }
+                    delivered => delivered?,
+                },
             }
         }
         self.partial.clear();
         self.partial.extend_from_slice(bytes);
         Ok(())
+    }
+
+    /// Delivers what was kept after `NoRoom`.
+    pub fn resume(&mut self, mut deliver: impl FnMut(&Header, &[u8]) -> Checked) -> Checked {
+        let Some((prefix, rest)) = self.partial.split_first_chunk() else { return Ok(()) };
+        let (header, len) = decode(prefix);
+        // Most tries end here, with nothing copied.
+        deliver(&header, &rest[..len])?;
+        let kept = std::mem::take(&mut self.partial);
+        self.parse(&kept[PREFIX_SIZE + len..], deliver)
     }
 }
 

@@ -1,0 +1,94 @@
+//! When a channel's ring is closed to its producer, and what goes through its spill instead.
+#![forbid(unsafe_code)]
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::{Channel, FRAMES_PER_POLL};
+use crate::link::transport::{ChannelId, Checked, Header, Sink};
+
+impl Channel {
+    /// Opens a paused ring again, if the peer has our memory and has read the spill.
+    #[inline(always)]
+    pub fn try_reopen(&mut self) -> bool {
+        self.producer.is_paused() && self.reopen()
+    }
+
+    #[cold]
+    fn reopen(&mut self) -> bool {
+        let lane = self.lanes.outgoing();
+        let may_write = (self.has_passed_memory || self.is_peer_attached())
+            && self.spills.as_mut().is_none_or(|(writer, _)| writer.try_clear(&lane.spill));
+        if may_write {
+            self.producer.resume(&lane.ring);
+        }
+        may_write
+    }
+
+    pub fn is_peer_attached(&self) -> bool {
+        self.lanes.incoming().control.0.attached.load(Acquire) != 0
+    }
+
+    pub fn spilled(&self) -> usize {
+        self.spills.as_ref().map_or(0, |(writer, _)| writer.len())
+    }
+
+    pub fn spill_room(&mut self) -> usize {
+        let can_write = self.has_passed_memory || self.is_peer_attached();
+        self.spills.as_mut().filter(|_| can_write).map_or(0, |(writer, _)| writer.room())
+    }
+
+    pub fn spill(&mut self, header: &Header, payload: &[u8]) -> bool {
+        let can_write = self.has_passed_memory || self.is_peer_attached();
+        let Some((writer, _)) = self.spills.as_mut().filter(|_| can_write) else { return false };
+        if !writer.append(&self.lanes.outgoing().spill, header, payload) {
+            return false;
+        }
+        self.producer.pause();
+        // Even a consumer that polls the ring looks at the spill only when the doorbell rings.
+        self.find_remote();
+        if let Some(remote) = &self.remote {
+            remote.home.bell.ring(remote.bell_bit);
+            if remote.home.bell.needs_waking(&mut self.last_nap) {
+                self.wake_peer();
+            }
+        }
+        true
+    }
+
+    /// See `Transport::taken`.
+    pub fn taken_by_peer(&self) -> u64 {
+        let lane = self.lanes.outgoing();
+        lane.spill.read().wrapping_add(lane.ring.frames_returned().into())
+    }
+
+    /// See `Fault::missing`.
+    pub fn frames_not_taken(&self) -> u64 {
+        let lane = self.lanes.outgoing();
+        let in_ring = self.producer.written().wrapping_sub(lane.taken.0.load(Relaxed));
+        if lane.spill.is_empty() { in_ring.into() } else { u64::MAX }
+    }
+
+    /// Whether the ring or the spill has a frame.
+    pub fn has_input(&self) -> bool {
+        self.has_frame() || self.end_of_spill().is_some()
+    }
+
+    fn end_of_spill(&self) -> Option<u64> {
+        self.spills.as_ref()?.1.end(&self.lanes.incoming().spill)
+    }
+
+    /// Delivers some of what the ring and the spill hold.
+    pub fn drain_both(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
+        let end = self.end_of_spill();
+        if self.has_frame() {
+            self.drain(id, sink)?;
+        }
+        let Some(end) = end.filter(|_| !self.has_frame()) else { return Ok(()) };
+        self.check_introduced(id, sink)?;
+        let Some((_, reader)) = &mut self.spills else { return Ok(()) };
+        let deliver = |header: &Header, payload: &[u8]| sink.frame(id, header, payload);
+        let taken = reader.take((&self.lanes.incoming().spill, end), FRAMES_PER_POLL, deliver);
+        self.return_space();
+        taken
+    }
+}

@@ -1,0 +1,242 @@
+//! Making channels: dialling, accepting, and passing memory that could not go with a greeting.
+//!
+//! The side that dials makes the rings and may write at once, so a first inject never waits for the
+//! peer. The peer may still refuse the channel.
+#![forbid(unsafe_code)]
+
+use std::time::Duration;
+
+use super::channel::Channel;
+use super::handshake::{self, Memory, Remote};
+use super::name::SocketName;
+use super::wake::BELL_BITS;
+use super::{Shm, channel_id};
+use crate::address::Address;
+use crate::config::log::{Core, log};
+use crate::error::{Error, Result};
+use crate::link::deadlines::Deadline;
+use crate::link::greeting::{Greeting, Refusal, another_user};
+use crate::link::listener::{self, ACCEPTS_PER_POLL};
+use crate::link::token::Token;
+use crate::link::transport::{ChannelId, Ending, Fault, Sink, Violation};
+use crate::sys::clock;
+use crate::sys::fd::Fd;
+use crate::sys::socket::Socket;
+
+/// Each such dial holds a second descriptor.
+const MOST_UNPASSED_DIALS: usize = 32;
+const PASSING_PERIOD: Duration = Duration::from_millis(10);
+
+/// Accepted, and yet to greet us.
+pub struct Caller {
+    socket: Socket,
+    pid: Option<i32>,
+    accepted_at: u64,
+}
+
+/// A channel whose peer has only the names of our files, and has not opened them yet.
+pub struct Unpassed {
+    pub index: usize,
+    /// The channel's own file, if we dialled.
+    rings: Option<Fd>,
+}
+
+fn has_gone(error: Error) -> bool {
+    matches!(error.code(), libc::EPIPE | libc::ECONNRESET)
+}
+
+impl Shm {
+    fn greeting(&self, index: usize) -> Greeting {
+        Greeting::new(&self.identity, (index % BELL_BITS) as u8)
+    }
+
+    fn files<'a>(&'a self, rings: Option<&'a Fd>) -> Vec<&'a Fd> {
+        self.home_fd.iter().chain(rings).collect()
+    }
+
+    /// For the channel that will be added next. Returns whether the descriptors went too.
+    fn greet(&self, socket: &Socket, rings: Option<&Fd>) -> Result<bool> {
+        handshake::greet(socket, self.greeting(self.channels.vacant_key()), &self.files(rings))
+    }
+
+    fn add(&mut self, channel: Channel, rings: Option<Fd>) -> Result<usize> {
+        let index = self.channels.vacant_key();
+        self.watchlist.add(channel.socket.raw(), Token::ShmChannel(index).encode())?;
+        if !channel.has_passed_memory {
+            self.unpassed.push(Unpassed { index, rings });
+            self.next_passing.set(PASSING_PERIOD);
+        }
+        self.channels.insert(channel);
+        self.heat(index);
+        Ok(index)
+    }
+
+    pub fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault> {
+        let name = SocketName::of(to, self.directory.as_deref()).map_err(explain_dialling)?;
+        self.forget_passed();
+        if self.unpassed.iter().filter(|it| it.rings.is_some()).count() >= MOST_UNPASSED_DIALS {
+            // A peer that is not local must not wait for those.
+            return Err(explain_dialling(name.dial().err().unwrap_or(Error::AGAIN)));
+        }
+        let socket = name.dial().map_err(explain_dialling)?;
+        let pid = socket.own_users_peer().map_err(explain_dialling)?.filter(|_| self.direct_copies);
+        let (memory, rings) = Memory::create().map_err(explain_dialling)?;
+        match self.greet(&socket, Some(&rings)) {
+            // It has turned us away already, and has left its reason.
+            Err(error) if has_gone(error) => {
+                Err(Remote::read(&socket).err().unwrap_or_else(|| explain_dialling(error)))
+            }
+            greeted => greeted
+                .and_then(|it| self.add(Channel::new(socket, (memory, it), pid, None), Some(rings)))
+                .map(channel_id)
+                .map_err(explain_dialling),
+        }
+    }
+
+    fn forget_passed(&mut self) {
+        self.unpassed.retain(|unpassed| {
+            let channel = &self.channels[unpassed.index];
+            !channel.has_passed_memory && !channel.is_peer_attached()
+        });
+        if !self.takes_channels && self.unpassed.is_empty() {
+            self.home_fd = None;
+        }
+    }
+
+    pub fn deadline(&self) -> Deadline {
+        self.next_passing
+    }
+
+    /// Tries again to pass the descriptors that the peers have not opened by themselves.
+    pub fn meet_deadline(&mut self) {
+        if !self.next_passing.take_if_due() {
+            return;
+        }
+        self.forget_passed();
+        for Unpassed { index, rings } in &self.unpassed {
+            let (greeting, files) = (self.greeting(*index).encode(), self.files(rings.as_ref()));
+            match self.channels[*index].socket.send_with_fds(&greeting, &files) {
+                Err(error) if handshake::is_over_allowance(error) => break,
+                sent => self.channels[*index].has_passed_memory = sent.is_ok(),
+            }
+        }
+        self.forget_passed();
+        if !self.unpassed.is_empty() {
+            self.next_passing.set(PASSING_PERIOD);
+        }
+    }
+
+    pub fn has_channels(&self) -> bool {
+        !self.channels.is_empty()
+    }
+
+    /// Makes no more channels, and gives up the descriptors that are needed for that.
+    pub fn stop_listening(&mut self) {
+        self.listening.take().inspect(|listening| self.watchlist.remove(listening.socket.raw()));
+        self.takes_channels = false;
+        self.callers.drain().for_each(|caller| self.watchlist.remove(caller.socket.raw()));
+        self.forget_passed();
+    }
+
+    /// Returns whether more callers may be waiting.
+    pub fn accept(&mut self, sink: &mut impl Sink) -> bool {
+        for _ in 0..ACCEPTS_PER_POLL {
+            let Some(listening) = &self.listening else { return false };
+            let socket = match listening.socket.accept() {
+                Ok(socket) => socket,
+                Err(error) if listener::is_out_of_descriptors(error) => {
+                    if !self.dismiss_silent_callers()
+                        && let Some(listening) = &self.listening
+                    {
+                        listener::turn_away(&listening.socket);
+                    }
+                    return false;
+                }
+                Err(_) => return false,
+            };
+            let Ok(pid) = socket.own_users_peer() else {
+                refuse(&socket, &another_user());
+                continue;
+            };
+            let index = self.callers.vacant_key();
+            match self.watchlist.add(socket.raw(), Token::ShmCaller(index).encode()) {
+                Err(error) => refuse(&socket, &Fault::os("cannot watch its socket", error)),
+                Ok(()) => {
+                    let pid = pid.filter(|_| self.direct_copies);
+                    self.callers.insert(Caller { socket, pid, accepted_at: clock::coarse() });
+                    self.serve_caller(index, sink);
+                }
+            }
+        }
+        true
+    }
+
+    /// Frees the descriptors of callers that have not greeted us within a second, if there are any.
+    fn dismiss_silent_callers(&mut self) -> bool {
+        let before = self.callers.len();
+        self.callers.retain(|_, caller| {
+            let is_recent = clock::coarse() - caller.accepted_at <= clock::SECOND;
+            if !is_recent {
+                self.watchlist.remove(caller.socket.raw());
+                listener::refuse(&caller.socket, Refusal::Resources);
+            }
+            is_recent
+        });
+        self.callers.len() < before
+    }
+
+    pub fn serve_caller(&mut self, caller: usize, sink: &mut impl Sink) {
+        let Some(Caller { socket, .. }) = self.callers.get(caller) else { return };
+        let Some(greeted) = Remote::read(socket).transpose() else { return };
+        let Caller { socket, pid, .. } = self.callers.remove(caller);
+        self.watchlist.remove(socket.raw());
+        let mapped = greeted.and_then(|(remote, fds)| {
+            let rings = fds.first().ok_or(Violation("a greeting with no rings"))?;
+            let memory = Memory::attach(rings, false)
+                .map_err(|error| Fault::os("cannot map its rings", error))?;
+            match self.greet(&socket, None) {
+                Ok(has_passed) => Ok((remote, (memory, has_passed))),
+                // A caller that has gone already may have left messages in its ring.
+                Err(error) if has_gone(error) => Ok((remote, (memory, true))),
+                Err(error) => Err(Fault::os("cannot pass it our memory", error)),
+            }
+        });
+        match mapped {
+            Err(fault) => {
+                refuse(&socket, &fault);
+                if fault.error == Error::MFILE {
+                    self.dismiss_silent_callers();
+                }
+            }
+            Ok((remote, memory)) => {
+                match self.add(Channel::new(socket, memory, pid, Some(remote)), None) {
+                    Err(error) => listener::report_shortage(&Fault::os("cannot watch it", error)),
+                    Ok(index) => self.serve_socket(index, sink),
+                }
+            }
+        }
+    }
+}
+
+fn explain_dialling(error: Error) -> Fault {
+    match error {
+        Error::CONNREFUSED => {
+            Fault::new(error, "no endpoint on this host has that address").with(Ending::Unreached)
+        }
+        Error::ACCES => another_user(),
+        _ => Fault::dialling(error),
+    }
+}
+
+fn refuse(caller: &Socket, fault: &Fault) {
+    // A caller that leaves without a word was only looking whether this endpoint is alive.
+    if fault.error == Error::CONNRESET {
+        return;
+    }
+    let refusal = Refusal::of(fault);
+    match refusal {
+        Refusal::Resources => listener::report_shortage(fault),
+        _ => log!(Warn, Core, EpCtrl, "refused a local peer: {}", fault.cause),
+    }
+    listener::refuse(caller, refusal);
+}

@@ -1,0 +1,120 @@
+//! Reading a channel: pausing it while the engine has no room, and catching up after an absence.
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use super::channel::{Input, Stop};
+use super::{Tcp, WARM_TICKS, channel_id};
+use crate::error::Error;
+use crate::link::transport::{Fault, Sink};
+use crate::sys::clock::{self, SECOND};
+use crate::sys::poll;
+
+/// A time without a call in which a peer may have closed, lingered and exited.
+const ABSENCE: u64 = 2 * SECOND;
+/// A read of this much may have found the receive window closed.
+const BACKLOG_FROM: usize = 32 << 10;
+const MOST_FINAL_READS: usize = 256;
+const LONGEST_CATCH_UP: Duration = Duration::from_millis(250);
+
+impl Tcp {
+    /// Returns whether anything happened.
+    ///
+    /// A system call spoils the prediction of every return after it, so `poll` ends in this call.
+    #[inline(never)]
+    pub(super) fn read(&mut self, index: usize, sink: &mut impl Sink) -> bool {
+        match self.channels[index].read(channel_id(index), &mut self.scratch, sink) {
+            Ok(0) => return false,
+            Ok(len) => {
+                if index != self.latest {
+                    self.end_streak();
+                    self.latest = index;
+                }
+                self.streak = self.streak.saturating_add(1);
+                self.warm_ticks = WARM_TICKS;
+                if len >= BACKLOG_FROM {
+                    self.catch_up(index, sink);
+                }
+            }
+            Err(stop) => self.stop(index, stop, sink),
+        }
+        true
+    }
+
+    pub(super) fn note_presence(&mut self) {
+        let now = clock::coarse();
+        let last = self.last_present.replace(now);
+        self.absences += u32::from(last.is_some_and(|last| now - last > ABSENCE));
+    }
+
+    /// The kernel of a peer that has exited still sends what was left, but drops it all at the
+    /// first byte from us. So after an absence, everything is read before anything is answered.
+    #[inline(never)]
+    fn catch_up(&mut self, index: usize, sink: &mut impl Sink) {
+        self.note_presence();
+        let channel = &mut self.channels[index];
+        if std::mem::replace(&mut channel.absences, self.absences) == self.absences {
+            return;
+        }
+        let start = Instant::now();
+        let gap = 2 * channel.wire.socket.round_trip() + Duration::from_micros(200);
+        while let Some(left) = LONGEST_CATCH_UP.checked_sub(start.elapsed())
+            && matches!(
+                poll::wait_readable(channel.wire.socket.raw(), Some(gap.min(left))),
+                Ok(true) | Err(Error::INTR)
+            )
+        {
+            if let Err(stop) = channel.read(channel_id(index), &mut self.scratch, sink) {
+                return self.stop(index, stop, sink);
+            }
+        }
+    }
+
+    #[cold]
+    fn stop(&mut self, index: usize, stop: Stop, sink: &mut impl Sink) {
+        match stop {
+            Stop::Ended(fault) => self.remove(index, fault, sink),
+            Stop::Paused if self.channels[index].input == Input::Flowing => {
+                if index == self.latest {
+                    self.end_streak();
+                }
+                self.channels[index].input = Input::Paused;
+                self.channels[index].wire.watch_input(false);
+            }
+            Stop::Paused => {}
+        }
+    }
+
+    /// Handles an event of a paused channel. Its peer's end must not wait for room.
+    pub(super) fn serve_paused(&mut self, index: usize, sink: &mut impl Sink) {
+        let channel = &mut self.channels[index];
+        let socket = &channel.wire.socket;
+        if channel.input == Input::Paused && socket.has_hung_up() {
+            channel.input = Input::Stranded;
+            self.watchlist.remove(socket.raw());
+            sink.hung_up(channel_id(index), &Fault::hang_up(false));
+        }
+    }
+
+    /// See `Transport::exhaust`.
+    pub fn exhaust(&mut self, index: usize, sink: &mut impl Sink) {
+        // A live peer could keep it going, but one that has gone has left no more than this.
+        for _ in 0..MOST_FINAL_READS {
+            if !self.serve(index, false, sink) {
+                return;
+            }
+        }
+    }
+
+    pub fn resume(&mut self, index: usize, sink: &mut impl Sink) {
+        let channel = &mut self.channels[index];
+        if let Err(stop) = channel.resume(channel_id(index), sink) {
+            return self.stop(index, stop, sink);
+        }
+        if std::mem::replace(&mut channel.input, Input::Flowing) == Input::Stranded {
+            self.watch_again(index);
+        }
+        self.channels[index].wire.watch_input(true);
+        self.read(index, sink);
+    }
+}

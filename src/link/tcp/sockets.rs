@@ -1,0 +1,124 @@
+//! Making the link's sockets: which addresses they take, and their options.
+#![forbid(unsafe_code)]
+
+use std::net::SocketAddr;
+
+use crate::address::Address;
+use crate::config::settings;
+use crate::error::{Error, Result};
+use crate::link::transport::Fault;
+use crate::sys::interfaces;
+use crate::sys::socket::Socket;
+
+fn new_socket(address: SocketAddr) -> Result<Socket> {
+    Socket::new(if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }, libc::SOCK_STREAM)
+}
+
+pub fn own_end(socket: &Socket) -> Result<SocketAddr> {
+    Address::from_bytes(&socket.own_name()?)?.ip().ok_or(Error::INVAL)
+}
+
+pub fn remote_end(socket: &Socket) -> Result<SocketAddr> {
+    Address::from_bytes(&socket.peer_name()?)?.ip().ok_or(Error::INVAL)
+}
+
+pub fn tune(socket: &Socket, keepalive_seconds: usize) -> Result<()> {
+    socket.set_option(libc::IPPROTO_TCP, libc::TCP_NODELAY, 1)?;
+    if keepalive_seconds > 0 {
+        // Probes start after half the time and fill the other half. The kernel caps each figure.
+        let half = (keepalive_seconds / 2).clamp(1, 32_767) as i32;
+        let probes = half.min(5);
+        socket.set_option(libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1)?;
+        socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPIDLE, half)?;
+        socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPINTVL, half / probes)?;
+        socket.set_option(libc::IPPROTO_TCP, libc::TCP_KEEPCNT, probes)?;
+    }
+    Ok(())
+}
+
+fn bound_to(address: SocketAddr) -> Result<Socket> {
+    let socket = new_socket(address)?;
+    // A restarted process gets its address back at once. With port 0 the option would let the
+    // kernel give two sockets one port.
+    socket.set_option(libc::SOL_SOCKET, libc::SO_REUSEADDR, (address.port() != 0).into())?;
+    socket.bind(&Address::Ip(address).to_bytes()).map(|()| socket)
+}
+
+/// A listening socket. Port 0 becomes one in the configured range.
+pub fn listen(address: &mut SocketAddr) -> Result<Socket> {
+    let (low, high) = (settings::TCP_PORT_LOW_RANGE.get(), settings::TCP_PORT_HIGH_RANGE.get());
+    let last_port = usize::from(u16::MAX);
+    let ports = match (usize::from(address.port()), low, high) {
+        (0, 1.., 0) => low..=last_port,
+        (0, _, 1..) => low.max(1)..=high.min(last_port),
+        (port, ..) => port..=port,
+    };
+    for port in ports {
+        address.set_port(port as u16);
+        match bound_to(*address).and_then(|socket| socket.listen().map(|()| socket)) {
+            Err(Error::ADDRINUSE) => {}
+            Err(error) => return Err(error),
+            Ok(socket) => {
+                // Its connections inherit the option, and so leave the port free for a successor.
+                socket.set_option(libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
+                address.set_port(own_end(&socket)?.port());
+                return Ok(socket);
+            }
+        }
+    }
+    Err(Error::ADDRINUSE)
+}
+
+/// The socket from which a connected endpoint will call. The port range is only for listeners.
+pub fn reserve(address: &mut SocketAddr) -> Result<Socket> {
+    let socket = bound_to(*address)?;
+    address.set_port(own_end(&socket)?.port());
+    Ok(socket)
+}
+
+/// Whether packets from `own` could lead to `to` and back.
+fn can_reach(own: SocketAddr, to: SocketAddr) -> bool {
+    let is_link_local = |it| matches!(it, SocketAddr::V6(it) if it.ip().is_unicast_link_local());
+    own.is_ipv4() == to.is_ipv4()
+        && (!own.ip().is_loopback() || to.ip().is_loopback())
+        && (own.ip().is_unspecified() || is_link_local(own) == is_link_local(to))
+}
+
+/// Whether `to` is on the network of another address of this host, and so may not reach `own`.
+fn is_for_another_card(own: SocketAddr, to: SocketAddr) -> bool {
+    if interfaces::source_for(to).is_ok_and(|usual| usual == own.ip()) {
+        return false;
+    }
+    let mut beside = interfaces::list().unwrap_or_default();
+    beside.retain(|interface| interface.is_on_link(to.ip()) && !interface.is_loopback);
+    !beside.is_empty() && !beside.iter().any(|interface| interface.is_on_link(own.ip()))
+}
+
+/// A socket that is connecting from the endpoint's own address, so that routing rules pick its card.
+pub fn dial(mut own: SocketAddr, to: SocketAddr) -> std::result::Result<Socket, Fault> {
+    let socket = new_socket(to).map_err(Fault::dialling)?;
+    if can_reach(own, to) && !own.ip().is_unspecified() && !is_for_another_card(own, to) {
+        own.set_port(0);
+        // Without it each socket takes a port for itself. It is only an economy.
+        let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+        socket.bind(&Address::Ip(own).to_bytes()).map_err(Fault::dialling)?;
+    }
+    dial_from(Some(socket), to)
+}
+
+/// Connects `socket`, or a new one if there is none or it is bound where `to` is out of reach.
+pub fn dial_from(socket: Option<Socket>, to: SocketAddr) -> std::result::Result<Socket, Fault> {
+    let connect = || {
+        let suits = |socket: &Socket| own_end(socket).is_ok_and(|own| can_reach(own, to));
+        let socket = socket.filter(suits).map_or_else(|| new_socket(to), Ok)?;
+        socket.connect(&Address::Ip(to).to_bytes())?;
+        // Where nobody listens, the kernel may give the caller that very port, and join it to itself.
+        if own_end(&socket)? == to {
+            socket.reset();
+            return Err(Error::CONNREFUSED);
+        }
+        // This host's own refusal is known at once.
+        socket.take_error().map(|()| socket)
+    };
+    connect().map_err(Fault::dialling)
+}
