@@ -13,17 +13,23 @@ static void echo_and_compute(struct node *node, struct peer parent)
 	barrier(parent);
 }
 
-static void lose_sends_with_a_peer(bool inject)
+static struct remote lose_a_send(struct node *node)
 {
-	struct node *node = OPEN_NODE();
 	struct remote victim = start_remote(node, (struct node_spec){0}, echo_and_compute);
-	char *sent = buffer_of(8);
 	echo(node, victim.addr);
 	barrier(victim.peer);
 	SEND(node, victim.addr, 8, 5);
 	drive_for(0.02);
 	kill_peer(victim.peer);
 	drive_for(scaled(0.1));
+	return victim;
+}
+
+static void lose_sends_with_a_peer(bool inject)
+{
+	struct node *node = OPEN_NODE();
+	struct remote victim = lose_a_send(node);
+	char *sent = buffer_of(8);
 	struct remote successor = start_remote(node, (struct node_spec){.name = &victim.name}, echo_once);
 	if (inject) {
 		RETURNS(fi_tinject(node->ep, sent, 8, victim.addr, 5), -FI_ECONNRESET);
@@ -45,7 +51,26 @@ TEST(so_does_the_next_inject)
 	lose_sends_with_a_peer(true);
 }
 
-TEST(so_does_one_after_a_close_that_left_sends_unread)
+static void ask_once(struct node *node, struct peer parent)
+{
+	(void)parent;
+	SEND(node, 0, 8, 6);
+	RECEIVE(node, 8, 7);
+}
+
+TEST(a_successor_that_calls_is_answered_and_the_user_hears_of_the_loss)
+{
+	struct node *node = OPEN_NODE();
+	struct remote victim = lose_a_send(node);
+	struct remote successor = start_remote(node, (struct node_spec){.name = &victim.name}, ask_once);
+	capture_stderr();
+	RECEIVE(node, 8, 6);
+	SEND(node, victim.addr, 8, 7);
+	CHECK_CONTAINS(captured_stderr(), "sends that had completed may be lost");
+	dismiss_remote(successor);
+}
+
+TEST(the_next_send_fails_after_a_close_that_left_sends_unread)
 {
 	OPEN_PAIR(a, b);
 	struct name name = name_of(b);
@@ -95,20 +120,20 @@ TEST(a_reset_is_reported_although_the_peer_has_called_again, ONLY_ON("tcp", "it 
 
 TEST(a_new_connection_does_not_overtake_what_the_old_one_left, ONLY_ON("tcp", "it resets a socket"))
 {
-	enum { COUNT = 10 };
+	enum { COUNT = 100, SIZE = 100 };
 	setenv("FI_UNEXPECTED_LIMIT", "8k", 1);
 	OPEN_PAIR(a, b);
-	char *sent = buffer_of(4000), *received = buffer_of(4000);
+	char *sent = buffer_of(SIZE), *received = buffer_of(SIZE);
 	TRANSFER(a, b, 8);
 	for (uint64_t tag = 0; tag < COUNT; tag++)
-		SEND(a, b->addr, 4000, tag);
+		SEND(a, b->addr, SIZE, tag);
 	drive_for(scaled(0.05));
 	reset_connections_to(name_of(b));
 	refused_send(a, b->addr);
-	POST(tagged_send(a, b->addr, sent, 4000, COUNT, 0));
+	POST(tagged_send(a, b->addr, sent, SIZE, COUNT, 0));
 	drive_for(scaled(0.05));
 	for (uint64_t tag = 0; tag <= COUNT; tag++) {
-		POST(fi_trecv(b->ep, received, 4000, NULL, FI_ADDR_UNSPEC, 0, ~0ull, received));
+		POST(fi_trecv(b->ep, received, SIZE, NULL, FI_ADDR_UNSPEC, 0, ~0ull, received));
 		CHECK_EQ(AWAIT(b, received).tag, tag);
 	}
 	AWAIT(a, sent);

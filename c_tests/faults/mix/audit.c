@@ -49,6 +49,28 @@ static bool was_told(const struct operation *message, double limit)
 	return false;
 }
 
+static bool is_first_to_reach(const struct operation *message)
+{
+	FOR_EACH_OPERATION(earlier)
+		if (earlier < message && share_a_route(earlier, message) && earlier->taker &&
+		    earlier->taker->life == message->taker->life)
+			return false;
+	return true;
+}
+
+/* A process that takes over an address and calls is owed its answers, so the log is told instead. */
+static bool was_called_by_successor(const struct operation *lost, const struct operation *next)
+{
+	const struct life *successor = &ledger->lives[next->taker->life];
+	if (successor->address == next->taker->life || !is_first_to_reach(next))
+		return false;
+	FOR_EACH_OPERATION(call)
+		if (call->state != BLANK && is_transmit(call) && call->life == next->taker->life &&
+		    call->address == ledger->lives[lost->life].address && call->posted < next->ended)
+			return true;
+	return false;
+}
+
 static bool is_missing(const struct operation *sent)
 {
 	bool has_remote_data = sent->kind == WRITE && sent->flags & FI_REMOTE_CQ_DATA;
@@ -64,7 +86,8 @@ static bool is_missing(const struct operation *sent)
 	/* A sender that has gone cannot be told. One that left in good order waited, if it could. */
 	if (!next && sender->fate != ALIVE)
 		return sender->fate != KILLED && !may_be_broken(sender, sent->address, sender->ended);
-	return !next || !may_be_broken(sender, sent->address, next->posted) || !was_told(sent, next->posted);
+	return !next || !may_be_broken(sender, sent->address, next->posted) ||
+	       !(was_told(sent, next->posted) || was_called_by_successor(sent, next));
 }
 
 const struct operation *find_missing_message(void)

@@ -12,6 +12,7 @@ use super::port::Problem;
 use super::protocol::Queue;
 use super::state::Core;
 use super::transfer::Landing;
+use crate::config::alert::alert;
 use crate::config::log::log;
 use crate::error::Error;
 use crate::link::transport::{ChannelId, Ending, Fault, Identity, LinkKind};
@@ -57,22 +58,27 @@ impl Core {
         // A successor that calls is owed its answer, and nothing that was sent to the dead.
         let is_successor =
             known.incarnation.replace(identity.incarnation) != Some(identity.incarnation);
-        known
-            .unreported
-            .take_if(|fault| (is_successor && has_called) || fault.ending == Ending::Unreached);
+        known.unreported.take_if(|fault| fault.ending == Ending::Unreached);
         known.absent_since = None;
         self.stats.reconnects += u64::from(std::mem::take(&mut known.is_lost));
+        if let Some(loss) = known.unreported.take_if(|_| is_successor && has_called) {
+            self.alert_loss(peer, &loss);
+        }
         // Handshakes do not end in the order of the peer's lives, so a channel to another
         // incarnation is not ended here. The ping ends whichever leads nowhere.
         for older in self.peers[peer].channels.clone() {
-            let is_other = older != channel && !self.connections[older].has_hung_up;
-            let Some(incarnation) = self.connections[older].incarnation.filter(|_| is_other) else {
+            let Some(incarnation) =
+                self.connections[older].incarnation.filter(|_| older != channel)
+            else {
                 continue;
             };
-            self.probe_both(older, channel);
             if incarnation == identity.incarnation {
                 self.put_behind(channel, older);
             }
+            if self.connections[older].has_hung_up {
+                continue;
+            }
+            self.probe_both(older, channel);
             // A host that crashed and came back never hung up, and its new call is the better guess.
             if incarnation != identity.incarnation && !self.connections[channel].is_dialled {
                 self.peers[peer].channel = Some(channel);
@@ -90,7 +96,7 @@ impl Core {
         let (peer, announced) = (connection.peer, std::mem::take(&mut connection.announced));
         let (problem, connection) = (self.explain(peer, fault), &self.connections[channel]);
         let (operations, loss) = (self.operations_of(connection), self.loss_of(connection, fault));
-        self.peers[peer].unreported = loss.or(self.peers[peer].unreported.take());
+        self.report_loss(peer, self.connections[channel].incarnation, loss);
         self.stop_using(peer, channel);
         if self.line.is_some() {
             self.peers.remove_route(0);
@@ -162,8 +168,9 @@ impl Core {
         let is_inject_waiting = connection.has_refused_inject && connection.incarnation.is_none();
         let refusal = is_inject_waiting.then(|| Box::new(fault.clone().with(Ending::Unreached)));
         let loss = self.loss_of(connection, fault).filter(|_| !connection.has_hung_up);
+        self.report_loss(connection.peer, connection.incarnation, loss);
         let peer = &mut self.peers[connection.peer];
-        peer.unreported = loss.or(peer.unreported.take()).or(refusal);
+        peer.unreported = peer.unreported.take().or(refusal);
         self.fail_operations(
             channel,
             self.operations_of(connection),
@@ -178,15 +185,36 @@ impl Core {
         let failing = connection.newest.map_or(0, |id| self.outbound[id as usize].follows);
         let arrived =
             connection.traffic.frames_sent.saturating_sub(fault.missing).max(connection.confirmed);
-        let is_successor = |&channel: &ChannelId| {
-            let other = &self.connections[channel];
-            !other.is_dialled && other.incarnation != connection.incarnation
-        };
-        let is_replaced = self.peers[connection.peer].channels.iter().any(is_successor);
-        (connection.unanswered > arrived.max(failing) && !is_replaced).then(|| {
+        (connection.unanswered > arrived.max(failing)).then(|| {
             let cause = format!("{}, and sends that had completed may be lost", fault.cause);
             Box::new(Fault::new(fault.error, cause))
         })
+    }
+
+    /// Leaves a loss for the next operation, unless that would be an answer to the peer's successor.
+    fn report_loss(&mut self, peer: PeerId, incarnation: Option<u64>, loss: Option<Box<Fault>>) {
+        let Some(loss) = loss else { return };
+        let mut others = self.peers[peer].channels.iter().map(|&it| &self.connections[it]);
+        if others.any(|other| !other.is_dialled && other.incarnation != incarnation) {
+            self.alert_loss(peer, &loss);
+        } else {
+            self.peers[peer].unreported = Some(loss);
+        }
+    }
+
+    /// Only once, because a server's clients may restart all day.
+    fn alert_loss(&mut self, peer: PeerId, loss: &Fault) {
+        let text = self.explain(peer, loss).text;
+        if std::mem::replace(&mut self.has_alerted_loss, true) {
+            log!(
+                Warn,
+                self.domain.provider(),
+                EpData,
+                "{text}; another process now has its address"
+            );
+        } else {
+            alert(format_args!("{text}; another process now has its address"));
+        }
     }
 
     fn fail_operations(

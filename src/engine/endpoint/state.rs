@@ -65,6 +65,7 @@ pub struct Core {
     pub budget: Budget,
     pub retries: Retries,
     pub succession: Succession,
+    pub has_alerted_loss: bool,
     pub outbound: Slab<Outbound>,
     /// The memory of the injects among them that have a copy.
     pub copied: usize,
@@ -122,6 +123,7 @@ impl<T: Transport> Engine<T> {
             budget: Budget::default(),
             retries: Retries::default(),
             succession: Succession::default(),
+            has_alerted_loss: false,
             outbound: Slab::new(),
             copied: 0,
             unregistered: None,

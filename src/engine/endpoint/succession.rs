@@ -8,7 +8,7 @@ use crate::link::transport::{ChannelId, Checked, NoRoom, Transport};
 
 struct Follower {
     channel: ChannelId,
-    older: Lifetime,
+    older: Vec<Lifetime>,
     /// Its link is holding a frame.
     is_held: bool,
 }
@@ -28,11 +28,12 @@ impl Succession {
 }
 
 impl Core {
-    /// Of several older channels, the last counts: it has waited for the others itself.
     pub fn put_behind(&mut self, channel: ChannelId, older: ChannelId) {
         let (older, followers) = (self.connections.lifetime(older), &mut self.succession.followers);
-        followers.retain(|follower| follower.channel != channel);
-        followers.push(Follower { channel, older, is_held: false });
+        match followers.iter_mut().find(|follower| follower.channel == channel) {
+            Some(follower) => follower.older.push(older),
+            None => followers.push(Follower { channel, older: vec![older], is_held: false }),
+        }
         self.connections[channel].is_behind = true;
         (self.succession.is_due, self.needs_attention) = (true, true);
     }
@@ -55,15 +56,16 @@ impl<T: Transport> Engine<T> {
         if !std::mem::take(&mut self.core.succession.is_due) {
             return;
         }
-        for older in self.core.succession.followers.iter().map(|it| it.older).collect::<Vec<_>>() {
+        let followers = self.core.succession.followers.iter();
+        for older in followers.flat_map(|it| it.older.clone()).collect::<Vec<_>>() {
             if let Some(older) = self.core.connections.channel_of(older) {
                 self.transport.exhaust(older, &mut self.core);
             }
         }
         // An older channel that is alive was dialled at the same moment, and has no claim to go first.
         let may_go = |core: &Core, follower: &Follower| {
-            let older = core.connections.channel_of(follower.older).map(|it| &core.connections[it]);
-            older.is_none_or(|older| !older.has_hung_up && !older.is_behind)
+            let older = follower.older.iter().filter_map(|&it| core.connections.channel_of(it));
+            older.map(|it| &core.connections[it]).all(|it| !it.has_hung_up && !it.is_behind)
         };
         while let Some(place) =
             self.core.succession.followers.iter().position(|it| may_go(&self.core, it))
