@@ -187,7 +187,7 @@ impl Connection {
 }
 
 /// Names a connection for good, whereas a channel's id is reused.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Lifetime {
     channel: ChannelId,
     life: u32,

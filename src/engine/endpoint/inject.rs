@@ -126,7 +126,7 @@ impl<T: Transport> Engine<T> {
             })
     }
 
-    /// For an endpoint that is closing, or whose process is exiting: gives up the requests that injects are waiting behind.
+    /// At a close or an exit, gives up the requests that injects are waiting behind.
     pub fn flush_injects(&mut self) {
         for channel in self.core.connections.iter().map(|(channel, _)| channel).collect::<Vec<_>>()
         {
@@ -135,7 +135,7 @@ impl<T: Transport> Engine<T> {
             }
             let mut has_left = !self.core.connections[channel].is_parked;
             for id in std::mem::take(&mut self.core.connections[channel].requests) {
-                let abort = outcome_frame(kind::ABORT, flag::FOLLOWS, 0, Err(Error::CANCELED));
+                let abort = outcome_frame(kind::ABORT, flag::FOLLOWS, 0, Err(Error::CONNRESET));
                 let (header, payload) = match &self.core.outbound[id as usize] {
                     Outbound { stage: Stage::Streaming, .. } => (&abort, &[][..]),
                     Outbound { copy: Some(copy), header, .. } => (header, &copy[..]),

@@ -67,6 +67,10 @@ impl Core {
         // Handshakes do not end in the order of the peer's lives, so a channel to another
         // incarnation is not ended here. The ping ends whichever leads nowhere.
         for older in self.peers[peer].channels.clone() {
+            // The answer to our dial may be unread, with frames and a reset behind it.
+            if self.connections[older].incarnation.is_none() && older.link() == LinkKind::Tcp {
+                self.put_behind(channel, older);
+            }
             let Some(incarnation) =
                 self.connections[older].incarnation.filter(|_| older != channel)
             else {
@@ -98,6 +102,15 @@ impl Core {
         let (operations, loss) = (self.operations_of(connection), self.loss_of(connection, fault));
         self.report_loss(peer, self.connections[channel].incarnation, loss);
         self.stop_using(peer, channel);
+        // After a crossing, the peer goes on over the channel that is left.
+        for other in self.peers[peer].channels.clone() {
+            if other != channel
+                && !self.connections[other].has_hung_up
+                && self.connections[other].incarnation == self.connections[channel].incarnation
+            {
+                self.put_behind(other, channel);
+            }
+        }
         if self.line.is_some() {
             self.peers.remove_route(0);
         }

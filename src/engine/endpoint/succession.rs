@@ -29,6 +29,11 @@ impl Succession {
 
 impl Core {
     pub fn put_behind(&mut self, channel: ChannelId, older: ChannelId) {
+        let own = self.connections.lifetime(channel);
+        if self.succession.followers.iter().any(|it| it.channel == older && it.older.contains(&own))
+        {
+            return;
+        }
         let (older, followers) = (self.connections.lifetime(older), &mut self.succession.followers);
         match followers.iter_mut().find(|follower| follower.channel == channel) {
             Some(follower) => follower.older.push(older),

@@ -207,7 +207,11 @@ impl Core {
 
     pub fn on_abort(&mut self, channel: ChannelId, header: &Header) -> Checked {
         let error = outcome_of(header).err().ok_or(Violation("an abort with no error"))?;
-        let problem = self.blame(channel, error, "it could not read its own buffer");
+        let cause = match error {
+            Error::CONNRESET => "it closed its endpoint or exited in the middle of the message",
+            _ => "it could not read its own buffer",
+        };
+        let problem = self.blame(channel, error, cause);
         match self.stream_target(channel, header)? {
             Following::Transfer(key) => self.end_transfer(key, Err(problem)),
             Following::Arrival(key) => {
