@@ -11,6 +11,7 @@ use crate::abi::*;
 use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Failure, Outcome, OwnCopies, Place, Scope, Setting};
+use crate::sys::bytes::SharedBytes;
 
 pub fn setting_of(option: c_int) -> Option<Setting> {
     Some(match option {
@@ -113,7 +114,7 @@ impl OwnCopies for fi_hmem_override_ops {
         check_copied("copy_from_hmem_iov", copied, len)
     }
 
-    fn write(&self, to: Place, data: &[u8]) -> Outcome<()> {
+    fn write(&self, to: Place, data: SharedBytes<'_>) -> Outcome<()> {
         let (from, len) = (data.as_ptr().cast(), data.len());
         // SAFETY: as above.
         let copied = self

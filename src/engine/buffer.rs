@@ -6,6 +6,7 @@ use super::atomic::Operation;
 use crate::error::{Error, Result};
 use crate::hmem::{Piece, Segments};
 use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
+use crate::sys::bytes::SharedBytes;
 use crate::sys::span::{Local, Span, Spans, copy_bytes, cut};
 
 /// Up to `IOV_LIMIT` segments, seen as one run of bytes.
@@ -60,8 +61,8 @@ impl Contiguous {
     pub fn apply_atomic(
         self,
         operation: Operation,
-        operand: &[u8],
-        compare: &[u8],
+        operand: SharedBytes<'_>,
+        compare: SharedBytes<'_>,
         previous: &mut [u8],
     ) {
         // SAFETY: the constructor's promise.
@@ -70,13 +71,10 @@ impl Contiguous {
 
     /// `from` must fit.
     #[inline(always)]
-    pub fn write(self, from: &[u8]) {
+    pub fn write(self, from: SharedBytes<'_>) {
         if !from.is_empty() {
             // SAFETY: the constructor's promise.
-            copy_bytes(
-                unsafe { std::slice::from_raw_parts_mut(pointer(self.0), self.0.len) },
-                from,
-            );
+            from.copy_to(unsafe { std::slice::from_raw_parts_mut(pointer(self.0), self.0.len) });
         }
     }
 }
@@ -217,14 +215,14 @@ impl Buffers {
 
     /// Stores `from` at `offset`. What does not fit is dropped: that is truncation.
     #[inline(always)]
-    pub fn write_at(&self, offset: usize, from: &[u8]) -> Result<()> {
+    pub fn write_at(&self, offset: usize, from: SharedBytes<'_>) -> Result<()> {
         if let Some(device) = &self.device {
             return self.copy_with_device(device, offset, Piece::Write(from));
         }
         self.visit(offset, from.len(), |place, piece| {
             // SAFETY: the constructor's promise.
             let to = unsafe { std::slice::from_raw_parts_mut(pointer(piece), piece.len) };
-            copy_bytes(to, &from[place..place + piece.len]);
+            from.split_at(place).1.split_at(piece.len).0.copy_to(to);
         });
         Ok(())
     }
@@ -261,8 +259,8 @@ impl Buffers {
     pub fn apply_atomic(
         &self,
         operation: Operation,
-        operand: &[u8],
-        compare: &[u8],
+        operand: SharedBytes<'_>,
+        compare: SharedBytes<'_>,
         previous: &mut [u8],
     ) -> Result<()> {
         // An element that lies in two places cannot be changed in one step.
@@ -289,7 +287,7 @@ impl Buffers {
         &self,
         device: &Segments,
         operation: Operation,
-        [operand, compare]: [&[u8]; 2],
+        [operand, compare]: [SharedBytes<'_>; 2],
         previous: &mut [u8],
     ) -> Result<()> {
         let (mut copy, _alone) = (vec![0; self.len], device.scope().lock_updates());
@@ -297,7 +295,7 @@ impl Buffers {
         // SAFETY: the copy is ours alone.
         unsafe { operation.apply(copy.as_mut_ptr(), self.len, operand, compare, previous) };
         if operation.has_operand() {
-            self.write_at(0, &copy)?;
+            self.write_at(0, copy[..].into())?;
         }
         self.settle()
     }

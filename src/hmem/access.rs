@@ -12,6 +12,7 @@ use super::policy::Setting;
 use super::scope::Scope;
 use super::staging::Pipeline;
 use crate::error::Error;
+use crate::sys::bytes::SharedBytes;
 
 /// The largest transfers that prefer a mapping. The processor writes through one at bus speed,
 /// but each read of it waits for a round trip.
@@ -20,7 +21,7 @@ const MAPPED_READ_LIMIT: usize = 2 << 10;
 
 pub enum Piece<'a> {
     Read(&'a mut [u8]),
-    Write(&'a [u8]),
+    Write(SharedBytes<'a>),
 }
 
 impl Piece<'_> {
@@ -37,7 +38,10 @@ impl Piece<'_> {
                 let (first, rest) = out.split_at_mut(len);
                 (Self::Read(first), Self::Read(rest))
             }
-            Self::Write(data) => (Self::Write(&data[..len]), Self::Write(&data[len..])),
+            Self::Write(data) => {
+                let (first, rest) = data.split_at(len);
+                (Self::Write(first), Self::Write(rest))
+            }
         }
     }
 }
@@ -145,7 +149,7 @@ impl Access {
         let pipeline = Self::pipeline(&mut self.pipeline, &self.memory, &self.scope)?;
         match piece {
             Piece::Read(out) => pipeline.read(&self.scope, whole, address, out),
-            Piece::Write(data) => pipeline.write(&self.scope, address, data),
+            Piece::Write(data) => pipeline.write(&self.scope, address, *data),
         }
     }
 

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use super::failure::Outcome;
 use super::scope::Pass;
 use crate::abi::fi_hmem_iface;
+use crate::sys::bytes::SharedBytes;
 
 /// Facts about the machine, whatever the settings allow. Each holds for all its devices.
 #[derive(Clone, Copy, Debug, Default)]
@@ -113,7 +114,7 @@ pub trait Driver: Sync {
 /// Addresses are the device's. A write is posted: it has surely landed only after a later read.
 pub trait Mapping: Send + Sync {
     fn read(&self, address: usize, out: &mut [u8]) -> Outcome<()>;
-    fn write(&self, address: usize, data: &[u8]) -> Outcome<()>;
+    fn write(&self, address: usize, data: SharedBytes<'_>) -> Outcome<()>;
 }
 
 /// A place in device memory, as the program described it.
@@ -127,5 +128,5 @@ pub struct Place {
 /// The program's own copy functions.
 pub trait OwnCopies: Send + Sync {
     fn read(&self, from: Place, out: &mut [u8]) -> Outcome<()>;
-    fn write(&self, to: Place, data: &[u8]) -> Outcome<()>;
+    fn write(&self, to: Place, data: SharedBytes<'_>) -> Outcome<()>;
 }

@@ -17,6 +17,7 @@ use crate::error::Error;
 use crate::link::rdma::Backing;
 use crate::link::transport::Fault;
 use crate::link::verbs::loopback::Window;
+use crate::sys::bytes::SharedBytes;
 use crate::sys::span::Span;
 
 /// What driver calls have found out and prepared.
@@ -196,7 +197,7 @@ impl Mapping for Window {
         Window::read(self, address, out).map_err(|fault| Failure::new(fault.error, fault.cause))
     }
 
-    fn write(&self, address: usize, data: &[u8]) -> Outcome<()> {
+    fn write(&self, address: usize, data: SharedBytes<'_>) -> Outcome<()> {
         Window::write(self, address, data).map_err(|fault| Failure::new(fault.error, fault.cause))
     }
 }

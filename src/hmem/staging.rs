@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::driver::{Context, Copying, Direction, Driver, Marker, Stream};
 use super::failure::Outcome;
 use super::scope::{Pass, Scope};
+use crate::sys::bytes::SharedBytes;
 use crate::sys::fork::PerProcess;
 
 const SLOT_SIZE: usize = 512 << 10;
@@ -156,7 +157,7 @@ impl Lane {
     }
 
     /// Each piece is started at once, so that a later ban finds nothing waiting to be copied.
-    fn write(&mut self, on: Via, mut address: usize, mut data: &[u8]) -> Outcome<()> {
+    fn write(&mut self, on: Via, mut address: usize, mut data: SharedBytes<'_>) -> Outcome<()> {
         if self.slots.iter().any(|slot| !slot.holds.is_empty()) {
             self.drain(on.staging)?;
         }
@@ -243,7 +244,7 @@ impl Pipeline {
     }
 
     /// The data may land as late as `settle`.
-    pub fn write(&mut self, scope: &Scope, address: usize, data: &[u8]) -> Outcome<()> {
+    pub fn write(&mut self, scope: &Scope, address: usize, data: SharedBytes<'_>) -> Outcome<()> {
         self.on_lane(scope, |lane, on, _| lane.write(on, address, data))
     }
 

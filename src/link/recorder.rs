@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::transport::{Alarm, ChannelId, Checked, Fault, Header, Identity, Sink};
+use crate::sys::bytes::SharedBytes;
 use crate::sys::span::Local;
 
 /// Keeps the bytes of every frame.
@@ -15,8 +16,8 @@ impl Sink for Recorder {
 
     fn rdma_ended(&mut self, _: ChannelId, _: u32, _: crate::error::Result<()>) {}
 
-    fn frame(&mut self, _: ChannelId, _: &Header, payload: &[u8]) -> Checked {
-        self.0.extend(payload);
+    fn frame(&mut self, _: ChannelId, _: &Header, payload: SharedBytes<'_>) -> Checked {
+        self.0.extend(payload.to_vec());
         Ok(())
     }
 

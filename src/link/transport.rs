@@ -8,6 +8,7 @@ use super::rdma::Rdma;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::ATOMIC_SIZE;
+use crate::sys::bytes::SharedBytes;
 use crate::sys::span::{Local, Span, copy_bytes};
 
 /// The largest payload that arrives in one piece: a compare-and-swap with its remote segments.
@@ -229,8 +230,7 @@ pub trait Sink {
     /// May take any number of frames from the start of `run`, faster than `frame` would.
     fn take_run(&mut self, _channel: ChannelId, _run: &mut impl Run) {}
 
-    /// A peer may still be writing `payload`: read nothing in it twice.
-    fn frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked;
+    fn frame(&mut self, channel: ChannelId, header: &Header, payload: SharedBytes<'_>) -> Checked;
 
     /// Lets `read` put up to `limit` bytes of a stream straight where they belong; it returns how
     /// many it put. False if they have no such place, and must come through `frame`.
@@ -267,7 +267,7 @@ pub trait Run {
     fn next_header(&self) -> Header;
 
     /// Offers frames in turn, and stops at the latest before the first that `take` refuses.
-    fn take_while(&mut self, take: impl FnMut(&Header, &[u8]) -> bool);
+    fn take_while(&mut self, take: impl FnMut(&Header, SharedBytes<'_>) -> bool);
 }
 
 /// The bytes of an outgoing stream.

@@ -1,5 +1,7 @@
 //! Ways to copy bytes whose lines may be in another core's cache.
 
+use super::bytes::SharedBytes;
+
 /// Off x86-64, or without AVX, each is a plain copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Copier {
@@ -38,7 +40,7 @@ impl Copier {
     }
 
     #[inline]
-    pub fn copy(self, to: &mut [u8], from: &[u8]) {
+    pub fn copy(self, to: &mut [u8], from: SharedBytes<'_>) {
         #[cfg(target_arch = "x86_64")]
         if Self::has_choice() {
             return match self {
@@ -49,17 +51,17 @@ impl Copier {
                 Self::Bypassing => unsafe { copy_with_avx::<true>(to, from) },
             };
         }
-        to.copy_from_slice(from);
+        from.copy_plainly(to);
     }
 }
 
 /// `copy_from_slice`, tuned for the sizes of a frame.
 #[inline(never)]
-pub fn copy(to: &mut [u8], from: &[u8]) {
+pub fn copy(to: &mut [u8], from: SharedBytes<'_>) {
     if (2 << 10..=32 << 10).contains(&from.len()) {
         Copier::usual().copy(to, from);
     } else {
-        to.copy_from_slice(from);
+        from.copy_plainly(to);
     }
 }
 
@@ -78,7 +80,7 @@ fn has_quick_strings() -> bool {
 
 #[cfg(target_arch = "x86_64")]
 #[inline]
-fn copy_string(to: &mut [u8], from: &[u8]) {
+fn copy_string(to: &mut [u8], from: SharedBytes<'_>) {
     assert_eq!(to.len(), from.len());
     // SAFETY: it touches just the two slices, forwards since the direction flag is clear. Its
     // stores may pass each other, but no later one.
@@ -95,19 +97,22 @@ fn copy_string(to: &mut [u8], from: &[u8]) {
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-fn copy_with_avx<const BYPASSES: bool>(to: &mut [u8], from: &[u8]) {
+fn copy_with_avx<const BYPASSES: bool>(to: &mut [u8], from: SharedBytes<'_>) {
     use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
     // SAFETY: any bytes are a vector.
     let (head, lines, tail) = unsafe { to.align_to_mut::<[__m256i; 2]>() };
     let (before, rest) = from.split_at(head.len());
     let (middle, after) = rest.split_at(size_of_val(lines));
-    head.copy_from_slice(before);
-    tail.copy_from_slice(after);
-    for (line, bytes) in lines.iter_mut().zip(middle.as_chunks::<64>().0) {
-        for (half, bytes) in line.iter_mut().zip(bytes.as_chunks::<32>().0) {
-            // SAFETY: both are 32 bytes, `half` is aligned, and the fence comes before any other use.
+    before.copy_plainly(head);
+    after.copy_plainly(tail);
+    let mut next = middle.as_ptr().cast::<__m256i>();
+    for line in lines {
+        for half in line {
+            // SAFETY: `middle` is as long as `lines`, `half` is aligned, and the fence comes before
+            // any other use.
             unsafe {
-                let vector = _mm256_loadu_si256(bytes.as_ptr().cast());
+                let vector = _mm256_loadu_si256(next);
+                next = next.add(1);
                 if BYPASSES {
                     _mm256_stream_si256(half, vector);
                 } else {
@@ -132,7 +137,7 @@ mod tests {
         for (start, len) in (0..64).flat_map(|start| [0, 1, 63, 64, 2900].map(|len| (start, len))) {
             for copier in [Copier::Vectors, Copier::String, Copier::Bypassing] {
                 let (mut to, mut wanted) = ([0; 3000], [0; 3000]);
-                copier.copy(&mut to[start..start + len], &from[3..3 + len]);
+                copier.copy(&mut to[start..start + len], from[3..3 + len].into());
                 wanted[start..start + len].copy_from_slice(&from[3..3 + len]);
                 assert_eq!(to, wanted);
             }

@@ -1,6 +1,7 @@
 //! Small safe wrappers over the operating system.
 
 pub mod barrier;
+pub mod bytes;
 pub mod cache;
 pub mod cancel;
 pub mod clock;

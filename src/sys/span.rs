@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use arrayvec::ArrayVec;
 
-use super::copier;
+use super::bytes::SharedBytes;
 use super::fd::check;
 use crate::error::{Error, Result};
 use crate::limits::IOV_LIMIT;
@@ -77,22 +77,7 @@ fn copy_across(call: libc::c_long, pid: i32, local: &[Span], remote: &[Span]) ->
 /// `copy_from_slice`, without the call into libc for the sizes of a small message.
 #[inline(always)]
 pub fn copy_bytes(to: &mut [u8], from: &[u8]) {
-    #[inline(always)]
-    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
-        let last = from.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[last..last + N].copy_from_slice(&from[last..]);
-    }
-    let to = &mut to[..from.len()];
-    match from.len() {
-        8..=16 => both_ends::<8>(to, from),
-        17..=32 => both_ends::<16>(to, from),
-        4..=7 => both_ends::<4>(to, from),
-        2..=3 => both_ends::<2>(to, from),
-        1 => to[0] = from[0],
-        0 => {}
-        _ => copier::copy(to, from),
-    }
+    SharedBytes::from(from).copy_to(to);
 }
 
 #[cfg(test)]

@@ -9,10 +9,17 @@ use portable_atomic::AtomicU128;
 use super::Operation;
 use super::arithmetic::{LARGEST_ELEMENT, Operator};
 use super::number::Number;
+use crate::sys::bytes::SharedBytes;
 use crate::sys::fork::PerProcess;
 
 /// For elements that no instruction covers. They exclude this process's threads only.
 static STRIPES: PerProcess<[Mutex<()>; 31]> = PerProcess::new();
+
+/// The first element of `values`, or zeros if the operation does not use them.
+#[inline(always)]
+fn element<const N: usize>(values: SharedBytes<'_>) -> [u8; N] {
+    if values.is_empty() { [0; N] } else { values.first() }
+}
 
 /// Defines the update of one aligned element that is as wide as `$word`.
 macro_rules! word_update {
@@ -20,10 +27,10 @@ macro_rules! word_update {
         /// # Safety
         /// `target` is an aligned element that `Operation::apply` may update.
         #[inline(always)]
-        unsafe fn $name(operation: Operation, target: *mut u8, operand: &[u8], compare: &[u8], previous: &mut [u8]) {
+        unsafe fn $name(operation: Operation, target: *mut u8, operand: SharedBytes<'_>, compare: SharedBytes<'_>, previous: &mut [u8]) {
             // SAFETY: the caller's promise.
             let cell = unsafe { <$atomic>::from_ptr(target.cast()) };
-            let word = <$word>::load;
+            let word = |values: SharedBytes<'_>| <$word>::from_ne_bytes(values.first());
             let old = match (operation.operator, operation.datatype.is_integer()) {
                 (Operator::Sum, true) => cell.fetch_add(word(operand), SeqCst),
                 (Operator::Read, _) => cell.load(SeqCst),
@@ -33,10 +40,11 @@ macro_rules! word_update {
                     swapped.unwrap_or_else(|old| old)
                 }
                 (operator, _) => {
+                    let [operand, compare] = [operand, compare].map(element::<{ size_of::<$word>() }>);
                     let updated = cell.fetch_update(SeqCst, SeqCst, |old| {
                         let mut bytes = old.to_ne_bytes();
-                        operation.datatype.update(operator, &mut bytes, operand, compare);
-                        Some(word(&bytes)).filter(|&new| new != old)
+                        operation.datatype.update(operator, &mut bytes, &operand, &compare);
+                        Some(<$word>::load(&bytes)).filter(|&new| new != old)
                     });
                     updated.unwrap_or_else(|old| old)
                 }
@@ -61,8 +69,8 @@ word_update! {
 unsafe fn update_locked(
     operation: Operation,
     target: *mut u8,
-    operand: &[u8],
-    compare: &[u8],
+    operand: SharedBytes<'_>,
+    compare: SharedBytes<'_>,
     previous: &mut [u8],
 ) {
     let size = operation.element_size();
@@ -75,7 +83,12 @@ unsafe fn update_locked(
         previous[..size].copy_from_slice(&bytes[..size]);
     }
     if operation.has_operand() {
-        operation.datatype.update(operation.operator, &mut bytes, operand, compare);
+        let [operand, compare] = [operand, compare].map(|values| {
+            let mut element = [0; LARGEST_ELEMENT];
+            values.get(0..size).unwrap_or_default().copy_to(&mut element);
+            element
+        });
+        operation.datatype.update(operation.operator, &mut bytes, &operand, &compare);
         // SAFETY: as above.
         unsafe { target.copy_from_nonoverlapping(bytes.as_ptr(), size) };
     }
@@ -93,8 +106,8 @@ impl Operation {
         self,
         target: *mut u8,
         len: usize,
-        operand: &[u8],
-        compare: &[u8],
+        operand: SharedBytes<'_>,
+        compare: SharedBytes<'_>,
         previous: &mut [u8],
     ) {
         // SAFETY: the caller's promise, and the alignment is checked.
@@ -114,8 +127,8 @@ impl Operation {
         self,
         target: *mut u8,
         len: usize,
-        operand: &[u8],
-        compare: &[u8],
+        operand: SharedBytes<'_>,
+        compare: SharedBytes<'_>,
         previous: &mut [u8],
     ) {
         let size = self.element_size();
@@ -130,7 +143,7 @@ impl Operation {
         };
         for at in (0..len / size).map(|index| index * size) {
             let [operand, compare] =
-                [operand, compare].map(|all| all.get(at..).unwrap_or_default());
+                [operand, compare].map(|all| all.get(at..all.len()).unwrap_or_default());
             let previous = previous.get_mut(at..).unwrap_or_default();
             // SAFETY: the element lies in the caller's range, and `update` suits its alignment.
             unsafe { update(self, target.add(at), operand, compare, previous) };
@@ -169,7 +182,7 @@ mod tests {
             let after = unsafe {
                 let target = memory.as_mut_ptr().cast::<u8>().add(offset);
                 target.copy_from(before.as_ptr(), len);
-                operation.apply(target, len, &operand, &compare, &mut previous);
+                operation.apply(target, len, operand[..].into(), compare[..].into(), &mut previous);
                 std::slice::from_raw_parts(target, len)
             };
             assert_eq!((after, &previous), (&expected[..], &before), "{operation:?}");
@@ -190,7 +203,9 @@ mod tests {
             let mut memory = [0_u128; 2];
             let target = memory.as_mut_ptr().expose_provenance() + offset;
             // SAFETY: `memory` outlives the threads, which only update it atomically.
-            let add = |_| unsafe { sum.apply(target as *mut u8, one.len(), one, &[], &mut []) };
+            let add = |_| unsafe {
+                sum.apply(target as *mut u8, one.len(), one[..].into(), Default::default(), &mut [])
+            };
             std::thread::scope(|scope| {
                 for _ in 0..4 {
                     scope.spawn(|| (0..ROUNDS).for_each(add));

@@ -101,7 +101,7 @@ impl Workspace {
             let len = PIECE.min(from.len() - at);
             from.read_at(at, &mut piece[..len])?;
             change(at, &mut piece[..len], &mut spare[..len])?;
-            to.write_at(at, &piece[..len])?;
+            to.write_at(at, piece[..len].into())?;
         }
         to.settle()
     }

@@ -18,6 +18,7 @@ use crate::engine::buffer::Contiguous;
 use crate::engine::cq::Completion;
 use crate::limits::{ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
 use crate::link::transport::{ChannelId, Checked, Header, Transport, Violation};
+use crate::sys::bytes::SharedBytes;
 use crate::sys::span::copy_bytes;
 
 /// Marks the id of a `Brief`.
@@ -141,10 +142,9 @@ impl Core {
         &mut self,
         channel: ChannelId,
         header: &Header,
-        payload: &[u8],
+        payload: SharedBytes<'_>,
     ) -> Option<()> {
-        let (segment, values) = payload.split_first_chunk()?;
-        let RemoteSegment { address, len, key } = RemoteSegment::decode(segment);
+        let (RemoteSegment { address, len, key }, values) = RemoteSegment::decode(payload)?;
         let port = &self.receive_ports.get(usize::from(header.context))?.port;
         if header.tag as u32 != 1
             || len > ORDERED_READ_SIZE
@@ -155,7 +155,7 @@ impl Core {
         let (regions, stashes) = (self.domain.regions(), &mut self.stashes);
         let (counted, result) = match header.kind {
             kind::READ => {
-                let read = |memory: Contiguous| stashes.copy(memory.bytes());
+                let read = |memory: Contiguous| stashes.copy(memory.bytes().into());
                 (
                     Counted::Read,
                     Some(regions.access_contiguous(key, address, len, FI_REMOTE_READ, read)?),
@@ -203,7 +203,7 @@ impl Core {
         &mut self,
         channel: ChannelId,
         header: &Header,
-        payload: &[u8],
+        payload: SharedBytes<'_>,
     ) -> Checked {
         let key = (header.id & !BRIEF) as usize;
         let brief = self.briefs.get(key).filter(|brief| brief.channel == channel);
@@ -247,7 +247,11 @@ impl Core {
 
 /// The operands and the values to compare, if `values` is right for `len` bytes of target.
 #[inline(always)]
-pub fn split_values(operation: Operation, len: usize, values: &[u8]) -> Option<(&[u8], &[u8])> {
+pub fn split_values(
+    operation: Operation,
+    len: usize,
+    values: SharedBytes<'_>,
+) -> Option<(SharedBytes<'_>, SharedBytes<'_>)> {
     let (operand, compare) =
         values.split_at_checked(if operation.has_operand() { len } else { 0 })?;
     let is_whole = compare.len() == if operation.kind() == Kind::Compare { len } else { 0 };

@@ -20,6 +20,7 @@ use crate::hmem::{Visit, Way};
 use crate::link::transport::{
     ChannelId, Checked, Header, LinkKind, PeerMemory, Transport, Violation,
 };
+use crate::sys::bytes::SharedBytes;
 
 /// A stream uses both cores and is quicker, but from here it takes several calls at each end, and
 /// a direct copy takes one at the target. The simulation's transfers are all short.
@@ -139,7 +140,12 @@ impl<T: Transport> Engine<T> {
 }
 
 impl Core {
-    pub fn on_direct(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+    pub fn on_direct(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
         self.check_context(header)?;
         let (target, rest) = RemoteSegments::decode(header, payload)?;
         let Announcement { len, location: theirs } = Announcement::decode(rest)?;

@@ -8,11 +8,17 @@ use crate::error::Result;
 use crate::link::transport::{
     Alarm, ChannelId, Checked, Fault, Header, Identity, Origin, Run, Sink, Violation,
 };
+use crate::sys::bytes::SharedBytes;
 use crate::sys::span::Local;
 
 impl Core {
     #[inline(never)]
-    fn on_other_frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+    fn on_other_frame(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
         self.check_turn(channel)?;
         match header.kind {
             kind::READ | kind::WRITE | kind::ATOMIC
@@ -41,7 +47,12 @@ impl Core {
     }
 
     #[inline(never)]
-    fn on_general_frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+    fn on_general_frame(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
         match header.kind {
             kind::STREAM => self.on_stream(channel, header, payload)?,
             kind::ANNOUNCE => self.on_announce(channel, header, payload)?,
@@ -85,7 +96,7 @@ impl Sink for Core {
     }
 
     #[inline(always)]
-    fn frame(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+    fn frame(&mut self, channel: ChannelId, header: &Header, payload: SharedBytes<'_>) -> Checked {
         match header.kind {
             _ if self.match_one(channel, header, payload).is_some() => Ok(()),
             // Copies, so that the fast path's header never has to exist in memory.

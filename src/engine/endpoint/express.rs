@@ -23,6 +23,7 @@ use crate::engine::cq::{Completion, CompletionQueue};
 use crate::engine::matching::{Label, Pattern, Posted};
 use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
 use crate::link::transport::{ChannelId, Header, Run, TINY, Transport};
+use crate::sys::bytes::SharedBytes;
 
 impl<T: Transport> Engine<T> {
     /// A small message that needs no answer, on a connection with nothing waiting.
@@ -162,7 +163,7 @@ impl Core {
         {
             return false;
         }
-        plain.memory.write(stash);
+        plain.memory.write(stash[..].into());
         let (Arrival { envelope, stash, .. }, _) = self.remove_arrival(key);
         self.stashes.give_back(stash);
         let memory = (plain.memory.start(), plain.memory.len());
@@ -198,7 +199,12 @@ impl Core {
 
     /// Takes a message, if it fits the receive that is next in line.
     #[inline(always)]
-    pub fn match_one(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Option<()> {
+    pub fn match_one(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Option<()> {
         let Path { connection, posted, completions, sender } = self.path_for(channel, header)?;
         let fits = |plain: &PlainReceive| payload.len() <= plain.memory.len();
         let plain = posted.take_first(Label { tag: header.tag, source: sender.peer }, fits)?;
@@ -276,7 +282,12 @@ struct Sender {
 impl Sender {
     /// Returns the receive's entry, if it has one.
     #[inline(always)]
-    fn land(self, header: &Header, payload: &[u8], plain: &PlainReceive) -> Option<Completion> {
+    fn land(
+        self,
+        header: &Header,
+        payload: SharedBytes<'_>,
+        plain: &PlainReceive,
+    ) -> Option<Completion> {
         plain.memory.write(payload);
         plain.is_reported.then_some(Completion {
             context: plain.context,

@@ -11,7 +11,7 @@ use super::state::Core;
 use super::transfer::{Landing, Transfer};
 use crate::error::Result;
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
-use crate::sys::span::copy_bytes;
+use crate::sys::bytes::SharedBytes;
 
 const ANY_ACK: u8 = flag::ACK_ARRIVAL | flag::ACK_MATCH;
 /// No link sends more than this unasked.
@@ -35,7 +35,12 @@ impl Core {
     }
 
     #[inline(never)]
-    pub fn on_message(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+    pub fn on_message(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
         self.check_turn(channel)?;
         let mut envelope = self.envelope(channel, header, payload.len())?;
         if let Some(receive) = self.take_receive(&envelope) {
@@ -47,15 +52,20 @@ impl Core {
             // Filled in its place: moving bytes that were just copied stalls.
             let room = self.stashes.take(payload.len());
             let key = self.keep(channel, envelope, Contents::Whole, room);
-            copy_bytes(&mut self.arrival_mut(key).stash, payload);
+            payload.copy_to(&mut self.arrival_mut(key).stash);
         }
         self.connections[channel].check_debts()
     }
 
-    pub fn on_announce(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+    pub fn on_announce(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
         // A copy, because it is read again when a receive comes.
         let stash = self.stashes.copy(payload);
-        let Announcement { len, location } = Announcement::decode(&stash)?;
+        let Announcement { len, location } = Announcement::decode(stash[..].into())?;
         let (envelope, follows) =
             (self.envelope(channel, header, len)?, header.flags & flag::FOLLOWS != 0);
         if follows
@@ -134,7 +144,7 @@ impl Core {
         channel: Option<ChannelId>,
         envelope: &Envelope,
         receive: Option<Receive>,
-        bytes: &[u8],
+        bytes: SharedBytes<'_>,
     ) {
         let mut landed = Ok(());
         if let Some(Receive { receipt, buffers }) = receive {
@@ -191,13 +201,13 @@ impl Core {
                     Landing::message(envelope, receive),
                     envelope.len,
                 );
-                transfer.land((self.domain.regions(), &self.scope), &stash[..filled]);
+                transfer.land((self.domain.regions(), &self.scope), stash[..filled].into());
                 self.follow(transfer);
             }
             (Contents::Announced, Some(channel)) => {
                 self.connections[channel].announced.remove(&key);
-                let location =
-                    Announcement::decode(&stash).map_or(Location::Unsaid, |found| found.location);
+                let location = Announcement::decode(stash[..].into())
+                    .map_or(Location::Unsaid, |found| found.location);
                 self.start_fetch(channel, envelope, receive, location);
             }
             (Contents::Lost(problem), _) => {
@@ -211,7 +221,7 @@ impl Core {
                 }
             }
             // Only a whole message outlives its channel.
-            _ => self.land_whole(channel, &envelope, receive, &stash),
+            _ => self.land_whole(channel, &envelope, receive, stash[..].into()),
         }
         self.stashes.give_back(stash);
     }
@@ -234,13 +244,18 @@ impl Core {
     }
 
     /// The next bytes of an unexpected message.
-    pub fn fill_arrival(&mut self, channel: ChannelId, key: ArrivalId, bytes: &[u8]) -> Checked {
+    pub fn fill_arrival(
+        &mut self,
+        channel: ChannelId,
+        key: ArrivalId,
+        bytes: SharedBytes<'_>,
+    ) -> Checked {
         let arrival = self.arrival_mut(key);
         let Contents::Filling(filled) = &mut arrival.contents else {
             unreachable!("a followed arrival is filling")
         };
         let room = arrival.stash.get_mut(*filled..*filled + bytes.len());
-        room.ok_or(Violation("more bytes than it announced"))?.copy_from_slice(bytes);
+        bytes.copy_plainly(room.ok_or(Violation("more bytes than it announced"))?);
         *filled += bytes.len();
         if *filled == arrival.envelope.len {
             arrival.contents = Contents::Whole;

@@ -15,6 +15,7 @@ use crate::engine::buffer::Buffers;
 use crate::engine::cq::Completion;
 use crate::error::Error;
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
+use crate::sys::bytes::SharedBytes;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
@@ -319,7 +320,12 @@ impl Core {
         Ok(())
     }
 
-    pub fn on_share(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+    pub fn on_share(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
         let (operation, share) = (self.awaiting(channel, header.id)?, Share::decode(payload)?);
         if !operation.is_held_back()
             || share.offset.saturating_add(share.len) > operation.work.len()

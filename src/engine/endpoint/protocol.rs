@@ -7,6 +7,7 @@ use crate::error::{Error, Result};
 use crate::hmem::Description;
 use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
 use crate::link::transport::{Checked, Header, Violation};
+use crate::sys::bytes::SharedBytes;
 use crate::sys::span::{Span, Spans};
 
 /// Values of `Header::kind`. `id` is the asking side's operation unless it says otherwise.
@@ -114,13 +115,13 @@ fn put(preface: &mut Preface, words: &[u64]) {
     }
 }
 
-fn take(bytes: &mut &[u8]) -> Checked<u64> {
-    let (word, rest) = bytes.split_first_chunk().ok_or(Violation("a frame that is cut short"))?;
+fn take(bytes: &mut SharedBytes<'_>) -> Checked<u64> {
+    let ([word], rest) = bytes.split_words().ok_or(Violation("a frame that is cut short"))?;
     *bytes = rest;
-    Ok(u64::from_le_bytes(*word))
+    Ok(word)
 }
 
-fn take_size(bytes: &mut &[u8]) -> Checked<usize> {
+fn take_size(bytes: &mut SharedBytes<'_>) -> Checked<usize> {
     isize::try_from(take(bytes)?).map(|size| size as usize).or(Err(Violation("an impossible size")))
 }
 
@@ -129,7 +130,7 @@ fn put_spans(preface: &mut Preface, spans: &[Span]) {
 }
 
 /// The spans that fill `bytes`, and their total length.
-fn take_spans(mut bytes: &[u8]) -> Checked<(Spans, usize)> {
+fn take_spans(mut bytes: SharedBytes<'_>) -> Checked<(Spans, usize)> {
     let (mut spans, mut total) = (Spans::new(), 0usize);
     while !bytes.is_empty() {
         let span = Span { start: take(&mut bytes)? as usize, len: take_size(&mut bytes)? };
@@ -176,7 +177,7 @@ impl Announcement {
         preface
     }
 
-    pub fn decode(mut bytes: &[u8]) -> Checked<Self> {
+    pub fn decode(mut bytes: SharedBytes<'_>) -> Checked<Self> {
         let len = take_size(&mut bytes)?;
         let location = match take(&mut bytes)? {
             0 => Some(Location::Unsaid),
@@ -184,7 +185,7 @@ impl Announcement {
                 let (spans, total) = take_spans(bytes)?;
                 (total == len).then_some(Location::Host(spans))
             }
-            2 => Description::decode(bytes).map(Box::new).map(Location::Device),
+            2 => Description::decode(&bytes.to_vec()).map(Box::new).map(Location::Device),
             3 => {
                 let window = RemoteSegments::decode_all(bytes)?;
                 (window.len() == len).then(|| Location::Registered(Box::new(window)))
@@ -211,7 +212,7 @@ impl Share {
         preface
     }
 
-    pub fn decode(mut bytes: &[u8]) -> Checked<Self> {
+    pub fn decode(mut bytes: SharedBytes<'_>) -> Checked<Self> {
         let offset = take_size(&mut bytes)?;
         let (destination, len) = take_spans(bytes)?;
         Ok(Self { offset, len, destination })
@@ -237,10 +238,11 @@ impl RemoteSegment {
         bytes
     }
 
+    /// The segment at the start of `bytes`, and the rest.
     #[inline(always)]
-    pub fn decode(bytes: &[u8; SEGMENT_SIZE]) -> Self {
-        let word = |index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
-        Self { address: word(0), len: word(1) as usize, key: word(2) }
+    pub fn decode(bytes: SharedBytes<'_>) -> Option<(Self, SharedBytes<'_>)> {
+        let ([address, len, key], rest) = bytes.split_words()?;
+        Some((Self { address, len: len as usize, key }, rest))
     }
 }
 
@@ -289,22 +291,23 @@ impl RemoteSegments {
     }
 
     /// The segments that fill `bytes`.
-    pub fn decode_all(bytes: &[u8]) -> Checked<Self> {
+    pub fn decode_all(bytes: SharedBytes<'_>) -> Checked<Self> {
         let count = Header { tag: (bytes.len() / SEGMENT_SIZE) as u64, ..Header::default() };
         Ok(Self::decode(&count, bytes)?.0)
     }
 
     /// The segments at the start of a frame's payload, and the rest of it.
     #[inline]
-    pub fn decode<'a>(header: &Header, mut bytes: &'a [u8]) -> Checked<(Self, &'a [u8])> {
+    pub fn decode<'a>(
+        header: &Header,
+        mut bytes: SharedBytes<'a>,
+    ) -> Checked<(Self, SharedBytes<'a>)> {
         let mut segments = Self::default();
         for _ in 0..header.tag as u32 {
             let segment;
             (segment, bytes) =
-                bytes.split_first_chunk().ok_or(Violation("a frame that is cut short"))?;
-            segments
-                .push(RemoteSegment::decode(segment))
-                .or(Err(Violation("too many segments")))?;
+                RemoteSegment::decode(bytes).ok_or(Violation("a frame that is cut short"))?;
+            segments.push(segment).or(Err(Violation("too many segments")))?;
         }
         Ok((segments, bytes))
     }

@@ -24,6 +24,7 @@ use crate::hmem::{NicAccess, Visit};
 use crate::limits::ONE_SIDED_IN_FLIGHT;
 use crate::link::rdma::{Backing, Direction, Job, LARGEST_COPIED, Piece, Pinned, Rdma, Usage};
 use crate::link::transport::{ChannelId, Checked, Header, LinkKind, Transport, Violation};
+use crate::sys::bytes::SharedBytes;
 use crate::sys::span::Span;
 
 const ORDERS_AFTER_WRITE: u64 = FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW;
@@ -230,7 +231,7 @@ impl Core {
         &mut self,
         channel: ChannelId,
         header: &Header,
-        payload: &[u8],
+        payload: SharedBytes<'_>,
     ) -> Checked {
         self.check_context(header)?;
         self.audit_rdma_requests(channel)?;

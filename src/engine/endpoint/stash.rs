@@ -3,7 +3,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use crate::sys::span::copy_bytes;
+use crate::sys::bytes::SharedBytes;
 
 const INLINE: usize = 32;
 /// Buffers come in this many sizes between two powers of two. Those up to 256 KiB are reused.
@@ -80,9 +80,9 @@ impl StashPool {
     }
 
     #[inline]
-    pub fn copy(&mut self, bytes: &[u8]) -> Stash {
+    pub fn copy(&mut self, bytes: SharedBytes<'_>) -> Stash {
         let mut stash = self.take(bytes.len());
-        copy_bytes(&mut stash, bytes);
+        bytes.copy_to(&mut stash);
         stash
     }
 

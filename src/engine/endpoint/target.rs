@@ -18,6 +18,7 @@ use crate::error::Result;
 use crate::hmem::Visit;
 use crate::limits::{ATOMIC_SIZE, ORDERED_READ_SIZE};
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
+use crate::sys::bytes::SharedBytes;
 
 impl Core {
     /// Calls `use_it` with each segment's memory and its place among them all. A refused
@@ -57,7 +58,12 @@ impl Core {
         self.connections.reply(channel, outcome_frame(kind::ACK, 0, header.id, outcome));
     }
 
-    pub fn on_write(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+    pub fn on_write(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
         self.check_context(header)?;
         let (segments, bytes) = RemoteSegments::decode(header, payload)?;
         if header.flags & flag::FOLLOWS != 0 {
@@ -76,7 +82,7 @@ impl Core {
             return Err(Violation("a write whose bytes do not fill its segments"));
         }
         let write = |memory: &Buffers, place| {
-            memory.write_at(0, &bytes[place..]).and_then(|()| memory.settle())
+            memory.write_at(0, bytes.split_at(place).1).and_then(|()| memory.settle())
         };
         let outcome = self.access(&segments, FI_REMOTE_WRITE, write);
         if outcome.is_ok() {
@@ -86,7 +92,12 @@ impl Core {
         Ok(())
     }
 
-    pub fn on_read(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+    pub fn on_read(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
         self.check_context(header)?;
         let (segments, _) = RemoteSegments::decode(header, payload)?;
         let len = segments.len();
@@ -119,7 +130,12 @@ impl Core {
         self.connections.schedule(channel).streams.push_back(Stream { header, from, sent: 0, len });
     }
 
-    pub fn on_atomic(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> Checked {
+    pub fn on_atomic(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
         self.check_context(header)?;
         let (segments, values) = RemoteSegments::decode(header, payload)?;
         let operation =

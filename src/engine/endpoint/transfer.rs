@@ -14,6 +14,7 @@ use crate::engine::region::Regions;
 use crate::error::{Error, Result};
 use crate::hmem::{Scope, Visit};
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
+use crate::sys::bytes::SharedBytes;
 use crate::sys::span::Local;
 
 /// The domain's regions, and the GPU settings of the endpoint that reaches them.
@@ -98,7 +99,7 @@ impl Transfer {
         }
     }
 
-    pub fn land(&mut self, regions: Reach, mut bytes: &[u8]) {
+    pub fn land(&mut self, regions: Reach, mut bytes: SharedBytes<'_>) {
         while !bytes.is_empty() {
             let write = |memory: &Buffers, at: usize| {
                 memory.write_at(at, bytes)?;
@@ -109,7 +110,7 @@ impl Transfer {
             self.outcome = self.outcome.and(written.map(drop));
             let written = written.unwrap_or(bytes.len());
             self.received += written;
-            bytes = &bytes[written..];
+            bytes = bytes.split_at(written).1;
         }
     }
 }
@@ -162,7 +163,12 @@ impl Core {
         Ok(result)
     }
 
-    pub fn on_stream(&mut self, channel: ChannelId, header: &Header, bytes: &[u8]) -> Checked {
+    pub fn on_stream(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        bytes: SharedBytes<'_>,
+    ) -> Checked {
         if header.flags & flag::RESULT != 0 {
             return self.on_result(channel, header.id, bytes.len(), |into, at| {
                 into.write_at(at, bytes).map(|()| bytes.len())

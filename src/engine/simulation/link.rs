@@ -155,7 +155,10 @@ impl Channel {
             let kept = self.parser.restore(&mut bytes);
             bytes.truncate(kept);
             bytes.extend_from_slice(arrived);
-            match self.parser.parse(&bytes, |header, payload| sink.frame(id, header, payload)) {
+            match self
+                .parser
+                .parse(&bytes, |header, payload| sink.frame(id, header, payload.into()))
+            {
                 Err(NoRoom) => self.is_held = true,
                 parsed => parsed?,
             }
@@ -379,7 +382,7 @@ impl Transport for FakeLink {
 
     fn resume(&mut self, id: ChannelId, sink: &mut impl Sink) {
         let channel = &mut self.channels[id.index()];
-        match channel.parser.resume(|header, payload| sink.frame(id, header, payload)) {
+        match channel.parser.resume(|header, payload| sink.frame(id, header, payload.into())) {
             Ok(()) => channel.is_held = false,
             Err(NoRoom) => {}
             Err(violation) => self.abort(id, violation.into(), sink),

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use crate::error::Error;
 use crate::hmem::driver::Mapping;
 use crate::hmem::failure::{Failure, Outcome};
+use crate::sys::bytes::SharedBytes;
 
 const LIBRARY: &str = "libgdrapi.so.2";
 const GPU_PAGE: usize = 64 << 10;
@@ -115,7 +116,7 @@ impl Mapping for Window {
         check("gdr_copy_from_mapping", code)
     }
 
-    fn write(&self, address: usize, data: &[u8]) -> Outcome<()> {
+    fn write(&self, address: usize, data: SharedBytes<'_>) -> Outcome<()> {
         let to = self.at(address, data.len());
         // SAFETY: `at` checked that the range is mapped.
         let code = unsafe { (self.gdr.copy_to)(self.pin, to, data.as_ptr().cast(), data.len()) };

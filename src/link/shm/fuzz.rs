@@ -6,13 +6,14 @@ use std::mem::size_of;
 use super::layout::{CHUNK_SIZE, Home};
 use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use crate::link::transport::{FRAME_LIMIT, Header, Run};
+use crate::sys::bytes::SharedBytes;
 
 thread_local! {
     // SAFETY: any bytes are a `Home`.
     static HOME: Box<Home> = unsafe { Box::new_zeroed().assume_init() };
 }
 
-fn assert_inside<T>(bytes: &[u8], whole: &T) {
+fn assert_inside<T>(bytes: SharedBytes<'_>, whole: &T) {
     let offset = bytes.as_ptr().addr().checked_sub(std::ptr::from_ref(whole).addr());
     assert!(offset.is_some_and(|offset| offset + bytes.len() <= size_of::<T>()));
 }
@@ -32,7 +33,7 @@ pub fn ring(bytes: &[u8]) {
             0 => {
                 let len = number.min(FRAME_LIMIT);
                 let fill = |to: &mut [u8]| {
-                    assert_inside(to, ring);
+                    assert_inside(to[..].into(), ring);
                     to.fill(value);
                     Ok(())
                 };
@@ -80,8 +81,9 @@ fn take(
     in_run: bool,
     is_intact: bool,
 ) -> Option<(Header, usize)> {
-    let check = |header: &Header, payload: &[u8]| {
+    let check = |header: &Header, payload: SharedBytes<'_>| {
         assert_inside(payload, ring);
+        let payload = payload.to_vec();
         let ends = payload.first().into_iter().chain(payload.last());
         assert!(!is_intact || ends.copied().all(|byte| byte == header.flags));
         (*header, payload.len())

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use super::ring::{Padded, Ring};
 use super::spill::Cursors;
 use super::wake::{Doorbell, Signals};
+use crate::sys::bytes::SharedBytes;
 use crate::sys::shared::{Mapping, Plain};
 
 pub const CHUNKS: usize = 32;
@@ -25,9 +26,10 @@ unsafe impl Plain for Home {}
 
 impl Home {
     /// A chunk that its owner has lent to us.
-    pub fn chunk(&self, index: usize, len: usize) -> Option<&[u8]> {
-        // SAFETY: the owner leaves a lent chunk alone. If it does not, we copy wrong bytes for it.
-        unsafe { &*self.pool.get(index)?.0.get() }.get(..len)
+    pub fn chunk(&self, index: usize, len: usize) -> Option<SharedBytes<'_>> {
+        let chunk = self.pool.get(index)?.0.get();
+        // SAFETY: the cell has `CHUNK_SIZE` bytes, and only its owner borrows them mutably.
+        unsafe { SharedBytes::new(chunk.cast(), CHUNK_SIZE) }.get(0..len)
     }
 
     /// # Safety

@@ -8,6 +8,7 @@ use super::Shm;
 use super::channel::Channel;
 use super::ring::{Consumer, Ring};
 use crate::link::transport::{ChannelId, Header, LinkKind, Run, Sink};
+use crate::sys::bytes::SharedBytes;
 
 /// Looks at the awaited ring between looks at the others, and how many of those make one stay.
 /// It lasts a few microseconds.
@@ -30,7 +31,7 @@ impl Run for Awaited<'_> {
     }
 
     #[inline(always)]
-    fn take_while(&mut self, take: impl FnMut(&Header, &[u8]) -> bool) {
+    fn take_while(&mut self, take: impl FnMut(&Header, SharedBytes<'_>) -> bool) {
         let Self { shm, ring, consumer } = self;
         for _ in 0..ROUNDS {
             let is_last_round = shm.has_input();

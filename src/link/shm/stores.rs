@@ -47,13 +47,13 @@ impl Stores {
     #[inline]
     pub fn copy(&mut self, to: &mut [u8], from: &[u8]) {
         if from.len() < CHOSEN_FROM || !Copier::has_choice() {
-            return copier::copy(to, from);
+            return copier::copy(to, from.into());
         }
         if self.until_trial == 0 {
             return self.hold_trial(to, from);
         }
         self.until_trial -= 1;
-        self.chosen.copy(to, from);
+        self.chosen.copy(to, from.into());
     }
 
     #[cold]
@@ -61,9 +61,9 @@ impl Stores {
         let half = (from.len() / 2).next_multiple_of(64);
         let (to, from) = (to.split_at_mut(half), from.split_at(half));
         let start = clock::after_stores();
-        self.rivals[0].copy(to.0, from.0);
+        self.rivals[0].copy(to.0, from.0.into());
         let middle = clock::after_stores();
-        self.chosen.copy(to.1, from.1);
+        self.chosen.copy(to.1, from.1.into());
         self.judge(clock::after_stores().wrapping_sub(middle), middle.wrapping_sub(start));
     }
 

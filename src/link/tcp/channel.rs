@@ -154,7 +154,7 @@ impl Channel {
     }
 
     pub fn resume(&mut self, id: ChannelId, sink: &mut impl Sink) -> Result<(), Stop> {
-        Ok(self.parser.resume(|header, payload| sink.frame(id, header, payload))?)
+        Ok(self.parser.resume(|header, payload| sink.frame(id, header, payload.into()))?)
     }
 
     /// Delivers what has arrived, and returns how many bytes had.
@@ -197,7 +197,7 @@ impl Channel {
                         if std::mem::take(&mut skips_first) {
                             Ok(())
                         } else {
-                            sink.frame(id, header, payload)
+                            sink.frame(id, header, payload.into())
                         }
                     })?;
                 }

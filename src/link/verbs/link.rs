@@ -332,7 +332,7 @@ impl Link {
             (_, true) => {
                 let is_first = channel.held.is_empty();
                 match if is_first {
-                    sink.frame(channel_id(index), &header, payload)
+                    sink.frame(channel_id(index), &header, payload[..].into())
                 } else {
                     Err(NoRoom)
                 } {
@@ -355,7 +355,7 @@ impl Link {
         let (id, channel) = (channel_id(index), &mut self.channels[index]);
         let mut violation = None;
         while let Some((header, payload)) = channel.held.front() {
-            match sink.frame(id, header, payload) {
+            match sink.frame(id, header, payload[..].into()) {
                 Ok(()) => drop(channel.held.pop_front()),
                 Err(NoRoom) => break,
                 Err(rejection) => {

@@ -16,6 +16,7 @@ use super::{Outcome, devices, lease, shortage};
 use crate::error::Error;
 use crate::link::rdma::{Backing, Piece, Registration, Usage};
 use crate::link::transport::Fault;
+use crate::sys::bytes::SharedBytes;
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::random;
 use crate::sys::span::Span;
@@ -183,10 +184,12 @@ impl Window {
     }
 
     /// Returns when the data has landed.
-    pub fn write(&self, address: usize, data: &[u8]) -> Outcome<()> {
-        data.chunks(SLOT_SIZE).enumerate().try_for_each(|(place, data)| {
+    pub fn write(&self, address: usize, data: SharedBytes<'_>) -> Outcome<()> {
+        (0..data.len().div_ceil(SLOT_SIZE)).try_for_each(|place| {
+            let (_, rest) = data.split_at(place * SLOT_SIZE);
+            let (data, _) = rest.split_at(rest.len().min(SLOT_SIZE));
             let mut loopback = loopback()?.lock();
-            loopback.buffer.bytes(0)[..data.len()].copy_from_slice(data);
+            data.copy_plainly(&mut loopback.buffer.bytes(0)[..data.len()]);
             loopback.transfer(self.piece(address, place, data.len()), true)
         })
     }

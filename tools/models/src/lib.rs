@@ -15,6 +15,8 @@ pub mod error {
 
 pub mod link {
     pub mod transport {
+        use crate::sys::bytes::SharedBytes;
+
         pub const FRAME_LIMIT: usize = 192;
         pub const TINY: usize = 32;
 
@@ -26,12 +28,30 @@ pub mod link {
 
         pub trait Run {
             fn next_header(&self) -> Header;
-            fn take_while(&mut self, take: impl FnMut(&Header, &[u8]) -> bool);
+            fn take_while(&mut self, take: impl FnMut(&Header, SharedBytes<'_>) -> bool);
         }
     }
 }
 
 pub mod sys {
+    pub mod bytes {
+        /// No peer in a model misbehaves, so a slice will do.
+        pub struct SharedBytes<'a>(pub &'a [u8]);
+
+        impl SharedBytes<'_> {
+            /// # Safety
+            /// As for `slice::from_raw_parts`.
+            pub unsafe fn new(start: *const u8, len: usize) -> Self {
+                // SAFETY: the caller's promise.
+                Self(unsafe { std::slice::from_raw_parts(start, len) })
+            }
+
+            pub fn get(self, range: std::ops::Range<usize>) -> Option<Self> {
+                self.0.get(range).map(Self)
+            }
+        }
+    }
+
     pub mod cache {
         pub use self::prefetch as prefetch_for_writing;
 

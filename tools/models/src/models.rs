@@ -9,6 +9,7 @@ use loom::thread::{JoinHandle, spawn, yield_now};
 
 use crate::link::transport::{FRAME_LIMIT, Header, Run};
 use crate::ring::{Consumer, Payload, Producer, Ring, Waiting};
+use crate::sys::bytes::SharedBytes;
 use crate::wake::{Attention, Doorbell, Signals};
 
 /// Loom runs its threads in turn on one real thread, so they can share an `Rc`.
@@ -42,7 +43,12 @@ impl Lane {
         producer.write(&self.ring, &[number.into(); 3], len, fill) == Ok(true)
     }
 
-    fn check(&self, (header, payload): (Header, &[u8]), number: u8, len: usize) {
+    fn check(
+        &self,
+        (header, SharedBytes(payload)): (Header, SharedBytes<'_>),
+        number: u8,
+        len: usize,
+    ) {
         self.touch(payload);
         assert_eq!((header, payload), ([number.into(); 3], &vec![number; len][..]));
     }

@@ -86,7 +86,7 @@ impl Channel {
         let Some(end) = end.filter(|_| !self.has_frame()) else { return Ok(()) };
         self.check_introduced(id, sink)?;
         let Some((_, reader)) = &mut self.spills else { return Ok(()) };
-        let deliver = |header: &Header, payload: &[u8]| sink.frame(id, header, payload);
+        let deliver = |header: &Header, payload: &[u8]| sink.frame(id, header, payload.into());
         let taken = reader.take((&self.lanes.incoming().spill, end), FRAMES_PER_POLL, deliver);
         self.return_space();
         taken

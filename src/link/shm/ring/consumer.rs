@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::{DATA, LINE, Place, Position, READ_AHEAD, RETURN_DATA, RETURN_SLOTS, Ring, Slot};
 use crate::link::transport::{Checked, FRAME_LIMIT, Header, Run, TINY, Violation};
+use crate::sys::bytes::SharedBytes;
 use crate::sys::cache;
 
 /// Once the slot is published.
@@ -27,9 +28,9 @@ impl Slot {
     }
 
     #[inline(always)]
-    fn inline(&self, len: usize) -> Option<&[u8]> {
-        // SAFETY: the producer leaves a published slot alone. If it does not, we copy wrong bytes for it.
-        unsafe { &*self.inline.get() }.get(..len)
+    fn inline(&self, len: usize) -> Option<SharedBytes<'_>> {
+        // SAFETY: the cell has `TINY` bytes, and only the producer borrows them mutably.
+        unsafe { SharedBytes::new(self.inline.get().cast(), TINY) }.get(0..len)
     }
 }
 
@@ -58,18 +59,18 @@ impl Ring {
 
     /// A published payload and the position after it, unless the producer has lied about its place.
     #[inline(always)]
-    fn payload_at(&self, at: u32, len: usize) -> Option<(&[u8], u32)> {
+    fn payload_at(&self, at: u32, len: usize) -> Option<(SharedBytes<'_>, u32)> {
         if len > FRAME_LIMIT || (at % DATA) as usize + len > DATA as usize {
             return None;
         }
         // SAFETY: the range was just checked to lie inside the byte ring.
-        let payload = unsafe { std::slice::from_raw_parts(self.data_at(at), len) };
+        let payload = unsafe { SharedBytes::new(self.data_at(at), len) };
         Some((payload, at.wrapping_add((len as u32).next_multiple_of(LINE))))
     }
 }
 
 pub enum Payload<'a> {
-    Here(&'a [u8]),
+    Here(SharedBytes<'a>),
     Pooled { chunk: usize, len: usize },
 }
 
@@ -113,7 +114,11 @@ impl Consumer {
 
     /// After `has_frame`: passes the next frame, if it fits its slot and `take` takes it.
     #[inline(always)]
-    pub fn offer_tiny(&mut self, ring: &Ring, mut take: impl FnMut(&Header, &[u8]) -> bool) {
+    pub fn offer_tiny(
+        &mut self,
+        ring: &Ring,
+        mut take: impl FnMut(&Header, SharedBytes<'_>) -> bool,
+    ) {
         let slot = ring.slot(self.next.slots);
         if let Some(payload) = slot.inline(slot.len())
             && take(&slot.header(), payload)
@@ -165,7 +170,7 @@ impl Run for Waiting<'_> {
 
     /// A loop for each place of a payload keeps the one for the smallest short.
     #[inline(always)]
-    fn take_while(&mut self, mut take: impl FnMut(&Header, &[u8]) -> bool) {
+    fn take_while(&mut self, mut take: impl FnMut(&Header, SharedBytes<'_>) -> bool) {
         let (ring, Consumer { next, returned }) = (self.1, &mut *self.0);
         let end = returned.slots.wrapping_add(RETURN_SLOTS);
         if ring.slot(next.slots).len() <= TINY {
