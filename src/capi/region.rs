@@ -139,7 +139,8 @@ unsafe fn registration(domain: &Domain, attr: &fi_mr_attr, flags: u64) -> Result
             None => hmem_memory::register(domain, attr, flags, &memory)?,
         };
         Ok(Registration {
-            memory,
+            // The program lends it for writing wherever `rights` lets a peer write.
+            memory: memory.into_mut(),
             device,
             rights: attr.access,
             requested_key: attr.requested_key,

@@ -1,5 +1,7 @@
-//! The program's memory. Every access that the engine makes to it goes through this type.
+//! The program's memory. Every access that the engine makes to it goes through these types.
 
+use std::marker::PhantomData;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use super::atomic::Operation;
@@ -7,9 +9,9 @@ use crate::error::{Error, Result};
 use crate::hmem::{Piece, Segments};
 use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
 use crate::sys::bytes::SharedBytes;
-use crate::sys::span::{Local, Span, Spans, copy_bytes, cut};
+use crate::sys::span::{Local, LocalMut, Span, Spans, copy_bytes, cut};
 
-/// Up to `IOV_LIMIT` segments, seen as one run of bytes.
+/// Up to `IOV_LIMIT` segments to read, seen as one run of bytes.
 #[derive(Clone, Default)]
 pub struct Buffers {
     len: usize,
@@ -18,14 +20,13 @@ pub struct Buffers {
     device: Option<Arc<Segments>>,
 }
 
-/// One piece of host memory: all that most operations need, and far cheaper than `Buffers`.
+/// One piece of host memory to read: all that most operations need, and far cheaper than `Buffers`.
 #[derive(Clone, Copy, Default)]
-pub struct Contiguous(Span);
+pub struct Contiguous<'a>(Span, PhantomData<&'a [u8]>);
 
-impl Contiguous {
+impl Contiguous<'_> {
     /// # Safety
-    /// The program lends the memory, for reading or writing as the operation needs, until the
-    /// operation that holds this value, or anything made from it, has ended.
+    /// The program lends the memory for reading, for the value's lifetime.
     #[inline(always)]
     pub unsafe fn new(start: *const libc::c_void, len: usize) -> Result<Self> {
         if start.is_null() && len > 0 {
@@ -34,12 +35,7 @@ impl Contiguous {
         if len > MAX_MESSAGE_SIZE {
             return Err(Error::MSGSIZE);
         }
-        Ok(Self(Span { start: start.expose_provenance(), len }))
-    }
-
-    #[inline(always)]
-    pub fn start(self) -> usize {
-        self.0.start
+        Ok(Self(Span { start: start.expose_provenance(), len }, PhantomData))
     }
 
     #[inline(always)]
@@ -54,6 +50,41 @@ impl Contiguous {
         }
         // SAFETY: the constructor's promise; only empty memory may be NULL.
         unsafe { std::slice::from_raw_parts(pointer(self.0), self.0.len) }
+    }
+
+    /// # Safety
+    /// The program lends the memory for writing too, and for all of `'b`. No slice of it is in use
+    /// while it is written.
+    #[inline(always)]
+    pub unsafe fn into_mut<'b>(self) -> ContiguousMut<'b> {
+        ContiguousMut(self.0, PhantomData)
+    }
+}
+
+/// One piece of host memory to write. It gives out no slice, so a write has none to alias.
+///
+/// With `'static`, it is lent until its operation ends. It is `Copy` because `Fifo` needs that.
+#[derive(Clone, Copy, Default)]
+pub struct ContiguousMut<'a>(Span, PhantomData<&'a ()>);
+
+impl ContiguousMut<'_> {
+    #[inline(always)]
+    pub fn start(self) -> usize {
+        self.0.start
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.0.len
+    }
+
+    /// Copies all of it to the start of `to`.
+    #[inline(always)]
+    pub fn read(self, to: &mut [u8]) {
+        if self.0.len > 0 {
+            // SAFETY: the constructor's promise; only empty memory may be NULL.
+            unsafe { SharedBytes::new(pointer(self.0), self.0.len) }.copy_to(to);
+        }
     }
 
     /// Applies an atomic operation to all of it. Slices that it does not use are empty.
@@ -79,22 +110,35 @@ impl Contiguous {
     }
 }
 
-impl From<Contiguous> for Buffers {
+impl From<ContiguousMut<'static>> for BuffersMut {
     #[inline(always)]
-    fn from(Contiguous(only): Contiguous) -> Self {
-        let mut segments = Spans::new();
-        segments.push(only);
-        Self { len: only.len, segments, device: None }
+    fn from(memory: ContiguousMut<'static>) -> Self {
+        Self(Buffers::of(memory.0))
     }
 }
 
 impl Buffers {
+    #[inline(always)]
+    fn of(only: Span) -> Self {
+        let mut segments = Spans::new();
+        segments.push(only);
+        Self { len: only.len, segments, device: None }
+    }
+
     /// # Safety
-    /// As for `Contiguous::new`.
+    /// The program lends the memory for reading until the operation that holds this value, or
+    /// anything made from it, has ended.
     #[inline(always)]
     pub unsafe fn single(start: *const libc::c_void, len: usize) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Contiguous::new(start, len) }.map(Self::from)
+        unsafe { Contiguous::new(start, len) }.map(|memory| Self::of(memory.0))
+    }
+
+    /// # Safety
+    /// The program lends the memory for writing too.
+    #[inline(always)]
+    pub unsafe fn into_mut(self) -> BuffersMut {
+        BuffersMut(self)
     }
 
     /// A segment may start at NULL, as a region that covers all memory does.
@@ -139,17 +183,17 @@ impl Buffers {
 
     /// `len` bytes from `offset`, if there is one segment, on the host, and they are in it.
     #[inline(always)]
-    pub fn contiguous(&self, offset: usize, len: usize) -> Option<Contiguous> {
+    fn host_span(&self, offset: usize, len: usize) -> Option<Span> {
         let ([only], None) = (&self.segments[..], &self.device) else { return None };
         let start = only.start.checked_add(offset).filter(|&start| start != 0)?;
-        (len <= only.len.checked_sub(offset)?).then_some(Contiguous(Span { start, len }))
+        (len <= only.len.checked_sub(offset)?).then_some(Span { start, len })
     }
 
-    /// `contiguous`, to be read.
+    /// `host_span`, to be read.
     #[inline]
     pub fn host_bytes(&self, offset: usize, len: usize) -> Option<&[u8]> {
-        let Contiguous(span) = self.contiguous(offset, len)?;
-        // SAFETY: the constructor's promise, and `contiguous` gives nothing at NULL.
+        let span = self.host_span(offset, len)?;
+        // SAFETY: the constructor's promise, and `host_span` gives nothing at NULL.
         Some(unsafe { std::slice::from_raw_parts(pointer(span), span.len) })
     }
 
@@ -213,20 +257,6 @@ impl Buffers {
         Ok(())
     }
 
-    /// Stores `from` at `offset`. What does not fit is dropped: that is truncation.
-    #[inline(always)]
-    pub fn write_at(&self, offset: usize, from: SharedBytes<'_>) -> Result<()> {
-        if let Some(device) = &self.device {
-            return self.copy_with_device(device, offset, Piece::Write(from));
-        }
-        self.visit(offset, from.len(), |place, piece| {
-            // SAFETY: the constructor's promise.
-            let to = unsafe { std::slice::from_raw_parts_mut(pointer(piece), piece.len) };
-            from.split_at(place).1.split_at(piece.len).0.copy_to(to);
-        });
-        Ok(())
-    }
-
     #[cold]
     fn copy_with_device(
         &self,
@@ -254,6 +284,77 @@ impl Buffers {
         Ok(())
     }
 
+    /// Returns once everything written has landed. It comes before any completion or answer.
+    #[inline(always)]
+    pub fn settle(&self) -> Result<()> {
+        self.device().map_or(Ok(()), Segments::settle)
+    }
+
+    /// Why a copy to or from a device failed; empty if none did.
+    #[cold]
+    pub fn take_cause(&self) -> String {
+        self.device().map(Segments::take_cause).unwrap_or_default()
+    }
+}
+
+/// `Buffers` that may be written too.
+#[derive(Clone, Default)]
+pub struct BuffersMut(Buffers);
+
+impl Deref for BuffersMut {
+    type Target = Buffers;
+
+    #[inline(always)]
+    fn deref(&self) -> &Buffers {
+        &self.0
+    }
+}
+
+impl From<BuffersMut> for Buffers {
+    #[inline(always)]
+    fn from(buffers: BuffersMut) -> Self {
+        buffers.0
+    }
+}
+
+impl BuffersMut {
+    /// See `Buffers::slice`.
+    #[inline]
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        Self(self.0.slice(offset, len))
+    }
+
+    pub fn with_device(self, device: Arc<Segments>) -> Self {
+        Self(self.0.with_device(device))
+    }
+
+    /// See `Buffers::host_span`.
+    #[inline(always)]
+    pub fn contiguous(&self, offset: usize, len: usize) -> Option<ContiguousMut<'_>> {
+        Some(ContiguousMut(self.host_span(offset, len)?, PhantomData))
+    }
+
+    /// See `Buffers::host_iovecs`.
+    #[inline]
+    pub fn host_iovecs_mut(&self, offset: usize, len: usize) -> Option<LocalMut<'_>> {
+        // SAFETY: the promise of `into_mut`.
+        self.host_iovecs(offset, len).map(|memory| unsafe { LocalMut::new(memory) })
+    }
+
+    /// Stores `from` at `offset`. What does not fit is dropped: that is truncation.
+    #[inline(always)]
+    pub fn write_at(&self, offset: usize, from: SharedBytes<'_>) -> Result<()> {
+        if let Some(device) = &self.device {
+            return self.copy_with_device(device, offset, Piece::Write(from));
+        }
+        self.visit(offset, from.len(), |place, piece| {
+            // SAFETY: the constructor's promise.
+            let to = unsafe { std::slice::from_raw_parts_mut(pointer(piece), piece.len) };
+            from.split_at(place).1.split_at(piece.len).0.copy_to(to);
+        });
+        Ok(())
+    }
+
     /// Applies an atomic operation to all of the memory. Slices that it does not use are empty.
     #[inline]
     pub fn apply_atomic(
@@ -277,7 +378,7 @@ impl Buffers {
             let [operand, compare] =
                 [operand, compare].map(|values| values.get(range.clone()).unwrap_or_default());
             let previous = previous.get_mut(range).unwrap_or_default();
-            Contiguous(piece).apply_atomic(operation, operand, compare, previous);
+            ContiguousMut(piece, PhantomData).apply_atomic(operation, operand, compare, previous);
         });
         Ok(())
     }
@@ -299,17 +400,24 @@ impl Buffers {
         }
         self.settle()
     }
+}
 
-    /// Returns once everything written has landed. It comes before any completion or answer.
-    #[inline(always)]
-    pub fn settle(&self) -> Result<()> {
-        self.device().map_or(Ok(()), Segments::settle)
-    }
+/// Memory, with what a transfer does to it.
+#[derive(Clone, Copy)]
+pub enum Lent<'a> {
+    ToRead(&'a Buffers),
+    ToWrite(&'a BuffersMut),
+}
 
-    /// Why a copy to or from a device failed; empty if none did.
-    #[cold]
-    pub fn take_cause(&self) -> String {
-        self.device().map(Segments::take_cause).unwrap_or_default()
+impl Deref for Lent<'_> {
+    type Target = Buffers;
+
+    #[inline]
+    fn deref(&self) -> &Buffers {
+        match self {
+            Self::ToRead(memory) => memory,
+            Self::ToWrite(memory) => memory,
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::av::AddressVector;
-use super::buffer::Buffers;
+use super::buffer::{Buffers, BuffersMut};
 use super::counter::Counter;
 use super::cq::{Completion, CompletionQueue, Failure};
 use super::domain::Domain;
@@ -32,7 +32,7 @@ const BATCH: usize = 64;
 pub struct Receive {
     pub context: usize,
     pub flags: u64,
-    pub buffers: Buffers,
+    pub buffers: BuffersMut,
 }
 
 #[derive(Default)]
@@ -330,7 +330,7 @@ impl State {
     fn receive_one(&self, caps: u64) -> Option<()> {
         let receives = &mut self.receives.posted.lock().receives;
         let buffers = &receives.front().filter(|_| !self.receive.is_backlogged())?.buffers;
-        let arrival = self.link.receive(&buffers.host_iovecs(0, buffers.len())?)?;
+        let arrival = self.link.receive(&buffers.host_iovecs_mut(0, buffers.len())?)?;
         self.end_receive(&receives.pop_front()?, arrival, caps);
         Some(())
     }

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use hashbrown::HashMap;
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 
-use super::buffer::{Buffers, Contiguous};
+use super::buffer::{BuffersMut, ContiguousMut};
 use super::counter::Counter;
 use super::domain::Domain;
 use super::held::{Held, Users, holdable};
@@ -23,7 +23,8 @@ use crate::sys::thread;
 
 /// What the program asks to register.
 pub struct Registration {
-    pub memory: Buffers,
+    /// To be written only in an access that `rights` admits for writing.
+    pub memory: BuffersMut,
     /// The part of it that the host cannot address.
     pub device: Option<Registered>,
     pub rights: u64,
@@ -225,7 +226,7 @@ impl Regions {
         len: usize,
         rights: u64,
         (scope, visit): (&Arc<Scope>, &Visit),
-        use_it: impl FnOnce(&Region, Buffers) -> R,
+        use_it: impl FnOnce(&Region, BuffersMut) -> R,
     ) -> Result<R> {
         let (_reading, by_key) = (self.begin_access(), self.by_key.read_recursive());
         let region = by_key.get(&key).ok_or(Error::NOKEY)?;
@@ -244,7 +245,7 @@ impl Regions {
         address: u64,
         len: usize,
         rights: u64,
-        use_it: impl FnOnce(Contiguous) -> R,
+        use_it: impl FnOnce(ContiguousMut<'_>) -> R,
     ) -> Option<R> {
         let (_reading, by_key) = (self.begin_access(), self.by_key.read_recursive());
         let region = by_key

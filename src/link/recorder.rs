@@ -3,7 +3,7 @@
 
 use super::transport::{Alarm, ChannelId, Checked, Fault, Header, Identity, Sink};
 use crate::sys::bytes::SharedBytes;
-use crate::sys::span::Local;
+use crate::sys::span::LocalMut;
 
 /// Keeps the bytes of every frame.
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Sink for Recorder {
         _: ChannelId,
         _: &Header,
         _: usize,
-        _: impl FnOnce(&Local<'_>) -> usize,
+        _: impl FnOnce(&LocalMut<'_>) -> usize,
     ) -> Checked<bool> {
         Ok(false)
     }

@@ -9,7 +9,7 @@ use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::ATOMIC_SIZE;
 use crate::sys::bytes::SharedBytes;
-use crate::sys::span::{Local, Span, copy_bytes};
+use crate::sys::span::{Local, LocalMut, Span, copy_bytes};
 
 /// The largest payload that arrives in one piece: a compare-and-swap with its remote segments.
 pub const FRAME_LIMIT: usize = 2 * ATOMIC_SIZE + 128;
@@ -239,7 +239,7 @@ pub trait Sink {
         channel: ChannelId,
         header: &Header,
         limit: usize,
-        read: impl FnOnce(&Local<'_>) -> usize,
+        read: impl FnOnce(&LocalMut<'_>) -> usize,
     ) -> Checked<bool>;
 
     /// The peer has gone while a frame waits for room. `closed` follows the last of its frames.
@@ -427,7 +427,7 @@ pub fn copy_of(payload: &[u8]) -> impl FnOnce(&mut [u8]) -> Result<()> {
 /// The receiver offers part of a copy and does the rest. Then it retracts the offer, which fails
 /// only if the sender has taken it up; so the copy never waits for a sender that is not running.
 pub trait PeerMemory {
-    fn read(&mut self, from: &[Span], to: &Local<'_>) -> Result<()>;
+    fn read(&mut self, from: &[Span], to: &LocalMut<'_>) -> Result<()>;
 
     fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()>;
 

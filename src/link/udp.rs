@@ -7,7 +7,7 @@ use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::{DATAGRAM_HEADER_SIZE, DATAGRAM_SIZE};
 use crate::sys::socket::Socket;
-use crate::sys::span::Local;
+use crate::sys::span::{Local, LocalMut};
 
 /// A header is these bytes, then whether there is data, then the data in network order.
 const MAGIC: &[u8; 7] = b"weft-u1";
@@ -66,7 +66,7 @@ impl Udp {
     }
 
     /// Takes one datagram. `None` if there is none, or it lacks the header that it should have.
-    pub fn receive(&self, into: &Local<'_>) -> Option<Arrival> {
+    pub fn receive(&self, into: &LocalMut<'_>) -> Option<Arrival> {
         let mut header = [0; DATAGRAM_HEADER_SIZE];
         let (len, sender) = self.socket.receive_from(&mut header[..self.header_size], into).ok()?;
         if self.has_header() && !header.starts_with(MAGIC) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 
 use super::fd::{Fd, check};
-use super::span::{Local, Span};
+use super::span::{Local, LocalMut, Span};
 use super::{fork, poll};
 use crate::error::{Error, Result};
 use crate::limits::IOV_LIMIT;
@@ -249,7 +249,7 @@ impl Socket {
 
     /// `address` holds the bytes of a `sockaddr`, or none for a connected socket.
     pub fn send_to(&self, address: &[u8], first: &[u8], rest: &Local<'_>) -> Result<usize> {
-        let spans = joined(first, rest);
+        let spans = joined(first, rest.spans());
         let mut message = message(&spans);
         if !address.is_empty() {
             message.msg_name = address.as_ptr().cast_mut().cast();
@@ -260,17 +260,21 @@ impl Socket {
     }
 
     /// Takes one datagram. Gives its whole length, even if it was cut, and its sender's `sockaddr`.
-    pub fn receive_from(&self, first: &mut [u8], rest: &Local<'_>) -> Result<(usize, [u8; 128])> {
-        let (spans, mut sender) = (joined(first, rest), [0; 128]);
+    pub fn receive_from(
+        &self,
+        first: &mut [u8],
+        rest: &LocalMut<'_>,
+    ) -> Result<(usize, [u8; 128])> {
+        let (spans, mut sender) = (joined(first, rest.spans()), [0; 128]);
         let mut message = message(&spans);
         (message.msg_name, message.msg_namelen) = (sender.as_mut_ptr().cast(), sender.len() as _);
-        // SAFETY: the kernel writes only `sender`, the slice and the `Local`.
+        // SAFETY: the kernel writes only `sender`, the slice and the `LocalMut`.
         let len = unsafe { self.exchange(libc::SYS_recvmsg, &mut message, libc::MSG_TRUNC) }?;
         Ok((len, sender))
     }
 
-    pub fn receive_scattered(&self, into: &Local<'_>) -> Result<usize> {
-        // SAFETY: the spans are a `Local`.
+    pub fn receive_scattered(&self, into: &LocalMut<'_>) -> Result<usize> {
+        // SAFETY: the spans are a `LocalMut`.
         unsafe { self.exchange(libc::SYS_recvmsg, &mut message(into.spans()), 0) }
     }
 
@@ -335,9 +339,9 @@ impl Rights {
     }
 }
 
-fn joined(first: *const [u8], rest: &Local<'_>) -> ArrayVec<Span, { IOV_LIMIT + 1 }> {
+fn joined(first: *const [u8], rest: &[Span]) -> ArrayVec<Span, { IOV_LIMIT + 1 }> {
     let first = Span { start: first.expose_provenance(), len: first.len() };
-    [first].into_iter().chain(rest.spans().iter().copied()).collect()
+    [first].into_iter().chain(rest.iter().copied()).collect()
 }
 
 fn message(spans: &[Span]) -> libc::msghdr {

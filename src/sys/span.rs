@@ -31,12 +31,12 @@ pub fn cut(spans: &[Span], mut offset: usize, mut len: usize) -> impl Iterator<I
     })
 }
 
-/// Memory of this process that the kernel may read, or write, for `'a`.
+/// Memory of this process that the kernel may read for `'a`.
 pub struct Local<'a>(Spans, PhantomData<&'a ()>);
 
 impl<'a> Local<'a> {
     /// # Safety
-    /// For `'a`, the spans are the program's to lend for what they will be used for.
+    /// For `'a`, the spans are the program's to lend for reading.
     pub unsafe fn new(spans: Spans) -> Self {
         Self(spans, PhantomData)
     }
@@ -46,7 +46,22 @@ impl<'a> Local<'a> {
     }
 }
 
-pub fn read_process(pid: i32, from: &[Span], to: &Local<'_>) -> Result<()> {
+/// Memory of this process that the kernel may write for `'a`.
+pub struct LocalMut<'a>(Local<'a>);
+
+impl<'a> LocalMut<'a> {
+    /// # Safety
+    /// For `'a`, the memory is the program's to lend for writing.
+    pub unsafe fn new(memory: Local<'a>) -> Self {
+        Self(memory)
+    }
+
+    pub fn spans(&self) -> &[Span] {
+        self.0.spans()
+    }
+}
+
+pub fn read_process(pid: i32, from: &[Span], to: &LocalMut<'_>) -> Result<()> {
     copy_across(libc::SYS_process_vm_readv, pid, to.spans(), from)
 }
 
@@ -61,8 +76,8 @@ fn copy_across(call: libc::c_long, pid: i32, local: &[Span], remote: &[Span]) ->
     while done < len {
         let here: Spans = cut(local, done, len).collect();
         let there: Spans = cut(remote, done, len - done).collect();
-        // SAFETY: `Span` is an `iovec`, the local ones come from a `Local`, and the kernel checks
-        // the remote ones.
+        // SAFETY: `Span` is an `iovec`, the local ones come from a `Local` or a `LocalMut`, and the
+        // kernel checks the remote ones.
         let moved = check(unsafe {
             libc::syscall(call, pid, here.as_ptr(), here.len(), there.as_ptr(), there.len(), 0usize)
         })?;

@@ -89,12 +89,12 @@ pub unsafe fn atomic(
 /// # Safety
 /// As for `Context::buffers`.
 #[inline(always)]
-unsafe fn single_pieces(
-    own: &Context,
+unsafe fn single_pieces<'a>(
+    own: &'a Context,
     operation: Operation,
     [operand, compare, result]: [Values; 3],
     segments: Remote<'_>,
-) -> Option<(RemoteSegment, Parts)> {
+) -> Option<(RemoteSegment, Parts<'a>)> {
     let mut len = None;
     // SAFETY: the caller's promise.
     let mut piece = |values| unsafe {
@@ -110,7 +110,9 @@ unsafe fn single_pieces(
             own.contiguous(Memory::single(start, bytes_of(operation, count).ok()?, desc))?;
         (*len.get_or_insert(piece.len()) == piece.len()).then_some(piece)
     };
-    let parts = Parts { source: piece(operand)?, compare: piece(compare)?, result: piece(result)? };
+    let (source, compare) = (piece(operand)?, piece(compare)?);
+    // SAFETY: the program lends the result to be written, until the operation has ended.
+    let parts = Parts { source, compare, result: unsafe { piece(result)?.into_mut() } };
     let len = len.filter(|&len| len <= ATOMIC_SIZE)?;
     match segments {
         Remote::At(address, key) => Some((RemoteSegment { address, len, key }, parts)),
@@ -137,7 +139,7 @@ unsafe fn atomic_any(
         (
             buffers(own, operation, operand)?,
             buffers(own, operation, compare)?,
-            buffers(own, operation, result)?,
+            buffers(own, operation, result)?.into_mut(),
         )
     };
     let (len, mut remote) = (

@@ -225,8 +225,9 @@ impl Arguments {
             // SAFETY: the caller's promise.
             _ => unsafe { own.buffers(Memory::single(start, len, desc)) },
         };
-        let memory =
-            (buffers(self.buf, input, self.desc)?, buffers(self.result, output, self.result_desc)?);
+        let input = buffers(self.buf, input, self.desc)?;
+        // SAFETY: the program lends the result to be written.
+        let memory = (input, unsafe { buffers(self.result, output, self.result_desc)?.into_mut() });
         own.endpoint.post(|engine| engine.start_collective(request, group, task, memory))
     }
 }

@@ -143,7 +143,7 @@ impl Messaging for Unreliable {
         let flags = flags.unwrap_or_else(|| self.receive_flags.load(Relaxed));
         check_flags(Udp, "a receive", flags, FI_COMPLETION | FI_REMOTE_CQ_DATA | IDLE_FLAGS)?;
         // SAFETY: the caller's promise.
-        let buffers = unsafe { Context::addresses(memory) }?;
+        let buffers = unsafe { Context::addresses(memory)?.into_mut() };
         self.receives()?.post(Receive { context: context.expose_provenance(), flags, buffers })
     }
 }

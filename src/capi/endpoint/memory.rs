@@ -121,7 +121,7 @@ impl Context {
     /// # Safety
     /// As for `buffers`.
     #[inline(always)]
-    pub unsafe fn contiguous(&self, memory: Memory) -> Option<Contiguous> {
+    pub unsafe fn contiguous(&self, memory: Memory) -> Option<Contiguous<'_>> {
         // SAFETY: the caller's promise.
         unsafe {
             let (start, len, desc) = match memory {

@@ -7,7 +7,7 @@ use super::datagram::Unreliable;
 use crate::abi::*;
 use crate::capi::handle::{Handle, posted};
 use crate::capi::object::{check_flags, invalid};
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::BuffersMut;
 use crate::engine::endpoint::Request;
 use crate::engine::endpoint::request::{
     Access, Parts, Queue, RemoteSegment, SILENT, Transmit, Wanted, Work,
@@ -70,7 +70,7 @@ impl Context {
         call: Call,
         access: Access,
         remote: RemoteSegment,
-        parts: Parts,
+        parts: Parts<'_>,
     ) -> Result<bool> {
         let request = self.request(call)?;
         Ok(self.endpoint.try_at_once(
@@ -174,7 +174,7 @@ impl Context {
             Wanted { port, queue, from, tag, ignore, context: context.expose_provenance(), flags };
         if flags & SEARCH_FLAGS == 0
             // SAFETY: the caller's promise.
-            && let Some(memory) = unsafe { self.contiguous(memory) }
+            && let Some(memory) = unsafe { self.contiguous(memory).map(|it| it.into_mut()) }
             && self.endpoint.try_unopposed(#[inline(always)] |engine| engine.receive_in_line(wanted, memory))
         {
             return Ok(());
@@ -191,7 +191,7 @@ impl Context {
         let search = wanted.flags & SEARCH_FLAGS;
         if search == 0
             // SAFETY: the caller's promise.
-            && let Some(memory) = unsafe { self.contiguous(*memory) }
+            && let Some(memory) = unsafe { self.contiguous(*memory).map(|it| it.into_mut()) }
             && self.endpoint.try_at_once(#[inline(always)] |engine| engine.receive_at_once(*wanted, memory))
         {
             return Ok(());
@@ -210,9 +210,9 @@ impl Context {
         // A peek or a discard uses no memory, and programs leave that part of the call unset.
         let buffers = if search & (FI_PEEK | FI_DISCARD) == 0 {
             // SAFETY: the caller's promise.
-            unsafe { self.buffers(memory.as_room()) }?
+            unsafe { self.buffers(memory.as_room())?.into_mut() }
         } else {
-            Buffers::default()
+            BuffersMut::default()
         };
         if wanted.flags & FI_TRIGGER != 0 {
             // SAFETY: the program passes the context that the flag needs.

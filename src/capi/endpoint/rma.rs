@@ -55,7 +55,11 @@ unsafe fn transfer(
             Remote::List(_) => None,
         };
         let (access, parts) = match direction {
-            FI_READ => (Access::Read, Parts { result: local, ..Parts::default() }),
+            FI_READ => {
+                // SAFETY: the program lends a read's memory to be written, until the read has ended.
+                let result = unsafe { local.into_mut() };
+                (Access::Read, Parts { result, ..Parts::default() })
+            }
             _ => (Access::Write, Parts { source: local, ..Parts::default() }),
         };
         if let Some(remote) = remote
@@ -101,12 +105,12 @@ unsafe fn transfer_any(
             remote.len()
         ));
     }
-    // SAFETY: the program passes the context that its flags need.
+    // SAFETY: the program passes the context that its flags need, and a read's memory to be written.
     unsafe {
         own.transmit(
             call,
             if direction == FI_READ {
-                Work::Read { into: local, remote }
+                Work::Read { into: local.into_mut(), remote }
             } else {
                 Work::Write { data: local, remote }
             },

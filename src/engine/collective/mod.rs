@@ -22,7 +22,7 @@ use self::workspace::Workspace;
 use super::Held;
 use super::atomic::{Datatype, Operator};
 use super::av::AddressVector;
-use super::buffer::Buffers;
+use super::buffer::{Buffers, BuffersMut};
 use super::endpoint::Engine;
 use super::endpoint::request::Transmit;
 use super::event_queue::{Event, EventQueue, Subject};
@@ -190,7 +190,7 @@ impl<T: Transport> Engine<T> {
         request: Transmit,
         group: Group,
         task: Task,
-        (input, output): (Buffers, Buffers),
+        (input, output): (Buffers, BuffersMut),
     ) -> Result<()> {
         let (shape, tag) = (task.shape(&group.membership)?, group.tag.ok_or(Error::OPBADSTATE)?);
         let is_backlogged = self.core.transmit_ports[usize::from(request.port)].is_backlogged();

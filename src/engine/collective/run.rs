@@ -10,7 +10,7 @@ use super::schedule::{Schedule, Shape, Span, Step};
 use super::workspace::Workspace;
 use super::{Collectives, Ending, Membership, Task};
 use crate::abi::{FI_COLLECTIVE, FI_JOIN_COMPLETE, FI_REMOTE_CQ_DATA};
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::{Buffers, BuffersMut};
 use crate::engine::cq::Completion;
 use crate::engine::endpoint::request::{Queue, Transmit, Wanted, Work};
 use crate::engine::endpoint::{Counted, Engine, INTERNAL_PORT, Problem};
@@ -84,6 +84,10 @@ impl Run {
             _ => format!("a collective failed at or beyond the member {member}: {error}"),
         };
         self.problem = Some(Problem { error, text });
+    }
+
+    fn memory_mut(&self, span: Span) -> BuffersMut {
+        if self.problem.is_some() { BuffersMut::default() } else { self.workspace.span_mut(span) }
     }
 
     fn memory(&self, span: Span) -> Buffers {
@@ -169,18 +173,17 @@ impl<T: Transport> Engine<T> {
         run: &Run,
         (rank, span): (usize, Span),
     ) -> Result<()> {
-        let (peer, queue, data) =
-            (run.membership.addresses[rank], Queue::Internal, run.memory(span));
+        let (peer, queue) = (run.membership.addresses[rank], Queue::Internal);
         if let Step::Send { .. } = step {
             let code = run.problem.as_ref().map_or(0, |problem| problem.error.code() as u64);
             let flags = if code == 0 { 0 } else { FI_REMOTE_CQ_DATA };
             let request = Transmit { port: INTERNAL_PORT, to: peer, context, flags, data: code };
-            return self.transmit(&request, Work::Message { queue, tag, data });
+            return self.transmit(&request, Work::Message { queue, tag, data: run.memory(span) });
         }
         let ended = self.core.internal.len();
         self.receive(
             &Wanted { port: 0, queue, from: peer, tag, ignore: 0, context, flags: 0 },
-            data,
+            run.memory_mut(span),
         )?;
         // Only a connection tells of a member's death. If none can be made, the receive fails.
         if !self.core.internal.range(ended..).any(|&(key, _)| key == context)

@@ -14,7 +14,7 @@ use crate::abi::{
     FI_ATOMIC, FI_FENCE, FI_READ, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_TRIGGER, FI_WRITE,
 };
 use crate::engine::atomic::{Kind, Operation};
-use crate::engine::buffer::Contiguous;
+use crate::engine::buffer::{Contiguous, ContiguousMut};
 use crate::engine::cq::Completion;
 use crate::limits::{ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
 use crate::link::transport::{ChannelId, Checked, Header, Transport, Violation};
@@ -33,10 +33,10 @@ pub enum Access {
 
 /// The local memory of an access. Each part is as long as the remote segment, or empty if unused.
 #[derive(Clone, Copy, Default)]
-pub struct Parts {
-    pub source: Contiguous,
-    pub compare: Contiguous,
-    pub result: Contiguous,
+pub struct Parts<'a> {
+    pub source: Contiguous<'a>,
+    pub compare: Contiguous<'a>,
+    pub result: ContiguousMut<'static>,
 }
 
 /// An access whose frame has left.
@@ -45,7 +45,7 @@ pub struct Brief {
     pub notice: Notice,
     class: (u64, Counted),
     len: usize,
-    pub result: Contiguous,
+    pub result: ContiguousMut<'static>,
 }
 
 impl<T: Transport> Engine<T> {
@@ -56,7 +56,7 @@ impl<T: Transport> Engine<T> {
         request: Transmit,
         access: Access,
         remote: RemoteSegment,
-        parts: Parts,
+        parts: Parts<'_>,
     ) -> bool {
         let core = &mut self.core;
         let Some(Route { channel, context, .. }) = core.peers.route(request.to) else {
@@ -155,7 +155,11 @@ impl Core {
         let (regions, stashes) = (self.domain.regions(), &mut self.stashes);
         let (counted, result) = match header.kind {
             kind::READ => {
-                let read = |memory: Contiguous| stashes.copy(memory.bytes().into());
+                let read = |memory: ContiguousMut<'_>| {
+                    let mut bytes = stashes.take(len);
+                    memory.read(&mut bytes);
+                    bytes
+                };
                 (
                     Counted::Read,
                     Some(regions.access_contiguous(key, address, len, FI_REMOTE_READ, read)?),

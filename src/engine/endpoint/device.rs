@@ -4,7 +4,7 @@
 use super::protocol::Location;
 use super::state::Engine;
 use super::transfer::Landing;
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::{Buffers, Lent};
 use crate::error::Result;
 use crate::hmem::{Description, Way};
 use crate::link::transport::{ChannelId, LinkKind, Transport};
@@ -35,10 +35,13 @@ pub fn location(channel: ChannelId, data: &Buffers) -> Option<Location> {
 /// is there: once it has closed, its program may use the buffer for anything.
 pub fn copy_peer(
     (transport, channel): (&mut impl Transport, ChannelId),
-    ours: &Buffers,
-    way: Way,
+    ours: Lent<'_>,
     theirs: &Description,
 ) -> Result<bool> {
+    let way = match ours {
+        Lent::ToRead(_) => Way::ToPeer,
+        Lent::ToWrite(_) => Way::FromPeer,
+    };
     let Some((device, ours)) = ours.on_one_device() else { return Ok(false) };
     transport.while_attached(channel, || device.copy_peer(ours, way, theirs)).unwrap_or(Ok(false))
 }
@@ -49,7 +52,7 @@ impl<T: Transport> Engine<T> {
         let transfer = &mut self.core.transfers[key as usize];
         let Landing::Receive(_, receive) = &transfer.landing else { return self.core.pull(key) };
         let into = receive.buffers.slice(0, transfer.len);
-        match copy_peer((&mut self.transport, channel), &into, Way::FromPeer, from) {
+        match copy_peer((&mut self.transport, channel), Lent::ToWrite(&into), from) {
             Ok(false) => return self.core.pull(key),
             copied => transfer.outcome = copied.map(drop),
         }

@@ -14,9 +14,9 @@ use super::protocol::{
 use super::request::Work;
 use super::state::{Core, Engine};
 use crate::abi::{FI_INJECT, FI_REMOTE_READ, FI_REMOTE_WRITE};
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::{Buffers, BuffersMut, Lent};
 use crate::error::{Error, Result};
-use crate::hmem::{Visit, Way};
+use crate::hmem::Visit;
 use crate::link::transport::{
     ChannelId, Checked, Header, LinkKind, PeerMemory, Transport, Violation,
 };
@@ -42,8 +42,12 @@ pub fn is_worth_offering(channel: ChannelId, work: &Work, flags: u64) -> bool {
         device::prefers_peer_copy(channel, buffers)
             || (channel.link() == LinkKind::Shm && buffers.len() >= HOST_FROM)
     };
-    matches!(work, Work::Write { data: buffers, remote } | Work::Read { into: buffers, remote }
-        if is_large(buffers) && remote.as_slice().len() == 1 && flags & FI_INJECT == 0)
+    let (buffers, remote) = match work {
+        Work::Write { data, remote } => (data, remote),
+        Work::Read { into, remote } => (&**into, remote),
+        _ => return false,
+    };
+    is_large(buffers) && remote.as_slice().len() == 1 && flags & FI_INJECT == 0
 }
 
 /// Writes the offer, and says whether the channel had room; `None` if there is none to make. The
@@ -59,7 +63,7 @@ pub fn offer(
         // It would overtake a read that the target is still streaming.
         _ if connection.streamed_reads > 0 => return None,
         Work::Write { data, remote } => (data, remote, 0),
-        Work::Read { into, remote } => (into, remote, flag::RESULT),
+        Work::Read { into, remote } => (&**into, remote, flag::RESULT),
         _ => return None,
     };
     let announcement =
@@ -85,17 +89,19 @@ pub fn offer(
 /// False if the data has to go the usual way.
 fn copy_peer(
     (transport, channel): (&mut impl Transport, ChannelId),
-    ours: &Buffers,
-    way: Way,
+    ours: Lent<'_>,
     theirs: &Location,
 ) -> Result<bool> {
-    match (theirs, ours.host_iovecs(0, ours.len())) {
-        (Location::Device(theirs), _) => device::copy_peer((transport, channel), ours, way, theirs),
-        (Location::Host(theirs), Some(ours)) => {
-            Ok(transport.peer_memory(channel).is_some_and(|peer| match way {
-                Way::FromPeer => peer.read(theirs, &ours).is_ok(),
-                Way::ToPeer => peer.write_to(&ours, theirs).is_ok(),
-            }))
+    match theirs {
+        Location::Device(theirs) => device::copy_peer((transport, channel), ours, theirs),
+        Location::Host(theirs) => {
+            let copied = transport.peer_memory(channel).and_then(|peer| match ours {
+                Lent::ToRead(from) => {
+                    Some(peer.write_to(&from.host_iovecs(0, from.len())?, theirs))
+                }
+                Lent::ToWrite(to) => Some(peer.read(theirs, &to.host_iovecs_mut(0, to.len())?)),
+            });
+            Ok(copied == Some(Ok(())))
         }
         _ => Ok(false),
     }
@@ -119,9 +125,11 @@ impl<T: Transport> Engine<T> {
     /// Does the copy that a peer offers, or declines: the usual way then reports any refusal.
     pub fn take_offer(&mut self, channel: ChannelId, Offer { header, target, theirs }: &Offer) {
         let (core, is_read) = (&mut self.core, header.flags & flag::RESULT != 0);
-        let (rights, way) =
-            if is_read { (FI_REMOTE_READ, Way::ToPeer) } else { (FI_REMOTE_WRITE, Way::FromPeer) };
-        let copy = |_: &_, ours| copy_peer((&mut self.transport, channel), &ours, way, theirs);
+        let rights = if is_read { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
+        let copy = |_: &_, ours: BuffersMut| {
+            let ours = if is_read { Lent::ToRead(&ours) } else { Lent::ToWrite(&ours) };
+            copy_peer((&mut self.transport, channel), ours, theirs)
+        };
         let (at, via) = (target.as_slice()[0], (&core.scope, &Visit::default()));
         let outcome =
             match core.domain.regions().access(at.key, at.address, at.len, rights, via, copy) {

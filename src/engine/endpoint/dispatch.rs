@@ -9,7 +9,7 @@ use crate::link::transport::{
     Alarm, ChannelId, Checked, Fault, Header, Identity, Origin, Run, Sink, Violation,
 };
 use crate::sys::bytes::SharedBytes;
-use crate::sys::span::Local;
+use crate::sys::span::LocalMut;
 
 impl Core {
     #[inline(never)]
@@ -110,7 +110,7 @@ impl Sink for Core {
         channel: ChannelId,
         header: &Header,
         limit: usize,
-        read: impl FnOnce(&Local<'_>) -> usize,
+        read: impl FnOnce(&LocalMut<'_>) -> usize,
     ) -> Checked<bool> {
         self.on_stream_in_place(channel, header, limit, |memory| read(memory))
             .or_else(|refusal| self.excuse(channel, header).map(|()| false).ok_or(refusal))

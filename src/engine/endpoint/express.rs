@@ -18,7 +18,7 @@ use crate::abi::{
     FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SEND,
     FI_SOURCE_ERR, FI_TRIGGER,
 };
-use crate::engine::buffer::Contiguous;
+use crate::engine::buffer::ContiguousMut;
 use crate::engine::cq::{Completion, CompletionQueue};
 use crate::engine::matching::{Label, Pattern, Posted};
 use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
@@ -95,14 +95,14 @@ impl<T: Transport> Engine<T> {
 
     /// A receive for one message.
     #[inline(always)]
-    pub fn receive_at_once(&mut self, wanted: Wanted, memory: Contiguous) -> bool {
+    pub fn receive_at_once(&mut self, wanted: Wanted, memory: ContiguousMut<'static>) -> bool {
         let route = self.core.peers.route(wanted.from);
         self.receive_from::<false>(route, wanted, memory)
     }
 
     /// The commonest case of `receive_at_once`, which calls nothing on its way.
     #[inline(always)]
-    pub fn receive_in_line(&mut self, wanted: Wanted, memory: Contiguous) -> bool {
+    pub fn receive_in_line(&mut self, wanted: Wanted, memory: ContiguousMut<'static>) -> bool {
         self.receive_from::<true>(self.core.peers.recent_route(wanted.from), wanted, memory)
     }
 
@@ -111,7 +111,7 @@ impl<T: Transport> Engine<T> {
         &mut self,
         route: Option<Route>,
         wanted: Wanted,
-        memory: Contiguous,
+        memory: ContiguousMut<'static>,
     ) -> bool {
         let Some(Route { peer: source, .. }) = route else { return false };
         let Some(receive) = self.core.receive_ports.get_mut(usize::from(wanted.port)) else {

@@ -7,7 +7,7 @@ use super::protocol::{Location, Share, kind, outcome_frame, outcome_of};
 use super::request::Work;
 use super::state::{Core, Engine};
 use super::transfer::{Awaits, Landing};
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::BuffersMut;
 use crate::error::{Error, Result};
 use crate::link::transport::{ChannelId, Checked, Header, PeerMemory, Transport, Urgency};
 use crate::sys::span::{Span, Spans, cut};
@@ -59,11 +59,11 @@ impl<T: Transport> Engine<T> {
         &mut self,
         channel: ChannelId,
         (id, key): (u32, u32),
-        into: &Buffers,
+        into: &BuffersMut,
         offset: usize,
         len: usize,
     ) -> Option<u64> {
-        let memory = (len > 0).then(|| into.host_iovecs(offset, len))??;
+        let memory = (len > 0).then(|| into.host_iovecs_mut(offset, len))??;
         let share = Share { offset, len, destination: memory.spans().iter().copied().collect() };
         let ticket = self.transport.peer_memory(channel)?.offer();
         let header =
@@ -80,14 +80,14 @@ impl<T: Transport> Engine<T> {
         &mut self,
         channel: ChannelId,
         from: &[Span],
-        into: &Buffers,
+        into: &BuffersMut,
         offset: usize,
         len: usize,
     ) -> Result<()> {
         let (peer, memory) = self
             .transport
             .peer_memory(channel)
-            .zip(into.host_iovecs(offset, len))
+            .zip(into.host_iovecs_mut(offset, len))
             .ok_or(Error::OPNOTSUPP)?;
         peer.read(&cut(from, offset, len).collect::<Spans>(), &memory)
     }

@@ -9,7 +9,7 @@ use super::protocol::{Queue, flag};
 use super::stash::Stash;
 use super::state::Core;
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR};
-use crate::engine::buffer::{Buffers, Contiguous};
+use crate::engine::buffer::{BuffersMut, ContiguousMut};
 use crate::engine::cq::{Completion, Failure};
 use crate::engine::matching::{Label, NodeId, Pattern, Posted, Unexpected};
 use crate::error::Error;
@@ -48,7 +48,7 @@ pub struct Receipt {
 
 pub struct Receive {
     pub receipt: Receipt,
-    pub buffers: Buffers,
+    pub buffers: BuffersMut,
 }
 
 /// A receive for one message, into one piece of host memory.
@@ -56,7 +56,7 @@ pub struct Receive {
 pub struct PlainReceive {
     pub context: usize,
     pub is_reported: bool,
-    pub memory: Contiguous,
+    pub memory: ContiguousMut<'static>,
 }
 
 impl From<PlainReceive> for Receive {

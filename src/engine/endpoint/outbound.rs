@@ -11,7 +11,7 @@ use super::rdma::Exposure;
 use super::request::{SILENT, Work};
 use super::state::Core;
 use crate::abi::{FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::{Buffers, BuffersMut};
 use crate::engine::cq::Completion;
 use crate::error::Error;
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
@@ -108,9 +108,8 @@ fn classify(work: &Work) -> (u64, Counted) {
 
 fn buffers_of(work: &Work) -> impl Iterator<Item = &Buffers> {
     let all = match work {
-        Work::Message { data, .. } | Work::Write { data, .. } | Work::Read { into: data, .. } => {
-            [Some(data), None, None]
-        }
+        Work::Message { data, .. } | Work::Write { data, .. } => [Some(data), None, None],
+        Work::Read { into, .. } => [Some(&**into), None, None],
         Work::Atomic { operand, compare, result, .. } => [operand, compare, result].map(Some),
     };
     all.into_iter().flatten()
@@ -269,7 +268,7 @@ impl Core {
         channel: ChannelId,
         id: u32,
         most: usize,
-        land: impl FnOnce(&Buffers, usize) -> crate::error::Result<usize>,
+        land: impl FnOnce(&BuffersMut, usize) -> crate::error::Result<usize>,
     ) -> Checked {
         let operation = self.awaiting(channel, id)?;
         let (Work::Read { into, .. } | Work::Atomic { result: into, .. }) = &operation.work else {

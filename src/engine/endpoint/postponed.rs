@@ -10,7 +10,7 @@ use super::request::{DEFERRED, Transmit, Wanted, Work};
 use super::state::{Core, Engine};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_COMPLETION, FI_RECV};
 use crate::engine::Held;
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::BuffersMut;
 use crate::engine::counter::Counter;
 use crate::engine::cq::{Completion, Failure};
 use crate::error::{Error, Result};
@@ -22,7 +22,7 @@ pub const DEFERRED_PORT: u16 = u16::MAX - 1;
 #[derive(Clone)]
 pub enum Request {
     Transmit(Transmit, Box<Work>),
-    Receive(Wanted, Buffers),
+    Receive(Wanted, BuffersMut),
 }
 
 pub struct Postponed {

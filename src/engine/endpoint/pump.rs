@@ -15,7 +15,7 @@ use crate::abi::{
     FI_FENCE, FI_ORDER_ATOMIC_RAR, FI_ORDER_ATOMIC_WAR, FI_ORDER_RAR, FI_ORDER_RMA_RAR,
     FI_ORDER_RMA_WAR, FI_ORDER_SAR, FI_ORDER_WAR, FI_REMOTE_READ,
 };
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::{Buffers, BuffersMut};
 use crate::error::{Error, Result};
 use crate::link::transport::{ChannelId, Header, LinkKind, Source, Transport, Urgency, copy_of};
 use crate::sys::span::{Local, copy_bytes};
@@ -414,8 +414,8 @@ impl<T: Transport> Engine<T> {
             },
             StreamSource::Regions(segments, visit) => {
                 segments.at(stream.sent).map_or(Err(Error::PROTO), |segment| {
-                    let read = |_: &_, memory: Buffers| {
-                        transport.write_stream(channel, &stream.header, &memory, 0, segment.len)
+                    let read = |_: &_, memory: BuffersMut| {
+                        transport.write_stream(channel, &stream.header, &*memory, 0, segment.len)
                     };
                     core.domain.regions().access(
                         segment.key,

@@ -17,7 +17,7 @@ use super::transfer::{Awaits, Landing, Transfer};
 use crate::abi::{
     FI_ORDER_RAW, FI_ORDER_RMA_RAW, FI_ORDER_RMA_WAW, FI_ORDER_WAW, FI_REMOTE_READ, FI_REMOTE_WRITE,
 };
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::{Buffers, BuffersMut};
 use crate::engine::region::Region;
 use crate::error::Result;
 use crate::hmem::{NicAccess, Visit};
@@ -145,7 +145,7 @@ impl<T: Transport> Engine<T> {
                 (data, Usage::PeerReads, kind::ANNOUNCE)
             }
             Work::Write { data, .. } => (data, Usage::PeerReads, kind::RDMA_WRITE),
-            Work::Read { into, .. } => (into, Usage::PeerWrites, kind::RDMA_READ),
+            Work::Read { into, .. } => (&**into, Usage::PeerWrites, kind::RDMA_READ),
             _ => return,
         };
         if matches!(operation.exposure, Exposure::Undecided)
@@ -207,7 +207,7 @@ impl Core {
             regions.iter().for_each(|region| region.lend(&lease));
             return Ok(true);
         };
-        let lend = |region: &Region, memory: Buffers| {
+        let lend = |region: &Region, memory: BuffersMut| {
             let Some(pinned) = pin(rdma, &memory, usage) else { return Ok(false) };
             local.extend(pinned);
             self.lend_regions(rdma, key, (rest, window), local, &[regions, &[region]].concat())

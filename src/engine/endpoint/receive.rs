@@ -8,7 +8,7 @@ use super::port::Problem;
 use super::request::{DEFERRED, Queue, Wanted};
 use super::state::{Core, Engine};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULTI_RECV, FI_RECV};
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::BuffersMut;
 use crate::engine::cq::Completion;
 use crate::engine::matching::{ANY_SOURCE, Pattern};
 use crate::error::{Error, Result};
@@ -24,7 +24,7 @@ impl Wanted {
 
 impl<T: Transport> Engine<T> {
     #[inline(never)]
-    pub fn receive(&mut self, wanted: &Wanted, buffers: Buffers) -> Result<()> {
+    pub fn receive(&mut self, wanted: &Wanted, buffers: BuffersMut) -> Result<()> {
         let (pattern, place, mut receipt) =
             (self.core.pattern(wanted)?, wanted.place(), self.receipt(wanted));
         let port = &self.core.receive_ports[usize::from(place.port)];
@@ -134,7 +134,7 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Receives, or with `FI_DISCARD` drops, the message that a peek claimed for this context.
-    pub fn receive_claimed(&mut self, wanted: &Wanted, buffers: Buffers) -> Result<()> {
+    pub fn receive_claimed(&mut self, wanted: &Wanted, buffers: BuffersMut) -> Result<()> {
         let key = self.core.claimed.remove(&wanted.context).ok_or(Error::INVAL)?;
         if wanted.flags & FI_DISCARD != 0 {
             self.report_message(wanted, key);

@@ -4,7 +4,7 @@
 pub use super::brief::{Access, Parts};
 pub use super::protocol::{Queue, RemoteSegment, RemoteSegments};
 use crate::engine::atomic::Operation;
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::{Buffers, BuffersMut};
 use crate::limits::ORDERED_READ_SIZE;
 
 /// Among an operation's flags: it never has a completion, as with `fi_inject`.
@@ -40,14 +40,14 @@ pub enum Work {
         remote: RemoteSegments,
     },
     Read {
-        into: Buffers,
+        into: BuffersMut,
         remote: RemoteSegments,
     },
     Atomic {
         operation: Operation,
         operand: Buffers,
         compare: Buffers,
-        result: Buffers,
+        result: BuffersMut,
         remote: RemoteSegments,
     },
 }

@@ -21,7 +21,7 @@ use crate::abi::{FI_COMPLETION, FI_PEEK};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::engine::av::AddressVector;
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::BuffersMut;
 use crate::engine::cq::CompletionQueue;
 use crate::engine::domain::Domain;
 use crate::engine::held::{Held, Users, holdable};
@@ -102,7 +102,7 @@ impl SharedReceive {
         self.pool.configure(|engine| Ok(work(&mut engine.core))).unwrap_or_default()
     }
 
-    pub fn receive(&self, wanted: &Wanted, buffers: Buffers) -> Result<()> {
+    pub fn receive(&self, wanted: &Wanted, buffers: BuffersMut) -> Result<()> {
         let _one_at_a_time = self.posting.lock();
         let mut roster = self.roster.lock();
         self.pool.configure(|engine| engine.receive(wanted, buffers))?;

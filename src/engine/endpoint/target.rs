@@ -12,7 +12,7 @@ use crate::abi::{
 };
 use crate::config::log::log;
 use crate::engine::atomic::{Kind, Operation};
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::BuffersMut;
 use crate::engine::cq::Completion;
 use crate::error::Result;
 use crate::hmem::Visit;
@@ -28,7 +28,7 @@ impl Core {
         &self,
         segments: &RemoteSegments,
         rights: u64,
-        mut use_it: impl FnMut(&Buffers, usize) -> Result<()>,
+        mut use_it: impl FnMut(&BuffersMut, usize) -> Result<()>,
     ) -> Result<()> {
         let (regions, via) = (self.domain.regions(), (&self.scope, &Visit::default()));
         for later in segments.as_slice().iter().skip(1) {
@@ -81,7 +81,7 @@ impl Core {
         if bytes.len() != segments.len() {
             return Err(Violation("a write whose bytes do not fill its segments"));
         }
-        let write = |memory: &Buffers, place| {
+        let write = |memory: &BuffersMut, place| {
             memory.write_at(0, bytes.split_at(place).1).and_then(|()| memory.settle())
         };
         let outcome = self.access(&segments, FI_REMOTE_WRITE, write);

@@ -9,13 +9,13 @@ use super::port::{Outcome, Problem};
 use super::protocol::{Location, RemoteSegments, flag, kind, outcome_frame, outcome_of};
 use super::state::Core;
 use crate::abi::FI_REMOTE_WRITE;
-use crate::engine::buffer::Buffers;
+use crate::engine::buffer::BuffersMut;
 use crate::engine::region::Regions;
 use crate::error::{Error, Result};
 use crate::hmem::{Scope, Visit};
 use crate::link::transport::{ChannelId, Checked, Header, Violation};
 use crate::sys::bytes::SharedBytes;
-use crate::sys::span::Local;
+use crate::sys::span::LocalMut;
 
 /// The domain's regions, and the GPU settings of the endpoint that reaches them.
 type Reach<'a> = (&'a Regions, &'a Arc<Scope>);
@@ -78,7 +78,7 @@ impl Transfer {
     fn with_memory<R>(
         &self,
         (regions, scope): Reach,
-        use_it: impl FnOnce(&Buffers, usize) -> R,
+        use_it: impl FnOnce(&BuffersMut, usize) -> R,
     ) -> Option<Result<R>> {
         self.outcome.ok()?;
         match &self.landing {
@@ -101,7 +101,7 @@ impl Transfer {
 
     pub fn land(&mut self, regions: Reach, mut bytes: SharedBytes<'_>) {
         while !bytes.is_empty() {
-            let write = |memory: &Buffers, at: usize| {
+            let write = |memory: &BuffersMut, at: usize| {
                 memory.write_at(at, bytes)?;
 
                 Ok(bytes.len().min(memory.len() - at))
@@ -188,11 +188,12 @@ impl Core {
         channel: ChannelId,
         header: &Header,
         limit: usize,
-        read: impl FnOnce(&Local<'_>) -> usize,
+        read: impl FnOnce(&LocalMut<'_>) -> usize,
     ) -> Checked<bool> {
         self.connections[channel].was_heard = true;
-        let read_into =
-            |memory: &Buffers, at: usize| memory.host_iovecs(at, limit).map(|memory| read(&memory));
+        let read_into = |memory: &BuffersMut, at: usize| {
+            memory.host_iovecs_mut(at, limit).map(|memory| read(&memory))
+        };
         if header.flags & flag::RESULT != 0 {
             let mut landed = None;
             self.on_result(channel, header.id, limit, |into, at| {

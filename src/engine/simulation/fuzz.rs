@@ -88,7 +88,7 @@ impl Program {
         remote.push(RemoteSegment { address: 0, len, key: 0 }).unwrap();
         let posted = match choice & 7 {
             0 => node.send(request, (queue, 0), &mut memory, pieces),
-            1 => node.access(request, Work::Write { data: local, remote }, &mut memory),
+            1 => node.access(request, Work::Write { data: local.into(), remote }, &mut memory),
             2 => node.access(request, Work::Read { into: local, remote }, &mut memory),
             3 => {
                 let operation = Operation::new(Kind::Fetch, FI_UINT8, FI_ATOMIC_READ).unwrap();

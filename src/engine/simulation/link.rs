@@ -13,7 +13,7 @@ use crate::link::transport::{
     Alarm, ChannelId, Checked, FRAME_LIMIT, Fault, Header, Identity, LinkKind, NoRoom, PeerMemory,
     Sink, Source, Transport, Urgency,
 };
-use crate::sys::span::{Local, Span, cut};
+use crate::sys::span::{Local, LocalMut, Span, cut};
 
 /// How every link behaves for now. The link itself makes no random choice.
 #[derive(Clone, Copy)]
@@ -142,7 +142,7 @@ impl Channel {
             && self.network.weather.get().reads_in_place
             && sink.stream_in_place(id, &header, left, |memory| {
                 let from = Span { start: arrived.as_ptr().expose_provenance(), len: arrived.len() };
-                // SAFETY: the spans are a slice and a `Local`.
+                // SAFETY: the spans are a slice and a `LocalMut`.
                 taken = unsafe { copy(&[from], memory.spans()) };
                 taken
             })?
@@ -202,7 +202,7 @@ unsafe fn copy(from: &[Span], to: &[Span]) -> usize {
 }
 
 impl PeerMemory for Channel {
-    fn read(&mut self, from: &[Span], to: &Local<'_>) -> Result<()> {
+    fn read(&mut self, from: &[Span], to: &LocalMut<'_>) -> Result<()> {
         self.network.meanwhile.borrow()(&self.peer().address);
         // SAFETY: a simulated peer keeps all its memory allocated.
         unsafe { self.copy_across(from, to.spans()) }

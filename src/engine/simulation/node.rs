@@ -9,7 +9,7 @@ use crate::abi::FI_COMPLETION;
 use crate::address::Address;
 use crate::engine::Held;
 use crate::engine::av::AddressVector;
-use crate::engine::buffer::{Buffers, Contiguous};
+use crate::engine::buffer::{Buffers, BuffersMut, Contiguous, ContiguousMut};
 use crate::engine::cq::{Completion, CompletionQueue};
 use crate::engine::domain::{Domain, DomainSettings};
 use crate::engine::endpoint::request::{Access, Parts, Queue, Transmit, Wanted, Work};
@@ -31,7 +31,7 @@ pub struct Memory(pub Vec<u8>);
 
 impl Memory {
     /// In up to `pieces` segments.
-    pub fn lend(&mut self, pieces: usize) -> Buffers {
+    pub fn lend(&mut self, pieces: usize) -> BuffersMut {
         let (start, len) = (self.0.as_mut_ptr(), self.0.len());
         let edge = |piece: usize| len * piece / pieces;
         let segment = |piece| libc::iovec {
@@ -39,12 +39,18 @@ impl Memory {
             iov_len: edge(piece + 1) - edge(piece),
         };
         // SAFETY: the rule of this type.
-        unsafe { Buffers::from_iovecs(&(0..pieces).map(segment).collect::<Vec<_>>()) }.unwrap()
+        unsafe {
+            Buffers::from_iovecs(&(0..pieces).map(segment).collect::<Vec<_>>()).unwrap().into_mut()
+        }
     }
 
-    fn lend_whole(&mut self) -> Contiguous {
+    /// To read, and to write.
+    fn lend_whole(&mut self) -> (Contiguous<'_>, ContiguousMut<'static>) {
         // SAFETY: the rule of this type.
-        unsafe { Contiguous::new(self.0.as_mut_ptr().cast(), self.0.len()) }.unwrap()
+        unsafe {
+            let whole = Contiguous::new(self.0.as_mut_ptr().cast(), self.0.len()).unwrap();
+            (whole, whole.into_mut())
+        }
     }
 }
 
@@ -96,7 +102,7 @@ impl Node {
         Self { engine, queue, domain }
     }
 
-    pub fn register(&self, key: u64, memory: Buffers, rights: u64) -> Arc<Region> {
+    pub fn register(&self, key: u64, memory: BuffersMut, rights: u64) -> Arc<Region> {
         let registration =
             Registration { memory, device: None, rights, requested_key: key, parent: None };
         Region::open(&self.domain, registration).unwrap()
@@ -113,18 +119,19 @@ impl Node {
         if pieces == 1 && self.engine.send_at_once(request, queue, tag, &memory.0) {
             return Ok(());
         }
-        self.engine.transmit(&request, Work::Message { queue, tag, data: memory.lend(pieces) })
+        self.engine
+            .transmit(&request, Work::Message { queue, tag, data: memory.lend(pieces).into() })
     }
 
     /// As `send`, for a write, a read or a fetching atomic on `memory`.
     pub fn access(&mut self, request: Transmit, work: Work, memory: &mut Memory) -> Result<()> {
-        let (whole, none) = (memory.lend_whole(), Parts::default());
+        let ((whole, result), none) = (memory.lend_whole(), Parts::default());
         let (access, remote, parts) = match &work {
             Work::Write { remote, .. } => (Access::Write, remote, Parts { source: whole, ..none }),
-            Work::Read { remote, .. } => (Access::Read, remote, Parts { result: whole, ..none }),
+            Work::Read { remote, .. } => (Access::Read, remote, Parts { result, ..none }),
             Work::Atomic { operation, remote, .. } => {
                 let source = if operation.has_operand() { whole } else { none.source };
-                (Access::Atomic(*operation), remote, Parts { source, result: whole, ..none })
+                (Access::Atomic(*operation), remote, Parts { source, result, ..none })
             }
             Work::Message { .. } => unreachable!("a message is no access"),
         };
@@ -135,7 +142,7 @@ impl Node {
     }
 
     pub fn receive(&mut self, wanted: Wanted, memory: &mut Memory, pieces: usize) {
-        if pieces > 1 || !self.engine.receive_at_once(wanted, memory.lend_whole()) {
+        if pieces > 1 || !self.engine.receive_at_once(wanted, memory.lend_whole().1) {
             self.engine.receive(&wanted, memory.lend(pieces)).unwrap();
         }
     }

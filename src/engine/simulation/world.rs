@@ -195,12 +195,12 @@ impl World {
         remote.push(RemoteSegment { address, len: len - split, key }).unwrap();
         let local = memory.lend(self.pieces());
         let (work, region_after, local_after) = match choice {
-            0 => (Work::Write { data: local, remote }, ours.into(), ours),
+            0 => (Work::Write { data: local.into(), remote }, ours.into(), ours),
             1 => (Work::Read { into: local, remote }, theirs.into(), theirs),
             _ => {
                 let operation =
                     atomic::Operation::new(atomic::Kind::Fetch, FI_UINT8, FI_BXOR).unwrap();
-                let (operand, compare, result) = (local.clone(), Buffers::default(), local);
+                let (operand, compare, result) = (local.clone().into(), Buffers::default(), local);
                 let after = theirs.iter().zip(ours).map(|(old, operand)| old ^ operand).collect();
                 (Work::Atomic { operation, operand, compare, result, remote }, after, theirs)
             }

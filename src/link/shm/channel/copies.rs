@@ -9,7 +9,7 @@ use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
 use crate::link::transport::PeerMemory;
 use crate::sys::clock;
-use crate::sys::span::{self, Local, Span};
+use crate::sys::span::{self, Local, LocalMut, Span};
 
 /// How long dropping a channel waits for a copy into our memory that the peer has begun.
 const COPY_PATIENCE: Duration = Duration::from_secs(10);
@@ -67,7 +67,7 @@ impl Channel {
 }
 
 impl PeerMemory for Channel {
-    fn read(&mut self, from: &[Span], to: &Local<'_>) -> Result<()> {
+    fn read(&mut self, from: &[Span], to: &LocalMut<'_>) -> Result<()> {
         let outcome = span::read_process(self.live_pid()?, from, to);
         self.note_refusal(outcome)?;
         if self.was_dropped() { Err(Error::CONNRESET) } else { Ok(()) }
