@@ -8,6 +8,8 @@ use super::atomic::Operation;
 use crate::error::{Error, Result};
 use crate::hmem::{Piece, Segments};
 use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
+use crate::link::grant::{Grant, Mover};
+use crate::link::rdma::Usage;
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::{Local, LocalMut, Span, Spans, copy_bytes, cut};
 
@@ -407,6 +409,21 @@ impl BuffersMut {
 pub enum Lent<'a> {
     ToRead(&'a Buffers),
     ToWrite(&'a BuffersMut),
+}
+
+impl Lent<'_> {
+    /// Each segment that has bytes, for a card. The registrations end with the operation.
+    pub fn grants(&self, mover: Mover) -> impl Iterator<Item = Grant> {
+        let usage = match (self, mover) {
+            (Self::ToRead(_), Mover::We) => Usage::WeRead,
+            (Self::ToRead(_), Mover::Peer) => Usage::PeerReads,
+            (Self::ToWrite(_), Mover::We) => Usage::WeWrite,
+            (Self::ToWrite(_), Mover::Peer) => Usage::PeerWrites,
+        };
+        // SAFETY: the constructor's promise, and that of `into_mut` for a usage that writes.
+        let grant = move |&span| unsafe { Grant::new(span, usage) };
+        self.segments.iter().filter(|span| span.len > 0).map(grant)
+    }
 }
 
 impl Deref for Lent<'_> {

@@ -1,5 +1,5 @@
 //! A registered range of device memory.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,7 +14,8 @@ use super::staging::Staging;
 use crate::abi::{FI_HMEM_DEVICE_ONLY, FI_HMEM_HOST_ALLOC};
 use crate::config::log::{Core, log};
 use crate::error::Error;
-use crate::link::rdma::Backing;
+use crate::link::grant::Grant;
+use crate::link::rdma::{Backing, Usage};
 use crate::link::transport::Fault;
 use crate::link::verbs::loopback::Window;
 use crate::sys::bytes::SharedBytes;
@@ -171,7 +172,10 @@ impl DeviceMemory {
         let known = by_dmabuf.get().filter(|_| scope.permits(Setting::Dmabuf)).or(by_address.get());
         known.or_else(|| {
             let card = Some(super::card_access()).filter(|it| it.dmabuf || it.peer_memory)?;
-            let memory = Span { start: self.range.start, len: self.range.len() };
+            let span = Span { start: self.range.start, len: self.range.len() };
+            #[expect(unsafe_code, reason = "only this type knows what the range is")]
+            // SAFETY: the program has registered this device memory, and the window ends with `self`.
+            let memory = unsafe { Grant::new(span, Usage::PeerReadsAndWrites) };
             let open = |backing: Backing<'_>| {
                 let note = |fault: &Fault| log!(Info, Core, Mr, "no copy by RDMA: {}", fault.cause);
                 Window::open(memory, backing).inspect_err(note).ok()

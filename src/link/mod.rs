@@ -2,6 +2,7 @@
 
 mod deadlines;
 pub mod framing;
+pub mod grant;
 mod greeting;
 mod links;
 mod listener;

@@ -4,8 +4,8 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use super::grant::Grant;
 use super::transport::ChannelId;
-use crate::sys::span::Span;
 
 /// Registering memory costs more than copying this much of it.
 pub const LARGEST_COPIED: usize = 64 << 10;
@@ -83,12 +83,7 @@ pub trait Lease: Send + Sync {
 
 pub trait Rdma {
     /// `None` if the card cannot have the memory now; a stream then carries it.
-    fn pin(
-        &self,
-        memory: Span,
-        backing: Backing<'_>,
-        usage: Usage,
-    ) -> Option<Box<dyn Registration>>;
+    fn pin(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>>;
 
     /// The job ends with `Sink::rdma_ended` or with its channel. Its lease lasts until then.
     fn start(&self, channel: ChannelId, job: Job) -> Arc<dyn Lease>;

@@ -17,15 +17,15 @@ use super::transfer::{Awaits, Landing, Transfer};
 use crate::abi::{
     FI_ORDER_RAW, FI_ORDER_RMA_RAW, FI_ORDER_RMA_WAW, FI_ORDER_WAW, FI_REMOTE_READ, FI_REMOTE_WRITE,
 };
-use crate::engine::buffer::{Buffers, BuffersMut};
+use crate::engine::buffer::{Buffers, BuffersMut, Lent};
 use crate::engine::region::Region;
 use crate::error::Result;
 use crate::hmem::{NicAccess, Visit};
 use crate::limits::ONE_SIDED_IN_FLIGHT;
-use crate::link::rdma::{Backing, Direction, Job, LARGEST_COPIED, Piece, Pinned, Rdma, Usage};
+use crate::link::grant::{Grant, Mover};
+use crate::link::rdma::{Backing, Direction, Job, LARGEST_COPIED, Piece, Pinned, Rdma};
 use crate::link::transport::{ChannelId, Checked, Header, LinkKind, Transport, Violation};
 use crate::sys::bytes::SharedBytes;
-use crate::sys::span::Span;
 
 const ORDERS_AFTER_WRITE: u64 = FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW;
 const TRANSFERS_PER_AUDIT: usize = 1024;
@@ -65,20 +65,20 @@ pub fn suits(channel: ChannelId, memory: &Buffers) -> bool {
     channel.link() == LinkKind::Verbs && memory.len() > limit
 }
 
-fn pin(rdma: &dyn Rdma, memory: &Buffers, usage: Usage) -> Option<Pinned> {
-    let pin_span = |&span: &Span| match memory.device().and_then(|device| device.nic_access(span)) {
-        None => rdma.pin(span, Backing::Host, usage),
-        Some(NicAccess::PeerMemory) => rdma.pin(span, Backing::PeerMemory, usage),
+fn pin(rdma: &dyn Rdma, memory: Lent<'_>, mover: Mover) -> Option<Pinned> {
+    let pin_one = |grant: Grant| match memory.device().and_then(|it| it.nic_access(grant.span())) {
+        None => rdma.pin(grant, Backing::Host),
+        Some(NicAccess::PeerMemory) => rdma.pin(grant, Backing::PeerMemory),
         Some(NicAccess::Dmabuf { fd, offset }) => rdma
-            .pin(span, Backing::Dmabuf(fd.as_fd(), offset), usage)
-            .or_else(|| rdma.pin(span, Backing::PeerMemory, usage)),
+            .pin(grant, Backing::Dmabuf(fd.as_fd(), offset))
+            .or_else(|| rdma.pin(grant, Backing::PeerMemory)),
         Some(NicAccess::Never) => None,
     };
-    memory.spans().iter().filter(|span| span.len > 0).map(pin_span).collect()
+    memory.grants(mover).map(pin_one).collect()
 }
 
-fn expose(rdma: &dyn Rdma, memory: &Buffers, usage: Usage) -> Option<Box<Exposed>> {
-    let (pinned, mut window) = (pin(rdma, memory, usage)?, RemoteSegments::default());
+fn expose(rdma: &dyn Rdma, memory: Lent<'_>) -> Option<Box<Exposed>> {
+    let (pinned, mut window) = (pin(rdma, memory, Mover::Peer)?, RemoteSegments::default());
     for Piece { address, len, key } in pinned.iter().map(|part| part.remote()) {
         window.push(RemoteSegment { address, len, key: key.into() }).ok()?;
     }
@@ -140,20 +140,19 @@ impl<T: Transport> Engine<T> {
     /// Decides whether a request goes by RDMA, and if so changes its kind.
     fn consider_rdma(&mut self, channel: ChannelId, id: u32) {
         let operation = &mut self.core.outbound[id as usize];
-        let (memory, usage, kind) = match &operation.work {
+        let (memory, kind) = match &operation.work {
             Work::Message { data, .. } if operation.is_held_back() => {
-                (data, Usage::PeerReads, kind::ANNOUNCE)
+                (Lent::ToRead(data), kind::ANNOUNCE)
             }
-            Work::Write { data, .. } => (data, Usage::PeerReads, kind::RDMA_WRITE),
-            Work::Read { into, .. } => (&**into, Usage::PeerWrites, kind::RDMA_READ),
+            Work::Write { data, .. } => (Lent::ToRead(data), kind::RDMA_WRITE),
+            Work::Read { into, .. } => (Lent::ToWrite(into), kind::RDMA_READ),
             _ => return,
         };
         if matches!(operation.exposure, Exposure::Undecided)
-            && suits(channel, memory)
+            && suits(channel, &memory)
             && let Some(rdma) = self.transport.rdma(channel)
         {
-            operation.exposure =
-                expose(rdma, memory, usage).map_or(Exposure::Hidden, Exposure::Exposed);
+            operation.exposure = expose(rdma, memory).map_or(Exposure::Hidden, Exposure::Exposed);
             if operation.window().is_some() {
                 operation.header.kind = kind;
                 operation.header.flags &= !flag::FOLLOWS;
@@ -168,7 +167,8 @@ impl<T: Transport> Engine<T> {
         let transfer = &core.transfers[key as usize];
         let started = match (rdma, &transfer.location, &transfer.landing) {
             (Some(rdma), Location::Registered(window), Landing::Receive(_, receive)) => {
-                let local = pin(rdma, &receive.buffers.slice(0, transfer.len), Usage::WeWrite);
+                let into = receive.buffers.slice(0, transfer.len);
+                let local = pin(rdma, Lent::ToWrite(&into), Mover::We);
                 let start =
                     |local| rdma.start(channel, job(key, Direction::FromPeer, local, window));
                 Ok(local.map(start).is_some())
@@ -198,9 +198,9 @@ impl Core {
         regions: &[&Region],
     ) -> Result<bool> {
         let transfer = &self.transfers[key as usize];
-        let (rights, usage, direction) = match transfer.header.kind {
-            kind::RDMA_READ => (FI_REMOTE_READ, Usage::WeRead, Direction::ToPeer),
-            _ => (FI_REMOTE_WRITE, Usage::WeWrite, Direction::FromPeer),
+        let (rights, direction) = match transfer.header.kind {
+            kind::RDMA_READ => (FI_REMOTE_READ, Direction::ToPeer),
+            _ => (FI_REMOTE_WRITE, Direction::FromPeer),
         };
         let Some((first, rest)) = segments.split_first() else {
             let lease = rdma.start(transfer.channel, job(key, direction, local, window));
@@ -208,7 +208,11 @@ impl Core {
             return Ok(true);
         };
         let lend = |region: &Region, memory: BuffersMut| {
-            let Some(pinned) = pin(rdma, &memory, usage) else { return Ok(false) };
+            let memory = match direction {
+                Direction::ToPeer => Lent::ToRead(&memory),
+                Direction::FromPeer => Lent::ToWrite(&memory),
+            };
+            let Some(pinned) = pin(rdma, memory, Mover::We) else { return Ok(false) };
             local.extend(pinned);
             self.lend_regions(rdma, key, (rest, window), local, &[regions, &[region]].concat())
         };

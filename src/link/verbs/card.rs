@@ -7,9 +7,9 @@ use std::os::fd::RawFd;
 
 use super::Outcome;
 use crate::error::Result;
-use crate::link::rdma::{Backing, Piece, Registration, Usage};
+use crate::link::grant::Grant;
+use crate::link::rdma::{Backing, Piece, Registration};
 use crate::link::transport::Fault;
-use crate::sys::span::Span;
 
 /// One port of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,12 +65,7 @@ pub trait Card: Send {
     fn sizes(&self) -> Sizes;
 
     /// Fails with `FI_EAGAIN` beyond `Sizes::registrations`.
-    fn register(
-        &self,
-        span: Span,
-        backing: Backing<'_>,
-        usage: Usage,
-    ) -> Result<Box<dyn Registration>>;
+    fn register(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>>;
 
     fn takes_dmabuf(&self) -> bool;
 

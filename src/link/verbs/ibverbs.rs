@@ -17,6 +17,7 @@ use super::card::{Attributes, Card, Completion, Operation, Pair, Port, Side, Siz
 use super::library::functions;
 use super::manager::LentFd;
 use crate::error::{Error, Result};
+use crate::link::grant::Grant;
 use crate::link::rdma::{Backing, Piece, Registration, Usage};
 use crate::link::transport::Fault;
 use crate::sys::fork::PerProcess;
@@ -227,19 +228,14 @@ impl Card for Arc<Objects> {
         self.sizes
     }
 
-    fn register(
-        &self,
-        span: Span,
-        backing: Backing<'_>,
-        usage: Usage,
-    ) -> Result<Box<dyn Registration>> {
+    fn register(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>> {
         if self.registrations.load(Relaxed) >= self.sizes.registrations {
             return Err(Error::AGAIN);
         }
         let write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         let peer_reads = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
         let peer_writes = write | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
-        let access = match usage {
+        let access = match memory.usage() {
             Usage::WeRead => ibv_access_flags(0),
             Usage::WeWrite => write,
             Usage::PeerReads => peer_reads,
@@ -250,8 +246,8 @@ impl Card for Arc<Objects> {
         // reach. With no peer-memory module those would be blank ones, in place of the GPU's.
         let access = if matches!(backing, Backing::PeerMemory) { access | write } else { access };
         let (domain, access, Span { start, len }) =
-            (self.protection.raw(), access.0 as c_int, span);
-        // SAFETY: the kernel checks the range.
+            (self.protection.raw(), access.0 as c_int, memory.span());
+        // SAFETY: the grant allows this access, and the kernel checks the range.
         let region = unsafe {
             match backing {
                 Backing::Host | Backing::PeerMemory => {

@@ -14,12 +14,12 @@ use super::manager::{Event, Id, Manager, Step};
 use super::slots::{SLOT_SIZE, Slots};
 use super::{Outcome, devices, lease, shortage};
 use crate::error::Error;
-use crate::link::rdma::{Backing, Piece, Registration, Usage};
+use crate::link::grant::Grant;
+use crate::link::rdma::{Backing, Piece, Registration};
 use crate::link::transport::Fault;
 use crate::sys::bytes::SharedBytes;
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::random;
-use crate::sys::span::Span;
 
 const SIZES: Sizes = Sizes {
     receives: 1,
@@ -161,9 +161,9 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn open(memory: Span, backing: Backing<'_>) -> Outcome<Self> {
-        let registered =
-            loopback()?.lock().card.register(memory, backing, Usage::PeerReadsAndWrites);
+    /// `memory` is granted for `Usage::PeerReadsAndWrites`.
+    pub fn open(memory: Grant, backing: Backing<'_>) -> Outcome<Self> {
+        let registered = loopback()?.lock().card.register(memory, backing);
         let registration =
             registered.map_err(|error| shortage("the RDMA device cannot register it", error))?;
         let (remote, opened_in) = (registration.remote(), fork::generation());

@@ -27,7 +27,7 @@ pub use self::devices::usable_interfaces;
 use self::lease::JobLease;
 use self::link::Link;
 use super::framing::PREFIX_SIZE;
-use super::rdma::{Backing, Job, Lease, Rdma, Registration, Usage};
+use super::rdma::{Backing, Job, Lease, Rdma, Registration};
 use super::tcp::Tcp;
 use super::token::Token;
 use super::transport::{ChannelId, Fault, Header, Identity, LinkKind, Sink, Source};
@@ -36,10 +36,10 @@ use crate::address::Address;
 use crate::config::log::log;
 use crate::config::settings;
 use crate::error::{Error, Result};
+use crate::link::grant::Grant;
 use crate::provider::Provider;
 use crate::sys::cancel::{self, Shield};
 use crate::sys::poll::EventFd;
-use crate::sys::span::Span;
 use crate::sys::watchlist::Watchlist;
 
 type Outcome<T> = std::result::Result<T, Fault>;
@@ -319,14 +319,9 @@ impl Drop for Verbs {
 }
 
 impl Rdma for Verbs {
-    fn pin(
-        &self,
-        memory: Span,
-        backing: Backing<'_>,
-        usage: Usage,
-    ) -> Option<Box<dyn Registration>> {
+    fn pin(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>> {
         let mut link = self.lock();
-        let pinned = link.queues.as_ref()?.card.register(memory, backing, usage);
+        let pinned = link.queues.as_ref()?.card.register(memory, backing);
         if let Err(error) = pinned
             && error != Error::AGAIN
             && !matches!(backing, Backing::Dmabuf(..))

@@ -5,6 +5,7 @@ use std::ptr;
 use super::card::Card;
 use crate::error::{Error, Result};
 use crate::link::framing::PREFIX_SIZE;
+use crate::link::grant::Grant;
 use crate::link::rdma::{Backing, Piece, Registration, Usage};
 use crate::link::transport::FRAME_LIMIT;
 use crate::sys::span::Span;
@@ -50,7 +51,9 @@ impl Slots {
     /// Returns the numbers of the new slots.
     pub fn grow(&mut self, card: &dyn Card, count: usize) -> Result<std::ops::Range<usize>> {
         let pages = Pages::new(count * SLOT_SIZE)?;
-        let registration = card.register(pages.0, Backing::Host, Usage::WeWrite)?;
+        // SAFETY: the pages outlast the registration, and the card writes only to posted slots.
+        let grant = unsafe { Grant::new(pages.0, Usage::WeWrite) };
+        let registration = card.register(grant, Backing::Host)?;
         let (block, first) = (registration.local(), self.pieces.len());
         self.pieces.extend((0..count).map(|place| Piece {
             address: block.address + (place * SLOT_SIZE) as u64,
