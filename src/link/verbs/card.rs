@@ -3,6 +3,7 @@
 #![cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "only a card reads these fields"))]
 
 use std::ffi::c_void;
+use std::marker::PhantomData;
 use std::os::fd::RawFd;
 
 use super::Outcome;
@@ -82,8 +83,24 @@ pub trait Card: Send {
     fn event_fd(&self) -> RawFd;
 }
 
-/// Fills an `ibv_qp_attr` for the state that is set in it, and returns the mask of what it filled.
-pub type Attributes<'a> = &'a dyn Fn(*mut c_void) -> Result<i32>;
+/// An `ibv_qp_attr` to fill, for code that is built without the bindings too.
+pub struct PairAttributes<'a>(*mut c_void, PhantomData<&'a mut ()>);
+
+#[cfg(feature = "verbs")]
+impl<'a> From<&'a mut ibverbs_sys::ibv_qp_attr> for PairAttributes<'a> {
+    fn from(attributes: &'a mut ibverbs_sys::ibv_qp_attr) -> Self {
+        Self(std::ptr::from_mut(attributes).cast(), PhantomData)
+    }
+}
+
+impl PairAttributes<'_> {
+    pub fn as_ptr(&self) -> *mut c_void {
+        self.0
+    }
+}
+
+/// Fills them for the state that is set in them, and returns the mask of what it filled.
+pub type Attributes<'a> = &'a dyn Fn(PairAttributes<'_>) -> Result<i32>;
 
 /// A reliable queue pair.
 pub trait Pair: Send {

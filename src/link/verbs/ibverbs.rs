@@ -405,7 +405,7 @@ impl Pair for QueuePair {
         let reads = self.objects.sizes.reads;
         [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|qp_state| {
             let mut attr = ibv_qp_attr { qp_state, ..Default::default() };
-            let mask = attributes(ptr::from_mut(&mut attr).cast())?;
+            let mask = attributes((&mut attr).into())?;
             attr.max_rd_atomic = attr.max_rd_atomic.min(reads);
             attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(reads);
             attr.min_rnr_timer = RECEIVER_NOT_READY_TIMER;

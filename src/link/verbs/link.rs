@@ -15,6 +15,7 @@ use super::connect::{Dial, Listener};
 use super::manager::Id;
 use super::queues::Queues;
 use super::sender::Sender;
+use super::slots::Slot;
 use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
@@ -261,8 +262,9 @@ impl Link {
     fn take_frames(
         &mut self,
         all: bool,
-        mut take: impl FnMut(&mut Self, usize, usize, usize),
+        mut take: impl FnMut(&mut Self, usize, &mut Slot, usize),
     ) -> bool {
+        const LASTING: &str = "queues last as long as the link";
         let Some(queues) = &self.queues else { return false };
         // No buffer goes back meanwhile, so this ends.
         while queues.card.poll(Side::Receive, &mut self.received) && all {}
@@ -271,15 +273,13 @@ impl Link {
         }
         let mut received = std::mem::take(&mut self.received);
         for Completion { id, pair, len, fault } in received.drain(..) {
+            let mut slot = self.queues.as_mut().expect(LASTING).take_receive(id);
             match (self.by_pair.get(&pair), fault) {
-                (Some(&index), None) => take(self, index, id as usize, len),
+                (Some(&index), None) => take(self, index, &mut slot, len),
                 (Some(&index), Some(fault)) => self.fail(index, *fault),
                 (None, _) => {}
             }
-            let queues = self.queues.as_ref().expect("queues last as long as the link");
-            if let Err(error) =
-                queues.card.post_receive(id, queues.receive_slots.piece(id as usize))
-            {
+            if let Err(error) = self.queues.as_mut().expect(LASTING).post_receive(id, slot) {
                 log!(Warn, Provider::Verbs, EpData, "lost a receive buffer: {error}");
             }
         }
@@ -304,13 +304,12 @@ impl Link {
     fn deliver(
         &mut self,
         index: usize,
-        slot: usize,
+        slot: &mut Slot,
         len: usize,
         sink: &mut impl Sink,
     ) -> super::Outcome<()> {
         let queues = self.queues.as_mut().expect("a frame came through the queues");
-        let frame =
-            queues.receive_slots.bytes(slot).get(..len).and_then(|it| it.split_first_chunk());
+        let frame = slot.bytes().get(..len).and_then(|it| it.split_first_chunk());
         let (prefix, payload) = frame.ok_or(Violation("a frame that is cut short"))?;
         let (header, _) = framing::decode(prefix);
         let channel = &mut self.channels[index];

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::card::{Card, Operation, Pair, Side, Sizes};
 use super::manager::{Event, Id, Manager, Step};
-use super::slots::{SLOT_SIZE, Slots};
+use super::slots::{SLOT_SIZE, Slot, Slots};
 use super::{Outcome, devices, lease, shortage};
 use crate::error::Error;
 use crate::link::grant::Grant;
@@ -29,6 +29,7 @@ const SIZES: Sizes = Sizes {
     piece: SLOT_SIZE,
     registrations: usize::MAX,
 };
+const IDLE: &str = "no transfer is under way";
 const PATIENCE: Duration = Duration::from_secs(30);
 /// The kernel modules that let a card register GPU memory by its address.
 const PEER_MEMORY_MODULES: [&str; 2] = ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"];
@@ -50,8 +51,9 @@ struct Loopback {
     /// Made for the first copy, and again after a failure.
     connection: Option<Connection>,
     card: Box<dyn Card>,
-    /// One slot, through which every copy goes.
-    buffer: Slots,
+    _slots: Slots,
+    /// Every copy goes through it. `None` during a transfer.
+    buffer: Option<Slot>,
     address: SocketAddr,
     requests: u64,
 }
@@ -77,9 +79,17 @@ fn too_slow() -> Fault {
 impl Loopback {
     fn new() -> Outcome<Self> {
         let (interface, port) = devices::usable_interfaces()?.swap_remove(0);
-        let (card, mut buffer) = (devices::open()?.0(&port, SIZES)?, Slots::new());
-        buffer.grow(&*card, 1).map_err(|error| shortage("cannot register a buffer", error))?;
-        Ok(Self { connection: None, card, buffer, address: interface.address, requests: 0 })
+        let (card, mut slots) = (devices::open()?.0(&port, SIZES)?, Slots::new());
+        let grown = slots.grow(&*card, 1);
+        let buffer = grown.map_err(|error| shortage("cannot register a buffer", error))?.pop();
+        Ok(Self {
+            connection: None,
+            card,
+            _slots: slots,
+            buffer,
+            address: interface.address,
+            requests: 0,
+        })
     }
 
     fn connect(&self) -> Outcome<Connection> {
@@ -125,13 +135,23 @@ impl Loopback {
         Err(too_slow())
     }
 
+    fn bytes(&mut self) -> &mut [u8] {
+        self.buffer.as_mut().expect(IDLE).bytes()
+    }
+
     /// Fills the buffer from `remote`, after writing it there if `writes`. A read does not overtake
     /// a write, so its first byte coming back shows that all of a write has landed.
     fn transfer(&mut self, remote: Piece, writes: bool) -> Outcome<()> {
+        let buffer = self.buffer.take().expect(IDLE).post();
+        let outcome = self.run(Piece { len: remote.len, ..buffer.piece() }, remote, writes);
+        self.buffer = Some(buffer.take_back());
+        outcome
+    }
+
+    fn run(&mut self, local: Piece, remote: Piece, writes: bool) -> Outcome<()> {
         // A failure drops the connection, which ends whatever is under way.
         let connection = self.connection.take().map_or_else(|| self.connect(), Ok)?;
-        let (pair, local) =
-            (&connection.pairs[0], Piece { len: remote.len, ..self.buffer.piece(0) });
+        let pair = &connection.pairs[0];
         let refused = |error| Fault::os("the RDMA device refused a request", error);
         self.requests += 1;
         if writes {
@@ -178,7 +198,7 @@ impl Window {
         out.chunks_mut(SLOT_SIZE).enumerate().try_for_each(|(place, out)| {
             let mut loopback = loopback()?.lock();
             loopback.transfer(self.piece(address, place, out.len()), false)?;
-            out.copy_from_slice(&loopback.buffer.bytes(0)[..out.len()]);
+            out.copy_from_slice(&loopback.bytes()[..out.len()]);
             Ok(())
         })
     }
@@ -189,7 +209,7 @@ impl Window {
             let (_, rest) = data.split_at(place * SLOT_SIZE);
             let (data, _) = rest.split_at(rest.len().min(SLOT_SIZE));
             let mut loopback = loopback()?.lock();
-            data.copy_plainly(&mut loopback.buffer.bytes(0)[..data.len()]);
+            data.copy_plainly(&mut loopback.bytes()[..data.len()]);
             loopback.transfer(self.piece(address, place, data.len()), true)
         })
     }

@@ -306,9 +306,11 @@ impl Id {
     fn make_ready(&self, pair: &dyn Pair) -> Result<()> {
         pair.make_ready(&|attributes| {
             let mut mask = 0;
-            // SAFETY: the id is alive, and a pair passes an `ibv_qp_attr`.
-            check(unsafe { (self.calls().rdma_init_qp_attr)(self.0, attributes, &mut mask) })
-                .map_err(as_withdrawal)?;
+            // SAFETY: the id is alive, and `attributes` borrows an `ibv_qp_attr`.
+            check(unsafe {
+                (self.calls().rdma_init_qp_attr)(self.0, attributes.as_ptr(), &mut mask)
+            })
+            .map_err(as_withdrawal)?;
             Ok(mask)
         })
     }

@@ -2,8 +2,9 @@
 #![forbid(unsafe_code)]
 
 use super::card::{Card, Opener, Port, Sizes};
-use super::slots::{SLOT_SIZE, Slots, locked_memory_limit};
+use super::slots::{Posted, SLOT_SIZE, Slot, Slots, locked_memory_limit};
 use super::{Outcome, shortage};
+use crate::error::Result;
 
 const WANTED: Sizes = Sizes {
     receives: 512,
@@ -27,9 +28,11 @@ fn share_of_locked_memory() -> usize {
 pub struct Queues {
     pub card: Box<dyn Card>,
     pub sizes: Sizes,
-    pub receive_slots: Slots,
-    pub send_slots: Slots,
-    pub free_slots: Vec<usize>,
+    _receive_slots: Slots,
+    send_slots: Slots,
+    /// By the id of their requests. `None` while a frame is read from it.
+    receives: Vec<Option<Posted>>,
+    pub free_slots: Vec<Slot>,
     /// Requests that are not known to have ended. Any of them may yet need a completion entry.
     pub work: usize,
     /// After a failure, no block is tried for until the next tick.
@@ -43,16 +46,34 @@ impl Queues {
         let card = open(port, Sizes { receives, ..wanted })?;
         let sizes = card.sizes();
         let (mut receive_slots, mut send_slots) = (Slots::new(), Slots::new());
-        let free_slots = receive_slots
-            .grow(&*card, sizes.receives)
-            .and_then(|mut slots| {
-                slots.try_for_each(|slot| card.post_receive(slot as u64, receive_slots.piece(slot)))
-            })
-            .and_then(|()| send_slots.grow(&*card, SEND_SLOTS_PER_BLOCK))
-            .map_err(|error| shortage("cannot register buffers", error))?
-            .collect();
-        card.arm();
-        Ok(Self { card, sizes, receive_slots, send_slots, free_slots, work: 0, may_grow: true })
+        let no_buffers = |error| shortage("cannot register buffers", error);
+        let receives = receive_slots.grow(&*card, sizes.receives).map_err(no_buffers)?;
+        let free_slots = send_slots.grow(&*card, SEND_SLOTS_PER_BLOCK).map_err(no_buffers)?;
+        let mut queues = Self {
+            card,
+            sizes,
+            _receive_slots: receive_slots,
+            send_slots,
+            receives: receives.iter().map(|_| None).collect(),
+            free_slots,
+            work: 0,
+            may_grow: true,
+        };
+        for (id, slot) in (0..).zip(receives) {
+            queues.post_receive(id, slot).map_err(no_buffers)?;
+        }
+        queues.card.arm();
+        Ok(queues)
+    }
+
+    pub fn post_receive(&mut self, id: u64, slot: Slot) -> Result<()> {
+        let posted = self.receives[id as usize].insert(slot.post());
+        self.card.post_receive(id, posted.piece())
+    }
+
+    /// The slot of a receive that has completed.
+    pub fn take_receive(&mut self, id: u64) -> Slot {
+        self.receives[id as usize].take().expect("a receive completes once").take_back()
     }
 
     /// Whether a channel that has `held` requests unfinished may post another. It never gets more
@@ -66,8 +87,8 @@ impl Queues {
         self.work >= self.sizes.work / 2
     }
 
-    /// The slot that a channel which has `held` may take next, by the same rule.
-    pub fn next_slot(&mut self, held: usize) -> Option<usize> {
+    /// A slot for a channel that has `held`, by the same rule.
+    pub fn take_slot(&mut self, held: usize) -> Option<Slot> {
         if self.free_slots.len() <= held && self.may_grow {
             let fits = self.send_slots.count() + SEND_SLOTS_PER_BLOCK <= share_of_locked_memory();
             match fits.then(|| self.send_slots.grow(&*self.card, SEND_SLOTS_PER_BLOCK)) {
@@ -75,6 +96,6 @@ impl Queues {
                 _ => self.may_grow = false,
             }
         }
-        self.free_slots.last().copied().filter(|_| self.free_slots.len() > held)
+        if self.free_slots.len() > held { self.free_slots.pop() } else { None }
     }
 }

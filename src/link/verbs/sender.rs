@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::card::{Operation, Pair};
 use super::lease::JobLease;
 use super::queues::Queues;
+use super::slots::Posted;
 use crate::error::{Error, Result};
 use crate::link::rdma::{Direction, Job, Piece, piece_at};
 use crate::link::transport::Fault;
@@ -15,10 +16,9 @@ const SIGNAL_EVERY: usize = 16;
 const PIECES_IN_FLIGHT: usize = 4;
 const MOST_INLINE: usize = 256;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Holds {
     Nothing,
-    Slot(usize),
+    Slot(Posted),
     Piece,
 }
 
@@ -113,11 +113,14 @@ impl Sender {
             self.post(queues, Operation::Inline(bytes), None);
             return Ok(true);
         }
-        let Some(slot) = queues.next_slot(self.slots) else { return Ok(false) };
-        fill(&mut queues.send_slots.bytes(slot)[..len])?;
-        queues.free_slots.pop();
+        let Some(mut slot) = queues.take_slot(self.slots) else { return Ok(false) };
+        if let Err(error) = fill(&mut slot.bytes()[..len]) {
+            queues.free_slots.push(slot);
+            return Err(error);
+        }
         self.slots += 1;
-        let piece = Piece { len, ..queues.send_slots.piece(slot) };
+        let slot = slot.post();
+        let piece = Piece { len, ..slot.piece() };
         self.post(queues, Operation::Send(piece), Some(Holds::Slot(slot)));
         Ok(true)
     }
@@ -192,7 +195,7 @@ impl Sender {
             Holds::Nothing => {}
             Holds::Slot(slot) => {
                 self.slots -= 1;
-                queues.free_slots.push(slot);
+                queues.free_slots.push(slot.take_back());
             }
             Holds::Piece => {
                 self.pieces -= 1;

@@ -1,6 +1,7 @@
 //! Registered buffers, each with room for one frame.
 
 use std::ptr;
+use std::sync::Arc;
 
 use super::card::Card;
 use crate::error::{Error, Result};
@@ -37,46 +38,66 @@ impl Drop for Pages {
     }
 }
 
-/// Slots are added a block at a time, and are named by number.
+/// A slot that the card does not have. There is one such value, or one `Posted`, for each slot.
+pub struct Slot {
+    piece: Piece,
+    _pages: Arc<Pages>,
+}
+
+impl Slot {
+    pub fn bytes(&mut self) -> &mut [u8] {
+        let start = ptr::with_exposed_provenance_mut(self.piece.address as usize);
+        // SAFETY: the slot lies in the pages, and only this value reaches it.
+        unsafe { std::slice::from_raw_parts_mut(start, SLOT_SIZE) }
+    }
+
+    pub fn post(self) -> Posted {
+        Posted(self)
+    }
+}
+
+/// A slot that the card may be using. Only this has a `Piece`, and it has no bytes.
+pub struct Posted(Slot);
+
+impl Posted {
+    pub fn piece(&self) -> Piece {
+        self.0.piece
+    }
+
+    /// Once its request has completed, or its pair has been halted.
+    pub fn take_back(self) -> Slot {
+        self.0
+    }
+}
+
+/// The registrations behind slots, which are added a block at a time.
 pub struct Slots {
-    blocks: Vec<(Box<dyn Registration>, Pages)>,
-    pieces: Vec<Piece>,
+    blocks: Vec<(Box<dyn Registration>, Arc<Pages>)>,
+    count: usize,
 }
 
 impl Slots {
     pub fn new() -> Self {
-        Self { blocks: Vec::new(), pieces: Vec::new() }
+        Self { blocks: Vec::new(), count: 0 }
     }
 
-    /// Returns the numbers of the new slots.
-    pub fn grow(&mut self, card: &dyn Card, count: usize) -> Result<std::ops::Range<usize>> {
-        let pages = Pages::new(count * SLOT_SIZE)?;
+    pub fn grow(&mut self, card: &dyn Card, count: usize) -> Result<Vec<Slot>> {
+        let pages = Arc::new(Pages::new(count * SLOT_SIZE)?);
         // SAFETY: the pages outlast the registration, and the card writes only to posted slots.
         let grant = unsafe { Grant::new(pages.0, Usage::WeWrite) };
         let registration = card.register(grant, Backing::Host)?;
-        let (block, first) = (registration.local(), self.pieces.len());
-        self.pieces.extend((0..count).map(|place| Piece {
-            address: block.address + (place * SLOT_SIZE) as u64,
-            len: SLOT_SIZE,
-            ..block
-        }));
-        self.blocks.push((registration, pages));
-        Ok(first..self.pieces.len())
+        let block = registration.local();
+        self.blocks.push((registration, pages.clone()));
+        self.count += count;
+        let slot = |place| {
+            let address = (pages.0.start + place * SLOT_SIZE) as u64;
+            Slot { piece: Piece { address, len: SLOT_SIZE, ..block }, _pages: pages.clone() }
+        };
+        Ok((0..count).map(slot).collect())
     }
 
     pub fn count(&self) -> usize {
-        self.pieces.len()
-    }
-
-    pub fn piece(&self, slot: usize) -> Piece {
-        self.pieces[slot]
-    }
-
-    /// Only for a slot that is not posted to the card.
-    pub fn bytes(&mut self, slot: usize) -> &mut [u8] {
-        let start = ptr::with_exposed_provenance_mut(self.pieces[slot].address as usize);
-        // SAFETY: the slot lies in one of our blocks, and `self` is borrowed.
-        unsafe { std::slice::from_raw_parts_mut(start, SLOT_SIZE) }
+        self.count
     }
 }
 
