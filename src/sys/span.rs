@@ -65,7 +65,9 @@ pub fn read_process(pid: i32, from: &[Span], to: &LocalMut<'_>) -> Result<()> {
     copy_across(libc::SYS_process_vm_readv, pid, to.spans(), from)
 }
 
-pub fn write_process(pid: i32, from: &Local<'_>, to: &[Span]) -> Result<()> {
+/// # Safety
+/// If `pid` is this process, `to` is memory that the program has lent for writing.
+pub unsafe fn write_process(pid: i32, from: &Local<'_>, to: &[Span]) -> Result<()> {
     copy_across(libc::SYS_process_vm_writev, pid, from.spans(), to)
 }
 

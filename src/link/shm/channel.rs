@@ -1,6 +1,7 @@
 //! One peer over shared memory: two rings, and a socket that tells of its sleep and its death.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+#[expect(unsafe_code, reason = "it writes where the peer says")]
 mod copies;
 mod overflow;
 

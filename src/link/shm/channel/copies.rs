@@ -75,7 +75,9 @@ impl PeerMemory for Channel {
 
     fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()> {
         let pid = self.live_pid()?;
-        let outcome = self.while_attached(|| span::write_process(pid, from, to));
+        // SAFETY: a peer in this process is this library, which names only memory that it has been
+        // lent for writing, and keeps that while it is attached.
+        let outcome = self.while_attached(|| unsafe { span::write_process(pid, from, to) });
         self.note_refusal(outcome.ok_or(Error::CONNRESET)?)
     }
 
@@ -91,7 +93,8 @@ impl PeerMemory for Channel {
         control.writing.store(1, SeqCst);
         let taken =
             ticket != 0 && control.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok();
-        let outcome = taken.then(|| span::write_process(pid, from, to));
+        // SAFETY: as in `write_to`; the peer keeps the memory once its offer has been taken.
+        let outcome = taken.then(|| unsafe { span::write_process(pid, from, to) });
         control.writing.store(0, Release);
         Some(self.note_refusal(outcome?))
     }
