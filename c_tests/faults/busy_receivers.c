@@ -41,6 +41,22 @@ TEST(thousands_of_injects_arrive_in_order_with_no_call_by_their_sender, HAS_OVER
 	TRANSFER(a, b, MIB);
 }
 
+TEST(injects_do_not_wait_behind_a_reply, HAS_OVERFLOW)
+{
+	enum { COUNT = 3000 };
+	OPEN_PAIR(a, b);
+	char *sent = pattern_of(8, 1);
+	TRANSFER(a, b, 8);
+	b->paused = true;
+	inject_numbered(a, b->addr, 0, COUNT);
+	OK(tagged_send(b, a->addr, sent, 8, 1, FI_TRANSMIT_COMPLETE));
+	RECEIVE(a, 8, 1);
+	inject_numbered(a, b->addr, COUNT, 100);
+	a->paused = true, b->paused = false;
+	receive_numbered(b, 0, COUNT + 100);
+	AWAIT(b, sent);
+}
+
 TEST(injects_do_not_wait_behind_a_send_that_is_stuck, HAS_OVERFLOW)
 {
 	enum { LARGER = 8000, STUCK = 1000, COUNT = 300 };
@@ -110,6 +126,30 @@ TEST(injects_outlast_their_senders_close_and_exit, HAS_OVERFLOW, .seconds = 60)
 		join_peer(sender);
 		close_node(node);
 	}
+}
+
+static void inject_first_and_exit(struct peer parent, void *count)
+{
+	struct node *node = OPEN_NODE();
+	inject_numbered(node, meet(parent, node), 0, (size_t)count);
+	barrier(parent);
+	forget_all_nodes();
+	exit(EXIT_SUCCESS);
+}
+
+TEST(so_do_those_to_a_peer_that_has_yet_to_accept, ONLY_ON("tcp", "only a socket needs its sender"), .seconds = 60)
+{
+	enum { COUNT = 3 };
+	setenv("FI_TCP_SECRET", "no frame leaves before the peer has answered", 1);
+	struct peer sender = start_peer(inject_first_and_exit, (void *)COUNT);
+	struct node *node = OPEN_NODE();
+	node->paused = true;
+	meet(sender, node);
+	barrier(sender);
+	sleep_for(5.5);
+	node->paused = false;
+	receive_numbered(node, 0, COUNT);
+	join_peer(sender);
 }
 
 /* After a message whose pages were lent, sends until one does not complete, closes and ends at once. */

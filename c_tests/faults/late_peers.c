@@ -98,6 +98,47 @@ static void start_late_on_far_host(struct peer parent, void *argument)
 	barrier(parent);
 }
 
+static void inject_to_nobody(struct peer parent, void *closes)
+{
+	move_to_far_host(parent);
+	struct node *node = OPEN_NODE(.host = FAR_HOST);
+	fi_addr_t to;
+	RETURNS(fi_av_insertsvc(node->av, NEAR_HOST, "7000", &to, 0, NULL), 1);
+	/* The refusal comes only once the near host has answered ARP, which it does a second later. */
+	barrier(parent);
+	OK(fi_tinject(node->ep, "", 0, to, 1));
+	barrier(parent);
+	if (closes)
+		close_node(node);
+	forget_all_nodes();
+	exit(EXIT_SUCCESS);
+}
+
+static void lose_an_inject_to_nobody(bool closes)
+{
+	require_isolation();
+	setenv("FI_LINGER", "2000", 1);
+	capture_stderr();
+	struct peer sender = start_peer(inject_to_nobody, (void *)closes);
+	connect_far_host(sender);
+	run_command("ip address flush to " NEAR_HOST);
+	barrier(sender);
+	barrier(sender);
+	run_command("ip address add " NEAR_HOST "/24 dev cable");
+	join_peer(sender);
+	CHECK_CONTAINS(captured_stderr(), " are lost");
+}
+
+TEST(a_close_says_that_an_inject_found_nobody, MAKES_NETWORKS("tcp"))
+{
+	lose_an_inject_to_nobody(true);
+}
+
+TEST(so_does_an_exit, MAKES_NETWORKS("tcp"))
+{
+	lose_an_inject_to_nobody(false);
+}
+
 TEST(what_was_written_before_a_refusal_came_is_sent_again, MAKES_NETWORKS(IP_PROVIDERS))
 {
 	require_isolation();

@@ -13,6 +13,10 @@ pub fn alert(text: Arguments<'_>) {
     if topic.is_wanted() {
         return topic.write("alert", line!(), text);
     }
+    // The simulation loses connections by the thousand.
+    if cfg!(any(test, fuzzing)) {
+        return;
+    }
     // One write, because many processes share one terminal.
     let line = format!("weft: {}: {text}\n", std::process::id());
     let _ = std::io::stderr().write_all(line.as_bytes());

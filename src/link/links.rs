@@ -465,6 +465,12 @@ impl Transport for Links {
         }
     }
 
+    fn insist(&mut self, channel: ChannelId) {
+        if channel.link() == LinkKind::Tcp {
+            self.tcp().insist(channel.index());
+        }
+    }
+
     fn taken(&mut self, channel: ChannelId) -> u64 {
         match channel.link() {
             LinkKind::Shm => self.shm().channel(channel.index()).taken_by_peer(),

@@ -343,6 +343,9 @@ pub trait Transport {
         false
     }
 
+    /// What has been written includes a completed send, which an exit must wait for.
+    fn insist(&mut self, _channel: ChannelId) {}
+
     /// A number that changes while the peer of a full channel is taking frames.
     fn taken(&mut self, _channel: ChannelId) -> u64 {
         0

@@ -28,7 +28,7 @@ pub fn epoch() -> u32 {
 }
 
 /// False where it cannot be told.
-fn is_only_thread() -> bool {
+pub fn is_only_thread() -> bool {
     let mut status = MaybeUninit::<libc::stat>::uninit();
     // SAFETY: `stat` fills `status` when it succeeds.
     unsafe {

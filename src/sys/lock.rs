@@ -234,6 +234,10 @@ impl<T> Lock<T> {
         Self { gate, value: UnsafeCell::new(value) }
     }
 
+    pub fn is_serial(&self) -> bool {
+        self.gate.seats[0].load(Relaxed) & !INSIDE == SERIAL
+    }
+
     /// Makes a `Serial` lock a real one, in a call that the program's promise still covers.
     pub fn end_serial_use(&self) {
         if self.gate.seats[0].compare_exchange(SERIAL, VACANT, Relaxed, Relaxed).is_ok() {

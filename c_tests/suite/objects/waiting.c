@@ -247,7 +247,10 @@ TEST(a_queue_that_never_sleeps_needs_no_descriptor, .once = true)
 	struct fid_cq *queue = OPEN(cq, place.domain, .wait_obj = FI_WAIT_UNSPEC);
 	struct fi_cq_entry entry;
 	RETURNS(fi_cq_sread(queue, &entry, 1, NULL, 0), -FI_EAGAIN);
-	RETURNS(fi_cq_sread(queue, &entry, 1, NULL, long_timeout()), -FI_EMFILE);
+	/* One that must sleep and can have none takes naps. */
+	double start = now();
+	RETURNS(fi_cq_sread(queue, &entry, 1, NULL, 50), -FI_EAGAIN);
+	CHECK(now() - start >= 0.05);
 	RETURNS(TRY_OPEN(cq, place.domain, .wait_obj = FI_WAIT_FD), -FI_EMFILE);
 	OK(setrlimit(RLIMIT_NOFILE, &limit));
 	RETURNS(fi_cq_sread(queue, &entry, 1, NULL, 5), -FI_EAGAIN);

@@ -13,6 +13,7 @@ use crate::config::alert::alert;
 use crate::engine::matching::Pattern;
 use crate::limits::PEER_OVERFLOW;
 use crate::link::transport::{ChannelId, Checked, Header, NoRoom, Transport};
+use crate::sys::clock::{self, SECOND};
 use crate::sys::memory;
 
 /// An arrival, with its entries in a list and an index.
@@ -26,6 +27,8 @@ const RESERVE_FOR_A_PEER: usize = 96 << 10;
 const ALLOWANCE_FOR_ANSWERS: usize = 2 * PEER_OVERFLOW;
 /// Less than this is not worth giving back to the system.
 const WORTH_RETURNING: usize = 16 << 20;
+/// A program that needs the memory again in every round keeps it.
+const RETURN_PERIOD: u64 = 2 * SECOND;
 
 #[inline(always)]
 pub fn cost_of(stash_len: usize) -> usize {
@@ -53,6 +56,8 @@ pub struct Budget {
     /// The process was seen to have this much memory to give.
     available: usize,
     peak: usize,
+    /// When all was last given back.
+    returned_at: Option<u64>,
     /// Whether either list has a channel.
     is_tight: bool,
     held: Vec<ChannelId>,
@@ -201,8 +206,10 @@ impl Core {
         let budget = &mut self.budget;
         if budget.peak >= WORTH_RETURNING
             && (budget.used == 0 || budget.peak / 4 >= budget.used.max(WORTH_RETURNING))
+            && budget.returned_at.is_none_or(|then| clock::coarse() - then > RETURN_PERIOD)
         {
             budget.peak = budget.used;
+            budget.returned_at = (budget.used == 0).then(clock::coarse);
             self.places().for_each(|place| self.inbox(place).unexpected.release_memory());
             memory::trim_heap();
         }

@@ -19,7 +19,9 @@ impl Core {
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
-        self.check_turn(channel)?;
+        if kind::starts_request(header.kind) {
+            self.check_turn(channel)?;
+        }
         match header.kind {
             kind::READ | kind::WRITE | kind::ATOMIC
                 if self.serve_at_once(channel, header, payload).is_some() => {}

@@ -7,7 +7,6 @@
 
 use std::time::Duration;
 
-use super::exiting;
 use super::outbound::{Outbound, Stage};
 use super::protocol::{flag, kind, outcome_frame};
 use super::pump::first_frame;
@@ -46,11 +45,10 @@ impl<T: Transport> Engine<T> {
         if self.core.connections[channel].is_parked || !self.await_stall(channel) {
             return Err(self.try_later());
         }
-        let needed = self.core.copied + size_of::<Outbound>() + first_frame(&work).0;
+        let needed = self.core.copies.size() + size_of::<Outbound>() + first_frame(&work).0;
         if self.transport.overflow_room(channel) < needed {
             return Err(self.try_later());
         }
-        self.core.unregistered.take().into_iter().for_each(exiting::flush_at_exit);
         self.accept(request, work, true)
     }
 
@@ -91,13 +89,34 @@ impl<T: Transport> Engine<T> {
             self.transport.set_alarm(Alarm::Retry, STALL);
             return false;
         }
-        if self.transport.overflow_room(channel) < self.core.copied + size_of::<Outbound>() + len {
+        if self.transport.overflow_room(channel)
+            < self.core.copies.size() + size_of::<Outbound>() + len
+        {
             return false;
         }
         let operation = &mut self.core.outbound[id as usize];
         operation.copy = copy_payload(&operation.work).ok();
-        self.core.copied += operation.copy.as_deref().map_or(0, cost_of_copy);
+        operation.copy.iter().for_each(|copy| self.core.copies.add(cost_of_copy(copy)));
         operation.copy.is_some()
+    }
+
+    /// Puts a reply that has found its channel full in the overflow, if small sends wait behind it.
+    #[cold]
+    pub fn overflow_reply(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> bool {
+        if self.core.connections[channel].requests.is_empty()
+            || (channel.link() != LinkKind::Shm && self.core.copies.size() == 0)
+        {
+            return false;
+        }
+        if self.is_stalled(channel) != Some(true) {
+            self.transport.set_alarm(Alarm::Retry, STALL);
+            return false;
+        }
+        let is_written = Self::write_anyhow(&mut self.transport, channel, header, payload);
+        if is_written {
+            self.core.connections[channel].traffic.note(payload.len());
+        }
+        is_written
     }
 
     /// False if neither the channel nor its overflow has room.
@@ -119,7 +138,7 @@ impl<T: Transport> Engine<T> {
         let is_connecting = connection.incarnation.is_none()
             && channel.link() == LinkKind::Tcp
             && self.transport.taken(channel) == 0;
-        self.core.copied > 0
+        self.core.copies.size() > 0
             && self.core.operations_of(connection).iter().any(|&id| {
                 let operation = &self.core.outbound[id as usize];
                 operation.copy.is_some() && (is_connecting || operation.stage == Stage::Queued)

@@ -275,7 +275,7 @@ impl Endpoint {
                 .lock()
                 .engine
                 .iter_mut()
-                .for_each(|it| it.core.unregistered = Some(Arc::downgrade(self)));
+                .for_each(|it| it.core.copies.unregistered = Some(Arc::downgrade(self)));
             self.enabled_in.store(self.opened_in, Release);
             self.domain.attach(self.clone()).inspect_err(|_| self.enabled_in.store(0, Release))?;
             // Whoever fell asleep before now has not asked the links to wake them.
@@ -399,7 +399,10 @@ impl Progress for Endpoint {
         self.domain.triggers().arm(waker);
         let mut state = self.state.lock();
         let State { engine: Some(engine), wakers, .. } = &mut *state else { return true };
-        if (engine.core.needs_attention && !engine.attend()) || engine.pump_scheduled() {
+        if (engine.core.needs_attention && !engine.attend())
+            || engine.pump_scheduled()
+            || engine.has_more_to_attend()
+        {
             return false;
         }
         if engine.core.line.is_some() {

@@ -188,7 +188,7 @@ impl Core {
     #[inline(always)]
     pub fn withdraw(&mut self, id: u32) -> Outbound {
         let operation = self.outbound.remove(id as usize);
-        self.copied -= operation.copy.as_deref().map_or(0, cost_of_copy);
+        operation.copy.iter().for_each(|copy| self.copies.remove(cost_of_copy(copy)));
         if let Some(connection) = self.connections.get_mut(operation.channel) {
             if let Some(older) = operation.older {
                 self.outbound[older as usize].newer = operation.newer;

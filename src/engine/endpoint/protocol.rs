@@ -53,6 +53,10 @@ pub mod kind {
     pub const RDMA_WRITE: u8 = 32;
     /// Likewise, with the buffer that it is to write.
     pub const RDMA_READ: u8 = 33;
+
+    pub fn starts_request(kind: u8) -> bool {
+        matches!(kind, MESSAGE | ANNOUNCE | WRITE | READ | ATOMIC | DIRECT | RDMA_WRITE | RDMA_READ)
+    }
 }
 
 /// Bits of `Header::flags`.

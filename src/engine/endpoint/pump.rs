@@ -211,14 +211,19 @@ impl<T: Transport> Engine<T> {
         write_counted((&mut self.transport, traffic), channel, header, payload)
     }
 
+    #[inline(always)]
+    fn write_reply(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> bool {
+        self.write_frame(channel, header, payload) || self.overflow_reply(channel, header, payload)
+    }
+
     #[inline]
     fn send_reply(&mut self, channel: ChannelId) -> Step {
         let Some(reply) = self.core.connections[channel].replies.pop_front() else {
             return Step::Idle;
         };
         let written = match &reply {
-            Reply::Frame(header) => self.write_frame(channel, header, &[]),
-            Reply::Result { id, bytes } => self.write_frame(channel, &result_frame(*id), bytes),
+            Reply::Frame(header) => self.write_reply(channel, header, &[]),
+            Reply::Result { id, bytes } => self.write_reply(channel, &result_frame(*id), bytes),
             Reply::Fetch { transfer } => {
                 self.fetch(channel, *transfer);
                 true
@@ -304,7 +309,7 @@ impl<T: Transport> Engine<T> {
         if self.core.outbound[id as usize].window().is_some() {
             return Ok(self.start_exposed(channel, id));
         }
-        let Core { outbound, connections, stats, copied, .. } = &mut self.core;
+        let Core { outbound, connections, stats, copies, .. } = &mut self.core;
         let (operation, connection) = (&mut outbound[id as usize], &mut connections[channel]);
         let stage = Self::start(
             (&mut self.transport, connection, stats),
@@ -312,9 +317,17 @@ impl<T: Transport> Engine<T> {
             &operation.header,
             (&operation.work, operation.copy.as_deref()),
         )?;
-        // Until the channel has opened, the frame may have to be written again to another.
-        let is_sent = |_: &mut _| stage.is_some() && connection.incarnation.is_some();
-        *copied -= operation.copy.take_if(is_sent).map_or(0, |copy| cost_of_copy(&copy));
+        if stage.is_some()
+            && let Some(copy) = &operation.copy
+        {
+            // Until the channel has opened, the frame may have to be written again to another.
+            if connection.incarnation.is_some() {
+                copies.remove(cost_of_copy(copy));
+                operation.copy = None;
+            } else {
+                self.transport.insist(channel);
+            }
+        }
         operation.stage = stage.unwrap_or(Stage::Queued);
         Ok(stage.is_some())
     }

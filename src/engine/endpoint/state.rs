@@ -4,16 +4,16 @@
 //! the transport and empties those queues.
 #![forbid(unsafe_code)]
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
 use slab::Slab;
 
-use super::Endpoint;
 use super::brief::Brief;
 use super::budget::{Budget, Review};
 use super::connection::Connections;
+use super::exiting::Copies;
 use super::inbox::{ArrivalId, MultiBuffer};
 use super::line::Line;
 use super::outbound::Outbound;
@@ -67,10 +67,7 @@ pub struct Core {
     pub succession: Succession,
     pub has_alerted_loss: bool,
     pub outbound: Slab<Outbound>,
-    /// The memory of the injects among them that have a copy.
-    pub copied: usize,
-    /// The endpoint, until its first queued inject has it flushed at exit.
-    pub unregistered: Option<Weak<Endpoint>>,
+    pub copies: Copies,
     pub has_alerted_of_sends: bool,
     pub briefs: Slab<Brief>,
     pub transfers: Slab<Transfer>,
@@ -125,8 +122,7 @@ impl<T: Transport> Engine<T> {
             succession: Succession::default(),
             has_alerted_loss: false,
             outbound: Slab::new(),
-            copied: 0,
-            unregistered: None,
+            copies: Copies::default(),
             has_alerted_of_sends: false,
             briefs: Slab::new(),
             transfers: Slab::new(),
@@ -176,14 +172,17 @@ impl<T: Transport> Engine<T> {
         }
         let must_retry = self.advance_collectives();
         let is_backlogged = self.core.is_backlogged();
-        // A collective's refused step makes progress, which may have left more to do.
-        let has_more = self.core.alarm_is_due
+        self.core.needs_attention = is_backlogged || must_retry || self.has_more_to_attend();
+        !is_backlogged
+    }
+
+    /// Attending makes progress, which may leave more to do.
+    pub fn has_more_to_attend(&self) -> bool {
+        self.core.alarm_is_due
             || !self.core.doomed.is_empty()
             || self.core.retries.is_due
             || self.core.succession.is_due
-            || self.core.budget.review != Review::None;
-        self.core.needs_attention = is_backlogged || must_retry || has_more;
-        !is_backlogged
+            || self.core.budget.review != Review::None
     }
 
     fn set_alarm(&mut self) {

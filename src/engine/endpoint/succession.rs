@@ -1,5 +1,5 @@
 //! A peer whose channel broke calls again, while what it sent before may still be unread here.
-//! Its new frames wait until the old channel has nothing left, so that none is overtaken.
+//! Its new requests wait until the old channel has nothing left, so that none is overtaken.
 #![forbid(unsafe_code)]
 
 use super::connection::Lifetime;

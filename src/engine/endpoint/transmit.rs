@@ -101,7 +101,7 @@ impl<T: Transport> Engine<T> {
         if matches!(stage, Stage::Awaiting | Stage::Offered) {
             self.transport.push(channel, request.urgency());
         }
-        self.core.copied += copy.as_deref().map_or(0, cost_of_copy);
+        copy.iter().for_each(|copy| self.core.copies.add(cost_of_copy(copy)));
         let operation = Outbound::new(channel, notice, header, stage, (work, copy));
         let expects_answer = operation.expects_answer();
         self.core.outbound.insert(operation);

@@ -166,7 +166,7 @@ impl Node {
             ("claimed", core.claimed.len()),
             ("multi-receive buffers", core.multi_buffers.len()),
             ("posted", self.engine.receives_posted(0)),
-            ("copies", core.copied),
+            ("copies", core.copies.size()),
             ("budget", usize::from(!core.budget.is_unused())),
             ("doomed", core.doomed.len()),
             ("scheduled", core.connections.scheduled.len()),

@@ -163,10 +163,7 @@ impl Shm {
 
     /// The memory that the spills take, after those that have been read have given theirs back.
     pub fn spilled(&mut self) -> usize {
-        self.spilling.retain(|&index| {
-            self.channels[index].try_reopen();
-            self.channels[index].spilled() > 0
-        });
+        self.spilling.retain(|&index| !self.channels[index].try_clear_spill());
         self.spilling.iter().map(|&index| self.channels[index].spilled()).sum()
     }
 

@@ -52,6 +52,7 @@ impl Tcp {
                 channel.unanswered = Some(missed);
                 self.checked.push(index);
             } else {
+                outbox.owes_sends = false;
                 outbox.release_memory();
             }
         }

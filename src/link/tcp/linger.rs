@@ -57,6 +57,13 @@ pub fn advance(wire: &Wire, outbox: &mut Outbox<'_>) -> bool {
             wire.socket.shutdown(libc::SHUT_WR);
         }
     }
+    let has_dropped_sends = outbox.owes_sends
+        && outbox.dropped > 0
+        && (outbox.has_overflow || outbox.handshake.peer().is_none());
+    if let Some(fault) = outbox.fault.as_ref().filter(|_| has_dropped_sends) {
+        alert(format_args!("the last injects to a peer are lost: {}", fault.cause));
+        outbox.owes_sends = false;
+    }
     // The goodbye and the end-of-stream mark need no waiting for.
     let expendable = if outbox.is_parting { PREFIX_SIZE + 1 } else { 0 };
     outbox.fault.is_none()
@@ -120,7 +127,7 @@ fn linger_until_exit() -> Option<()> {
     }
     let would_lose = |wire: &Wire, outbox: &mut Outbox<'_>| {
         outbox.is_parting |= is_owed(wire, outbox);
-        is_owed(wire, outbox) && (outbox.has_overflow || outbox.bytes_sent == 0)
+        advance(wire, outbox) && outbox.owes_sends
     };
     let peers = Some(count(&would_lose)).filter(|&peers| peers > 0)?;
     if patience.is_binding {

@@ -258,10 +258,14 @@ impl Tcp {
         self.held.iter().map(|&index| self.channels[index].wire.lock().unsent()).sum()
     }
 
-    /// See `Transport::taken`.
+    pub fn insist(&mut self, index: usize) {
+        self.channels[index].wire.lock().owes_sends = true;
+    }
+
+    /// See `Transport::taken`. A refused connection has one byte unacknowledged.
     pub fn taken(&self, index: usize) -> u64 {
         let wire = &self.channels[index].wire;
-        wire.lock().bytes_sent.wrapping_sub(wire.socket.unacknowledged() as u64)
+        wire.lock().bytes_sent.saturating_sub(wire.socket.unacknowledged() as u64)
     }
 
     #[inline(never)]

@@ -66,6 +66,8 @@ pub struct State {
     pub greeting_bytes: u64,
     /// Some of the waiting frames went beyond its room, and their sends are complete.
     pub has_overflow: bool,
+    /// The peer's host may lack completed sends that the kernel alone would not deliver.
+    pub owes_sends: bool,
     pub has_lent: bool,
     /// The bytes that were waiting when it failed.
     pub dropped: usize,
@@ -105,6 +107,7 @@ impl Wire {
             bytes_sent: 0,
             greeting_bytes: 0,
             has_overflow: false,
+            owes_sends: false,
             has_lent: false,
             dropped: 0,
             was_reset: false,
@@ -246,7 +249,7 @@ impl Outbox<'_> {
         }
         self.frames.extend_from_slice(&framing::encode(header, payload.len()));
         self.frames.extend_from_slice(payload);
-        self.has_overflow = true;
+        (self.has_overflow, self.owes_sends) = (true, true);
         true
     }
 

@@ -15,13 +15,18 @@ impl Channel {
 
     #[cold]
     fn reopen(&mut self) -> bool {
-        let lane = self.lanes.outgoing();
-        let may_write = (self.has_passed_memory || self.is_peer_attached())
-            && self.spills.as_mut().is_none_or(|(writer, _)| writer.try_clear(&lane.spill));
+        let may_write =
+            (self.has_passed_memory || self.is_peer_attached()) && self.try_clear_spill();
         if may_write {
-            self.producer.resume(&lane.ring);
+            self.producer.resume(&self.lanes.outgoing().ring);
         }
         may_write
+    }
+
+    /// It leaves the ring paused, so that whoever is waiting for room still sees that come.
+    pub fn try_clear_spill(&mut self) -> bool {
+        let cursors = &self.lanes.outgoing().spill;
+        self.spills.as_mut().is_none_or(|(writer, _)| writer.try_clear(cursors))
     }
 
     pub fn is_peer_attached(&self) -> bool {
