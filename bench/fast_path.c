@@ -102,6 +102,11 @@ __attribute__((noipa)) void steady(struct couple *couple)
 
 static void warm_up(struct couple *couple)
 {
+	/* The first return of credit makes the queue of replies, and small messages earn it late. */
+	size_t chosen = size;
+	size = LARGEST;
+	ping_pong(couple, (1 << 20) / LARGEST, 0);
+	size = chosen;
 	ping_pong(couple, WARM_UP, WARM_UP_TICKS);
 }
 

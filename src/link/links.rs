@@ -91,7 +91,7 @@ pub struct Links {
 
 impl Links {
     /// Starts listening. An IP address with port 0 is given a port.
-    pub fn open(wanted: &Address, choice: LinkChoice) -> Result<Self> {
+    pub fn open(wanted: &Address, choice: LinkChoice) -> Result<Box<Self>> {
         listener::keep_spare_descriptor();
         let has_many_peers =
             choice.listens == Listens::ToAnyone && (choice.shm || choice.tcp || choice.verbs);
@@ -103,7 +103,11 @@ impl Links {
     }
 
     #[inline(never)]
-    fn listen(wanted: &Address, choice: LinkChoice, watchlist: Arc<Watchlist>) -> Result<Self> {
+    fn listen(
+        wanted: &Address,
+        choice: LinkChoice,
+        watchlist: Arc<Watchlist>,
+    ) -> Result<Box<Self>> {
         let incarnation = u64::from_ne_bytes(random::bytes()?);
         let mut identity =
             Identity { address: wanted.clone().named_by(choice.interface), incarnation };
@@ -128,7 +132,7 @@ impl Links {
             false => None,
         };
         let wants_shm = choice.shm;
-        let mut links = Self {
+        let mut links = Box::new(Self {
             shm: None,
             tcp,
             verbs,
@@ -139,7 +143,7 @@ impl Links {
             wake_up: WakeUp::default(),
             identity,
             choice,
-        };
+        });
         links.choose_shm(wants_shm)?;
         Ok(links)
     }
@@ -147,9 +151,9 @@ impl Links {
     /// Before there is any channel: listens at another address instead.
     pub fn move_to(&mut self, wanted: &Address) -> Result<()> {
         if wanted != self.address() {
-            let moved = Self::listen(wanted, self.choice.clone(), self.watchlist.clone())?;
-            *self =
-                Self { alarms: self.alarms, wake_up: std::mem::take(&mut self.wake_up), ..moved };
+            let mut moved = Self::listen(wanted, self.choice.clone(), self.watchlist.clone())?;
+            (moved.alarms, moved.wake_up) = (self.alarms, std::mem::take(&mut self.wake_up));
+            std::mem::swap(self, &mut moved);
         }
         Ok(())
     }

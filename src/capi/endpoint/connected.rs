@@ -17,6 +17,7 @@ use crate::engine::event_queue::Subject;
 use crate::error::{Error, Result};
 use crate::info::{Info, caps};
 
+#[inline(never)]
 pub fn open(domain: &Arc<Domain>, info: &Info, context: *mut c_void) -> Result<*mut fid_ep> {
     let info = &Info { caps: info.caps & !caps::ADDRESSING, ..info.clone() };
     let (settings, key) = (engine_settings(info, (1, 1)), auth_key(domain, info)?);

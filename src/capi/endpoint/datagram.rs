@@ -164,6 +164,7 @@ fn name_of(endpoint: &Datagram) -> Address {
     }
 }
 
+#[inline(never)]
 pub fn open_endpoint(
     domain: &Arc<Domain>,
     info: &Info,

@@ -81,6 +81,7 @@ fn check_type(provider: Provider, kind: fi_ep_type) -> Result<()> {
     Err(invalid!(provider, EpCtrl, "endpoint type {} is not offered", names::EP_TYPES.value(kind)))
 }
 
+#[inline(never)]
 fn open_engine(domain: &Arc<Domain>, info: &Info, ports: (usize, usize)) -> Result<Arc<Endpoint>> {
     let (address, key) = (own_address(domain, info)?, auth_key(domain, info)?);
     let open = |address| Endpoint::open(domain, engine_settings(info, ports), address, key);

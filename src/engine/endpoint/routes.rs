@@ -38,7 +38,9 @@ impl RecentRoutes {
     }
 
     pub fn clear(&mut self) {
-        *self = Self::default();
+        for (place, (own, _)) in self.0.iter_mut().enumerate() {
+            *own = place as u64 + 1;
+        }
     }
 }
 

@@ -105,8 +105,8 @@ pub struct Engine<T> {
 
 impl<T: Transport> Engine<T> {
     #[inline(never)]
-    pub fn new(domain: Held<Domain>, settings: Settings, transport: T) -> Box<Self> {
-        // Built in its place, as a small stack has no room for it.
+    #[expect(clippy::boxed_local, reason = "a small stack has no room for copies")]
+    pub fn new(domain: Held<Domain>, settings: Settings, transport: Box<T>) -> Box<Self> {
         let place = Box::new_uninit();
         let core = Core {
             connections: Connections::default(),
@@ -138,7 +138,7 @@ impl<T: Transport> Engine<T> {
             scope: Scope::of_endpoint(domain.scope()),
             domain,
         };
-        let mut engine = Box::write(place, Self { core, transport });
+        let mut engine = Box::write(place, Self { core, transport: *transport });
         engine.set_alarm();
         engine
     }

@@ -93,7 +93,7 @@ impl Node {
             orphan_limit: usize::MAX,
         };
         let link = FakeLink::listen(network, address_of(own));
-        let mut engine = Engine::new(Held::new(&domain), settings, link);
+        let mut engine = Engine::new(Held::new(&domain), settings, Box::new(link));
         let core = &mut engine.core;
         core.peers.set_vector(Some(Held::new(&vector)));
         for port in [&mut core.transmit_ports[0], &mut core.receive_ports[0].port] {
