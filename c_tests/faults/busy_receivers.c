@@ -41,6 +41,19 @@ TEST(thousands_of_injects_arrive_in_order_with_no_call_by_their_sender, HAS_OVER
 	TRANSFER(a, b, MIB);
 }
 
+TEST(a_sender_that_never_polls_keeps_nothing_for_a_peer_that_has_accepted, HAS_OVERFLOW)
+{
+	enum { COUNT = 20000 };
+	OPEN_PAIR(a, b);
+	a->paused = true;
+	size_t before = resident_bytes();
+	for (uint64_t tag = 0; tag < COUNT; tag++) {
+		inject_numbered(a, b->addr, tag, 1);
+		receive_numbered(b, tag, 1);
+	}
+	CHECK(resident_bytes() < before + COUNT * LEN / 4);
+}
+
 TEST(injects_do_not_wait_behind_a_reply, HAS_OVERFLOW)
 {
 	enum { COUNT = 3000 };

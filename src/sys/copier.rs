@@ -105,14 +105,14 @@ fn copy_with_avx<const BYPASSES: bool>(to: &mut [u8], from: SharedBytes<'_>) {
     let (middle, after) = rest.split_at(size_of_val(lines));
     before.copy_plainly(head);
     after.copy_plainly(tail);
-    let mut next = middle.as_ptr().cast::<__m256i>();
-    for line in lines {
-        for half in line {
-            // SAFETY: `middle` is as long as `lines`, `half` is aligned, and the fence comes before
-            // any other use.
+    type Line = [std::cell::UnsafeCell<[u8; 32]>; 2];
+    // SAFETY: `middle` is as long as `lines`, and bytes in a cell may change.
+    let middle = unsafe { std::slice::from_raw_parts(middle.as_ptr().cast::<Line>(), lines.len()) };
+    for (line, bytes) in lines.iter_mut().zip(middle) {
+        for (half, bytes) in line.iter_mut().zip(bytes) {
+            // SAFETY: both are 32 bytes, `half` is aligned, and the fence comes before any other use.
             unsafe {
-                let vector = _mm256_loadu_si256(next);
-                next = next.add(1);
+                let vector = _mm256_loadu_si256(bytes.get().cast());
                 if BYPASSES {
                     _mm256_stream_si256(half, vector);
                 } else {

@@ -19,12 +19,10 @@ impl Core {
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
-        if kind::starts_request(header.kind) {
-            self.check_turn(channel)?;
-        }
         match header.kind {
             kind::READ | kind::WRITE | kind::ATOMIC
-                if self.serve_at_once(channel, header, payload).is_some() => {}
+                if self.succession.is_empty()
+                    && self.serve_at_once(channel, header, payload).is_some() => {}
             kind::ACK | kind::RESULT if header.id & BRIEF != 0 => self
                 .on_brief_answer(channel, header, payload)
                 .or_else(|refusal| self.excuse(channel, header).ok_or(refusal))?,
@@ -55,6 +53,9 @@ impl Core {
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
+        if kind::starts_request(header.kind) {
+            self.check_turn(channel)?;
+        }
         match header.kind {
             kind::STREAM => self.on_stream(channel, header, payload)?,
             kind::ANNOUNCE => self.on_announce(channel, header, payload)?,

@@ -69,6 +69,8 @@ pub struct Core {
     pub outbound: Slab<Outbound>,
     pub copies: Copies,
     pub has_alerted_of_sends: bool,
+    /// The next transmit makes progress first.
+    pub owes_poll: bool,
     pub briefs: Slab<Brief>,
     pub transfers: Slab<Transfer>,
     /// Arrivals that a peek has set aside, by the context that will come for them.
@@ -124,6 +126,7 @@ impl<T: Transport> Engine<T> {
             outbound: Slab::new(),
             copies: Copies::default(),
             has_alerted_of_sends: false,
+            owes_poll: false,
             briefs: Slab::new(),
             transfers: Slab::new(),
             claimed: HashMap::new(),

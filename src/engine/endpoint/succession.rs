@@ -20,6 +20,11 @@ pub struct Succession {
 }
 
 impl Succession {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.followers.is_empty()
+    }
+
     pub fn note_end(&mut self, channel: ChannelId, needs_attention: &mut bool) {
         self.followers.retain(|follower| follower.channel != channel);
         self.is_due |= !self.followers.is_empty();

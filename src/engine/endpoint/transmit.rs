@@ -24,6 +24,8 @@ pub const ARRIVAL_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 /// how many may wait however low that is.
 const HELD_BACK_COST: usize = 2 << 10;
 const FEWEST_HELD_BACK: usize = 1 << 16;
+/// A sender that never polls must still hear that its channel was accepted. It looks this often.
+const TENTATIVE_RUN: usize = 16;
 
 impl Transmit {
     #[inline(always)]
@@ -57,6 +59,9 @@ impl<T: Transport> Engine<T> {
         if inject && work.len() > INJECT_SIZE {
             return Err(Error::MSGSIZE);
         }
+        if std::mem::take(&mut self.core.owes_poll) {
+            self.poll_now();
+        }
         let peer = self.core.peers.resolve(request.to)?;
         let port = self.core.transmit_ports.get(usize::from(request.port));
         let is_backlogged = request.flags & SILENT == 0 && port.is_some_and(Port::is_backlogged);
@@ -87,6 +92,8 @@ impl<T: Transport> Engine<T> {
         let id = self.core.outbound.vacant_key() as u32;
         header.id = id;
         let (notice, connection) = (request.notice(), &self.core.connections[channel]);
+        self.core.owes_poll =
+            connection.is_tentative && connection.under_way % TENTATIVE_RUN == TENTATIVE_RUN - 1;
         // With nothing in its way, the first frame leaves before any bookkeeping.
         let is_next = connection.requests.is_empty()
             && !connection.is_parked
@@ -130,6 +137,11 @@ impl<T: Transport> Engine<T> {
             }
         }
         Ok(())
+    }
+
+    #[cold]
+    fn poll_now(&mut self) {
+        self.progress();
     }
 
     /// It fails once if earlier sends to the peer may have been lost and nothing has said so.

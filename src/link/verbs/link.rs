@@ -53,9 +53,11 @@ pub struct Channel {
     allowance: u64,
     /// Frames taken since our last grant.
     taken: usize,
-    /// The engine's frames that we have sent, and that it has been given. A goodbye has the latter.
-    frames_sent: u64,
-    frames_delivered: u64,
+    /// Counts of the engine's frames. The card gives a frame's length, so in place of that each
+    /// prefix has its sender's `frames_delivered`, which here becomes `frames_confirmed`.
+    frames_sent: u32,
+    frames_delivered: u32,
+    frames_confirmed: u32,
     fault: Option<Fault>,
     /// It has said goodbye or broken the protocol, so nothing more from it counts.
     is_ignored: bool,
@@ -67,7 +69,13 @@ pub struct Channel {
 
 impl Channel {
     fn note_delivery(&mut self) {
-        (self.taken, self.frames_delivered) = (self.taken + 1, self.frames_delivered + 1);
+        (self.taken, self.frames_delivered) =
+            (self.taken + 1, self.frames_delivered.wrapping_add(1));
+    }
+
+    /// See `Fault::missing`.
+    fn frames_not_taken(&self) -> u64 {
+        self.frames_sent.wrapping_sub(self.frames_confirmed).into()
     }
 
     /// Its sender, while the peer's queue pair is known to be ready to answer.
@@ -162,7 +170,7 @@ impl Link {
         }
         let written = sender.send(queues, PREFIX_SIZE + len, |bytes| {
             let (prefix, payload) = bytes.split_at_mut(PREFIX_SIZE);
-            prefix.copy_from_slice(&framing::encode(header, len));
+            prefix.copy_from_slice(&framing::encode(header, channel.frames_delivered as usize));
             fill(payload)
         });
         if let Some(fault) = sender.fault.clone() {
@@ -171,7 +179,7 @@ impl Link {
         }
         if written == Ok(true) {
             channel.allowance -= cost;
-            channel.frames_sent += cost;
+            channel.frames_sent = channel.frames_sent.wrapping_add(cost as u32);
         }
         written
     }
@@ -311,12 +319,11 @@ impl Link {
         let queues = self.queues.as_mut().expect("a frame came through the queues");
         let frame = slot.bytes().get(..len).and_then(|it| it.split_first_chunk());
         let (prefix, payload) = frame.ok_or(Violation("a frame that is cut short"))?;
-        let (header, _) = framing::decode(prefix);
+        let (header, confirmed) = framing::decode(prefix);
         let channel = &mut self.channels[index];
+        channel.frames_confirmed = confirmed as u32;
         match (header.kind, channel.is_open) {
-            (GOODBYE, _) => {
-                Err(Fault::hang_up(true).lacking(channel.frames_sent.saturating_sub(header.tag)))
-            }
+            (GOODBYE, _) => Err(Fault::hang_up(true)),
             (GREETING, false) => {
                 channel.allowance = header.tag;
                 let greeting = payload.to_vec();
@@ -436,7 +443,8 @@ impl Link {
             let channel = &mut self.channels[index];
             let (fault, was_open) = (channel.fault.clone(), channel.is_open);
             let held = std::mem::take(&mut channel.held);
-            let fault = fault.expect("a failed channel has its fault");
+            let fault =
+                fault.expect("a failed channel has its fault").lacking(channel.frames_not_taken());
             self.ended_jobs.retain(|job| job.0 != index);
             self.disconnect(index);
             let id = channel_id(index);
@@ -572,8 +580,7 @@ impl Link {
     pub fn part(&mut self, silent: &mut Vec<usize>) -> usize {
         self.take_frames(true, |_, _, _, _| {});
         silent.retain(|&index| {
-            let tag = self.channels[index].frames_delivered;
-            let goodbye = Header { kind: GOODBYE, tag, ..Header::default() };
+            let goodbye = Header { kind: GOODBYE, ..Header::default() };
             self.write(index, &goodbye, 0, |_| Ok(())) != Ok(true) && !self.has_failed(index)
         });
         self.count_undelivered().max(silent.len())
