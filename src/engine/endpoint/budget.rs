@@ -182,6 +182,12 @@ impl Core {
             Some(channel) => self.connections[channel].unexpected -= cost,
             None => self.budget.orphaned -= cost,
         }
+        self.refund(cost);
+    }
+
+    /// The endpoint's part of `release`.
+    #[inline(always)]
+    pub fn refund(&mut self, cost: usize) {
         self.budget.used -= cost;
         if self.budget.used < self.budget.low_mark {
             self.plan_review(Review::Room);

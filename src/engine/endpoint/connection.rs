@@ -233,6 +233,11 @@ impl Connections {
     }
 
     #[inline(always)]
+    pub fn during(&mut self, Lifetime { channel, life }: Lifetime) -> Option<&mut Connection> {
+        self.get_mut(channel).filter(|connection| connection.life == life)
+    }
+
+    #[inline(always)]
     pub fn get_mut(&mut self, channel: ChannelId) -> Option<&mut Connection> {
         Some(&mut self.slots.get_mut(channel.slot())?.as_mut()?.1)
     }

@@ -81,8 +81,12 @@ impl Credit {
     }
 
     #[inline(always)]
-    pub fn is_due_after(&self, matched: usize) -> bool {
-        self.owed + matched >= RETURN_BYTES
+    pub fn note_matches_unless_due(&mut self, matched: usize) -> bool {
+        let is_early = self.owed + matched < RETURN_BYTES;
+        if is_early {
+            self.owed += matched;
+        }
+        is_early
     }
 }
 

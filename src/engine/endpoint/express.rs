@@ -4,6 +4,7 @@
 //! They do no more than that code would. `scripts/suites/fast-path` holds them to a budget.
 #![forbid(unsafe_code)]
 
+use super::budget;
 use super::connection::Connection;
 use super::inbox::{Arrival, Contents, Place, PlainReceive, Receive};
 use super::outbound::message_flags;
@@ -118,11 +119,11 @@ impl<T: Transport> Engine<T> {
             return false;
         };
         let inbox = &mut receive.inboxes[wanted.queue as usize];
-        if wanted.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
+        if (CALLS_NOTHING && !(inbox.unexpected.is_empty() && inbox.posted.has_room()))
+            || wanted.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
             || inbox.posted.len() >= QUEUE_SIZE
             || receive.port.is_backlogged()
             || self.core.budget.is_tight()
-            || (CALLS_NOTHING && !(inbox.unexpected.is_empty() && inbox.posted.has_room()))
         {
             return false;
         }
@@ -152,19 +153,25 @@ impl Core {
             self.inbox(place).posted.push_plain(pattern, plain);
             return true;
         };
-        let Arrival { envelope, sender, contents: Contents::Whole, stash, .. } = self.arrival(key)
+        let inbox = &mut self.receive_ports[usize::from(place.port)].inboxes[place.queue as usize];
+        let Arrival { envelope, sender, contents: Contents::Whole, stash, .. } =
+            inbox.unexpected.get(key.node)
         else {
             return false;
         };
-        let Some(channel) = self.connections.channel_of(*sender) else { return false };
+        let Some(connection) = self.connections.during(*sender) else { return false };
         if envelope.len > plain.memory.len()
             || envelope.header.flags & flag::ACK_MATCH != 0
-            || self.connections[channel].credit.is_due_after(envelope.len)
+            || !connection.credit.note_matches_unless_due(envelope.len)
         {
             return false;
         }
+        let cost = budget::cost_of(envelope.len);
+        connection.unexpected -= cost;
         plain.memory.write(stash[..].into());
-        let (Arrival { envelope, stash, .. }, _) = self.remove_arrival(key);
+        let Arrival { envelope, stash, .. } = inbox.unexpected.remove(key.node);
+        self.stats.remove_unexpected(envelope.len);
+        self.refund(cost);
         self.stashes.give_back(stash);
         let memory = (plain.memory.start(), plain.memory.len());
         self.end_receive(&envelope, Receive::from(plain).receipt, memory, Ok(()));

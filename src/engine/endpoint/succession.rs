@@ -50,7 +50,11 @@ impl Core {
 
     #[inline(always)]
     pub fn check_turn(&mut self, channel: ChannelId) -> Checked {
-        if self.connections[channel].is_behind { self.hold_follower(channel) } else { Ok(()) }
+        if !self.succession.is_empty() && self.connections[channel].is_behind {
+            self.hold_follower(channel)
+        } else {
+            Ok(())
+        }
     }
 
     #[cold]
