@@ -2,17 +2,17 @@
 #![forbid(unsafe_code)]
 
 mod calls;
+mod opening;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use self::opening::{LinkChoice, Listens};
 use super::deadlines::{Deadline, WakeUp};
-use super::listener;
 use super::pace::Pace;
 use super::rdma::{self, Rdma};
 use super::shm::Shm;
-use super::tcp::{self, Secret, Tcp};
+use super::tcp::Tcp;
 use super::token::Token;
 use super::transport::{
     Alarm, ChannelId, Fault, Header, Identity, LinkKind, PeerMemory, Sink, Source, Transport,
@@ -20,10 +20,8 @@ use super::transport::{
 };
 use super::verbs::Verbs;
 use crate::address::Address;
-use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
 use crate::limits::ENDPOINT_OVERFLOW;
-use crate::sys::random;
 use crate::sys::watchlist::Watchlist;
 
 /// Above these sizes a message is announced first. On shm that lets it be copied only once.
@@ -35,30 +33,6 @@ const LONE_TCP_EAGER_LIMIT: usize = 512 << 10;
 const BUSY_SOCKET_POLLS: u32 = 16;
 /// Rounds of accepting before a dial. A call that is missed costs both sides a second descriptor.
 const CALLER_ROUNDS: usize = 64;
-
-/// Whom an endpoint takes channels from.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Listens {
-    #[default]
-    ToAnyone,
-    /// To the endpoint that accepts its call.
-    ForAnswer,
-    /// It accepts a call, and its address is only a name.
-    Never,
-}
-
-/// Which links an endpoint has.
-#[derive(Clone, Default)]
-pub struct LinkChoice {
-    pub shm: bool,
-    pub tcp: bool,
-    /// Beside tcp, only where there is a device.
-    pub verbs: bool,
-    pub secret: Secret,
-    pub listens: Listens,
-    /// See `Address::named_by`.
-    pub interface: Option<SocketAddr>,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sleep {
@@ -90,98 +64,6 @@ pub struct Links {
 }
 
 impl Links {
-    /// Starts listening. An IP address with port 0 is given a port.
-    pub fn open(wanted: &Address, choice: LinkChoice) -> Result<Box<Self>> {
-        listener::keep_spare_descriptor();
-        let has_many_peers =
-            choice.listens == Listens::ToAnyone && (choice.shm || choice.tcp || choice.verbs);
-        Self::listen(
-            wanted,
-            choice,
-            if has_many_peers { Watchlist::long()? } else { Watchlist::short() },
-        )
-    }
-
-    #[inline(never)]
-    fn listen(
-        wanted: &Address,
-        choice: LinkChoice,
-        watchlist: Arc<Watchlist>,
-    ) -> Result<Box<Self>> {
-        let incarnation = u64::from_ne_bytes(random::bytes()?);
-        let mut identity =
-            Identity { address: wanted.clone().named_by(choice.interface), incarnation };
-        let mut tcp = None;
-        if choice.tcp {
-            let mut bound = wanted.ip().ok_or(Error::INVAL)?;
-            let socket = match choice.listens {
-                Listens::ToAnyone => Some(tcp::listen(&mut bound)?),
-                Listens::ForAnswer => Some(tcp::reserve(&mut bound)?),
-                Listens::Never => None,
-            };
-            identity.address = Address::Ip(bound).named_by(choice.interface);
-            let mut link = Tcp::new(bound, &identity, choice.secret.clone(), &watchlist);
-            match (socket, choice.listens) {
-                (Some(socket), Listens::ToAnyone) => link.listen_on(socket)?,
-                (socket, _) => link.reserved = socket,
-            }
-            tcp = Some(link);
-        }
-        let verbs = match choice.verbs {
-            true => Verbs::open(&mut identity, tcp.as_mut(), &choice, &watchlist)?,
-            false => None,
-        };
-        let wants_shm = choice.shm;
-        let mut links = Box::new(Self {
-            shm: None,
-            tcp,
-            verbs,
-            pace: Pace::default(),
-            sleep: Sleep::Awake,
-            watchlist,
-            alarms: Default::default(),
-            wake_up: WakeUp::default(),
-            identity,
-            choice,
-        });
-        links.choose_shm(wants_shm)?;
-        Ok(links)
-    }
-
-    /// Before there is any channel: listens at another address instead.
-    pub fn move_to(&mut self, wanted: &Address) -> Result<()> {
-        if wanted != self.address() {
-            let mut moved = Self::listen(wanted, self.choice.clone(), self.watchlist.clone())?;
-            (moved.alarms, moved.wake_up) = (self.alarms, std::mem::take(&mut self.wake_up));
-            std::mem::swap(self, &mut moved);
-        }
-        Ok(())
-    }
-
-    /// Before there is any channel: adds or removes the shm link.
-    pub fn choose_shm(&mut self, wanted: bool) -> Result<()> {
-        self.choice.shm = wanted;
-        if !wanted {
-            self.shm = None;
-        }
-        // A connected endpoint would hold its descriptors for nothing until it connects.
-        if self.choice.listens == Listens::ToAnyone { self.open_shm() } else { Ok(()) }
-    }
-
-    fn open_shm(&mut self) -> Result<()> {
-        if !self.choice.shm || self.shm.is_some() {
-            return Ok(());
-        }
-        match Shm::new(&self.identity, self.choice.listens != Listens::Never, &self.watchlist) {
-            Err(error) if self.tcp.is_some() && !listener::is_out_of_descriptors(error) => {
-                log!(Warn, Core, EpCtrl, "no shared memory, so local peers use tcp too: {error}");
-                self.choice.shm = false;
-            }
-            shm => self.shm = Some(shm?),
-        }
-        Ok(())
-    }
-
     pub fn has_shm(&self) -> bool {
         self.choice.shm
     }
