@@ -76,6 +76,7 @@ impl Core {
             kind::CREDIT => self.connections[channel].credit.regain(header.data as usize),
             kind::RATION => self.connections[channel].credit.set_rationed(header.tag != 0),
             kind::LEAVE => self.on_leave(channel, header)?,
+            kind::SWITCH => self.on_switch(channel),
             kind::PING => self.on_ping(channel, header),
             kind::PONG => self.on_pong(channel, header),
             _ => return Err(Violation("an unknown kind of frame")),

@@ -64,24 +64,14 @@ impl Core {
         if let Some(loss) = known.unreported.take_if(|_| is_successor && has_called) {
             self.alert_loss(peer, &loss);
         }
+        self.find_place(channel);
         // Handshakes do not end in the order of the peer's lives, so a channel to another
         // incarnation is not ended here. The ping ends whichever leads nowhere.
         for older in self.peers[peer].channels.clone() {
-            // The answer to our dial may be unread, with frames and a reset behind it.
-            if self.connections[older].incarnation.is_none() && older.link() == LinkKind::Tcp {
-                self.put_behind(channel, older);
-            }
-            let Some(incarnation) =
-                self.connections[older].incarnation.filter(|_| older != channel)
-            else {
+            let is_other = older != channel && !self.connections[older].has_hung_up;
+            let Some(incarnation) = self.connections[older].incarnation.filter(|_| is_other) else {
                 continue;
             };
-            if incarnation == identity.incarnation {
-                self.put_behind(channel, older);
-            }
-            if self.connections[older].has_hung_up {
-                continue;
-            }
             self.probe_both(older, channel);
             // A host that crashed and came back never hung up, and its new call is the better guess.
             if incarnation != identity.incarnation && !self.connections[channel].is_dialled {
@@ -102,15 +92,6 @@ impl Core {
         let (operations, loss) = (self.operations_of(connection), self.loss_of(connection, fault));
         self.report_loss(peer, self.connections[channel].incarnation, loss);
         self.stop_using(peer, channel);
-        // After a crossing, the peer goes on over the channel that is left.
-        for other in self.peers[peer].channels.clone() {
-            if other != channel
-                && !self.connections[other].has_hung_up
-                && self.connections[other].incarnation == self.connections[channel].incarnation
-            {
-                self.put_behind(other, channel);
-            }
-        }
         if self.line.is_some() {
             self.peers.remove_route(0);
         }
@@ -149,6 +130,7 @@ impl Core {
         if peer.channel == Some(channel) {
             let is_usable = |other: &ChannelId| !self.connections[*other].has_hung_up;
             peer.channel = peer.channels.iter().copied().rfind(is_usable);
+            peer.channel.into_iter().for_each(|next| self.announce_switch(next));
         }
     }
 

@@ -49,6 +49,8 @@ pub mod kind {
     pub const RATION: u8 = 18;
     /// Step `tag` of ending a channel that is not needed.
     pub const LEAVE: u8 = 19;
+    /// The sender's requests come this way from now on, because their channel has ended.
+    pub const SWITCH: u8 = 20;
     /// `tag` remote segments, then the registered buffer that the target's card is to read.
     pub const RDMA_WRITE: u8 = 32;
     /// Likewise, with the buffer that it is to write.

@@ -1,16 +1,19 @@
-//! A peer whose channel broke calls again, while what it sent before may still be unread here.
+//! A peer whose channel broke goes on over another, while what it sent before may be unread here.
 //! Its new requests wait until the old channel has nothing left, so that none is overtaken.
 #![forbid(unsafe_code)]
 
 use super::connection::Lifetime;
+use super::protocol::kind;
 use super::state::{Core, Engine};
-use crate::link::transport::{ChannelId, Checked, NoRoom, Transport};
+use crate::link::transport::{ChannelId, Checked, Header, LinkKind, NoRoom, Transport};
 
 struct Follower {
     channel: ChannelId,
     older: Vec<Lifetime>,
     /// Its link is holding a frame.
     is_held: bool,
+    /// The channel that its peer has left may not even have been accepted yet.
+    awaits_callers: bool,
 }
 
 #[derive(Default)]
@@ -33,19 +36,67 @@ impl Succession {
 }
 
 impl Core {
-    pub fn put_behind(&mut self, channel: ChannelId, older: ChannelId) {
+    fn put_behind(&mut self, channel: ChannelId, older: ChannelId) {
         let own = self.connections.lifetime(channel);
         if self.succession.followers.iter().any(|it| it.channel == older && it.older.contains(&own))
         {
             return;
         }
-        let (older, followers) = (self.connections.lifetime(older), &mut self.succession.followers);
-        match followers.iter_mut().find(|follower| follower.channel == channel) {
-            Some(follower) => follower.older.push(older),
-            None => followers.push(Follower { channel, older: vec![older], is_held: false }),
+        let older = self.connections.lifetime(older);
+        let follower = self.follower(channel);
+        if !follower.older.contains(&older) {
+            follower.older.push(older);
         }
+    }
+
+    fn follower(&mut self, channel: ChannelId) -> &mut Follower {
         self.connections[channel].is_behind = true;
         (self.succession.is_due, self.needs_attention) = (true, true);
+        let followers = &mut self.succession.followers;
+        let place = followers.iter().position(|it| it.channel == channel).unwrap_or_else(|| {
+            followers.push(Follower {
+                channel,
+                older: Vec::new(),
+                is_held: false,
+                awaits_callers: false,
+            });
+            followers.len() - 1
+        });
+        &mut followers[place]
+    }
+
+    #[cold]
+    pub fn on_switch(&mut self, channel: ChannelId) {
+        self.follower(channel).awaits_callers = true;
+        self.put_behind_others(channel);
+    }
+
+    /// For a channel that has just opened.
+    pub fn find_place(&mut self, channel: ChannelId) {
+        let waiting = self.succession.followers.iter().filter(|it| it.awaits_callers);
+        for follower in waiting.map(|it| it.channel).collect::<Vec<_>>() {
+            self.put_behind_others(follower);
+        }
+        self.put_behind_others(channel);
+    }
+
+    /// A new channel goes behind as it opens. One that is left from a crossing must be told to.
+    pub fn announce_switch(&mut self, next: ChannelId) {
+        if self.connections[next].incarnation.is_some() {
+            self.connections.reply(next, Header { kind: kind::SWITCH, ..Header::default() });
+        }
+    }
+
+    fn put_behind_others(&mut self, channel: ChannelId) {
+        let (peer, life) = (self.connections[channel].peer, self.connections[channel].incarnation);
+        for other in self.peers[peer].channels.clone() {
+            let other_life = self.connections[other].incarnation;
+            // The answer to our dial may be unread, with frames and a reset behind it.
+            let is_unread = other_life.is_none() && other.link() == LinkKind::Tcp;
+            if other != channel && (other_life == life || is_unread) {
+                self.put_behind(channel, other);
+            }
+        }
     }
 
     #[inline(always)]
@@ -69,6 +120,10 @@ impl<T: Transport> Engine<T> {
     pub fn review_succession(&mut self) {
         if !std::mem::take(&mut self.core.succession.is_due) {
             return;
+        }
+        if self.core.succession.followers.iter().any(|it| it.awaits_callers) {
+            self.transport.look_for_callers(&mut self.core);
+            self.core.succession.followers.iter_mut().for_each(|it| it.awaits_callers = false);
         }
         let followers = self.core.succession.followers.iter();
         for older in followers.flat_map(|it| it.older.clone()).collect::<Vec<_>>() {

@@ -45,7 +45,7 @@ impl Script<'_> {
     }
 
     fn frame(&mut self) -> Vec<u8> {
-        let (kind, flags, shape) = (self.byte() % 20, self.byte(), self.byte());
+        let (kind, flags, shape) = (self.byte() % 21, self.byte(), self.byte());
         // The top bit of an id marks a small access.
         let id = u32::from(shape >> 4 & 3) | u32::from(shape >> 7) << 31;
         let context = u16::from(shape == 255);
