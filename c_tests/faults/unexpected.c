@@ -37,7 +37,12 @@ static size_t fill(struct node *from, struct node *to, char *sent)
 
 TEST(a_million_small_sends_may_come_before_their_receives, .seconds = 180)
 {
+#ifdef __SANITIZE_ADDRESS__
+	/* A million would take the sanitizer minutes. */
+	enum { COUNT = 100 * 1000, BATCH = 1000 };
+#else
 	enum { COUNT = 1000 * 1000, BATCH = 1000 };
+#endif
 	static uint64_t numbers[BATCH];
 	OPEN_PAIR(a, b);
 	for (uint64_t i = 0; i < COUNT; i++)

@@ -117,6 +117,17 @@ static bool was_matched_before(const struct operation *one, const struct operati
 	return one->taker < other->taker || (one->taker == other->taker && one->offset <= other->offset);
 }
 
+/* Such a message may arrive all the same, and at any time. An inject's failure does not say whose it is. */
+static bool was_reported_failed(const struct operation *message, const struct operation *later)
+{
+	if (message->kind != INJECT || !may_be_broken(&ledger->lives[message->life], message->address, later->posted))
+		return message->state == FAILED;
+	FOR_EACH_OPERATION(other)
+		if (other->kind == INJECT_FAILURE && share_a_route(other, message) && other->ended > message->posted)
+			return true;
+	return false;
+}
+
 /* If a receive could have taken an earlier message of the same sender, another had taken it. */
 static void check_order(void)
 {
@@ -128,7 +139,8 @@ static void check_order(void)
 			continue;
 		const struct operation **earlier = latest[message->life][taker->life];
 		for (int lane = 0; lane < LANES; lane++)
-			if (taker->lanes & 1 << lane && earlier[lane] && !was_matched_before(earlier[lane], message)) {
+			if (taker->lanes & 1 << lane && earlier[lane] && !was_matched_before(earlier[lane], message) &&
+			    !was_reported_failed(earlier[lane], message)) {
 				print_route_around(earlier[lane]);
 				REQUIRE(false, message, "it overtook #%lu", number_of(earlier[lane]));
 			}

@@ -84,6 +84,9 @@ impl Core {
     pub fn announce_switch(&mut self, next: ChannelId) {
         if self.connections[next].incarnation.is_some() {
             self.connections.reply(next, Header { kind: kind::SWITCH, ..Header::default() });
+            // The fast path would overtake it. The answer to the ping opens that again.
+            self.connections[next].is_tentative = true;
+            self.ping(next, 0);
         }
     }
 

@@ -97,6 +97,7 @@ impl<T: Transport> Engine<T> {
         // With nothing in its way, the first frame leaves before any bookkeeping.
         let is_next = connection.requests.is_empty()
             && !connection.is_parked
+            && (!connection.is_tentative || connection.replies.is_empty())
             && copy.is_none()
             && channel.link() != LinkKind::Verbs
             && !self.must_wait(channel, notice, &work);
