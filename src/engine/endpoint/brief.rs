@@ -101,7 +101,7 @@ impl<T: Transport> Engine<T> {
             #[inline(always)]
             |to| {
                 let (segment, values) = to.split_at_mut(SEGMENT_SIZE);
-                segment.copy_from_slice(&remote.encode());
+                remote.encode_into(segment);
                 copy_bytes(values, parts.source.bytes());
                 copy_bytes(&mut values[parts.source.len()..], parts.compare.bytes());
                 Ok(())
@@ -155,15 +155,25 @@ impl Core {
         let (regions, stashes) = (self.domain.regions(), &mut self.stashes);
         let (counted, result) = match header.kind {
             kind::READ => {
-                let read = |memory: ContiguousMut<'_>| {
-                    let mut bytes = stashes.take(len);
-                    memory.read(&mut bytes);
-                    bytes
-                };
-                (
-                    Counted::Read,
-                    Some(regions.access_contiguous(key, address, len, FI_REMOTE_READ, read)?),
-                )
+                let connections = &mut self.connections;
+                regions.access_contiguous(
+                    key,
+                    address,
+                    len,
+                    FI_REMOTE_READ,
+                    #[inline(always)]
+                    |memory| {
+                        // Filled in its place: moving bytes that were just copied stalls.
+                        let replies = &mut connections.schedule(channel).replies;
+                        replies
+                            .push_back(Reply::Result { id: header.id, bytes: stashes.take(len) });
+                        if let Some(Reply::Result { bytes, .. }) = replies.back_mut() {
+                            memory.read(bytes);
+                        }
+                    },
+                )?;
+                port.count(Counted::Read, len);
+                return Some(());
             }
             kind::WRITE if values.len() == len => {
                 regions.access_contiguous(key, address, len, FI_REMOTE_WRITE, |memory| {

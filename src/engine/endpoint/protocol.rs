@@ -239,9 +239,16 @@ impl RemoteSegment {
     #[inline(always)]
     pub fn encode(self) -> [u8; SEGMENT_SIZE] {
         let mut bytes = [0; SEGMENT_SIZE];
-        let words = [self.address, self.len as u64, self.key].map(u64::to_le_bytes);
-        bytes.copy_from_slice(words.as_flattened());
+        self.encode_into(&mut bytes);
         bytes
+    }
+
+    /// Word by word: copying words that were just written in wider pieces stalls.
+    #[inline(always)]
+    pub fn encode_into(self, to: &mut [u8]) {
+        to[..8].copy_from_slice(&self.address.to_le_bytes());
+        to[8..16].copy_from_slice(&(self.len as u64).to_le_bytes());
+        to[16..SEGMENT_SIZE].copy_from_slice(&self.key.to_le_bytes());
     }
 
     /// The segment at the start of `bytes`, and the rest.
