@@ -254,4 +254,26 @@ TEST(a_receiver_that_runs_out_of_address_space_holds_senders_back, .seconds = 90
 	RECEIVE(node, 8, 2);
 	dismiss_remote(sender);
 }
+
+static void be_refused(struct node *node, struct peer parent)
+{
+	barrier(parent);
+	CHECK_EQ(refused_send(node, 0).err, FI_ECONNREFUSED);
+	barrier(parent);
+}
+
+TEST(a_new_peer_does_not_get_the_last_of_the_address_space, ONLY_ON("shm", "it has no other link"))
+{
+	struct node *node = OPEN_NODE();
+	struct remote caller = start_remote(node, (struct node_spec){0}, be_refused);
+	size_t pages;
+	FILE *sizes = fopen("/proc/self/statm", "r");
+	CHECK(fscanf(sizes, "%zu", &pages) == 1);
+	fclose(sizes);
+	rlim_t limit = pages * getpagesize() + 8 * MIB;
+	SYSTEM(setrlimit(RLIMIT_AS, &(struct rlimit){limit, limit}));
+	barrier(caller.peer);
+	barrier(caller.peer);
+	dismiss_remote(caller);
+}
 #endif

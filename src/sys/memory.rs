@@ -2,6 +2,8 @@
 
 use std::ptr;
 
+use crate::error::{Error, Result};
+
 /// Whether `len` more bytes fit `ulimit -v`, `ulimit -d` and the system's commit limit just now.
 pub fn is_available(len: usize) -> bool {
     let (access, kind) =
@@ -11,6 +13,12 @@ pub fn is_available(len: usize) -> bool {
         let start = libc::mmap(ptr::null_mut(), len, access, kind, -1, 0);
         start != libc::MAP_FAILED && libc::munmap(start, len) == 0
     }
+}
+
+/// Refuses a mapping that would leave the heap no room, where a failure ends the process.
+pub fn check_room_to_map(len: usize) -> Result<()> {
+    const FOR_THE_HEAP: usize = 16 << 20;
+    if is_available(len + FOR_THE_HEAP) { Ok(()) } else { Err(Error::NOMEM) }
 }
 
 /// Returns the heap's free pages to the system. Unasked, glibc returns only those at its end.

@@ -101,6 +101,7 @@ impl<T: Plain> Mapping<T> {
         if sealed_size(fd)? < size_of::<T>() {
             return Err(Error::PROTO);
         }
+        super::memory::check_room_to_map(size_of::<T>())?;
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: a new mapping disturbs no existing memory.
         let start = unsafe {

@@ -37,6 +37,9 @@ impl Window {
     }
 
     fn resize(&mut self, len: usize) -> Result<()> {
+        if len > self.len {
+            super::memory::check_room_to_map(len - self.len)?;
+        }
         // SAFETY: the range is this mapping, and no reference leads into it.
         self.start = mapped(unsafe {
             libc::mremap(self.start.as_ptr().cast(), self.len, len, libc::MREMAP_MAYMOVE)
