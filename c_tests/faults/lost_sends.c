@@ -62,8 +62,8 @@ TEST(a_successor_that_calls_is_answered_and_the_user_hears_of_the_loss)
 {
 	struct node *node = OPEN_NODE();
 	struct remote victim = lose_a_send(node);
-	struct remote successor = start_remote(node, (struct node_spec){.name = &victim.name}, ask_once);
 	capture_stderr();
+	struct remote successor = start_remote(node, (struct node_spec){.name = &victim.name}, ask_once);
 	RECEIVE(node, 8, 6);
 	SEND(node, victim.addr, 8, 7);
 	CHECK_CONTAINS(captured_stderr(), "sends that had completed may be lost");
