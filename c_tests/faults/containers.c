@@ -187,8 +187,7 @@ static ssize_t try_endpoint(struct node *node)
 TEST(opening_with_too_few_descriptors_fails_cleanly)
 {
 	struct node *node = OPEN_NODE();
-	size_t used = open_descriptors(), room = 0, first_free = dup(0);
-	close(first_free);
+	size_t used = open_descriptors(), room = 0, first_free = first_free_descriptor();
 	for (ssize_t result = -1; result; room++) {
 		note("room for %zu", room);
 		size_t usual = limit_descriptors(first_free + room);

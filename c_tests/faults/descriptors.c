@@ -61,9 +61,7 @@ TEST(a_client_reuses_the_descriptors_of_removed_peers_that_do_not_answer, DIALS_
 	struct node *client = OPEN_NODE();
 	for (int i = 0; i < PEERS; i++)
 		servers[i] = start_remote(client, (struct node_spec){0}, echo_once);
-	int first_free = dup(0);
-	close(first_free);
-	size_t usual = limit_descriptors(first_free + 12);
+	size_t usual = limit_descriptors(first_free_descriptor() + 12);
 	for (int i = 0; i < PEERS; i++) {
 		echo(client, servers[i].addr);
 		stop_peer(servers[i].peer);

@@ -146,9 +146,7 @@ TEST(a_send_that_the_peer_has_no_descriptor_for_does_not_complete, DIALS_SOCKETS
 	b->paused = true;
 	OK(tagged_send(a, b->addr, sent, 8, 1, 0));
 	CHECK_QUIET(a);
-	int first_free = dup(0);
-	close(first_free);
-	size_t usual = limit_descriptors(first_free);
+	size_t usual = limit_descriptors(first_free_descriptor());
 	b->paused = false;
 	CHECK_CONTAINS(AWAIT_ERROR(a, sent, FI_ECONNREFUSED).text, "ulimit -n");
 	limit_descriptors(usual);

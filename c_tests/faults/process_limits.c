@@ -93,11 +93,7 @@ TEST(a_queue_gives_back_what_a_burst_took, .once = true)
 #ifndef __SANITIZE_ADDRESS__
 static rlim_t leave_address_space(size_t room)
 {
-	size_t pages;
-	FILE *file = fopen("/proc/self/statm", "r");
-	CHECK(file && fscanf(file, "%zu", &pages) == 1);
-	fclose(file);
-	return limit(RLIMIT_AS, pages * sysconf(_SC_PAGESIZE) + room);
+	return limit(RLIMIT_AS, mapped_bytes() + room);
 }
 
 TEST(entries_that_cannot_be_refused_or_stored_are_an_overrun, .once = true)

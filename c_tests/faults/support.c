@@ -129,6 +129,28 @@ size_t open_descriptors(void)
 	return entries_in("/proc/self/fd") - 1;
 }
 
+int first_free_descriptor(void)
+{
+	int descriptor = dup(STDERR_FILENO);
+	SYSTEM(descriptor);
+	close(descriptor);
+	return descriptor;
+}
+
+static size_t bytes_in_statm(int column)
+{
+	size_t pages[2];
+	FILE *file = fopen("/proc/self/statm", "r");
+	CHECK(file && fscanf(file, "%zu %zu", &pages[0], &pages[1]) == 2);
+	fclose(file);
+	return pages[column] * sysconf(_SC_PAGESIZE);
+}
+
+size_t mapped_bytes(void)
+{
+	return bytes_in_statm(0);
+}
+
 size_t resident_bytes(void)
 {
 #ifdef __SANITIZE_ADDRESS__
@@ -136,11 +158,7 @@ size_t resident_bytes(void)
 	size_t __sanitizer_get_current_allocated_bytes(void);
 	return __sanitizer_get_current_allocated_bytes();
 #endif
-	size_t pages;
-	FILE *file = fopen("/proc/self/statm", "r");
-	CHECK(file && fscanf(file, "%*u %zu", &pages) == 1);
-	fclose(file);
-	return pages * sysconf(_SC_PAGESIZE);
+	return bytes_in_statm(1);
 }
 
 double processor_seconds(void)

@@ -36,7 +36,9 @@ bool used_link(const char *counters, const char *link);
 
 size_t entries_in(const char *folder);
 size_t open_descriptors(void);
+int first_free_descriptor(void);
 size_t resident_bytes(void);
+size_t mapped_bytes(void);
 double processor_seconds(void);
 /* Returns the limit that was in force. */
 size_t limit_descriptors(size_t limit);

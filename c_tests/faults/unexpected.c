@@ -234,12 +234,9 @@ TEST(a_receiver_that_runs_out_of_address_space_holds_senders_back, .seconds = 90
 {
 	struct node *node = OPEN_NODE();
 	struct remote sender = start_remote(node, (struct node_spec){0}, inject_many);
-	size_t count = 30000, pages;
+	size_t count = 30000;
 	char *received = buffer_of(4000);
-	FILE *sizes = fopen("/proc/self/statm", "r");
-	CHECK(fscanf(sizes, "%zu", &pages) == 1);
-	fclose(sizes);
-	rlim_t limit = pages * getpagesize() + 96 * MIB;
+	rlim_t limit = mapped_bytes() + 96 * MIB;
 	capture_stderr();
 	SYSTEM(setrlimit(RLIMIT_AS, &(struct rlimit){limit, limit}));
 	TELL(sender.peer, count);
@@ -266,11 +263,7 @@ TEST(a_new_peer_does_not_get_the_last_of_the_address_space, ONLY_ON("shm", "it h
 {
 	struct node *node = OPEN_NODE();
 	struct remote caller = start_remote(node, (struct node_spec){0}, be_refused);
-	size_t pages;
-	FILE *sizes = fopen("/proc/self/statm", "r");
-	CHECK(fscanf(sizes, "%zu", &pages) == 1);
-	fclose(sizes);
-	rlim_t limit = pages * getpagesize() + 8 * MIB;
+	rlim_t limit = mapped_bytes() + 8 * MIB;
 	SYSTEM(setrlimit(RLIMIT_AS, &(struct rlimit){limit, limit}));
 	barrier(caller.peer);
 	barrier(caller.peer);

@@ -14,7 +14,7 @@ use hashbrown::HashMap;
 
 use super::progress::Progress;
 use crate::sys::lock::Lock;
-use crate::sys::poll::EventFd;
+use crate::sys::poll::{EventFd, Wakers};
 use crate::sys::watchlist::Watchlist;
 use crate::sys::{clock, fork, thread};
 
@@ -91,7 +91,7 @@ struct State {
     members: Vec<Member>,
     next_visit: usize,
     /// Of the threads that may be asleep, and know nothing of a later member.
-    wakers: Vec<Weak<EventFd>>,
+    wakers: Wakers,
 }
 
 impl State {
@@ -102,10 +102,6 @@ impl State {
             *known = Arc::downgrade(&signature);
             signature
         })
-    }
-
-    fn wake_sleepers(&mut self) {
-        self.wakers.drain(..).filter_map(|waker| waker.upgrade()).for_each(|waker| waker.signal());
     }
 }
 
@@ -141,7 +137,7 @@ impl Roster {
         let (endpoint, generation) = (Arc::clone(endpoint), fork::generation());
         state.members.push(Member { endpoint, signature, generation });
         self.len.store(state.members.len(), Relaxed);
-        state.wake_sleepers();
+        state.wakers.wake_all();
     }
 
     /// Returns once no thread is driving `endpoint` from here.
@@ -190,8 +186,7 @@ impl Roster {
         loans: &mut Loans,
     ) -> bool {
         let (mut state, now) = (self.state.lock(), clock::coarse());
-        state.wakers.retain(|known| known.strong_count() > 0 && known.as_ptr() != &**waker);
-        state.wakers.push(Arc::downgrade(waker));
+        state.wakers.add(waker);
         let mut may_sleep = true;
         for Member { endpoint, signature, generation } in &state.members {
             let watchlist = endpoint.watchlist();

@@ -13,6 +13,7 @@ use crate::config::log::{Core, log};
 use crate::config::settings::PROVIDER_PATH;
 use crate::hmem;
 use crate::provider::{PROVIDER_VERSION, Provider};
+use crate::sys::exit::at_exit;
 use crate::sys::pthread_mutex::PthreadMutex;
 use crate::sys::{cancel, fork_gate};
 
@@ -94,12 +95,10 @@ fn start(candidate: &Candidate, seen: &mut BTreeSet<usize>) -> Option<Plugin> {
     plugin.ok().inspect(|plugin| log!(Info, Core, Core, "loaded {} from {path}", plugin.name))
 }
 
-/// Runs after the program's own exit handlers, which may still close a plugin's objects.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = stop_all;
+// The program's own exit handlers come first, and may still close a plugin's objects.
+at_exit!(stop_all);
 
-extern "C" fn stop_all() {
+fn stop_all() {
     // `exit` came from a signal handler, and a plugin may want the lock that this thread holds.
     if fork_gate::is_inside() {
         return;

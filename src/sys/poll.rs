@@ -3,6 +3,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::ptr;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -93,6 +94,22 @@ impl EventFd {
     /// Returns whether it had been signalled.
     pub fn clear(&self) -> bool {
         take_count(&self.0) > 0
+    }
+}
+
+/// Of the threads that may be asleep on something as it was.
+#[derive(Default)]
+pub struct Wakers(Vec<Weak<EventFd>>);
+
+impl Wakers {
+    pub fn add(&mut self, waker: &Arc<EventFd>) {
+        self.0.retain(|known| known.strong_count() > 0 && known.as_ptr() != &**waker);
+        self.0.push(Arc::downgrade(waker));
+    }
+
+    /// Each must be added again before its next sleep.
+    pub fn wake_all(&mut self) {
+        self.0.drain(..).filter_map(|waker| waker.upgrade()).for_each(|waker| waker.signal());
     }
 }
 

@@ -5,13 +5,13 @@
 #![forbid(unsafe_code)]
 
 use std::os::fd::RawFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use parking_lot::Mutex;
 
-use super::poll::{self, Epoll, EventFd, Ready};
+use super::poll::{self, Epoll, EventFd, Ready, Wakers};
 use crate::error::{Error, Result};
 
 const SHORT: usize = 16;
@@ -28,20 +28,15 @@ pub struct Short {
     members: ArrayVec<Member, SHORT>,
     /// The sets that have every member.
     sets: Vec<Arc<Epoll>>,
-    /// Of the threads that may be asleep on the members as they were.
-    wakers: Vec<Weak<EventFd>>,
+    wakers: Wakers,
 }
 
 impl Short {
-    fn note_change(&mut self) {
-        self.wakers.drain(..).filter_map(|waker| waker.upgrade()).for_each(|waker| waker.signal());
-    }
-
     fn remove(&mut self, fd: RawFd) {
         if let Some(place) = self.members.iter().position(|member| member.fd == fd) {
             self.members.remove(place);
             self.sets.iter().for_each(|set| set.remove(fd));
-            self.note_change();
+            self.wakers.wake_all();
         }
     }
 }
@@ -73,7 +68,7 @@ impl Watchlist {
             Self::Short(list) => list.lock(),
         };
         list.members.try_push(Member { fd, token, events: libc::EPOLLIN }).or(Err(Error::NOSPC))?;
-        list.note_change();
+        list.wakers.wake_all();
         list.sets.iter().try_for_each(|set| set.add(fd, 0)).inspect_err(|_| list.remove(fd))
     }
 
@@ -92,7 +87,7 @@ impl Watchlist {
         if std::mem::replace(member, Member { fd, token, events }).events == events {
             return Ok(());
         }
-        list.note_change();
+        list.wakers.wake_all();
         list.sets.iter().try_for_each(|set| set.watch(fd, 0, events))
     }
 
@@ -134,8 +129,7 @@ impl Watchlist {
             Self::Short(list) => list.lock(),
         };
         awaited.extend(list.members.iter().map(Member::interest));
-        list.wakers.retain(|known| known.strong_count() > 0 && known.as_ptr() != &**waker);
-        list.wakers.push(Arc::downgrade(waker));
+        list.wakers.add(waker);
     }
 
     /// Has `set` be readable while a member is ready, until `leave`.

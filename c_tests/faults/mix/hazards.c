@@ -57,9 +57,7 @@ static void reset_a_connection(void)
 /* Leaves room for none, or for fewer than a connection may need. */
 static void take_descriptors_away(void)
 {
-	int lowest_free = dup(STDERR_FILENO);
-	SYSTEM(lowest_free);
-	close(lowest_free);
+	int lowest_free = first_free_descriptor();
 	admit_damage();
 	usual_descriptors = limit_descriptors(one_in(2) ? 0 : lowest_free + below(3));
 }

@@ -16,6 +16,7 @@ use crate::engine::endpoint::Endpoint;
 use crate::engine::event_queue::Subject;
 use crate::error::{Error, Result};
 use crate::info::{Info, caps};
+use crate::link::Listens;
 
 #[inline(never)]
 pub fn open(domain: &Arc<Domain>, info: &Info, context: *mut c_void) -> Result<*mut fid_ep> {
@@ -24,11 +25,13 @@ pub fn open(domain: &Arc<Domain>, info: &Info, context: *mut c_void) -> Result<*
     let inheritance = passive::inherit(domain.provider(), info.handle)?;
     let request = matches!(inheritance, Inheritance::Request(_)).then(|| info.handle.addr());
     domain.start_locking();
-    let call_from = |address| Endpoint::open_to_call(domain, settings, &address, key);
+    let open =
+        |address, listens| Endpoint::open_connected(domain, settings, (&address, listens), key);
+    let call_from = |address| open(address, Listens::ForAnswer);
     let endpoint = match inheritance {
         Inheritance::Nothing => call_from(own_address(domain, info)?.ok_or(Error::INVAL)?),
         Inheritance::Address(at) => call_from(check_kind(domain, at)?),
-        Inheritance::Request(at) => Endpoint::open_to_accept(domain, settings, &at, key),
+        Inheritance::Request(at) => open(at, Listens::Never),
     }?;
     if let Some(handle) = request {
         passive::assign_request(handle, &endpoint);

@@ -1,6 +1,7 @@
 //! The `udp` provider's `fid_ep`, and its shared contexts.
 
 use std::ffi::{c_int, c_void};
+use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -155,13 +156,10 @@ fn is_wildcard(address: &Address) -> bool {
 /// A socket at a wildcard goes by the address of its domain, as peers cannot send to a wildcard.
 fn name_of(endpoint: &Datagram) -> Address {
     let address = endpoint.address();
-    match (address.ip(), endpoint.domain().source().and_then(Address::ip)) {
-        (Some(own), Some(mut name)) if is_wildcard(&address) && own.is_ipv4() == name.is_ipv4() => {
-            name.set_port(own.port());
-            Address::Ip(name)
-        }
-        _ => address,
-    }
+    let is_same_family =
+        |it: &SocketAddr| address.ip().is_some_and(|own| own.is_ipv4() == it.is_ipv4());
+    let interface = endpoint.domain().source().and_then(Address::ip).filter(is_same_family);
+    address.named_by(interface)
 }
 
 #[inline(never)]

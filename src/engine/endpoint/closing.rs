@@ -28,8 +28,7 @@ impl<T: Transport> Engine<T> {
 
     /// Whether a peer waits for a reply, or a send that the program cannot follow is still queued.
     fn owes_frames(&mut self) -> bool {
-        let channels: Vec<_> = self.core.connections.iter().map(|(channel, _)| channel).collect();
-        channels.into_iter().any(|channel| {
+        self.core.connections.channels().into_iter().any(|channel| {
             let (core, connection) = (&self.core, &self.core.connections[channel]);
             let is_unwatched =
                 |&id: &u32| core.outbound[id as usize].notice.flags & FI_COMPLETION == 0;

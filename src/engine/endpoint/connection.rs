@@ -246,6 +246,11 @@ impl Connections {
         self.slots.iter().flatten().map(|(channel, connection)| (*channel, &**connection))
     }
 
+    /// A copy, for a loop that changes the connections.
+    pub fn channels(&self) -> Vec<ChannelId> {
+        self.iter().map(|(channel, _)| channel).collect()
+    }
+
     /// Has the channel's queues looked at before the present call returns.
     #[inline(always)]
     pub fn schedule(&mut self, channel: ChannelId) -> &mut Connection {

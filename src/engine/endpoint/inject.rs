@@ -42,11 +42,10 @@ impl<T: Transport> Engine<T> {
         work: Work,
     ) -> Result<()> {
         self.core.connections[channel].has_refused_inject = true;
-        if self.core.connections[channel].is_parked || !self.await_stall(channel) {
-            return Err(self.try_later());
-        }
-        let needed = self.core.copies.size() + size_of::<Outbound>() + first_frame(&work).0;
-        if self.transport.overflow_room(channel) < needed {
+        if self.core.connections[channel].is_parked
+            || !self.await_stall(channel)
+            || !self.has_room_for_copy(channel, first_frame(&work).0)
+        {
             return Err(self.try_later());
         }
         self.accept(request, work, true)
@@ -59,6 +58,20 @@ impl<T: Transport> Engine<T> {
         let since = stall.filter(|&(before, _)| before == taken).map(|(_, since)| since);
         *stall = Some((taken, since.unwrap_or(now)));
         since.map(|since| now - since >= STALL.as_nanos() as u64)
+    }
+
+    /// `is_stalled`, for a caller that cannot wait. Until it is, an alarm brings the next look.
+    fn check_stall(&mut self, channel: ChannelId) -> bool {
+        let is_stalled = self.is_stalled(channel) == Some(true);
+        if !is_stalled {
+            self.transport.set_alarm(Alarm::Retry, STALL);
+        }
+        is_stalled
+    }
+
+    fn has_room_for_copy(&mut self, channel: ChannelId, len: usize) -> bool {
+        self.transport.overflow_room(channel)
+            >= self.core.copies.size() + size_of::<Outbound>() + len
     }
 
     /// False as soon as the peer moves.
@@ -82,15 +95,8 @@ impl<T: Transport> Engine<T> {
             || header.kind != kind::MESSAGE
             || len > INJECT_SIZE
             || copy.is_some()
-        {
-            return false;
-        }
-        if self.is_stalled(channel) != Some(true) {
-            self.transport.set_alarm(Alarm::Retry, STALL);
-            return false;
-        }
-        if self.transport.overflow_room(channel)
-            < self.core.copies.size() + size_of::<Outbound>() + len
+            || !self.check_stall(channel)
+            || !self.has_room_for_copy(channel, len)
         {
             return false;
         }
@@ -105,11 +111,8 @@ impl<T: Transport> Engine<T> {
     pub fn overflow_reply(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> bool {
         if self.core.connections[channel].requests.is_empty()
             || (channel.link() != LinkKind::Shm && self.core.copies.size() == 0)
+            || !self.check_stall(channel)
         {
-            return false;
-        }
-        if self.is_stalled(channel) != Some(true) {
-            self.transport.set_alarm(Alarm::Retry, STALL);
             return false;
         }
         let is_written = Self::write_anyhow(&mut self.transport, channel, header, payload);
@@ -133,22 +136,23 @@ impl<T: Transport> Engine<T> {
 
     /// Whether an inject depends on this endpoint's being called again.
     pub fn holds_inject(&mut self, channel: ChannelId) -> bool {
+        if self.core.copies.size() == 0 {
+            return false;
+        }
         let connection = &self.core.connections[channel];
         // Until the peer's host has answered, it may refuse the connection.
         let is_connecting = connection.incarnation.is_none()
             && channel.link() == LinkKind::Tcp
             && self.transport.taken(channel) == 0;
-        self.core.copies.size() > 0
-            && self.core.operations_of(connection).iter().any(|&id| {
-                let operation = &self.core.outbound[id as usize];
-                operation.copy.is_some() && (is_connecting || operation.stage == Stage::Queued)
-            })
+        self.core.operations_of(connection).iter().any(|&id| {
+            let operation = &self.core.outbound[id as usize];
+            operation.copy.is_some() && (is_connecting || operation.stage == Stage::Queued)
+        })
     }
 
     /// At a close or an exit, gives up the requests that injects are waiting behind.
     pub fn flush_injects(&mut self) {
-        for channel in self.core.connections.iter().map(|(channel, _)| channel).collect::<Vec<_>>()
-        {
+        for channel in self.core.connections.channels() {
             if !self.holds_inject(channel) {
                 continue;
             }

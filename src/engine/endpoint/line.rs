@@ -271,7 +271,7 @@ impl Engine<Links> {
             core.end_brief(key, Ok(()));
         }
         let fault = Fault::new(Error::CANCELED, "fi_shutdown was called").with(Ending::Orderly);
-        for channel in core.connections.iter().map(|(channel, _)| channel).collect::<Vec<_>>() {
+        for channel in core.connections.channels() {
             core.on_closed(channel, &fault);
         }
         if !matches!(core.line().stage, Stage::Ended(_)) {

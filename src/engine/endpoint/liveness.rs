@@ -291,7 +291,7 @@ impl Core {
     pub fn look_for_silent_peers(&mut self) {
         (self.alarm_is_due, self.needs_attention) = (true, true);
         let awaited: HashSet<PeerId> = self.awaited_peers().collect();
-        for channel in self.connections.iter().map(|(channel, _)| channel).collect::<Vec<_>>() {
+        for channel in self.connections.channels() {
             let connection = &mut self.connections[channel];
             // A peer that we are not reading cannot be heard.
             let owes = (!connection.is_at_rest() || awaited.contains(&connection.peer))

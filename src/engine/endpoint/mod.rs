@@ -108,25 +108,14 @@ impl Endpoint {
         Self::open_on(domain, settings, &address, link_choice(domain, auth_key)?)
     }
 
-    /// For a connection that it is going to ask for.
-    pub fn open_to_call(
+    /// For one connection, which it is going to ask for or to accept.
+    pub fn open_connected(
         domain: &Arc<Domain>,
         settings: Settings,
-        address: &Address,
+        (address, listens): (&Address, Listens),
         auth_key: &[u8],
     ) -> Result<Arc<Self>> {
-        let choice = LinkChoice { listens: Listens::ForAnswer, ..link_choice(domain, auth_key)? };
-        Self::open_on(domain, settings, address, choice)
-    }
-
-    /// For the connection that a request to `address` asks for. It listens nowhere.
-    pub fn open_to_accept(
-        domain: &Arc<Domain>,
-        settings: Settings,
-        address: &Address,
-        auth_key: &[u8],
-    ) -> Result<Arc<Self>> {
-        let choice = LinkChoice { listens: Listens::Never, ..link_choice(domain, auth_key)? };
+        let choice = LinkChoice { listens, ..link_choice(domain, auth_key)? };
         Self::open_on(domain, settings, address, choice)
     }
 

@@ -22,7 +22,7 @@ fn failed(error: Error) -> Fault {
 }
 
 impl Links {
-    /// Asks a passive endpoint for a connection. the watchlist then reports the call too.
+    /// Asks a passive endpoint for a connection. The watchlist then reports the call too.
     pub fn call(&mut self, to: SocketAddr, data: &[u8]) -> Result<Call, Fault> {
         self.open_shm().map_err(failed)?;
         self.verbs.iter_mut().for_each(Verbs::expect_one_peer);

@@ -94,10 +94,7 @@ impl Shm {
     }
 
     fn forget_passed(&mut self) {
-        self.unpassed.retain(|unpassed| {
-            let channel = &self.channels[unpassed.index];
-            !channel.has_passed_memory && !channel.is_peer_attached()
-        });
+        self.unpassed.retain(|unpassed| !self.channels[unpassed.index].peer_has_memory());
         if !self.takes_channels && self.unpassed.is_empty() {
             self.home_fd = None;
         }

@@ -83,7 +83,7 @@ impl Statement {
     }
 }
 
-/// A descriptor's membership of an watchlist.
+/// A descriptor's membership of a watchlist.
 struct Watch {
     watchlist: Arc<Watchlist>,
     fd: RawFd,

@@ -130,8 +130,8 @@ impl Channel {
         Ok(())
     }
 
-    /// See `Fault::missing`. Without a goodbye it counts on the peer's host: a process that leaves input unread resets
-    /// the connection.
+    /// See `Fault::missing`. Without a goodbye it counts on the peer's host: a process that leaves
+    /// input unread resets the connection.
     pub fn frames_not_taken(&self) -> u64 {
         let outbox = self.wire.lock();
         if let Some(goodbye) = self.parser.goodbye() {

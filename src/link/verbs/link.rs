@@ -1,11 +1,11 @@
-//! The link's channels: what arrives on them, what has left, and how they end.
-//!
-//! A channel fails in `fail`, from anywhere, and the engine hears of it only in `remove_failed`.
+//! The link's channels: what arrives on them, and what has left.
 #![forbid(unsafe_code)]
+
+mod ending;
+mod health;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use hashbrown::HashMap;
 use slab::Slab;
@@ -17,7 +17,7 @@ use super::queues::Queues;
 use super::sender::Sender;
 use super::slots::Slot;
 use crate::config::log::log;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
 use crate::link::tcp::handshake::Handshake;
 use crate::link::tcp::{Secret, Tcp};
@@ -25,18 +25,13 @@ use crate::link::transport::{
     ChannelId, Fault, Header, Identity, LinkKind, NoRoom, Sink, Violation,
 };
 use crate::provider::Provider;
-use crate::sys::clock::{self, SECOND};
+use crate::sys::clock::SECOND;
 use crate::sys::poll::Timer;
 use crate::sys::watchlist::Watchlist;
 
 /// The kinds of the link's own frames. Each lets the peer send `tag` more of the engine's.
 const GREETING: u8 = Header::RESERVED + 1;
 const GRANT: u8 = Header::RESERVED + 2;
-/// A halted pair may still hold a receive buffer, which it gives back a moment later.
-const RETIREMENT: u64 = SECOND;
-const MOST_RETIRED: usize = 32;
-/// The numbers of real pairs have 24 bits.
-const NO_PAIR: u32 = u32::MAX;
 
 #[derive(Default)]
 pub struct Channel {
@@ -336,12 +331,11 @@ impl Link {
                 Ok(())
             }
             (_, true) => {
-                let is_first = channel.held.is_empty();
-                match if is_first {
-                    sink.frame(channel_id(index), &header, payload[..].into())
-                } else {
-                    Err(NoRoom)
-                } {
+                let outcome = match channel.held.is_empty() {
+                    true => sink.frame(channel_id(index), &header, payload[..].into()),
+                    false => Err(NoRoom),
+                };
+                match outcome {
                     Err(NoRoom) if channel.held.len() >= queues.sizes.receives => {
                         return Err(Violation("more frames than it was granted").into());
                     }
@@ -401,207 +395,5 @@ impl Link {
         queues.card.arm();
         queues.card.poll(Side::Receive, &mut self.received);
         !self.reap_sends() && self.received.is_empty() && self.ended_jobs.is_empty()
-    }
-
-    /// Stops a channel at once. The first reason given is the one that is reported.
-    #[cold]
-    pub fn fail(&mut self, index: usize, fault: Fault) {
-        let channel = &mut self.channels[index];
-        if channel.fault.is_none() {
-            channel.fault = Some(fault);
-            channel.sender.as_mut().map(Sender::halt);
-            self.failed.push(index);
-            self.look_again_in(0);
-        }
-    }
-
-    pub fn has_failed(&self, index: usize) -> bool {
-        self.channels[index].fault.is_some()
-    }
-
-    /// Leaves a channel as it was before it had a connection.
-    pub fn disconnect(&mut self, index: usize) {
-        let channel = &mut self.channels[index];
-        if let Some(mut sender) = channel.sender.take() {
-            if channel.fault.is_none() {
-                sender.halt();
-            }
-            self.by_pair.remove(&sender.pair.number());
-            self.retired.push_back((sender, clock::now() + RETIREMENT));
-        }
-        *channel = Channel { dial: channel.dial.take(), ..Channel::default() };
-        self.busy.retain(|&busy| busy != index);
-        self.look_again_in(RETIREMENT);
-    }
-
-    #[cold]
-    fn remove_failed(&mut self, mut tcp: Option<&mut Tcp>, sink: &mut impl Sink) {
-        // Only these are sure to have no frame left once the queue has been emptied.
-        let failed = std::mem::take(&mut self.failed);
-        self.receive(true, sink);
-        for index in failed {
-            let channel = &mut self.channels[index];
-            let (fault, was_open) = (channel.fault.clone(), channel.is_open);
-            let held = std::mem::take(&mut channel.held);
-            let fault =
-                fault.expect("a failed channel has its fault").lacking(channel.frames_not_taken());
-            self.ended_jobs.retain(|job| job.0 != index);
-            self.disconnect(index);
-            let id = channel_id(index);
-            if !held.is_empty() {
-                sink.hung_up(id, &fault);
-                let fault = Some(fault);
-                self.channels[index] =
-                    Channel { held, fault, is_stranded: true, ..Channel::default() };
-                continue;
-            }
-            let dial = self.channels.remove(index).dial;
-            if let Some(peer) = dial.as_ref().and_then(Dial::expected) {
-                log!(
-                    Warn,
-                    Provider::Verbs,
-                    EpCtrl,
-                    "using tcp for {}: {}",
-                    peer.address,
-                    fault.cause
-                );
-            }
-            match (dial.as_ref().and_then(Dial::fallback), &mut tcp) {
-                (Some(address), Some(tcp)) => match tcp.connect(address) {
-                    Ok(other) => sink.moved(id, other),
-                    Err(fault) => sink.closed(id, fault),
-                },
-                _ if was_open || dial.is_some() => sink.closed(id, fault),
-                _ if fault.error == Error::CONNRESET => {}
-                _ => log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause),
-            }
-        }
-        self.destroy_retired(0);
-    }
-
-    /// Ends a channel for the engine's own reason, and so with no other link to try.
-    pub fn abort(
-        &mut self,
-        index: usize,
-        fault: Fault,
-        tcp: Option<&mut Tcp>,
-        sink: &mut impl Sink,
-    ) {
-        let channel = &mut self.channels[index];
-        channel.dial.as_mut().map(Dial::forget_fallback);
-        if channel.is_stranded {
-            self.channels.remove(index);
-            return sink.closed(channel_id(index), fault);
-        }
-        // The engine counts on the channel's end, so nothing may be left waiting for room.
-        self.receive(true, sink);
-        let channel = &mut self.channels[index];
-        channel.is_ignored = true;
-        channel.held.clear();
-        self.fail(index, fault);
-        self.remove_failed(tcp, sink);
-    }
-
-    fn destroy_retired(&mut self, now: u64) {
-        // Their room in the completion queue is free only once their entries have been taken.
-        self.reap_sends();
-        while let Some(&(_, due)) = self.retired.front()
-            && (due <= now || self.retired.len() > MOST_RETIRED)
-            && let Some(((sender, _), queues)) = self.retired.pop_front().zip(self.queues.as_mut())
-        {
-            // Some drivers wipe a destroyed pair's entries, whose buffers would never go back.
-            while queues.card.poll(Side::Receive, &mut self.received) {}
-            // A new pair may get its number.
-            let own = self.received.iter_mut().filter(|it| it.pair == sender.pair.number());
-            own.for_each(|completion| completion.pair = NO_PAIR);
-            sender.destroy(queues);
-        }
-        self.work_on_busy();
-    }
-
-    /// Has `check_health` called after at most this many nanoseconds.
-    pub fn look_again_in(&mut self, delay: u64) {
-        let due = clock::now() + delay;
-        if self.timer_due.is_none_or(|planned| due < planned) {
-            self.timer_due = Some(due);
-            self.timer.start(Duration::from_nanos(delay.max(1)));
-        }
-    }
-
-    pub fn plan_keepalive(&mut self) {
-        if let Some(period) = self.keepalive.filter(|_| !self.channels.is_empty()) {
-            self.look_again_in(self.next_keepalive.checked_sub(clock::now()).unwrap_or(period));
-        }
-    }
-
-    pub fn check_health(&mut self) {
-        self.timer.clear();
-        self.timer_due = None;
-        let now = clock::now();
-        self.destroy_retired(now);
-        self.redial_paused(now);
-        if let Some(period) = self.keepalive.filter(|_| now >= self.next_keepalive) {
-            self.next_keepalive = now + period;
-            // An idle connection would never notice that its peer's host has gone.
-            self.ask_for_receipts(|_| true);
-        }
-        if !self.retired.is_empty() {
-            self.look_again_in(RETIREMENT);
-        }
-        self.plan_keepalive();
-    }
-
-    /// The live channels whose peer's card may not have all that was sent. Asks it to say.
-    pub fn count_undelivered(&mut self) -> usize {
-        self.take_connection_events();
-        self.reap_sends();
-        self.ask_for_receipts(|channel| {
-            channel.is_open && channel.sender.as_ref().is_some_and(|it| !it.has_delivered_all())
-        })
-    }
-
-    /// Returns how many peers' cards were asked.
-    fn ask_for_receipts(&mut self, is_chosen: impl Fn(&Channel) -> bool) -> usize {
-        let Some(queues) = &mut self.queues else { return 0 };
-        let (mut asked, mut refused) = (0, Vec::new());
-        for (index, channel) in self.channels.iter_mut().filter(|(_, it)| is_chosen(it)) {
-            if let Some(sender) = channel.ready_sender() {
-                sender.ask_for_receipt(queues);
-                asked += 1;
-                refused.extend(sender.fault.clone().map(|fault| (index, fault)));
-            }
-        }
-        refused.into_iter().for_each(|(index, fault)| self.fail(index, fault));
-        asked
-    }
-
-    /// One round of closing: says goodbye on those of `silent` that have room, and drops what
-    /// comes, so that a peer which is closing too can finish. Returns the channels still owed.
-    pub fn part(&mut self, silent: &mut Vec<usize>) -> usize {
-        self.take_frames(true, |_, _, _, _| {});
-        silent.retain(|&index| {
-            let goodbye = Header { kind: GOODBYE, ..Header::default() };
-            self.write(index, &goodbye, 0, |_| Ok(())) != Ok(true) && !self.has_failed(index)
-        });
-        self.count_undelivered().max(silent.len())
-    }
-
-    /// Stops listening and posting pieces, and returns the channels that are owed a goodbye.
-    pub fn begin_closing(&mut self) -> Vec<usize> {
-        self.listener.stop();
-        self.busy.clear();
-        self.channels.iter().filter(|(_, it)| it.is_open).map(|(index, _)| index).collect()
-    }
-
-    /// Takes all memory from the card now: a lease or the exit handler may keep the link a while.
-    pub fn end(&mut self) {
-        let events = self.queues.as_ref().map(|queues| queues.card.event_fd());
-        for fd in [self.listener.manager.fd(), self.timer.raw()].into_iter().chain(events) {
-            self.watchlist.remove(fd);
-        }
-        self.channels.clear();
-        self.by_pair.clear();
-        self.retired.clear();
-        self.queues = None;
     }
 }

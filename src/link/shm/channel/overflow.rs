@@ -15,8 +15,7 @@ impl Channel {
 
     #[cold]
     fn reopen(&mut self) -> bool {
-        let may_write =
-            (self.has_passed_memory || self.is_peer_attached()) && self.try_clear_spill();
+        let may_write = self.peer_has_memory() && self.try_clear_spill();
         if may_write {
             self.producer.resume(&self.lanes.outgoing().ring);
         }
@@ -29,8 +28,9 @@ impl Channel {
         self.spills.as_mut().is_none_or(|(writer, _)| writer.try_clear(cursors))
     }
 
-    pub fn is_peer_attached(&self) -> bool {
-        self.lanes.incoming().control.0.attached.load(Acquire) != 0
+    /// Whether what we write reaches the peer even if we end first.
+    pub fn peer_has_memory(&self) -> bool {
+        self.has_passed_memory || self.lanes.incoming().control.0.attached.load(Acquire) != 0
     }
 
     pub fn spilled(&self) -> usize {
@@ -38,12 +38,12 @@ impl Channel {
     }
 
     pub fn spill_room(&mut self) -> usize {
-        let can_write = self.has_passed_memory || self.is_peer_attached();
+        let can_write = self.peer_has_memory();
         self.spills.as_mut().filter(|_| can_write).map_or(0, |(writer, _)| writer.room())
     }
 
     pub fn spill(&mut self, header: &Header, payload: &[u8]) -> bool {
-        let can_write = self.has_passed_memory || self.is_peer_attached();
+        let can_write = self.peer_has_memory();
         let Some((writer, _)) = self.spills.as_mut().filter(|_| can_write) else { return false };
         if !writer.append(&self.lanes.outgoing().spill, header, payload) {
             return false;

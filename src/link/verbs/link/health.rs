@@ -1,0 +1,65 @@
+//! The link's timer, and asking the peers' cards whether they have what was sent.
+
+use std::time::Duration;
+
+use super::ending::RETIREMENT;
+use super::{Channel, Link};
+use crate::sys::clock;
+
+impl Link {
+    /// Has `check_health` called after at most this many nanoseconds.
+    pub fn look_again_in(&mut self, delay: u64) {
+        let due = clock::now() + delay;
+        if self.timer_due.is_none_or(|planned| due < planned) {
+            self.timer_due = Some(due);
+            self.timer.start(Duration::from_nanos(delay.max(1)));
+        }
+    }
+
+    pub fn plan_keepalive(&mut self) {
+        if let Some(period) = self.keepalive.filter(|_| !self.channels.is_empty()) {
+            self.look_again_in(self.next_keepalive.checked_sub(clock::now()).unwrap_or(period));
+        }
+    }
+
+    pub fn check_health(&mut self) {
+        self.timer.clear();
+        self.timer_due = None;
+        let now = clock::now();
+        self.destroy_retired(now);
+        self.redial_paused(now);
+        if let Some(period) = self.keepalive.filter(|_| now >= self.next_keepalive) {
+            self.next_keepalive = now + period;
+            // An idle connection would never notice that its peer's host has gone.
+            self.ask_for_receipts(|_| true);
+        }
+        if !self.retired.is_empty() {
+            self.look_again_in(RETIREMENT);
+        }
+        self.plan_keepalive();
+    }
+
+    /// The live channels whose peer's card may not have all that was sent. Asks it to say.
+    pub fn count_undelivered(&mut self) -> usize {
+        self.take_connection_events();
+        self.reap_sends();
+        self.ask_for_receipts(|channel| {
+            channel.is_open && channel.sender.as_ref().is_some_and(|it| !it.has_delivered_all())
+        })
+    }
+
+    /// Returns how many peers' cards were asked.
+    fn ask_for_receipts(&mut self, is_chosen: impl Fn(&Channel) -> bool) -> usize {
+        let Some(queues) = &mut self.queues else { return 0 };
+        let (mut asked, mut refused) = (0, Vec::new());
+        for (index, channel) in self.channels.iter_mut().filter(|(_, it)| is_chosen(it)) {
+            if let Some(sender) = channel.ready_sender() {
+                sender.ask_for_receipt(queues);
+                asked += 1;
+                refused.extend(sender.fault.clone().map(|fault| (index, fault)));
+            }
+        }
+        refused.into_iter().for_each(|(index, fault)| self.fail(index, fault));
+        asked
+    }
+}
