@@ -252,6 +252,41 @@ TEST(a_receiver_that_runs_out_of_address_space_holds_senders_back, .seconds = 90
 	dismiss_remote(sender);
 }
 
+static void leave_backlog(struct node *node, struct peer parent)
+{
+	char *sent = buffer_of(4000);
+	size_t count;
+	SEND(node, 0, 8, 2);
+	HEAR(parent, count);
+	for (size_t i = 0; i < count; i++) {
+		fill_pattern(sent, 4000, i);
+		POST(fi_tinject(node->ep, sent, 4000, 0, 1));
+	}
+	barrier(parent);
+}
+
+TEST(a_peers_backlog_is_read_with_no_room_to_map_it, ONLY_ON("hybrid shm", "only shm maps a backlog"))
+{
+	enum { COUNT = 5000 };
+	struct node *node = OPEN_NODE();
+	struct remote sender = start_remote(node, (struct node_spec){0}, leave_backlog);
+	char *received = buffer_of(4000);
+	RECEIVE(node, 8, 2);
+	for (size_t i = 0; i < COUNT; i++)
+		POST(tagged_receive(node, FI_ADDR_UNSPEC, received, 4000, 1, 0));
+	node->paused = true;
+	size_t count = COUNT;
+	TELL(sender.peer, count);
+	barrier(sender.peer);
+	rlim_t limit = mapped_bytes() + 8 * MIB;
+	SYSTEM(setrlimit(RLIMIT_AS, &(struct rlimit){limit, limit}));
+	node->paused = false;
+	for (size_t i = 0; i < COUNT; i++)
+		AWAIT(node, received);
+	CHECK_PATTERN(received, 4000, COUNT - 1);
+	dismiss_remote(sender);
+}
+
 static void be_refused(struct node *node, struct peer parent)
 {
 	barrier(parent);

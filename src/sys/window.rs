@@ -2,8 +2,8 @@
 
 use std::ptr::{self, NonNull};
 
-use super::fd::Fd;
-use super::{fork, shared};
+use super::fd::{Fd, check};
+use super::{fork, memory, shared};
 use crate::error::{Error, Result};
 
 /// A multiple of every page size. This much stays mapped, as the means to map the rest.
@@ -37,9 +37,6 @@ impl Window {
     }
 
     fn resize(&mut self, len: usize) -> Result<()> {
-        if len > self.len {
-            super::memory::check_room_to_map(len - self.len)?;
-        }
         // SAFETY: the range is this mapping, and no reference leads into it.
         self.start = mapped(unsafe {
             libc::mremap(self.start.as_ptr().cast(), self.len, len, libc::MREMAP_MAYMOVE)
@@ -53,8 +50,37 @@ impl Window {
         match len {
             _ if len <= self.len => Ok(()),
             _ if len > self.limit => Err(Error::OVERFLOW),
-            _ => self.resize(len.next_power_of_two().min(self.limit)),
+            _ => {
+                let len = len.next_power_of_two().min(self.limit);
+                memory::check_room_to_map(len - self.len).and_then(|()| self.resize(len))
+            }
         }
+    }
+
+    /// A second mapping of only the `2 * GRAIN` bytes from `offset`, a multiple of `GRAIN`, for a
+    /// process that has no room for all before them. With no descriptor, it has to crawl there.
+    pub fn excerpt(&self, offset: usize) -> Result<Self> {
+        let limit =
+            self.limit.checked_sub(offset).filter(|&left| left > 0).ok_or(Error::OVERFLOW)?;
+        // SAFETY: with an old length of 0, this maps the same pages again and leaves ours alone.
+        let start = mapped(unsafe {
+            libc::mremap(self.start.as_ptr().cast(), 0, GRAIN, libc::MREMAP_MAYMOVE)
+        })?;
+        let mut excerpt = Self { start, len: GRAIN, limit, generation: self.generation };
+        for _ in 0..offset / GRAIN {
+            excerpt.resize(2 * GRAIN)?;
+            // SAFETY: the range is the first half of the new mapping, which then is the second.
+            unsafe {
+                check(libc::munmap(excerpt.start.as_ptr().cast(), GRAIN))?;
+                (excerpt.start, excerpt.len) = (excerpt.start.add(GRAIN), GRAIN);
+            }
+        }
+        excerpt.resize(limit.min(2 * GRAIN)).map(|()| excerpt)
+    }
+
+    /// How many bytes are mapped.
+    pub fn covered(&self) -> usize {
+        self.len
     }
 
     /// Gives the address space back.

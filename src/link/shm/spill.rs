@@ -13,7 +13,7 @@ use crate::error::Error;
 use crate::limits::PEER_OVERFLOW;
 use crate::link::framing::{self, PREFIX_SIZE};
 use crate::link::transport::{Checked, FRAME_LIMIT, Header, Violation};
-use crate::sys::window::Window;
+use crate::sys::window::{GRAIN, Window};
 
 /// Running counts of bytes.
 #[repr(C)]
@@ -107,29 +107,38 @@ impl Reader {
         const OUTSIDE: &str = "an entry outside its log";
         let start = cursors.start.load(Relaxed);
         let place = |count: u64| count.wrapping_sub(start) as usize;
-        match self.window.cover(place(end)) {
+        let offset = place(self.read) / GRAIN * GRAIN;
+        let excerpt = match self.window.cover(place(end)) {
+            Ok(()) => None,
             Err(Error::OVERFLOW) => return Err(Violation(OUTSIDE)),
-            Err(error) => {
-                if !std::mem::replace(&mut self.has_alerted, true) {
-                    alert(format_args!(
-                        "a peer's messages wait for address space (ulimit -v): {error}"
-                    ));
+            Err(_) => match self.window.excerpt(offset) {
+                Ok(excerpt) => Some(excerpt),
+                Err(Error::OVERFLOW) => return Err(Violation(OUTSIDE)),
+                Err(error) => {
+                    if !std::mem::replace(&mut self.has_alerted, true) {
+                        alert(format_args!(
+                            "a peer's messages wait for address space (ulimit -v): {error}"
+                        ));
+                    }
+                    return Ok(());
                 }
-                return Ok(());
-            }
-            Ok(()) => {}
-        }
+            },
+        };
+        let (window, offset) = excerpt.as_ref().map_or((&self.window, 0), |it| (it, offset));
         for _ in 0..most {
             let (at, mut prefix) = (place(self.read), [0; PREFIX_SIZE]);
             let left = place(end).checked_sub(at).and_then(|left| left.checked_sub(PREFIX_SIZE));
             let left = left.ok_or(Violation(OUTSIDE))?;
-            self.window.read(at, &mut prefix);
+            if at - offset + PREFIX_SIZE + left.min(FRAME_LIMIT) > window.covered() {
+                break;
+            }
+            window.read(at - offset, &mut prefix);
             let (header, len) = framing::decode(&prefix);
             if len > left.min(FRAME_LIMIT) {
                 return Err(Violation(OUTSIDE));
             }
             self.payload.resize(len, 0);
-            self.window.read(at + PREFIX_SIZE, &mut self.payload);
+            window.read(at - offset + PREFIX_SIZE, &mut self.payload);
             deliver(&header, &self.payload)?;
             self.read += (PREFIX_SIZE + len) as u64;
             cursors.read.0.store(self.read, Release);
