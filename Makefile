@@ -6,6 +6,7 @@ CARGO ?= cargo
 CFLAGS ?= -O2 -g
 
 cargo_library := $(or $(CARGO_TARGET_DIR),target)/release/libfabric.so
+cargo_launcher := $(dir $(cargo_library))weft-run
 library := $(if $(WEFT_LIB),$(WEFT_LIB)/libfabric.so.1,$(cargo_library))
 version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 api_version := $(shell sed -n 's/^.define FI_\(MAJOR\|MINOR\|REVISION\)_VERSION //p' \
@@ -33,6 +34,10 @@ $(cargo_library): Cargo.toml Cargo.lock build.rs $(shell find src -type f)
 	$(CARGO) build --release --locked $(cargo_features)
 	@touch $@
 
+$(cargo_launcher): Cargo.toml Cargo.lock $(shell find tools/weft-run -type f)
+	$(CARGO) build --release --locked --package weft-run
+	@touch $@
+
 $(tree)/lib/libfabric.so.1: $(library) FORCE
 	@cmp -s $< $@ || install -D $< $@
 
@@ -54,13 +59,13 @@ $(manuals): man/$$(@F)
 $(tree)/share/doc/weft/LICENSE: LICENSE
 	@install -D -m 644 $< $@
 
-$(tree)/bin/weft-run: tools/weft-run
+$(tree)/bin/weft-run: $(cargo_launcher)
 	@install -D $< $@
 
 # DT_RPATH, unlike DT_RUNPATH, outranks another libfabric on LD_LIBRARY_PATH.
-$(c_tools): $$(wildcard tools/$$(@F).c tools/$$(@F)/*.[ch]) $(development)
+$(c_tools): $$(wildcard tools/$$(@F).c tools/$$(@F)/*.[ch]) $(development) Cargo.toml
 	@mkdir -p $(@D)
-	$(compile) -I$(tree)/include -L$(tree)/lib -lfabric \
+	$(compile) -DWEFT_VERSION='"$(version)"' -I$(tree)/include -L$(tree)/lib -lfabric \
 		-Wl,--disable-new-dtags,-rpath,'$$ORIGIN/../lib'
 
 export PREFIX DESTDIR REPLACE

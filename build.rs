@@ -8,7 +8,7 @@ use std::{env, fs};
 const SONAME: &str = "libfabric.so.1";
 const VARIADIC_SHIM: &str = "src/capi/variadic.c";
 const CANCELLATION_SHIM: &str = "src/capi/cancellation.c";
-const NEWEST_FABRIC_NODE: u32 = 9;
+const NEWEST_FABRIC_NODE: u32 = 10;
 
 fn main() -> io::Result<()> {
     let out_dir = PathBuf::from(variable("OUT_DIR"));

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What the MPI suites share. Source it after lib.sh.
 
-JOB_SECONDS=120
+JOB_SECONDS=${JOB_SECONDS:-120}
 job_user=()
 
 # build_checks PREFIX NAME: compiles c_tests/mpi for the MPI in PREFIX, and sets CHECKS to it.

@@ -1,6 +1,7 @@
 //! Endpoint addresses, and their C and wire forms.
 #![forbid(unsafe_code)]
 
+pub mod fallback;
 mod ip_name;
 
 use std::fmt;

@@ -37,20 +37,36 @@ impl Provider {
         }
     }
 
-    /// libfabric's name for reliable endpoints layered over this provider. Programs ask for it.
-    pub const fn layered_name(self) -> Option<&'static str> {
-        match self {
-            Self::Verbs => Some("verbs;ofi_rxm"),
-            Self::Tcp => Some("tcp;ofi_rxm"),
-            Self::Hybrid | Self::Shm | Self::Udp => None,
-        }
+    /// Whether this build has the provider's link.
+    pub const fn is_built(self) -> bool {
+        cfg!(feature = "verbs") || !matches!(self, Self::Verbs)
     }
+}
 
-    /// Takes either name, in any letter case.
-    pub fn from_name(name: &str) -> Option<Self> {
-        let is_it = |known: &str| known.eq_ignore_ascii_case(name);
-        Self::ALL.into_iter().find(|it| is_it(it.name()) || it.layered_name().is_some_and(is_it))
-    }
+/// Names of libfabric's that programs and job scripts ask for, and the provider that serves each.
+pub const ALIASES: [(&str, Provider); 6] = [
+    ("verbs;ofi_rxm", Provider::Verbs),
+    ("tcp;ofi_rxm", Provider::Tcp),
+    ("net", Provider::Tcp),
+    ("net;ofi_rxm", Provider::Tcp),
+    ("sockets", Provider::Tcp),
+    ("udp;ofi_rxd", Provider::Tcp),
+];
+
+/// Every name that a built-in provider goes by.
+pub fn names() -> impl Iterator<Item = (&'static str, Provider)> {
+    Provider::ALL.into_iter().map(|provider| (provider.name(), provider)).chain(ALIASES)
+}
+
+/// Finds a name in any letter case, and with its layers in either order.
+pub fn named(name: &str) -> Option<(&'static str, Provider)> {
+    let reversed = name.rsplit(';').collect::<Vec<_>>().join(";");
+    names().find(|(known, _)| [name, &reversed].iter().any(|it| it.eq_ignore_ascii_case(known)))
+}
+
+/// The part of a name like `tcp;ofi_rxm` that the layers stand on.
+pub fn core_of(name: &str) -> &str {
+    name.split(';').find(|part| !is_layer(part)).unwrap_or(name)
 }
 
 impl fmt::Display for Provider {

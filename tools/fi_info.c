@@ -139,6 +139,7 @@ static void print_version(const char *program)
 	const char *library = fi_tostr("1", FI_TYPE_VERSION);
 	printf("%s: %s\nlibfabric: %s\n", program, library, library);
 	printf("libfabric api: %u.%u\n", FI_MAJOR(api), FI_MINOR(api));
+	puts("Weft: " WEFT_VERSION);
 }
 
 static void parse_arguments(int argc, char **argv, struct query *query)

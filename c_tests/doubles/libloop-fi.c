@@ -115,7 +115,7 @@ static int getinfo(uint32_t version, const char *node, const char *service, uint
 	info->caps = info->tx_attr->caps = info->rx_attr->caps = caps;
 	info->ep_attr->type = FI_EP_RDM;
 	info->ep_attr->max_msg_size = mtu;
-	info->domain_attr->name = strdup("self");
+	info->domain_attr->name = strdup(getenv("LOOP_DOMAIN") ?: "self");
 	info->fabric_attr->name = strdup("self");
 	return 0;
 }

@@ -322,3 +322,25 @@ TEST(a_late_answer_of_the_old_peer_does_not_evict_the_new_one, TESTS_SHM)
 	AWAIT(server, received);
 	AWAIT(new, sent);
 }
+
+TEST(a_lost_peer_is_named_once_although_nothing_fails)
+{
+	unsetenv("FI_LOG_LEVEL");
+	struct node *node = OPEN_NODE();
+	struct remote gone = start_remote(node, (struct node_spec){0}, echo_once);
+	struct remote done = start_remote(node, (struct node_spec){0}, echo_once);
+	echo(node, gone.addr);
+	echo(node, done.addr);
+	char name[KIB];
+	fi_av_straddr(node->av, gone.name.bytes, name, &(size_t){sizeof name});
+	capture_stderr();
+	dismiss_remote(done);
+	kill_peer(gone.peer);
+	drive_for(scaled(0.5));
+	for (int i = 0; i < 3; i++)
+		refused_send(node, gone.addr);
+	const char *told = captured_stderr();
+	CHECK_CONTAINS(told, "lost the peer");
+	CHECK_CONTAINS(told, name);
+	CHECK(strchr(told, '\n') == strrchr(told, '\n'));
+}

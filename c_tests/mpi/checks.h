@@ -20,6 +20,7 @@ int *numbers(int count, int seed);
 bool holds(const int *values, int count, int seed);
 
 void point_to_point(void);
+void matched_probes(void);
 void collectives(void);
 void one_sided(void);
 void all_to_all(void);

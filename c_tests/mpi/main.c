@@ -9,6 +9,7 @@ static const struct group {
 	int thread_level;
 } groups[] = {
 	{"point-to-point", point_to_point, MPI_THREAD_SINGLE},
+	{"matched-probes", matched_probes, MPI_THREAD_SINGLE},
 	{"collectives", collectives, MPI_THREAD_SINGLE},
 	{"one-sided", one_sided, MPI_THREAD_SINGLE},
 	{"all-to-all", all_to_all, MPI_THREAD_SINGLE},

@@ -8,7 +8,7 @@ use std::slice;
 use super::object::invalid;
 use super::text::text;
 use crate::abi::{FI_ADDR_STR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6};
-use crate::address::{Address, Family, IpName, SOCKADDR_IN_SIZE, SOCKADDR_IN6_SIZE};
+use crate::address::{Address, Family, IpName, SOCKADDR_IN_SIZE, SOCKADDR_IN6_SIZE, fallback};
 use crate::config::log::log;
 use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
@@ -105,7 +105,9 @@ impl AddressReader {
             };
             self.next = start.wrapping_add(room);
             let size = size.filter(|&size| size <= room)?;
-            Address::from_bytes(slice::from_raw_parts(start, size)).ok()
+            let name = slice::from_raw_parts(start, size);
+            fallback::learn(name);
+            Address::from_bytes(name).ok()
         }
     }
 

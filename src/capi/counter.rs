@@ -4,9 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::blocking::{Pause, weft_cntr_wait};
-use super::handle::{Handle, input, or_else, output, status, table};
+use super::handle::{Handle, input, or_else, output, status};
 use super::object::{check_flags, close_unused, invalid, object, open};
-use super::unsupported::fid_ops;
+use super::unsupported::{Longer, fid_ops};
 use super::wait::{self, wait_kind};
 use crate::abi::*;
 use crate::engine::counter::{Counter, Counts};
@@ -16,7 +16,7 @@ type CounterHandle = Handle<Arc<Counter>>;
 
 object!(Arc<Counter>, fid_cntr, fi_ops { control: Some(control), ..fid_ops(close) });
 
-static OPS: fi_ops_cntr = fi_ops_cntr {
+static OPS: Longer<fi_ops_cntr> = Longer::new(fi_ops_cntr {
     size: size_of::<fi_ops_cntr>(),
     read: Some(read),
     readerr: Some(read_errors),
@@ -25,7 +25,7 @@ static OPS: fi_ops_cntr = fi_ops_cntr {
     wait: Some(weft_cntr_wait),
     adderr: Some(add_errors),
     seterr: Some(set_errors),
-};
+});
 
 pub unsafe extern "C" fn fi_cntr_open(
     domain: *mut fid_domain,
@@ -45,7 +45,7 @@ pub unsafe extern "C" fn fi_cntr_open(
             let kind = wait_kind(provider, attr.wait_obj, attr.wait_set)?;
             let counter = Counter::open(domain, attr.events == FI_CNTR_EVENTS_BYTES, kind)?;
             let fid = CounterHandle::fid(FI_CLASS_CNTR, context);
-            Ok(Handle::publish(fid_cntr { fid, ops: table(&OPS) }, counter))
+            Ok(Handle::publish(fid_cntr { fid, ops: OPS.table() }, counter))
         })
     }
 }

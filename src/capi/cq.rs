@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::blocking::{Pause, weft_cq_sread, weft_cq_sreadfrom};
 use super::error_entry::{Detail, strerror};
-use super::handle::{Handle, counted, input, status, table};
+use super::handle::{Handle, counted, input, status};
 use super::object::{check_flags, close_unused, invalid, object, open};
-use super::unsupported::fid_ops;
+use super::unsupported::{Longer, fid_ops};
 use super::wait::{self, ensure_may_block, wait_kind};
 use crate::abi::*;
 use crate::engine::cq::{Completion, CompletionQueue};
@@ -19,13 +19,13 @@ type Queue = Handle<Arc<CompletionQueue>>;
 
 object!(Arc<CompletionQueue>, fid_cq, fi_ops { control: Some(wait::control), ..fid_ops(close) });
 
-static CONTEXT_OPS: fi_ops_cq = ops::<fi_cq_entry>();
-static MSG_OPS: fi_ops_cq = ops::<fi_cq_msg_entry>();
-static DATA_OPS: fi_ops_cq = ops::<fi_cq_data_entry>();
-static TAGGED_OPS: fi_ops_cq = ops::<fi_cq_tagged_entry>();
+static CONTEXT_OPS: Longer<fi_ops_cq> = ops::<fi_cq_entry>();
+static MSG_OPS: Longer<fi_ops_cq> = ops::<fi_cq_msg_entry>();
+static DATA_OPS: Longer<fi_ops_cq> = ops::<fi_cq_data_entry>();
+static TAGGED_OPS: Longer<fi_ops_cq> = ops::<fi_cq_tagged_entry>();
 
-const fn ops<Entry>() -> fi_ops_cq {
-    fi_ops_cq {
+const fn ops<Entry>() -> Longer<fi_ops_cq> {
+    Longer::new(fi_ops_cq {
         size: size_of::<fi_ops_cq>(),
         read: Some(read::<Entry>),
         readfrom: Some(read_from::<Entry>),
@@ -34,7 +34,7 @@ const fn ops<Entry>() -> fi_ops_cq {
         sreadfrom: Some(weft_cq_sreadfrom),
         signal: Some(signal),
         strerror: Some(strerror),
-    }
+    })
 }
 
 pub unsafe fn fi_cq_open(
@@ -63,7 +63,7 @@ pub unsafe fn fi_cq_open(
             let has_threshold = wanted.wait_cond == FI_CQ_COND_THRESHOLD;
             let queue = CompletionQueue::open(domain, wanted.size, kind, has_threshold)?;
             let fid = Queue::fid(FI_CLASS_CQ, context);
-            Ok(Handle::publish(fid_cq { fid, ops: table(ops) }, queue))
+            Ok(Handle::publish(fid_cq { fid, ops: ops.table() }, queue))
         })
     }
 }
@@ -141,9 +141,9 @@ pub unsafe extern "C" fn read_blocking(
             }};
         }
         match queue.c().ops {
-            ops if ops == table(&MSG_OPS) => read_as!(fi_cq_msg_entry),
-            ops if ops == table(&DATA_OPS) => read_as!(fi_cq_data_entry),
-            ops if ops == table(&TAGGED_OPS) => read_as!(fi_cq_tagged_entry),
+            ops if ops == MSG_OPS.table() => read_as!(fi_cq_msg_entry),
+            ops if ops == DATA_OPS.table() => read_as!(fi_cq_data_entry),
+            ops if ops == TAGGED_OPS.table() => read_as!(fi_cq_tagged_entry),
             _ => read_as!(fi_cq_entry),
         }
     })

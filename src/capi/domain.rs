@@ -4,13 +4,13 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::domain_option::{self, with_getopt, with_setopt};
-use super::fabric::provider_named;
 use super::getinfo::{opened, read_info};
 use super::handle::{Handle, input, status, table};
 use super::object::{check_flags, ensure_unused, invalid, object, open};
-use super::unsupported::{fid_ops, takes4, takes5};
+use super::unsupported::{Longer, fid_ops, takes4, takes5};
 use super::{av, counter, endpoint, poll_set, region};
 use crate::abi::*;
+use crate::address::fallback;
 use crate::config;
 use crate::engine::Holdable;
 use crate::engine::domain::{Domain, DomainSettings};
@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::info::names::has_part;
 use crate::info::{Info, domain_address};
 use crate::limits::AUTH_KEY_SIZE;
-use crate::provider::Provider;
+use crate::provider::{self, Provider};
 use crate::sys::lock::OneAtATime;
 
 object!(
@@ -34,7 +34,9 @@ object!(
     }
 );
 
-static OPS: fi_ops_domain = fi_ops_domain {
+static OPS: Longer<fi_ops_domain> = Longer::new(COMMON_OPS);
+
+const COMMON_OPS: fi_ops_domain = fi_ops_domain {
     size: size_of::<fi_ops_domain>(),
     av_open: Some(av::fi_av_open),
     cq_open: Some(with_getopt()),
@@ -49,13 +51,13 @@ static OPS: fi_ops_domain = fi_ops_domain {
     endpoint2: Some(fi_endpoint2),
 };
 
-static DATAGRAM_OPS: fi_ops_domain = fi_ops_domain {
+static DATAGRAM_OPS: Longer<fi_ops_domain> = Longer::new(fi_ops_domain {
     scalable_ep: Some(takes4),
     srx_ctx: Some(endpoint::datagram::fi_srx_context),
     query_atomic: Some(takes5),
     query_collective: Some(takes4),
-    ..OPS
-};
+    ..COMMON_OPS
+});
 
 pub unsafe extern "C" fn fi_domain(
     fabric: *mut fid_fabric,
@@ -84,7 +86,7 @@ pub unsafe extern "C" fn fi_domain2(
             let domain = Domain::new(fabric, settings(fabric.provider(), info.clone())?);
             let fid = Handle::<Arc<Domain>>::fid(FI_CLASS_DOMAIN, context);
             let ops = if fabric.provider() == Provider::Udp { &DATAGRAM_OPS } else { &OPS };
-            let c = fid_domain { fid, ops: table(ops), mr: table(&region::OPS) };
+            let c = fid_domain { fid, ops: ops.table(), mr: table(&region::OPS) };
             let handle = Handle::publish(c, Arc::new(domain));
             opened::add_domain(handle.cast(), parent, &info);
             Ok(handle)
@@ -94,7 +96,8 @@ pub unsafe extern "C" fn fi_domain2(
 
 fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
     let attr = &info.domain;
-    if info.prov_name.as_deref().is_some_and(|name| provider_named(name) != Some(provider)) {
+    let is_ours = |name| provider::named(name).is_some_and(|(_, named)| named == provider);
+    if !info.prov_name.as_deref().is_none_or(is_ours) {
         return Err(invalid!(provider, Domain, "the fi_info is another provider's"));
     }
     if attr.threading > FI_THREAD_ENDPOINT || attr.data_progress > FI_PROGRESS_CONTROL_UNIFIED {
@@ -120,6 +123,7 @@ fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
             .ok()
             .filter(|source| provider == Provider::Shm || source.iter().all(|at| at.ip().is_some()))
             .ok_or_else(|| invalid!(provider, Domain, "src_addr is no address"))?,
+        fallback: fallback::read(&info.src_addr),
         // SAFETY: the program has asked for the model in which it serialises every call.
         promise: is_serial.then(|| unsafe { OneAtATime::promised() }),
         has_automatic_progress: attr.data_progress == FI_PROGRESS_AUTO

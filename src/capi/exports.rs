@@ -50,6 +50,7 @@ macro_rules! export {
     };
 }
 
+// `FABRIC_1.10` is no default: a program that links against this library has the headers of 2.6.
 export! {
     fi_fabric: "FABRIC_1.0" => super::fabric::fi_fabric::<0>;
     fi_fabric: ["FABRIC_1.1"] => super::fabric::fi_fabric::<1>;
@@ -61,6 +62,7 @@ export! {
     fi_dupinfo: "FABRIC_1.7" => super::getinfo::fi_dupinfo::<7>;
     fi_dupinfo: "FABRIC_1.8" => super::getinfo::fi_dupinfo::<8>;
     fi_dupinfo: ["FABRIC_1.9"] => super::getinfo::fi_dupinfo::<9>;
+    fi_dupinfo: "FABRIC_1.10" => super::getinfo::fi_dupinfo::<10>;
     fi_freeinfo: "FABRIC_1.0" => super::getinfo::fi_freeinfo::<0>;
     fi_freeinfo: "FABRIC_1.1" => super::getinfo::fi_freeinfo::<1>;
     fi_freeinfo: "FABRIC_1.2" => super::getinfo::fi_freeinfo::<2>;
@@ -68,6 +70,7 @@ export! {
     fi_freeinfo: "FABRIC_1.7" => super::getinfo::fi_freeinfo::<7>;
     fi_freeinfo: "FABRIC_1.8" => super::getinfo::fi_freeinfo::<8>;
     fi_freeinfo: ["FABRIC_1.9"] => super::getinfo::fi_freeinfo::<9>;
+    fi_freeinfo: "FABRIC_1.10" => super::getinfo::fi_freeinfo::<10>;
     fi_getinfo: "FABRIC_1.0" => super::getinfo::fi_getinfo::<0>;
     fi_getinfo: "FABRIC_1.1" => super::getinfo::fi_getinfo::<1>;
     fi_getinfo: "FABRIC_1.2" => super::getinfo::fi_getinfo::<2>;
@@ -75,6 +78,7 @@ export! {
     fi_getinfo: "FABRIC_1.7" => super::getinfo::fi_getinfo::<7>;
     fi_getinfo: "FABRIC_1.8" => super::getinfo::fi_getinfo::<8>;
     fi_getinfo: ["FABRIC_1.9"] => super::getinfo::fi_getinfo::<9>;
+    fi_getinfo: "FABRIC_1.10" => super::getinfo::fi_getinfo::<10>;
     fi_freeparams: ["FABRIC_1.0"] => super::params::fi_freeparams;
     fi_getparams: ["FABRIC_1.0"] => super::params::fi_getparams;
     fi_log: ["FABRIC_1.0"] => weft_log;

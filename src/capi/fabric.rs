@@ -15,7 +15,7 @@ use crate::config::log::{Core, log};
 use crate::engine::Holdable;
 use crate::engine::fabric::Fabric;
 use crate::error::{Error, Result};
-use crate::provider::Provider;
+use crate::provider;
 
 object!(Arc<Fabric>, fid_fabric, fid_ops(close), const SURVIVES_FORKS: bool = true;);
 
@@ -74,21 +74,15 @@ unsafe fn open_fabric(
         let api_version = if abi.0 == 0 { version(1, 4) } else { (*attr).api_version };
         (text((*attr).prov_name).ok_or(Error::INVAL)?, text((*attr).name), api_version)
     };
-    let Some(provider) = provider_named(&name) else {
+    let Some((name, provider)) = provider::named(&name) else {
         log!(Warn, Core, Fabric, "there is no provider named {name}");
         return Err(Error::NODEV);
     };
     let fid = Handle::<Arc<Fabric>>::fid(FI_CLASS_FABRIC, context);
     let c = fid_fabric { fid, ops: table(&OPS), api_version };
     let handle = Handle::publish(c, Arc::new(Fabric::new(provider, api_version)));
-    opened::add_fabric(handle.cast(), provider, &name, fabric_name.map(String::from));
+    opened::add_fabric(handle.cast(), name, fabric_name.map(String::from));
     Ok(handle)
-}
-
-/// The built-in provider of this name. Layers may come in either order.
-pub fn provider_named(name: &str) -> Option<Provider> {
-    let reversed = || name.rsplit(';').collect::<Vec<_>>().join(";");
-    Provider::from_name(name).or_else(|| Provider::from_name(&reversed()))
 }
 
 unsafe extern "C" fn close(fid: *mut fid) -> c_int {

@@ -4,7 +4,8 @@ use std::ffi::{c_char, c_int, c_void};
 
 use super::handle::{output, status};
 use super::text::text;
-use crate::abi::{API_VERSION, fid, version};
+use crate::abi::{fid, version};
+use crate::capi::getinfo::NEWEST_API;
 use crate::error::{Error, Result};
 
 type Opener = fn(context: *mut c_void) -> Result<*mut fid>;
@@ -25,7 +26,7 @@ pub unsafe extern "C" fn fi_open(
         // SAFETY: the C contract.
         let (name, handle) = unsafe { (text(name).ok_or(Error::INVAL)?, output(handle)?) };
         let object = OBJECTS.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name));
-        let (_, open) = object.filter(|_| api_version <= API_VERSION).ok_or(Error::NOSYS)?;
+        let (_, open) = object.filter(|_| api_version <= NEWEST_API).ok_or(Error::NOSYS)?;
         if api_version < version(1, 13) || attr_len != 0 {
             return Err(Error::INVAL);
         }

@@ -1,6 +1,6 @@
 //! Fillers for operation slots, none of which may be NULL.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
 use crate::abi::{fi_ops, fid};
 use crate::error::Error;
@@ -33,5 +33,24 @@ pub const fn fid_ops(close: unsafe extern "C" fn(*mut fid) -> c_int) -> fi_ops {
         ops_open: Some(takes5),
         tostr: Some(takes3),
         ops_set: Some(takes5),
+    }
+}
+
+/// A table with the slot that libfabric's next headers add at its end. Their inline functions call
+/// it without looking at the table's size.
+#[repr(C)]
+pub struct Longer<T> {
+    known: T,
+    next: unsafe extern "C" fn(*mut c_void, *mut c_void, *mut c_void) -> c_int,
+}
+
+impl<T> Longer<T> {
+    pub const fn new(known: T) -> Self {
+        Self { known, next: takes3 }
+    }
+
+    /// As C declares it. Nothing writes through the pointer.
+    pub const fn table(&'static self) -> *mut T {
+        std::ptr::from_ref(self).cast_mut().cast()
     }
 }

@@ -1,23 +1,37 @@
 //! What the user must hear whatever the log level: data that is lost, or a limit that stalls a job.
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::fmt::Arguments;
 use std::io::Write;
 
 use super::log::{Level, Source, Subsystem, Topic};
+use crate::sys::pthread_mutex::PthreadMutex;
+
+const TOPIC: Topic =
+    Topic { source: Source::Core, level: Level::Warn, subsystem: Subsystem::EpData };
 
 /// A warning in the log if that is on, or else a line on standard error.
 #[cold]
 pub fn alert(text: Arguments<'_>) {
-    let topic = Topic { source: Source::Core, level: Level::Warn, subsystem: Subsystem::EpData };
-    if topic.is_wanted() {
-        return topic.write("alert", line!(), text);
+    if TOPIC.is_wanted() { TOPIC.write("alert", line!(), text) } else { echo(text) }
+}
+
+/// For a fault in the settings, which every call of `fi_getinfo` finds again.
+pub fn alert_once(text: &str) {
+    static TOLD: PthreadMutex<BTreeSet<String>> = PthreadMutex::new(BTreeSet::new());
+    if TOLD.with(|told| told.insert(text.into())) {
+        alert(format_args!("{text}"));
     }
+}
+
+/// A line on standard error, for what the log has been told already, unless the log is on.
+#[cold]
+pub fn echo(text: Arguments<'_>) {
     // The simulation loses connections by the thousand.
-    if cfg!(any(test, fuzzing)) {
-        return;
+    if !TOPIC.is_wanted() && !cfg!(any(test, fuzzing)) {
+        // One write, because many processes share one terminal.
+        let line = format!("weft: {}: {text}\n", std::process::id());
+        let _ = std::io::stderr().write_all(line.as_bytes());
     }
-    // One write, because many processes share one terminal.
-    let line = format!("weft: {}: {text}\n", std::process::id());
-    let _ = std::io::stderr().write_all(line.as_bytes());
 }

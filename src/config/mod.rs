@@ -4,8 +4,10 @@
 pub mod alert;
 pub mod audit;
 mod file;
+mod foreign;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+pub mod launcher;
 pub mod log;
 pub mod parameters;
 pub mod setting;

@@ -33,6 +33,8 @@ settings! {
         "Providers to use, separated by commas. A leading ^ lists those to leave out.";
     PROVIDER_PATH: Words = Text, "",
         "Directories to search for external providers, separated by colons.";
+    ADDR_FORMAT: Words = Text, "",
+        "The only address format that built-in providers offer, such as FI_SOCKADDR_IN6.";
     CONFIG_FILE: Words = Text, DEFAULT_FILE, "The file of NAME=value lines to read.";
     PREFER_SYSCONFIG: bool = Bool, "0", "Let the configuration file override the environment.";
 
@@ -62,8 +64,11 @@ settings! {
         "The part of FI_UNEXPECTED_LIMIT for messages whose senders have gone. -1 is all of it.";
 
     TCP_IFACE: Words = Text, "",
-        "Network interfaces for hybrid and tcp, best first, separated by commas. A leading ^ lists \
-         those to leave out.";
+        "Network interfaces for hybrid and tcp, best first, separated by commas: names, patterns such \
+         as ib*, addresses or networks. A leading ^ lists those to leave out.";
+    NET_IFACE: Words = Text, "", "Replaces FI_TCP_IFACE for net.";
+    SOCKETS_IFACE: Words = Text, "", "Replaces FI_TCP_IFACE for sockets.";
+    UDP_IFACE: Words = Text, "", "Replaces FI_TCP_IFACE for udp and udp;ofi_rxd.";
     TCP_PORT_LOW_RANGE: usize = PORT, "0", "Lowest port to listen on. 0 lets the kernel choose.";
     TCP_PORT_HIGH_RANGE: usize = PORT, "0", "Highest port to listen on. 0 lets the kernel choose.";
     TCP_SHM: bool = Bool, "0", "Let the tcp provider use shared memory for peers on this host.";

@@ -1,6 +1,7 @@
 //! A domain: the settings, memory regions and progress thread that its objects share.
 #![forbid(unsafe_code)]
 
+use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -18,7 +19,7 @@ use super::roster::Roster;
 use super::trigger::Triggers;
 use super::wait::{Wait, WaitKind};
 use crate::abi::{FI_ADDR_STR, FI_COLLECTIVE, FI_XPU_TRIGGER};
-use crate::address::{Address, AddressBytes};
+use crate::address::{Address, AddressBytes, fallback};
 use crate::config::audit::warn_once;
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -34,6 +35,8 @@ pub struct DomainSettings {
     pub caps: u64,
     pub addr_format: u32,
     pub source: Option<Address>,
+    /// See `address::fallback`.
+    pub fallback: Option<Ipv4Addr>,
     /// It covers control calls as well as data calls.
     pub promise: Option<OneAtATime>,
     pub has_automatic_progress: bool,
@@ -148,6 +151,10 @@ impl Domain {
         self.settings.source.as_ref()
     }
 
+    pub fn fallback(&self) -> Option<Ipv4Addr> {
+        self.settings.fallback
+    }
+
     pub fn addr_format(&self) -> u32 {
         self.settings.addr_format
     }
@@ -161,7 +168,11 @@ impl Domain {
         if self.addr_format() == FI_ADDR_STR {
             return address.to_string().bytes().chain([0]).collect();
         }
-        address.to_bytes()
+        let mut bytes = address.to_bytes();
+        if let Some((spare, _)) = address.ip().and_then(fallback::of) {
+            fallback::write(&mut bytes, spare);
+        }
+        bytes
     }
 
     /// Has a counter drive the domain's endpoints for as long as it is open.

@@ -3,23 +3,48 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use super::{End, Info, Refusal, Request, Site};
+use super::ranking::rank;
+use super::{End, Info, Refusal, Request, Site, aliases};
 use crate::abi::names::ADDRESS_FORMATS;
 use crate::abi::*;
-use crate::address::{Address, Family, IpName};
-use crate::config::settings::TCP_IFACE;
+use crate::address::{Address, Family, IpName, fallback};
+use crate::config::alert::alert_once;
+use crate::config::setting::Setting;
 use crate::config::value::NameFilter;
-use crate::sys::interfaces::{self, Interface};
+use crate::sys::interfaces::{self, Interface, listing};
+use crate::sys::nic;
 use crate::sys::resolve::resolve;
 
-pub(super) fn sites(request: &Request) -> Result<Vec<Site>, Refusal> {
+/// `choice` is the variable that lists the interfaces to use.
+pub(super) fn sites(
+    request: &Request,
+    choice: &Setting<Option<String>>,
+) -> Result<Vec<Site>, Refusal> {
     let ends = Ends::of(request)?;
     let is_named = request.hints.domain_name.is_some() || request.hints.fabric_name.is_some();
-    let mut sites = this_host()?.sites(&ends, is_named)?;
-    if ends.is_source_given && ends.destinations.is_empty() {
+    let (host, default_routes) = this_host(choice)?;
+    let mut sites = host.sites(&ends, is_named)?;
+    if !ends.destinations.is_empty() {
+        return Ok(sites);
+    }
+    if ends.is_source_given {
         sites.iter_mut().for_each(|site| keep_wildcard(site, &ends.sources));
+    } else if !is_named && host.chosen.names().is_empty() {
+        sites.iter_mut().take(1).for_each(|best| add_fallback(best, &host, &default_routes));
     }
     Ok(sites)
+}
+
+/// Nobody has chosen the fastest interface, so some peers may be out of its reach.
+fn add_fallback(site: &mut Site, host: &Host, default_routes: &[String]) {
+    let routed = default_routes.iter().find_map(|device| {
+        host.interfaces.iter().find(|at| at.device() == device && at.address.is_ipv4())
+    });
+    if let Some(at) = routed.filter(|at| at.has_carrier && at.name != site.domain)
+        && let IpAddr::V4(spare) = at.address.ip()
+    {
+        fallback::write(&mut site.src_addr, spare);
+    }
 }
 
 /// A server that asks for every address gets that. The site still names one interface.
@@ -39,7 +64,8 @@ pub fn domain_address(info: &Info) -> crate::error::Result<Option<Address>> {
         return Ok(source);
     };
     let is = |name: &Option<String>, own: &str| name.as_deref() == Some(own);
-    let best = this_host().ok().and_then(|host| {
+    let choice = aliases::interface_setting(info.prov_name.as_deref().unwrap_or_default());
+    let best = this_host(choice).ok().and_then(|(host, _)| {
         let candidates = host.any(&[any]).ok()?.into_iter();
         let best = candidates.min_by_key(|(at, _)| {
             (!is(&info.domain_name, &at.name), !is(&info.fabric_name, &at.subnet()))
@@ -49,17 +75,17 @@ pub fn domain_address(info: &Info) -> crate::error::Result<Option<Address>> {
     Ok(best.or(source))
 }
 
-fn this_host() -> Result<Host<'static>, Refusal> {
+/// With the devices that hold a default route.
+fn this_host(choice: &Setting<Option<String>>) -> Result<(Host<'static>, Vec<String>), Refusal> {
     let mut interfaces = interfaces::list()
         .map_err(|error| Refusal(format!("cannot list the network interfaces: {error}")))?;
+    let mut default_routes = Vec::new();
     if interfaces.iter().any(|interface| !interface.is_loopback) {
-        rank(&mut interfaces, &interfaces::default_routes());
+        default_routes = interfaces::default_routes();
+        rank(&mut interfaces, &default_routes, nic::speed_of);
     }
-    Ok(Host {
-        interfaces,
-        chosen: NameFilter::new(TCP_IFACE.get().as_deref()),
-        source_for: &interfaces::source_for,
-    })
+    let (chosen, variable) = (NameFilter::new(choice.get().as_deref()), choice.variable);
+    Ok((Host { interfaces, chosen, variable, source_for: &interfaces::source_for }, default_routes))
 }
 
 /// The addresses that each end may have. A wildcard source gives only a family and a port.
@@ -136,57 +162,12 @@ fn format_of(address: SocketAddr) -> u32 {
     if address.is_ipv4() { FI_SOCKADDR_IN } else { FI_SOCKADDR_IN6 }
 }
 
-/// From the most to the least likely to reach another host.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Class {
-    /// With its place among the default routes.
-    Routed(usize),
-    Plain,
-    Bridge,
-    ContainerLink,
-    Tunnel,
-    Loopback,
-    /// Its scope number means something else on every other host.
-    LinkLocal,
-    NoCarrier,
-}
-
-fn class(interface: &Interface, default_routes: &[String]) -> Class {
-    let is = |drivers: &[&str], prefixes: &[&str]| {
-        drivers.contains(&&*interface.driver)
-            || prefixes.iter().any(|prefix| interface.name.starts_with(prefix))
-    };
-    let device = interface.name.split(':').next();
-    if !interface.has_carrier {
-        Class::NoCarrier
-    } else if matches!(interface.address.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()) {
-        Class::LinkLocal
-    } else if interface.is_loopback {
-        Class::Loopback
-    } else if let Some(place) = default_routes.iter().position(|name| Some(&**name) == device) {
-        Class::Routed(place)
-    } else if is(&["bridge", "openvswitch"], &["docker", "br-", "virbr", "cni", "podman"]) {
-        Class::Bridge
-    } else if interface.is_point_to_point
-        || is(&["tun", "vxlan", "geneve"], &["tun", "tap", "wg", "flannel"])
-    {
-        Class::Tunnel
-    } else if is(&["veth", "dummy"], &["veth", "cali", "kube-"]) {
-        Class::ContainerLink
-    } else {
-        Class::Plain
-    }
-}
-
-pub(super) fn rank(interfaces: &mut [Interface], default_routes: &[String]) {
-    interfaces.sort_by_key(|it| (class(it, default_routes), it.address.is_ipv6()));
-}
-
 pub(super) struct Host<'a> {
     /// Best first.
     pub interfaces: Vec<Interface>,
-    /// `FI_TCP_IFACE`.
     pub chosen: NameFilter,
+    /// The one that `chosen` comes from.
+    pub variable: &'static str,
     pub source_for: &'a dyn Fn(SocketAddr) -> io::Result<IpAddr>,
 }
 
@@ -229,7 +210,10 @@ impl Host<'_> {
         let mut chosen: Vec<_> = self.interfaces.iter().collect();
         chosen.retain(|at| self.chosen.admits_by(|name| at.goes_by(name)));
         if chosen.is_empty() && !self.chosen.names().is_empty() {
-            return Err(self.missing(format!("FI_TCP_IFACE={} leaves no interface", self.chosen)));
+            let refusal =
+                self.missing(format!("{}={} leaves no interface", self.variable, self.chosen));
+            alert_once(&refusal.0);
+            return Err(refusal);
         }
         chosen.sort_by_key(|at| self.chosen.names().iter().position(|name| at.goes_by(name)));
         let with_port = |at: &Interface| {
@@ -266,11 +250,6 @@ impl Host<'_> {
     fn missing(&self, what: String) -> Refusal {
         Refusal(format!("{what}; those that are up: {}", listing(self.interfaces.iter())))
     }
-}
-
-fn listing<'a>(interfaces: impl Iterator<Item = &'a Interface>) -> String {
-    let names: Vec<_> = interfaces.map(|at| format!("{} ({})", at.name, at.address.ip())).collect();
-    if names.is_empty() { "none".into() } else { names.join(", ") }
 }
 
 fn site(interface: &Interface, source: SocketAddr, destination: Option<SocketAddr>) -> Site {

@@ -1,11 +1,13 @@
 //! What each provider offers, hint matching, and the reason for each refusal.
 #![forbid(unsafe_code)]
 
+mod aliases;
 pub mod caps;
 mod ip_sites;
 mod matching;
 pub mod names;
 pub mod offer;
+mod ranking;
 mod refusal;
 mod search;
 pub mod shm_site;
@@ -74,6 +76,8 @@ pub struct Request {
     pub hints: Info,
     /// Without hints, a program is told of every mode that an offer needs.
     pub has_hints: bool,
+    /// The program was built on headers in which the bit of `FI_XPU_TRIGGER` is `FI_XPU`.
+    pub knows_xpu: bool,
 }
 
 impl Request {

@@ -23,10 +23,13 @@ impl Selection<'_> {
         parts.filter(|part| !(self.core_only && is_layer(part)))
     }
 
-    /// Whether the program or the user has asked for this layer by name.
-    pub fn asks_for(&self, layer: &str) -> bool {
-        let is_in_filter = self.filter.selects(|listed| has_part(listed, layer));
-        !self.core_only && (is_in_filter || has_part(self.hint, layer))
+    /// Whether the program or the user has asked for this part by name.
+    pub fn asks_for(&self, part: &str) -> bool {
+        self.filter.selects(|listed| has_part(listed, part)) || has_part(self.hint, part)
+    }
+
+    pub fn has_name_in_hints(&self) -> bool {
+        self.hinted().any(|part| !part.starts_with('^'))
     }
 
     /// Whether an answer that has this layer on top could be wanted.
@@ -51,6 +54,6 @@ impl Selection<'_> {
         if carries_layer || self.filter.admits_by(is_it) {
             return Ok(());
         }
-        Err(Refusal(format!("left out by FI_PROVIDER={}", self.filter)))
+        Err(Refusal::left_out(self.filter))
     }
 }

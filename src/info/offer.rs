@@ -22,6 +22,8 @@ pub enum Domains {
 /// One kind of endpoint on one provider.
 #[derive(Clone)]
 pub struct Offer {
+    /// The provider's own, or an alias.
+    pub name: &'static str,
     pub provider: Provider,
     pub domains: Domains,
     /// The most that a program may ask for; `mode` and `mr_mode` are what it must allow. The
@@ -33,8 +35,7 @@ impl Offer {
     /// `best`, with `FI_HMEM` for a request that asks for it: only then is a GPU library loaded.
     pub(super) fn best_for(&self, request: &Request) -> Result<Info, Refusal> {
         let (hints, mut best) = (&request.hints, self.best.clone());
-        // Later versions give the bit another meaning.
-        if request.version > version(2, 6) {
+        if request.knows_xpu {
             best.caps &= !FI_XPU_TRIGGER;
         }
         let is_asked = (hints.caps | hints.tx.caps | hints.rx.caps) & FI_HMEM != 0;
@@ -61,7 +62,12 @@ impl Offer {
 /// In the order of `fi_getinfo`'s answers.
 pub fn offers() -> Vec<Offer> {
     use {Domains::*, Provider::*};
-    let row = |provider, domains, best| Offer { provider, domains, best };
+    let row = |provider: Provider, domains, best| Offer {
+        name: provider.name(),
+        provider,
+        domains,
+        best,
+    };
     vec![
         row(Hybrid, BestInterface, reliable(FI_PROTO_XNET, FI_REMOTE_COMM)),
         row(Hybrid, BestInterface, connected(FI_PROTO_XNET)),
@@ -83,7 +89,6 @@ const RELIABLE_CAPS: u64 = caps::TRANSFERS
     | FI_SOURCE
     | FI_SOURCE_ERR
     | FI_NAMED_RX_CTX
-    | FI_SOURCE_ERR
     | FI_FENCE
     | FI_RMA_EVENT
     | FI_TRIGGER

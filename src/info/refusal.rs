@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use crate::abi::names::Names;
+use crate::config::value::NameFilter;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal(pub String);
@@ -10,6 +11,10 @@ pub struct Refusal(pub String);
 impl Refusal {
     pub fn differs(field: &str, asked: impl Display, offered: impl Display) -> Self {
         Self(format!("{field}: asked {asked}, offered {offered}"))
+    }
+
+    pub fn left_out(filter: &NameFilter) -> Self {
+        Self(format!("left out by FI_PROVIDER={filter}"))
     }
 
     pub(super) fn value(field: &str, names: &Names, asked: u32, offered: u32) -> Self {

@@ -2,10 +2,14 @@
 
 use std::cell::LazyCell;
 
+use hashbrown::HashMap;
+
 use super::names::Selection;
 use super::offer::{Domains, Offer, offers};
-use super::{Info, Refusal, Request, Site, ip_sites, matching, shm_site, verbs_sites};
-use crate::abi::{FI_EP_MSG, FI_EP_RDM, FI_PROTO_RXM, FI_PROTO_SOCK_TCP, FI_PROTO_XNET};
+use super::{Info, Refusal, Request, Site, aliases, ip_sites, matching, shm_site, verbs_sites};
+use crate::abi::names::ADDRESS_FORMATS;
+use crate::abi::{FI_EP_MSG, FI_PROTO_SOCK_TCP, FI_PROTO_XNET};
+use crate::config::settings::ADDR_FORMAT;
 use crate::provider::Provider;
 use crate::sys::nic::Nic;
 
@@ -15,76 +19,75 @@ pub struct Findings {
     pub refusals: Vec<(Provider, Refusal)>,
 }
 
+/// Only the offers whose names `is_asked` accepts take part.
 pub fn search(
     request: &Request,
     selection: &Selection,
-    is_asked: impl Fn(Provider) -> bool,
+    is_asked: impl Fn(&str) -> bool,
 ) -> Findings {
     // Names are resolved, and interfaces listed, once and only if some offer gets that far.
-    let interfaces = LazyCell::new(|| ip_sites::sites(request));
+    let mut interfaces = HashMap::new();
     let devices = LazyCell::new(|| verbs_sites::sites(request));
     let mut findings = Findings::default();
-    for &(name, ref offer) in
-        named_offers(request, selection).iter().filter(|(_, it)| is_asked(it.provider))
-    {
-        let answers = selection.admits(name).and_then(|()| {
-            let answer = answer(name, offer, request)?;
+    for offer in named_offers(request, selection).iter().filter(|it| is_asked(it.name)) {
+        let answers = selection.admits(offer.name).and_then(|()| {
+            let answer = answer(offer, request)?;
             let sites = match offer.domains {
-                Domains::EveryInterface | Domains::BestInterface => interfaces.clone()?,
+                Domains::EveryInterface | Domains::BestInterface => {
+                    let choice = aliases::interface_setting(offer.name);
+                    let sites = interfaces.entry(choice.variable);
+                    sites.or_insert_with(|| ip_sites::sites(request, choice)).clone()?
+                }
                 Domains::EveryDevice => devices.clone()?,
                 Domains::Host => vec![shm_site::site(request)?],
             };
-            Ok(place(&answer, offer.domains, hinted_sites(sites, &request.hints)?))
+            Ok(place(&answer, offer.domains, wanted_sites(sites, &request.hints)?))
         });
-        match answers {
+        match answers.map_err(|refusal| (offer.provider, refusal)) {
             Ok(answers) => findings.answers.extend(answers),
-            Err(refusal) => findings.refusals.push((offer.provider, refusal)),
+            Err(refusal) if findings.refusals.contains(&refusal) => {}
+            Err(refusal) => findings.refusals.push(refusal),
         }
     }
-    findings.refusals.dedup();
     findings
 }
 
 /// An `Info` is large. This and the other steps keep theirs out of the frames under the resolver.
 #[inline(never)]
-fn answer(name: &str, offer: &Offer, request: &Request) -> Result<Box<Info>, Refusal> {
-    let answer = matching::answer(&offer.best_for(request)?, request)?;
-    Ok(Box::new(Info { prov_name: Some(name.into()), ..answer }))
+fn answer(offer: &Offer, request: &Request) -> Result<Box<Info>, Refusal> {
+    let mut answer = Box::new(matching::answer(&offer.best_for(request)?, request)?);
+    answer.prov_name = Some(offer.name.into());
+    aliases::apply_defaults(offer.name, &request.hints, &mut answer);
+    Ok(answer)
 }
 
-/// Each offer under its provider's name and, where that is asked for, its layered name too.
 #[inline(never)]
-fn named_offers(request: &Request, selection: &Selection) -> Vec<(&'static str, Offer)> {
-    let wants_layer = selection.asks_for("ofi_rxm") || request.hints.ep.protocol == FI_PROTO_RXM;
-    let mut named = Vec::new();
-    for mut offer in offers() {
-        // libfabric has this second name for the protocol of connected endpoints over tcp.
-        let endpoint = &mut offer.best.ep;
+fn named_offers(request: &Request, selection: &Selection) -> Vec<Offer> {
+    let mut named = offers();
+    // libfabric has this second name for the protocol of connected endpoints over tcp.
+    for endpoint in named.iter_mut().map(|offer| &mut offer.best.ep) {
         if (endpoint.r#type, endpoint.protocol, request.hints.ep.protocol)
             == (FI_EP_MSG, FI_PROTO_XNET, FI_PROTO_SOCK_TCP)
         {
             endpoint.protocol = FI_PROTO_SOCK_TCP;
         }
-        named.push((offer.provider.name(), offer.clone()));
-        let is_layered = wants_layer && offer.best.ep.r#type == FI_EP_RDM;
-        if let Some(name) = offer.provider.layered_name().filter(|_| is_layered) {
-            offer.best.ep.protocol = FI_PROTO_RXM;
-            named.push((name, offer));
-        }
     }
+    named.extend(aliases::offers(&named, request, selection));
     named
 }
 
-fn hinted_sites(sites: Vec<Site>, hints: &Info) -> Result<Vec<Site>, Refusal> {
-    let sites = named(sites, "fabric_attr.name", &hints.fabric_name, |site| &site.fabric)?;
-    named(sites, "domain_attr.name", &hints.domain_name, |site| &site.domain)
+fn wanted_sites(sites: Vec<Site>, hints: &Info) -> Result<Vec<Site>, Refusal> {
+    let format = |site: &Site| ADDRESS_FORMATS.value(site.addr_format).to_string();
+    let sites = named(sites, ADDR_FORMAT.variable, &ADDR_FORMAT.get(), format)?;
+    let sites = named(sites, "fabric_attr.name", &hints.fabric_name, |site| site.fabric.clone())?;
+    named(sites, "domain_attr.name", &hints.domain_name, |site| site.domain.clone())
 }
 
 fn named(
     sites: Vec<Site>,
     field: &str,
     asked: &Option<String>,
-    name: fn(&Site) -> &str,
+    name: fn(&Site) -> String,
 ) -> Result<Vec<Site>, Refusal> {
     let Some(asked) = asked else { return Ok(sites) };
     let (kept, others): (Vec<_>, Vec<_>) =

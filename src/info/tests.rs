@@ -1,8 +1,9 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use super::ip_sites::{Ends, Host, rank};
+use super::ip_sites::{Ends, Host};
 use super::names::Selection;
+use super::ranking::rank;
 use super::*;
 use crate::config::value::NameFilter;
 use crate::provider::Provider;
@@ -126,9 +127,8 @@ fn route(destination: SocketAddr) -> io::Result<IpAddr> {
     }
 }
 
-/// The domains that a machine with every kind of interface gives, or its reason for giving none.
-fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
-    let interface = |(name, driver, ip): (&str, &str, &str)| Interface {
+fn interface((name, driver, ip): (&str, &str, &str)) -> Interface {
+    Interface {
         name: name.into(),
         address: (ip.parse::<IpAddr>().unwrap(), 0).into(),
         prefix_length: 16,
@@ -136,7 +136,11 @@ fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
         is_point_to_point: false,
         has_carrier: name != "unplugged",
         driver: driver.into(),
-    };
+    }
+}
+
+/// The domains that a machine with every kind of interface gives, or its reason for giving none.
+fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
     let mut interfaces = [
         ("lo", "", "127.0.0.1"),
         ("unplugged", "igb", "10.6.0.1"),
@@ -147,9 +151,14 @@ fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
         ("uplink", "bridge", "10.1.0.1"),
     ]
     .map(interface);
-    rank(&mut interfaces, &["uplink".into()]);
+    rank(&mut interfaces, &["uplink".into()], |_| None);
     let chosen = NameFilter::new(Some(chosen));
-    let host = Host { interfaces: interfaces.into(), chosen, source_for: &route };
+    let host = Host {
+        interfaces: interfaces.into(),
+        chosen,
+        variable: "FI_TCP_IFACE",
+        source_for: &route,
+    };
     let destinations = destination.map(|it| it.parse().unwrap()).into_iter().collect();
     let ends = Ends { sources: vec![source.parse().unwrap()], destinations, is_source_given: true };
     match host.sites(&ends, false) {
@@ -161,7 +170,7 @@ fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
 #[test]
 fn interfaces_are_ranked_chosen_and_routed() {
     const ANY: &str = "0.0.0.0:0";
-    assert_eq!(domains("", ANY, None), "uplink ib0 docker0 pod vpn lo unplugged");
+    assert_eq!(domains("", ANY, None), "ib0 uplink docker0 pod vpn lo unplugged");
     assert_eq!(domains("lo,10.2.0.0/16", ANY, None), "lo ib0");
     assert_eq!(domains("^uplink,pod,vpn,unplugged", ANY, None), "ib0 docker0 lo");
     assert_eq!(domains("", "127.0.1.1:7", None), "lo");
@@ -170,12 +179,61 @@ fn interfaces_are_ranked_chosen_and_routed() {
 }
 
 #[test]
+fn an_interface_is_chosen_by_pattern_address_or_any_network_around_it() {
+    for (chosen, expected) in [
+        ("ib*", "ib0"),
+        ("[uv]p*,i?0", "uplink vpn ib0"),
+        ("^*p*", "ib0 docker0 lo"),
+        ("10.2.0.1", "ib0"),
+        ("10.2.0.0/24", "ib0"),
+        ("10.2.7.7/16", "ib0"),
+        ("10.0.0.0/14", "ib0 uplink docker0"),
+    ] {
+        assert_eq!(domains(chosen, "0.0.0.0:0", None), expected, "{chosen}");
+    }
+    for chosen in ["ib", "10.2.1.0/24", "10.2.0.0/33", "::/0", "ib["] {
+        assert!(domains(chosen, "0.0.0.0:0", None).contains("leaves no interface"), "{chosen}");
+    }
+}
+
+/// Each is `NAME/DRIVER/SPEED`, and the first holds the default route.
+fn ranked(host: &str) -> String {
+    let rows: Vec<Vec<&str>> = host.split(' ').map(|it| it.split('/').collect()).collect();
+    let mut interfaces: Vec<_> =
+        rows.iter().rev().map(|row| interface((row[0], row[1], "10.0.0.1"))).collect();
+    let speed = |name: &str| rows.iter().find(|row| row[0] == name)?[2].parse().ok();
+    rank(&mut interfaces, &[rows[0][0].into()], speed);
+    interfaces.iter().map(|it| &*it.name).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn speed_ranks_cards_and_the_default_route_breaks_ties() {
+    for (host, expected) in [
+        ("eno1/igb/1000 ib0/ipoib/200000 ens2/ice/25000", "ib0 ens2 eno1"),
+        ("ens2/ice/25000 ens1/ice/25000", "ens2 ens1"),
+        ("eth0/ena/? old/e100/100 usb0/cdc_ether/?", "eth0 old usb0"),
+        (
+            "eno1/igb/1000 br0/bridge/400000 pod/veth/400000 wg0/wireguard/400000",
+            "eno1 br0 pod wg0",
+        ),
+        ("vpn/tun/10000 docker0/bridge/10000 eno1/igb/1000", "eno1 vpn docker0"),
+        (
+            "eth0/veth/1000 net1/veth/10000 veth7/veth/400000 br0/bridge/400000",
+            "net1 eth0 br0 veth7",
+        ),
+        ("eth0/veth/10000 net1/mlx5_core/?", "net1 eth0"),
+    ] {
+        assert_eq!(ranked(host), expected);
+    }
+}
+
+#[test]
 fn a_missing_interface_is_named() {
     const ANY: &str = "0.0.0.0:0";
     for (reason, start) in [
         (
             domains("eth9", ANY, None),
-            "FI_TCP_IFACE=eth9 leaves no interface; those that are up: uplink (10.1.0.1)",
+            "FI_TCP_IFACE=eth9 leaves no interface; those that are up: ib0 (10.2.0.1), uplink (10.1.0.1)",
         ),
         (domains("", "10.9.0.1:0", None), "no interface has the source address 10.9.0.1"),
         (domains("", "[::]:0", None), "no usable interface has an address of this format"),

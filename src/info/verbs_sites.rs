@@ -2,6 +2,7 @@
 
 use super::ip_sites::{Ends, Host};
 use super::{Refusal, Request, Site};
+use crate::config::settings::VERBS_IFACE;
 use crate::config::value::NameFilter;
 use crate::link::verbs::usable_interfaces;
 use crate::sys::interfaces;
@@ -12,6 +13,7 @@ pub(super) fn sites(request: &Request) -> Result<Vec<Site>, Refusal> {
     let host = Host {
         interfaces: usable.iter().map(|(interface, _)| interface.clone()).collect(),
         chosen: NameFilter::EVERYTHING,
+        variable: VERBS_IFACE.variable,
         source_for: &interfaces::source_for,
     };
     let is_named = request.hints.domain_name.is_some() || request.hints.fabric_name.is_some();

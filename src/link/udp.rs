@@ -4,6 +4,7 @@
 use std::os::fd::RawFd;
 
 use crate::address::Address;
+use crate::config::launcher::{self, Milestone};
 use crate::error::{Error, Result};
 use crate::limits::{DATAGRAM_HEADER_SIZE, DATAGRAM_SIZE};
 use crate::sys::socket::Socket;
@@ -56,6 +57,7 @@ impl Udp {
 
     /// `data` travels only in a header.
     pub fn send(&self, to: &Address, payload: &Local<'_>, data: Option<u64>) -> Result<()> {
+        launcher::note(Milestone::Sent);
         let mut header = [u8::from(data.is_some()); DATAGRAM_HEADER_SIZE];
         header[..MAGIC.len()].copy_from_slice(MAGIC);
         header[MAGIC.len() + 1..].copy_from_slice(&data.unwrap_or(0).to_be_bytes());

@@ -12,7 +12,7 @@ use self::search_path::{Candidate, SearchPath};
 use crate::config::log::{Core, log};
 use crate::config::settings::PROVIDER_PATH;
 use crate::hmem;
-use crate::provider::{PROVIDER_VERSION, Provider};
+use crate::provider::{self, PROVIDER_VERSION, Provider};
 use crate::sys::exit::at_exit;
 use crate::sys::pthread_mutex::PthreadMutex;
 use crate::sys::{cancel, fork_gate};
@@ -44,6 +44,12 @@ pub fn all() -> Vec<Plugin> {
     PLUGINS.with(|plugins| plugins.iter().map(|(plugin, _)| plugin.clone()).collect())
 }
 
+/// Whether a plugin has taken a built-in name, or the provider beneath its layers.
+pub fn replaces(name: &str) -> bool {
+    let is_it = |plugin: &Plugin| plugin.name.eq_ignore_ascii_case(provider::core_of(name));
+    PLUGINS.with(|plugins| plugins.iter().any(|(plugin, _)| is_it(plugin)))
+}
+
 /// A plugin has its own CUDA code, which only keeping device memory from it can stop.
 pub fn may_use_device_memory() -> bool {
     hmem::process::get(hmem::Setting::ApiPermitted).0 != 0
@@ -62,7 +68,9 @@ fn start_all() -> Vec<Plugin> {
     for candidate in preferred.into_iter().chain(others) {
         let Some(plugin) = start(candidate, &mut seen) else { continue };
         let is_fixed = candidate.is_preferred || search.ranks_by_discovery;
-        let is_built_in = Provider::from_name(&plugin.name).is_some();
+        let is_built_in = Provider::ALL
+            .iter()
+            .any(|it| it.is_built() && it.name().eq_ignore_ascii_case(&plugin.name));
         let loser =
             match chosen.iter_mut().find(|(it, _)| it.name.eq_ignore_ascii_case(&plugin.name)) {
                 Some((rival, false)) if plugin.version > rival.version => {

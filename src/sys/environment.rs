@@ -1,11 +1,20 @@
 //! Reading the process's environment. Nothing here changes it.
 
-/// Every variable whose name starts with `FI_`, in any letter case.
-///
-/// A set-user-id program gets none: they name files to write and libraries to load.
-pub fn fabric_variables() -> Vec<(String, String)> {
+use std::ffi::OsString;
+
+/// A set-user-id program gets no variables: they name files to write and libraries to load.
+fn is_trusted() -> bool {
     // SAFETY: `getauxval` has no preconditions.
-    if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
+    unsafe { libc::getauxval(libc::AT_SECURE) == 0 }
+}
+
+pub fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|_| is_trusted())
+}
+
+/// Every variable whose name starts with `FI_`, in any letter case.
+pub fn fabric_variables() -> Vec<(String, String)> {
+    if !is_trusted() {
         return Vec::new();
     }
     let is_ours =

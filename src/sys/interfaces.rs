@@ -6,6 +6,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 use std::{io, ptr};
 
+use glob::Pattern;
+use ipnet::IpNet;
+
 use super::kernel_file;
 use super::resolve::socket_address;
 
@@ -24,30 +27,39 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// Whether a setting that says `name` means this: by its name, its subnet or its address.
+    /// Whether a setting that says `name` means this: by its address, a network that holds that
+    /// address, or a shell pattern for its name.
     pub fn goes_by(&self, name: &str) -> bool {
-        name == self.name || name == self.subnet() || name.parse() == Ok(self.address.ip())
+        let ip = self.address.ip();
+        name.parse() == Ok(ip)
+            || name.parse::<IpNet>().is_ok_and(|network| network.contains(&ip))
+            || Pattern::new(name).is_ok_and(|pattern| pattern.matches(&self.name))
+    }
+
+    /// Its name without the label of a second address, as in `eth0:1`.
+    pub fn device(&self) -> &str {
+        self.name.split(':').next().unwrap_or_default()
     }
 
     /// The network in CIDR form, such as `10.1.0.0/16`.
     pub fn subnet(&self) -> String {
-        format!("{}/{}", self.network_of(self.address.ip()), self.prefix_length)
+        self.network().to_string()
     }
 
     /// Whether an address is in its network.
     pub fn is_on_link(&self, address: IpAddr) -> bool {
-        self.network_of(address) == self.network_of(self.address.ip())
+        self.network().contains(&address)
     }
 
-    fn network_of(&self, address: IpAddr) -> IpAddr {
-        let length = self.prefix_length;
-        match address {
-            IpAddr::V4(ip) => Ipv4Addr::from(ip.to_bits() & !u32::MAX.unbounded_shr(length)).into(),
-            IpAddr::V6(ip) => {
-                Ipv6Addr::from(ip.to_bits() & !u128::MAX.unbounded_shr(length)).into()
-            }
-        }
+    fn network(&self) -> IpNet {
+        IpNet::new_assert(self.address.ip(), self.prefix_length as u8).trunc()
     }
+}
+
+/// Names and addresses, for a message.
+pub fn listing<'a>(interfaces: impl Iterator<Item = &'a Interface>) -> String {
+    let names: Vec<_> = interfaces.map(|at| format!("{} ({})", at.name, at.address.ip())).collect();
+    if names.is_empty() { "none".into() } else { names.join(", ") }
 }
 
 pub fn list() -> io::Result<Vec<Interface>> {

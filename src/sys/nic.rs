@@ -56,6 +56,16 @@ impl Nic {
     }
 }
 
+pub fn has_rdma_device() -> bool {
+    fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+/// The speed that a network device states, in Mb/s.
+pub fn speed_of(device: &str) -> Option<usize> {
+    let text = kernel_file::read(Path::new("/sys/class/net").join(device).join("speed"))?;
+    text.trim().parse().ok().filter(|&speed| speed > 0)
+}
+
 /// Reads a directory name such as `0000:3b:00.1`.
 fn pci_address(path: &Path) -> Option<fi_pci_attr> {
     let fields: Vec<&str> = path.file_name()?.to_str()?.split([':', '.']).collect();

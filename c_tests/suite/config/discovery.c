@@ -37,7 +37,7 @@ TEST(loopback_alone_serves_remote_communication, MAKES_NETWORKS("hybrid tcp shm"
 	unsetenv("FI_TCP_IFACE");
 	struct fi_info *hints = rdm_hints(NULL);
 	hints->caps = SUITS_MPI;
-	CHECK_TEXT(answers(NULL, 0, fi_dupinfo(hints), false), "hybrid tcp");
+	CHECK_TEXT(answers(NULL, 0, fi_dupinfo(hints), false), "hybrid tcp tcp;ofi_rxm");
 	CHECK_TEXT(answers(NULL, 0, hints, true), "lo");
 }
 
@@ -52,6 +52,30 @@ TEST(the_routed_interface_comes_first, MAKES_NETWORKS("hybrid tcp shm"), .once =
 	OK(fi_param_set(NULL, "tcp_iface", "pod, lo"));
 	CHECK_TEXT(answers(NULL, 0, rdm_hints("tcp"), true), "pod lo");
 	CHECK_TEXT(answers(NULL, 0, rdm_hints("hybrid"), true), "pod");
+}
+
+TEST(the_fastest_interface_comes_first, MAKES_NETWORKS("hybrid tcp shm"), .once = true)
+{
+	add_interfaces();
+	SYSTEM(mount("none", "/sys/class", "tmpfs", 0, NULL));
+	CHECK_EQ(system("set -e; cd /sys/class; state() { mkdir -p net/$1; echo $2 >net/$1/speed; }; "
+			"state uplink 1000; state pod 100000; state switch 400000"), 0);
+	WAIT_UNTIL(!strcmp(answers(NULL, 0, rdm_hints("tcp"), true), "pod uplink switch lo"));
+	CHECK_TEXT(answers(NULL, 0, rdm_hints("hybrid"), true), "pod");
+}
+
+TEST(each_name_has_its_own_interface_variable, MAKES_NETWORKS("hybrid tcp shm"), .once = true)
+{
+	add_interfaces();
+	setenv("FI_TCP_IFACE", "up*", 1);
+	CHECK_TEXT(answers(NULL, 0, rdm_hints("sockets"), true), "uplink");
+	setenv("FI_SOCKETS_IFACE", "pod", 1);
+	setenv("FI_NET_IFACE", "lo", 1);
+	setenv("FI_UDP_IFACE", "10.3.0.0/24", 1);
+	CHECK_TEXT(answers(NULL, 0, rdm_hints("sockets"), true), "pod");
+	CHECK_TEXT(answers(NULL, 0, rdm_hints("net"), true), "lo");
+	CHECK_TEXT(answers(NULL, 0, rdm_hints("udp;ofi_rxd"), true), "switch");
+	CHECK_TEXT(answers(NULL, 0, rdm_hints("tcp"), true), "uplink");
 }
 
 TEST(a_missing_interface_is_named, MAKES_NETWORKS("hybrid tcp shm"), .once = true)
@@ -109,18 +133,6 @@ TEST(node_service_and_hints_give_both_ends, ONLY_ON(IP_PROVIDERS, "no RDMA devic
 	fi_freeinfo(hints);
 }
 
-TEST(the_layered_name_appears_only_on_request, .once = true)
-{
-	CHECK_TEXT(answers(NULL, 0, rdm_hints("TCP"), false), "tcp");
-	struct fi_info *hints = rdm_hints("tcp;ofi_rxm"), *list;
-	OK(fi_getinfo(FI_VERSION(1, 20), NULL, NULL, 0, hints, &list));
-	CHECK_TEXT(list->fabric_attr->prov_name, "tcp;ofi_rxm");
-	CHECK_EQ(list->ep_attr->protocol, FI_PROTO_RXM);
-	CHECK_EQ(list->fabric_attr->api_version, FI_VERSION(1, 20));
-	fi_freeinfo(list);
-	fi_freeinfo(hints);
-}
-
 TEST(the_list_of_providers_ignores_the_filter, .once = true)
 {
 	setenv("FI_PROVIDER", "shm", 1);
@@ -132,7 +144,7 @@ TEST(the_list_of_providers_ignores_the_filter, .once = true)
 TEST(bad_calls_leave_no_list, .once = true)
 {
 	struct fi_info *list = (void *)&list;
-	RETURNS(fi_getinfo(API_VERSION + 1, NULL, NULL, 0, NULL, &list), -FI_ENOSYS);
+	RETURNS(fi_getinfo(FI_VERSION(2, 8), NULL, NULL, 0, NULL, &list), -FI_ENOSYS);
 	CHECK(!list);
 	RETURNS(fi_getinfo(API_VERSION, NULL, NULL, FI_MSG, NULL, &list), -FI_EBADFLAGS);
 	RETURNS(fi_getinfo(API_VERSION, NULL, NULL, 0, NULL, NULL), -FI_EINVAL);

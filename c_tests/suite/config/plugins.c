@@ -110,9 +110,47 @@ TEST(a_layer_stands_on_a_built_in_provider, .once = true, .quick = true)
 	setenv("FI_LOOP_NAME", "ofi_loop", 1);
 	setenv("FI_PROVIDER", "tcp", 1);
 	use_plugin("");
-	CHECK_TEXT(answers(NULL, 0, rdm_hints(NULL), false), "tcp tcp;ofi_loop");
+	CHECK_TEXT(answers(NULL, 0, rdm_hints(NULL), false), "tcp tcp;ofi_rxm tcp;ofi_loop");
 	CHECK_TEXT(answers(NULL, 0, rdm_hints("tcp;ofi_loop"), false), "tcp;ofi_loop");
 	CHECK_TEXT(answers(NULL, 0, rdm_hints("tcp;ofi_rxm"), false), "tcp;ofi_rxm");
+}
+
+/* Intel MPI's directory has one. */
+TEST(a_plugin_called_ofi_rxm_is_not_put_on_a_built_in_provider, .once = true)
+{
+	setenv("FI_LOOP_NAME", "ofi_rxm", 1);
+	use_plugin("");
+	CHECK(!strstr(answers(NULL, 0, rdm_hints(NULL), false), "hybrid;"));
+	struct node *node = OPEN_NODE(.provider = "tcp;ofi_rxm");
+	CHECK_EQ(node->info->ep_attr->protocol, FI_PROTO_RXM);
+}
+
+TEST(a_plugin_takes_over_an_alias_whatever_its_version, .once = true)
+{
+	setenv("FI_LOOP_NAME", "sockets", 1);
+	setenv("FI_LOOP_VERSION", "1", 1);
+	use_plugin("");
+	CHECK_TEXT(answers(NULL, 0, rdm_hints("sockets"), true), "self");
+}
+
+static const char *order_with_psm3_on(const char *domain)
+{
+	setenv("FI_LOOP_NAME", "psm3", 1);
+	setenv("LOOP_DOMAIN", domain, 1);
+	setenv("FI_PROVIDER", "hybrid,psm3", 1);
+	setenv("FI_VERBS_IFACE", "none", 1);
+	use_plugin("");
+	return answers(NULL, 0, NULL, false);
+}
+
+TEST(a_plugin_for_a_fast_card_comes_before_tcp, .once = true)
+{
+	CHECK_TEXT(order_with_psm3_on("hfi1_0"), "psm3 hybrid");
+}
+
+TEST(but_not_where_it_runs_on_sockets_itself, .once = true)
+{
+	CHECK_TEXT(order_with_psm3_on("lo"), "hybrid psm3");
 }
 
 /* The plugin's domain is "self", and the built-in provider's is "shm". */

@@ -15,7 +15,7 @@ use crate::abi::*;
 use crate::address::Address;
 use crate::capi::handle::{Handle, array, counted, input, posted, status, table};
 use crate::capi::object::{check_flags, ensure_unused, invalid, object, open};
-use crate::capi::unsupported::{fid_ops, takes5};
+use crate::capi::unsupported::{Longer, fid_ops, takes5};
 use crate::engine::av::AddressVector;
 use crate::engine::counter::Counter;
 use crate::engine::cq::CompletionQueue;
@@ -51,7 +51,7 @@ pub struct Unreliable {
 
 object!(Unreliable, fid_ep, fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) });
 
-static OPS: fi_ops_ep = fi_ops_ep {
+static OPS: Longer<fi_ops_ep> = Longer::new(fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
     cancel: Some(cancel),
     getopt: Some(get_option),
@@ -60,7 +60,7 @@ static OPS: fi_ops_ep = fi_ops_ep {
     rx_ctx: Some(takes5),
     rx_size_left: Some(receives_left),
     tx_size_left: Some(transmits_left),
-};
+});
 
 static NAMING_OPS: fi_ops_cm =
     fi_ops_cm { setname: Some(set_name), getname: Some(get_name), ..naming::NO_OPS };
@@ -75,7 +75,7 @@ impl Unreliable {
     ) -> *mut fid_ep {
         let c = fid_ep {
             fid: Handle::<Self>::fid(class, context),
-            ops: table(&OPS),
+            ops: OPS.table(),
             cm: table(&NAMING_OPS),
             msg: table(&MESSAGE_OPS),
             // These answer `FI_ENOSYS` for a handle of this kind.

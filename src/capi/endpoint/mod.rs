@@ -135,7 +135,7 @@ fn own_address(domain: &Domain, info: &Info) -> Result<Option<Address>> {
 fn publish(object: Context, class: u32, context: *mut c_void) -> *mut fid_ep {
     let c = fid_ep {
         fid: Handle::<Context>::fid(class, context),
-        ops: table(&option::OPS),
+        ops: option::OPS.table(),
         cm: table(&naming::OPS),
         msg: table(&message::OPS),
         rma: table(&rma::OPS),

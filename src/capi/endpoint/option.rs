@@ -9,10 +9,11 @@ use crate::capi::domain_option::OptionValue;
 use crate::capi::handle::{Handle, array, counted, posted, status};
 use crate::capi::hmem_options;
 use crate::capi::object::copy_out;
+use crate::capi::unsupported::Longer;
 use crate::error::{Error, Result};
 use crate::limits::{ATOMIC_SIZE, CONNECTION_DATA_SIZE, INJECT_SIZE, MAX_MESSAGE_SIZE, QUEUE_SIZE};
 
-pub static OPS: fi_ops_ep = fi_ops_ep {
+pub static OPS: Longer<fi_ops_ep> = Longer::new(fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
     cancel: Some(cancel),
     getopt: Some(get_option),
@@ -21,7 +22,7 @@ pub static OPS: fi_ops_ep = fi_ops_ep {
     rx_ctx: Some(scalable::receive_context),
     rx_size_left: Some(receives_left),
     tx_size_left: Some(transmits_left),
-};
+});
 
 /// The options that state a size, and the most that each can be.
 pub const SIZE_OPTIONS: [(c_int, usize); 8] = [

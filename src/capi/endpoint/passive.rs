@@ -14,7 +14,7 @@ use crate::address::Address;
 use crate::capi::getinfo::{Abi, OwnedInfo, read_info};
 use crate::capi::handle::{Handle, array, input, status, table};
 use crate::capi::object::{check_flags, invalid, object, open};
-use crate::capi::unsupported::{fid_ops, takes1, takes2, takes5};
+use crate::capi::unsupported::{Longer, fid_ops, takes1, takes2, takes5};
 use crate::engine::endpoint::{ConnectionRequest, Endpoint, Passive};
 use crate::engine::event_queue::{Event, EventQueue};
 use crate::engine::fabric::Fabric;
@@ -39,7 +39,7 @@ unsafe impl Send for Pattern {}
 
 object!(Listener, fid_pep, fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) });
 
-static OPS: fi_ops_ep = fi_ops_ep { getopt: Some(get_option), ..NO_DATA_OPS };
+static OPS: Longer<fi_ops_ep> = Longer::new(fi_ops_ep { getopt: Some(get_option), ..NO_DATA_OPS });
 
 /// The table of an object that has no operations to cancel and no options.
 pub const NO_DATA_OPS: fi_ops_ep = fi_ops_ep {
@@ -153,7 +153,7 @@ pub unsafe extern "C" fn fi_passive_ep(
                 info.source().map_err(|_| invalid!(provider, EpCtrl, "src_addr is no address"))?;
             source.map_or(Ok(()), |address| passive.set_address(&address))?;
             let fid = Handle::<Listener>::fid(FI_CLASS_PEP, context);
-            let c = fid_pep { fid, ops: table(&OPS), cm: table(&CM_OPS) };
+            let c = fid_pep { fid, ops: OPS.table(), cm: table(&CM_OPS) };
             let handle =
                 Handle::publish(c, Listener { passive: passive.clone(), info: Pattern(info) });
             HANDLES.get().lock().passive.insert(handle.addr(), passive);

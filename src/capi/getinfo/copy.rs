@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::ptr::{self, null_mut};
 
 use super::heap::{Heap, free};
-use super::layout::{Abi, Grown, bytes};
+use super::layout::{Abi, Grown, bytes, xpu_fields};
 use super::nic;
 use crate::abi::*;
 use crate::capi::text::c_string;
@@ -46,6 +46,21 @@ impl OwnedInfo {
             })
         });
         if heap.has_failed { Err(Error::NOMEM) } else { Ok(copy) }
+    }
+
+    /// `copy`, for what a program has made, with the fields that only it knows.
+    ///
+    /// # Safety
+    /// As for `copy`.
+    pub(super) unsafe fn duplicate(source: *const fi_info, abi: Abi) -> Result<Self> {
+        // SAFETY: the caller's promise, and `Heap::structure` leaves room for the fields.
+        unsafe {
+            let copy = Self::copy(source, abi)?;
+            for (from, to) in xpu_fields(source, abi).into_iter().zip(xpu_fields(copy.0, abi)) {
+                from.zip(to).into_iter().for_each(|(from, to)| to.write(from.read()));
+            }
+            Ok(copy)
+        }
     }
 
     /// The C form of `info`, for a program that uses this ABI.

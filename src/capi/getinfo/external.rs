@@ -5,14 +5,17 @@ use std::ptr::{null, null_mut};
 
 use super::copy::{OwnedInfo, free_list};
 use super::heap::{Heap, free};
-use super::layout::{Abi, Grown};
+use super::layout::{Abi, Grown, read};
+use super::spell;
 use crate::abi::*;
 use crate::capi::text::{c_string, text};
+use crate::config::launcher::{self, Milestone};
 use crate::error::{Error, Result};
-use crate::info::names::Selection;
+use crate::info::names::{Selection, has_part};
 use crate::info::{Refusal, Request};
 use crate::plugin::{self, Plugin};
-use crate::provider::is_layer;
+use crate::provider::{self, core_of, is_layer};
+use crate::sys::{interfaces, nic};
 
 /// The plugin's answers, with the fields that are the library's to fill in.
 ///
@@ -35,7 +38,6 @@ pub(super) unsafe fn ask(
         return Err(Refusal("only offload providers are wanted".into()));
     }
     if request.version > plugin.api_version {
-        let spell = |version: u32| format!("{}.{}", version >> 16, version & 0xffff);
         return Err(Refusal::differs(
             "API version",
             spell(request.version),
@@ -97,6 +99,9 @@ fn complete(
             _ => plugin.name.clone(),
         };
         selection.admits(&name)?;
+        if is_built_in(&name) {
+            return Err(Refusal(format!("{name} would only repeat a built-in provider")));
+        }
         free(fabric.prov_name);
         fabric.prov_name = Heap::default().bytes(Some(name.as_bytes()));
         fabric.prov_version = plugin.version;
@@ -113,6 +118,34 @@ fn complete(
         }
     }
     Ok(())
+}
+
+/// Our providers have reliable endpoints of their own, so the layers that add those are not put on them.
+fn is_built_in(name: &str) -> bool {
+    let is_served = has_part(name, "ofi_rxm") || has_part(name, "ofi_rxd");
+    is_served && provider::named(core_of(name)).is_some() && !plugin::replaces(name)
+}
+
+/// Whether an answer is for a card that bypasses the kernel. Some such providers also run on sockets.
+pub(super) fn drives_fast_card(answer: &OwnedInfo) -> bool {
+    const FOR_CARDS: [&str; 8] = ["cxi", "efa", "gni", "lpp", "opx", "psm2", "psm3", "verbs"];
+    /// They answer on any host.
+    const FOR_ANY_NETWORK: [&str; 2] = ["mlx", "ucx"];
+    // SAFETY: the answer is ours and whole.
+    let (info, has_nic) = unsafe {
+        (read(answer.as_ptr(), Abi::NEWEST).unwrap_or_default(), !(*answer.as_ptr()).nic.is_null())
+    };
+    let core = core_of(info.prov_name.as_deref().unwrap_or_default());
+    let is_interface =
+        |name: &String| interfaces::list().iter().flatten().any(|it| it.name == *name);
+    match core {
+        "usnic" => true,
+        _ if FOR_ANY_NETWORK.contains(&core) => nic::has_rdma_device(),
+        // psm3 gives a further answer that stands for whichever of its devices it likes.
+        "psm3" if info.fabric_name.as_deref() == Some("psm3") => nic::has_rdma_device(),
+        _ if info.domain_name.as_ref().is_some_and(is_interface) => false,
+        _ => FOR_CARDS.contains(&core) || has_nic && info.caps & FI_REMOTE_COMM != 0,
+    }
 }
 
 fn outcome(code: i32) -> Result<()> {
@@ -133,7 +166,7 @@ pub unsafe fn open_fabric(
         let mut attr = fi_fabric_attr::widen(attr, abi)?;
         let name = text(attr.prov_name)?;
         plugin::load();
-        let top = name.rsplit(';').next()?;
+        let top = name.rsplit(';').next().filter(|_| !is_built_in(&name))?;
         let plugin = plugin::all().into_iter().find(|it| it.name.eq_ignore_ascii_case(top))?;
         let mut fabric = null_mut();
         Some(outcome((plugin.fabric)(&mut attr, &mut fabric, context)).and_then(|()| {
@@ -142,6 +175,7 @@ pub unsafe fn open_fabric(
                 opened.api_version = attr.api_version;
             }
             crate::capi::hmem_external::watch(opened);
+            launcher::note(Milestone::External);
             Ok(fabric)
         }))
     }

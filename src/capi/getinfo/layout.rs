@@ -4,6 +4,7 @@
 //! stack, with the shorter structures of the headers that it was compiled against.
 
 use std::mem::offset_of;
+use std::ptr::NonNull;
 use std::slice;
 
 use crate::abi::*;
@@ -16,7 +17,10 @@ use crate::info::Info;
 pub struct Abi(pub u8);
 
 impl Abi {
+    /// That of this library's headers.
     pub const NEWEST: Self = Self(9);
+    /// That of libfabric's next release, which brings `FI_XPU`.
+    pub const XPU: Self = Self(10);
 
     /// The oldest ABI whose headers know this API version.
     pub fn of_api(api_version: u32) -> Self {
@@ -62,6 +66,22 @@ grown! {
     fi_ep_attr { 1: auth_key_size }
     fi_domain_attr { 1: cntr_cnt, 3: tclass, 7: max_ep_auth_key, 8: max_group_id, 9: max_cntr_value }
     fi_fabric_attr { 1: api_version }
+}
+
+/// The last fields of `ep_attr` and `domain_attr` in `Abi::XPU`: `xpu_ctx` and `max_xpu_ctx_cnt`.
+///
+/// # Safety
+/// `info` is NULL or valid, with the sizes of `abi`.
+pub(super) unsafe fn xpu_fields(info: *const fi_info, abi: Abi) -> [Option<NonNull<usize>>; 2] {
+    fn after<T>(known: *mut T) -> Option<NonNull<usize>> {
+        NonNull::new(known).and(NonNull::new(known.wrapping_add(1).cast()))
+    }
+    if abi < Abi::XPU {
+        return [None; 2];
+    }
+    // SAFETY: the caller's promise.
+    unsafe { info.as_ref() }
+        .map_or([None; 2], |info| [after(info.ep_attr), after(info.domain_attr)])
 }
 
 /// An address or a key. `FI_AV_AUTH_KEY` is a size that stands for no bytes.

@@ -8,7 +8,7 @@ mod nic;
 pub mod opened;
 
 use std::ffi::{c_char, c_int};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 pub use self::copy::OwnedInfo;
 pub use self::layout::{Abi, read_info};
@@ -16,6 +16,8 @@ use self::opened::Opened;
 use super::handle::{or_else, output, status};
 use super::text::text;
 use crate::abi::*;
+use crate::config::alert::alert_once;
+use crate::config::launcher::{self, Milestone};
 use crate::config::log::{Core, Source, log};
 use crate::config::settings::PROVIDER;
 use crate::config::value::NameFilter;
@@ -24,9 +26,13 @@ use crate::error::{Error, Result};
 use crate::info::names::{Selection, has_part};
 use crate::info::offer::offers;
 use crate::info::{self, Info, Refusal, Request};
+use crate::link::verbs::usable_interfaces;
 use crate::plugin::{self, Plugin};
-use crate::provider::{PROVIDER_VERSION, Provider};
+use crate::provider::{self, PROVIDER_VERSION, Provider};
 use crate::sys::cancel;
+
+/// It adds only `FI_XPU` to the API of the headers, and no provider has to offer that.
+pub const NEWEST_API: u32 = version(2, 7);
 
 const PUBLIC_FLAGS: u64 = FI_SOURCE | FI_NUMERICHOST | FI_PROV_ATTR_ONLY | FI_RESCAN;
 /// Bits 58 to 61 are for external providers that call back to find what to layer themselves on.
@@ -68,7 +74,8 @@ unsafe fn read_request(
     let (names, hints) = unsafe { (names.map(|name| text(name)), layout::read(hints, abi)) };
     let [node, service] = names.map(|name| name.filter(|it| !it.is_empty()).map(String::from));
     let (has_hints, hints) = (hints.is_some(), hints.unwrap_or_default());
-    Box::new(Request { version, node, service, flags, has_hints, hints })
+    let knows_xpu = abi >= Abi::XPU || version > API_VERSION;
+    Box::new(Request { version, node, service, flags, has_hints, hints, knows_xpu })
 }
 
 /// # Safety
@@ -80,7 +87,13 @@ unsafe fn getinfo(
 ) -> Result<Vec<OwnedInfo>> {
     let _shield = cancel::shield();
     config::refresh();
+    launcher::note(Milestone::Asked);
     check_call(request)?;
+    // SAFETY: the caller's promise.
+    if unsafe { layout::xpu_fields(hints, abi).iter().flatten().any(|field| field.read() != 0) } {
+        log!(Warn, Core, Core, "no match: the hints ask for XPU contexts, and none are offered");
+        return Err(Error::NODATA);
+    }
     plugin::load();
     let plugins = plugin::all();
     if request.flags & FI_PROV_ATTR_ONLY != 0 {
@@ -88,28 +101,9 @@ unsafe fn getinfo(
     }
     let filter = NameFilter::new(PROVIDER.settle().as_deref());
     audit::report();
-    let opened = Opened::narrow(&mut request.hints);
-    let request = &*request;
     report_unknown_providers(&filter, &plugins);
-    let selection = Selection {
-        filter: if request.flags & IGNORE_FILTER == 0 { &filter } else { &NameFilter::default() },
-        hint: request.hints.prov_name.as_deref().unwrap_or_default(),
-        core_only: request.flags & CORE_ONLY != 0,
-    };
-    let is_asked = |provider| request.flags & OFFLOAD_ONLY == 0 && !is_replaced(provider, &plugins);
-    let mut found = info::search(request, &selection, is_asked);
-    found.answers.retain_mut(|answer| opened.refer(answer));
-    let answers = found.answers.iter().map(|info| OwnedInfo::new(info, abi));
-    let mut answers = answers.collect::<Result<Vec<_>>>()?;
-    let mut refusals: Vec<(Source, Refusal)> =
-        found.refusals.into_iter().map(|(provider, why)| (provider.into(), why)).collect();
-    for plugin in plugins.iter().filter(|_| !opened.has_narrowed()) {
-        // SAFETY: the caller's promise.
-        match unsafe { external::ask(plugin, request, &selection, hints, abi) } {
-            Ok(more) => answers.extend(more),
-            Err(why) => refusals.push((plugin.source(), why)),
-        }
-    }
+    // SAFETY: the caller's promise.
+    let (answers, refusals) = unsafe { ask_everyone(request, (hints, abi), &filter, &plugins) }?;
     // A layer that finds nothing to stand on is one refusal among many, not the program's failure.
     let has_failed = answers.is_empty() && request.flags & LAYERING_FLAGS == 0;
     for (source, Refusal(why)) in refusals {
@@ -119,14 +113,74 @@ unsafe fn getinfo(
             log!(Info, source, Core, "no match: {why}");
         }
     }
-    if answers.is_empty() { Err(Error::NODATA) } else { Ok(answers) }
+    if has_failed && !filter.names().is_empty() {
+        report_empty_choice(request.version, &filter, &plugins);
+    }
+    if answers.is_empty() {
+        return Err(Error::NODATA);
+    }
+    launcher::note(Milestone::Answered);
+    Ok(answers)
+}
+
+type Refusals<'a> = Vec<(Source<'a>, Refusal)>;
+
+/// # Safety
+/// `hints` is NULL or valid, with the sizes of `abi`.
+unsafe fn ask_everyone<'a>(
+    request: &mut Request,
+    (hints, abi): (*const fi_info, Abi),
+    filter: &NameFilter,
+    plugins: &'a [Plugin],
+) -> Result<(Vec<OwnedInfo>, Refusals<'a>)> {
+    let opened = Opened::narrow(&mut request.hints);
+    let request = &*request;
+    let selection = Selection {
+        filter: if request.flags & IGNORE_FILTER == 0 { filter } else { &NameFilter::default() },
+        hint: request.hints.prov_name.as_deref().unwrap_or_default(),
+        core_only: request.flags & CORE_ONLY != 0,
+    };
+    let is_asked = |name: &str| request.flags & OFFLOAD_ONLY == 0 && !plugin::replaces(name);
+    let mut found = info::search(request, &selection, is_asked);
+    found.answers.retain_mut(|answer| opened.refer(answer));
+    let own = found.answers.iter().map(|info| OwnedInfo::new(info, abi));
+    let own = own.collect::<Result<Vec<_>>>()?;
+    let mut refusals: Refusals =
+        found.refusals.into_iter().map(|(provider, why)| (provider.into(), why)).collect();
+    let mut external = Vec::new();
+    for plugin in plugins.iter().filter(|_| !opened.has_narrowed()) {
+        // SAFETY: the caller's promise.
+        match unsafe { external::ask(plugin, request, &selection, hints, abi) } {
+            Ok(more) => external.extend(more),
+            Err(why) => refusals.push((plugin.source(), why)),
+        }
+    }
+    // With no RDMA device of ours, `hybrid` is only tcp between hosts.
+    let is_faster = |it: &OwnedInfo| external::drives_fast_card(it) && usable_interfaces().is_err();
+    let (faster, others): (Vec<_>, Vec<_>) = external.into_iter().partition(is_faster);
+    Ok((faster.into_iter().chain(own).chain(others).collect(), refusals))
+}
+
+/// Programs try hints that fail as a matter of course, so this speaks only if no hints could succeed.
+#[inline(never)]
+fn report_empty_choice(version: u32, filter: &NameFilter, plugins: &[Plugin]) {
+    let mut survey = Box::new(Request { version, ..Default::default() });
+    // SAFETY: there are no hints.
+    let found = unsafe { ask_everyone(&mut survey, (null(), Abi::NEWEST), filter, plugins) };
+    let Some((_, refusals)) = found.ok().filter(|(answers, _)| answers.is_empty()) else { return };
+    let left_out = Refusal::left_out(filter);
+    let mut reasons: Vec<_> =
+        refusals.into_iter().filter(|(_, why)| *why != left_out).map(|(_, why)| why.0).collect();
+    if reasons.is_empty() {
+        reasons.push(format!("the providers are {}", known_names(plugins).join(", ")));
+    }
+    alert_once(&format!("FI_PROVIDER={filter} leaves no provider: {}", reasons.join("; ")));
 }
 
 fn check_call(request: &Request) -> Result<()> {
-    if request.version > API_VERSION {
-        let (major, minor) = (request.version >> 16, request.version & 0xffff);
-        let newest = format!("{FI_MAJOR_VERSION}.{FI_MINOR_VERSION}");
-        log!(Warn, Core, Core, "API version: asked {major}.{minor}, offered at most {newest}");
+    if request.version > NEWEST_API {
+        let (asked, newest) = (spell(request.version), spell(NEWEST_API));
+        log!(Warn, Core, Core, "API version: asked {asked}, offered at most {newest}");
         return Err(Error::NOSYS);
     }
     let unknown = request.flags & !(PUBLIC_FLAGS | LAYERING_FLAGS);
@@ -137,8 +191,8 @@ fn check_call(request: &Request) -> Result<()> {
     Ok(())
 }
 
-fn is_replaced(provider: Provider, plugins: &[Plugin]) -> bool {
-    plugins.iter().any(|plugin| plugin.name.eq_ignore_ascii_case(provider.name()))
+fn spell(version: u32) -> String {
+    format!("{}.{}", version >> 16, version & 0xffff)
 }
 
 /// An entry for each provider, holding only its name and version.
@@ -146,7 +200,7 @@ fn is_replaced(provider: Provider, plugins: &[Plugin]) -> bool {
 fn providers(plugins: &[Plugin]) -> Vec<Info> {
     let mut built_in: Vec<Provider> = offers().iter().map(|offer| offer.provider).collect();
     built_in.dedup();
-    built_in.retain(|&provider| !is_replaced(provider, plugins));
+    built_in.retain(|&provider| !plugin::replaces(provider.name()));
     let built_in = built_in.into_iter().map(|provider| (provider.name(), PROVIDER_VERSION));
     let external = plugins.iter().map(|plugin| (&*plugin.name, plugin.version));
     let entry = |(name, prov_version): (&str, u32)| Info {
@@ -157,10 +211,13 @@ fn providers(plugins: &[Plugin]) -> Vec<Info> {
     built_in.chain(external).map(entry).collect()
 }
 
+fn known_names(plugins: &[Plugin]) -> Vec<&str> {
+    let external = plugins.iter().map(|plugin| &*plugin.name);
+    provider::names().map(|(name, _)| name).chain(external).collect()
+}
+
 fn report_unknown_providers(filter: &NameFilter, plugins: &[Plugin]) {
-    let mut known: Vec<&str> = Provider::ALL.map(Provider::name).into();
-    known.extend(Provider::ALL.iter().filter_map(|provider| provider.layered_name()));
-    known.extend(plugins.iter().map(|plugin| &*plugin.name));
+    let known = known_names(plugins);
     let mut names = filter.names().to_vec();
     names.retain(|name| !name.split(';').all(|part| known.iter().any(|it| has_part(it, part))));
     audit::warn_once(audit::unknown_words(PROVIDER.variable, &names, &known));
@@ -172,7 +229,7 @@ pub unsafe extern "C" fn fi_dupinfo<const ABI: u8>(info: *const fi_info) -> *mut
             return OwnedInfo::new(&Info::default(), Abi(ABI)).map(OwnedInfo::into_raw);
         }
         // SAFETY: the C contract.
-        unsafe { OwnedInfo::copy(info, Abi(ABI)) }.map(OwnedInfo::into_raw)
+        unsafe { OwnedInfo::duplicate(info, Abi(ABI)) }.map(OwnedInfo::into_raw)
     })
 }
 

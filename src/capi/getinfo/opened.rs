@@ -6,7 +6,6 @@ use std::ptr::with_exposed_provenance_mut;
 use crate::abi::fid;
 use crate::info::Info;
 use crate::info::names::has_part;
-use crate::provider::Provider;
 use crate::sys::fork;
 use crate::sys::pthread_mutex::PthreadMutex;
 
@@ -31,11 +30,10 @@ struct DomainFacts {
 /// Oldest first.
 static INSTANCES: PthreadMutex<Vec<Instance>> = PthreadMutex::new(Vec::new());
 
-pub fn add_fabric(handle: *mut fid, provider: Provider, prov_name: &str, name: Option<String>) {
-    let layered = provider.layered_name().filter(|_| has_part(prov_name, "ofi_rxm"));
+pub fn add_fabric(handle: *mut fid, prov_name: &'static str, name: Option<String>) {
     let fabric = Instance {
         handle: handle.expose_provenance(),
-        prov_name: layered.unwrap_or(provider.name()),
+        prov_name,
         fabric_name: name,
         domain: None,
         generation: fork::generation(),

@@ -10,6 +10,7 @@ use super::port::Problem;
 use super::protocol::flag;
 use super::request::Work;
 use super::state::{Core, Engine};
+use crate::config::alert::alert;
 use crate::config::log::log;
 use crate::error::Error;
 use crate::link::transport::{ChannelId, Ending, Fault, Identity, LinkKind, Origin, Transport};
@@ -136,6 +137,12 @@ impl Core {
             return None;
         }
         let peer = &mut self.peers[peer];
+        // Tries in silence would go on for minutes, and look like a hang.
+        if fault.error == Error::TIMEDOUT && !std::mem::replace(&mut self.has_alerted_silence, true)
+        {
+            let address = &peer.address;
+            alert(format_args!("{address} does not answer; still trying"));
+        }
         let absence = peer.absent_since.get_or_insert_with(Instant::now).elapsed();
         let patience = match fault.error {
             Error::AGAIN => Duration::MAX,

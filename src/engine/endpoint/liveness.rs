@@ -12,7 +12,8 @@ use super::port::Problem;
 use super::protocol::Queue;
 use super::state::Core;
 use super::transfer::Landing;
-use crate::config::alert::alert;
+use crate::config::alert::{alert, echo};
+use crate::config::launcher::{self, Milestone};
 use crate::config::log::log;
 use crate::error::Error;
 use crate::link::transport::{ChannelId, Ending, Fault, Identity, LinkKind};
@@ -20,6 +21,8 @@ use crate::link::transport::{ChannelId, Ending, Fault, Identity, LinkKind};
 /// A peer is declared dead after this many looks in a row, each with a ping, find it silent.
 /// Counting looks rather than time means that our own absence never counts against it.
 const SILENT_LOOKS: u32 = 4;
+/// Lost peers that are named on standard error. A server's clients may die all day.
+const NAMED_LOSSES: u64 = 8;
 
 impl Core {
     pub fn explain(&self, peer: PeerId, fault: &Fault) -> Problem {
@@ -50,6 +53,7 @@ impl Core {
         if !self.admits(channel, identity) {
             return self.doom(channel, Fault::new(Error::ISCONN, "it called a connected endpoint"));
         }
+        launcher::note(Milestone::Sent);
         let connection = &mut self.connections[channel];
         (connection.is_tentative, connection.was_heard) = (false, true);
         connection.incarnation = Some(identity.incarnation);
@@ -238,12 +242,29 @@ impl Core {
         let has_vanished =
             !fault.is_orderly() && (fault.error != Error::CONNREFUSED || peer.is_lost);
         if has_vanished {
-            self.stats.peers_lost += u64::from(!std::mem::replace(&mut peer.is_lost, true));
+            if !std::mem::replace(&mut peer.is_lost, true) {
+                self.name_lost_peer(problem);
+            }
             self.fail_shared_receives_from(id, problem);
         }
         // A group cannot do without a member, however it went.
         let is_affected = |place: Place| has_vanished || place.queue == Queue::Internal;
         self.fail_receives(is_affected, Some(id), problem);
+    }
+
+    /// A program that waits on any source gets no error, so its user has to hear.
+    fn name_lost_peer(&mut self, problem: &Problem) {
+        self.stats.peers_lost += 1;
+        match self.stats.peers_lost {
+            // A connected endpoint has an event for it.
+            _ if self.line.is_some() => {}
+            ..NAMED_LOSSES => echo(format_args!("lost the peer {}", problem.text)),
+            NAMED_LOSSES => echo(format_args!(
+                "lost the peer {}; FI_LOG_LEVEL=warn would name any more",
+                problem.text
+            )),
+            _ => {}
+        }
     }
 
     /// Fails the receives that are posted in the chosen places, or only those of them that name `from`.

@@ -64,6 +64,7 @@ use super::lockless::Lockless;
 use super::progress::Progress;
 use crate::abi::FI_HMEM;
 use crate::address::Address;
+use crate::config::launcher::{self, Milestone};
 use crate::config::log::{self, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
@@ -269,6 +270,11 @@ impl Endpoint {
             self.domain.attach(self.clone()).inspect_err(|_| self.enabled_in.store(0, Release))?;
             // Whoever fell asleep before now has not asked the links to wake them.
             self.state.lock().bound.iter().for_each(binding::Bound::wake_sleepers);
+            launcher::note(Milestone::Opened);
+            launcher::introduce(|| {
+                let links = self.configure(|engine| Ok(engine.transport.describe()));
+                format!("provider {}, {}", self.domain.provider(), links.unwrap_or_default())
+            });
         }
         Ok(())
     }
@@ -329,7 +335,8 @@ fn link_choice(domain: &Domain, auth_key: &[u8]) -> Result<LinkChoice> {
     let verbs = matches!(provider, Provider::Hybrid | Provider::Verbs);
     let secret = if tcp || verbs { job_secret(auth_key)? } else { None };
     let (listens, interface) = (Listens::ToAnyone, domain.source().and_then(Address::ip));
-    Ok(LinkChoice { shm: offers_shm(provider), tcp, verbs, secret, listens, interface })
+    let (shm, fallback) = (offers_shm(provider), domain.fallback());
+    Ok(LinkChoice { shm, tcp, verbs, secret, listens, interface, fallback })
 }
 
 impl Engine<Links> {

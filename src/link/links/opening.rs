@@ -1,7 +1,7 @@
 //! Choosing an endpoint's links, and where they listen.
 #![forbid(unsafe_code)]
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use super::{Links, Sleep};
@@ -15,8 +15,8 @@ use crate::link::shm::Shm;
 use crate::link::tcp::{self, Secret, Tcp};
 use crate::link::transport::Identity;
 use crate::link::verbs::Verbs;
-use crate::sys::random;
 use crate::sys::watchlist::Watchlist;
+use crate::sys::{interfaces, random};
 
 /// Whom an endpoint takes channels from.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -40,6 +40,8 @@ pub struct LinkChoice {
     pub listens: Listens,
     /// See `Address::named_by`.
     pub interface: Option<SocketAddr>,
+    /// Where an endpoint on that interface listens too.
+    pub fallback: Option<Ipv4Addr>,
 }
 
 impl Links {
@@ -75,7 +77,11 @@ impl Links {
             identity.address = Address::Ip(bound).named_by(choice.interface);
             let mut link = Tcp::new(bound, &identity, choice.secret.clone(), &watchlist);
             match (socket, choice.listens) {
-                (Some(socket), Listens::ToAnyone) => link.listen_on(socket)?,
+                (Some(socket), Listens::ToAnyone) => {
+                    link.listen_on(socket)?;
+                    let is_usual = choice.interface.is_some_and(|it| it.ip() == bound.ip());
+                    link.listen_at_fallback(choice.fallback.filter(|_| is_usual));
+                }
                 (socket, _) => link.reserved = socket,
             }
             tcp = Some(link);
@@ -99,6 +105,17 @@ impl Links {
         });
         links.choose_shm(wants_shm)?;
         Ok(links)
+    }
+
+    /// Its links and interfaces, for a user to read.
+    pub fn describe(&self) -> String {
+        let verbs = self.verbs.as_ref().map(|verbs| verbs.address().ip());
+        let tcp = self.tcp.as_ref().and(self.address().ip()).map(|own| own.ip());
+        let links = [("shm", self.choice.shm), ("verbs", verbs.is_some()), ("tcp", tcp.is_some())];
+        let links: Vec<_> = links.iter().filter(|link| link.1).map(|link| link.0).collect();
+        let mut used = interfaces::list().unwrap_or_default();
+        used.retain(|at| [verbs, tcp].contains(&Some(at.address.ip())));
+        format!("links {}, interfaces {}", links.join(" and "), interfaces::listing(used.iter()))
     }
 
     /// Before there is any channel: listens at another address instead.

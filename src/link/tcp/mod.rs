@@ -4,6 +4,7 @@ mod burst;
 mod call;
 mod channel;
 mod door;
+mod fallback;
 mod flusher;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -31,7 +32,7 @@ use self::channel::{Channel, Input, SCRATCH_SIZE};
 pub use self::door::Door;
 pub use self::handshake::{Role, Secret};
 use self::linger::Patience;
-pub use self::sockets::{dial, dial_from, listen, reserve};
+pub use self::sockets::{dial_from, listen, reserve};
 use self::wire::Wire;
 use super::deadlines::Deadline;
 use super::greeting::{ENQUIRY, Greeting, Refusal};
@@ -77,7 +78,7 @@ pub struct Tcp {
     /// Accepted channels, oldest first, that had not finished the handshake when last seen.
     callers: VecDeque<usize>,
     scratch: Vec<u8>,
-    listener: Option<Socket>,
+    listeners: Vec<Socket>,
     /// The socket from which a connected endpoint is going to call.
     pub reserved: Option<Socket>,
     /// The address that calls come from. It may be a wildcard.
@@ -117,7 +118,7 @@ impl Tcp {
             absences: 0,
             callers: VecDeque::new(),
             scratch: Vec::new(),
-            listener: None,
+            listeners: Vec::new(),
             reserved: None,
             bound,
             identity: identity.clone(),
@@ -131,7 +132,7 @@ impl Tcp {
 
     pub fn listen_on(&mut self, listener: Socket) -> Result<()> {
         self.watchlist.add(listener.raw(), Token::TcpListener.encode())?;
-        self.listener = Some(listener);
+        self.listeners.push(listener);
         Ok(())
     }
 
@@ -149,7 +150,7 @@ impl Tcp {
     }
 
     pub fn connect(&mut self, to: SocketAddr) -> std::result::Result<ChannelId, Fault> {
-        let socket = dial(self.bound, to)?;
+        let (socket, to) = sockets::dial(self.bound, to)?;
         let index = self.add(socket, Role::Caller, Some(to)).map_err(Fault::dialling)?;
         self.push(index, Urgency::Now);
         Ok(channel_id(index))
@@ -175,8 +176,12 @@ impl Tcp {
 
     /// Returns whether more callers may be waiting.
     pub fn accept(&mut self, sink: &mut impl Sink) -> bool {
+        (0..self.listeners.len()).filter(|&which| self.accept_from(which, sink)).count() > 0
+    }
+
+    fn accept_from(&mut self, which: usize, sink: &mut impl Sink) -> bool {
         for _ in 0..ACCEPTS_PER_POLL {
-            let Some(listener) = &self.listener else { return false };
+            let listener = &self.listeners[which];
             let fd = listener.raw();
             match listener.accept().and_then(|socket| self.add(socket, Role::Answerer, None)) {
                 Ok(index) => {
@@ -186,11 +191,8 @@ impl Tcp {
                 }
                 Err(error) if listener::is_out_of_descriptors(error) => {
                     // The kernel reports this before it looks whether anybody is calling.
-                    if poll::is_ready(fd, libc::POLLIN)
-                        && !self.dismiss_callers(0, SECOND, sink)
-                        && let Some(listener) = &self.listener
-                    {
-                        listener::turn_away(listener);
+                    if poll::is_ready(fd, libc::POLLIN) && !self.dismiss_callers(0, SECOND, sink) {
+                        listener::turn_away(&self.listeners[which]);
                     }
                     return false;
                 }
@@ -371,6 +373,7 @@ impl Tcp {
             if !channel.open {
                 return false;
             }
+            channel.remote_end.into_iter().for_each(fallback::note_success);
             self.push(index, Urgency::Now);
         }
         self.read(index, sink)
@@ -396,6 +399,7 @@ impl Tcp {
         self.held.retain(|&held| held != index);
         self.callers.retain(|&caller| caller != index);
         self.checked.retain(|&checked| checked != index);
+        channel.remote_end.into_iter().for_each(|called| fallback::note_failure(called, &fault));
         if !channel.known && fault.error == ENQUIRY {
             // Silence says that there is no device, and a caller that has gone needs no answer.
             let answer = self.verbs.as_ref().map(|verbs| Greeting::new(verbs, 0).encode());
@@ -445,7 +449,7 @@ impl Tcp {
 
     /// See `Links::close`.
     pub fn close(self, deadline: Instant, unfinished: &[ChannelId]) {
-        drop(self.listener);
+        drop(self.listeners);
         let known = self.channels.into_iter().filter(|(_, channel)| channel.known);
         let wires = known.map(|(index, channel)| {
             channel.say_goodbye();

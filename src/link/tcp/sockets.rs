@@ -3,7 +3,8 @@
 
 use std::net::SocketAddr;
 
-use crate::address::Address;
+use super::fallback;
+use crate::address::{self, Address};
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::link::transport::Fault;
@@ -94,16 +95,41 @@ fn is_for_another_card(own: SocketAddr, to: SocketAddr) -> bool {
     !beside.is_empty() && !beside.iter().any(|interface| interface.is_on_link(own.ip()))
 }
 
+/// Whether the kernel would call `to` from elsewhere, and `own` was only a guess at the best card.
+fn is_off_the_guess(own: SocketAddr, to: SocketAddr) -> bool {
+    address::fallback::of(own).is_some()
+        && interfaces::source_for(to).is_ok_and(|usual| usual != own.ip())
+}
+
 /// A socket that is connecting from the endpoint's own address, so that routing rules pick its card.
-pub fn dial(mut own: SocketAddr, to: SocketAddr) -> std::result::Result<Socket, Fault> {
-    let socket = new_socket(to).map_err(Fault::dialling)?;
-    if can_reach(own, to) && !own.ip().is_unspecified() && !is_for_another_card(own, to) {
+/// With it, the address that it is calling, which may be the peer's fallback.
+pub fn dial(
+    own: SocketAddr,
+    endpoint: SocketAddr,
+) -> std::result::Result<(Socket, SocketAddr), Fault> {
+    let (to, retries) = fallback::route(endpoint);
+    let socket = calling_socket(own, to, retries).map_err(Fault::dialling)?;
+    let socket =
+        dial_from(Some(socket), to).inspect_err(|fault| fallback::note_failure(to, fault))?;
+    Ok((socket, to))
+}
+
+fn calling_socket(mut own: SocketAddr, to: SocketAddr, retries: Option<i32>) -> Result<Socket> {
+    let socket = new_socket(to)?;
+    if let Some(retries) = retries {
+        socket.set_option(libc::IPPROTO_TCP, libc::TCP_SYNCNT, retries)?;
+    }
+    if can_reach(own, to)
+        && !own.ip().is_unspecified()
+        && !is_off_the_guess(own, to)
+        && !is_for_another_card(own, to)
+    {
         own.set_port(0);
         // Without it each socket takes a port for itself. It is only an economy.
         let _ = socket.set_option(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
-        socket.bind(&Address::Ip(own).to_bytes()).map_err(Fault::dialling)?;
+        socket.bind(&Address::Ip(own).to_bytes())?;
     }
-    dial_from(Some(socket), to)
+    Ok(socket)
 }
 
 /// Connects `socket`, or a new one if there is none or it is bound where `to` is out of reach.

@@ -1,6 +1,8 @@
 //! Which network interfaces have an RDMA device behind them.
 #![forbid(unsafe_code)]
 
+use std::cmp::Reverse;
+
 use std::sync::Arc;
 
 use super::Outcome;
@@ -11,6 +13,7 @@ use crate::config::value::NameFilter;
 use crate::error::Error;
 use crate::link::transport::Fault;
 use crate::sys::interfaces::{self, Interface};
+use crate::sys::nic;
 
 const DEVICES: &str = "/sys/class/infiniband";
 
@@ -44,20 +47,31 @@ pub fn usable_interfaces() -> Outcome<Vec<(Interface, Port)>> {
     }
     let listing: Vec<_> =
         found.iter().map(|(at, port)| format!("{} on {}", at.name, port.device)).collect();
+    // As in libfabric, a name stands for all that start with it, unless it is the whole of one.
+    let whole: Vec<_> =
+        found.iter().flat_map(|(at, port)| [at.name.clone(), port.device.clone()]).collect();
+    let starts =
+        |own: &str, name: &str| own.starts_with(name) && !whole.iter().any(|it| it == name);
+    let is_interface = |at: &Interface, name: &str| at.goes_by(name) || starts(&at.name, name);
+    let is_device = |port: &Port, name: &str| {
+        port.device.eq_ignore_ascii_case(name) || starts(&port.device, name)
+    };
     found.retain(|(at, port)| {
-        names.admits_by(|name| at.goes_by(name)) && devices.admits(&port.device)
+        names.admits_by(|name| is_interface(at, name))
+            && devices.admits_by(|name| is_device(port, name))
     });
     if found.is_empty() {
         let cause =
             format!("FI_VERBS_IFACE and FI_VERBS_DEVICE_NAME leave none of {}", listing.join(", "));
         return Err(Fault::new(Error::NODEV, cause));
     }
-    found.sort_by_key(|(at, port)| {
-        let name_place = names.names().iter().position(|name| at.goes_by(name));
-        let device_place = devices.names().iter().position(|name| *name == port.device);
+    found.sort_by_cached_key(|(at, port)| {
+        let name_place = names.names().iter().position(|name| is_interface(at, name));
+        let device_place = devices.names().iter().position(|name| is_device(port, name));
         let is_link_local =
             matches!(at.address, std::net::SocketAddr::V6(it) if it.scope_id() != 0);
-        (!at.has_carrier, is_link_local, name_place, device_place, at.address.is_ipv6())
+        let speed = Reverse(nic::speed_of(at.device()));
+        (!at.has_carrier, is_link_local, name_place, device_place, speed, at.address.is_ipv6())
     });
     Ok(found)
 }
