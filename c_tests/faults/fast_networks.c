@@ -13,6 +13,8 @@ struct network {
 	bool is_joined;
 	/* It knows the other's hardware address, so that nothing tells it of a loss. */
 	bool is_silent;
+	/* Each inserts both names, the near one first, as MPI would. */
+	bool inserts_all;
 };
 
 static void set_up_host(const struct network *network, const char *own, const char *other)
@@ -48,6 +50,8 @@ static void answer_from_afar(struct peer parent, void *argument)
 	TELL(parent, own);
 	HEAR(parent, other);
 	fi_addr_t to = insert_name(node, other);
+	if (network->inserts_all)
+		CHECK(insert_name(node, own) != to);
 	char *received = buffer_of(MIB);
 	POST(tagged_receive(node, FI_ADDR_UNSPEC, received, MIB, 1, 0));
 	AWAIT(node, received);
@@ -72,6 +76,8 @@ static const char *exchange(struct network network)
 	struct name own = name_of(node), other;
 	HEAR(peer, other);
 	TELL(peer, own);
+	if (network.inserts_all)
+		insert_name(node, own);
 	capture_stderr();
 	SEND(node, insert_name(node, other), MIB, 1);
 	RECEIVE(node, 8, 2);
@@ -109,6 +115,17 @@ TEST(each_has_a_network_of_its_own, ON_TWO_NETWORKS)
 TEST(both_have_the_same_private_address, ON_TWO_NETWORKS)
 {
 	CHECK(!*exchange((struct network){.near = NEAR_FAST, .far = NEAR_FAST}));
+}
+
+TEST(and_each_knows_itself_too, ON_TWO_NETWORKS)
+{
+	CHECK(!*exchange((struct network){NEAR_FAST, NEAR_FAST, .inserts_all = true}));
+}
+
+TEST(and_the_same_port, ON_TWO_NETWORKS)
+{
+	setenv("FI_TCP_PORT_LOW_RANGE", "20000", 1);
+	CHECK(!*exchange((struct network){NEAR_FAST, NEAR_FAST, .inserts_all = true}));
 }
 
 TEST(one_network_has_no_cable_between_them, ON_TWO_NETWORKS)

@@ -27,6 +27,12 @@ struct Host {
     reach: Reach,
 }
 
+impl Host {
+    fn new(fallback: Ipv4Addr) -> Self {
+        Self { fallback, ports: BTreeSet::new(), reach: Reach::Untried }
+    }
+}
+
 static HOSTS: PthreadMutex<BTreeMap<IpAddr, Host>> = PthreadMutex::new(BTreeMap::new());
 
 fn is_ipv4(name: &[u8]) -> bool {
@@ -45,21 +51,30 @@ pub fn read(name: &[u8]) -> Option<Ipv4Addr> {
     <[u8; 4]>::try_from(octets).ok().map(Ipv4Addr::from)
 }
 
-/// Keeps the fallback of a name that the program has given, if it has one.
-pub fn learn(name: &[u8]) {
-    if let Some(fallback) = read(name)
-        && let Ok(Address::Ip(endpoint)) = Address::from_bytes(name)
-    {
-        add(endpoint, fallback);
-    }
+/// Reads a name that the program has given, and keeps its fallback if it has one.
+///
+/// Hosts may have one private address. The first that is heard of keeps it, and the endpoints of
+/// the others go by their fallbacks, or two of them with one port would be one peer.
+pub fn learn(name: &[u8]) -> Option<Address> {
+    let address = Address::from_bytes(name).ok()?;
+    let Some((endpoint, fallback)) = address.ip().zip(read(name)) else { return Some(address) };
+    HOSTS.with(|hosts| {
+        let host = hosts.entry(endpoint.ip()).or_insert_with(|| Host::new(fallback));
+        if host.fallback != fallback {
+            host.reach = Reach::Fails;
+            return Some(Address::Ip((fallback, endpoint.port()).into()));
+        }
+        host.ports.insert(endpoint.port());
+        Some(address)
+    })
 }
 
+/// For an endpoint of this process.
 pub fn add(endpoint: SocketAddr, fallback: Ipv4Addr) {
     HOSTS.with(|hosts| {
-        let new = || Host { fallback, ports: BTreeSet::new(), reach: Reach::Untried };
-        let host = hosts.entry(endpoint.ip()).or_insert_with(new);
+        let host = hosts.entry(endpoint.ip()).or_insert_with(|| Host::new(fallback));
         if host.fallback != fallback {
-            *host = new();
+            *host = Host::new(fallback);
         }
         host.ports.insert(endpoint.port());
     });

@@ -105,9 +105,7 @@ impl AddressReader {
             };
             self.next = start.wrapping_add(room);
             let size = size.filter(|&size| size <= room)?;
-            let name = slice::from_raw_parts(start, size);
-            fallback::learn(name);
-            Address::from_bytes(name).ok()
+            fallback::learn(slice::from_raw_parts(start, size))
         }
     }
 

@@ -366,6 +366,8 @@ impl Tcp {
             return false;
         }
         if !channel.open {
+            // That a peer can call us says nothing of the way back.
+            let called = channel.remote_end.filter(|_| channel.known);
             if let Err(fault) = channel.shake_hands(channel_id(index), sink) {
                 self.remove(index, fault, sink);
                 return false;
@@ -373,7 +375,7 @@ impl Tcp {
             if !channel.open {
                 return false;
             }
-            channel.remote_end.into_iter().for_each(fallback::note_success);
+            called.into_iter().for_each(fallback::note_success);
             self.push(index, Urgency::Now);
         }
         self.read(index, sink)

@@ -1,5 +1,6 @@
 //! Finding out whether the job used Weft. The library's side is `src/config/launcher.rs`.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::{env, path};
@@ -54,6 +55,7 @@ impl Report {
              have a copy linked in, or be set to use another transport"
         };
         let subject = if is_rank { "rank 0 sent nothing" } else { "no rank sent anything" };
-        eprintln!("weft-run: {subject} through Weft: {reason}");
+        // The command's status matters more than this line.
+        let _ = writeln!(io::stderr(), "weft-run: {subject} through Weft: {reason}");
     }
 }

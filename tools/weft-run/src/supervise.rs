@@ -9,7 +9,7 @@ use nix::sys::prctl;
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, kill, raise, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getsid};
 
 const PASSED_ON: [Signal; 9] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGURG, SIGXCPU];
@@ -32,14 +32,18 @@ pub fn run(mut command: Command) -> io::Result<ExitStatus> {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
         }
-        // The terminal has sent its own signals to the command too.
         if let Ok(Some(received)) = signals.read_signal()
-            && received.ssi_code != SI_KERNEL
             && let Some(signal) = PASSED_ON.into_iter().find(|&it| it as u32 == received.ssi_signo)
+            && !(received.ssi_code == SI_KERNEL && terminal_sends_to_all(signal))
         {
             kill(Pid::from_raw(child.id() as i32), signal)?;
         }
     }
+}
+
+/// Whether the command has had the signal too. A hang-up goes only to a session's leader.
+fn terminal_sends_to_all(signal: Signal) -> bool {
+    matches!(signal, SIGINT | SIGQUIT) || (signal == SIGHUP && getsid(None) != Ok(Pid::this()))
 }
 
 /// Dies of the command's signal, or gives its exit status.
