@@ -31,8 +31,8 @@ impl File {
 
     pub fn parse(bytes: &[u8]) -> Self {
         let mut file = Self::default();
-        let text =
-            decode(bytes).replace("\r\n", "\n").replace(['\u{feff}', '\u{200b}', '\x1a'], "");
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        let text = text.replace("\r\n", "\n").replace(['\u{feff}', '\u{200b}', '\x1a'], "");
         for (line, number) in text.split(['\n', '\r']).map(str::trim).zip(1..) {
             if line.is_empty() || line.starts_with(['#', ';']) {
                 continue;
@@ -49,22 +49,13 @@ impl File {
                 },
             };
             file.faults.push(format!("line {number} is ignored: {fault}"));
-            for name in leading_variables(line) {
+            // Whatever is wrong with a line that names the secret, it must be noticed.
+            for name in leading_variables(&line.replace('\0', "")) {
                 file.ignored.entry(name).or_insert(number);
             }
         }
         file
     }
-}
-
-fn decode(bytes: &[u8]) -> String {
-    let from_pair = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into(),
-    };
-    let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(from_pair).collect();
-    String::from_utf16_lossy(&units)
 }
 
 fn is_in_names(c: char) -> bool {
@@ -80,6 +71,9 @@ fn leading_variables(line: &str) -> impl Iterator<Item = String> {
 
 fn assignment(line: &str) -> Result<(String, &str), &'static str> {
     const EXPECTED: &str = "expected NAME=value";
+    if line.contains('\0') {
+        return Err("it holds a NUL character; UTF-16 needs a byte-order mark");
+    }
     let (name, rest) = line.split_once('=').ok_or(EXPECTED)?;
     let name = match *name.split_whitespace().collect::<Vec<_>>() {
         [name] | ["export", name] => name,
@@ -87,9 +81,6 @@ fn assignment(line: &str) -> Result<(String, &str), &'static str> {
     };
     if !name.chars().all(is_in_names) {
         return Err(EXPECTED);
-    }
-    if rest.contains('\0') {
-        return Err("the value holds a NUL character");
     }
     let name = variable(None, name);
     // That list is separated by semicolons.
@@ -130,11 +121,22 @@ mod tests {
             "fi_a=\"x#y\" # note",
             "A\u{a0}=\u{a0}“x#y”",
         ] {
-            let wide = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
+            let marked = format!("\u{feff}{text}");
+            let wide = |order: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(order).collect();
             for bytes in [Vec::from(text), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
                 let file = File::parse(&bytes);
                 assert_eq!((pairs(&file), file.faults.len()), (vec![("FI_A", "x#y")], 0), "{text}");
             }
+        }
+    }
+
+    #[test]
+    fn utf_16_with_no_mark_is_refused_by_name() {
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            let bytes: Vec<u8> = "FI_TCP_SECRET=x".encode_utf16().flat_map(order).collect();
+            let file = File::parse(&bytes);
+            assert!(file.values.is_empty() && file.faults[0].ends_with("byte-order mark"));
+            assert_eq!(file.ignored.get("FI_TCP_SECRET"), Some(&1));
         }
     }
 

@@ -100,11 +100,8 @@ extern "C" fn enter_child() {
     unlock();
 }
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = watch_for_forks;
-
-extern "C" fn watch_for_forks() {
+#[ctor::ctor(unsafe)]
+fn watch_for_forks() {
     fork_gate::reset();
     // SAFETY: the handlers are plain functions of a library that is never unloaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(enter_parent), Some(enter_child)) };
