@@ -48,7 +48,7 @@ TEST(the_librarys_threads_take_no_signals)
 	CHECK_EQ(sigtimedwait(&user_signal, NULL, &(struct timespec){0}), SIGUSR1);
 }
 
-TEST(writing_to_a_dead_peer_raises_no_signal_and_prints_nothing)
+TEST(writing_to_a_dead_peer_raises_no_signal_and_prints_one_line)
 {
 	signal(SIGPIPE, SIG_DFL);
 	capture_stderr();
@@ -65,7 +65,9 @@ TEST(writing_to_a_dead_peer_raises_no_signal_and_prints_nothing)
 	while (take_completion(node, ANY_CONTEXT, &ended))
 		CHECK(means_peer_is_gone(ended.err));
 	close_node(node);
-	CHECK_EQ(strlen(captured_stderr()), 0);
+	const char *said = captured_stderr();
+	CHECK_CONTAINS(said, "lost the peer");
+	CHECK(strchr(said, '\n') == said + strlen(said) - 1);
 }
 
 TEST(a_killed_process_leaves_no_files)
