@@ -1,7 +1,6 @@
 //! Endpoint addresses, and their C and wire forms.
 #![forbid(unsafe_code)]
 
-pub mod fallback;
 mod ip_name;
 
 use std::fmt;

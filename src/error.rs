@@ -115,3 +115,21 @@ impl fmt::Display for Error {
         }
     }
 }
+
+/// An error that still has its explanation, on its way to the one place that reports it.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub error: Error,
+    pub cause: String,
+}
+
+impl Failure {
+    pub fn new(error: Error, cause: impl Into<String>) -> Self {
+        Self { error, cause: cause.into() }
+    }
+
+    /// Adds why the next way failed too.
+    pub fn and(self, next: &Self) -> Self {
+        Self { cause: format!("{}, and {}", self.cause, next.cause), ..self }
+    }
+}

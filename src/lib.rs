@@ -1,7 +1,4 @@
 //! Weft: a drop-in `libfabric.so.1`. `docs/architecture.md` describes the layers.
-//!
-//! Imports point one way: `capi` -> `info`, `engine`, `plugin` -> `link`, `hmem` -> `config` ->
-//! `sys`, `abi` and the small shared vocabulary (`address`, `error`, `limits`).
 #![cfg_attr(fuzzing, no_main)]
 
 pub mod abi;
@@ -9,7 +6,7 @@ mod address;
 #[cfg(not(fuzzing))]
 mod capi;
 mod config;
-mod engine;
+mod endpoint;
 mod error;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
@@ -17,6 +14,16 @@ mod hmem;
 mod info;
 mod limits;
 mod link;
+mod mem;
+mod object;
 mod plugin;
+mod proto;
 mod provider;
+mod stats;
 mod sys;
+
+/// `hmem` imports no link, so they meet here.
+#[ctor::ctor(unsafe)]
+fn provide_nic_copies() {
+    mem::nic_copy::PROVIDER.get_or_init(|| &link::verbs::loopback::LoopbackCopy);
+}

@@ -12,11 +12,11 @@ use super::unsupported::{fid_ops, takes4, takes5};
 use crate::abi::*;
 use crate::address::{Address, IpName};
 use crate::config::log::log;
-use crate::engine::Holdable;
-use crate::engine::av::AddressVector;
-use crate::engine::domain::Domain;
-use crate::engine::event_queue::{Event, EventFailure, EventQueue, Subject};
 use crate::error::{Error, Result};
+use crate::object::Holdable;
+use crate::object::av::AddressVector;
+use crate::object::domain::Domain;
+use crate::object::event_queue::{Event, EventFailure, EventQueue, Subject};
 
 type Vector = Handle<Arc<AddressVector>>;
 

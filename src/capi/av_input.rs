@@ -8,11 +8,12 @@ use std::slice;
 use super::object::invalid;
 use super::text::text;
 use crate::abi::{FI_ADDR_STR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6};
-use crate::address::{Address, Family, IpName, SOCKADDR_IN_SIZE, SOCKADDR_IN6_SIZE, fallback};
+use crate::address::{Address, Family, IpName, SOCKADDR_IN_SIZE, SOCKADDR_IN6_SIZE};
 use crate::config::log::log;
-use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
 use crate::info::shm_site;
+use crate::link::fallback;
+use crate::object::domain::Domain;
 use crate::provider::Provider;
 use crate::sys;
 

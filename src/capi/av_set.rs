@@ -9,10 +9,10 @@ use super::handle::{Handle, input, output, status, table};
 use super::object::{check_flags, invalid, object, open};
 use super::unsupported::fid_ops;
 use crate::abi::*;
-use crate::engine::Held;
-use crate::engine::av::AddressVector;
-use crate::engine::collective::AddressSet;
 use crate::error::{Error, Result};
+use crate::object::Held;
+use crate::object::av::AddressVector;
+use crate::proto::collective::AddressSet;
 
 /// `FI_BARRIER_SET` to `FI_GATHER_SET`, which are in the order of `fi_collective_op`.
 pub const EVERY_COLLECTIVE: u64 = 2 * FI_GATHER_SET - FI_BARRIER_SET;

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::handle::counted;
 use crate::abi::*;
-use crate::engine::waiting::Waiting;
 use crate::error::{Error, Result};
+use crate::object::waiting::Waiting;
 
 /// What passes between two steps of one call. It starts as zeros.
 #[repr(C)]

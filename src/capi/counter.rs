@@ -9,8 +9,8 @@ use super::object::{check_flags, close_unused, invalid, object, open};
 use super::unsupported::{Longer, fid_ops};
 use super::wait::{self, wait_kind};
 use crate::abi::*;
-use crate::engine::counter::{Counter, Counts};
-use crate::engine::domain::Domain;
+use crate::object::counter::{Counter, Counts};
+use crate::object::domain::Domain;
 
 type CounterHandle = Handle<Arc<Counter>>;
 

@@ -10,10 +10,10 @@ use super::object::{check_flags, close_unused, invalid, object, open};
 use super::unsupported::{Longer, fid_ops};
 use super::wait::{self, ensure_may_block, wait_kind};
 use crate::abi::*;
-use crate::engine::cq::{Completion, CompletionQueue};
-use crate::engine::domain::Domain;
-use crate::engine::wait::{WaitKind, Waitable};
 use crate::error::{Error, Result};
+use crate::object::cq::{Completion, CompletionQueue};
+use crate::object::domain::Domain;
+use crate::object::wait::{WaitKind, Waitable};
 
 type Queue = Handle<Arc<CompletionQueue>>;
 

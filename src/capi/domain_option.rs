@@ -14,10 +14,10 @@ use super::handle::{Handle, input, status};
 use super::hmem_options;
 use crate::abi::*;
 use crate::config::log::log;
-use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
 use crate::hmem::Setting;
 use crate::link::offers_shm;
+use crate::object::domain::Domain;
 
 /// No object lives below this address, and no standard option has a higher number.
 const FIRST_PAGE: usize = 4096;

@@ -10,8 +10,8 @@ use std::ptr::null_mut;
 use super::object::{copy_out, copy_text_out};
 use super::strerror::describe;
 use crate::abi::{FI_PROV_SPECIFIC_WEFT, version};
-use crate::engine::error_data::ErrorData;
 use crate::limits::ERROR_TEXT_SIZE;
+use crate::object::error_data::ErrorData;
 
 /// The `prov_errno` of a rejection whose `err_data` is the peer's data.
 pub const REJECTED: c_int = FI_PROV_SPECIFIC_WEFT as c_int;

@@ -11,10 +11,10 @@ use super::object::{check_flags, close_unused, copy_out, object, open};
 use super::unsupported::fid_ops;
 use super::wait::{self, ensure_may_block, wait_kind};
 use crate::abi::*;
-use crate::engine::event_queue::{Event, EventQueue};
-use crate::engine::fabric::Fabric;
-use crate::engine::wait::Waitable;
 use crate::error::{Error, Result};
+use crate::object::event_queue::{Event, EventQueue};
+use crate::object::fabric::Fabric;
+use crate::object::wait::Waitable;
 
 type Queue = Handle<Arc<EventQueue>>;
 

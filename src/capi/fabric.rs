@@ -10,12 +10,11 @@ use super::text::text;
 use super::unsupported::fid_ops;
 use super::{domain, event_queue, wait, wait_set};
 use crate::abi::*;
-use crate::config;
 use crate::config::log::{Core, log};
-use crate::engine::Holdable;
-use crate::engine::fabric::Fabric;
 use crate::error::{Error, Result};
-use crate::provider;
+use crate::object::Holdable;
+use crate::object::fabric::Fabric;
+use crate::{config, provider};
 
 object!(Arc<Fabric>, fid_fabric, fid_ops(close), const SURVIVES_FORKS: bool = true;);
 

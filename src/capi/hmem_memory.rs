@@ -9,12 +9,12 @@ use super::handle::array;
 use super::object::invalid;
 use crate::abi::*;
 use crate::config::log::log;
-use crate::engine::buffer::Buffers;
-use crate::engine::domain::Domain;
-use crate::engine::region::Region;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Registered, Scope, Segments};
 use crate::limits::IOV_LIMIT;
+use crate::object::buffer::Buffers;
+use crate::object::domain::Domain;
+use crate::object::region::Region;
 
 /// The segments that a registration names, by address even if it gives dmabuf descriptors.
 ///

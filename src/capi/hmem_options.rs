@@ -8,9 +8,9 @@ use super::handle::{Handle, input, status};
 use super::object::{check_flags, invalid};
 use super::text::text;
 use crate::abi::*;
-use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Failure, Outcome, OwnCopies, Place, Scope, Setting};
+use crate::object::domain::Domain;
 use crate::sys::bytes::SharedBytes;
 
 pub fn setting_of(option: c_int) -> Option<Setting> {

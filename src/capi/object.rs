@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::handle::{Handle, Object, output, status};
 use crate::abi::fid;
 use crate::config::log::log;
-use crate::engine::Holdable;
 use crate::error::{Error, Result};
+use crate::object::Holdable;
 use crate::provider::Provider;
 use crate::sys::cancel;
 

@@ -9,9 +9,9 @@ use super::object::{check_flags, ensure_unused, object, open};
 use super::unsupported::fid_ops;
 use super::wait::waitable;
 use crate::abi::*;
-use crate::engine::domain::Domain;
-use crate::engine::poll_set::PollSet;
 use crate::error::Error;
+use crate::object::domain::Domain;
+use crate::object::poll_set::PollSet;
 
 object!(PollSet, fid_poll, fid_ops(close));
 

@@ -9,15 +9,15 @@ use super::hmem_memory;
 use super::object::{check_flags, ensure_unused, invalid, object, open};
 use super::unsupported::fid_ops;
 use crate::abi::*;
-use crate::engine::buffer::Buffers;
-use crate::engine::counter::Counter;
-use crate::engine::domain::Domain;
-use crate::engine::event_queue::{Event, Subject};
-use crate::engine::region::{Region, Registration};
-use crate::engine::{Held, Holdable};
 use crate::error::{Error, Result};
 use crate::hmem::Registered;
 use crate::limits::IOV_LIMIT;
+use crate::object::buffer::Buffers;
+use crate::object::counter::Counter;
+use crate::object::domain::Domain;
+use crate::object::event_queue::{Event, Subject};
+use crate::object::region::{Region, Registration};
+use crate::object::{Held, Holdable};
 
 type RegionHandle = Handle<Arc<Region>>;
 

@@ -8,13 +8,13 @@ use super::handle::{Handle, array, input, output, status};
 use super::object::invalid;
 use crate::abi::*;
 use crate::config::log::log;
-use crate::engine::Held;
-use crate::engine::counter::Counter;
-use crate::engine::cq::CompletionQueue;
-use crate::engine::event_queue::EventQueue;
-use crate::engine::fabric::Fabric;
-use crate::engine::wait::{Wait, WaitKind, WaitSet, Waitable};
 use crate::error::{Error, Result};
+use crate::object::Held;
+use crate::object::counter::Counter;
+use crate::object::cq::CompletionQueue;
+use crate::object::event_queue::EventQueue;
+use crate::object::fabric::Fabric;
+use crate::object::wait::{Wait, WaitKind, WaitSet, Waitable};
 use crate::provider::Provider;
 
 /// `set` is looked at only for `FI_WAIT_SET`.

@@ -10,8 +10,8 @@ use super::object::{check_flags, close_unused, invalid, object, open};
 use super::unsupported::fid_ops;
 use super::wait::{describe, wait_kind};
 use crate::abi::*;
-use crate::engine::fabric::Fabric;
-use crate::engine::wait::{WaitKind, WaitSet};
+use crate::object::fabric::Fabric;
+use crate::object::wait::{WaitKind, WaitSet};
 
 object!(Arc<WaitSet>, fid_wait, fi_ops { control: Some(control), ..fid_ops(close) });
 

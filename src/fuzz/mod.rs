@@ -1,14 +1,14 @@
 //! Fuzz targets: functions that take any bytes, and panic only on a fault. `scripts/fuzz` runs them.
 
 use crate::address::Address;
-use crate::{config, engine, link};
+use crate::{config, link, proto};
 
 type Target = fn(&[u8]);
 
 const TARGETS: &[(&str, Target)] = &[
     ("address", address),
     ("configuration", config::fuzz::file),
-    ("frames", engine::simulation::fuzz::frames),
+    ("frames", proto::simulation::fuzz::frames),
     ("handshake", link::fuzz_handshake),
     ("ring", link::fuzz_ring),
 ];

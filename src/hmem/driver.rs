@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use super::failure::Outcome;
 use super::scope::Pass;
 use crate::abi::fi_hmem_iface;
+pub use crate::mem::nic_copy::Mapping;
 use crate::sys::bytes::SharedBytes;
 
 /// Facts about the machine, whatever the settings allow. Each holds for all its devices.
@@ -109,12 +110,6 @@ pub trait Driver: Sync {
         device: u64,
         range: Range<usize>,
     ) -> Outcome<(OwnedFd, usize)>;
-}
-
-/// Addresses are the device's. A write is posted: it has surely landed only after a later read.
-pub trait Mapping: Send + Sync {
-    fn read(&self, address: usize, out: &mut [u8]) -> Outcome<()>;
-    fn write(&self, address: usize, data: SharedBytes<'_>) -> Outcome<()>;
 }
 
 /// A place in device memory, as the program described it.

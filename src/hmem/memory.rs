@@ -14,11 +14,7 @@ use super::staging::Staging;
 use crate::abi::{FI_HMEM_DEVICE_ONLY, FI_HMEM_HOST_ALLOC};
 use crate::config::log::{Core, log};
 use crate::error::Error;
-use crate::link::grant::Grant;
-use crate::link::rdma::{Backing, Usage};
-use crate::link::transport::Fault;
-use crate::link::verbs::loopback::Window;
-use crate::sys::bytes::SharedBytes;
+use crate::mem::{Backing, Grant, Usage, nic_copy};
 use crate::sys::span::Span;
 
 /// What driver calls have found out and prepared.
@@ -34,7 +30,7 @@ pub struct DeviceMemory {
     /// Made at registration, or else with the reason why not.
     pub(super) mapping: Outcome<Box<dyn Mapping>>,
     /// An RDMA device's registrations, by dmabuf and as peer memory. Each is made when first needed.
-    windows: [OnceLock<Window>; 2],
+    windows: [OnceLock<Box<dyn Mapping>>; 2],
     /// Empty if it was registered under a ban, and not used outside one since.
     prepared: OnceLock<Prepared>,
     is_ordered: AtomicBool,
@@ -164,21 +160,21 @@ impl DeviceMemory {
     }
 
     /// The way to have an RDMA device copy this memory, if the settings now in force leave one.
-    pub(super) fn window(&self, scope: &Scope) -> Option<&Window> {
+    pub(super) fn window(&self, scope: &Scope) -> Option<&dyn Mapping> {
         let [by_dmabuf, by_address] = &self.windows;
         if !scope.permits(Setting::P2p) {
             return None;
         }
         let known = by_dmabuf.get().filter(|_| scope.permits(Setting::Dmabuf)).or(by_address.get());
-        known.or_else(|| {
+        let window = known.or_else(|| {
             let card = Some(super::card_access()).filter(|it| it.dmabuf || it.peer_memory)?;
             let span = Span { start: self.range.start, len: self.range.len() };
             #[expect(unsafe_code, reason = "only this type knows what the range is")]
             // SAFETY: the program has registered this device memory, and the window ends with `self`.
             let memory = unsafe { Grant::new(span, Usage::PeerReadsAndWrites) };
             let open = |backing: Backing<'_>| {
-                let note = |fault: &Fault| log!(Info, Core, Mr, "no copy by RDMA: {}", fault.cause);
-                Window::open(memory, backing).inspect_err(note).ok()
+                let note = |it: &Failure| log!(Info, Core, Mr, "no copy by RDMA: {}", it.cause);
+                nic_copy::PROVIDER.get()?.map(memory, backing).inspect_err(note).ok()
             };
             let exported = match self.nic_access(scope) {
                 NicAccess::Never => return None,
@@ -192,17 +188,8 @@ impl DeviceMemory {
                 None => (by_address, card.peer_memory.then(|| open(Backing::PeerMemory))??),
             };
             Some(place.get_or_init(|| window))
-        })
-    }
-}
-
-impl Mapping for Window {
-    fn read(&self, address: usize, out: &mut [u8]) -> Outcome<()> {
-        Window::read(self, address, out).map_err(|fault| Failure::new(fault.error, fault.cause))
-    }
-
-    fn write(&self, address: usize, data: SharedBytes<'_>) -> Outcome<()> {
-        Window::write(self, address, data).map_err(|fault| Failure::new(fault.error, fault.cause))
+        });
+        window.map(Box::as_ref)
     }
 }
 

@@ -29,7 +29,7 @@ pub use self::segments::{Registered, Segments, Visit};
 use crate::abi::{FI_HMEM_CUDA, FI_HMEM_SYSTEM, fi_hmem_iface};
 use crate::config::settings;
 use crate::error::Error;
-use crate::link::verbs::loopback::{self, GpuAccess};
+use crate::mem::nic_copy::{self, GpuAccess};
 use crate::sys::once::Once;
 
 /// In the order of `enum fi_hmem_iface`, as `FI_HMEM` spells them.
@@ -88,7 +88,8 @@ pub fn means(has_local_link: bool) -> Means {
 /// The ways to register device memory that both its driver and an RDMA device have.
 fn card_access() -> GpuAccess {
     let caps = caps(FI_HMEM_CUDA);
-    let card = if caps.p2p { loopback::gpu_access() } else { GpuAccess::default() };
+    let card = nic_copy::PROVIDER.get().filter(|_| caps.p2p);
+    let card = card.map(|card| card.gpu_access()).unwrap_or_default();
     GpuAccess { dmabuf: card.dmabuf && caps.dmabuf, ..card }
 }
 

@@ -53,7 +53,7 @@ impl Staging {
 
     fn new(driver: &'static dyn Driver, pass: &Pass, context: Context) -> Outcome<Self> {
         let memory = driver.pinned_memory(pass, context, (LANES + 1) * 2 * SLOT_SIZE)?;
-        let slot = |index: usize| {
+        let slot = |index: usize| -> Outcome<Slot> {
             // SAFETY: there are two slots for each lane and for the spare.
             let bytes = unsafe { memory.add(index * SLOT_SIZE) };
             Ok(Slot { bytes, marker: driver.marker(pass, context)?, is_busy: false, holds: 0..0 })

@@ -1,7 +1,7 @@
 //! Frames on a byte stream: a fixed prefix with the payload's length, then the payload.
 #![forbid(unsafe_code)]
 
-use crate::link::transport::{Checked, FRAME_LIMIT, Header, NoRoom, Violation};
+use super::api::{Checked, FRAME_LIMIT, Header, NoRoom, Violation};
 
 pub const PREFIX_SIZE: usize = 28;
 /// The kind of the last frame of an endpoint that closes. On tcp, `data` is the bytes that it took.

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::greeting::{GREETING_SIZE, Refusal};
-use super::transport::Fault;
+use super::api::Fault;
+use super::hello::{GREETING_SIZE, Refusal};
 use crate::config::alert::alert;
 use crate::config::log::{Core, log};
 use crate::error::Error;

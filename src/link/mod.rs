@@ -1,26 +1,32 @@
-//! Links move frames to a peer, reliably and in order. `transport` is the contract.
+//! Links move frames to a peer, reliably and in order. `api` is the contract.
 
+pub mod api;
+pub mod caps;
+mod choice;
 mod deadlines;
+pub mod fallback;
 pub mod framing;
-pub mod grant;
-mod greeting;
-mod links;
+mod handshake;
+mod hello;
+mod lanes;
 mod listener;
 pub mod pace;
 pub mod rdma;
 #[cfg(test)]
 mod recorder;
+mod set;
 mod shm;
 mod tcp;
 mod token;
-pub mod transport;
 pub mod udp;
 pub mod verbs;
 
 use std::time::Duration;
 
-pub use self::links::{LinkChoice, Links, Listens};
-pub use self::tcp::{Call, Door, Secret, Statement, Word};
+pub use self::choice::{LinkChoice, Listens};
+pub use self::handshake::Secret;
+pub use self::set::Links;
+pub use self::tcp::{Call, Door, Statement, Word};
 #[cfg(any(test, fuzzing))]
 pub use self::{shm::fuzz::ring as fuzz_ring, tcp::fuzz::handshake as fuzz_handshake};
 use crate::config::settings;

@@ -1,7 +1,7 @@
 //! A sink for tests of the links.
 #![forbid(unsafe_code)]
 
-use super::transport::{Alarm, ChannelId, Checked, Fault, Header, Identity, Sink};
+use super::api::{Alarm, ChannelId, Checked, Fault, Header, Identity, Sink};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::LocalMut;
 

@@ -11,10 +11,10 @@ use super::post::on;
 use crate::abi::*;
 use crate::capi::handle::{Handle, input, output, status};
 use crate::capi::object::check_flags;
-use crate::engine::atomic::{Kind, Operation};
-use crate::engine::domain::Domain;
 use crate::error::Error;
 use crate::limits::ATOMIC_SIZE;
+use crate::object::atomic::{Kind, Operation};
+use crate::object::domain::Domain;
 
 pub static OPS: fi_ops_atomic = fi_ops_atomic {
     size: size_of::<fi_ops_atomic>(),

@@ -10,11 +10,11 @@ use super::memory::Memory;
 use crate::abi::*;
 use crate::capi::handle::array;
 use crate::capi::object::invalid;
-use crate::engine::atomic::{Kind, Operation};
-use crate::engine::buffer::{Buffers, Contiguous};
-use crate::engine::endpoint::request::{Access, Parts, RemoteSegment, RemoteSegments, Work};
 use crate::error::{Error, Result};
 use crate::limits::{ATOMIC_SIZE, IOV_LIMIT};
+use crate::object::atomic::{Kind, Operation};
+use crate::object::buffer::{Buffers, Contiguous};
+use crate::proto::request::{Access, Parts, RemoteSegment, RemoteSegments, Work};
 
 /// Local elements as a call describes them.
 #[derive(Clone, Copy)]

@@ -13,14 +13,13 @@ use crate::capi::handle::{Handle, input, output, status};
 use crate::capi::object::{check_flags, invalid, object};
 use crate::capi::unsupported::{fid_ops, takes6};
 use crate::config::log::log;
-use crate::engine::Held;
-use crate::engine::atomic::{Datatype, Operator};
-use crate::engine::collective::{Membership, Pattern, Task};
-use crate::engine::domain::Domain;
-use crate::engine::event_queue::EventQueue;
-use crate::engine::event_queue::Subject;
 use crate::error::{Error, Result};
 use crate::limits::MAX_MESSAGE_SIZE;
+use crate::object::Held;
+use crate::object::atomic::{Datatype, Operator};
+use crate::object::domain::Domain;
+use crate::object::event_queue::{EventQueue, Subject};
+use crate::proto::collective::{Membership, Pattern, Task};
 
 pub static OPS: fi_ops_collective = fi_ops_collective {
     size: size_of::<fi_ops_collective>(),

@@ -11,12 +11,12 @@ use crate::abi::*;
 use crate::capi::av_input::AddressReader;
 use crate::capi::handle::{Handle, array, status};
 use crate::capi::object::{check_flags, invalid};
-use crate::engine::domain::Domain;
-use crate::engine::endpoint::Endpoint;
-use crate::engine::event_queue::Subject;
+use crate::endpoint::Endpoint;
 use crate::error::{Error, Result};
 use crate::info::{Info, caps};
 use crate::link::Listens;
+use crate::object::domain::Domain;
+use crate::object::event_queue::Subject;
 
 #[inline(never)]
 pub fn open(domain: &Arc<Domain>, info: &Info, context: *mut c_void) -> Result<*mut fid_ep> {

@@ -12,9 +12,10 @@ use super::scalable::Scalable;
 use super::{RECEIVE_CAPS, TRANSMIT_CAPS};
 use crate::abi::*;
 use crate::capi::object::{check_flags, invalid};
-use crate::engine::endpoint::{Endpoint, SharedReceive, Side};
+use crate::endpoint::{Endpoint, SharedReceive};
 use crate::error::{Error, Result};
 use crate::info::Info;
+use crate::object::progress::Side;
 use crate::provider::Provider;
 
 const LEVELS: u64 =

@@ -16,18 +16,18 @@ use crate::address::Address;
 use crate::capi::handle::{Handle, array, counted, input, posted, status, table};
 use crate::capi::object::{check_flags, ensure_unused, invalid, object, open};
 use crate::capi::unsupported::{Longer, fid_ops, takes5};
-use crate::engine::av::AddressVector;
-use crate::engine::counter::Counter;
-use crate::engine::cq::CompletionQueue;
-use crate::engine::datagram::{Datagram, Receive, ReceiveQueue};
-use crate::engine::domain::Domain;
-use crate::engine::endpoint::SharedTransmit;
-use crate::engine::endpoint::request::{SILENT, Transmit};
-use crate::engine::event_queue::EventQueue;
-use crate::engine::{Held, Holdable};
+use crate::endpoint::SharedTransmit;
+use crate::endpoint::datagram::{Datagram, Receive, ReceiveQueue};
 use crate::error::{Error, Result};
 use crate::info::Info;
 use crate::limits::QUEUE_SIZE;
+use crate::object::av::AddressVector;
+use crate::object::counter::Counter;
+use crate::object::cq::CompletionQueue;
+use crate::object::domain::Domain;
+use crate::object::event_queue::EventQueue;
+use crate::object::{Held, Holdable};
+use crate::proto::request::{SILENT, Transmit};
 use crate::provider::Provider::Udp;
 
 /// A datagram is in the kernel when its call returns, and nothing more can be known of it.

@@ -2,14 +2,14 @@
 
 use std::ffi::c_void;
 
+use super::context::Context;
 use crate::abi::*;
 use crate::capi::handle::array;
 use crate::capi::hmem_memory;
-use crate::engine::buffer::{Buffers, Contiguous};
 use crate::error::{Error, Result};
 use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
+use crate::object::buffer::{Buffers, Contiguous};
 
-use super::context::Context;
 /// The program's memory as a call describes it.
 #[derive(Clone, Copy)]
 pub enum Memory {

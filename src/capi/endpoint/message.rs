@@ -8,8 +8,8 @@ use super::context::Context;
 use super::memory::Memory;
 use crate::abi::*;
 use crate::capi::handle::{Handle, Object, input, posted};
-use crate::engine::endpoint::request::Queue;
 use crate::error::Result;
+use crate::proto::request::Queue;
 
 pub static OPS: fi_ops_msg = ops::<Context>();
 

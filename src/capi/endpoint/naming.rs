@@ -8,8 +8,8 @@ use crate::address::Address;
 use crate::capi::handle::{Handle, array, status};
 use crate::capi::object::{copy_out, invalid};
 use crate::capi::unsupported::{takes1, takes2, takes3, takes4, takes5};
-use crate::engine::domain::Domain;
 use crate::error::{Error, Result};
+use crate::object::domain::Domain;
 use crate::provider::Provider;
 
 pub static OPS: fi_ops_cm = fi_ops_cm {

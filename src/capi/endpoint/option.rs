@@ -194,7 +194,7 @@ unsafe extern "C" fn cancel(fid: *mut fid, context: *mut c_void) -> ssize_t {
         let triggers = own.endpoint.domain().triggers();
         if own.caps & FI_TRIGGER != 0
             && own.endpoint.is_enabled()
-            && triggers.cancel(&own.endpoint, context.addr())
+            && triggers.cancel(&*own.endpoint, context.addr())
         {
             return Ok(());
         }

@@ -15,13 +15,12 @@ use crate::capi::getinfo::{Abi, OwnedInfo, read_info};
 use crate::capi::handle::{Handle, array, input, status, table};
 use crate::capi::object::{check_flags, invalid, object, open};
 use crate::capi::unsupported::{Longer, fid_ops, takes1, takes2, takes5};
-use crate::engine::endpoint::{ConnectionRequest, Endpoint, Passive};
-use crate::engine::event_queue::{Event, EventQueue};
-use crate::engine::fabric::Fabric;
+use crate::endpoint::{ConnectionRequest, Endpoint, Passive};
 use crate::error::{Error, Result};
-use crate::info::Info;
-use crate::info::domain_address;
+use crate::info::{Info, domain_address};
 use crate::limits::CONNECTION_DATA_SIZE;
+use crate::object::event_queue::{Event, EventQueue};
+use crate::object::fabric::Fabric;
 use crate::provider::Provider;
 use crate::sys::fork::PerProcess;
 

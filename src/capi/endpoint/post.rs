@@ -3,20 +3,18 @@
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::call::{Call, Flags};
+use super::context::{CALL_FLAGS, Context, RECEIVE_FLAGS, Role, SEARCH_FLAGS};
 use super::datagram::Unreliable;
+use super::memory::Memory;
 use crate::abi::*;
 use crate::capi::handle::{Handle, posted};
 use crate::capi::object::{check_flags, invalid};
-use crate::engine::buffer::BuffersMut;
-use crate::engine::endpoint::Request;
-use crate::engine::endpoint::request::{
-    Access, Parts, Queue, RemoteSegment, SILENT, Transmit, Wanted, Work,
-};
 use crate::error::{Error, Result};
+use crate::object::buffer::BuffersMut;
+use crate::proto::request::{Access, Parts, Queue, RemoteSegment, SILENT, Transmit, Wanted, Work};
+use crate::proto::triggered::Request;
 
-use super::call::{Call, Flags};
-use super::context::{CALL_FLAGS, Context, RECEIVE_FLAGS, Role, SEARCH_FLAGS};
-use super::memory::Memory;
 /// Runs a data call on the context behind `ep`.
 ///
 /// # Safety

@@ -10,8 +10,8 @@ use super::post::on;
 use crate::abi::*;
 use crate::capi::handle::{array, input};
 use crate::capi::object::invalid;
-use crate::engine::endpoint::request::{Access, Parts, RemoteSegment, RemoteSegments, Work};
 use crate::error::Result;
+use crate::proto::request::{Access, Parts, RemoteSegment, RemoteSegments, Work};
 
 pub static OPS: fi_ops_rma = fi_ops_rma {
     size: size_of::<fi_ops_rma>(),

@@ -11,11 +11,11 @@ use crate::abi::*;
 use crate::capi::getinfo::read_info;
 use crate::capi::handle::Handle;
 use crate::capi::object::{invalid, open};
-use crate::engine::domain::Domain;
-use crate::engine::endpoint::Side;
 use crate::error::{Error, Result};
 use crate::info::Info;
 use crate::limits::CONTEXTS;
+use crate::object::domain::Domain;
+use crate::object::progress::Side;
 
 /// What a scalable endpoint and its contexts share.
 pub struct Scalable {

@@ -10,11 +10,12 @@ use crate::abi::*;
 use crate::capi::handle::{Handle, table};
 use crate::capi::object::{close_unused, invalid, object, open};
 use crate::capi::unsupported::fid_ops;
-use crate::engine::domain::Domain;
-use crate::engine::endpoint::{Engine, SharedReceive, SharedTransmit};
+use crate::endpoint::{SharedReceive, SharedTransmit};
 use crate::error::Result;
 use crate::info::Info;
 use crate::link::Links;
+use crate::object::domain::Domain;
+use crate::proto::engine::Engine;
 
 object!(Arc<SharedTransmit>, fid_stx, fid_ops(close_transmit));
 

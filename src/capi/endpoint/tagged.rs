@@ -8,7 +8,7 @@ use super::memory::Memory;
 use super::post::on;
 use crate::abi::*;
 use crate::capi::handle::input;
-use crate::engine::endpoint::request::Queue;
+use crate::proto::request::Queue;
 
 pub static OPS: fi_ops_tagged = fi_ops_tagged {
     size: size_of::<fi_ops_tagged>(),

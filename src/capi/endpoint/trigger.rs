@@ -9,12 +9,12 @@ use crate::abi::*;
 use crate::capi::handle::{Handle, input};
 use crate::capi::object::{check_flags, invalid};
 use crate::config::log::log;
-use crate::engine::Held;
-use crate::engine::counter::Counter;
-use crate::engine::domain::Domain;
-use crate::engine::endpoint::{Deferral, Postponed, Request};
-use crate::engine::trigger::{Action, Condition, Deed, Origin, Pool};
 use crate::error::{Error, Result};
+use crate::object::Held;
+use crate::object::counter::Counter;
+use crate::object::domain::Domain;
+use crate::object::trigger::{Action, Condition, Deed, Origin, Pool};
+use crate::proto::triggered::{Deferral, Postponed, Request};
 
 /// Our own kind of event, by which deferred work passes through the checks of an ordinary call.
 /// `trigger.internal` holds the `fi_deferred_work` and the operation's own context.
@@ -57,9 +57,7 @@ impl Context {
         let event =
             unsafe { with_exposed_provenance_mut::<fi_triggered_context>(*context).as_mut() }
                 .ok_or_else(|| invalid!(provider, EpData, "FI_TRIGGER needs a context"))?;
-        let transfer = |request, deferral| {
-            Deed::Transfer(self.endpoint.clone(), Box::new(Postponed { request, deferral }))
-        };
+        let transfer = |request, deferral| self.endpoint.deed(Postponed { request, deferral });
         // SAFETY: `event_type` says which member of the union is set.
         unsafe {
             match event.event_type {

@@ -18,7 +18,7 @@ use super::spill::{Reader, Writer};
 use super::stores::Stores;
 use super::wake::Attention;
 use crate::error::{Error, Result};
-use crate::link::transport::{ChannelId, Checked, Fault, Header, Sink, Source, Violation};
+use crate::link::api::{ChannelId, Checked, Fault, Header, Sink, Source, Violation};
 use crate::sys::socket::Socket;
 
 /// Frames taken from one ring in one go, so that a flood does not starve the others.

@@ -5,7 +5,7 @@ use std::mem::size_of;
 
 use super::layout::{CHUNK_SIZE, Home};
 use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
-use crate::link::transport::{FRAME_LIMIT, Header, Run};
+use crate::link::api::{FRAME_LIMIT, Header, Run};
 use crate::sys::bytes::SharedBytes;
 
 thread_local! {

@@ -7,16 +7,17 @@ mod connect;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod handshake;
+mod lanes;
 mod layout;
 mod name;
 mod pool;
 mod reply;
+mod reply_spin;
 mod ring;
 mod spill;
 mod stores;
 #[cfg(test)]
 mod tests;
-mod vigil;
 mod wake;
 
 use std::num::NonZeroUsize;
@@ -31,13 +32,12 @@ use self::connect::{Caller, Unpassed};
 use self::layout::Home;
 use self::name::{Listening, SocketName};
 use self::pool::Pool;
-use self::vigil::Vigil;
+use self::reply_spin::Vigil;
 use self::wake::{Attention, BELL_BITS};
+use super::api::{ChannelId, Checked, Fault, Identity, NoRoom, Rejection, Sink};
+use super::caps::LinkKind;
 use super::deadlines::Deadline;
 use super::token::Token;
-use super::transport::{
-    ChannelId, Checked, Fault, Header, Identity, LinkKind, NoRoom, Rejection, Sink, Source,
-};
 use crate::config::settings;
 use crate::error::Result;
 use crate::sys::fd::Fd;
@@ -128,17 +128,6 @@ impl Shm {
         &mut self.channels[index]
     }
 
-    pub fn write_stream(
-        &mut self,
-        index: usize,
-        header: &Header,
-        source: &impl Source,
-        offset: usize,
-        len: usize,
-    ) -> Result<usize> {
-        self.pool.stream(&self.home, (&mut self.channels, index), header, source, offset, len)
-    }
-
     /// A peer that shares our cache has taken the line back since `Producer::expect_reply`.
     #[inline(always)]
     pub fn prepare_to_send(&mut self) {
@@ -146,19 +135,6 @@ impl Shm {
             self.reply_slot = None;
             cache::prefetch_for_writing(std::ptr::without_provenance::<u8>(slot.get()));
         }
-    }
-
-    pub fn streams_at_once(&mut self, index: usize, len: usize) -> bool {
-        self.pool.has_room(&mut self.channels, index, len)
-    }
-
-    /// See `Transport::write_overflow`.
-    pub fn spill(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
-        let is_written = self.channels[index].spill(header, payload);
-        if is_written && !self.spilling.contains(&index) {
-            self.spilling.push(index);
-        }
-        is_written
     }
 
     /// The memory that the spills take, after those that have been read have given theirs back.
@@ -201,31 +177,12 @@ impl Shm {
         }
     }
 
-    pub fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
-        let (id, channel) = (channel_id(index), &mut self.channels[index]);
-        if channel.introduce(id, sink) && !channel.is_held {
-            // The channel is ending for the reason given, whatever this finds.
-            let _ = channel.drain_both(id, sink);
-        }
-        let fault = fault.lacking(channel.frames_not_taken());
-        self.remove(index, fault, sink);
-    }
-
     /// Stops looking at a channel whose next frame has no room.
     fn hold(&mut self, index: usize) {
         self.hot.retain(|hot| *hot != index);
         let channel = &mut self.channels[index];
         (channel.is_held, channel.quiet_ticks) = (true, None);
         channel.set_attention(Attention::Cold);
-    }
-
-    pub fn resume(&mut self, index: usize, sink: &mut impl Sink) {
-        let channel = &mut self.channels[index];
-        channel.is_held = false;
-        match channel.fault.take() {
-            Some(fault) => self.finish(index, fault, sink),
-            None => self.serve_ring(index, sink),
-        }
     }
 
     #[cold]

@@ -7,7 +7,7 @@ use slab::Slab;
 use super::channel::Channel;
 use super::layout::{CHUNK_SIZE, CHUNKS, Home};
 use crate::error::Result;
-use crate::link::transport::{Header, Source};
+use crate::link::api::{Header, Source};
 use crate::sys::copier::Copier;
 use crate::sys::socket::Socket;
 

@@ -7,7 +7,8 @@
 use super::Shm;
 use super::channel::Channel;
 use super::ring::{Consumer, Ring};
-use crate::link::transport::{ChannelId, Header, LinkKind, Run, Sink};
+use crate::link::api::{ChannelId, Header, Run, Sink};
+use crate::link::caps::LinkKind;
 use crate::sys::bytes::SharedBytes;
 
 /// Looks at the awaited ring between looks at the others, and how many of those make one stay.

@@ -11,8 +11,8 @@ use super::ring::Padded;
 use crate::config::alert::alert;
 use crate::error::Error;
 use crate::limits::PEER_OVERFLOW;
+use crate::link::api::{Checked, FRAME_LIMIT, Header, Violation};
 use crate::link::framing::{self, PREFIX_SIZE};
-use crate::link::transport::{Checked, FRAME_LIMIT, Header, Violation};
 use crate::sys::window::{GRAIN, Window};
 
 /// Running counts of bytes.

@@ -6,7 +6,7 @@
 #![forbid(unsafe_code)]
 
 use crate::error::Result;
-use crate::link::transport::Source;
+use crate::link::api::Source;
 use crate::sys::clock;
 use crate::sys::copier::{self, Copier};
 

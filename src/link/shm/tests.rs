@@ -1,5 +1,7 @@
 //! What a peer that is still running does to an endpoint that has given it up.
 
+use crate::link::api::{Header, Source};
+use crate::link::lanes::Link;
 use super::layout::{CHUNK_SIZE, CHUNKS};
 use super::pool::USED_CHUNKS;
 use super::*;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::flusher;
 use super::wire::{Outbox, Wire};
-use crate::link::transport::Urgency;
+use crate::link::api::Urgency;
 use crate::sys::clock::{self, MICROSECOND};
 
 /// Sends this close together, with no poll between them, are a burst.

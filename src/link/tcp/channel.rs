@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::burst::Burst;
-use super::handshake::Role;
 use super::origin;
 use super::wire::Wire;
 use crate::error::Error;
+use crate::link::api::{ChannelId, Fault, Header, NoRoom, Rejection, Sink, Urgency, copy_of};
 use crate::link::framing::{GOODBYE, PREFIX_SIZE, Parser};
-use crate::link::transport::{ChannelId, Fault, Header, NoRoom, Rejection, Sink, Urgency, copy_of};
+use crate::link::handshake::Role;
 use crate::sys::clock;
 
 pub const SCRATCH_SIZE: usize = 64 << 10;

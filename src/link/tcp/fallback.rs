@@ -1,14 +1,14 @@
-//! Reaching a peer by its second address. See `address::fallback`.
+//! Reaching a peer by its second address. See `link::fallback`.
 #![forbid(unsafe_code)]
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use super::{Tcp, listen};
-use crate::address::fallback::{self, Reach};
 use crate::config::alert::alert_once;
 use crate::error::Error;
+use crate::link::api::{Ending, Fault};
+use crate::link::fallback::{self, Reach};
 use crate::link::token::Token;
-use crate::link::transport::{Ending, Fault};
 use crate::sys::interfaces::source_for;
 
 /// Repeats of the first packet to an address that may be out of reach: about seven seconds.

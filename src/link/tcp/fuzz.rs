@@ -1,11 +1,11 @@
 //! The fuzz target for greetings, the handshake, and what follows it on a connection request.
 #![forbid(unsafe_code)]
 
-use super::call::Statement;
-use super::handshake::{Handshake, Role, Secret};
+use super::cm_socket::Statement;
 use crate::address::Address;
-use crate::link::greeting::GREETING_SIZE;
-use crate::link::transport::Identity;
+use crate::link::api::Identity;
+use crate::link::handshake::{Handshake, Role, Secret};
+use crate::link::hello::GREETING_SIZE;
 
 struct Side {
     identity: Identity,

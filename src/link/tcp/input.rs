@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::channel::{Input, Stop};
 use super::{Tcp, WARM_TICKS, channel_id};
 use crate::error::Error;
-use crate::link::transport::{Fault, Sink};
+use crate::link::api::{Fault, Sink};
 use crate::sys::clock::{self, SECOND};
 use crate::sys::poll;
 
@@ -14,7 +14,7 @@ use crate::sys::poll;
 const ABSENCE: u64 = 2 * SECOND;
 /// A read of this much may have found the receive window closed.
 const BACKLOG_FROM: usize = 32 << 10;
-const MOST_FINAL_READS: usize = 256;
+pub(super) const MOST_FINAL_READS: usize = 256;
 const LONGEST_CATCH_UP: Duration = Duration::from_millis(250);
 
 impl Tcp {
@@ -71,7 +71,7 @@ impl Tcp {
     }
 
     #[cold]
-    fn stop(&mut self, index: usize, stop: Stop, sink: &mut impl Sink) {
+    pub(super) fn stop(&mut self, index: usize, stop: Stop, sink: &mut impl Sink) {
         match stop {
             Stop::Ended(fault) => self.remove(index, fault, sink),
             Stop::Paused if self.channels[index].input == Input::Flowing => {
@@ -94,27 +94,5 @@ impl Tcp {
             self.watchlist.remove(socket.raw());
             sink.hung_up(channel_id(index), &Fault::hang_up(false));
         }
-    }
-
-    /// See `Transport::exhaust`.
-    pub fn exhaust(&mut self, index: usize, sink: &mut impl Sink) {
-        // A live peer could keep it going, but one that has gone has left no more than this.
-        for _ in 0..MOST_FINAL_READS {
-            if !self.serve(index, false, sink) {
-                return;
-            }
-        }
-    }
-
-    pub fn resume(&mut self, index: usize, sink: &mut impl Sink) {
-        let channel = &mut self.channels[index];
-        if let Err(stop) = channel.resume(channel_id(index), sink) {
-            return self.stop(index, stop, sink);
-        }
-        if std::mem::replace(&mut channel.input, Input::Flowing) == Input::Stranded {
-            self.watch_again(index);
-        }
-        self.channels[index].wire.watch_input(true);
-        self.read(index, sink);
     }
 }

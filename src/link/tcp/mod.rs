@@ -1,16 +1,16 @@
 //! The tcp link: making connections, finding the ones with input, and ending them.
 
 mod burst;
-mod call;
 mod channel;
-mod door;
+mod cm_listener;
+mod cm_socket;
 mod fallback;
 mod flusher;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-pub mod handshake;
 mod health;
 mod input;
+mod lanes;
 mod lender;
 mod linger;
 mod origin;
@@ -27,18 +27,20 @@ use std::time::Instant;
 
 use slab::Slab;
 
-pub use self::call::{Call, Statement, Word};
 use self::channel::{Channel, Input, SCRATCH_SIZE};
-pub use self::door::Door;
-pub use self::handshake::{Role, Secret};
+pub use self::cm_listener::Door;
+pub use self::cm_socket::{Call, Statement, Word};
 use self::linger::Patience;
 pub use self::sockets::{dial_from, listen, reserve};
 use self::wire::Wire;
+use super::api::{ChannelId, Fault, Header, Identity, Sink, Urgency};
+use super::caps::LinkKind;
 use super::deadlines::Deadline;
-use super::greeting::{ENQUIRY, Greeting, Refusal};
+use super::handshake::{Role, Secret};
+use super::hello::{ENQUIRY, Greeting, Refusal};
+use super::lanes::Link;
 use super::listener::{self, ACCEPTS_PER_POLL};
 use super::token::Token;
-use super::transport::{ChannelId, Fault, Header, Identity, LinkKind, Sink, Source, Urgency};
 use crate::config::log::{Core, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
@@ -88,8 +90,8 @@ pub struct Tcp {
     keepalive_seconds: usize,
     patience: Patience,
     watchlist: Arc<Watchlist>,
-    /// The answer to an enquiry: the endpoint under its verbs address.
-    pub verbs: Option<Identity>,
+    /// The answer to an enquiry: the endpoint under its address on a faster link.
+    pub referral: Option<Identity>,
 }
 
 fn channel_id(index: usize) -> ChannelId {
@@ -126,7 +128,7 @@ impl Tcp {
             keepalive_seconds: settings::TCP_KEEPALIVE.get(),
             patience: Patience::configured(),
             watchlist: watchlist.clone(),
-            verbs: None,
+            referral: None,
         }
     }
 
@@ -154,6 +156,11 @@ impl Tcp {
         let index = self.add(socket, Role::Caller, Some(to)).map_err(Fault::dialling)?;
         self.push(index, Urgency::Now);
         Ok(channel_id(index))
+    }
+
+    /// A socket for asking a peer for its referral.
+    pub fn enquire(&self, to: SocketAddr) -> std::result::Result<Socket, Fault> {
+        sockets::dial(self.bound, to).map(|(socket, _)| socket)
     }
 
     pub fn is_wildcard(&self) -> bool {
@@ -225,55 +232,9 @@ impl Tcp {
         dismissed
     }
 
-    #[inline]
-    pub fn write(
-        &mut self,
-        index: usize,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
-        self.channels[index].wire.lock().append(header, len, fill)
-    }
-
-    pub fn write_stream(
-        &mut self,
-        index: usize,
-        header: &Header,
-        source: &impl Source,
-        offset: usize,
-        len: usize,
-    ) -> Result<usize> {
-        self.channels[index].wire.lock().stream(header, source, offset, len)
-    }
-
-    pub fn overflow_room(&self, index: usize) -> usize {
-        self.channels[index].wire.lock().overflow_room()
-    }
-
-    pub fn write_overflow(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
-        self.channels[index].wire.lock().append_overflow(header, payload)
-    }
-
     /// The bytes that no socket has taken yet.
     pub fn backlog(&self) -> usize {
         self.held.iter().map(|&index| self.channels[index].wire.lock().unsent()).sum()
-    }
-
-    pub fn insist(&mut self, index: usize) {
-        self.channels[index].wire.lock().owes_sends = true;
-    }
-
-    /// See `Transport::taken`. A refused connection has one byte unacknowledged.
-    pub fn taken(&self, index: usize) -> u64 {
-        let wire = &self.channels[index].wire;
-        wire.lock().bytes_sent.saturating_sub(wire.socket.unacknowledged() as u64)
-    }
-
-    #[inline(never)]
-    pub fn push(&mut self, index: usize, urgency: Urgency) {
-        let is_left = self.channels[index].push(urgency, self.polls);
-        self.note_push(index, is_left);
     }
 
     /// `write` and `push` in one turn of the channel's lock.
@@ -381,16 +342,6 @@ impl Tcp {
         self.read(index, sink)
     }
 
-    pub fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
-        let channel = &mut self.channels[index];
-        if channel.open && channel.input == Input::Flowing {
-            // The channel is ending for the reason given, whatever this read finds.
-            let _ = channel.read(channel_id(index), &mut self.scratch, sink);
-        }
-        let fault = fault.lacking(channel.frames_not_taken());
-        self.remove(index, fault, sink);
-    }
-
     #[cold]
     fn remove(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
         if index == self.latest {
@@ -404,7 +355,7 @@ impl Tcp {
         channel.remote_end.into_iter().for_each(|called| fallback::note_failure(called, &fault));
         if !channel.known && fault.error == ENQUIRY {
             // Silence says that there is no device, and a caller that has gone needs no answer.
-            let answer = self.verbs.as_ref().map(|verbs| Greeting::new(verbs, 0).encode());
+            let answer = self.referral.as_ref().map(|it| Greeting::new(it, 0).encode());
             let _ = answer.map(|answer| channel.wire.socket.send(&answer));
         // A caller that leaves without a word is a health check, or changed its mind.
         } else if !channel.known && fault.error != Error::CONNRESET {
@@ -438,15 +389,6 @@ impl Tcp {
         self.last_present = None;
         self.end_streak();
         self.flush_held();
-    }
-
-    /// Has the watchlist report the channel when more can be written.
-    pub fn wait_for_space(&self, index: usize) {
-        let wire = &self.channels[index].wire;
-        let outbox = wire.lock();
-        if outbox.awaited_event() == libc::POLLOUT {
-            wire.watch_output(true);
-        }
     }
 
     /// See `Links::close`.

@@ -4,8 +4,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::address::Address;
-use crate::link::greeting::{Greeting, Whereabouts};
-use crate::link::transport::{Identity, Origin};
+use crate::link::api::{Identity, Origin};
+use crate::link::hello::{Greeting, Whereabouts};
 use crate::sys::interfaces;
 
 pub fn whereabouts(own_end: SocketAddr) -> Whereabouts {

@@ -4,10 +4,10 @@
 use std::net::SocketAddr;
 
 use super::fallback;
-use crate::address::{self, Address};
+use crate::address::Address;
 use crate::config::settings;
 use crate::error::{Error, Result};
-use crate::link::transport::Fault;
+use crate::link::api::Fault;
 use crate::sys::interfaces;
 use crate::sys::socket::Socket;
 
@@ -97,7 +97,7 @@ fn is_for_another_card(own: SocketAddr, to: SocketAddr) -> bool {
 
 /// Whether the kernel would call `to` from elsewhere, and `own` was only a guess at the best card.
 fn is_off_the_guess(own: SocketAddr, to: SocketAddr) -> bool {
-    address::fallback::of(own).is_some()
+    crate::link::fallback::of(own).is_some()
         && interfaces::source_for(to).is_ok_and(|usual| usual != own.ip())
 }
 

@@ -12,19 +12,18 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::handshake::{Handshake, Role, Secret};
 use super::lender::Loan;
 use super::origin;
 use super::sockets::own_end;
 use crate::error::{Error, Result};
 use crate::limits::PEER_OVERFLOW;
+use crate::link::api::{Ending, Fault, Header, Identity, Source};
 use crate::link::framing::{self, PREFIX_SIZE};
-use crate::link::greeting::GREETING_SIZE;
-use crate::link::transport::{Ending, Fault, Header, Identity, Source};
-use crate::sys::poll;
-use crate::sys::random;
+use crate::link::handshake::{Handshake, Role, Secret};
+use crate::link::hello::GREETING_SIZE;
 use crate::sys::socket::Socket;
 use crate::sys::watchlist::Watchlist;
+use crate::sys::{poll, random};
 
 /// Unsent bytes beyond which no more frames are taken before the handshake is done.
 const BACKLOG_LIMIT: usize = 256 << 10;

@@ -8,9 +8,8 @@ use std::os::fd::RawFd;
 
 use super::Outcome;
 use crate::error::Result;
-use crate::link::grant::Grant;
-use crate::link::rdma::{Backing, Piece, Registration};
-use crate::link::transport::Fault;
+use crate::link::api::Fault;
+use crate::mem::{Backing, Grant, Piece, Registration};
 
 /// One port of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]

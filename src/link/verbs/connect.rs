@@ -16,11 +16,10 @@ use super::{Outcome, blame_descriptors, shortage};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::error::{Error, Result};
-use crate::link::greeting::{self, GREETING_SIZE, Greeting, PREAMBLE_SIZE, Refusal};
-use crate::link::tcp;
-use crate::link::tcp::handshake::{Handshake, Role};
+use crate::link::api::{Fault, Identity, Violation};
+use crate::link::handshake::{Handshake, Role};
+use crate::link::hello::{self, GREETING_SIZE, Greeting, PREAMBLE_SIZE, Refusal};
 use crate::link::token::Token;
-use crate::link::transport::{Fault, Identity, Violation};
 use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::random;
@@ -131,18 +130,18 @@ impl Dial {
 fn check_preamble(data: &[u8]) -> Outcome<()> {
     let mut whole = [0; GREETING_SIZE];
     whole.iter_mut().zip(data).take(PREAMBLE_SIZE).for_each(|(to, from)| *to = *from);
-    let is_refusal = whole[..PREAMBLE_SIZE] != greeting::preamble()[..PREAMBLE_SIZE];
+    let is_refusal = whole[..PREAMBLE_SIZE] != hello::preamble()[..PREAMBLE_SIZE];
     if is_refusal { Greeting::decode(&whole).map(drop) } else { Ok(()) }
 }
 
 impl Link {
-    /// With `has_tcp`, `to` is the peer's tcp address.
-    pub fn dial(&mut self, to: SocketAddr, has_tcp: bool) -> Outcome<usize> {
+    /// With a `socket` that is calling it, `to` is the peer's tcp address.
+    pub fn dial(&mut self, to: SocketAddr, socket: Option<Socket>) -> Outcome<usize> {
         let index = self.channels.vacant_key();
         let (mut enquiry, mut id) = (None, None);
-        if has_tcp {
+        let fallback = socket.as_ref().map(|_| to);
+        if let Some(socket) = socket {
             let token = Token::VerbsEnquiry(index).encode();
-            let socket = tcp::dial_from(None, to)?;
             let watched = self.watchlist.add(socket.raw(), token);
             let watched =
                 watched.and_then(|()| self.watchlist.watch_output(socket.raw(), token, true));
@@ -151,7 +150,6 @@ impl Link {
         } else {
             id = Some(self.resolve(index, to)?);
         }
-        let fallback = has_tcp.then_some(to);
         let mut channel = Channel::default();
         channel.id = id;
         channel.dial = Some(Dial {
@@ -303,7 +301,7 @@ impl Link {
             (Step::AddressResolved, ..) => id.resolve_route().map_err(refused),
             (Step::RouteResolved, Some(pair), Some(dial)) => {
                 dial.asked_at = clock::now();
-                id.connect(pair, reads, &greeting::preamble()[..PREAMBLE_SIZE]).map_err(refused)
+                id.connect(pair, reads, &hello::preamble()[..PREAMBLE_SIZE]).map_err(refused)
             }
             (Step::Accepted, Some(pair), _) => {
                 id.establish(pair).map_err(refused)?;

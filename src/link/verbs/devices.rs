@@ -11,7 +11,7 @@ use super::manager::Manager;
 use crate::config::settings::{VERBS_DEVICE_NAME, VERBS_IFACE};
 use crate::config::value::NameFilter;
 use crate::error::Error;
-use crate::link::transport::Fault;
+use crate::link::api::Fault;
 use crate::sys::interfaces::{self, Interface};
 use crate::sys::nic;
 

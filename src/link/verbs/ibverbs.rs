@@ -17,9 +17,8 @@ use super::card::{Attributes, Card, Completion, Operation, Pair, Port, Side, Siz
 use super::library::functions;
 use super::manager::LentFd;
 use crate::error::{Error, Result};
-use crate::link::grant::Grant;
-use crate::link::rdma::{Backing, Piece, Registration, Usage};
-use crate::link::transport::Fault;
+use crate::link::api::Fault;
+use crate::mem::{Backing, Grant, Piece, Registration, Usage};
 use crate::sys::fork::PerProcess;
 use crate::sys::span::Span;
 

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 
 use super::link::Link;
 use crate::error::Error;
-use crate::link::rdma::Lease;
-use crate::link::transport::Fault;
+use crate::link::api::Fault;
+use crate::mem::Lease;
 use crate::sys::exit::at_exit;
 use crate::sys::fork::{self, PerProcess};
 

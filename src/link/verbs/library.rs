@@ -28,7 +28,7 @@ use libloading::Library;
 
 use super::Outcome;
 use crate::error::Error;
-use crate::link::transport::Fault;
+use crate::link::api::Fault;
 
 pub type Opened<T> = OnceLock<T>;
 

@@ -18,12 +18,10 @@ use super::sender::Sender;
 use super::slots::Slot;
 use crate::config::log::log;
 use crate::error::Result;
+use crate::link::api::{ChannelId, Fault, Header, Identity, NoRoom, Sink, Violation};
+use crate::link::caps::LinkKind;
 use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
-use crate::link::tcp::handshake::Handshake;
-use crate::link::tcp::{Secret, Tcp};
-use crate::link::transport::{
-    ChannelId, Fault, Header, Identity, LinkKind, NoRoom, Sink, Violation,
-};
+use crate::link::handshake::{Handshake, Secret};
 use crate::provider::Provider;
 use crate::sys::clock::SECOND;
 use crate::sys::poll::Timer;
@@ -92,6 +90,7 @@ pub struct Link {
     /// Channels with a job, a greeting or a grant that is waiting for room or for a completion.
     busy: Vec<usize>,
     failed: Vec<usize>,
+    pub fallbacks: Vec<(ChannelId, std::net::SocketAddr)>,
     ended_jobs: Vec<(usize, u32, Result<()>)>,
     sent: Vec<Completion>,
     received: Vec<Completion>,
@@ -126,6 +125,7 @@ impl Link {
             has_warned_of_copying: false,
             busy: Vec::new(),
             failed: Vec::new(),
+            fallbacks: Vec::new(),
             ended_jobs: Vec::new(),
             sent: Vec::new(),
             received: Vec::new(),
@@ -376,14 +376,14 @@ impl Link {
     }
 
     /// Delivers what has happened, and returns whether anything has.
-    pub fn poll(&mut self, tcp: Option<&mut Tcp>, sink: &mut impl Sink) -> bool {
+    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let mut worked = self.receive(false, sink) | self.reap_sends();
         for (index, ticket, outcome) in self.ended_jobs.drain(..) {
             sink.rdma_ended(channel_id(index), ticket, outcome);
             worked = true;
         }
         if !self.failed.is_empty() {
-            self.remove_failed(tcp, sink);
+            self.remove_failed(sink);
             worked = true;
         }
         worked

@@ -13,10 +13,10 @@ use super::card::{Card, Operation, Pair, Side, Sizes};
 use super::manager::{Event, Id, Manager, Step};
 use super::slots::{SLOT_SIZE, Slot, Slots};
 use super::{Outcome, devices, lease, shortage};
-use crate::error::Error;
-use crate::link::grant::Grant;
-use crate::link::rdma::{Backing, Piece, Registration};
-use crate::link::transport::Fault;
+use crate::error::{Error, Failure};
+use crate::link::api::Fault;
+use crate::mem::nic_copy::{GpuAccess, Mapping, NicCopy};
+use crate::mem::{Backing, Grant, Piece, Registration};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::random;
@@ -33,13 +33,6 @@ const IDLE: &str = "no transfer is under way";
 const PATIENCE: Duration = Duration::from_secs(30);
 /// The kernel modules that let a card register GPU memory by its address.
 const PEER_MEMORY_MODULES: [&str; 2] = ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"];
-
-/// The ways in which the card can register GPU memory.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct GpuAccess {
-    pub dmabuf: bool,
-    pub peer_memory: bool,
-}
 
 /// Two queue pairs that are connected to each other. Requests go on the first.
 struct Connection {
@@ -65,11 +58,29 @@ fn loopback() -> Outcome<&'static Mutex<Loopback>> {
     made.get().map_or_else(|| Loopback::new().map(|new| made.get_or_init(|| Mutex::new(new))), Ok)
 }
 
-pub fn gpu_access() -> GpuAccess {
-    loopback().map_or(GpuAccess::default(), |loopback| GpuAccess {
-        dmabuf: loopback.lock().card.takes_dmabuf(),
-        peer_memory: PEER_MEMORY_MODULES.iter().any(|module| Path::new(module).exists()),
-    })
+pub struct LoopbackCopy;
+
+impl NicCopy for LoopbackCopy {
+    fn gpu_access(&self) -> GpuAccess {
+        loopback().map_or(GpuAccess::default(), |loopback| GpuAccess {
+            dmabuf: loopback.lock().card.takes_dmabuf(),
+            peer_memory: PEER_MEMORY_MODULES.iter().any(|module| Path::new(module).exists()),
+        })
+    }
+
+    fn map(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Mapping>, Failure> {
+        let registered = loopback()?.lock().card.register(memory, backing);
+        let registration =
+            registered.map_err(|error| shortage("the RDMA device cannot register it", error))?;
+        let (remote, opened_in) = (registration.remote(), fork::generation());
+        Ok(Box::new(Window { registration: Mutex::new(Some(registration)), remote, opened_in }))
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::new(fault.error, fault.cause)
+    }
 }
 
 fn too_slow() -> Fault {
@@ -173,7 +184,7 @@ impl Loopback {
 }
 
 /// GPU memory that the card has registered.
-pub struct Window {
+struct Window {
     /// Only dropping takes it.
     registration: Mutex<Option<Box<dyn Registration>>>,
     remote: Piece,
@@ -181,20 +192,13 @@ pub struct Window {
 }
 
 impl Window {
-    /// `memory` is granted for `Usage::PeerReadsAndWrites`.
-    pub fn open(memory: Grant, backing: Backing<'_>) -> Outcome<Self> {
-        let registered = loopback()?.lock().card.register(memory, backing);
-        let registration =
-            registered.map_err(|error| shortage("the RDMA device cannot register it", error))?;
-        let (remote, opened_in) = (registration.remote(), fork::generation());
-        Ok(Self { registration: Mutex::new(Some(registration)), remote, opened_in })
-    }
-
     fn piece(&self, address: usize, place: usize, len: usize) -> Piece {
         Piece { address: (address + place * SLOT_SIZE) as u64, len, ..self.remote }
     }
+}
 
-    pub fn read(&self, address: usize, out: &mut [u8]) -> Outcome<()> {
+impl Mapping for Window {
+    fn read(&self, address: usize, out: &mut [u8]) -> Result<(), Failure> {
         out.chunks_mut(SLOT_SIZE).enumerate().try_for_each(|(place, out)| {
             let mut loopback = loopback()?.lock();
             loopback.transfer(self.piece(address, place, out.len()), false)?;
@@ -203,14 +207,13 @@ impl Window {
         })
     }
 
-    /// Returns when the data has landed.
-    pub fn write(&self, address: usize, data: SharedBytes<'_>) -> Outcome<()> {
+    fn write(&self, address: usize, data: SharedBytes<'_>) -> Result<(), Failure> {
         (0..data.len().div_ceil(SLOT_SIZE)).try_for_each(|place| {
             let (_, rest) = data.split_at(place * SLOT_SIZE);
             let (data, _) = rest.split_at(rest.len().min(SLOT_SIZE));
             let mut loopback = loopback()?.lock();
             data.copy_plainly(&mut loopback.bytes()[..data.len()]);
-            loopback.transfer(self.piece(address, place, data.len()), true)
+            Ok(loopback.transfer(self.piece(address, place, data.len()), true)?)
         })
     }
 }

@@ -12,7 +12,7 @@ use super::card::{Pair, Port};
 use super::library::functions;
 use crate::address::Address;
 use crate::error::{Error, Result};
-use crate::link::transport::Fault;
+use crate::link::api::Fault;
 use crate::sys::fd::check;
 use crate::sys::fork;
 

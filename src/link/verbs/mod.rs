@@ -26,20 +26,22 @@ use self::connect::Listener;
 pub use self::devices::usable_interfaces;
 use self::lease::JobLease;
 use self::link::Link;
+use super::api::{ChannelId, Fault, Header, Identity, Sink, Source};
+use super::caps::{self, LinkCaps, LinkKind};
+use super::choice::{LinkChoice, Listens};
 use super::framing::PREFIX_SIZE;
-use super::rdma::{Backing, Job, Lease, Rdma, Registration};
-use super::tcp::Tcp;
+use super::lanes;
+use super::rdma::{Job, Rdma};
 use super::token::Token;
-use super::transport::{ChannelId, Fault, Header, Identity, LinkKind, Sink, Source};
-use super::{LinkChoice, Listens};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::config::settings;
 use crate::error::{Error, Result};
-use crate::link::grant::Grant;
+use crate::mem::{Backing, Grant, Lease, Registration};
 use crate::provider::Provider;
 use crate::sys::cancel::{self, Shield};
 use crate::sys::poll::EventFd;
+use crate::sys::socket::Socket;
 use crate::sys::watchlist::Watchlist;
 
 type Outcome<T> = std::result::Result<T, Fault>;
@@ -126,7 +128,6 @@ impl Verbs {
     /// Starts listening. Alone, the link gives the endpoint its port. Beside tcp it is optional.
     pub fn open(
         identity: &mut Identity,
-        tcp: Option<&mut Tcp>,
         choice: &LinkChoice,
         watchlist: &Arc<Watchlist>,
     ) -> Result<Option<Self>> {
@@ -136,21 +137,17 @@ impl Verbs {
         if only_dials {
             wanted.set_port(0);
         }
-        let listener = match (if tcp.is_some() { bind_beside(wanted) } else { bind(wanted) }, tcp) {
-            (Ok(listener), Some(tcp)) => {
-                tcp.verbs = Some(Identity { address: Address::Ip(listener.address), ..*identity });
-                listener
-            }
-            (Ok(listener), None) if only_dials => listener,
-            (Ok(listener), None) => {
+        let listener = match if choice.tcp { bind_beside(wanted) } else { bind(wanted) } {
+            Ok(listener) if choice.tcp || only_dials => listener,
+            Ok(listener) => {
                 identity.address = Address::Ip(listener.address);
                 listener
             }
-            (Err(fault), Some(_)) => {
+            Err(fault) if choice.tcp => {
                 log!(Info, Provider::Hybrid, EpCtrl, "remote peers use tcp: {}", fault.cause);
                 return Ok(None);
             }
-            (Err(fault), None) => return Err(fault.error),
+            Err(fault) => return Err(fault.error),
         };
         if !only_dials {
             listener.listen()?;
@@ -169,18 +166,25 @@ impl Verbs {
         Ok(Some(Self { link, warm_ticks: 0 }))
     }
 
-    pub fn connect(&mut self, to: &Address, has_tcp: bool) -> Outcome<ChannelId> {
+    /// With an `enquiry`, `to` is the address that this socket is calling: see `take_fallbacks`.
+    pub fn connect(&mut self, to: &Address, enquiry: Option<Socket>) -> Outcome<ChannelId> {
         let to =
             to.ip().ok_or(Fault::new(Error::HOSTUNREACH, "no link reaches such an address"))?;
-        self.lock().dial(to, has_tcp).map(|index| ChannelId::new(LinkKind::Verbs, index))
+        self.lock().dial(to, enquiry).map(|index| ChannelId::new(LinkKind::Verbs, index))
     }
 
     /// Dials the verbs address that `peer`, who is known by another, has given.
     pub fn connect_to_device(&mut self, to: SocketAddr, peer: Identity) -> Outcome<ChannelId> {
         let mut link = self.lock();
-        let index = link.dial(to, false)?;
+        let index = link.dial(to, None)?;
         link.channels[index].dial.iter_mut().for_each(|dial| dial.expect(peer.clone()));
         Ok(ChannelId::new(LinkKind::Verbs, index))
+    }
+
+    /// Channels that failed before they opened, and whose end the sink has not heard of. Each must
+    /// go on over tcp before this link makes another.
+    pub fn take_fallbacks(&mut self) -> Vec<(ChannelId, SocketAddr)> {
+        std::mem::take(&mut self.lock().fallbacks)
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -204,39 +208,14 @@ impl Verbs {
         self.lock().channels[index].is_open
     }
 
-    /// Out of line, like all that `Links` calls here, to keep it out of the other links' way.
-    #[inline(never)]
-    pub fn write(
-        &mut self,
-        index: usize,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
-        self.warm_ticks = WARM_TICKS;
-        self.lock().write(index, header, len, fill)
-    }
-
-    pub fn write_stream(
-        &mut self,
-        index: usize,
-        header: &Header,
-        source: &impl Source,
-        offset: usize,
-        len: usize,
-    ) -> Result<usize> {
-        let len = len.min(STREAM_PIECE);
-        Ok(if self.write(index, header, len, |to| source.read_at(offset, to))? { len } else { 0 })
-    }
-
     #[inline(always)]
     pub fn is_warm(&self) -> bool {
         self.warm_ticks > 0
     }
 
     #[inline(never)]
-    pub fn poll(&mut self, tcp: Option<&mut Tcp>, sink: &mut impl Sink) -> bool {
-        let worked = self.lock().poll(tcp, sink);
+    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let worked = self.lock().poll(sink);
         if worked {
             self.warm_ticks = WARM_TICKS;
         }
@@ -245,7 +224,7 @@ impl Verbs {
 
     /// Handles what the watchlist reported for one of the link's descriptors.
     #[inline(never)]
-    pub fn serve(&mut self, token: Token, tcp: Option<&mut Tcp>, sink: &mut impl Sink) {
+    pub fn serve(&mut self, token: Token, sink: &mut impl Sink) {
         let mut link = self.lock();
         match token {
             Token::VerbsConnections => link.take_connection_events(),
@@ -253,24 +232,9 @@ impl Verbs {
             Token::VerbsHealth => link.check_health(),
             _ => link.queues.iter().for_each(|queues| queues.card.take_events()),
         }
-        link.poll(tcp, sink);
+        link.poll(sink);
         drop(link);
         self.warm_ticks = WARM_TICKS;
-    }
-
-    pub fn abort(
-        &mut self,
-        index: usize,
-        fault: Fault,
-        tcp: Option<&mut Tcp>,
-        sink: &mut impl Sink,
-    ) {
-        self.lock().abort(index, fault, tcp, sink);
-    }
-
-    pub fn resume(&mut self, index: usize, sink: &mut impl Sink) {
-        self.warm_ticks = WARM_TICKS;
-        self.lock().resume(index, sink);
     }
 
     pub fn tick(&mut self) {
@@ -309,6 +273,46 @@ impl Verbs {
             }
             std::thread::sleep(lease::PAUSE);
         }
+    }
+}
+
+impl lanes::Link for Verbs {
+    fn caps(&mut self, _index: usize) -> &'static LinkCaps {
+        &caps::VERBS
+    }
+
+    /// Out of line, like all that `Links` calls here, to keep it out of the other links' way.
+    #[inline(never)]
+    fn write(
+        &mut self,
+        index: usize,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        self.warm_ticks = WARM_TICKS;
+        self.lock().write(index, header, len, fill)
+    }
+
+    fn write_stream(
+        &mut self,
+        index: usize,
+        header: &Header,
+        source: &impl Source,
+        offset: usize,
+        len: usize,
+    ) -> Result<usize> {
+        let len = len.min(STREAM_PIECE);
+        Ok(if self.write(index, header, len, |to| source.read_at(offset, to))? { len } else { 0 })
+    }
+
+    fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
+        self.lock().abort(index, fault, sink);
+    }
+
+    fn resume(&mut self, index: usize, sink: &mut impl Sink) {
+        self.warm_ticks = WARM_TICKS;
+        self.lock().resume(index, sink);
     }
 }
 

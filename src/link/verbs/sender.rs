@@ -9,8 +9,9 @@ use super::lease::JobLease;
 use super::queues::Queues;
 use super::slots::Posted;
 use crate::error::{Error, Result};
-use crate::link::rdma::{Direction, Job, Piece, piece_at};
-use crate::link::transport::Fault;
+use crate::link::api::Fault;
+use crate::link::rdma::{Direction, Job};
+use crate::mem::{Piece, piece_at};
 
 const SIGNAL_EVERY: usize = 16;
 const PIECES_IN_FLIGHT: usize = 4;

@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use super::card::Card;
 use crate::error::{Error, Result};
+use crate::link::api::FRAME_LIMIT;
 use crate::link::framing::PREFIX_SIZE;
-use crate::link::grant::Grant;
-use crate::link::rdma::{Backing, Piece, Registration, Usage};
-use crate::link::transport::FRAME_LIMIT;
+use crate::mem::{Backing, Grant, Piece, Registration, Usage};
 use crate::sys::span::Span;
 
 pub const SLOT_SIZE: usize = (PREFIX_SIZE + FRAME_LIMIT).next_multiple_of(64);

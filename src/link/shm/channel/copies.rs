@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Channel;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
-use crate::link::transport::PeerMemory;
+use crate::link::api::PeerMemory;
 use crate::sys::clock;
 use crate::sys::span::{self, Local, LocalMut, Span};
 

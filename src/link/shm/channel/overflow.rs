@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::{Channel, FRAMES_PER_POLL};
-use crate::link::transport::{ChannelId, Checked, Header, Sink};
+use crate::link::api::{ChannelId, Checked, Header, Sink};
 
 impl Channel {
     /// Opens a paused ring again, if the peer has our memory and has read the spill.

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::{DATA, LINE, Place, Position, READ_AHEAD, RETURN_DATA, RETURN_SLOTS, Ring, Slot};
-use crate::link::transport::{Checked, FRAME_LIMIT, Header, Run, TINY, Violation};
+use crate::link::api::{Checked, FRAME_LIMIT, Header, Run, TINY, Violation};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::cache;
 

@@ -9,7 +9,7 @@ mod producer;
 
 pub use self::consumer::{Consumer, Payload, Waiting};
 pub use self::producer::Producer;
-use crate::link::transport::{FRAME_LIMIT, Header, TINY};
+use crate::link::api::{FRAME_LIMIT, Header, TINY};
 use crate::sys::sync::{AtomicU32, AtomicU64, UnsafeCell};
 
 /// The models need a ring that wraps after a few frames.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::{DATA, LINE, Place, Position, READ_AHEAD, Ring, SLOTS, Slot};
 use crate::error::Result;
-use crate::link::transport::{FRAME_LIMIT, Header, TINY};
+use crate::link::api::{FRAME_LIMIT, Header, TINY};
 use crate::sys::cache;
 use crate::sys::span::copy_bytes;
 

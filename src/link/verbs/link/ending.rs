@@ -5,9 +5,8 @@
 use super::{Channel, Link, channel_id};
 use crate::config::log::log;
 use crate::error::Error;
+use crate::link::api::{Fault, Header, Sink};
 use crate::link::framing::GOODBYE;
-use crate::link::tcp::Tcp;
-use crate::link::transport::{Fault, Header, Sink};
 use crate::link::verbs::card::Side;
 use crate::link::verbs::connect::Dial;
 use crate::link::verbs::sender::Sender;
@@ -53,7 +52,7 @@ impl Link {
     }
 
     #[cold]
-    pub(super) fn remove_failed(&mut self, mut tcp: Option<&mut Tcp>, sink: &mut impl Sink) {
+    pub(super) fn remove_failed(&mut self, sink: &mut impl Sink) {
         // Only these are sure to have no frame left once the queue has been emptied.
         let failed = std::mem::take(&mut self.failed);
         self.receive(true, sink);
@@ -84,11 +83,8 @@ impl Link {
                     fault.cause
                 );
             }
-            match (dial.as_ref().and_then(Dial::fallback), &mut tcp) {
-                (Some(address), Some(tcp)) => match tcp.connect(address) {
-                    Ok(other) => sink.moved(id, other),
-                    Err(fault) => sink.closed(id, fault),
-                },
+            match dial.as_ref().and_then(Dial::fallback) {
+                Some(address) => self.fallbacks.push((id, address)),
                 _ if was_open || dial.is_some() => sink.closed(id, fault),
                 _ if fault.error == Error::CONNRESET => {}
                 _ => log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause),
@@ -98,13 +94,7 @@ impl Link {
     }
 
     /// Ends a channel for the engine's own reason, and so with no other link to try.
-    pub fn abort(
-        &mut self,
-        index: usize,
-        fault: Fault,
-        tcp: Option<&mut Tcp>,
-        sink: &mut impl Sink,
-    ) {
+    pub fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
         let channel = &mut self.channels[index];
         channel.dial.as_mut().map(Dial::forget_fallback);
         if channel.is_stranded {
@@ -117,7 +107,7 @@ impl Link {
         channel.is_ignored = true;
         channel.held.clear();
         self.fail(index, fault);
-        self.remove_failed(tcp, sink);
+        self.remove_failed(sink);
     }
 
     pub(super) fn destroy_retired(&mut self, now: u64) {

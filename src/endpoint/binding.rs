@@ -1,0 +1,171 @@
+//! Binding an endpoint to its address vector, queues and counters.
+
+use std::sync::Arc;
+
+use super::Endpoint;
+use super::shared::SharedTransmit;
+use crate::abi::FI_COMPLETION;
+use crate::error::{Error, Result};
+use crate::object::Held;
+use crate::object::av::AddressVector;
+use crate::object::counter::Counter;
+use crate::object::cq::CompletionQueue;
+use crate::object::event_queue::EventQueue;
+use crate::object::progress::{Progress, Side};
+use crate::object::wait::Waitable;
+use crate::proto::completion::Counted;
+use crate::proto::engine::Core;
+
+/// An object that drives the endpoint when it is read.
+pub enum Bound {
+    Completions(Arc<CompletionQueue>),
+    Counter(Arc<Counter>),
+    Events(Held<EventQueue>),
+    /// It is only kept open.
+    SharedTransmit(Held<SharedTransmit>),
+}
+
+impl Bound {
+    pub(super) fn detach(self, own: &Arc<dyn Progress>) {
+        match self {
+            Self::Completions(queue) => queue.detach(own),
+            Self::Counter(counter) => counter.detach(own),
+            Self::Events(queue) => queue.detach(own),
+            Self::SharedTransmit(context) => drop(context),
+        }
+    }
+
+    pub(super) fn wake_sleepers(&self) {
+        match self {
+            Self::Completions(queue) => queue.wait().wake(),
+            Self::Counter(counter) => counter.wait().wake(),
+            Self::Events(queue) => queue.wait().wake(),
+            Self::SharedTransmit(_) => {}
+        }
+    }
+}
+
+impl Endpoint {
+    pub(super) fn check_domain(&self, other: &crate::object::domain::Domain) -> Result<()> {
+        if std::ptr::eq(self.domain(), other) { Ok(()) } else { Err(Error::DOMAIN) }
+    }
+
+    pub fn bind_vector(self: &Arc<Self>, vector: &Arc<AddressVector>) -> Result<()> {
+        self.check_domain(vector.domain())?;
+        self.configure(|engine| match engine.core.peers.vector() {
+            Some(bound) if Arc::ptr_eq(bound.arc(), vector) => Ok(()),
+            Some(_) => Err(Error::INVAL),
+            None => {
+                engine.core.peers.set_vector(Some(Held::new(vector)));
+                Ok(())
+            }
+        })?;
+        vector.watch(Arc::downgrade(self) as _);
+        Ok(())
+    }
+
+    /// Binds every one of `sides`, or none.
+    pub fn bind_queue(
+        self: &Arc<Self>,
+        sides: &[Side],
+        queue: &Arc<CompletionQueue>,
+        selective: bool,
+    ) -> Result<()> {
+        self.check_domain(queue.domain())?;
+        let is_taken = |core: &mut Core| sides.iter().any(|&side| core.port(side).queue.is_some());
+        self.configure(
+            |engine| if is_taken(&mut engine.core) { Err(Error::INVAL) } else { Ok(()) },
+        )?;
+        queue.attach(self.clone())?;
+        self.state.lock().bound.push(Bound::Completions(queue.clone()));
+        self.configure(|engine| {
+            for &side in sides {
+                let port = engine.core.port(side);
+                (port.queue, port.implied_flags) =
+                    (Some(Held::new(queue)), if selective { 0 } else { FI_COMPLETION });
+            }
+            Ok(())
+        })
+    }
+
+    /// Has `counter` count those of the `sides`' operations that `flags` name.
+    pub fn bind_counter(
+        self: &Arc<Self>,
+        sides: &[Side],
+        counter: &Arc<Counter>,
+        flags: u64,
+    ) -> Result<()> {
+        self.check_domain(counter.domain())?;
+        let slots = || {
+            sides.iter().flat_map(move |&side| {
+                let kinds = if matches!(side, Side::Transmit(_)) {
+                    Counted::TRANSMIT_FLAGS
+                } else {
+                    Counted::RECEIVE_FLAGS
+                };
+                kinds
+                    .into_iter()
+                    .filter(move |(flag, _)| flags & flag != 0)
+                    .map(move |(_, kind)| (side, kind as usize))
+            })
+        };
+        let is_taken =
+            |core: &mut Core| slots().any(|(side, kind)| core.port(side).counters[kind].is_some());
+        self.configure(
+            |engine| if is_taken(&mut engine.core) { Err(Error::INVAL) } else { Ok(()) },
+        )?;
+        counter.attach(self.clone())?;
+        self.state.lock().bound.push(Bound::Counter(counter.clone()));
+        self.configure(|engine| {
+            slots().for_each(|(side, kind)| {
+                engine.core.port(side).counters[kind] = Some(Held::new(counter))
+            });
+            Ok(())
+        })
+    }
+
+    /// Gives the bound event queue, and has reading it drive the endpoint from now on.
+    pub fn be_driven_by_events(self: &Arc<Self>) -> Result<Held<EventQueue>> {
+        let queue = self.state.lock().bound.iter().find_map(|bound| match bound {
+            Bound::Events(queue) => Some(queue.clone()),
+            _ => None,
+        });
+        let queue = queue.ok_or(Error::NOEQ)?;
+        queue.attach(self.clone()).map(|()| queue)
+    }
+
+    /// An unconnected endpoint's only events are joins, so the queue does not drive it before one.
+    pub fn bind_events(self: &Arc<Self>, queue: &Arc<EventQueue>) -> Result<()> {
+        self.report_connection_to(queue)?;
+        self.state.lock().bound.push(Bound::Events(Held::new(queue)));
+        Ok(())
+    }
+
+    /// Whether anything would tell the program how the operations of `side` end.
+    pub fn is_observed(&self, side: Side) -> Result<bool> {
+        self.configure(|engine| {
+            let port = engine.core.port(side);
+            Ok(port.queue.is_some() || port.counters.iter().any(Option::is_some))
+        })
+    }
+
+    pub fn min_multi_recv(&self, port: u16) -> Result<usize> {
+        self.configure(|engine| Ok(engine.core.receive_ports[usize::from(port)].min_multi_recv))
+    }
+
+    /// It holds for buffers posted from now on.
+    pub fn set_min_multi_recv(&self, port: u16, size: usize) -> Result<()> {
+        self.configure(|engine| {
+            engine.core.receive_ports[usize::from(port)].min_multi_recv = size;
+            Ok(())
+        })
+    }
+
+    /// Called with no lock held: a queue holds its own while it drives the endpoint.
+    pub(super) fn unbind_all(self: &Arc<Self>) {
+        let own: Arc<dyn Progress> = self.clone();
+        self.domain.detach(&own);
+        let bound = std::mem::take(&mut self.state.lock().bound);
+        bound.into_iter().for_each(|object| object.detach(&own));
+    }
+}

@@ -1,0 +1,394 @@
+//! An unreliable endpoint. A send ends at once, and a datagram waits in the kernel for a receive.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::abi::*;
+use crate::address::Address;
+use crate::config::log::log;
+use crate::error::{Error, Result};
+use crate::limits::QUEUE_SIZE;
+use crate::link::udp::{Arrival, Udp};
+use crate::object::av::AddressVector;
+use crate::object::buffer::{Buffers, BuffersMut};
+use crate::object::counter::Counter;
+use crate::object::cq::{Completion, CompletionQueue, Failure};
+use crate::object::domain::Domain;
+use crate::object::held::{Held, Holdable, Users, holdable};
+use crate::object::progress::Progress;
+use crate::object::wait::Waitable;
+use crate::proto::completion::{Counted, Port, Problem};
+use crate::proto::request::Transmit;
+use crate::sys::fork;
+use crate::sys::poll::EventFd;
+use crate::sys::watchlist::Watchlist;
+
+/// Datagrams that one progress call takes, so that a flood cannot keep the caller for ever.
+const BATCH: usize = 64;
+
+pub struct Receive {
+    pub context: usize,
+    pub flags: u64,
+    pub buffers: BuffersMut,
+}
+
+#[derive(Default)]
+struct Posted {
+    receives: VecDeque<Receive>,
+    /// Of the threads that went to sleep when there was no receive, and so ignore the socket.
+    wakers: Vec<Arc<EventFd>>,
+}
+
+/// The receives of one endpoint, or of all that share a receive context.
+pub struct ReceiveQueue {
+    posted: Mutex<Posted>,
+    /// The endpoints that have been enabled. The first that is still open reports cancellations.
+    members: Mutex<Vec<Weak<Datagram>>>,
+    domain: Held<Domain>,
+    users: Users,
+}
+
+holdable!(ReceiveQueue);
+
+impl ReceiveQueue {
+    pub fn new(domain: &Arc<Domain>) -> Arc<Self> {
+        let (posted, members, users) = Default::default();
+        Arc::new(Self { posted, members, domain: Held::new(domain), users })
+    }
+
+    pub fn len(&self) -> usize {
+        self.posted.lock().receives.len()
+    }
+
+    pub fn post(&self, receive: Receive) -> Result<()> {
+        let mut posted = self.posted.lock();
+        if posted.receives.len() >= QUEUE_SIZE {
+            return Err(Error::AGAIN);
+        }
+        posted.receives.push_back(receive);
+        posted.wakers.drain(..).for_each(|waker| waker.signal());
+        Ok(())
+    }
+
+    pub fn cancel(&self, context: usize) {
+        let mut posted = self.posted.lock();
+        let index = posted.receives.iter().position(|receive| receive.context == context);
+        let cancelled = index.and_then(|index| posted.receives.remove(index));
+        drop(posted);
+        let endpoint = self.members.lock().iter().find_map(Weak::upgrade);
+        if let Some((receive, endpoint)) = cancelled.zip(endpoint) {
+            let failure = Problem::from(Error::CANCELED).entry(receive.completion());
+            endpoint.state.lock().receive.fail(Some(Counted::Message), failure);
+        }
+    }
+}
+
+impl Receive {
+    fn completion(&self) -> Completion {
+        Completion {
+            context: self.context,
+            flags: FI_MSG | FI_RECV,
+            buf: self.buffers.start(),
+            source: FI_ADDR_NOTAVAIL,
+            ..Completion::default()
+        }
+    }
+}
+
+struct State {
+    link: Udp,
+    vector: Option<Held<AddressVector>>,
+    transmit: Port,
+    receive: Port,
+    receives: Held<ReceiveQueue>,
+    is_enabled: bool,
+    /// Whether the socket is in the watchlist. With no receive posted, it would wake sleepers in vain.
+    is_watched: bool,
+}
+
+pub struct Datagram {
+    state: Mutex<State>,
+    watchlist: Arc<Watchlist>,
+    caps: u64,
+    opened_in: u32,
+    domain: Held<Domain>,
+}
+
+fn listen(domain: &Domain, address: &Address, has_header: bool) -> Result<Udp> {
+    Udp::open(address, has_header).inspect_err(|error| {
+        log!(Warn, domain.provider(), EpCtrl, "cannot listen at {address}: {error}");
+    })
+}
+
+impl Datagram {
+    pub fn open(
+        domain: &Arc<Domain>,
+        address: &Address,
+        caps: u64,
+        has_header: bool,
+    ) -> Result<Arc<Self>> {
+        let state = State {
+            link: listen(domain, address, has_header)?,
+            vector: None,
+            transmit: Port::default(),
+            receive: Port::default(),
+            receives: Held::new(&ReceiveQueue::new(domain)),
+            is_enabled: false,
+            is_watched: false,
+        };
+        let (state, opened_in) = (Mutex::new(state), fork::generation());
+        Ok(Arc::new(Self {
+            state,
+            watchlist: Watchlist::long()?,
+            caps,
+            opened_in,
+            domain: Held::new(domain),
+        }))
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    /// Runs `body` if the endpoint is, or is not, enabled. In a forked child it is neither.
+    fn when<R>(&self, is_enabled: bool, body: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        let state = (self.opened_in == fork::generation()).then(|| self.state.lock());
+        body(&mut *state.filter(|state| state.is_enabled == is_enabled).ok_or(Error::OPBADSTATE)?)
+    }
+
+    fn bind(&self, domain: &Domain, change: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
+        if std::ptr::eq(domain, self.domain()) {
+            self.when(false, change)
+        } else {
+            Err(Error::DOMAIN)
+        }
+    }
+
+    pub fn address(&self) -> Address {
+        self.state.lock().link.address().clone()
+    }
+
+    pub fn largest_message(&self) -> usize {
+        self.state.lock().link.largest_message()
+    }
+
+    pub fn set_address(&self, address: &Address) -> Result<()> {
+        self.when(false, |state| {
+            if state.link.address() != address {
+                state.link = listen(&self.domain, address, state.link.has_header())?;
+            }
+            Ok(())
+        })
+    }
+
+    pub fn bind_vector(&self, vector: &Arc<AddressVector>) -> Result<()> {
+        self.bind(vector.domain(), |state| fill(vec![&mut state.vector], vector))
+    }
+
+    pub fn bind_receives(&self, receives: &Arc<ReceiveQueue>) -> Result<()> {
+        self.bind(&receives.domain, |state| {
+            state.receives = Held::new(receives);
+            Ok(())
+        })
+    }
+
+    pub fn bind_queue(&self, queue: &Arc<CompletionQueue>, flags: u64) -> Result<()> {
+        self.bind(queue.domain(), |state| {
+            fill(state.ports(flags).map(|port| &mut port.queue).collect(), queue)?;
+            let implied = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
+            state.ports(flags).for_each(|port| port.implied_flags = implied);
+            Ok(())
+        })
+    }
+
+    pub fn bind_counter(&self, counter: &Arc<Counter>, flags: u64) -> Result<()> {
+        self.bind(counter.domain(), |state| {
+            let slots =
+                state.ports(flags).map(|port| &mut port.counters[Counted::Message as usize]);
+            fill(slots.collect(), counter)
+        })
+    }
+
+    /// The objects that drive the endpoint. Only the receive side has anything to drive, but
+    /// programs wait for a message by reading either.
+    fn drivers(&self) -> (Vec<Held<CompletionQueue>>, Vec<Held<Counter>>) {
+        let state = self.state.lock();
+        let ports = [&state.transmit, &state.receive];
+        let counters = ports.iter().flat_map(|port| &port.counters).flatten();
+        (ports.iter().flat_map(|port| port.queue.clone()).collect(), counters.cloned().collect())
+    }
+
+    pub fn enable(self: &Arc<Self>) -> Result<()> {
+        if self.when(true, |_| Ok(())).is_ok() {
+            return Ok(());
+        }
+        self.when(false, |state| {
+            state.vector.as_ref().ok_or(Error::NOAV)?;
+            let used = match self.caps & (FI_SEND | FI_RECV) {
+                0 => FI_SEND | FI_RECV,
+                named => named,
+            };
+            let is_unobserved =
+                |port: &mut Port| port.queue.is_none() && port.counters.iter().all(Option::is_none);
+            if state.ports(used).any(is_unobserved) { Err(Error::NOCQ) } else { Ok(()) }
+        })?;
+        // No lock is held here: a queue holds its own while it drives the endpoint.
+        let (queues, counters) = self.drivers();
+        queues.iter().try_for_each(|queue| queue.attach(self.clone()))?;
+        counters.iter().try_for_each(|counter| counter.attach(self.clone()))?;
+        let receives = self.when(false, |state| {
+            state.is_enabled = true;
+            Ok(state.receives.clone())
+        })?;
+        let mut members = receives.members.lock();
+        members.retain(|member| member.strong_count() > 0);
+        members.push(Arc::downgrade(self));
+        drop(members);
+        // Whoever fell asleep since the endpoint was attached found nothing to arm.
+        queues.iter().for_each(|queue| queue.wait().wake());
+        counters.iter().for_each(|counter| counter.wait().wake());
+        self.domain.attach(self.clone())
+    }
+
+    pub fn close(self: &Arc<Self>) {
+        if self.opened_in != fork::generation() {
+            return std::mem::forget(self.clone());
+        }
+        let (own, (queues, counters)): (Arc<dyn Progress>, _) = (self.clone(), self.drivers());
+        self.domain.detach(&own);
+        queues.iter().for_each(|queue| queue.detach(&own));
+        counters.iter().for_each(|counter| counter.detach(&own));
+    }
+
+    pub fn send(&self, request: &Transmit, payload: &Buffers) -> Result<()> {
+        let provider = self.domain.provider();
+        self.when(true, |State { link, vector, transmit, .. }| {
+            let (len, data) =
+                (payload.len(), (request.flags & FI_REMOTE_CQ_DATA != 0).then_some(request.data));
+            if data.is_some() && !link.has_header() {
+                log!(
+                    Warn,
+                    provider,
+                    EpData,
+                    "remote data needs a cq_data_size in fi_getinfo's hints"
+                );
+                return Err(Error::OPNOTSUPP);
+            }
+            if len > link.largest_message() {
+                return Err(Error::MSGSIZE);
+            }
+            let to = vector
+                .as_ref()
+                .and_then(|vector| vector.address(request.to))
+                .ok_or(Error::INVAL)?;
+            if transmit.reports(request.flags) && transmit.is_backlogged() {
+                return Err(Error::AGAIN);
+            }
+            link.send(&to, &payload.host_iovecs(0, len).ok_or(Error::INVAL)?, data).inspect_err(
+                |&error| {
+                    if error != Error::AGAIN {
+                        log!(Warn, provider, EpData, "cannot send to {to}: {error}");
+                    }
+                },
+            )?;
+            if transmit.reports(request.flags) {
+                let (context, flags) = (request.context, FI_MSG | FI_SEND);
+                transmit.report(Completion { context, flags, len, ..Completion::default() });
+            }
+            transmit.count(Counted::Message, len);
+            Ok(())
+        })
+    }
+
+    pub fn receives(&self) -> Result<Arc<ReceiveQueue>> {
+        self.when(true, |state| Ok(state.receives.arc().clone()))
+    }
+}
+
+/// Binds `object` to every one of `slots`, or to none if any is taken.
+fn fill<T: Holdable>(slots: Vec<&mut Option<Held<T>>>, object: &Arc<T>) -> Result<()> {
+    if slots.is_empty() {
+        return Err(Error::BADFLAGS);
+    }
+    if slots.iter().any(|slot| slot.is_some()) {
+        return Err(Error::INVAL);
+    }
+    slots.into_iter().for_each(|slot| *slot = Some(Held::new(object)));
+    Ok(())
+}
+
+impl State {
+    fn ports(&mut self, flags: u64) -> impl Iterator<Item = &mut Port> {
+        let sides = [(FI_SEND, &mut self.transmit), (FI_RECV, &mut self.receive)];
+        sides.into_iter().filter_map(move |(side, port)| (flags & side != 0).then_some(port))
+    }
+
+    /// Moves one datagram into the oldest receive. `None` if either is missing.
+    fn receive_one(&self, caps: u64) -> Option<()> {
+        let receives = &mut self.receives.posted.lock().receives;
+        let buffers = &receives.front().filter(|_| !self.receive.is_backlogged())?.buffers;
+        let arrival = self.link.receive(&buffers.host_iovecs_mut(0, buffers.len())?)?;
+        self.end_receive(&receives.pop_front()?, arrival, caps);
+        Some(())
+    }
+
+    fn end_receive(&self, receive: &Receive, Arrival { len, sender, data }: Arrival, caps: u64) {
+        let (mut completion, overflow) =
+            (receive.completion(), len.saturating_sub(receive.buffers.len()));
+        completion.len = len - overflow;
+        if let Some(data) = data {
+            (completion.flags, completion.data) = (completion.flags | FI_REMOTE_CQ_DATA, data);
+        }
+        let vector = self.vector.as_ref().filter(|_| caps & FI_SOURCE != 0);
+        let source = vector.and_then(|vector| vector.source(&sender));
+        completion.source = source.unwrap_or(FI_ADDR_NOTAVAIL);
+        let failure = if overflow > 0 {
+            let text = format!("{sender}: its datagram of {len} bytes met a smaller buffer");
+            Failure { overflow, ..Problem { error: Error::TRUNC, text }.entry(completion) }
+        } else if source.is_none() && caps & FI_SOURCE_ERR != 0 {
+            Failure { sender: Some(sender), ..Problem::from(Error::ADDRNOTAVAIL).entry(completion) }
+        } else {
+            if self.receive.reports(receive.flags) {
+                self.receive.report(completion);
+            }
+            return self.receive.count(Counted::Message, len);
+        };
+        self.receive.fail(Some(Counted::Message), failure);
+    }
+}
+
+impl Progress for Datagram {
+    fn progress(&self) {
+        let _ =
+            self.when(true, |state| Ok((0..BATCH).try_for_each(|_| state.receive_one(self.caps))));
+    }
+
+    fn arm(&self, waker: &Arc<EventFd>) -> bool {
+        let armed = self.when(true, |state| {
+            let mut posted = state.receives.posted.lock();
+            let is_wanted = !posted.receives.is_empty();
+            if !is_wanted && !posted.wakers.iter().any(|known| Arc::ptr_eq(known, waker)) {
+                posted.wakers.push(waker.clone());
+            }
+            match (state.is_watched, is_wanted) {
+                (false, true) => self.watchlist.add(state.link.fd(), 0)?,
+                (true, false) => self.watchlist.remove(state.link.fd()),
+                _ => {}
+            }
+            state.is_watched = is_wanted;
+            Ok(())
+        });
+        matches!(armed, Ok(()) | Err(Error::OPBADSTATE))
+    }
+
+    fn is_stalled(&self) -> bool {
+        self.when(true, |state| Ok(state.receive.is_backlogged())) == Ok(true)
+    }
+
+    fn watchlist(&self) -> &Arc<Watchlist> {
+        &self.watchlist
+    }
+}

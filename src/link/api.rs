@@ -1,0 +1,435 @@
+//! The contract between the engine and whatever carries its frames.
+#![forbid(unsafe_code)]
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use super::caps::{LinkCaps, LinkFlags, LinkKind};
+use super::rdma::Rdma;
+use crate::address::Address;
+use crate::error::{Error, Result};
+use crate::limits::ATOMIC_SIZE;
+use crate::sys::bytes::SharedBytes;
+use crate::sys::span::{Local, LocalMut, Span, copy_bytes};
+
+/// The largest payload that arrives in one piece: a compare-and-swap with its remote segments.
+pub const FRAME_LIMIT: usize = 2 * ATOMIC_SIZE + 128;
+
+/// The largest payload that shares a cache line with its header on shm.
+pub const TINY: usize = 32;
+
+/// The start of every frame. Links read only `kind`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Header {
+    pub kind: u8,
+    pub flags: u8,
+    /// The receive context that the frame is for.
+    pub context: u16,
+    pub id: u32,
+    pub tag: u64,
+    pub data: u64,
+}
+
+impl Header {
+    /// `kind`, `flags` and `context` as one word, to compare them at once.
+    #[inline(always)]
+    pub fn class(&self) -> u32 {
+        u32::from(self.kind) | u32::from(self.flags) << 8 | u32::from(self.context) << 16
+    }
+
+    /// The one kind whose payload a link may cut anywhere, repeating the header for each piece.
+    pub const STREAM: u8 = 1;
+    /// A flag of a stream: its sender leaves the bytes alone until the receiver says it has them all.
+    pub const STEADY: u8 = 1 << 7;
+    /// Kinds from here up belong to the links.
+    pub const RESERVED: u8 = 0xf0;
+}
+
+/// One two-way connection of one link. Small, so that it can index a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChannelId(u32);
+
+impl ChannelId {
+    /// No channel has this id.
+    pub const NONE: Self = Self(u32::MAX);
+    const LINK_BITS: u32 = 2;
+
+    #[inline(always)]
+    pub fn new(link: LinkKind, index: usize) -> Self {
+        Self((index as u32) << Self::LINK_BITS | link as u32)
+    }
+
+    #[inline(always)]
+    pub fn link(self) -> LinkKind {
+        match self.0 & ((1 << Self::LINK_BITS) - 1) {
+            0 => LinkKind::Shm,
+            1 => LinkKind::Tcp,
+            2 => LinkKind::Verbs,
+            _ => LinkKind::Unconnected,
+        }
+    }
+
+    /// Stands for the channel to a peer that is to be dialled again.
+    pub fn placeholder(peer: usize) -> Self {
+        Self::new(LinkKind::Unconnected, peer)
+    }
+
+    #[inline(always)]
+    pub fn is_placeholder(self) -> bool {
+        self.link() == LinkKind::Unconnected
+    }
+
+    #[inline(always)]
+    pub fn has(self, flag: LinkFlags) -> bool {
+        self.link().flags().contains(flag)
+    }
+
+    /// Its place among its own link's channels.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        (self.0 >> Self::LINK_BITS) as usize
+    }
+
+    /// Its place among all channels.
+    #[inline(always)]
+    pub fn slot(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// An endpoint, and which of the endpoints that have had its address it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub address: Address,
+    pub incarnation: u64,
+}
+
+/// The names of a caller whose connection does not come from the address that it states.
+pub struct Origin {
+    /// Where it comes from, with the port that it states.
+    pub translated: Address,
+    /// Where it comes from exactly, if several callers may have one translated address.
+    pub exact: Option<Address>,
+    /// The stated address, unless that means another endpoint here.
+    pub stated: Option<Address>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Broken,
+    /// The channel reached no endpoint, and none of its frames left.
+    Unreached,
+    /// The peer closed its endpoint, and all that it sent has arrived.
+    Orderly,
+}
+
+/// Why a channel ended or could not be made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub error: Error,
+    pub cause: Cow<'static, str>,
+    pub ending: Ending,
+    /// At most this many of the last frames that were written did not reach the peer.
+    pub missing: u64,
+}
+
+impl Fault {
+    pub fn new(error: Error, cause: impl Into<Cow<'static, str>>) -> Self {
+        Self { error, cause: cause.into(), ending: Ending::Broken, missing: u64::MAX }
+    }
+
+    /// A failed system call, with what it was for.
+    pub fn os(doing: &str, error: Error) -> Self {
+        Self::new(error, format!("{doing}: {error}"))
+    }
+
+    pub fn hang_up(orderly: bool) -> Self {
+        match orderly {
+            true => Self::new(Error::CONNRESET, "it closed its endpoint").with(Ending::Orderly),
+            false => Self::new(Error::CONNRESET, "it ended without closing its endpoint"),
+        }
+    }
+
+    /// A failure to connect. For some causes, a later try may succeed.
+    pub fn dialling(error: Error) -> Self {
+        let may_pass = matches!(
+            error.code(),
+            libc::ECONNREFUSED
+                | libc::EHOSTUNREACH
+                | libc::ENETUNREACH
+                | libc::ETIMEDOUT
+                | libc::EAGAIN
+        );
+        Self::os("cannot connect", error).with(if may_pass {
+            Ending::Unreached
+        } else {
+            Ending::Broken
+        })
+    }
+
+    pub fn with(self, ending: Ending) -> Self {
+        Self { ending, ..self }
+    }
+
+    pub fn lacking(self, missing: u64) -> Self {
+        Self { missing, ..self }
+    }
+
+    pub fn is_orderly(&self) -> bool {
+        self.ending == Ending::Orderly
+    }
+}
+
+/// Why a frame was not taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rejection {
+    /// Something that a correct peer never sends. It costs the peer its channel.
+    Violation(&'static str),
+    /// The link keeps the frame, and delivers nothing on its channel until `Transport::resume`.
+    NoRoom,
+}
+
+pub use Rejection::{NoRoom, Violation};
+
+pub type Checked<T = ()> = std::result::Result<T, Rejection>;
+
+impl From<Rejection> for Fault {
+    fn from(rejection: Rejection) -> Self {
+        match rejection {
+            Violation(what) => Self::new(Error::PROTO, format!("it broke the protocol: {what}")),
+            NoRoom => Self::new(Error::NOMEM, "there is no room for its messages"),
+        }
+    }
+}
+
+/// What the engine may ask to be told the time for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alarm {
+    /// A look for silent peers.
+    Silence,
+    /// Another try at making or ending a connection.
+    Retry,
+}
+
+/// Takes what arrives. It never calls back into the transport.
+pub trait Sink {
+    /// The handshake is done, whichever side dialled. No frame comes before this.
+    fn opened(&mut self, channel: ChannelId, peer: &Identity);
+
+    /// Comes just before `opened`, for a caller that is not where it says.
+    fn identify(&mut self, _channel: ChannelId, _peer: &Identity, _origin: Origin) {}
+
+    /// May take any number of frames from the start of `run`, faster than `frame` would.
+    fn take_run(&mut self, _channel: ChannelId, _run: &mut impl Run) {}
+
+    fn frame(&mut self, channel: ChannelId, header: &Header, payload: SharedBytes<'_>) -> Checked;
+
+    /// Lets `read` put up to `limit` bytes of a stream straight where they belong; it returns how
+    /// many it put. False if they have no such place, and must come through `frame`.
+    fn stream_in_place(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        limit: usize,
+        read: impl FnOnce(&LocalMut<'_>) -> usize,
+    ) -> Checked<bool>;
+
+    /// The peer has gone while a frame waits for room. `closed` follows the last of its frames.
+    fn hung_up(&mut self, _channel: ChannelId, _fault: &Fault) {}
+
+    /// Everything that could be delivered has been, and the id is free for reuse.
+    fn closed(&mut self, channel: ChannelId, fault: Fault);
+
+    /// A channel that was dialled, and has taken no frame, goes on as another.
+    fn moved(&mut self, from: ChannelId, to: ChannelId);
+
+    /// A job of `Rdma::start` has ended, and the card is done with its memory.
+    fn rdma_ended(&mut self, channel: ChannelId, ticket: u32, outcome: Result<()>);
+
+    /// The time given to `Transport::set_alarm` has passed.
+    fn alarm(&mut self, alarm: Alarm);
+}
+
+/// Whole frames of one channel, in order.
+pub trait Run {
+    /// The first has yet to arrive, and may not: `take_while` waits a few microseconds for it.
+    const WAITS: bool = false;
+
+    /// A hint: a peer may change it before `take_while` reads it again.
+    fn next_header(&self) -> Header;
+
+    /// Offers frames in turn, and stops at the latest before the first that `take` refuses.
+    fn take_while(&mut self, take: impl FnMut(&Header, SharedBytes<'_>) -> bool);
+}
+
+/// The bytes of an outgoing stream.
+pub trait Source {
+    fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()>;
+    fn host_iovecs(&self, offset: usize, len: usize) -> Option<Local<'_>>;
+
+    /// Those bytes, if they are in one piece of host memory.
+    fn host_bytes(&self, _offset: usize, _len: usize) -> Option<&[u8]> {
+        None
+    }
+}
+
+/// When written frames must leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    Now,
+    /// Now, unless they are part of a burst.
+    Soon,
+    /// The program has said that more is coming.
+    Later,
+}
+
+/// Reliable, ordered channels. A channel stays valid until `Sink::closed`.
+pub trait Transport {
+    /// The peer may yet refuse the channel, until `Sink::opened`.
+    fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault>;
+
+    /// Delivers what has arrived, and returns whether anything happened.
+    fn poll(&mut self, sink: &mut impl Sink) -> bool;
+
+    /// Accepts waiting connections now, in case one makes dialling needless.
+    fn look_for_callers(&mut self, sink: &mut impl Sink);
+
+    /// Ends a channel, after delivering what has already arrived on it.
+    fn abort(&mut self, channel: ChannelId, fault: Fault, sink: &mut impl Sink);
+
+    /// Offers the frame that met `NoRoom` again, and goes on if it is taken.
+    fn resume(&mut self, channel: ChannelId, sink: &mut impl Sink);
+
+    /// Delivers all that has arrived on a channel, and its end if that has come.
+    fn exhaust(&mut self, channel: ChannelId, sink: &mut impl Sink);
+
+    /// It holds unless that alarm is set for sooner already.
+    fn set_alarm(&mut self, alarm: Alarm, delay: Duration);
+
+    /// Takes a whole frame of up to `FRAME_LIMIT` bytes, or returns false because it is full.
+    fn write(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool>;
+
+    /// Takes some of `len` bytes from `offset`, and returns how many: none when it is full.
+    fn write_stream(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        source: &impl Source,
+        offset: usize,
+        len: usize,
+    ) -> Result<usize>;
+
+    /// The bytes that `write_overflow` would take. Zero for a link that has no overflow.
+    fn overflow_room(&mut self, _channel: ChannelId) -> usize {
+        0
+    }
+
+    /// Takes a frame although the channel is full. Like any other, it needs no call after `push`.
+    fn write_overflow(&mut self, _channel: ChannelId, _header: &Header, _payload: &[u8]) -> bool {
+        false
+    }
+
+    /// What has been written includes a completed send, which an exit must wait for.
+    fn insist(&mut self, _channel: ChannelId) {}
+
+    /// A number that changes while the peer of a full channel is taking frames.
+    fn taken(&mut self, _channel: ChannelId) -> u64 {
+        0
+    }
+
+    /// Follows every run of writes. From then on they arrive with no further call.
+    fn push(&mut self, channel: ChannelId, urgency: Urgency);
+
+    /// `write` and `push` in one, for a payload that is ready. False if the channel is full.
+    fn send(
+        &mut self,
+        channel: ChannelId,
+        header: Header,
+        payload: &[u8],
+        urgency: Urgency,
+    ) -> bool {
+        write_and_push(self, channel, &header, payload, urgency)
+    }
+
+    /// `send` for a `TINY` payload, if this link can do that in a few instructions just now.
+    fn send_tiny(&mut self, _channel: ChannelId, _header: Header, _payload: &[u8]) -> bool {
+        false
+    }
+
+    /// A hint that `send_tiny` is about to be called.
+    fn prepare_to_send(&mut self) {}
+
+    /// They change if the kernel begins to refuse CMA.
+    fn caps(&mut self, channel: ChannelId) -> &'static LinkCaps;
+
+    /// Whether a message past the eager limit is cheaper sent eagerly just now, and would leave the
+    /// receiver no more dependent on the sender's next call than a rendezvous.
+    fn has_eager_room(&mut self, _channel: ChannelId, _len: usize) -> bool {
+        false
+    }
+
+    /// The card behind an open channel.
+    fn rdma(&self, _channel: ChannelId) -> Option<&dyn Rdma> {
+        None
+    }
+
+    /// The peer's memory, while this process can copy to and from it.
+    fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory>;
+
+    /// Runs `copy`, which uses memory that a local peer named, and has that peer's closing wait for
+    /// it. `None` if the peer is not local, or has left and so may have reused the memory.
+    fn while_attached<R>(&mut self, _channel: ChannelId, _copy: impl FnOnce() -> R) -> Option<R> {
+        None
+    }
+
+    /// False if the peer has taken the offer up. It works after direct copies have stopped working.
+    fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool;
+}
+
+#[inline(never)]
+pub fn write_and_push(
+    transport: &mut (impl Transport + ?Sized),
+    channel: ChannelId,
+    header: &Header,
+    payload: &[u8],
+    urgency: Urgency,
+) -> bool {
+    let written = transport.write(channel, header, payload.len(), copy_of(payload)) == Ok(true);
+    if written {
+        transport.push(channel, urgency);
+    }
+    written
+}
+
+/// What fills a frame with bytes that are ready.
+#[inline(always)]
+pub fn copy_of(payload: &[u8]) -> impl FnOnce(&mut [u8]) -> Result<()> {
+    #[inline(always)]
+    move |to| {
+        copy_bytes(to, payload);
+        Ok(())
+    }
+}
+
+/// Direct copies between two processes, and the means to share one between both.
+///
+/// The receiver offers part of a copy and does the rest. Then it retracts the offer, which fails
+/// only if the sender has taken it up; so the copy never waits for a sender that is not running.
+pub trait PeerMemory {
+    fn read(&mut self, from: &[Span], to: &LocalMut<'_>) -> Result<()>;
+
+    fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()>;
+
+    /// Returns the ticket that names the offer.
+    fn offer(&mut self) -> u64;
+
+    /// Takes up the peer's offer and does the copy; `None` if the offer is gone.
+    fn write_offered(&mut self, ticket: u64, from: &Local<'_>, to: &[Span]) -> Option<Result<()>>;
+}

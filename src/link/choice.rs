@@ -1,0 +1,32 @@
+//! Which links an endpoint has, and where they listen.
+#![forbid(unsafe_code)]
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use super::handshake::Secret;
+
+/// Whom an endpoint takes channels from.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Listens {
+    #[default]
+    ToAnyone,
+    /// To the endpoint that accepts its call.
+    ForAnswer,
+    /// It accepts a call, and its address is only a name.
+    Never,
+}
+
+/// Which links an endpoint has.
+#[derive(Clone, Default)]
+pub struct LinkChoice {
+    pub shm: bool,
+    pub tcp: bool,
+    /// Beside tcp, only where there is a device.
+    pub verbs: bool,
+    pub secret: Secret,
+    pub listens: Listens,
+    /// See `Address::named_by`.
+    pub interface: Option<SocketAddr>,
+    /// Where an endpoint on that interface listens too.
+    pub fallback: Option<Ipv4Addr>,
+}

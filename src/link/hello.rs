@@ -1,0 +1,193 @@
+//! The first thing that each side of a channel says.
+#![forbid(unsafe_code)]
+
+use super::api::{Fault, Identity, Violation};
+use crate::address::Address;
+use crate::error::Error;
+use crate::limits::ADDRESS_SIZE;
+
+/// Raised with any change to frames, rings or this greeting. The magic and the version stay first.
+pub const WIRE_VERSION: u16 = 3;
+const MAGIC: &[u8; 4] = b"WEFT";
+
+const VERSION_AT: usize = 4;
+const REFUSAL_AT: usize = 6;
+const DETAIL_AT: usize = 7;
+const INCARNATION_AT: usize = 8;
+const NONCE_AT: usize = 16;
+const PROOF_AT: usize = 32;
+const WHEREABOUTS_AT: usize = 64;
+const ADDRESS_AT: usize = 96;
+/// Up to here, a greeting says only what speaks and whether it refuses.
+pub const PREAMBLE_SIZE: usize = DETAIL_AT;
+pub const GREETING_SIZE: usize = ADDRESS_AT + ADDRESS_SIZE;
+
+/// The error that `Refusal::Enquiry` is read as.
+pub const ENQUIRY: Error = Error::NOMSG;
+
+pub type Nonce = [u8; PROOF_AT - NONCE_AT];
+pub type Proof = [u8; WHEREABOUTS_AT - PROOF_AT];
+pub type Whereabouts = [u8; ADDRESS_AT - WHEREABOUTS_AT];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Greeting {
+    pub identity: Identity,
+    /// On shm, the doorbell bit that stands for this channel. On tcp, whether there is a secret.
+    pub detail: u8,
+    pub nonce: Nonce,
+    pub proof: Proof,
+    /// On shm, where its memory can be opened. On tcp, the address of its own end of the connection.
+    pub whereabouts: Whereabouts,
+}
+
+/// What the dialled side answers in place of a greeting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Protocol = 1,
+    Secret = 2,
+    Resources = 3,
+    User = 4,
+    LockedMemory = 14,
+    /// No refusal, but a caller that wants only the endpoint's verbs address.
+    Enquiry = 15,
+}
+
+impl Refusal {
+    /// The refusal that tells a peer about our own fault with it.
+    pub fn of(fault: &Fault) -> Self {
+        match fault.error {
+            Error::KEYREJECTED => Self::Secret,
+            Error::MFILE | Error::NOMEM => Self::Resources,
+            Error::ACCES => Self::User,
+            _ => Self::Protocol,
+        }
+    }
+
+    pub fn encode(self) -> [u8; GREETING_SIZE] {
+        let mut bytes = preamble();
+        bytes[REFUSAL_AT] = self as u8;
+        bytes
+    }
+
+    fn explain(code: u8) -> Fault {
+        let is = |refusal: Self| code == refusal as u8;
+        if is(Self::Secret) {
+            wrong_secret()
+        } else if is(Self::Resources) {
+            Fault::new(Error::CONNREFUSED, "it is out of file descriptors (ulimit -n) or memory")
+        } else if is(Self::User) {
+            another_user()
+        } else if is(Self::LockedMemory) {
+            Fault::new(Error::CONNREFUSED, "it is out of locked memory (ulimit -l)")
+        } else if is(Self::Enquiry) {
+            Fault::new(ENQUIRY, "it asked for our verbs address")
+        } else {
+            Fault::new(Error::PROTO, "it did not understand our greeting")
+        }
+    }
+}
+
+pub fn wrong_secret() -> Fault {
+    Fault::new(Error::KEYREJECTED, "the two sides' job secrets (auth_key or FI_TCP_SECRET) differ")
+}
+
+pub fn another_user() -> Fault {
+    Fault::new(Error::ACCES, "it belongs to another user, and shared memory is for one user only")
+}
+
+pub fn preamble() -> [u8; GREETING_SIZE] {
+    let mut bytes = [0; GREETING_SIZE];
+    bytes[..VERSION_AT].copy_from_slice(MAGIC);
+    bytes[VERSION_AT..REFUSAL_AT].copy_from_slice(&WIRE_VERSION.to_le_bytes());
+    bytes
+}
+
+fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+    bytes.get(at..)?.first_chunk().copied()
+}
+
+impl Greeting {
+    pub fn new(identity: &Identity, detail: u8) -> Self {
+        Self {
+            identity: identity.clone(),
+            detail,
+            nonce: Nonce::default(),
+            proof: Proof::default(),
+            whereabouts: Whereabouts::default(),
+        }
+    }
+
+    pub fn encode(&self) -> [u8; GREETING_SIZE] {
+        let mut bytes = preamble();
+        let address = self.identity.address.to_bytes();
+        bytes[DETAIL_AT] = self.detail;
+        bytes[INCARNATION_AT..NONCE_AT].copy_from_slice(&self.identity.incarnation.to_le_bytes());
+        bytes[NONCE_AT..PROOF_AT].copy_from_slice(&self.nonce);
+        bytes[PROOF_AT..WHEREABOUTS_AT].copy_from_slice(&self.proof);
+        bytes[WHEREABOUTS_AT..ADDRESS_AT].copy_from_slice(&self.whereabouts);
+        bytes[ADDRESS_AT..][..address.len()].copy_from_slice(&address);
+        bytes
+    }
+
+    /// `None` while `bytes` is the start of a greeting. A stranger is known by its first wrong byte.
+    pub fn decode(bytes: &[u8]) -> Result<Option<Self>, Fault> {
+        if bytes.iter().zip(MAGIC).any(|(byte, magic)| byte != magic) {
+            let cause =
+                "it does not speak Weft's protocol (stock libfabric?); both ends must run Weft";
+            return Err(Fault::new(Error::PROTO, cause));
+        }
+        let version = field(bytes, VERSION_AT).map_or(WIRE_VERSION, u16::from_le_bytes);
+        if version != WIRE_VERSION {
+            let cause = format!("it speaks wire version {version} and this library {WIRE_VERSION}");
+            return Err(Fault::new(Error::PROTO, cause));
+        }
+        let (Some(incarnation), Some(nonce), Some(proof), Some(whereabouts), Some(address)) = (
+            field(bytes, INCARNATION_AT),
+            field(bytes, NONCE_AT),
+            field(bytes, PROOF_AT),
+            field(bytes, WHEREABOUTS_AT),
+            field::<ADDRESS_SIZE>(bytes, ADDRESS_AT),
+        ) else {
+            return Ok(None);
+        };
+        if bytes[REFUSAL_AT] != 0 {
+            return Err(Refusal::explain(bytes[REFUSAL_AT]));
+        }
+        let address =
+            Address::from_bytes(&address).or(Err(Violation("a greeting with no address")))?;
+        let identity = Identity { address, incarnation: u64::from_le_bytes(incarnation) };
+        Ok(Some(Self { identity, detail: bytes[DETAIL_AT], nonce, proof, whereabouts }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample() -> Greeting {
+        let identity = Identity { address: Address::Token(7), incarnation: 9 };
+        Greeting {
+            nonce: [1; 16],
+            proof: [2; 32],
+            whereabouts: [3; 32],
+            ..Greeting::new(&identity, 5)
+        }
+    }
+
+    #[test]
+    fn a_greeting_is_read_only_when_it_is_whole() {
+        let bytes = sample().encode();
+        for len in 0..GREETING_SIZE {
+            assert_eq!(Greeting::decode(&bytes[..len]), Ok(None));
+        }
+        assert_eq!(Greeting::decode(&bytes), Ok(Some(sample())));
+    }
+
+    #[test]
+    fn strangers_other_versions_and_refusals_are_named() {
+        let cause = |bytes: &[u8]| Greeting::decode(bytes).unwrap_err().cause;
+        assert!(cause(b"G").contains("both ends must run Weft"));
+        assert!(cause(b"WEFT\x63\x00").contains("wire version 99"));
+        assert!(cause(&Refusal::Resources.encode()).contains("ulimit -n"));
+    }
+}

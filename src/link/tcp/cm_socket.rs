@@ -1,0 +1,219 @@
+//! The socket on which a connection is asked for and answered.
+//!
+//! After the usual handshake each side says one thing. The socket then becomes the connection, so
+//! only the passive endpoint's port need be reachable, or is closed in favour of a faster link.
+#![forbid(unsafe_code)]
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use super::origin;
+use super::sockets::{own_end, tune};
+use crate::address::Address;
+use crate::config::settings;
+use crate::error::{Error, Result};
+use crate::limits::CONNECTION_DATA_SIZE;
+use crate::link::api::{Fault, Identity, Violation};
+use crate::link::handshake::{Handshake, Role, Secret};
+use crate::link::hello::GREETING_SIZE;
+use crate::sys::random;
+use crate::sys::socket::Socket;
+use crate::sys::watchlist::Watchlist;
+
+const MAGIC: &[u8; 4] = b"CALL";
+const WORD_AT: usize = 4;
+const LEN_AT: usize = 6;
+const INCARNATION_AT: usize = 8;
+const DATA_AT: usize = 16;
+const STATEMENT_SIZE: usize = DATA_AT + CONNECTION_DATA_SIZE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Word {
+    Request = 1,
+    /// The connection goes on over this socket.
+    AcceptHere = 2,
+    /// The accepting endpoint has dialled the caller over another link.
+    AcceptElsewhere = 3,
+    Reject = 4,
+    /// The backlog is full.
+    Busy = 5,
+}
+
+/// The one thing that a side says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Statement {
+    pub word: Word,
+    /// Of the accepting endpoint.
+    pub incarnation: u64,
+    pub data: Vec<u8>,
+}
+
+impl Statement {
+    /// Data that does not fit is cut off, as `fi_cm` prescribes.
+    pub fn new(word: Word, data: &[u8]) -> Self {
+        Self { word, incarnation: 0, data: data[..data.len().min(CONNECTION_DATA_SIZE)].to_vec() }
+    }
+
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let (word, len) = (self.word as u16, self.data.len() as u16);
+        let (word, len) = (word.to_le_bytes(), len.to_le_bytes());
+        let mut bytes =
+            [&MAGIC[..], &word, &len, &self.incarnation.to_le_bytes(), &self.data].concat();
+        bytes.resize(STATEMENT_SIZE, 0);
+        bytes
+    }
+
+    /// `None` while `bytes` is the start of one.
+    pub(super) fn decode(bytes: &[u8]) -> std::result::Result<Option<Self>, Fault> {
+        if bytes.iter().zip(MAGIC).any(|(byte, magic)| byte != magic) {
+            return Err(Fault::new(Error::PROTO, "it is an unconnected endpoint"));
+        }
+        if bytes.len() < STATEMENT_SIZE {
+            return Ok(None);
+        }
+        let number = |from: usize, to: usize| {
+            bytes[from..to].iter().rfold(0, |number, &byte| number << 8 | u64::from(byte))
+        };
+        let words =
+            [Word::Request, Word::AcceptHere, Word::AcceptElsewhere, Word::Reject, Word::Busy];
+        let word = words.into_iter().find(|&word| word as u64 == number(WORD_AT, LEN_AT));
+        let data = bytes[DATA_AT..STATEMENT_SIZE].get(..number(LEN_AT, INCARNATION_AT) as usize);
+        let (word, data) = word.zip(data).ok_or(Violation("a malformed connection message"))?;
+        Ok(Some(Self { word, incarnation: number(INCARNATION_AT, DATA_AT), data: data.to_vec() }))
+    }
+}
+
+/// A descriptor's membership of a watchlist.
+struct Watch {
+    watchlist: Arc<Watchlist>,
+    fd: RawFd,
+    token: u64,
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.watchlist.remove(self.fd);
+    }
+}
+
+pub struct Call {
+    /// Dropped before the socket.
+    watch: Option<Watch>,
+    socket: Socket,
+    handshake: Handshake,
+    output: Vec<u8>,
+    /// Our statement, until the handshake lets it leave.
+    unsaid: Vec<u8>,
+    input: Vec<u8>,
+}
+
+impl Call {
+    pub fn new(socket: Socket, role: Role, identity: &Identity, secret: &Secret) -> Result<Self> {
+        tune(&socket, settings::TCP_KEEPALIVE.get())?;
+        let mut output = Vec::new();
+        let own = (identity, origin::whereabouts(own_end(&socket)?));
+        let handshake = Handshake::start(role, own, secret.clone(), random::bytes()?, &mut output);
+        Ok(Self { watch: None, socket, handshake, output, unsaid: Vec::new(), input: Vec::new() })
+    }
+
+    /// Has `watchlist` report `token` whenever `hear` has work.
+    pub fn watch(&mut self, watchlist: &Arc<Watchlist>, token: u64) -> Result<()> {
+        watchlist.add(self.socket.raw(), token)?;
+        self.watch = Some(Watch { watchlist: watchlist.clone(), fd: self.socket.raw(), token });
+        Ok(())
+    }
+
+    pub fn unwatch(&mut self) {
+        self.watch = None;
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    pub fn into_socket(self) -> Socket {
+        self.socket
+    }
+
+    pub fn own_address(&self) -> Result<Address> {
+        Address::from_bytes(&self.socket.own_name()?)
+    }
+
+    pub fn peer_address(&self) -> Result<Address> {
+        Address::from_bytes(&self.socket.peer_name()?)
+    }
+
+    /// The address that the peer gave as its own, which differs behind address translation.
+    pub fn stated_address(&self) -> Option<&Address> {
+        self.handshake.peer().map(|identity| &identity.address)
+    }
+
+    /// On an established socket it has left when this returns: it is far smaller than any buffer.
+    pub fn say(&mut self, statement: &Statement) -> std::result::Result<(), Fault> {
+        self.unsaid = statement.encode();
+        self.flush()
+    }
+
+    fn flush(&mut self) -> std::result::Result<(), Fault> {
+        if self.handshake.lets_frames_leave() {
+            self.output.append(&mut self.unsaid);
+        }
+        if self.output.is_empty() {
+            return Ok(());
+        }
+        match self.socket.send(&self.output) {
+            Ok(sent) => drop(self.output.drain(..sent)),
+            Err(Error::AGAIN) => {}
+            Err(error) => return Err(broken(error)),
+        }
+        let Some(Watch { watchlist, fd, token }) = &self.watch else { return Ok(()) };
+        watchlist.watch_output(*fd, *token, !self.output.is_empty()).map_err(broken)
+    }
+
+    /// Moves the exchange on, and gives the peer's statement once it is whole. Nothing after that
+    /// is read.
+    pub fn hear(&mut self) -> std::result::Result<Option<Statement>, Fault> {
+        loop {
+            self.flush()?;
+            let mut bytes = [0; GREETING_SIZE + STATEMENT_SIZE];
+            let greeting = self.handshake.missing();
+            let wanted = if greeting > 0 { greeting } else { STATEMENT_SIZE - self.input.len() };
+            match self.socket.receive(&mut bytes[..wanted]) {
+                Err(Error::AGAIN) => return Ok(None),
+                Err(error) => return Err(broken(error)),
+                Ok(0) => return Err(Fault::new(Error::CONNRESET, "it hung up")),
+                Ok(len) if greeting > 0 => {
+                    self.handshake.receive(&bytes[..len], &mut self.output)?
+                }
+                Ok(len) => self.input.extend(&bytes[..len]),
+            }
+            if let Some(statement) = Statement::decode(&self.input)? {
+                self.input.clear();
+                return Ok(Some(statement));
+            }
+        }
+    }
+}
+
+fn broken(error: Error) -> Fault {
+    Fault::os("cannot connect", if error.code() == libc::EPIPE { Error::CONNRESET } else { error })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_statement_is_read_only_when_it_is_whole_and_well_formed() {
+        let statement = Statement { incarnation: 1 << 40, ..Statement::new(Word::Reject, b"no") };
+        let mut bytes = statement.encode();
+        for len in 0..bytes.len() {
+            assert_eq!(Statement::decode(&bytes[..len]), Ok(None));
+        }
+        assert_eq!(Statement::decode(&bytes), Ok(Some(statement)));
+        bytes[LEN_AT + 1] = 1;
+        assert!(Statement::decode(&bytes).is_err());
+        assert!(Statement::decode(&bytes.repeat(2)).is_err(), "what follows is not its data");
+        assert!(Statement::decode(b"CAT").is_err());
+    }
+}

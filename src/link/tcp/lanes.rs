@@ -1,0 +1,109 @@
+//! The link as `Links` sees it.
+#![forbid(unsafe_code)]
+
+use super::input::MOST_FINAL_READS;
+use super::channel::Input;
+use super::{Tcp, channel_id};
+use crate::error::Result;
+use crate::link::api::{Fault, Header, Sink, Source, Urgency};
+use crate::link::caps::{self, LinkCaps};
+use crate::link::lanes::Link;
+
+/// On an idle connection, the round trip of a rendezvous costs more than lending saves up to here.
+const LONE_EAGER_LIMIT: usize = 512 << 10;
+
+impl Link for Tcp {
+    fn caps(&mut self, _index: usize) -> &'static LinkCaps {
+        &caps::TCP
+    }
+
+    fn has_eager_room(&mut self, _index: usize, len: usize) -> bool {
+        len <= LONE_EAGER_LIMIT
+    }
+
+    #[inline]
+    fn write(
+        &mut self,
+        index: usize,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        self.channels[index].wire.lock().append(header, len, fill)
+    }
+
+    fn write_stream(
+        &mut self,
+        index: usize,
+        header: &Header,
+        source: &impl Source,
+        offset: usize,
+        len: usize,
+    ) -> Result<usize> {
+        self.channels[index].wire.lock().stream(header, source, offset, len)
+    }
+
+    #[inline(never)]
+    fn push(&mut self, index: usize, urgency: Urgency) {
+        let is_left = self.channels[index].push(urgency, self.polls);
+        self.note_push(index, is_left);
+    }
+
+    fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
+        let channel = &mut self.channels[index];
+        if channel.open && channel.input == Input::Flowing {
+            // The channel is ending for the reason given, whatever this read finds.
+            let _ = channel.read(channel_id(index), &mut self.scratch, sink);
+        }
+        let fault = fault.lacking(channel.frames_not_taken());
+        self.remove(index, fault, sink);
+    }
+
+    fn overflow_room(&mut self, index: usize) -> usize {
+        self.channels[index].wire.lock().overflow_room()
+    }
+
+    fn write_overflow(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
+        self.channels[index].wire.lock().append_overflow(header, payload)
+    }
+
+    fn insist(&mut self, index: usize) {
+        self.channels[index].wire.lock().owes_sends = true;
+    }
+
+    fn taken(&mut self, index: usize) -> u64 {
+        let wire = &self.channels[index].wire;
+        wire.lock().bytes_sent.saturating_sub(wire.socket.unacknowledged() as u64)
+    }
+
+    /// Has the watchlist report the channel when more can be written.
+    fn wait_for_space(&mut self, index: usize) -> bool {
+        let wire = &self.channels[index].wire;
+        let outbox = wire.lock();
+        if outbox.awaited_event() == libc::POLLOUT {
+            wire.watch_output(true);
+        }
+        true
+    }
+
+    fn exhaust(&mut self, index: usize, sink: &mut impl Sink) {
+        // A live peer could keep it going, but one that has gone has left no more than this.
+        for _ in 0..MOST_FINAL_READS {
+            if !self.serve(index, false, sink) {
+                return;
+            }
+        }
+    }
+
+    fn resume(&mut self, index: usize, sink: &mut impl Sink) {
+        let channel = &mut self.channels[index];
+        if let Err(stop) = channel.resume(channel_id(index), sink) {
+            return self.stop(index, stop, sink);
+        }
+        if std::mem::replace(&mut channel.input, Input::Flowing) == Input::Stranded {
+            self.watch_again(index);
+        }
+        self.channels[index].wire.watch_input(true);
+        self.read(index, sink);
+    }
+}

@@ -1,0 +1,37 @@
+//! Permission to give memory to a network card.
+
+use super::Usage;
+use crate::sys::span::Span;
+
+/// Whose card starts the transfers.
+#[derive(Clone, Copy)]
+pub enum Mover {
+    We,
+    Peer,
+}
+
+/// Memory that a card may use in one way.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "only a card reads the usage"))]
+pub struct Grant {
+    span: Span,
+    usage: Usage,
+}
+
+impl Grant {
+    /// # Safety
+    /// The memory is lent for `usage` until every registration of it has been dropped, and no Rust
+    /// reference covers bytes while the card writes them.
+    pub unsafe fn new(span: Span, usage: Usage) -> Self {
+        Self { span, usage }
+    }
+
+    pub fn span(self) -> Span {
+        self.span
+    }
+
+    #[cfg(feature = "verbs")]
+    pub fn usage(self) -> Usage {
+        self.usage
+    }
+}

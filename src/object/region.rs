@@ -1,0 +1,275 @@
+//! Memory regions, and the check of a peer's access to them.
+#![forbid(unsafe_code)]
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use hashbrown::HashMap;
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+
+use super::buffer::{BuffersMut, ContiguousMut};
+use super::counter::Counter;
+use super::domain::Domain;
+use super::held::{Held, Users, holdable};
+use crate::abi::{
+    FI_KEY_NOTAVAIL, FI_MR_BASIC, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR, FI_REMOTE_READ, FI_REMOTE_WRITE,
+};
+use crate::config::log::log;
+use crate::error::{Error, Result};
+use crate::hmem::{Registered, Scope, Visit};
+use crate::mem::Lease;
+use crate::sys::thread;
+
+/// What the program asks to register.
+pub struct Registration {
+    /// To be written only in an access that `rights` admits for writing.
+    pub memory: BuffersMut,
+    /// The part of it that the host cannot address.
+    pub device: Option<Registered>,
+    pub rights: u64,
+    pub requested_key: u64,
+    /// The region that this one is a part of.
+    pub parent: Option<Held<Region>>,
+}
+
+pub struct Region {
+    registration: Registration,
+    key: u64,
+    /// What a peer calls the first byte.
+    base: u64,
+    counter: OnceLock<Held<Counter>>,
+    /// A network card's transfers, which go on between two accesses.
+    leases: Mutex<Vec<Weak<dyn Lease>>>,
+    domain: Held<Domain>,
+    users: Users,
+}
+
+holdable!(Region);
+
+impl Region {
+    /// The offset of a remote access, if it is within the region's bounds and rights.
+    #[inline(always)]
+    fn admit(&self, address: u64, len: usize, rights: u64) -> Result<usize> {
+        let Registration { memory, rights: granted, .. } = &self.registration;
+        let offset = offset_in(self.base, memory.len(), address, len);
+        offset.filter(|_| granted & rights == rights).ok_or(Error::ACCES)
+    }
+
+    pub fn open(domain: &Arc<Domain>, registration: Registration) -> Result<Arc<Self>> {
+        let regions = domain.regions();
+        if registration.parent.as_ref().is_some_and(|parent| !parent.contains(&registration)) {
+            log!(Warn, domain.provider(), Mr, "the region is not inside its base_mr");
+            return Err(Error::INVAL);
+        }
+        let mut by_key = regions.change();
+        by_key.try_reserve(1).or(Err(Error::NOMEM))?;
+        let key = match &regions.keys {
+            Some(keys) => keys.next(|key| !by_key.contains_key(&key)),
+            None => registration.requested_key,
+        };
+        let region = Arc::new(Self {
+            base: if regions.has_virtual_addresses {
+                registration.memory.start() as u64
+            } else {
+                0
+            },
+            registration,
+            key,
+            counter: OnceLock::new(),
+            leases: Mutex::default(),
+            domain: Held::new(domain),
+            users: Users::default(),
+        });
+        if region.is_remote() && by_key.try_insert(key, Arc::clone(&region)).is_err() {
+            log!(Info, domain.provider(), Mr, "another region has the key {key:#x}");
+            return Err(Error::NOKEY);
+        }
+        Ok(region)
+    }
+
+    /// Returns once no peer is accessing the memory, nor ever will.
+    pub fn close(&self) {
+        if self.is_remote() {
+            self.domain.regions().change().remove(&self.key);
+            let leases = std::mem::take(&mut *self.leases.lock());
+            leases.iter().filter_map(Weak::upgrade).for_each(|lease| lease.revoke());
+            if let Some(device) = self.device() {
+                device.close();
+            }
+        }
+    }
+
+    /// Has closing revoke a lease. Only during an access.
+    pub fn lend(&self, lease: &Arc<dyn Lease>) {
+        let mut leases = self.leases.lock();
+        leases.retain(|lease| lease.strong_count() > 0);
+        leases.push(Arc::downgrade(lease));
+    }
+
+    #[inline(always)]
+    pub fn device(&self) -> Option<&Registered> {
+        self.registration.device.as_ref()
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
+    pub fn base(&self) -> u64 {
+        self.base
+    }
+
+    /// The counter of remote writes and atomics to this region.
+    #[inline]
+    pub fn counter(&self) -> Option<Arc<Counter>> {
+        self.counter.get().map(|counter| Arc::clone(counter.arc()))
+    }
+
+    pub fn bind(&self, counter: &Arc<Counter>) -> Result<()> {
+        self.counter.set(Held::new(counter)).map_err(|_| {
+            log!(Warn, self.domain.provider(), Mr, "the region already has a counter");
+            Error::INVAL
+        })?;
+        self.domain.be_driven_by(counter)
+    }
+
+    fn is_remote(&self) -> bool {
+        self.registration.rights & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0
+    }
+
+    fn contains(&self, part: &Registration) -> bool {
+        let (whole, part) = (&self.registration.memory, &part.memory);
+        offset_in(whole.start() as u64, whole.len(), part.start() as u64, part.len()).is_some()
+    }
+}
+
+/// Where `len` bytes at `address` start in `size` bytes at `base`, if they are all inside.
+#[inline(always)]
+fn offset_in(base: u64, size: usize, address: u64, len: usize) -> Option<usize> {
+    let offset = usize::try_from(address.checked_sub(base)?).ok()?;
+    (len <= size.checked_sub(offset)?).then_some(offset)
+}
+
+/// Keys that a peer cannot guess from those it has seen: a count under a secretly keyed hash.
+#[derive(Default)]
+struct RandomKeys {
+    secret: RandomState,
+    count: AtomicU64,
+}
+
+impl RandomKeys {
+    fn next(&self, is_free: impl Fn(u64) -> bool) -> u64 {
+        loop {
+            let key = self.secret.hash_one(self.count.fetch_add(1, Ordering::Relaxed));
+            if key != FI_KEY_NOTAVAIL && is_free(key) {
+                return key;
+            }
+        }
+    }
+}
+
+/// The regions of a domain that peers may reach.
+pub struct Regions {
+    by_key: RwLock<HashMap<u64, Arc<Region>>>,
+    /// The latest thread to begin an access, until any access ends.
+    reader: AtomicUsize,
+    has_virtual_addresses: bool,
+    /// `None` where the program chooses the keys.
+    keys: Option<RandomKeys>,
+}
+
+struct Reading<'a>(&'a AtomicUsize);
+
+impl Drop for Reading<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(0, Ordering::Relaxed);
+    }
+}
+
+impl Regions {
+    pub fn new(mr_mode: i32) -> Self {
+        Self {
+            by_key: RwLock::default(),
+            reader: AtomicUsize::new(0),
+            has_virtual_addresses: mr_mode & (FI_MR_VIRT_ADDR | FI_MR_BASIC) != 0,
+            keys: (mr_mode & (FI_MR_PROV_KEY | FI_MR_BASIC) != 0).then(RandomKeys::default),
+        }
+    }
+
+    fn change(&self) -> RwLockWriteGuard<'_, HashMap<u64, Arc<Region>>> {
+        if self.reader.load(Ordering::Relaxed) == thread::identity() {
+            thread::refuse_reentry();
+        }
+        self.by_key.write()
+    }
+
+    #[inline(always)]
+    fn begin_access(&self) -> Reading<'_> {
+        self.reader.store(thread::identity(), Ordering::Relaxed);
+        Reading(&self.reader)
+    }
+
+    /// Runs `use_it` on the memory that a peer names, which stays registered meanwhile. Calls may
+    /// nest. Fails with `FI_ENOKEY` for an unknown key, and `FI_EACCES` for rights or bounds.
+    /// Device memory is reached under the endpoint's `scope`, and settles when `visit` does.
+    #[inline]
+    pub fn access<R>(
+        &self,
+        key: u64,
+        address: u64,
+        len: usize,
+        rights: u64,
+        (scope, visit): (&Arc<Scope>, &Visit),
+        use_it: impl FnOnce(&Region, BuffersMut) -> R,
+    ) -> Result<R> {
+        let (_reading, by_key) = (self.begin_access(), self.by_key.read_recursive());
+        let region = by_key.get(&key).ok_or(Error::NOKEY)?;
+        let mut memory = region.registration.memory.slice(region.admit(address, len, rights)?, len);
+        if let Some(device) = region.device() {
+            memory = memory.with_device(device.visit(scope, visit)?);
+        }
+        Ok(use_it(region, memory))
+    }
+
+    /// `access` for one piece of host memory with no counter. `None` for any other, and for every refusal.
+    #[inline(always)]
+    pub fn access_contiguous<R>(
+        &self,
+        key: u64,
+        address: u64,
+        len: usize,
+        rights: u64,
+        use_it: impl FnOnce(ContiguousMut<'_>) -> R,
+    ) -> Option<R> {
+        let (_reading, by_key) = (self.begin_access(), self.by_key.read_recursive());
+        let region = by_key
+            .get(&key)
+            .filter(|region| region.device().is_none() && region.counter.get().is_none())?;
+        Some(use_it(
+            region.registration.memory.contiguous(region.admit(address, len, rights).ok()?, len)?,
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bounds_hold_at_the_edges_of_the_address_space() {
+        assert_eq!(offset_in(100, 10, 100, 10), Some(0));
+        assert_eq!(offset_in(100, 10, 110, 0), Some(10));
+        assert_eq!(offset_in(100, 10, 99, 1), None);
+        assert_eq!(offset_in(100, 10, 101, 10), None);
+        assert_eq!(offset_in(100, 10, 101, usize::MAX), None);
+        assert_eq!(offset_in(100, 10, u64::MAX, 2), None);
+        assert_eq!(offset_in(0, usize::MAX, 4096, 8), Some(4096));
+        assert_eq!(offset_in(0, usize::MAX, u64::MAX - 3, 8), None);
+    }
+}

@@ -1,0 +1,137 @@
+//! The memory of one collective operation: the program's buffers, and the library's own.
+
+use super::schedule::{Buffer, Span};
+use crate::error::{Error, Result};
+use crate::object::buffer::{Buffers, BuffersMut};
+
+/// Local steps go through host memory in pieces of this size, so that they work on device memory
+/// too. It is a whole number of elements of any datatype, and two fit a core's own cache.
+const PIECE: usize = 32 << 10;
+
+pub struct Workspace {
+    input: Buffers,
+    output: BuffersMut,
+    scratch: BuffersMut,
+    /// What those of them that are not the program's point to.
+    owned: Vec<Vec<u8>>,
+}
+
+impl Workspace {
+    pub fn new(input: Buffers, output: BuffersMut) -> Self {
+        Self { input, output, scratch: BuffersMut::default(), owned: Vec::new() }
+    }
+
+    /// For an operation of the library's own on eight bytes.
+    pub fn of_word(input: [u8; 8]) -> Result<Self> {
+        let mut this = Self::new(Buffers::default(), BuffersMut::default());
+        this.adopt(Buffer::Input, input.into())?;
+        this.adopt(Buffer::Output, input.into())?;
+        Ok(this)
+    }
+
+    pub fn word(&self) -> Result<u64> {
+        let mut bytes = [0; 8];
+        self.output.read_at(0, &mut bytes)?;
+        Ok(u64::from_ne_bytes(bytes))
+    }
+
+    pub fn len(&self, buffer: Buffer) -> usize {
+        self.whole(buffer).len()
+    }
+
+    /// Whoever lends this to a send or a receive keeps the workspace until that has ended.
+    pub fn span(&self, span: Span) -> Buffers {
+        self.whole(span.buffer).slice(span.offset, span.len)
+    }
+
+    /// As `span`, to be written. No schedule writes to its input.
+    pub fn span_mut(&self, span: Span) -> BuffersMut {
+        match span.buffer {
+            Buffer::Input => unreachable!("a step writes to the input"),
+            Buffer::Output => self.output.slice(span.offset, span.len),
+            Buffer::Scratch => self.scratch.slice(span.offset, span.len),
+        }
+    }
+
+    fn whole(&self, buffer: Buffer) -> &Buffers {
+        match buffer {
+            Buffer::Input => &self.input,
+            Buffer::Output => &self.output,
+            Buffer::Scratch => &self.scratch,
+        }
+    }
+
+    fn adopt(&mut self, buffer: Buffer, mut bytes: Vec<u8>) -> Result<()> {
+        // SAFETY: `owned` keeps the bytes in place, and untouched, for as long as `span` requires.
+        let memory = unsafe { Buffers::single(bytes.as_mut_ptr().cast(), bytes.len())?.into_mut() };
+        match buffer {
+            Buffer::Input => self.input = memory.into(),
+            Buffer::Output => self.output = memory,
+            Buffer::Scratch => self.scratch = memory,
+        }
+        self.owned.push(bytes);
+        Ok(())
+    }
+
+    /// Replaces one of the program's buffers with a copy.
+    pub fn make_private(&mut self, buffer: Buffer) -> Result<()> {
+        let mut copy = zeroed(self.len(buffer))?;
+        self.whole(buffer).read_at(0, &mut copy)?;
+        self.adopt(buffer, copy)
+    }
+
+    /// Makes the scratch space, and parts an input from an output that shares its memory.
+    pub fn prepare(&mut self, scratch: usize) -> Result<()> {
+        let [input, output] =
+            [&self.input, &self.output].map(|it| (it.start(), it.start() + it.len()));
+        if input.0.max(output.0) < input.1.min(output.1) {
+            self.make_private(Buffer::Input)?;
+        }
+        self.adopt(Buffer::Scratch, zeroed(scratch)?)
+    }
+
+    pub fn copy(&self, from: Span, to: Span, bounce: &mut Vec<u8>) -> Result<()> {
+        self.rewrite(from, to, bounce, |_, _, _| Ok(()))
+    }
+
+    /// `reduce` updates its first argument with its second.
+    pub fn reduce(
+        &self,
+        from: Span,
+        into: Span,
+        bounce: &mut Vec<u8>,
+        reduce: impl Fn(&mut [u8], &[u8]),
+    ) -> Result<()> {
+        let operands = self.span(from);
+        self.rewrite(into, into, bounce, |at, piece, spare| {
+            operands.read_at(at, spare).map(|()| reduce(piece, spare))
+        })
+    }
+
+    /// Copies piece by piece. `change` gets each piece's offset, its bytes, and as much spare room.
+    fn rewrite(
+        &self,
+        from: Span,
+        to: Span,
+        bounce: &mut Vec<u8>,
+        change: impl Fn(usize, &mut [u8], &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        bounce.resize(2 * PIECE, 0);
+        let ((piece, spare), from, to) =
+            (bounce.split_at_mut(PIECE), self.span(from), self.span_mut(to));
+        for at in (0..from.len()).step_by(PIECE) {
+            let len = PIECE.min(from.len() - at);
+            from.read_at(at, &mut piece[..len])?;
+            change(at, &mut piece[..len], &mut spare[..len])?;
+            to.write_at(at, piece[..len].into())?;
+        }
+        to.settle()
+    }
+}
+
+fn zeroed(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).or(Err(Error::NOMEM))?;
+    bytes.resize(len, 0);
+    Ok(bytes)
+}

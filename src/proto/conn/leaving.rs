@@ -1,0 +1,161 @@
+//! Ending a channel that is not needed, with nothing lost or overtaken.
+//!
+//! The side that has no use for it asks. The other agrees if it is at rest, and from then on keeps
+//! its requests. The first side then says goodbye, having read all that the other sent, or stays
+//! because it has used the channel meanwhile. After a goodbye, the kept requests dial anew.
+#![forbid(unsafe_code)]
+
+use std::time::Duration;
+
+use crate::address::Address;
+use crate::error::Error;
+use crate::link::api::{ChannelId, Checked, Ending, Fault, Header, Transport, Urgency, Violation};
+use crate::proto::engine::{Core, Engine};
+use crate::proto::wire::kind;
+
+/// A program may remove an address after each request, and insert it again for the next.
+const GRACE: Duration = Duration::from_millis(100);
+/// With more needless channels than this, none gets that time.
+const MOST_IN_GRACE: usize = 16;
+/// A peer that goes on refusing is using the channel.
+const MOST_REFUSALS: u8 = 8;
+
+const ASK: u64 = 0;
+const AGREE: u64 = 1;
+const REFUSE: u64 = 2;
+const STAY: u64 = 3;
+const GOODBYE: u64 = 4;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Step {
+    #[default]
+    None,
+    Wanted,
+    /// With the connection's `unanswered` at that time.
+    Asked(u64),
+    Agreed(u64),
+}
+
+#[derive(Default)]
+pub struct Leaving {
+    /// Of our own wish to end the channel.
+    step: Step,
+    refusals: u8,
+    /// One side has said goodbye.
+    pub is_done: bool,
+}
+
+fn frame(step: u64) -> Header {
+    Header { kind: kind::LEAVE, tag: step, ..Header::default() }
+}
+
+fn retirement() -> Fault {
+    Fault::new(Error::CONNABORTED, "the connection was no longer needed").with(Ending::Orderly)
+}
+
+impl Core {
+    /// After the program has removed an address from the vector.
+    pub fn forget_address(&mut self, fi_addr: u64, address: &Address) {
+        self.peers.remove_route(fi_addr);
+        if let Some(peer) = self.peers.find(address) {
+            for channel in self.peers[peer].channels.clone() {
+                self.plan_leaving(channel, GRACE);
+            }
+            self.retries.hasten_leaving(MOST_IN_GRACE);
+        }
+        self.sweep_peers();
+    }
+
+    pub fn plan_leaving(&mut self, channel: ChannelId, delay: Duration) {
+        let leaving = &mut self.connections[channel].leaving;
+        if leaving.step == Step::None && !channel.is_placeholder() {
+            (leaving.step, leaving.refusals) = (Step::Wanted, 0);
+            self.plan_retry(channel, delay);
+        }
+    }
+
+    fn is_needless(&self, channel: ChannelId) -> bool {
+        let connection = &self.connections[channel];
+        let peer = &self.peers[connection.peer];
+        !connection.has_hung_up && (!peer.is_routed || peer.channel != Some(channel))
+    }
+
+    pub fn on_leave(&mut self, channel: ChannelId, header: &Header) -> Checked {
+        let connection = &mut self.connections[channel];
+        match (header.tag, connection.leaving.step) {
+            (ASK, _) if !connection.is_parked => {
+                connection.is_parked = connection.is_at_rest() && self.line.is_none();
+                let answer = if connection.is_parked { AGREE } else { REFUSE };
+                self.connections.reply(channel, frame(answer));
+            }
+            (AGREE, Step::Asked(unanswered)) => {
+                connection.leaving.step = Step::Agreed(unanswered);
+                self.plan_retry(channel, Duration::ZERO);
+            }
+            (REFUSE, Step::Asked(_)) => self.ask_again_later(channel),
+            (STAY, _) if connection.is_parked => {
+                self.connections.schedule(channel).is_parked = false
+            }
+            (GOODBYE, _) if connection.is_parked => {
+                connection.leaving.is_done = true;
+                self.doom(channel, retirement());
+            }
+            _ => return Err(Violation("a step of leaving that is out of place")),
+        }
+        Ok(())
+    }
+
+    fn ask_again_later(&mut self, channel: ChannelId) {
+        let leaving = &mut self.connections[channel].leaving;
+        (leaving.step, leaving.refusals) = (Step::None, leaving.refusals + 1);
+        if leaving.refusals < MOST_REFUSALS {
+            leaving.step = Step::Wanted;
+            self.plan_retry(channel, GRACE);
+        }
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    pub fn go_on_leaving(&mut self, channel: ChannelId) {
+        let is_needless = self.core.is_needless(channel);
+        let connection = &mut self.core.connections[channel];
+        let is_at_rest = connection.is_at_rest() && connection.incarnation.is_some();
+        match connection.leaving.step {
+            Step::Wanted if !is_needless => connection.leaving.step = Step::None,
+            Step::Wanted if !is_at_rest => self.core.plan_retry(channel, GRACE),
+            Step::Wanted => {
+                connection.leaving.step = Step::Asked(connection.unanswered);
+                self.core.connections.reply(channel, frame(ASK));
+            }
+            Step::Agreed(unanswered) => {
+                let is_unused = is_at_rest && connection.unanswered == unanswered;
+                if is_needless && is_unused && self.write_frame(channel, &frame(GOODBYE), &[]) {
+                    self.transport.push(channel, Urgency::Now);
+                    self.core.connections[channel].leaving.is_done = true;
+                    return self.transport.abort(channel, retirement(), &mut self.core);
+                }
+                self.core.connections.reply(channel, frame(STAY));
+                self.core.ask_again_later(channel);
+            }
+            Step::None | Step::Asked(_) => {}
+        }
+    }
+
+    /// For want of a descriptor, ends a needless channel whose peer has not answered. The peer takes
+    /// that for a failure, and so reports whatever it has lost. False if there is no such channel.
+    pub fn drop_needless(&mut self) -> bool {
+        let core = &self.core;
+        let found = core.connections.iter().find(|&(channel, connection)| {
+            connection.leaving.step != Step::None
+                && connection.following.is_none()
+                && connection.announced.is_empty()
+                && connection.streams.is_empty()
+                && !core.awaits_answer(channel)
+                && core.is_needless(channel)
+                && !core.budget.holds(channel)
+        });
+        let Some((channel, _)) = found else { return false };
+        self.transport.abort(channel, retirement(), &mut self.core);
+        true
+    }
+}

@@ -1,0 +1,57 @@
+//! Channels that the engine comes back to later: placeholders to dial, and needless ones to end.
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use crate::link::api::{Alarm, ChannelId, Transport};
+use crate::proto::engine::{Core, Engine};
+
+#[derive(Default)]
+pub struct Retries {
+    planned: Vec<(Instant, ChannelId)>,
+    /// Something may be due, or the alarm needs setting.
+    pub is_due: bool,
+}
+
+impl Retries {
+    pub fn cancel(&mut self, channel: ChannelId) {
+        self.planned.retain(|&(_, planned)| planned != channel);
+    }
+
+    /// Brings forward the ends of needless channels, if there are more than `most` of them.
+    pub fn hasten_leaving(&mut self, most: usize) {
+        let is_real = |channel: &ChannelId| !channel.is_placeholder();
+        if self.planned.iter().filter(|(_, channel)| is_real(channel)).count() > most {
+            let now = Instant::now();
+            self.planned.iter_mut().filter(|(_, it)| is_real(it)).for_each(|(due, _)| *due = now);
+        }
+    }
+}
+
+impl Core {
+    pub fn plan_retry(&mut self, channel: ChannelId, delay: Duration) {
+        self.retries.cancel(channel);
+        self.retries.planned.push((Instant::now() + delay, channel));
+        (self.retries.is_due, self.needs_attention) = (true, true);
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    pub fn run_retries(&mut self) {
+        if !self.core.retries.is_due {
+            return;
+        }
+        let now = Instant::now();
+        // One at a time, because each may end other channels, whose ids are then reused.
+        while let Some(place) = self.core.retries.planned.iter().position(|&(due, _)| due < now) {
+            match self.core.retries.planned.swap_remove(place).1 {
+                channel if channel.is_placeholder() => self.redial(channel),
+                channel => self.go_on_leaving(channel),
+            }
+        }
+        self.core.retries.is_due = false;
+        if let Some(due) = self.core.retries.planned.iter().map(|&(due, _)| due).min() {
+            self.transport.set_alarm(Alarm::Retry, due.saturating_duration_since(now));
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! All that an endpoint remembers, and the loop that drives it.
+//!
+//! `Core` does no I/O: it takes frames and leaves work in each connection's queues. `Engine` adds
+//! the transport and empties those queues.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use slab::Slab;
+
+use super::collective::Collectives;
+use super::completion::{InternalCompletions, Port, ReceivePort};
+use super::conn::Connections;
+use super::conn::msg::Line;
+use super::conn::peers::Peers;
+use super::conn::retries::Retries;
+use super::conn::succession::Succession;
+use super::rma::short::Brief;
+use super::rndv::Transfer;
+use super::rx::bounce::StashPool;
+use super::rx::budget::{Budget, Review};
+use super::rx::shared::SharedRx;
+use super::rx::{ArrivalId, MultiBuffer};
+use super::triggered::Tally;
+use super::tx::Outbound;
+use super::tx::inject::Copies;
+use crate::error::Error;
+use crate::hmem::Scope;
+use crate::link::api::{Alarm, ChannelId, Fault, Transport};
+use crate::object::Held;
+use crate::object::domain::Domain;
+use crate::stats::Stats;
+
+/// What an endpoint was opened to do.
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub caps: u64,
+    /// The `FI_ORDER_*` bits that the program relies on.
+    pub order: u64,
+    pub transmit_ports: usize,
+    pub receive_ports: usize,
+    /// How long a peer that owes an answer may stay silent.
+    pub peer_timeout: Option<Duration>,
+    /// How long a peer that was never heard from may refuse to be dialled.
+    pub connect_timeout: Duration,
+    /// The memory that unexpected messages may take, and those of them whose senders have gone.
+    pub unexpected_limit: usize,
+    pub orphan_limit: usize,
+}
+
+pub struct Core {
+    pub connections: Connections,
+    pub peers: Peers,
+    pub transmit_ports: Box<[Port]>,
+    pub receive_ports: Box<[ReceivePort]>,
+    pub settings: Settings,
+    /// `Engine::attend` has work: ending `doomed` channels, setting the alarm, a retry, a review of
+    /// the budget, a full queue, or a collective's next step.
+    pub needs_attention: bool,
+    /// Only a connected endpoint has one.
+    pub line: Option<Box<Line>>,
+    pub membership: Option<Arc<dyn SharedRx>>,
+    pub budget: Budget,
+    pub retries: Retries,
+    pub succession: Succession,
+    pub has_alerted_loss: bool,
+    pub has_alerted_silence: bool,
+    pub outbound: Slab<Outbound>,
+    pub copies: Copies,
+    pub has_alerted_of_sends: bool,
+    /// The next transmit makes progress first.
+    pub owes_poll: bool,
+    pub briefs: Slab<Brief>,
+    pub transfers: Slab<Transfer>,
+    /// Arrivals that a peek has set aside, by the context that will come for them.
+    pub claimed: HashMap<usize, ArrivalId>,
+    pub multi_buffers: Slab<MultiBuffer>,
+    pub stashes: StashPool,
+    pub internal: InternalCompletions,
+    /// Made by the first join.
+    pub collectives: Option<Box<Collectives>>,
+    pub tallies: Slab<Tally>,
+    pub doomed: Vec<(ChannelId, Fault)>,
+    pub alarm_is_due: bool,
+    pub stats: Stats,
+    pub scope: Arc<Scope>,
+    pub domain: Held<Domain>,
+}
+
+impl Core {
+    /// Whether only input can give it something to do.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        !self.needs_attention && self.connections.scheduled.is_empty()
+    }
+
+    pub fn is_backlogged(&self) -> bool {
+        self.receive_ports.iter().any(|receive| receive.port.is_backlogged())
+    }
+}
+
+pub struct Engine<T> {
+    pub core: Core,
+    pub transport: T,
+}
+
+impl<T: Transport> Engine<T> {
+    #[inline(never)]
+    #[expect(clippy::boxed_local, reason = "a small stack has no room for copies")]
+    pub fn new(domain: Held<Domain>, settings: Settings, transport: Box<T>) -> Box<Self> {
+        let place = Box::new_uninit();
+        let core = Core {
+            connections: Connections::default(),
+            peers: Peers::default(),
+            transmit_ports: (0..settings.transmit_ports).map(|_| Port::default()).collect(),
+            receive_ports: (0..settings.receive_ports).map(|_| ReceivePort::default()).collect(),
+            settings,
+            needs_attention: false,
+            line: None,
+            membership: None,
+            budget: Budget::default(),
+            retries: Retries::default(),
+            succession: Succession::default(),
+            has_alerted_loss: false,
+            has_alerted_silence: false,
+            outbound: Slab::new(),
+            copies: Copies::default(),
+            has_alerted_of_sends: false,
+            owes_poll: false,
+            briefs: Slab::new(),
+            transfers: Slab::new(),
+            claimed: HashMap::new(),
+            multi_buffers: Slab::new(),
+            stashes: StashPool::default(),
+            internal: InternalCompletions::new(),
+            collectives: None,
+            tallies: Slab::new(),
+            doomed: Vec::new(),
+            alarm_is_due: false,
+            stats: Stats::default(),
+            scope: Scope::of_endpoint(domain.scope()),
+            domain,
+        };
+        let mut engine = Box::write(place, Self { core, transport: *transport });
+        engine.set_alarm();
+        engine
+    }
+
+    /// Takes what has arrived and sends what is waiting. Returns whether anything moved.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        if self.core.needs_attention && !self.attend() {
+            return false;
+        }
+        let mut worked = self.transport.poll(&mut self.core);
+        if !self.core.connections.scheduled.is_empty() {
+            worked |= self.pump_scheduled();
+        }
+        worked
+    }
+
+    /// Returns false while peers' writes have filled a completion queue: their frames then wait.
+    #[cold]
+    pub fn attend(&mut self) -> bool {
+        while let Some((channel, fault)) = self.core.doomed.pop() {
+            self.transport.abort(channel, fault, &mut self.core);
+        }
+        if std::mem::take(&mut self.core.alarm_is_due) {
+            self.set_alarm();
+        }
+        self.run_retries();
+        if !self.core.is_backlogged() {
+            self.review_succession();
+            self.review_budget();
+        }
+        let must_retry = self.advance_collectives();
+        let is_backlogged = self.core.is_backlogged();
+        self.core.needs_attention = is_backlogged || must_retry || self.has_more_to_attend();
+        !is_backlogged
+    }
+
+    /// Attending makes progress, which may leave more to do.
+    pub fn has_more_to_attend(&self) -> bool {
+        self.core.alarm_is_due
+            || !self.core.doomed.is_empty()
+            || self.core.retries.is_due
+            || self.core.succession.is_due
+            || self.core.budget.review != Review::None
+    }
+
+    fn set_alarm(&mut self) {
+        if let Some(period) = self.core.silence_period() {
+            self.transport.set_alarm(Alarm::Silence, period);
+        }
+    }
+
+    pub fn transmits_under_way(&self) -> usize {
+        self.core.outbound.len() + self.core.briefs.len()
+    }
+
+    pub fn receives_posted(&self, port: u16) -> usize {
+        self.core.receive_ports[usize::from(port)]
+            .inboxes
+            .iter()
+            .map(|inbox| inbox.posted.len())
+            .sum()
+    }
+
+    /// Refuses an operation for now. The progress helps programs that retry without making any.
+    #[cold]
+    pub fn try_later(&mut self) -> Error {
+        self.core.stats.retries += 1;
+        self.progress();
+        Error::AGAIN
+    }
+}

@@ -1,0 +1,317 @@
+//! The commonest small send, receive and match, in as few instructions as they can take.
+//!
+//! Each function does nothing, and says so, in a case that the general code must take.
+//! They do no more than that code would. `scripts/suites/fast-path` holds them to a budget.
+#![forbid(unsafe_code)]
+
+use super::completion::Counted;
+use super::conn::Connection;
+use super::conn::peers::PeerId;
+use super::conn::routes::Route;
+use super::engine::{Core, Engine};
+use super::matching::{Label, Pattern, Posted};
+use super::request::{Queue, SILENT, Transmit, Wanted};
+use super::rx::{Arrival, Contents, Place, PlainReceive, Receive, budget};
+use super::tx::message_flags;
+use super::tx::post::ARRIVAL_LEVELS;
+use super::wire::{SMALL, flag, kind};
+use crate::abi::{
+    FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SEND,
+    FI_SOURCE_ERR, FI_TRIGGER,
+};
+use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
+use crate::link::api::{ChannelId, Header, Run, TINY, Transport};
+use crate::object::buffer::ContiguousMut;
+use crate::object::cq::{Completion, CompletionQueue};
+use crate::sys::bytes::SharedBytes;
+
+impl<T: Transport> Engine<T> {
+    /// A small message that needs no answer, on a connection with nothing waiting.
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        request: Transmit,
+        queue: Queue,
+        tag: u64,
+        bytes: &[u8],
+    ) -> bool {
+        let route = self.core.peers.route(request.to);
+        let send = |transport: &mut T, channel, header| {
+            transport.send(channel, header, bytes, request.urgency())
+        };
+        self.send_by(route, request, (queue, tag, bytes.len()), send)
+    }
+
+    /// The commonest case of `send_at_once`, which calls nothing on its way.
+    #[inline(always)]
+    pub fn send_tiny(&mut self, request: Transmit, queue: Queue, tag: u64, bytes: &[u8]) -> bool {
+        self.transport.prepare_to_send();
+        bytes.len() <= TINY
+            && self.send_by(
+                self.core.peers.recent_route(request.to),
+                request,
+                (queue, tag, bytes.len()),
+                #[inline(always)]
+                |transport, channel, header| transport.send_tiny(channel, header, bytes),
+            )
+    }
+
+    #[inline(always)]
+    fn send_by(
+        &mut self,
+        route: Option<Route>,
+        request: Transmit,
+        (queue, tag, len): (Queue, u64, usize),
+        send: impl FnOnce(&mut T, ChannelId, Header) -> bool,
+    ) -> bool {
+        let (core, inject) = (&mut self.core, request.flags & FI_INJECT != 0);
+        let Some(Route { channel, context, .. }) = route else { return false };
+        let (Some(connection), Some(port)) =
+            (core.connections.get_mut(channel), core.transmit_ports.get(usize::from(request.port)))
+        else {
+            return false;
+        };
+        if len > if inject { INJECT_SIZE } else { SMALL }
+            || request.flags & (FI_FENCE | FI_TRIGGER | FI_MATCH_COMPLETE | ARRIVAL_LEVELS) != 0
+            || connection.is_tentative
+            || !connection.is_clear()
+            || !connection.credit.allows_payload(len, inject)
+            || (request.flags & SILENT == 0 && port.is_backlogged())
+        {
+            return false;
+        }
+        let mut header = request.header(kind::MESSAGE, context, tag);
+        header.flags |= queue as u8;
+        if !send(&mut self.transport, channel, header) {
+            return false;
+        }
+        connection.credit.spend(len);
+        connection.traffic.note(len);
+        connection.unanswered = connection.traffic.frames_sent;
+        core.stats.small_sends += 1;
+        port.succeed(request.notice(), (FI_SEND | message_flags(queue), Counted::Message), len);
+        true
+    }
+
+    /// A receive for one message.
+    #[inline(always)]
+    pub fn receive_at_once(&mut self, wanted: Wanted, memory: ContiguousMut<'static>) -> bool {
+        let route = self.core.peers.route(wanted.from);
+        self.receive_from::<false>(route, wanted, memory)
+    }
+
+    /// The commonest case of `receive_at_once`, which calls nothing on its way.
+    #[inline(always)]
+    pub fn receive_in_line(&mut self, wanted: Wanted, memory: ContiguousMut<'static>) -> bool {
+        self.receive_from::<true>(self.core.peers.recent_route(wanted.from), wanted, memory)
+    }
+
+    #[inline(always)]
+    fn receive_from<const CALLS_NOTHING: bool>(
+        &mut self,
+        route: Option<Route>,
+        wanted: Wanted,
+        memory: ContiguousMut<'static>,
+    ) -> bool {
+        let Some(Route { peer: source, .. }) = route else { return false };
+        let Some(receive) = self.core.receive_ports.get_mut(usize::from(wanted.port)) else {
+            return false;
+        };
+        let inbox = &mut receive.inboxes[wanted.queue as usize];
+        if (CALLS_NOTHING && !(inbox.unexpected.is_empty() && inbox.posted.has_room()))
+            || wanted.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
+            || inbox.posted.len() >= QUEUE_SIZE
+            || receive.port.is_backlogged()
+            || self.core.budget.is_tight()
+        {
+            return false;
+        }
+        let (context, is_reported) = (wanted.context, receive.port.reports(wanted.flags));
+        // Each branch builds its own values. Shared ones would go through the stack, and reading
+        // them back in wider pieces stalls for longer than the rest of the call takes.
+        if !inbox.unexpected.is_empty() {
+            return self.core.take_waiting(
+                Place { port: wanted.port, queue: wanted.queue },
+                Pattern::new(wanted.tag, wanted.ignore, source),
+                PlainReceive { context, is_reported, memory },
+            );
+        }
+        inbox.posted.push_plain(
+            Pattern::new(wanted.tag, wanted.ignore, source),
+            PlainReceive { context, is_reported, memory },
+        );
+        true
+    }
+}
+
+impl Core {
+    /// `receive_at_once` when messages are waiting: one that matches must be whole and need no answer.
+    #[inline(never)]
+    fn take_waiting(&mut self, place: Place, pattern: Pattern, plain: PlainReceive) -> bool {
+        let Some(key) = self.find_arrival(place, pattern) else {
+            self.inbox(place).posted.push_plain(pattern, plain);
+            return true;
+        };
+        let inbox = &mut self.receive_ports[usize::from(place.port)].inboxes[place.queue as usize];
+        let Arrival { envelope, sender, contents: Contents::Whole, stash, .. } =
+            inbox.unexpected.get(key.node)
+        else {
+            return false;
+        };
+        let Some(connection) = self.connections.during(*sender) else { return false };
+        if envelope.len > plain.memory.len()
+            || envelope.header.flags & flag::ACK_MATCH != 0
+            || !connection.credit.note_matches_unless_due(envelope.len)
+        {
+            return false;
+        }
+        let cost = budget::cost_of(envelope.len);
+        connection.unexpected -= cost;
+        plain.memory.write(stash[..].into());
+        let Arrival { envelope, stash, .. } = inbox.unexpected.remove(key.node);
+        self.stats.remove_unexpected(envelope.len);
+        self.refund(cost);
+        self.stashes.give_back(stash);
+        let memory = (plain.memory.start(), plain.memory.len());
+        self.end_receive(&envelope, Receive::from(plain).receipt, memory, Ok(()));
+        true
+    }
+
+    /// `None` unless the frame is a whole message that needs no answer, and a plain receive waits.
+    #[inline(always)]
+    fn path_for(&mut self, channel: ChannelId, header: &Header) -> Option<Path<'_>> {
+        if header.kind != kind::MESSAGE
+            || header.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
+            || self.settings.caps & FI_SOURCE_ERR != 0
+        {
+            return None;
+        }
+        let connection = self.connections.get_mut(channel).filter(|it| !it.is_behind)?;
+        let receive = self.receive_ports.get_mut(usize::from(header.context))?;
+        let is_tagged = header.flags & Queue::Tagged as u8 != 0;
+        let queue = if is_tagged { Queue::Tagged } else { Queue::Untagged };
+        let posted = &mut receive.inboxes[queue as usize].posted;
+        if receive.port.counters[Counted::Message as usize].is_some() || !posted.has_plain() {
+            return None;
+        }
+        let data_flag = if header.flags & flag::HAS_DATA != 0 { FI_REMOTE_CQ_DATA } else { 0 };
+        let sender = Sender {
+            flags: FI_RECV | message_flags(queue) | data_flag,
+            peer: connection.peer,
+            source: self.peers.source(connection.peer, self.settings.caps),
+        };
+        Some(Path { connection, posted, completions: receive.port.queue.as_ref()?, sender })
+    }
+
+    /// Takes a message, if it fits the receive that is next in line.
+    #[inline(always)]
+    pub fn match_one(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Option<()> {
+        let Path { connection, posted, completions, sender } = self.path_for(channel, header)?;
+        let fits = |plain: &PlainReceive| payload.len() <= plain.memory.len();
+        let plain = posted.take_first(Label { tag: header.tag, source: sender.peer }, fits)?;
+        if let Some(completion) = sender.land(header, payload, &plain) {
+            completions.push(completion);
+        }
+        if let Some(bytes) = connection.note_matches(payload.len()) {
+            self.return_credit(channel, bytes);
+        }
+        Some(())
+    }
+
+    /// `match_one` for as many messages of one kind as it can. Their path is looked up once.
+    #[inline(always)]
+    pub fn match_run<R: Run>(&mut self, channel: ChannelId, run: &mut R) {
+        let first = run.next_header();
+        let Some(Path { connection, posted, completions, sender }) = self.path_for(channel, &first)
+        else {
+            return;
+        };
+        let (mut batch, mut matched) = (completions.batch(), None);
+        // Another thread would wait for the queue as long as this one waits for the frame.
+        if R::WAITS && !batch.is_unopposed() {
+            return;
+        }
+        posted.with_line(
+            #[inline(always)]
+            |line| {
+                batch.with_room(
+                    #[inline(always)]
+                    |room| {
+                        run.take_while(
+                            #[inline(always)]
+                            |header, payload| {
+                                if header.class() != first.class() || room.is_empty() {
+                                    return false;
+                                }
+                                let label = Label { tag: header.tag, source: sender.peer };
+                                let fits = |it: &PlainReceive| payload.len() <= it.memory.len();
+                                let Some(plain) = line.take(label, fits) else { return false };
+                                if let Some(completion) = sender.land(header, payload, plain) {
+                                    room.push(completion);
+                                }
+                                *matched.get_or_insert(0) += payload.len();
+                                true
+                            },
+                        )
+                    },
+                )
+            },
+        );
+        batch.finish();
+        if let Some(bytes) = matched.and_then(|bytes| connection.note_matches(bytes)) {
+            self.return_credit(channel, bytes);
+        }
+    }
+}
+
+/// What the messages of one kind from one channel pass through.
+struct Path<'a> {
+    connection: &'a mut Connection,
+    posted: &'a mut Posted<Receive, PlainReceive>,
+    completions: &'a CompletionQueue,
+    sender: Sender,
+}
+
+/// What their labels and entries have in common.
+#[derive(Clone, Copy)]
+struct Sender {
+    flags: u64,
+    peer: PeerId,
+    source: u64,
+}
+
+impl Sender {
+    /// Returns the receive's entry, if it has one.
+    #[inline(always)]
+    fn land(
+        self,
+        header: &Header,
+        payload: SharedBytes<'_>,
+        plain: &PlainReceive,
+    ) -> Option<Completion> {
+        plain.memory.write(payload);
+        plain.is_reported.then_some(Completion {
+            context: plain.context,
+            flags: self.flags,
+            len: payload.len(),
+            buf: plain.memory.start(),
+            data: header.data,
+            tag: header.tag,
+            source: self.source,
+        })
+    }
+}
+
+impl Connection {
+    /// Returns the credit that is now due.
+    #[inline(always)]
+    fn note_matches(&mut self, matched: usize) -> Option<usize> {
+        self.was_heard = true;
+        self.credit.note_matches(matched)
+    }
+}

@@ -1,0 +1,20 @@
+//! The engine of every reliable endpoint: its protocols, with no system call and no link's name.
+
+pub mod collective;
+pub mod completion;
+pub mod conn;
+mod dispatch;
+pub mod engine;
+mod fast_path;
+mod late_cancel;
+mod matching;
+pub mod request;
+mod rma;
+pub mod rndv;
+pub mod rx;
+pub mod select;
+#[cfg(any(test, fuzzing))]
+pub mod simulation;
+pub mod triggered;
+pub mod tx;
+mod wire;

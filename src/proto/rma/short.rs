@@ -1,0 +1,280 @@
+//! Small reads, writes and atomics on one piece of host memory at each end, from post to answer.
+//!
+//! The frames are those of the general code, which takes every case that is refused here. Such an
+//! operation is one round trip of two cache lines, so bookkeeping would be most of its time.
+#![forbid(unsafe_code)]
+
+use crate::abi::{
+    FI_ATOMIC, FI_FENCE, FI_READ, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_TRIGGER, FI_WRITE,
+};
+use crate::limits::{ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
+use crate::link::api::{ChannelId, Checked, Header, Transport, Violation};
+use crate::object::atomic::{Kind, Operation};
+use crate::object::buffer::{Contiguous, ContiguousMut};
+use crate::object::cq::Completion;
+use crate::proto::completion::{Counted, Notice, Outcome};
+use crate::proto::conn::Reply;
+use crate::proto::conn::routes::Route;
+use crate::proto::engine::{Core, Engine};
+use crate::proto::request::{SILENT, Transmit};
+use crate::proto::wire::{RemoteSegment, SEGMENT_SIZE, flag, kind, outcome_frame, outcome_of};
+use crate::sys::bytes::SharedBytes;
+use crate::sys::span::copy_bytes;
+
+/// Marks the id of a `Brief`.
+pub const BRIEF: u32 = 1 << 31;
+
+#[derive(Clone, Copy)]
+pub enum Access {
+    Read,
+    Write,
+    Atomic(Operation),
+}
+
+/// The local memory of an access. Each part is as long as the remote segment, or empty if unused.
+#[derive(Clone, Copy, Default)]
+pub struct Parts<'a> {
+    pub source: Contiguous<'a>,
+    pub compare: Contiguous<'a>,
+    pub result: ContiguousMut<'static>,
+}
+
+/// An access whose frame has left.
+pub struct Brief {
+    pub channel: ChannelId,
+    pub notice: Notice,
+    class: (u64, Counted),
+    len: usize,
+    pub result: ContiguousMut<'static>,
+}
+
+impl<T: Transport> Engine<T> {
+    /// Returns false, having done nothing, unless the access can leave now.
+    #[inline(always)]
+    pub fn access_at_once(
+        &mut self,
+        request: Transmit,
+        access: Access,
+        remote: RemoteSegment,
+        parts: Parts<'_>,
+    ) -> bool {
+        let core = &mut self.core;
+        let Some(Route { channel, context, .. }) = core.peers.route(request.to) else {
+            return false;
+        };
+        let (Some(connection), Some(port)) =
+            (core.connections.get_mut(channel), core.transmit_ports.get(usize::from(request.port)))
+        else {
+            return false;
+        };
+        if remote.len > ORDERED_READ_SIZE
+            || request.flags & (FI_FENCE | FI_TRIGGER) != 0
+            || connection.is_tentative
+            || core.budget.is_tight()
+            || !connection.is_clear()
+            || connection.one_sided >= ONE_SIDED_IN_FLIGHT
+            || (request.flags & SILENT == 0 && port.is_backlogged())
+        {
+            return false;
+        }
+        let (kind, code, class, count) = match access {
+            Access::Read => {
+                (kind::READ, 0, (FI_RMA | FI_READ, Counted::Read), &mut core.stats.reads)
+            }
+            Access::Write => {
+                (kind::WRITE, 0, (FI_RMA | FI_WRITE, Counted::Write), &mut core.stats.writes)
+            }
+            Access::Atomic(operation) => (
+                kind::ATOMIC,
+                operation.encode(),
+                classify_atomic(operation),
+                &mut core.stats.atomics,
+            ),
+        };
+        let mut header = request.header(kind, context, 1 | u64::from(code) << 32);
+        header.id = core.briefs.vacant_key() as u32 | BRIEF;
+        let len = SEGMENT_SIZE + parts.source.len() + parts.compare.len();
+        let written = self.transport.write(
+            channel,
+            &header,
+            len,
+            #[inline(always)]
+            |to| {
+                let (segment, values) = to.split_at_mut(SEGMENT_SIZE);
+                remote.encode_into(segment);
+                copy_bytes(values, parts.source.bytes());
+                copy_bytes(&mut values[parts.source.len()..], parts.compare.bytes());
+                Ok(())
+            },
+        );
+        if written != Ok(true) {
+            return false;
+        }
+        self.transport.push(channel, request.urgency());
+        *count += 1;
+        connection.traffic.note(len);
+        connection.one_sided += 1;
+        connection.under_way += 1;
+        core.briefs.insert(Brief {
+            channel,
+            notice: request.notice(),
+            class,
+            len: remote.len,
+            result: parts.result,
+        });
+        true
+    }
+}
+
+/// The flags of an atomic operation's completion, and the counter that counts it.
+#[inline(always)]
+pub fn classify_atomic(operation: Operation) -> (u64, Counted) {
+    match operation.kind() {
+        Kind::Write => (FI_ATOMIC | FI_WRITE, Counted::Write),
+        Kind::Fetch | Kind::Compare => (FI_ATOMIC | FI_READ, Counted::Read),
+    }
+}
+
+impl Core {
+    /// Serves a `READ`, `WRITE` or `ATOMIC` frame. `None` if it has done nothing.
+    #[inline(always)]
+    pub fn serve_at_once(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Option<()> {
+        let (RemoteSegment { address, len, key }, values) = RemoteSegment::decode(payload)?;
+        let port = &self.receive_ports.get(usize::from(header.context))?.port;
+        if header.tag as u32 != 1
+            || len > ORDERED_READ_SIZE
+            || header.flags & (flag::HAS_DATA | flag::FOLLOWS) != 0
+        {
+            return None;
+        }
+        let (regions, stashes) = (self.domain.regions(), &mut self.stashes);
+        let (counted, result) = match header.kind {
+            kind::READ => {
+                let connections = &mut self.connections;
+                regions.access_contiguous(
+                    key,
+                    address,
+                    len,
+                    FI_REMOTE_READ,
+                    #[inline(always)]
+                    |memory| {
+                        // Filled in its place: moving bytes that were just copied stalls.
+                        let replies = &mut connections.schedule(channel).replies;
+                        replies
+                            .push_back(Reply::Result { id: header.id, bytes: stashes.take(len) });
+                        if let Some(Reply::Result { bytes, .. }) = replies.back_mut() {
+                            memory.read(bytes);
+                        }
+                    },
+                )?;
+                port.count(Counted::Read, len);
+                return Some(());
+            }
+            kind::WRITE if values.len() == len => {
+                regions.access_contiguous(key, address, len, FI_REMOTE_WRITE, |memory| {
+                    memory.write(values)
+                })?;
+                (Counted::Write, None)
+            }
+            kind::ATOMIC => {
+                let operation = Operation::decode((header.tag >> 32) as u16).ok()?;
+                let (operand, compare) = split_values(operation, len, values)?;
+                let fetches = operation.kind() != Kind::Write;
+                let previous = regions.access_contiguous(
+                    key,
+                    address,
+                    len,
+                    atomic_rights(operation),
+                    |memory| {
+                        let mut previous = stashes.take(if fetches { len } else { 0 });
+                        memory.apply_atomic(operation, operand, compare, &mut previous);
+                        previous
+                    },
+                )?;
+                (
+                    if operation.has_operand() { Counted::Write } else { Counted::Read },
+                    fetches.then_some(previous),
+                )
+            }
+            _ => return None,
+        };
+        port.count(counted, len);
+        self.connections.schedule(channel).replies.push_back(match result {
+            Some(bytes) => Reply::Result { id: header.id, bytes },
+            None => Reply::Frame(outcome_frame(kind::ACK, 0, header.id, Ok(()))),
+        });
+        Some(())
+    }
+
+    /// An `ACK` or a `RESULT` for a `Brief`.
+    #[inline(always)]
+    pub fn on_brief_answer(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
+        let key = (header.id & !BRIEF) as usize;
+        let brief = self.briefs.get(key).filter(|brief| brief.channel == channel);
+        let brief = brief.ok_or(Violation("an answer to nothing that we asked"))?;
+        match outcome_of(header) {
+            Err(error) => self.end_brief(key, Err(self.refusal(channel, error))),
+            Ok(()) if payload.len() == brief.result.len() => {
+                brief.result.write(payload);
+                self.end_brief(key, Ok(()));
+            }
+            Ok(()) => return Err(Violation("an answer of the wrong size")),
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn end_brief(&mut self, key: usize, outcome: Outcome) {
+        let Brief { channel, notice, class: (flags, counted), len, .. } = self.briefs.remove(key);
+        let port = &self.transmit_ports[usize::from(notice.port)];
+        match outcome {
+            Ok(()) => port.succeed(notice, (flags, counted), len),
+            Err(problem) => port.fail(
+                Some(counted),
+                notice.amend(problem).entry(Completion {
+                    context: notice.context,
+                    flags,
+                    ..Completion::default()
+                }),
+            ),
+        }
+        if let Some(connection) = self.connections.get_mut(channel) {
+            connection.one_sided -= 1;
+            connection.under_way -= 1;
+            // A fenced request may have been waiting for this one.
+            if !connection.requests.is_empty() {
+                self.connections.schedule(channel);
+            }
+        }
+    }
+}
+
+/// The operands and the values to compare, if `values` is right for `len` bytes of target.
+#[inline(always)]
+pub fn split_values(
+    operation: Operation,
+    len: usize,
+    values: SharedBytes<'_>,
+) -> Option<(SharedBytes<'_>, SharedBytes<'_>)> {
+    let (operand, compare) =
+        values.split_at_checked(if operation.has_operand() { len } else { 0 })?;
+    let is_whole = compare.len() == if operation.kind() == Kind::Compare { len } else { 0 };
+    // Every element size is a power of two.
+    (is_whole && len & (operation.element_size() - 1) == 0).then_some((operand, compare))
+}
+
+#[inline(always)]
+pub fn atomic_rights(operation: Operation) -> u64 {
+    let read = if operation.kind() == Kind::Write { 0 } else { FI_REMOTE_READ };
+    read | if operation.has_operand() { FI_REMOTE_WRITE } else { 0 }
+}

@@ -1,0 +1,265 @@
+//! The memory that an endpoint gives to unexpected messages, and what it does as that runs out.
+//!
+//! Past half of it, senders are asked to keep their payloads. Past all of it, a message stays in its
+//! link, with all that is behind it, until there is room or a receive for it. Nothing is dropped.
+#![forbid(unsafe_code)]
+
+use super::{Arrival, Envelope, Place, bounce};
+use crate::config::alert::alert;
+use crate::limits::PEER_OVERFLOW;
+use crate::link::api::{ChannelId, Checked, Header, NoRoom, Transport};
+use crate::proto::conn::credit::RECORD_PAYLOAD;
+use crate::proto::engine::{Core, Engine, Settings};
+use crate::proto::matching::Pattern;
+use crate::proto::wire::kind;
+use crate::sys::clock::{self, SECOND};
+use crate::sys::memory;
+
+/// An arrival, with its entries in a list and an index.
+const RECORD_SIZE: usize = size_of::<Arrival>() + 48;
+/// Growth between checks that the process can have more memory.
+const STEP: usize = 1 << 20;
+/// What is left for the program and the rest of the library, and for each link's own buffer.
+const RESERVE: usize = 16 << 20;
+const RESERVE_FOR_A_PEER: usize = 96 << 10;
+/// How far the limit may be passed to reach the frames that our own operations are waiting for.
+const ALLOWANCE_FOR_ANSWERS: usize = 2 * PEER_OVERFLOW;
+/// Less than this is not worth giving back to the system.
+const WORTH_RETURNING: usize = 16 << 20;
+/// A program that needs the memory again in every round keeps it.
+const RETURN_PERIOD: u64 = 2 * SECOND;
+
+#[inline(always)]
+pub fn cost_of(stash_len: usize) -> usize {
+    RECORD_SIZE + bounce::size_for(stash_len)
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Review {
+    #[default]
+    None,
+    /// Memory has come free.
+    Room,
+    /// Any held message may now have a receive, or stand before an answer.
+    Receives,
+}
+
+#[derive(Default)]
+pub struct Budget {
+    used: usize,
+    /// The part of it whose senders have gone.
+    orphaned: usize,
+    /// Between these two, a message comes and goes with no more ado.
+    low_mark: usize,
+    high_mark: usize,
+    /// The process was seen to have this much memory to give.
+    available: usize,
+    peak: usize,
+    /// When all was last given back.
+    returned_at: Option<u64>,
+    /// Whether either list has a channel.
+    is_tight: bool,
+    held: Vec<ChannelId>,
+    rationed: Vec<ChannelId>,
+    pub review: Review,
+    /// What a peek is looking for among the held messages.
+    sought: Option<(Place, Pattern)>,
+    has_alerted: bool,
+}
+
+impl Budget {
+    /// Whether a peer is waiting for this endpoint's program to receive.
+    #[inline(always)]
+    pub fn is_tight(&self) -> bool {
+        self.is_tight
+    }
+
+    pub fn holds(&self, channel: ChannelId) -> bool {
+        self.held.contains(&channel)
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn is_unused(&self) -> bool {
+        self.used == 0 && self.orphaned == 0 && self.held.is_empty()
+    }
+
+    /// A channel has ended, and left messages of this cost.
+    pub fn note_departure(&mut self, channel: ChannelId, cost: usize, settings: &Settings) {
+        self.held.retain(|&held| held != channel);
+        self.rationed.retain(|&rationed| rationed != channel);
+        self.orphaned += cost;
+        self.set_marks(settings);
+    }
+
+    fn set_marks(&mut self, settings: &Settings) {
+        self.is_tight = !self.held.is_empty() || !self.rationed.is_empty();
+        self.available = self.available.min(self.used + 2 * STEP);
+        self.high_mark = match self.orphaned > settings.orphan_limit {
+            true => 0,
+            false => self.available.min(settings.unexpected_limit / 2),
+        };
+        // Letting a held channel go on for one message at a time would cost more than the message.
+        let drop = if self.is_tight { (self.used / 8).min(STEP) } else { 4 * STEP };
+        let is_last_drop_awaited = self.is_tight || self.peak >= WORTH_RETURNING;
+        self.low_mark = self.used.saturating_sub(drop).max(is_last_drop_awaited.into());
+    }
+}
+
+impl Core {
+    /// Charges for a message that is about to be kept.
+    #[inline(always)]
+    pub fn admit(&mut self, channel: ChannelId, envelope: &Envelope, stash_len: usize) -> Checked {
+        let cost = cost_of(stash_len);
+        if self.budget.used + cost > self.budget.high_mark {
+            self.find_room(channel, envelope, stash_len)?;
+        }
+        self.budget.used += cost;
+        self.connections[channel].unexpected += cost;
+        Ok(())
+    }
+
+    pub fn awaits_answer(&self, channel: ChannelId) -> bool {
+        !self.connections[channel].is_at_rest()
+            || self.transfers.iter().any(|(_, transfer)| transfer.channel == channel)
+    }
+
+    #[cold]
+    fn find_room(&mut self, channel: ChannelId, envelope: &Envelope, stash_len: usize) -> Checked {
+        let extra = if self.awaits_answer(channel) { ALLOWANCE_FOR_ANSWERS } else { 0 };
+        let (budget, settings) = (&mut self.budget, &self.settings);
+        let wanted = budget.used + cost_of(stash_len);
+        // A third stays free for the program and for new peers. The lists grow by doubling.
+        let margin = STEP
+            + RESERVE
+            + budget.used / 2
+            + self.connections.len() * RESERVE_FOR_A_PEER
+            + self.stats.unexpected() * 2 * RECORD_SIZE;
+        let shortage = if budget.orphaned > settings.orphan_limit.saturating_add(extra) {
+            Some("FI_ORPHAN_LIMIT")
+        } else if wanted > settings.unexpected_limit.saturating_add(extra) {
+            Some("FI_UNEXPECTED_LIMIT")
+        } else if wanted <= budget.available {
+            None
+        } else if memory::is_available(wanted - budget.used + margin) {
+            budget.available = wanted + STEP;
+            None
+        } else {
+            Some("the memory that this process may have")
+        };
+        let is_sought = |&mut (place, pattern): &mut (Place, Pattern)| {
+            place == envelope.place() && pattern.accepts(envelope.label())
+        };
+        let shortage =
+            shortage.filter(|_| budget.sought.take_if(is_sought).is_none() && budget.used > 0);
+        let connection = &mut self.connections[channel];
+        if let Some(limit) = shortage {
+            budget.held.push(channel);
+            if !std::mem::replace(&mut budget.has_alerted, true) {
+                let (size, peer) = (budget.used >> 10, &self.peers[connection.peer].address);
+                alert(format_args!(
+                    "{size} KiB of messages that no receive has matched fill {limit}: \
+                     {peer} and other senders wait until some are received"
+                ));
+            }
+        } else if wanted > settings.unexpected_limit / 2
+            && stash_len > RECORD_PAYLOAD
+            && !std::mem::replace(&mut connection.is_rationed, true)
+        {
+            budget.rationed.push(channel);
+            self.connections.reply(channel, ration_frame(true));
+        }
+        budget.peak = budget.peak.max(wanted);
+        budget.set_marks(settings);
+        shortage.map_or(Ok(()), |_| Err(NoRoom))
+    }
+
+    /// For an arrival that is no longer kept. `channel` is its sender's, if that is still open.
+    #[inline(always)]
+    pub fn release(&mut self, channel: Option<ChannelId>, stash_len: usize) {
+        let cost = cost_of(stash_len);
+        match channel {
+            Some(channel) => self.connections[channel].unexpected -= cost,
+            None => self.budget.orphaned -= cost,
+        }
+        self.refund(cost);
+    }
+
+    /// The endpoint's part of `release`.
+    #[inline(always)]
+    pub fn refund(&mut self, cost: usize) {
+        self.budget.used -= cost;
+        if self.budget.used < self.budget.low_mark {
+            self.plan_review(Review::Room);
+        }
+    }
+
+    /// After a receive has been posted, or something has begun to wait for an answer.
+    #[inline]
+    pub fn offer_to_held(&mut self) {
+        if !self.budget.held.is_empty() {
+            self.plan_review(Review::Receives);
+        }
+    }
+
+    #[cold]
+    fn plan_review(&mut self, review: Review) {
+        self.budget.review = self.budget.review.max(review);
+        self.needs_attention = true;
+    }
+
+    fn return_memory(&mut self) {
+        let budget = &mut self.budget;
+        if budget.peak >= WORTH_RETURNING
+            && (budget.used == 0 || budget.peak / 4 >= budget.used.max(WORTH_RETURNING))
+            && budget.returned_at.is_none_or(|then| clock::coarse() - then > RETURN_PERIOD)
+        {
+            budget.peak = budget.used;
+            budget.returned_at = (budget.used == 0).then(clock::coarse);
+            self.places().for_each(|place| self.inbox(place).unexpected.release_memory());
+            memory::trim_heap();
+        }
+    }
+}
+
+fn ration_frame(is_rationed: bool) -> Header {
+    Header { kind: kind::RATION, tag: is_rationed.into(), ..Header::default() }
+}
+
+impl<T: Transport> Engine<T> {
+    /// Lets senders go on, as far as room or receives allow.
+    pub fn review_budget(&mut self) {
+        let review = self.core.budget.review;
+        if review == Review::None {
+            return;
+        }
+        // One that is refused again goes to the back.
+        for _ in 0..self.core.budget.held.len() {
+            let held = &mut self.core.budget.held;
+            let Some(channel) = (!held.is_empty()).then(|| held.remove(0)) else { break };
+            self.transport.resume(channel, &mut self.core);
+            if review == Review::Room && self.core.budget.held.last() == Some(&channel) {
+                break;
+            }
+        }
+        let core = &mut self.core;
+        core.budget.review = Review::None;
+        if core.budget.used <= core.settings.unexpected_limit / 4 {
+            for channel in std::mem::take(&mut core.budget.rationed) {
+                core.connections[channel].is_rationed = false;
+                core.connections.reply(channel, ration_frame(false));
+            }
+        }
+        core.return_memory();
+        core.budget.set_marks(&core.settings);
+    }
+
+    /// Takes in a held message that a peek is looking for, although there is no room.
+    pub fn seek_held(&mut self, place: Place, pattern: Pattern) {
+        if !self.core.budget.held.is_empty() {
+            (self.core.budget.sought, self.core.budget.review) =
+                (Some((place, pattern)), Review::Receives);
+            self.review_budget();
+            self.core.budget.sought = None;
+        }
+    }
+}

@@ -1,0 +1,450 @@
+//! A link made of byte queues. It frames as tcp does, and can copy directly as shm does.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use slab::Slab;
+
+use crate::address::Address;
+use crate::error::{Error, Result};
+use crate::link::api::{
+    Alarm, ChannelId, Checked, FRAME_LIMIT, Fault, Header, Identity, NoRoom, PeerMemory, Sink,
+    Source, Transport, Urgency,
+};
+use crate::link::caps::{self, LinkCaps, LinkKind};
+use crate::link::framing::{self, Parser};
+use crate::sys::span::{Local, LocalMut, Span, cut};
+
+/// How every link behaves for now. The link itself makes no random choice.
+#[derive(Clone, Copy)]
+pub struct Weather {
+    /// Bytes that a poll takes from a channel, and that one piece of a stream holds.
+    pub read_size: usize,
+    pub piece_size: usize,
+    /// Unread bytes at which a channel is full.
+    pub capacity: usize,
+    pub reads_in_place: bool,
+    pub copies: Copies,
+}
+
+impl Weather {
+    pub const FAIR: Self = Self {
+        read_size: 1 << 20,
+        piece_size: 1 << 20,
+        capacity: 1 << 20,
+        reads_in_place: true,
+        copies: Copies::Made,
+    };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Copies {
+    Made,
+    Refused,
+    /// They succeed and touch nothing, for a peer that may name any address.
+    Pretended,
+}
+
+/// One direction of a channel.
+#[derive(Default)]
+struct Pipe {
+    bytes: Vec<u8>,
+    read: usize,
+    /// Only bytes that were pushed ever arrive.
+    pushed: usize,
+    /// What its reader is told after the last byte. No more bytes are added.
+    end: Option<Fault>,
+    is_answered: bool,
+    has_writer_left: bool,
+    offer: u64,
+}
+
+struct Cable {
+    /// The caller first.
+    ends: [Identity; 2],
+    pipes: [RefCell<Pipe>; 2],
+    kind: LinkKind,
+}
+
+type Interlude = Box<dyn Fn(&Address)>;
+type Routing = Box<dyn Fn(&Address, &Address) -> LinkKind>;
+
+pub struct Network {
+    pub weather: Cell<Weather>,
+    /// Lets the endpoint at an address run while a peer is copying from it.
+    pub meanwhile: RefCell<Interlude>,
+    kind_between: Routing,
+    listeners: RefCell<Vec<Identity>>,
+    cables: RefCell<Vec<Rc<Cable>>>,
+    incarnations: Cell<u64>,
+}
+
+impl Network {
+    pub fn new(kind_between: impl Fn(&Address, &Address) -> LinkKind + 'static) -> Rc<Self> {
+        Rc::new(Self {
+            weather: Cell::new(Weather::FAIR),
+            meanwhile: RefCell::new(Box::new(|_| ())),
+            kind_between: Box::new(kind_between),
+            listeners: RefCell::default(),
+            cables: RefCell::default(),
+            incarnations: Cell::new(0),
+        })
+    }
+
+    /// Ends every channel of an address. `kept` says how many of the bytes in flight still arrive.
+    pub fn disconnect(&self, address: &Address, mut kept: impl FnMut(usize) -> usize) {
+        let cables = self.cables.borrow();
+        let own = cables.iter().filter(|cable| cable.ends.iter().any(|it| it.address == *address));
+        for mut pipe in own.flat_map(|cable| &cable.pipes).map(RefCell::borrow_mut) {
+            pipe.pushed = pipe.read + kept(pipe.pushed - pipe.read);
+            pipe.end.get_or_insert(Fault::hang_up(false));
+        }
+    }
+}
+
+struct Channel {
+    network: Rc<Network>,
+    cable: Rc<Cable>,
+    side: usize,
+    parser: Parser,
+    is_open: bool,
+    is_held: bool,
+    last_ticket: u64,
+}
+
+impl Channel {
+    fn outgoing(&self) -> &RefCell<Pipe> {
+        &self.cable.pipes[self.side]
+    }
+
+    fn incoming(&self) -> &RefCell<Pipe> {
+        &self.cable.pipes[1 - self.side]
+    }
+
+    fn peer(&self) -> &Identity {
+        &self.cable.ends[1 - self.side]
+    }
+
+    /// Delivers up to `most` bytes, and returns whether anything happened.
+    fn deliver(&mut self, id: ChannelId, most: usize, sink: &mut impl Sink) -> Checked<bool> {
+        let opens = !self.is_open && self.outgoing().borrow().is_answered;
+        if opens {
+            self.is_open = true;
+            sink.opened(id, self.peer());
+        }
+        let mut pipe = self.cable.pipes[1 - self.side].borrow_mut();
+        let arrived = &pipe.bytes[pipe.read..pipe.pushed.min(pipe.read.saturating_add(most))];
+        if arrived.is_empty() || self.is_held {
+            return Ok(opens);
+        }
+        let mut taken = 0;
+        if let Some((header, left)) = self.parser.stream()
+            && self.network.weather.get().reads_in_place
+            && sink.stream_in_place(id, &header, left, |memory| {
+                let from = Span { start: arrived.as_ptr().expose_provenance(), len: arrived.len() };
+                // SAFETY: the spans are a slice and a `LocalMut`.
+                taken = unsafe { copy(&[from], memory.spans()) };
+                taken
+            })?
+        {
+            assert!(taken > 0, "a socket would read as closed");
+            self.parser.skip_stream(taken);
+        } else {
+            taken = arrived.len();
+            let mut bytes = vec![0; framing::PREFIX_SIZE + FRAME_LIMIT];
+            let kept = self.parser.restore(&mut bytes);
+            bytes.truncate(kept);
+            bytes.extend_from_slice(arrived);
+            match self
+                .parser
+                .parse(&bytes, |header, payload| sink.frame(id, header, payload.into()))
+            {
+                Err(NoRoom) => self.is_held = true,
+                parsed => parsed?,
+            }
+        }
+        pipe.read += taken;
+        Ok(true)
+    }
+
+    /// # Safety
+    /// The spans that the peer has named are valid, unless copies are only pretended.
+    unsafe fn copy_across(&self, from: &[Span], to: &[Span]) -> Result<()> {
+        match self.network.weather.get().copies {
+            _ if self.incoming().borrow().has_writer_left => Err(Error::CONNRESET),
+            Copies::Refused => Err(Error::PERM),
+            Copies::Pretended => Ok(()),
+            Copies::Made => {
+                let len: usize = to.iter().map(|span| span.len).sum();
+                // SAFETY: the caller's promise.
+                assert_eq!(unsafe { copy(from, to) }, len);
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Copies as much as both sides have, and returns how much that is.
+///
+/// # Safety
+/// The spans are valid memory of this process.
+unsafe fn copy(from: &[Span], to: &[Span]) -> usize {
+    let mut done = 0;
+    for source in from {
+        let mut start = std::ptr::with_exposed_provenance::<u8>(source.start);
+        for piece in cut(to, done, source.len) {
+            // SAFETY: the caller's promise.
+            unsafe { start.copy_to(std::ptr::with_exposed_provenance_mut(piece.start), piece.len) };
+            (start, done) = (start.wrapping_add(piece.len), done + piece.len);
+        }
+    }
+    done
+}
+
+impl PeerMemory for Channel {
+    fn read(&mut self, from: &[Span], to: &LocalMut<'_>) -> Result<()> {
+        self.network.meanwhile.borrow()(&self.peer().address);
+        // SAFETY: a simulated peer keeps all its memory allocated.
+        unsafe { self.copy_across(from, to.spans()) }
+    }
+
+    fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()> {
+        // SAFETY: as for `read`.
+        unsafe { self.copy_across(from.spans(), to) }
+    }
+
+    fn offer(&mut self) -> u64 {
+        self.last_ticket += 1;
+        self.incoming().borrow_mut().offer = self.last_ticket;
+        self.last_ticket
+    }
+
+    fn write_offered(&mut self, ticket: u64, from: &Local<'_>, to: &[Span]) -> Option<Result<()>> {
+        // SAFETY: as for `read`.
+        take_offer(self.outgoing(), ticket).then(|| unsafe { self.copy_across(from.spans(), to) })
+    }
+}
+
+fn take_offer(pipe: &RefCell<Pipe>, ticket: u64) -> bool {
+    let stands = pipe.borrow().offer == ticket;
+    if stands {
+        pipe.borrow_mut().offer = 0;
+    }
+    stands
+}
+
+pub struct FakeLink {
+    network: Rc<Network>,
+    identity: Identity,
+    channels: Slab<Channel>,
+    /// How many of the network's cables it has looked at for callers.
+    cables_seen: usize,
+    /// Its remote peers are not told when it goes, as when a host loses power.
+    pub vanishes: bool,
+}
+
+impl FakeLink {
+    pub fn listen(network: &Rc<Network>, address: Address) -> Self {
+        network.incarnations.update(|count| count + 1);
+        let identity = Identity { address, incarnation: network.incarnations.get() };
+        network.listeners.borrow_mut().push(identity.clone());
+        let (network, channels) = (network.clone(), Slab::new());
+        Self { network, identity, channels, cables_seen: 0, vanishes: false }
+    }
+
+    fn add(&mut self, cable: Rc<Cable>, side: usize) -> ChannelId {
+        let (network, kind, parser) = (self.network.clone(), cable.kind, Parser::default());
+        let channel = Channel {
+            network,
+            cable,
+            side,
+            parser,
+            is_open: false,
+            is_held: false,
+            last_ticket: 0,
+        };
+        ChannelId::new(kind, self.channels.insert(channel))
+    }
+
+    fn accept(&mut self) -> Option<ChannelId> {
+        loop {
+            let cable = self.network.cables.borrow().get(self.cables_seen)?.clone();
+            self.cables_seen += 1;
+            if cable.ends[1] == self.identity {
+                return Some(self.add(cable, 1));
+            }
+        }
+    }
+
+    fn leave(&mut self, index: usize) {
+        let channel = self.channels.remove(index);
+        let mut pipe = channel.outgoing().borrow_mut();
+        pipe.has_writer_left = true;
+        if !self.vanishes || channel.cable.kind == LinkKind::Shm {
+            pipe.end.get_or_insert(Fault::hang_up(false));
+        }
+    }
+
+    fn serve(&mut self, index: usize, sink: &mut impl Sink) -> bool {
+        let Some(channel) = self.channels.get_mut(index) else { return false };
+        let id = ChannelId::new(channel.cable.kind, index);
+        let delivered = channel.deliver(id, self.network.weather.get().read_size, sink);
+        let pipe = channel.incoming().borrow();
+        let fault = match (delivered, &pipe.end) {
+            (Err(violation), _) => violation.into(),
+            (Ok(worked), Some(fault)) if channel.is_held => {
+                sink.hung_up(id, fault);
+                return worked;
+            }
+            (_, Some(fault)) if pipe.read == pipe.pushed => fault.clone(),
+            (Ok(worked), _) => return worked,
+        };
+        drop(pipe);
+        self.leave(index);
+        sink.closed(id, fault);
+        true
+    }
+
+    /// Adds bytes that need not be a frame.
+    pub fn write_raw(&mut self, channel: ChannelId, bytes: &[u8]) {
+        self.channels[channel.index()].outgoing().borrow_mut().bytes.extend_from_slice(bytes);
+    }
+
+    fn append(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        let pipe = self.channels[channel.index()].outgoing().borrow();
+        if pipe.bytes.len() - pipe.read >= self.network.weather.get().capacity {
+            return Ok(false);
+        }
+        drop(pipe);
+        let mut payload = vec![0; len];
+        fill(&mut payload)?;
+        self.write_raw(channel, &framing::encode(header, len));
+        self.write_raw(channel, &payload);
+        Ok(true)
+    }
+}
+
+impl Drop for FakeLink {
+    fn drop(&mut self) {
+        while self.accept().is_some() {}
+        let indexes: Vec<usize> = self.channels.iter().map(|(index, _)| index).collect();
+        indexes.into_iter().for_each(|index| self.leave(index));
+        self.network.listeners.borrow_mut().retain(|listener| *listener != self.identity);
+    }
+}
+
+impl Transport for FakeLink {
+    fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault> {
+        let kind = (self.network.kind_between)(&self.identity.address, to);
+        let peer = self.network.listeners.borrow().iter().find(|it| it.address == *to).cloned();
+        let refusal = peer.is_none().then(|| Fault::new(Error::CONNREFUSED, "nobody listens"));
+        if let Some(refusal) = refusal.clone().filter(|_| kind == LinkKind::Shm) {
+            return Err(refusal);
+        }
+        let peer = peer.unwrap_or(Identity { address: to.clone(), incarnation: 0 });
+        let pipes = [Pipe::default(), Pipe { end: refusal, ..Pipe::default() }].map(RefCell::new);
+        let cable = Rc::new(Cable { ends: [self.identity.clone(), peer], pipes, kind });
+        self.network.cables.borrow_mut().push(cable.clone());
+        Ok(self.add(cable, 0))
+    }
+
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let before = self.cables_seen;
+        self.look_for_callers(sink);
+        let has_accepted = self.cables_seen != before;
+        (0..self.channels.capacity()).filter(|&index| self.serve(index, sink)).count() > 0
+            || has_accepted
+    }
+
+    fn look_for_callers(&mut self, sink: &mut impl Sink) {
+        while let Some(id) = self.accept() {
+            for pipe in &self.channels[id.index()].cable.pipes {
+                pipe.borrow_mut().is_answered = true;
+            }
+            self.serve(id.index(), sink);
+        }
+    }
+
+    fn abort(&mut self, channel: ChannelId, fault: Fault, sink: &mut impl Sink) {
+        if channel.link() == LinkKind::Unconnected {
+            return sink.closed(channel, fault);
+        }
+        while self.channels[channel.index()].deliver(channel, usize::MAX, sink) == Ok(true) {}
+        self.leave(channel.index());
+        sink.closed(channel, fault);
+    }
+
+    fn resume(&mut self, id: ChannelId, sink: &mut impl Sink) {
+        let channel = &mut self.channels[id.index()];
+        match channel.parser.resume(|header, payload| sink.frame(id, header, payload.into())) {
+            Ok(()) => channel.is_held = false,
+            Err(NoRoom) => {}
+            Err(violation) => self.abort(id, violation.into(), sink),
+        }
+    }
+
+    fn exhaust(&mut self, channel: ChannelId, sink: &mut impl Sink) {
+        while self.serve(channel.index(), sink) {}
+    }
+
+    /// Whoever drives the engine says when the time has passed.
+    fn set_alarm(&mut self, _alarm: Alarm, _delay: Duration) {}
+
+    fn write(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        assert!(len <= FRAME_LIMIT);
+        self.append(channel, header, len, fill)
+    }
+
+    fn write_stream(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        source: &impl Source,
+        offset: usize,
+        len: usize,
+    ) -> Result<usize> {
+        let len = len.min(self.network.weather.get().piece_size);
+        let written = self.append(channel, header, len, |to| source.read_at(offset, to))?;
+        Ok(if written { len } else { 0 })
+    }
+
+    fn push(&mut self, channel: ChannelId, _urgency: Urgency) {
+        let mut pipe = self.channels[channel.index()].outgoing().borrow_mut();
+        if pipe.end.is_none() {
+            pipe.pushed = pipe.bytes.len();
+        }
+    }
+
+    fn caps(&mut self, channel: ChannelId) -> &'static LinkCaps {
+        // The simulation's transfers are all short.
+        const LOCAL: LinkCaps =
+            LinkCaps { eager_limit: 12 << 10, rma_am_limit: (64 << 10) - 1, ..caps::SHM };
+        if channel.link() == LinkKind::Shm { &LOCAL } else { &caps::TCP }
+    }
+
+    fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory> {
+        (channel.link() == LinkKind::Shm).then(|| &mut self.channels[channel.index()])
+    }
+
+    fn while_attached<R>(&mut self, channel: ChannelId, copy: impl FnOnce() -> R) -> Option<R> {
+        let has_left = self.channels[channel.index()].incoming().borrow().has_writer_left;
+        (channel.link() == LinkKind::Shm && !has_left).then(copy)
+    }
+
+    fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool {
+        take_offer(self.channels[channel.index()].incoming(), ticket)
+    }
+}

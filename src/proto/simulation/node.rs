@@ -1,0 +1,183 @@
+//! An engine with the objects that a program would bind to it, and the memory that it is lent.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::link::{FakeLink, Network};
+use crate::abi::FI_COMPLETION;
+use crate::address::Address;
+use crate::error::{Error, Result};
+use crate::object::Held;
+use crate::object::av::AddressVector;
+use crate::object::buffer::{Buffers, BuffersMut, Contiguous, ContiguousMut};
+use crate::object::cq::{Completion, CompletionQueue};
+use crate::object::domain::{Domain, DomainSettings};
+use crate::object::fabric::Fabric;
+use crate::object::region::{Region, Registration};
+use crate::object::wait::WaitKind;
+use crate::proto::engine::{Engine, Settings};
+use crate::proto::request::{Access, Parts, Queue, Transmit, Wanted, Work};
+use crate::provider::Provider;
+
+/// Node `n` has this address, and is `n` in every address vector.
+pub fn address_of(node: usize) -> Address {
+    Address::Token(node as u64)
+}
+
+/// Bytes to lend. Whoever lends them keeps this value until the operation has ended.
+#[derive(Default)]
+pub struct Memory(pub Vec<u8>);
+
+impl Memory {
+    /// In up to `pieces` segments.
+    pub fn lend(&mut self, pieces: usize) -> BuffersMut {
+        let (start, len) = (self.0.as_mut_ptr(), self.0.len());
+        let edge = |piece: usize| len * piece / pieces;
+        let segment = |piece| libc::iovec {
+            iov_base: start.wrapping_add(edge(piece)).cast(),
+            iov_len: edge(piece + 1) - edge(piece),
+        };
+        // SAFETY: the rule of this type.
+        unsafe {
+            Buffers::from_iovecs(&(0..pieces).map(segment).collect::<Vec<_>>()).unwrap().into_mut()
+        }
+    }
+
+    /// To read, and to write.
+    fn lend_whole(&mut self) -> (Contiguous<'_>, ContiguousMut<'static>) {
+        // SAFETY: the rule of this type.
+        unsafe {
+            let whole = Contiguous::new(self.0.as_mut_ptr().cast(), self.0.len()).unwrap();
+            (whole, whole.into_mut())
+        }
+    }
+}
+
+pub fn new_domain() -> Arc<Domain> {
+    let fabric = Arc::new(Fabric::new(Provider::Hybrid, crate::abi::API_VERSION));
+    Arc::new(Domain::new(&fabric, DomainSettings::default()))
+}
+
+pub struct Node {
+    pub engine: Box<Engine<FakeLink>>,
+    queue: Arc<CompletionQueue>,
+    domain: Arc<Domain>,
+}
+
+impl Node {
+    pub fn start(network: &Rc<Network>, own: usize, nodes: usize, caps: u64) -> Self {
+        Self::start_in(new_domain(), network, own, nodes, caps)
+    }
+
+    pub fn start_in(
+        domain: Arc<Domain>,
+        network: &Rc<Network>,
+        own: usize,
+        nodes: usize,
+        caps: u64,
+    ) -> Self {
+        let vector = Arc::new(AddressVector::open(&domain, None, 0, 0).unwrap());
+        for node in 0..nodes {
+            assert_eq!(vector.insert(address_of(node), None), Ok(node as u64));
+        }
+        let queue = CompletionQueue::open(&domain, 0, WaitKind::None, false).unwrap();
+        let settings = Settings {
+            caps,
+            order: u64::MAX,
+            transmit_ports: 1,
+            receive_ports: 1,
+            peer_timeout: None,
+            connect_timeout: Duration::ZERO,
+            unexpected_limit: usize::MAX,
+            orphan_limit: usize::MAX,
+        };
+        let link = FakeLink::listen(network, address_of(own));
+        let mut engine = Engine::new(Held::new(&domain), settings, Box::new(link));
+        let core = &mut engine.core;
+        core.peers.set_vector(Some(Held::new(&vector)));
+        for port in [&mut core.transmit_ports[0], &mut core.receive_ports[0].port] {
+            (port.queue, port.implied_flags) = (Some(Held::new(&queue)), FI_COMPLETION);
+        }
+        Self { engine, queue, domain }
+    }
+
+    pub fn register(&self, key: u64, memory: BuffersMut, rights: u64) -> Arc<Region> {
+        let registration =
+            Registration { memory, device: None, rights, requested_key: key, parent: None };
+        Region::open(&self.domain, registration).unwrap()
+    }
+
+    /// Tries the short path first, as the C calls do for one segment.
+    pub fn send(
+        &mut self,
+        request: Transmit,
+        (queue, tag): (Queue, u64),
+        memory: &mut Memory,
+        pieces: usize,
+    ) -> Result<()> {
+        if pieces == 1 && self.engine.send_at_once(request, queue, tag, &memory.0) {
+            return Ok(());
+        }
+        self.engine
+            .transmit(&request, Work::Message { queue, tag, data: memory.lend(pieces).into() })
+    }
+
+    /// As `send`, for a write, a read or a fetching atomic on `memory`.
+    pub fn access(&mut self, request: Transmit, work: Work, memory: &mut Memory) -> Result<()> {
+        let ((whole, result), none) = (memory.lend_whole(), Parts::default());
+        let (access, remote, parts) = match &work {
+            Work::Write { remote, .. } => (Access::Write, remote, Parts { source: whole, ..none }),
+            Work::Read { remote, .. } => (Access::Read, remote, Parts { result, ..none }),
+            Work::Atomic { operation, remote, .. } => {
+                let source = if operation.has_operand() { whole } else { none.source };
+                (Access::Atomic(*operation), remote, Parts { source, result, ..none })
+            }
+            Work::Message { .. } => unreachable!("a message is no access"),
+        };
+        match *remote.as_slice() {
+            [only] if self.engine.access_at_once(request, access, only, parts) => Ok(()),
+            _ => self.engine.transmit(&request, work),
+        }
+    }
+
+    pub fn receive(&mut self, wanted: Wanted, memory: &mut Memory, pieces: usize) {
+        if pieces > 1 || !self.engine.receive_at_once(wanted, memory.lend_whole().1) {
+            self.engine.receive(&wanted, memory.lend(pieces)).unwrap();
+        }
+    }
+
+    pub fn next_entry(&self) -> Option<(Completion, Option<Error>)> {
+        let mut entry = None;
+        if self.queue.read(1, |_, completion| entry = Some((*completion, None))).is_err() {
+            entry = self.queue.read_failure().map(|it| (it.completion, Some(it.error)));
+        }
+        entry
+    }
+
+    /// For when every operation has ended and every message has been taken.
+    pub fn assert_empty(&self) {
+        let core = &self.engine.core;
+        let tables = [
+            ("outbound", core.outbound.len()),
+            ("briefs", core.briefs.len()),
+            ("transfers", core.transfers.len()),
+            ("arrivals", core.arrivals().count()),
+            ("claimed", core.claimed.len()),
+            ("multi-receive buffers", core.multi_buffers.len()),
+            ("posted", self.engine.receives_posted(0)),
+            ("copies", core.copies.size()),
+            ("budget", usize::from(!core.budget.is_unused())),
+            ("doomed", core.doomed.len()),
+            ("scheduled", core.connections.scheduled.len()),
+        ];
+        tables.iter().for_each(|(table, len)| assert_eq!(*len, 0, "{table}"));
+        for (_, connection) in core.connections.iter() {
+            let queued =
+                [connection.requests.len(), connection.replies.len(), connection.streams.len()];
+            let counts = [connection.under_way, connection.streamed_reads, connection.one_sided];
+            assert_eq!((queued, counts), ([0; 3], [0; 3]));
+            assert!(connection.following.is_none() && connection.newest.is_none());
+        }
+    }
+}

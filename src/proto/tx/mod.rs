@@ -1,0 +1,371 @@
+//! Transmit operations that have been accepted and have not ended, and how each ends.
+#![forbid(unsafe_code)]
+
+mod closing;
+pub mod inject;
+pub mod post;
+mod progress;
+
+use self::inject::cost_of_copy;
+use super::completion::{Counted, Notice, Outcome, Problem};
+use super::conn::{Connection, Reply, Stream, StreamSource};
+use super::engine::Core;
+use super::request::{SILENT, Work};
+use super::rma::short::classify_atomic;
+use super::rndv::rdma::Exposure;
+use super::triggered::DEFERRED_PORT;
+use super::wire::{Queue, Share, flag, kind, outcome_of};
+use crate::abi::{FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
+use crate::error::Error;
+use crate::link::api::{ChannelId, Checked, Header, Violation};
+use crate::object::buffer::{Buffers, BuffersMut};
+use crate::object::cq::Completion;
+use crate::sys::bytes::SharedBytes;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Queued,
+    /// It waits, first in its queue, for the peer to copy between their devices or decline.
+    Offered,
+    /// Its first frame has left, and `moved` of the bytes that follow it.
+    Streaming,
+    /// It waits for the peer. A read has got `moved` bytes.
+    Awaiting,
+}
+
+pub struct Outbound {
+    pub channel: ChannelId,
+    pub notice: Notice,
+    /// The header of its first frame.
+    pub header: Header,
+    pub stage: Stage,
+    pub moved: usize,
+    pub exposure: Exposure,
+    pub work: Work,
+    /// The payload of an inject, whose buffer is the program's again.
+    pub copy: Option<Box<[u8]>>,
+    /// The peer has asked for its bytes as a stream.
+    pub is_pulled: bool,
+    /// The connection's count of frames when it was accepted.
+    pub follows: u64,
+    /// Its neighbours among the connection's operations.
+    older: Option<u32>,
+    newer: Option<u32>,
+}
+
+impl Outbound {
+    /// `Core::enlist` must follow.
+    #[inline(always)]
+    pub fn new(
+        channel: ChannelId,
+        notice: Notice,
+        header: Header,
+        stage: Stage,
+        (work, copy): (Work, Option<Box<[u8]>>),
+    ) -> Self {
+        let (exposure, older, newer) = Default::default();
+        Self {
+            channel,
+            notice,
+            header,
+            stage,
+            moved: 0,
+            exposure,
+            work,
+            copy,
+            is_pulled: false,
+            follows: 0,
+            older,
+            newer,
+        }
+    }
+
+    /// What a message spends of its connection's credit.
+    pub fn eager_bytes(&self) -> usize {
+        if self.is_held_back() { 0 } else { self.work.len() }
+    }
+
+    pub fn expects_answer(&self) -> bool {
+        !matches!(self.work, Work::Message { .. })
+            || self.header.flags & (flag::ACK_ARRIVAL | flag::ACK_MATCH) != 0
+    }
+
+    /// A message whose bytes wait here until the receiver wants them.
+    pub fn is_held_back(&self) -> bool {
+        self.header.kind == kind::ANNOUNCE && self.header.flags & flag::FOLLOWS == 0
+    }
+}
+
+#[inline(always)]
+pub fn message_flags(queue: Queue) -> u64 {
+    if queue == Queue::Untagged { FI_MSG } else { FI_TAGGED }
+}
+
+/// The flags of an operation's completion, and the counter that counts it.
+fn classify(work: &Work) -> (u64, Counted) {
+    match work {
+        Work::Message { queue, .. } => (FI_SEND | message_flags(*queue), Counted::Message),
+        Work::Write { .. } => (FI_RMA | FI_WRITE, Counted::Write),
+        Work::Read { .. } => (FI_RMA | FI_READ, Counted::Read),
+        Work::Atomic { operation, .. } => classify_atomic(*operation),
+    }
+}
+
+fn buffers_of(work: &Work) -> impl Iterator<Item = &Buffers> {
+    let all = match work {
+        Work::Message { data, .. } | Work::Write { data, .. } => [Some(data), None, None],
+        Work::Read { into, .. } => [Some(&**into), None, None],
+        Work::Atomic { operand, compare, result, .. } => [operand, compare, result].map(Some),
+    };
+    all.into_iter().flatten()
+}
+
+impl Core {
+    #[inline(always)]
+    pub fn report_success(&mut self, notice: Notice, class: (u64, Counted), len: usize) {
+        let Some(port) = self.transmit_ports.get(usize::from(notice.port)) else {
+            return self.report_unbound(notice, class, len);
+        };
+        port.succeed(notice, class, len);
+    }
+
+    #[cold]
+    pub fn report_failure(&mut self, notice: Notice, work: &Work, mut problem: Problem) {
+        let (flags, counted) = classify(work);
+        // What a peer says of a failure here is only its echo.
+        if let Some(cause) = buffers_of(work).map(Buffers::take_cause).find(|it| !it.is_empty()) {
+            problem.text = cause;
+        }
+        let tag = if let Work::Message { tag, .. } = work { *tag } else { 0 };
+        let failure = notice.amend(problem).entry(Completion {
+            context: notice.context,
+            flags,
+            tag,
+            ..Completion::default()
+        });
+        match self.transmit_ports.get(usize::from(notice.port)) {
+            Some(port) => port.fail(Some(counted), failure),
+            None if notice.port == DEFERRED_PORT => self.end_deferred(counted, Err(failure)),
+            None => self.report_internal(notice.context, Err(failure.error)),
+        }
+    }
+
+    /// The success of an operation that belongs to no transmit context.
+    #[inline(never)]
+    fn report_unbound(&mut self, notice: Notice, (flags, counted): (u64, Counted), len: usize) {
+        if notice.port != DEFERRED_PORT {
+            return self.report_internal(notice.context, Ok(len));
+        }
+        self.end_deferred(
+            counted,
+            Ok(Completion { context: notice.context, flags, len, ..Completion::default() }),
+        );
+    }
+
+    #[inline(never)]
+    pub fn report_internal(&mut self, context: usize, outcome: crate::error::Result<usize>) {
+        self.internal.push_back((context, outcome));
+        self.needs_attention = true;
+    }
+
+    /// Makes an operation the newest of its connection.
+    #[inline(always)]
+    pub fn enlist(&mut self, id: u32) {
+        let operation = &mut self.outbound[id as usize];
+        let connection = &mut self.connections[operation.channel];
+        let older = connection.newest.replace(id);
+        (operation.older, operation.newer, operation.follows) =
+            (older, None, connection.traffic.frames_sent);
+        if let Some(older) = older {
+            self.outbound[older as usize].newer = Some(id);
+        }
+    }
+
+    /// Oldest first.
+    pub fn operations_of(&self, connection: &Connection) -> Vec<u32> {
+        let older = |&id: &u32| self.outbound[id as usize].older;
+        let mut all: Vec<_> = std::iter::successors(connection.newest, older).collect();
+        all.reverse();
+        all
+    }
+
+    /// Takes an operation off the books, unreported. One that is queued must be out of its queue.
+    #[inline(always)]
+    pub fn withdraw(&mut self, id: u32) -> Outbound {
+        let operation = self.outbound.remove(id as usize);
+        operation.copy.iter().for_each(|copy| self.copies.remove(cost_of_copy(copy)));
+        if let Some(connection) = self.connections.get_mut(operation.channel) {
+            if let Some(older) = operation.older {
+                self.outbound[older as usize].newer = operation.newer;
+            }
+            match operation.newer {
+                Some(newer) => self.outbound[newer as usize].older = operation.older,
+                None => connection.newest = operation.older,
+            }
+            match &operation.work {
+                Work::Message { .. } if operation.stage == Stage::Queued => {
+                    connection.credit.regain(operation.eager_bytes());
+                }
+                Work::Message { .. } if !operation.expects_answer() => {
+                    connection.unanswered = connection.traffic.frames_sent;
+                }
+                Work::Message { .. } => {}
+                _ => connection.one_sided -= 1,
+            }
+            if operation.stage != Stage::Queued {
+                connection.under_way -= 1;
+                connection.streamed_reads -= usize::from(operation.work.is_streamed_read());
+                connection.rdma_writes -= usize::from(operation.is_rdma_write());
+            }
+            // A request may have been waiting for this one.
+            if !connection.requests.is_empty() {
+                self.connections.schedule(operation.channel);
+            }
+        }
+        operation
+    }
+
+    pub fn end_outbound(&mut self, id: u32, outcome: Outcome) {
+        // Before the program can hear that the buffer is its own again.
+        self.outbound[id as usize].exposure = Exposure::Hidden;
+        let Outbound { notice, work, .. } = &self.outbound[id as usize];
+        match outcome {
+            Ok(()) => self.report_success(*notice, classify(work), work.len()),
+            Err(problem) => self.report_failure(*notice, &work.clone(), problem),
+        }
+        self.withdraw(id);
+    }
+
+    /// The operation that a peer's answer names.
+    #[inline]
+    pub fn awaiting(&mut self, channel: ChannelId, id: u32) -> Checked<&mut Outbound> {
+        let operation = self.outbound.get_mut(id as usize);
+        let awaiting =
+            operation.filter(|found| found.channel == channel && found.stage == Stage::Awaiting);
+        let operation = awaiting.ok_or(Violation("an answer to nothing that we asked"))?;
+        let connection = &mut self.connections[channel];
+        connection.confirmed = connection.confirmed.max(operation.follows);
+        Ok(operation)
+    }
+
+    /// What an `ACK` with an error means.
+    #[cold]
+    pub fn refusal(&self, channel: ChannelId, error: Error) -> Problem {
+        self.blame(channel, error, explain_refusal(error))
+    }
+
+    pub fn on_ack(&mut self, channel: ChannelId, header: &Header) -> Checked {
+        let operation = self.awaiting(channel, header.id)?;
+        let outcome = outcome_of(header);
+        let is_read = classify(&operation.work).1 == Counted::Read;
+        if outcome.is_ok() && is_read && operation.window().is_none() {
+            return Err(Violation("a read that succeeded with no bytes"));
+        }
+        let outcome = outcome.map_err(|error| self.refusal(channel, error));
+        self.end_outbound(header.id, outcome);
+        Ok(())
+    }
+
+    /// A read's or a fetching atomic's bytes: the `len` that `land` puts at the given place.
+    #[inline]
+    pub fn on_result(
+        &mut self,
+        channel: ChannelId,
+        id: u32,
+        most: usize,
+        land: impl FnOnce(&BuffersMut, usize) -> crate::error::Result<usize>,
+    ) -> Checked {
+        let operation = self.awaiting(channel, id)?;
+        let (Work::Read { into, .. } | Work::Atomic { result: into, .. }) = &operation.work else {
+            return Err(Violation("bytes for an operation that reads none"));
+        };
+        if most > into.len() - operation.moved {
+            return Err(Violation("more bytes than we asked for"));
+        }
+        let landed = land(into, operation.moved);
+        operation.moved += landed.unwrap_or(most);
+        // A failed copy is remembered in the header, which has left, until the stream has ended.
+        if let Err(error) = landed {
+            operation.header.data = error.code() as u64;
+            operation.header.flags |= flag::RESULT;
+        }
+        if operation.moved == into.len() {
+            let copied = if operation.header.flags & flag::RESULT == 0 {
+                Ok(())
+            } else {
+                outcome_of(&operation.header)
+            };
+            let outcome = copied.and_then(|()| into.settle()).map_err(Problem::from);
+            self.end_outbound(id, outcome);
+        }
+        Ok(())
+    }
+
+    pub fn on_pull(&mut self, channel: ChannelId, header: &Header) -> Checked {
+        let operation = self.awaiting(channel, header.id)?;
+        if !(operation.is_held_back() || operation.is_rdma_write())
+            || header.data > operation.work.len() as u64
+        {
+            return Err(Violation("a request for bytes that we did not announce"));
+        }
+        operation.is_pulled = true;
+        let stream = Stream {
+            header: Header {
+                kind: kind::STREAM,
+                flags: Header::STEADY,
+                id: header.tag as u32,
+                ..Header::default()
+            },
+            from: StreamSource::Message(header.id),
+            sent: 0,
+            len: header.data as usize,
+        };
+        self.connections.schedule(channel).streams.push_back(stream);
+        Ok(())
+    }
+
+    pub fn on_share(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: SharedBytes<'_>,
+    ) -> Checked {
+        let (operation, share) = (self.awaiting(channel, header.id)?, Share::decode(payload)?);
+        if !operation.is_held_back()
+            || share.offset.saturating_add(share.len) > operation.work.len()
+        {
+            return Err(Violation("a request for bytes that we did not announce"));
+        }
+        self.connections
+            .schedule(channel)
+            .replies
+            .push_back(Reply::Share { offer: *header, share });
+        Ok(())
+    }
+
+    /// Ends a transmit operation that has not begun to leave. Returns whether there was one.
+    pub fn cancel_transmit(&mut self, context: usize) -> bool {
+        let is_wanted = |operation: &Outbound| {
+            let Notice { port, context: own, .. } = operation.notice;
+            let is_inject = operation.notice.flags & SILENT != 0;
+            own == context && port < DEFERRED_PORT && operation.stage == Stage::Queued && !is_inject
+        };
+        let Some((id, operation)) =
+            self.outbound.iter().find(|(_, operation)| is_wanted(operation))
+        else {
+            return false;
+        };
+        self.connections[operation.channel].requests.retain(|&queued| queued != id as u32);
+        self.end_outbound(id as u32, Err(Error::CANCELED.into()));
+        true
+    }
+}
+
+fn explain_refusal(error: Error) -> &'static str {
+    match error {
+        Error::NOKEY => "it has no memory region with that key",
+        Error::ACCES => "the access is outside its memory region, or the region does not allow it",
+        Error::PERM => "its GPU settings forbid the copy",
+        _ => "it could not carry out the operation",
+    }
+}
