@@ -6,7 +6,8 @@ CARGO ?= cargo
 CFLAGS ?= -O2 -g
 
 cargo_library := $(or $(CARGO_TARGET_DIR),target)/release/libfabric.so
-cargo_launcher := $(dir $(cargo_library))weft-run
+rust_tools := weft-run weft-stat
+cargo_tools := $(addprefix $(dir $(cargo_library)),$(rust_tools))
 library := $(if $(WEFT_LIB),$(WEFT_LIB)/libfabric.so.1,$(cargo_library))
 version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 api_version := $(shell sed -n 's/^.define FI_\(MAJOR\|MINOR\|REVISION\)_VERSION //p' \
@@ -26,16 +27,16 @@ compile = $(CC) -std=gnu11 -Wall -Wextra $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ 
 .DELETE_ON_ERROR:
 .SECONDEXPANSION:
 
-all: $(development) $(c_tools) $(manuals) $(tree)/bin/weft-run $(tree)/lib/libfabric-weft.so \
-	$(tree)/share/doc/weft/LICENSE
+all: $(development) $(c_tools) $(manuals) $(rust_tools:%=$(tree)/bin/%) \
+	$(tree)/lib/libfabric-weft.so $(tree)/share/doc/weft/LICENSE
 
 # With its sources listed, `sudo make install` after `make` needs no cargo.
 $(cargo_library): Cargo.toml Cargo.lock build.rs $(shell find src -type f)
 	$(CARGO) build --release --locked $(cargo_features)
 	@touch $@
 
-$(cargo_launcher): Cargo.toml Cargo.lock $(shell find tools/weft-run -type f)
-	$(CARGO) build --release --locked --package weft-run
+$(cargo_tools): Cargo.toml Cargo.lock $$(shell find tools/$$(@F) -type f)
+	$(CARGO) build --release --locked --package $(@F)
 	@touch $@
 
 $(tree)/lib/libfabric.so.1: $(library) FORCE
@@ -59,7 +60,7 @@ $(manuals): man/$$(@F)
 $(tree)/share/doc/weft/LICENSE: LICENSE
 	@install -D -m 644 $< $@
 
-$(tree)/bin/weft-run: $(cargo_launcher)
+$(rust_tools:%=$(tree)/bin/%): $(dir $(cargo_library))$$(@F)
 	@install -D $< $@
 
 # DT_RPATH, unlike DT_RUNPATH, outranks another libfabric on LD_LIBRARY_PATH.

@@ -12,7 +12,8 @@
 
 #define API_VERSION FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
 
-enum { NAME_SIZE = 64, INFO_TEXT_SIZE = 16384, ENUM_LIMIT = 64, OPTION_VERSION = 256 };
+enum { NAME_SIZE = 64, INFO_TEXT_SIZE = 16384, ENUM_LIMIT = 64, OPTION_VERSION = 256,
+       OPTION_PROTOCOLS };
 
 static const char usage[] =
 	"Usage: fi_info [OPTION]...\n"
@@ -31,6 +32,7 @@ static const char usage[] =
 	"  -l, --list               list the providers\n"
 	"  -e, --env                list the settings, with each value in force and its origin\n"
 	"  -g, --getenv=TEXT        the same, for the names that contain TEXT\n"
+	"      --protocols          print the protocol that each link takes at each size\n"
 	"      --version            print the version\n"
 	"  -h, --help               print this help\n";
 
@@ -50,6 +52,7 @@ static const struct option long_options[] = {
 	{"list", no_argument, NULL, 'l'},
 	{"env", no_argument, NULL, 'e'},
 	{"getenv", required_argument, NULL, 'g'},
+	{"protocols", no_argument, NULL, OPTION_PROTOCOLS},
 	{"version", no_argument, NULL, OPTION_VERSION},
 	{"help", no_argument, NULL, 'h'},
 	{0},
@@ -142,6 +145,20 @@ static void print_version(const char *program)
 	puts("Weft: " WEFT_VERSION);
 }
 
+static int print_protocols(void)
+{
+	/* The start of `Calls` in src/capi/inspector.rs. */
+	struct inspector {
+		struct fid fid;
+		char *(*protocols)(void);
+	};
+	struct fid *fid;
+	int status = fi_open(API_VERSION, "weft-inspector", NULL, 0, 0, &fid, NULL);
+	const char *table = status ? NULL : ((struct inspector *)fid)->protocols();
+	fputs(table ? table : "fi_info: the library has no table of protocols\n", table ? stdout : stderr);
+	return table ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
 static void parse_arguments(int argc, char **argv, struct query *query)
 {
 	struct fi_info *hints = query->hints;
@@ -168,6 +185,7 @@ static void parse_arguments(int argc, char **argv, struct query *query)
 		case 'l': query->list = true; break;
 		case 'e': query->setting_text = ""; break;
 		case 'g': query->setting_text = optarg; break;
+		case OPTION_PROTOCOLS: exit(print_protocols());
 		case OPTION_VERSION: print_version(argv[0]); exit(EXIT_SUCCESS);
 		case 'h': fputs(usage, stdout); exit(EXIT_SUCCESS);
 		default: fputs(usage, stderr); exit(EXIT_FAILURE);

@@ -29,3 +29,4 @@ void early_sends(void);
 void graphs(void);
 void threads(void);
 void openmp(void);
+void wrong_tag(void);

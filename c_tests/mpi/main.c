@@ -16,6 +16,7 @@ static const struct group {
 	{"computing-receiver", computing_receiver, MPI_THREAD_SINGLE},
 	{"early-sends", early_sends, MPI_THREAD_SINGLE},
 	{"graphs", graphs, MPI_THREAD_SINGLE},
+	{"wrong-tag", wrong_tag, MPI_THREAD_SINGLE},
 	{"threads", threads, MPI_THREAD_MULTIPLE},
 	{"openmp", openmp, MPI_THREAD_MULTIPLE},
 	{0},

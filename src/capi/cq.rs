@@ -14,21 +14,29 @@ use crate::error::{Error, Result};
 use crate::object::cq::{Completion, CompletionQueue};
 use crate::object::domain::Domain;
 use crate::object::wait::{WaitKind, Waitable};
+use crate::stats::trace::{self, Event, Phase};
 
 type Queue = Handle<Arc<CompletionQueue>>;
 
 object!(Arc<CompletionQueue>, fid_cq, fi_ops { control: Some(wait::control), ..fid_ops(close) });
 
-static CONTEXT_OPS: Longer<fi_ops_cq> = ops::<fi_cq_entry>();
-static MSG_OPS: Longer<fi_ops_cq> = ops::<fi_cq_msg_entry>();
-static DATA_OPS: Longer<fi_ops_cq> = ops::<fi_cq_data_entry>();
-static TAGGED_OPS: Longer<fi_ops_cq> = ops::<fi_cq_tagged_entry>();
+/// By format, and then the same for `FI_HOOK=trace`.
+static OPS: [[Longer<fi_ops_cq>; 4]; 2] = [formats::<false>(), formats::<true>()];
 
-const fn ops<Entry>() -> Longer<fi_ops_cq> {
+const fn formats<const TRACED: bool>() -> [Longer<fi_ops_cq>; 4] {
+    [
+        ops::<fi_cq_entry, TRACED>(),
+        ops::<fi_cq_msg_entry, TRACED>(),
+        ops::<fi_cq_data_entry, TRACED>(),
+        ops::<fi_cq_tagged_entry, TRACED>(),
+    ]
+}
+
+const fn ops<Entry, const TRACED: bool>() -> Longer<fi_ops_cq> {
     Longer::new(fi_ops_cq {
         size: size_of::<fi_ops_cq>(),
-        read: Some(read::<Entry>),
-        readfrom: Some(read_from::<Entry>),
+        read: Some(read::<Entry, TRACED>),
+        readfrom: Some(read_from::<Entry, TRACED>),
         readerr: Some(read_failure),
         sread: Some(weft_cq_sread),
         sreadfrom: Some(weft_cq_sreadfrom),
@@ -49,11 +57,12 @@ pub unsafe fn fi_cq_open(
             let (domain, wanted) = (Handle::<Arc<Domain>>::get(domain)?, *input(attr)?);
             let provider = domain.provider();
             check_flags(provider, "fi_cq_open", wanted.flags, FI_AFFINITY)?;
+            let [by_context, by_message, by_data, by_tag] = &OPS[usize::from(trace::is_on())];
             let ops = match wanted.format {
-                FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &CONTEXT_OPS,
-                FI_CQ_FORMAT_MSG => &MSG_OPS,
-                FI_CQ_FORMAT_DATA => &DATA_OPS,
-                FI_CQ_FORMAT_TAGGED => &TAGGED_OPS,
+                FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => by_context,
+                FI_CQ_FORMAT_MSG => by_message,
+                FI_CQ_FORMAT_DATA => by_data,
+                FI_CQ_FORMAT_TAGGED => by_tag,
                 format => return Err(invalid!(provider, Cq, "there is no format {format}")),
             };
             if wanted.wait_obj != FI_WAIT_NONE && wanted.wait_cond > FI_CQ_COND_THRESHOLD {
@@ -80,9 +89,26 @@ unsafe fn write_entry<Entry>(entry: *mut Entry, completion: &Completion) {
     }
 }
 
+#[cold]
+fn record(completion: &Completion, error: Option<Error>) {
+    let kinds = [(FI_ATOMIC, "atomic"), (FI_RECV, "recv"), (FI_READ, "read"), (FI_RMA, "write")];
+    let kind =
+        kinds.iter().find(|(flag, _)| completion.flags & flag != 0).map_or("send", |it| it.1);
+    let mut event = Event::now("completion");
+    event.context = completion.context;
+    event.add("of", kind);
+    event.add("len", completion.len);
+    if completion.flags & (FI_RECV | FI_TAGGED) == FI_RECV | FI_TAGGED {
+        event.add("tag", format_args!("{:#x}", completion.tag));
+    }
+    error.into_iter().for_each(|error| event.add("error", error));
+    event.record(kind, Phase::End);
+}
+
 /// What stores completions in the program's arrays. `sources` may be NULL.
 #[inline(always)]
 unsafe fn deliverer<Entry>(
+    is_traced: bool,
     entries: *mut c_void,
     count: usize,
     sources: *mut fi_addr_t,
@@ -92,6 +118,9 @@ unsafe fn deliverer<Entry>(
     }
     // SAFETY: the caller passes room for `count` of each, and the queue delivers no more.
     Ok(move |place, completion: &Completion| unsafe {
+        if is_traced {
+            record(completion, None);
+        }
         write_entry(entries.cast::<Entry>().add(place), completion);
         if !sources.is_null() {
             sources.add(place).write(completion.source);
@@ -99,15 +128,19 @@ unsafe fn deliverer<Entry>(
     })
 }
 
-unsafe extern "C" fn read<Entry>(queue: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
+unsafe extern "C" fn read<Entry, const TRACED: bool>(
+    queue: *mut fid_cq,
+    entries: *mut c_void,
+    count: usize,
+) -> isize {
     let no_sources = std::ptr::null_mut();
     // SAFETY: the program passes an open handle, and room for `count` entries.
     counted(|| unsafe {
-        Queue::get(queue)?.read(count, deliverer::<Entry>(entries, count, no_sources)?)
+        Queue::get(queue)?.read(count, deliverer::<Entry>(TRACED, entries, count, no_sources)?)
     })
 }
 
-unsafe extern "C" fn read_from<Entry>(
+unsafe extern "C" fn read_from<Entry, const TRACED: bool>(
     queue: *mut fid_cq,
     entries: *mut c_void,
     count: usize,
@@ -115,7 +148,7 @@ unsafe extern "C" fn read_from<Entry>(
 ) -> isize {
     // SAFETY: the program passes an open handle, and room for `count` entries and sources.
     counted(|| unsafe {
-        Queue::get(queue)?.read(count, deliverer::<Entry>(entries, count, sources)?)
+        Queue::get(queue)?.read(count, deliverer::<Entry>(TRACED, entries, count, sources)?)
     })
 }
 
@@ -135,15 +168,17 @@ pub unsafe extern "C" fn read_blocking(
         macro_rules! read_as {
             ($entry:ty) => {{
                 // SAFETY: the program passes room for `count` entries of its format, and sources.
-                let deliver = unsafe { deliverer::<$entry>(entries, count, sources) }?;
+                let deliver =
+                    unsafe { deliverer::<$entry>(trace::is_on(), entries, count, sources) }?;
                 ensure_may_block(queue.domain().provider(), "fi_cq_sread", queue.wait())?;
                 queue.read_blocking(count, threshold.addr(), waiting, deliver)
             }};
         }
+        let [_, by_message, by_data, by_tag] = &OPS[usize::from(trace::is_on())];
         match queue.c().ops {
-            ops if ops == MSG_OPS.table() => read_as!(fi_cq_msg_entry),
-            ops if ops == DATA_OPS.table() => read_as!(fi_cq_data_entry),
-            ops if ops == TAGGED_OPS.table() => read_as!(fi_cq_tagged_entry),
+            ops if ops == by_message.table() => read_as!(fi_cq_msg_entry),
+            ops if ops == by_data.table() => read_as!(fi_cq_data_entry),
+            ops if ops == by_tag.table() => read_as!(fi_cq_tagged_entry),
             _ => read_as!(fi_cq_entry),
         }
     })
@@ -163,6 +198,9 @@ unsafe extern "C" fn read_failure(
             return Err(Error::INVAL);
         }
         let failure = queue.read_failure().ok_or(Error::AGAIN)?;
+        if trace::is_on() {
+            record(&failure.completion, Some(failure.error));
+        }
         write_entry(entry.cast::<fi_cq_tagged_entry>(), &failure.completion);
         (*entry).olen = failure.overflow;
         (*entry).err = failure.error.code();

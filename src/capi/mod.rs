@@ -19,6 +19,7 @@ mod hmem;
 mod hmem_external;
 mod hmem_memory;
 mod hmem_options;
+mod inspector;
 mod log;
 mod object;
 mod open;

@@ -11,7 +11,11 @@ use crate::error::{Error, Result};
 type Opener = fn(context: *mut c_void) -> Result<*mut fid>;
 
 /// There is no "mr_cache": the library keeps no registration cache for a monitor to inform.
-const OBJECTS: &[(&str, Opener)] = &[("logging", super::log::open), ("hmem", super::hmem::open)];
+const OBJECTS: &[(&str, Opener)] = &[
+    ("logging", super::log::open),
+    ("hmem", super::hmem::open),
+    ("weft-inspector", super::inspector::open),
+];
 
 pub unsafe extern "C" fn fi_open(
     api_version: u32,

@@ -30,8 +30,18 @@ pub fn alert_once(text: &str) {
 pub fn echo(text: Arguments<'_>) {
     // The simulation loses connections by the thousand.
     if !TOPIC.is_wanted() && !cfg!(any(test, fuzzing)) {
-        // One write, because many processes share one terminal.
-        let line = format!("weft: {}: {text}\n", std::process::id());
-        let _ = std::io::stderr().write_all(line.as_bytes());
+        print(text);
     }
+}
+
+/// A line that the user has asked for: in the log if that takes traces, or else on standard error.
+pub fn trace(text: Arguments<'_>) {
+    let topic = Topic { level: Level::Trace, ..TOPIC };
+    if topic.is_wanted() { topic.write("trace", line!(), text) } else { print(text) }
+}
+
+fn print(text: Arguments<'_>) {
+    // One write, because many processes share one terminal.
+    let line = format!("weft: {}: {text}\n", std::process::id());
+    let _ = std::io::stderr().write_all(line.as_bytes());
 }

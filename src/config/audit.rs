@@ -19,6 +19,7 @@ pub fn report() {
     let parameters = parameters::all();
     let is_known = |name: &str| parameters.iter().any(|parameter| parameter.variable == name);
     foreign::report(is_known);
+    super::hooks::report_others();
     if !is_anyone_listening() {
         return;
     }
@@ -96,7 +97,8 @@ mod tests {
 
     #[test]
     fn other_software_s_variables_are_left_alone() {
-        for name in ["FI_TCP_NODELAY", "FI_HOOK", "FI_EFA_IFACE", "FI_HMEM_ROCR_USE_DMABUF", "FI_X"]
+        for name in
+            ["FI_TCP_NODELAY", "FI_FORK_UNSAFE", "FI_EFA_IFACE", "FI_HMEM_ROCR_USE_DMABUF", "FI_X"]
         {
             assert_eq!(intended(name), None, "{name}");
         }

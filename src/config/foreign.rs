@@ -20,13 +20,12 @@ const HARMLESS: &str = "
 
 /// They would change behaviour. With each, the value that changes nothing, and what holds instead.
 const MISSED: &[(&str, Option<bool>, &str)] = &[
-    ("HOOK", None, "there are no hook providers"),
     ("OFFLOAD_COLL_PROVIDER", None, "collectives are built in"),
     ("TCP_DISABLE_AUTO_PROGRESS", OFF, "a thread runs wherever the program asks for progress"),
     ("TCP_FIREWALL_ADDR", OFF, "a peer with no connection to this one calls it"),
     ("TCP_MAX_INJECT", None, "inject_size is 4096"),
     ("TCP_PROV_NAME", None, "providers keep their names"),
-    ("TCP_TRACE_MSG", OFF, "messages are not traced"),
+    ("TCP_TRACE_MSG", OFF, "use FI_HOOK=trace"),
     ("NET_PORT_LOW_RANGE", None, "use FI_TCP_PORT_LOW_RANGE"),
     ("NET_PORT_HIGH_RANGE", None, "use FI_TCP_PORT_HIGH_RANGE"),
     ("OFI_RXD_RETRY", ON, "udp;ofi_rxd runs over TCP, which always retries"),

@@ -7,6 +7,7 @@ mod file;
 mod foreign;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+pub mod hooks;
 pub mod launcher;
 pub mod log;
 pub mod parameters;

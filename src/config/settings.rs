@@ -50,6 +50,9 @@ settings! {
         "Where to log: stderr, stdout, a new file, or a directory to hold ofi_PID.log.";
     LOG_LOCATION_MODE: usize = Int(0, 0o777), "0600", "Permissions of a new log file.";
     STATS: bool = Bool, "0", "Print each endpoint's traffic counters when it closes.";
+    HOOK: Words = Text, "", "trace logs each operation and completion. There is no other hook.";
+    TRACE_DIR: Words = Text, "",
+        "A directory in which FI_HOOK=trace writes a timeline for Perfetto, in place of its lines.";
 
     PEER_TIMEOUT: usize = SECONDS, "0",
         "Seconds that a peer which owes an answer may stay silent. 0 waits for ever.";

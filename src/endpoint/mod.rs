@@ -6,6 +6,7 @@ pub mod datagram;
 mod exiting;
 mod msg;
 mod passive;
+pub mod registry;
 mod scalable;
 mod shared;
 mod trigger;
@@ -45,6 +46,7 @@ struct State {
     wakers: Vec<Arc<EventFd>>,
     /// Queues that this endpoint holds, and whatever else it must leave when it closes.
     bound: Vec<binding::Bound>,
+    listing: Option<registry::Listing>,
 }
 
 pub struct Endpoint {
@@ -98,7 +100,7 @@ impl Endpoint {
         Ok(domain.enrol(Arc::new(Self {
             enabled_in: AtomicU32::new(0),
             state: Lock::new(
-                State { engine, wakers: Vec::new(), bound: Vec::new() },
+                State { engine, wakers: Vec::new(), bound: Vec::new(), listing: None },
                 domain.sharing(),
             ),
             opened_in: fork::generation(),
@@ -224,8 +226,9 @@ impl Endpoint {
                 _ => self.join_shared_receive(&engine.core),
             })?;
             let own = Arc::downgrade(self);
-            if let Some(engine) = &mut self.state.lock().engine {
+            if let State { engine: Some(engine), listing, .. } = &mut *self.state.lock() {
                 engine.core.copies.register = Some(Box::new(|size| exiting::register(own, size)));
+                *listing = Some(registry::Listing::of(engine));
             }
             self.enabled_in.store(self.opened_in, Release);
             self.domain.attach(self.clone()).inspect_err(|_| self.enabled_in.store(0, Release))?;
@@ -252,6 +255,8 @@ impl Endpoint {
         self.unbind_all();
         self.leave_shared_receive();
         let Some(mut engine) = self.state.lock().engine.take() else { return };
+        // It is listed for as long as it lingers.
+        let _listing = self.state.lock().listing.take();
         let deadline = Instant::now() + link::linger_time();
         engine.core.silence_ports();
         engine.deliver_owed_frames(deadline);
@@ -269,10 +274,9 @@ impl Endpoint {
             core.stats.driver_calls = Some(hmem::driver_calls());
         }
         if settings::STATS.get() {
-            for (channel, connection) in core.connections.iter() {
-                core.stats.add_connection(channel.link(), connection.traffic);
-            }
-            let _ = std::io::stderr().write_all(core.stats.summary(&prefix).as_bytes());
+            let summary = core.stats.summary(&core.totals(), &prefix);
+            let interface = format!("{prefix} domain {}\n", self.domain.name());
+            let _ = std::io::stderr().write_all((summary + &interface).as_bytes());
         }
     }
 }

@@ -247,6 +247,9 @@ pub trait Sink {
     /// A job of `Rdma::start` has ended, and the card is done with its memory.
     fn rdma_ended(&mut self, channel: ChannelId, ticket: u32, outcome: Result<()>);
 
+    /// The coarse clock has moved on.
+    fn tick(&mut self) {}
+
     /// The time given to `Transport::set_alarm` has passed.
     fn alarm(&mut self, alarm: Alarm);
 }

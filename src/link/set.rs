@@ -223,6 +223,7 @@ impl Links {
 
     #[cold]
     fn tick(&mut self, sink: &mut impl Sink) {
+        sink.tick();
         if let Some(shm) = self.shm.as_mut().filter(|_| self.sleep == Sleep::Awake) {
             shm.tick(sink);
         }

@@ -237,6 +237,16 @@ impl Regions {
         Ok(use_it(region, memory))
     }
 
+    /// What a key gives access to, for the log.
+    pub fn describe(&self, key: u64) -> String {
+        let (_reading, by_key) = (self.begin_access(), self.by_key.read_recursive());
+        let Some(region) = by_key.get(&key) else { return "no region has that key".into() };
+        let (base, len) = (region.base, region.registration.memory.len());
+        let (end, rights) =
+            (base.wrapping_add(len as u64), name_rights(region.registration.rights));
+        format!("the region runs from {base:#x} to {end:#x} ({len} bytes), and allows {rights}")
+    }
+
     /// `access` for one piece of host memory with no counter. `None` for any other, and for every refusal.
     #[inline(always)]
     pub fn access_contiguous<R>(
@@ -254,6 +264,15 @@ impl Regions {
         Some(use_it(
             region.registration.memory.contiguous(region.admit(address, len, rights).ok()?, len)?,
         ))
+    }
+}
+
+pub fn name_rights(rights: u64) -> &'static str {
+    match (rights & FI_REMOTE_READ != 0, rights & FI_REMOTE_WRITE != 0) {
+        (true, true) => "reading and writing",
+        (true, false) => "reading",
+        (false, true) => "writing",
+        (false, false) => "no remote access",
     }
 }
 

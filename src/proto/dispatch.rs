@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::link::api::{
     Alarm, ChannelId, Checked, Fault, Header, Identity, Origin, Run, Sink, Violation,
 };
+use crate::stats::Stamp;
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::LocalMut;
 
@@ -134,6 +135,10 @@ impl Sink for Core {
 
     fn rdma_ended(&mut self, channel: ChannelId, ticket: u32, outcome: Result<()>) {
         self.on_rdma_ended(channel, ticket, outcome);
+    }
+
+    fn tick(&mut self) {
+        self.last_tick = Stamp::now();
     }
 
     fn alarm(&mut self, alarm: Alarm) {

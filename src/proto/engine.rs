@@ -31,7 +31,7 @@ use crate::hmem::Scope;
 use crate::link::api::{Alarm, ChannelId, Fault, Transport};
 use crate::object::Held;
 use crate::object::domain::Domain;
-use crate::stats::Stats;
+use crate::stats::{Stamp, Stats};
 
 /// What an endpoint was opened to do.
 #[derive(Clone, Copy)]
@@ -85,6 +85,8 @@ pub struct Core {
     pub doomed: Vec<(ChannelId, Fault)>,
     pub alarm_is_due: bool,
     pub stats: Stats,
+    /// When a poll last looked at the clock.
+    pub last_tick: Stamp,
     pub scope: Arc<Scope>,
     pub domain: Held<Domain>,
 }
@@ -140,6 +142,7 @@ impl<T: Transport> Engine<T> {
             doomed: Vec::new(),
             alarm_is_due: false,
             stats: Stats::default(),
+            last_tick: Stamp::now(),
             scope: Scope::of_endpoint(domain.scope()),
             domain,
         };

@@ -23,6 +23,7 @@ use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
 use crate::link::api::{ChannelId, Header, Run, TINY, Transport};
 use crate::object::buffer::ContiguousMut;
 use crate::object::cq::{Completion, CompletionQueue};
+use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
 impl<T: Transport> Engine<T> {
@@ -88,7 +89,7 @@ impl<T: Transport> Engine<T> {
         connection.credit.spend(len);
         connection.traffic.note(len);
         connection.unanswered = connection.traffic.frames_sent;
-        core.stats.small_sends += 1;
+        connection.counts.add(Protocol::Eager, Way::Sent, len);
         port.succeed(request.notice(), (FI_SEND | message_flags(queue), Counted::Message), len);
         true
     }
@@ -127,18 +128,19 @@ impl<T: Transport> Engine<T> {
             return false;
         }
         let (context, is_reported) = (wanted.context, receive.port.reports(wanted.flags));
+        let posted_at = self.core.last_tick;
         // Each branch builds its own values. Shared ones would go through the stack, and reading
         // them back in wider pieces stalls for longer than the rest of the call takes.
         if !inbox.unexpected.is_empty() {
             return self.core.take_waiting(
                 Place { port: wanted.port, queue: wanted.queue },
                 Pattern::new(wanted.tag, wanted.ignore, source),
-                PlainReceive { context, is_reported, memory },
+                PlainReceive { context, is_reported, posted_at, memory },
             );
         }
         inbox.posted.push_plain(
             Pattern::new(wanted.tag, wanted.ignore, source),
-            PlainReceive { context, is_reported, memory },
+            PlainReceive { context, is_reported, posted_at, memory },
         );
         true
     }
@@ -217,7 +219,7 @@ impl Core {
         if let Some(completion) = sender.land(header, payload, &plain) {
             completions.push(completion);
         }
-        if let Some(bytes) = connection.note_matches(payload.len()) {
+        if let Some(bytes) = connection.note_matches(1, payload.len()) {
             self.return_credit(channel, bytes);
         }
         Some(())
@@ -231,7 +233,8 @@ impl Core {
         else {
             return;
         };
-        let (mut batch, mut matched) = (completions.batch(), None);
+        let (mut batch, mut matched) = (completions.batch(), 0);
+        let waiting = posted.len();
         // Another thread would wait for the queue as long as this one waits for the frame.
         if R::WAITS && !batch.is_unopposed() {
             return;
@@ -254,7 +257,7 @@ impl Core {
                                 if let Some(completion) = sender.land(header, payload, plain) {
                                     room.push(completion);
                                 }
-                                *matched.get_or_insert(0) += payload.len();
+                                matched += payload.len();
                                 true
                             },
                         )
@@ -263,7 +266,10 @@ impl Core {
             },
         );
         batch.finish();
-        if let Some(bytes) = matched.and_then(|bytes| connection.note_matches(bytes)) {
+        let messages = waiting - posted.len();
+        if messages > 0
+            && let Some(bytes) = connection.note_matches(messages, matched)
+        {
             self.return_credit(channel, bytes);
         }
     }
@@ -310,7 +316,8 @@ impl Sender {
 impl Connection {
     /// Returns the credit that is now due.
     #[inline(always)]
-    fn note_matches(&mut self, matched: usize) -> Option<usize> {
+    fn note_matches(&mut self, messages: usize, matched: usize) -> Option<usize> {
+        self.counts.add_many(Protocol::Eager, Way::Received, messages, matched);
         self.was_heard = true;
         self.credit.note_matches(matched)
     }

@@ -6,6 +6,7 @@ pub mod conn;
 mod dispatch;
 pub mod engine;
 mod fast_path;
+mod inspect;
 mod late_cancel;
 mod matching;
 pub mod request;

@@ -5,7 +5,7 @@
 #![forbid(unsafe_code)]
 
 use super::wire::SMALL;
-use crate::link::caps::{LinkCaps, LinkFlags};
+use crate::link::caps::{LinkCaps, LinkFlags, LinkKind};
 use crate::object::buffer::Buffers;
 use crate::stats::Protocol;
 
@@ -73,13 +73,32 @@ pub fn for_rma(link: &LinkCaps, memory: Memory, len: usize) -> Protocol {
 }
 
 /// Each protocol that `choose` gives for a link, with the least size that takes it.
-pub fn ranges(link: &LinkCaps, choose: impl Fn(usize) -> Protocol) -> Vec<(usize, Protocol)> {
+fn ranges(link: &LinkCaps, choose: impl Fn(usize) -> Protocol) -> Vec<(usize, Protocol)> {
     let limits = [SMALL, link.eager_limit, link.rma_am_limit, link.device_limit];
     let mut starts: Vec<_> = limits.iter().filter_map(|it| it.checked_add(1)).chain([0]).collect();
     starts.sort_unstable();
     let mut ranges: Vec<_> = starts.into_iter().map(|start| (start, choose(start))).collect();
     ranges.dedup_by_key(|range| range.1);
     ranges
+}
+
+/// The whole table, for a user to read.
+pub fn table() -> String {
+    let row = |cells: [&str; 5]| {
+        cells.map(|cell| format!("{cell:11}")).concat().trim_end().to_owned() + "\n"
+    };
+    let mut text = row(["link", "operation", "memory", "from size", "protocol"]);
+    for link in LinkKind::ALL.map(LinkKind::caps) {
+        for (operation, choose) in [("message", for_message as fn(&_, _, _) -> _), ("rma", for_rma)]
+        {
+            for (name, memory) in [("host", Memory::Host), ("device", Memory::Device)] {
+                for (start, protocol) in ranges(link, |len| choose(link, memory, len)) {
+                    text += &row([link.name, operation, name, &start.to_string(), protocol.name()]);
+                }
+            }
+        }
+    }
+    text
 }
 
 #[cfg(test)]

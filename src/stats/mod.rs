@@ -1,10 +1,15 @@
-//! The summary that `FI_STATS` prints when an endpoint closes.
+//! What an endpoint counts, for `FI_STATS`, `fi_profile` and `weft-stat`; and the trace.
 #![forbid(unsafe_code)]
 
+mod age;
+mod counts;
 mod protocol;
+pub mod trace;
 
 use std::fmt::Write;
 
+pub use self::age::Stamp;
+pub use self::counts::{Counts, Way};
 pub use self::protocol::Protocol;
 use crate::link::caps::LinkKind;
 
@@ -23,20 +28,30 @@ impl Traffic {
 }
 
 #[derive(Clone, Copy, Default)]
-struct LinkStats {
+pub struct LinkStats {
     connections: u64,
     traffic: Traffic,
+    pub counts: Counts,
+}
+
+/// By `LinkKind`.
+pub type ByLink = [LinkStats; LinkKind::ALL.len()];
+
+pub fn add_connection(links: &mut [LinkStats], link: LinkKind, traffic: Traffic, counts: &Counts) {
+    let Some(total) = links.get_mut(link as usize) else { return };
+    total.connections += 1;
+    total.traffic.frames_sent += traffic.frames_sent;
+    total.traffic.bytes_sent += traffic.bytes_sent;
+    total.counts += counts;
 }
 
 #[derive(Default)]
 pub struct Stats {
-    pub small_sends: u64,
-    pub streamed_sends: u64,
     pub announced_sends: u64,
     pub writes: u64,
     pub reads: u64,
     pub atomics: u64,
-    /// Announced messages, by how the receiver got them.
+    /// Rendezvous, by how the receiver got them.
     pub copied_directly: u64,
     pub copies_shared: u64,
     pub pulled: u64,
@@ -52,7 +67,8 @@ pub struct Stats {
     unexpected_bytes: usize,
     peak_unexpected_bytes: usize,
     peak_unexpected: usize,
-    links: [LinkStats; LinkKind::ALL.len()],
+    /// Of the connections that have ended. Boxed, as an engine is built on a small stack.
+    pub ended: Box<ByLink>,
 }
 
 impl Stats {
@@ -74,27 +90,32 @@ impl Stats {
         self.unexpected
     }
 
-    /// Called once for each connection, when it ends.
-    pub fn add_connection(&mut self, link: LinkKind, traffic: Traffic) {
-        let Some(total) = self.links.get_mut(link as usize) else { return };
-        total.connections += 1;
-        total.traffic.frames_sent += traffic.frames_sent;
-        total.traffic.bytes_sent += traffic.bytes_sent;
-    }
-
     /// Every line starts with `prefix`, because many processes share one terminal.
-    pub fn summary(&self, prefix: &str) -> String {
-        let used =
-            LinkKind::ALL.into_iter().zip(self.links).filter(|(_, link)| link.connections > 0);
-        let links = used.map(|(kind, LinkStats { connections, traffic })| {
-            let (name, Traffic { frames_sent, bytes_sent }) = (kind.name(), traffic);
-            format!("link {name}: connections {connections}, frames sent {frames_sent}, bytes sent {bytes_sent}")
+    pub fn summary(&self, links: &ByLink, prefix: &str) -> String {
+        let sent = |protocol| -> u64 {
+            links.iter().map(|link| link.counts.get(protocol, Way::Sent).operations).sum()
+        };
+        let used = LinkKind::ALL.into_iter().zip(links).filter(|(_, link)| link.connections > 0);
+        let by_link = used.flat_map(|(kind, LinkStats { connections, traffic, counts })| {
+            let (name, frames) = (kind.name(), traffic.frames_sent);
+            let copies = [Protocol::RndvCma, Protocol::RndvIpc, Protocol::RmaCma, Protocol::RmaIpc];
+            let copied: u64 = copies.iter().map(|&it| counts.get(it, Way::Sent).bytes).sum();
+            let bytes = traffic.bytes_sent + copied;
+            let total = format!(
+                "link {name}: connections {connections}, frames sent {frames}, bytes sent {bytes}"
+            );
+            [total].into_iter().chain(counts.used().map(move |(protocol, [sent, received])| {
+                format!(
+                    "{protocol} on {name}: sent {} ({} bytes), received {} ({} bytes)",
+                    sent.operations, sent.bytes, received.operations, received.bytes
+                )
+            }))
         });
         let rest = [
             format!(
                 "sends: small {}, streamed {}, announced {}; writes {}, reads {}, atomics {}",
-                self.small_sends,
-                self.streamed_sends,
+                sent(Protocol::Eager),
+                sent(Protocol::EagerMulti),
                 self.announced_sends,
                 self.writes,
                 self.reads,
@@ -114,13 +135,13 @@ impl Stats {
             ),
         ];
         let device = self.driver_calls.map(|calls| format!("CUDA calls in this process: {calls}"));
-        let rdma = (self.links[LinkKind::Verbs as usize].connections > 0).then(|| {
+        let rdma = (links[LinkKind::Verbs as usize].connections > 0).then(|| {
             format!(
                 "moved by RDMA with no copy: transfers {}, bytes {}",
                 self.rdma_transfers, self.rdma_bytes
             )
         });
-        links.chain(rdma).chain(rest).chain(device).fold(String::new(), |mut text, line| {
+        by_link.chain(rdma).chain(rest).chain(device).fold(String::new(), |mut text, line| {
             let _ = writeln!(text, "{prefix} {line}");
             text
         })

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use super::{fork_gate, signals};
 
-static GENERATION: AtomicU32 = AtomicU32::new(1);
+pub static GENERATION: AtomicU32 = AtomicU32::new(1);
 static EPOCH: AtomicU32 = AtomicU32::new(0);
 /// During a fork: whether the parent has other threads.
 static HAS_THREADS: AtomicBool = AtomicBool::new(false);

@@ -22,6 +22,12 @@ pub fn refuse_reentry() -> ! {
     std::panic::resume_unwind(Box::new(()))
 }
 
+/// The kernel's number for this thread.
+pub fn id() -> i32 {
+    // SAFETY: the call has no precondition.
+    unsafe { libc::syscall(libc::SYS_gettid) as i32 }
+}
+
 /// An even address that no other live thread has. Thread-local storage would cost a call.
 #[inline(always)]
 pub fn identity() -> usize {

@@ -13,10 +13,12 @@ mod naming;
 mod option;
 mod passive;
 mod post;
+mod profile;
 mod rma;
 mod scalable;
 mod shared;
 mod tagged;
+mod traced;
 pub mod trigger;
 
 use std::ffi::{c_int, c_void};
@@ -51,7 +53,16 @@ use crate::object::progress::Side;
 use crate::proto::engine::Settings;
 use crate::provider::Provider;
 
-object!(Context, fid_ep, fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) });
+object!(
+    Context,
+    fid_ep,
+    fi_ops {
+        bind: Some(bind),
+        control: Some(control),
+        ops_open: Some(profile::open),
+        ..fid_ops(close)
+    }
+);
 
 const TRANSMIT_CAPS: u64 = FI_SEND | FI_READ | FI_WRITE;
 const RECEIVE_CAPS: u64 = FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE;
@@ -135,7 +146,7 @@ fn own_address(domain: &Domain, info: &Info) -> Result<Option<Address>> {
 }
 
 fn publish(object: Context, class: u32, context: *mut c_void) -> *mut fid_ep {
-    let c = fid_ep {
+    let mut c = fid_ep {
         fid: Handle::<Context>::fid(class, context),
         ops: option::OPS.table(),
         cm: table(&naming::OPS),
@@ -145,6 +156,7 @@ fn publish(object: Context, class: u32, context: *mut c_void) -> *mut fid_ep {
         atomic: table(&atomic::OPS),
         collective: table(&collective::OPS),
     };
+    traced::apply(&mut c);
     Handle::publish(c, object)
 }
 

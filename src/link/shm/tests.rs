@@ -1,12 +1,12 @@
 //! What a peer that is still running does to an endpoint that has given it up.
 
-use crate::link::api::{Header, Source};
-use crate::link::lanes::Link;
 use super::layout::{CHUNK_SIZE, CHUNKS};
 use super::pool::USED_CHUNKS;
 use super::*;
 use crate::address::Address;
 use crate::error::Error;
+use crate::link::api::{Header, Source};
+use crate::link::lanes::Link;
 use crate::link::recorder::Recorder;
 use crate::sys::random;
 use crate::sys::span::Local;

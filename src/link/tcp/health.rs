@@ -3,11 +3,11 @@
 
 use std::time::Duration;
 
-use crate::link::lanes::Link;
 use super::Tcp;
 use crate::error::Error;
 use crate::link::api::{Fault, Sink};
 use crate::link::deadlines::Deadline;
+use crate::link::lanes::Link;
 
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 

@@ -1,8 +1,8 @@
 //! The link as `Links` sees it.
 #![forbid(unsafe_code)]
 
-use super::input::MOST_FINAL_READS;
 use super::channel::Input;
+use super::input::MOST_FINAL_READS;
 use super::{Tcp, channel_id};
 use crate::error::Result;
 use crate::link::api::{Fault, Header, Sink, Source, Urgency};

@@ -17,6 +17,7 @@ use crate::proto::engine::Core;
 use crate::proto::rndv::Landing;
 use crate::proto::rx::Place;
 use crate::proto::wire::Queue;
+use crate::stats;
 
 /// A peer is declared dead after this many looks in a row, each with a ping, find it silent.
 /// Counting looks rather than time means that our own absence never counts against it.
@@ -120,7 +121,12 @@ impl Core {
         {
             return self.carry_over(&connection, pause);
         }
-        self.stats.add_connection(channel.link(), connection.traffic);
+        stats::add_connection(
+            &mut *self.stats.ended,
+            channel.link(),
+            connection.traffic,
+            &connection.counts,
+        );
         if !connection.leaving.is_done {
             self.fail_connection(channel, &connection, fault, &problem);
         } else if connection.newest.is_some() {

@@ -27,7 +27,7 @@ use super::wire::{RemoteSegments, Share};
 use crate::hmem::Visit;
 use crate::limits::{ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
 use crate::link::api::{ChannelId, Checked, Header, Violation};
-use crate::stats::Traffic;
+use crate::stats::{Counts, Traffic};
 
 /// More than a peer that keeps to its limits can have us owe it.
 const MOST_OWED: usize = QUEUE_SIZE + 16 * ONE_SIDED_IN_FLIGHT;
@@ -87,6 +87,7 @@ pub struct Connection {
     pub is_scheduled: bool,
     pub credit: Credit,
     pub traffic: Traffic,
+    pub counts: Counts,
     /// The count of frames after the last send that completed with no answer, and the count up to
     /// which they are known to have arrived.
     pub unanswered: u64,
@@ -136,6 +137,7 @@ impl Connection {
             is_scheduled: false,
             credit: Credit::default(),
             traffic: Traffic::default(),
+            counts: Counts::default(),
             unanswered: 0,
             confirmed: 0,
             newest: None,

@@ -50,6 +50,10 @@ impl Pattern {
         Self { tag: tag & !ignore, ignore, source }
     }
 
+    pub fn ignore(&self) -> u64 {
+        self.ignore
+    }
+
     pub fn tag(&self) -> u64 {
         self.tag
     }

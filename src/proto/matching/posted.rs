@@ -103,6 +103,12 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
             .chain(self.fresh.iter().map(|(pattern, _)| pattern))
     }
 
+    /// What `look` makes of each receive, oldest first.
+    pub fn map<R>(&self, look: impl Fn(&Pattern, &T) -> R + Copy) -> impl Iterator<Item = R> {
+        let older = self.list.iter().map(move |(_, node)| look(&node.key, node.value()));
+        older.chain(self.fresh.iter().map(move |(pattern, plain)| look(pattern, &(*plain).into())))
+    }
+
     pub fn iter(&mut self) -> impl Iterator<Item = (NodeId, &Pattern, &T)> {
         self.settle();
         self.list.iter().map(|(id, node)| (id, &node.key, node.value()))

@@ -9,7 +9,6 @@ use crate::error::{Error, Result};
 use crate::hmem::Visit;
 use crate::link::api::{ChannelId, Checked, Header, PeerMemory, Transport, Violation};
 use crate::object::buffer::{Buffers, BuffersMut, Lent};
-use crate::proto::completion::Counted;
 use crate::proto::conn::{Connection, Reply};
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::Work;
@@ -18,6 +17,7 @@ use crate::proto::tx::Stage;
 use crate::proto::wire::{
     Announcement, Location, RemoteSegments, flag, kind, outcome_frame, outcome_of,
 };
+use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
 /// The outcome of an offer that the target does not take up.
@@ -112,11 +112,14 @@ impl<T: Transport> Engine<T> {
                 Ok(Ok(false)) | Err(_) => Err(DECLINED),
                 Ok(copied) => copied.map(drop),
             };
+        let is_device = matches!(theirs, Location::Device(_));
+        let protocol = if is_device { Protocol::RmaIpc } else { Protocol::RmaCma };
         match outcome {
-            Ok(()) if is_read => {
-                core.receive_ports[usize::from(header.context)].port.count(Counted::Read, at.len);
+            Ok(()) if is_read => core.note_remote_read(channel, header, protocol, at.len),
+            Ok(()) => {
+                core.connections[channel].counts.add(protocol, Way::Received, at.len);
+                core.note_remote_write(channel, header, target);
             }
-            Ok(()) => core.note_remote_write(channel, header, target),
             Err(_) => {}
         }
         core.connections.reply(channel, outcome_frame(kind::DIRECT_DONE, 0, header.id, outcome));

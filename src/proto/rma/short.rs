@@ -18,6 +18,7 @@ use crate::proto::conn::routes::Route;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::{SILENT, Transmit};
 use crate::proto::wire::{RemoteSegment, SEGMENT_SIZE, flag, kind, outcome_frame, outcome_of};
+use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::copy_bytes;
 
@@ -164,7 +165,9 @@ impl Core {
                     #[inline(always)]
                     |memory| {
                         // Filled in its place: moving bytes that were just copied stalls.
-                        let replies = &mut connections.schedule(channel).replies;
+                        let connection = connections.schedule(channel);
+                        connection.counts.add(Protocol::RmaAm, Way::Sent, len);
+                        let replies = &mut connection.replies;
                         replies
                             .push_back(Reply::Result { id: header.id, bytes: stashes.take(len) });
                         if let Some(Reply::Result { bytes, .. }) = replies.back_mut() {
@@ -204,7 +207,9 @@ impl Core {
             _ => return None,
         };
         port.count(counted, len);
-        self.connections.schedule(channel).replies.push_back(match result {
+        let connection = self.connections.schedule(channel);
+        connection.counts.add(Protocol::RmaAm, Way::Received, len);
+        connection.replies.push_back(match result {
             Some(bytes) => Reply::Result { id: header.id, bytes },
             None => Reply::Frame(outcome_frame(kind::ACK, 0, header.id, Ok(()))),
         });
@@ -237,6 +242,7 @@ impl Core {
     pub fn end_brief(&mut self, key: usize, outcome: Outcome) {
         let Brief { channel, notice, class: (flags, counted), len, .. } = self.briefs.remove(key);
         let port = &self.transmit_ports[usize::from(notice.port)];
+        let has_succeeded = outcome.is_ok();
         match outcome {
             Ok(()) => port.succeed(notice, (flags, counted), len),
             Err(problem) => port.fail(
@@ -249,6 +255,10 @@ impl Core {
             ),
         }
         if let Some(connection) = self.connections.get_mut(channel) {
+            if has_succeeded {
+                let way = if flags == FI_RMA | FI_READ { Way::Received } else { Way::Sent };
+                connection.counts.add(Protocol::RmaAm, way, len);
+            }
             connection.one_sided -= 1;
             connection.under_way -= 1;
             // A fenced request may have been waiting for this one.

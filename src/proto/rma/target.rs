@@ -6,18 +6,20 @@ use crate::abi::{
     FI_ATOMIC, FI_REMOTE_CQ_DATA, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_RMA_EVENT,
 };
 use crate::config::log::log;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hmem::Visit;
 use crate::limits::{ATOMIC_SIZE, ORDERED_READ_SIZE};
 use crate::link::api::{ChannelId, Checked, Header, Violation};
 use crate::object::atomic::{Kind, Operation};
 use crate::object::buffer::BuffersMut;
 use crate::object::cq::Completion;
+use crate::object::region::name_rights;
 use crate::proto::completion::Counted;
 use crate::proto::conn::{Reply, Stream, StreamSource};
 use crate::proto::engine::Core;
 use crate::proto::rndv::{Landing, Transfer};
 use crate::proto::wire::{RemoteSegment, RemoteSegments, flag, kind, outcome_frame};
+use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
 impl Core {
@@ -26,35 +28,48 @@ impl Core {
     #[inline]
     pub fn access(
         &self,
+        channel: ChannelId,
         segments: &RemoteSegments,
         rights: u64,
         mut use_it: impl FnMut(&BuffersMut, usize) -> Result<()>,
     ) -> Result<()> {
         let (regions, via) = (self.domain.regions(), (&self.scope, &Visit::default()));
+        let refuse = |segment, error| self.log_refusal(channel, segment, rights, error);
         for later in segments.as_slice().iter().skip(1) {
-            regions.access(later.key, later.address, later.len, rights, via, |_, _| ())?;
+            regions
+                .access(later.key, later.address, later.len, rights, via, |_, _| ())
+                .inspect_err(|&error| refuse(later, error))?;
         }
         let mut place = 0;
         for segment in segments.as_slice() {
-            regions.access(
-                segment.key,
-                segment.address,
-                segment.len,
-                rights,
-                via,
-                |_, memory| use_it(&memory, place),
-            )??;
+            regions
+                .access(segment.key, segment.address, segment.len, rights, via, |_, memory| {
+                    use_it(&memory, place)
+                })
+                .flatten()
+                .inspect_err(|&error| refuse(segment, error))?;
             place += segment.len;
         }
         Ok(())
     }
 
+    #[cold]
+    fn log_refusal(&self, channel: ChannelId, segment: &RemoteSegment, rights: u64, error: Error) {
+        let RemoteSegment { address, len, key } = *segment;
+        log!(
+            Warn,
+            self.domain.provider(),
+            Mr,
+            "refused a remote access from {} to key {key:#x}, address {address:#x}, length {len}, \
+             for {}: {error}; {}",
+            self.peers[self.connections[channel].peer].address,
+            name_rights(rights),
+            self.domain.regions().describe(key),
+        );
+    }
+
     #[inline]
     pub fn answer(&mut self, channel: ChannelId, header: &Header, outcome: Result<()>) {
-        if let Err(error) = outcome {
-            let peer = &self.peers[self.connections[channel].peer].address;
-            log!(Warn, self.domain.provider(), Mr, "refused a remote access from {peer}: {error}");
-        }
         self.connections.reply(channel, outcome_frame(kind::ACK, 0, header.id, outcome));
     }
 
@@ -71,7 +86,7 @@ impl Core {
                 return Err(Violation("a stream that is out of place"));
             }
             let (outcome, len) =
-                (self.access(&segments, FI_REMOTE_WRITE, |_, _| Ok(())), segments.len());
+                (self.access(channel, &segments, FI_REMOTE_WRITE, |_, _| Ok(())), segments.len());
             self.follow(Transfer {
                 outcome,
                 ..Transfer::new(channel, *header, Landing::Regions(segments, Visit::default()), len)
@@ -84,8 +99,9 @@ impl Core {
         let write = |memory: &BuffersMut, place| {
             memory.write_at(0, bytes.split_at(place).1).and_then(|()| memory.settle())
         };
-        let outcome = self.access(&segments, FI_REMOTE_WRITE, write);
+        let outcome = self.access(channel, &segments, FI_REMOTE_WRITE, write);
         if outcome.is_ok() {
+            self.connections[channel].counts.add(Protocol::RmaAm, Way::Received, segments.len());
             self.note_remote_write(channel, header, &segments);
         }
         self.answer(channel, header, outcome);
@@ -102,15 +118,15 @@ impl Core {
         let (segments, _) = RemoteSegments::decode(header, payload)?;
         let len = segments.len();
         let outcome = if len > ORDERED_READ_SIZE {
-            self.access(&segments, FI_REMOTE_READ, |_, _| Ok(()))
+            self.access(channel, &segments, FI_REMOTE_READ, |_, _| Ok(()))
                 .map(|()| self.stream_result(channel, header, segments))
         } else {
             let mut bytes = self.stashes.take(len);
-            self.access(&segments, FI_REMOTE_READ, |memory, place| {
+            self.access(channel, &segments, FI_REMOTE_READ, |memory, place| {
                 memory.read_at(0, &mut bytes[place..place + memory.len()])
             })
             .map(|()| {
-                self.receive_ports[usize::from(header.context)].port.count(Counted::Read, len);
+                self.note_remote_read(channel, header, Protocol::RmaAm, len);
                 self.connections
                     .schedule(channel)
                     .replies
@@ -147,7 +163,7 @@ impl Core {
             .ok_or(Violation("an atomic whose values do not fill its segments"))?;
         let (fetches, rights) = (operation.kind() != Kind::Write, atomic_rights(operation));
         let mut previous = self.stashes.take(if fetches { segments.len() } else { 0 });
-        let outcome = self.access(&segments, rights, |memory, place| {
+        let outcome = self.access(channel, &segments, rights, |memory, place| {
             let range = place..place + memory.len();
             let [operand, compare] =
                 [operand, compare].map(|values| values.get(range.clone()).unwrap_or_default());
@@ -159,6 +175,7 @@ impl Core {
             )
         });
         if outcome.is_ok() {
+            self.connections[channel].counts.add(Protocol::RmaAm, Way::Received, segments.len());
             if operation.has_operand() {
                 self.note_remote_write(channel, header, &segments);
             } else {
@@ -176,6 +193,17 @@ impl Core {
             self.answer(channel, header, outcome);
         }
         Ok(())
+    }
+
+    pub fn note_remote_read(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        protocol: Protocol,
+        len: usize,
+    ) {
+        self.connections[channel].counts.add(protocol, Way::Sent, len);
+        self.receive_ports[usize::from(header.context)].port.count(Counted::Read, len);
     }
 
     /// Tells this side's program of a write or an atomic, in whichever ways it has asked for.

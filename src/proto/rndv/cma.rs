@@ -10,6 +10,7 @@ use crate::proto::engine::{Core, Engine};
 use crate::proto::request::Work;
 use crate::proto::tx::Outbound;
 use crate::proto::wire::{Location, Share, kind, outcome_frame, outcome_of};
+use crate::stats::Protocol;
 use crate::sys::span::{Span, Spans, cut};
 
 /// Below this, a second system call costs more than half of the copy.
@@ -123,6 +124,7 @@ impl Core {
             return self.pull(key);
         }
         self.stats.copied_directly += 1;
+        self.count_inbound(key, Protocol::RndvCma);
         self.end_transfer(key, Ok(()));
     }
 

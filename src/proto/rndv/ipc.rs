@@ -9,6 +9,7 @@ use crate::link::caps::LinkFlags;
 use crate::object::buffer::{Buffers, Lent};
 use crate::proto::engine::Engine;
 use crate::proto::wire::Location;
+use crate::stats::Protocol;
 
 fn describe(channel: ChannelId, buffers: &Buffers) -> Option<Description> {
     let (device, buffer) = buffers.on_one_device().filter(|_| channel.has(LinkFlags::SAME_HOST))?;
@@ -44,6 +45,9 @@ impl<T: Transport> Engine<T> {
         match copy_peer((&mut self.transport, channel), Lent::ToWrite(&into), from) {
             Ok(false) => return self.core.pull(key),
             copied => transfer.outcome = copied.map(drop),
+        }
+        if transfer.outcome.is_ok() {
+            self.core.count_inbound(key, Protocol::RndvIpc);
         }
         self.core.stats.copied_directly += 1;
         self.core.end_transfer(key, Ok(()));

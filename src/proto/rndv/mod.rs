@@ -18,6 +18,7 @@ use crate::hmem::{Scope, Visit};
 use crate::link::api::{ChannelId, Checked, Header, Violation};
 use crate::object::buffer::BuffersMut;
 use crate::object::region::Regions;
+use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::LocalMut;
 
@@ -126,6 +127,11 @@ impl Core {
         connection.following = Some(Following::Transfer(self.transfers.insert(transfer) as u32));
     }
 
+    fn count_inbound(&mut self, key: u32, protocol: Protocol) {
+        let Transfer { channel, len, .. } = self.transfers[key as usize];
+        self.connections[channel].counts.add(protocol, Way::Received, len);
+    }
+
     pub fn transfer_awaiting(
         &mut self,
         channel: ChannelId,
@@ -162,6 +168,12 @@ impl Core {
         }
         let result = land(transfer, (self.domain.regions(), &self.scope));
         if transfer.received == transfer.len {
+            match (transfer.outcome, transfer.header.kind, transfer.header.flags & flag::FOLLOWS) {
+                (Ok(()), kind::ANNOUNCE, 0) => self.count_inbound(key, Protocol::RndvStream),
+                // An eager message was counted at its first frame.
+                (Err(_), ..) | (_, kind::ANNOUNCE, _) => {}
+                _ => self.count_inbound(key, Protocol::RmaAm),
+            }
             self.end_transfer(key, Ok(()));
         }
         Ok(result)

@@ -16,7 +16,6 @@ use crate::link::rdma::{Direction, Job, Rdma};
 use crate::mem::{Backing, Grant, Mover, Piece, Pinned};
 use crate::object::buffer::{BuffersMut, Lent};
 use crate::object::region::Region;
-use crate::proto::completion::Counted;
 use crate::proto::conn::Reply;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::Work;
@@ -241,7 +240,7 @@ impl Core {
             return Err(Violation("an RDMA request whose buffer does not fill its segments"));
         }
         let rights = if header.kind == kind::RDMA_READ { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
-        if let Err(error) = self.access(&segments, rights, |_, _| Ok(())) {
+        if let Err(error) = self.access(channel, &segments, rights, |_, _| Ok(())) {
             self.answer(channel, header, Err(error));
             return Ok(());
         }
@@ -274,12 +273,17 @@ impl Core {
         if outcome.is_ok() {
             self.stats.rdma_transfers += 1;
             self.stats.rdma_bytes += len as u64;
+            match header.kind {
+                kind::ANNOUNCE => self.count_inbound(key, Protocol::RndvRead),
+                kind::RDMA_WRITE => self.count_inbound(key, Protocol::RmaRdma),
+                _ => {}
+            }
         }
         if outcome.is_err() || header.kind != kind::RDMA_READ {
             return self.end_transfer(key, outcome.map_err(Into::into));
         }
         self.transfers.remove(key as usize);
-        self.receive_ports[usize::from(header.context)].port.count(Counted::Read, len);
+        self.note_remote_read(channel, &header, Protocol::RmaRdma, len);
         self.connections.reply(channel, outcome_frame(kind::ACK, 0, header.id, Ok(())));
     }
 }

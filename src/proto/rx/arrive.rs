@@ -10,6 +10,7 @@ use crate::proto::conn::{Following, Reply, credit};
 use crate::proto::engine::Core;
 use crate::proto::rndv::{Landing, Transfer};
 use crate::proto::wire::{Announcement, Location, flag, kind, outcome_frame};
+use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
 const ANY_ACK: u8 = flag::ACK_ARRIVAL | flag::ACK_MATCH;
@@ -53,7 +54,9 @@ impl Core {
             let key = self.keep(channel, envelope, Contents::Whole, room);
             payload.copy_to(&mut self.arrival_mut(key).stash);
         }
-        self.connections[channel].check_debts()
+        let connection = &mut self.connections[channel];
+        connection.counts.add(Protocol::Eager, Way::Received, payload.len());
+        connection.check_debts()
     }
 
     pub fn on_announce(
@@ -98,6 +101,9 @@ impl Core {
                     len,
                 ));
             }
+        }
+        if follows {
+            self.connections[channel].counts.add(Protocol::EagerMulti, Way::Received, len);
         }
         self.stashes.give_back(stash);
         Ok(())
@@ -172,7 +178,8 @@ impl Core {
         let payload = if matches!(contents, Contents::Announced) { 0 } else { envelope.len };
         self.stats.add_unexpected(payload);
         let (place, sender) = (envelope.place(), self.connections.lifetime(channel));
-        let arrival = Arrival { envelope, sender, contents, payload: payload as u32, stash };
+        let (payload, arrived_at) = (payload as u32, self.last_tick);
+        let arrival = Arrival { envelope, sender, contents, payload, arrived_at, stash };
         ArrivalId { place, node: self.inbox(place).unexpected.push(envelope.label(), arrival) }
     }
 

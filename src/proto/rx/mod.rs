@@ -20,6 +20,7 @@ use crate::error::Error;
 use crate::link::api::Header;
 use crate::object::buffer::{BuffersMut, ContiguousMut};
 use crate::object::cq::{Completion, Failure};
+use crate::stats::Stamp;
 
 #[derive(Default)]
 pub struct Inbox {
@@ -50,6 +51,7 @@ pub struct Receipt {
     pub is_deferred: bool,
     /// The key of the `MultiBuffer` that it is, or is part of.
     pub multi: Option<u32>,
+    pub posted_at: Stamp,
 }
 
 pub struct Receive {
@@ -62,14 +64,15 @@ pub struct Receive {
 pub struct PlainReceive {
     pub context: usize,
     pub is_reported: bool,
+    pub posted_at: Stamp,
     pub memory: ContiguousMut<'static>,
 }
 
 impl From<PlainReceive> for Receive {
     #[inline(always)]
-    fn from(PlainReceive { context, is_reported, memory }: PlainReceive) -> Self {
+    fn from(PlainReceive { context, is_reported, posted_at, memory }: PlainReceive) -> Self {
         Self {
-            receipt: Receipt { context, is_reported, is_deferred: false, multi: None },
+            receipt: Receipt { context, is_reported, is_deferred: false, multi: None, posted_at },
             buffers: memory.into(),
         }
     }
@@ -123,6 +126,7 @@ pub struct Arrival {
     pub contents: Contents,
     /// What it cost its sender in credit.
     pub payload: u32,
+    pub arrived_at: Stamp,
     pub stash: Stash,
 }
 

@@ -85,7 +85,13 @@ impl<T: Transport> Engine<T> {
         let is_reported =
             self.core.receive_ports[usize::from(wanted.port)].port.reports(wanted.flags);
         let is_deferred = wanted.flags & DEFERRED != 0;
-        Receipt { context: wanted.context, is_reported, is_deferred, multi: None }
+        Receipt {
+            context: wanted.context,
+            is_reported,
+            is_deferred,
+            multi: None,
+            posted_at: self.core.last_tick,
+        }
     }
 
     /// Reports the oldest message that fits. `FI_CLAIM` sets it aside, and `FI_DISCARD` drops it.

@@ -16,6 +16,7 @@ use crate::link::caps::LinkKind;
 use crate::object::atomic;
 use crate::object::buffer::Buffers;
 use crate::proto::request::{Queue, RemoteSegment, RemoteSegments, Transmit, Wanted, Work};
+use crate::stats::{Protocol, Way};
 
 const NODES: usize = 3;
 const STEPS: usize = 500;
@@ -345,7 +346,9 @@ fn every_operation_ends_once_with_the_right_bytes_or_a_justified_error() {
             world.on(node, |node| {
                 node.assert_empty();
                 let stats = &node.engine.core.stats;
-                count("streamed", stats.streamed_sends);
+                for link in node.engine.core.totals().iter() {
+                    count("streamed", link.counts.get(Protocol::EagerMulti, Way::Sent).operations);
+                }
                 count("copied", stats.copied_directly);
                 count("shared", stats.copies_shared);
                 count("pulled", stats.pulled);

@@ -18,8 +18,10 @@ use super::wire::{Queue, Share, flag, kind, outcome_of};
 use crate::abi::{FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
 use crate::error::Error;
 use crate::link::api::{ChannelId, Checked, Header, Violation};
+use crate::link::caps::LinkFlags;
 use crate::object::buffer::{Buffers, BuffersMut};
 use crate::object::cq::Completion;
+use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,6 +90,27 @@ impl Outbound {
     pub fn expects_answer(&self) -> bool {
         !matches!(self.work, Work::Message { .. })
             || self.header.flags & (flag::ACK_ARRIVAL | flag::ACK_MATCH) != 0
+    }
+
+    /// How an operation that has succeeded was moved. An eager message is counted as it leaves.
+    fn protocol(&self) -> Option<Protocol> {
+        let by_card = self.window().is_some() && !self.is_pulled && self.moved == 0;
+        let copied = |memory: &Buffers, cma, ipc| if memory.device().is_some() { ipc } else { cma };
+        Some(match (&self.work, self.work.as_rma()) {
+            (Work::Message { .. }, _) if !self.is_held_back() => return None,
+            (Work::Message { .. }, _) if by_card => Protocol::RndvRead,
+            (Work::Message { data, .. }, _)
+                if !self.is_pulled && self.channel.has(LinkFlags::SAME_HOST) =>
+            {
+                copied(data, Protocol::RndvCma, Protocol::RndvIpc)
+            }
+            (Work::Message { .. }, _) => Protocol::RndvStream,
+            (_, Some((memory, _))) if self.stage == Stage::Offered => {
+                copied(memory, Protocol::RmaCma, Protocol::RmaIpc)
+            }
+            _ if by_card => Protocol::RmaRdma,
+            _ => Protocol::RmaAm,
+        })
     }
 
     /// A message whose bytes wait here until the receiver wants them.
@@ -226,8 +249,17 @@ impl Core {
     }
 
     pub fn end_outbound(&mut self, id: u32, outcome: Outcome) {
+        let operation = &mut self.outbound[id as usize];
+        if outcome.is_ok()
+            && let Some(protocol) = operation.protocol()
+            && let Some(connection) = self.connections.get_mut(operation.channel)
+        {
+            let is_read = matches!(operation.work, Work::Read { .. });
+            let way = if is_read { Way::Received } else { Way::Sent };
+            connection.counts.add(protocol, way, operation.work.len());
+        }
         // Before the program can hear that the buffer is its own again.
-        self.outbound[id as usize].exposure = Exposure::Hidden;
+        operation.exposure = Exposure::Hidden;
         let Outbound { notice, work, .. } = &self.outbound[id as usize];
         match outcome {
             Ok(()) => self.report_success(*notice, classify(work), work.len()),

@@ -11,14 +11,14 @@ use crate::error::{Error, Result};
 use crate::link::api::{ChannelId, Header, Source, Transport, Urgency, copy_of};
 use crate::link::caps::LinkFlags;
 use crate::object::buffer::{Buffers, BuffersMut};
-use crate::proto::completion::{Counted, Notice};
+use crate::proto::completion::Notice;
 use crate::proto::conn::{Connection, Reply, StreamSource};
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::Work;
 use crate::proto::rma::copy::{locate, offer};
 use crate::proto::rx::bounce::Stash;
 use crate::proto::wire::{Announcement, Location, Preface, flag, kind, outcome_frame};
-use crate::stats::{Stats, Traffic};
+use crate::stats::{Protocol, Stats, Traffic, Way};
 use crate::sys::span::{Local, copy_bytes};
 
 /// Bytes streamed to one peer in one turn, so that the others and the program get theirs.
@@ -347,18 +347,9 @@ impl<T: Transport> Engine<T> {
             return Ok(is_written.then_some(Stage::Offered));
         }
         let follows = header.flags & flag::FOLLOWS != 0;
-        let count = match work {
-            Work::Message { .. } if header.kind == kind::MESSAGE => &mut stats.small_sends,
-            Work::Message { .. } if follows => &mut stats.streamed_sends,
-            Work::Message { .. } => &mut stats.announced_sends,
-            Work::Write { .. } => &mut stats.writes,
-            Work::Read { .. } => &mut stats.reads,
-            Work::Atomic { .. } => &mut stats.atomics,
-        };
         let (preface, parts) = match work {
             Work::Message { data, .. } if header.kind != kind::MESSAGE => {
-                let location =
-                    if follows { None } else { locate(transport, channel, data) };
+                let location = if follows { None } else { locate(transport, channel, data) };
                 let location = location.unwrap_or(Location::Unsaid);
                 (Announcement { len: data.len(), location }.encode(), [None, None])
             }
@@ -373,7 +364,16 @@ impl<T: Transport> Engine<T> {
         if !is_written {
             return Ok(None);
         }
-        *count += 1;
+        match work {
+            Work::Message { data, .. } if header.kind == kind::MESSAGE || follows => {
+                let protocol = if follows { Protocol::EagerMulti } else { Protocol::Eager };
+                connection.counts.add(protocol, Way::Sent, data.len());
+            }
+            Work::Message { .. } => stats.announced_sends += 1,
+            Work::Write { .. } => stats.writes += 1,
+            Work::Read { .. } => stats.reads += 1,
+            Work::Atomic { .. } => stats.atomics += 1,
+        }
         connection.traffic.note(len);
         if channel.has(LinkFlags::COALESCES) {
             // Alone, it would cost a system call and a segment.
@@ -453,9 +453,9 @@ impl<T: Transport> Engine<T> {
         if let Some(stream) = connection.streams.pop_front_if(|stream| stream.sent == stream.len) {
             let is_read = matches!(stream.from, StreamSource::Regions(..));
             match sent {
-                Ok(_) if is_read => core.receive_ports[usize::from(stream.header.context)]
-                    .port
-                    .count(Counted::Read, stream.len),
+                Ok(_) if is_read => {
+                    core.note_remote_read(channel, &stream.header, Protocol::RmaAm, stream.len)
+                }
                 Ok(_) => {}
                 Err(error) => {
                     let kind = if is_read { kind::ACK } else { kind::ABORT };

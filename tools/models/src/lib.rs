@@ -14,7 +14,7 @@ pub mod error {
 }
 
 pub mod link {
-    pub mod transport {
+    pub mod api {
         use crate::sys::bytes::SharedBytes;
 
         pub const FRAME_LIMIT: usize = 192;

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use loom::cell::UnsafeCell;
 use loom::thread::{JoinHandle, spawn, yield_now};
 
-use crate::link::transport::{FRAME_LIMIT, Header, Run};
+use crate::link::api::{FRAME_LIMIT, Header, Run};
 use crate::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use crate::sys::bytes::SharedBytes;
 use crate::wake::{Attention, Doorbell, Signals};
