@@ -101,7 +101,7 @@ TEST(reads_between_start_and_end_see_one_moment)
 	RETURNS(fi_profile_open(&b->domain->fid, 0, &profile, NULL), -FI_ENOSYS);
 }
 
-TEST(the_summary_includes_bytes_that_no_frame_carried, .providers = "shm")
+TEST(the_summary_includes_bytes_that_no_frame_carried, ONLY_ON("shm hybrid", "only local peers copy directly"))
 {
 	size_t sent = 0;
 	setenv("FI_STATS", "1", 1);

@@ -72,7 +72,8 @@ impl Endpoint {
         selective: bool,
     ) -> Result<()> {
         self.check_domain(queue.domain())?;
-        let is_taken = |core: &mut Core| sides.iter().any(|&side| core.port(side).queue.is_some());
+        let is_taken =
+            |core: &mut Core| sides.iter().any(|&side| core.completer(side).queue.is_some());
         self.configure(
             |engine| if is_taken(&mut engine.core) { Err(Error::INVAL) } else { Ok(()) },
         )?;
@@ -80,8 +81,8 @@ impl Endpoint {
         self.state.lock().bound.push(Bound::Completions(queue.clone()));
         self.configure(|engine| {
             for &side in sides {
-                let port = engine.core.port(side);
-                (port.queue, port.implied_flags) =
+                let ctx = engine.core.completer(side);
+                (ctx.queue, ctx.implied_flags) =
                     (Some(Held::new(queue)), if selective { 0 } else { FI_COMPLETION });
             }
             Ok(())
@@ -109,8 +110,9 @@ impl Endpoint {
                     .map(move |(_, kind)| (side, kind as usize))
             })
         };
-        let is_taken =
-            |core: &mut Core| slots().any(|(side, kind)| core.port(side).counters[kind].is_some());
+        let is_taken = |core: &mut Core| {
+            slots().any(|(side, kind)| core.completer(side).counters[kind].is_some())
+        };
         self.configure(
             |engine| if is_taken(&mut engine.core) { Err(Error::INVAL) } else { Ok(()) },
         )?;
@@ -118,7 +120,7 @@ impl Endpoint {
         self.state.lock().bound.push(Bound::Counter(counter.clone()));
         self.configure(|engine| {
             slots().for_each(|(side, kind)| {
-                engine.core.port(side).counters[kind] = Some(Held::new(counter))
+                engine.core.completer(side).counters[kind] = Some(Held::new(counter))
             });
             Ok(())
         })
@@ -144,19 +146,19 @@ impl Endpoint {
     /// Whether anything would tell the program how the operations of `side` end.
     pub fn is_observed(&self, side: Side) -> Result<bool> {
         self.configure(|engine| {
-            let port = engine.core.port(side);
-            Ok(port.queue.is_some() || port.counters.iter().any(Option::is_some))
+            let ctx = engine.core.completer(side);
+            Ok(ctx.queue.is_some() || ctx.counters.iter().any(Option::is_some))
         })
     }
 
-    pub fn min_multi_recv(&self, port: u16) -> Result<usize> {
-        self.configure(|engine| Ok(engine.core.receive_ports[usize::from(port)].min_multi_recv))
+    pub fn min_multi_recv(&self, ctx: u16) -> Result<usize> {
+        self.configure(|engine| Ok(engine.core.rx_contexts[usize::from(ctx)].min_multi_recv))
     }
 
     /// It holds for buffers posted from now on.
-    pub fn set_min_multi_recv(&self, port: u16, size: usize) -> Result<()> {
+    pub fn set_min_multi_recv(&self, ctx: u16, size: usize) -> Result<()> {
         self.configure(|engine| {
-            engine.core.receive_ports[usize::from(port)].min_multi_recv = size;
+            engine.core.rx_contexts[usize::from(ctx)].min_multi_recv = size;
             Ok(())
         })
     }

@@ -15,13 +15,13 @@ use crate::link::udp::{Arrival, Udp};
 use crate::object::av::AddressVector;
 use crate::object::buffer::{Buffers, BuffersMut};
 use crate::object::counter::Counter;
-use crate::object::cq::{Completion, CompletionQueue, Failure};
+use crate::object::cq::{Completion, CompletionQueue, CqErrEntry};
 use crate::object::domain::Domain;
 use crate::object::held::{Held, Holdable, Users, holdable};
 use crate::object::progress::Progress;
 use crate::object::wait::Waitable;
-use crate::proto::completion::{Counted, Port, Problem};
-use crate::proto::request::Transmit;
+use crate::proto::completion::{Completer, Counted, ErrorDetail};
+use crate::proto::request::TxRequest;
 use crate::sys::fork;
 use crate::sys::poll::EventFd;
 use crate::sys::watchlist::Watchlist;
@@ -80,7 +80,7 @@ impl ReceiveQueue {
         drop(posted);
         let endpoint = self.members.lock().iter().find_map(Weak::upgrade);
         if let Some((receive, endpoint)) = cancelled.zip(endpoint) {
-            let failure = Problem::from(Error::CANCELED).entry(receive.completion());
+            let failure = ErrorDetail::from(Error::CANCELED).entry(receive.completion());
             endpoint.state.lock().receive.fail(Some(Counted::Message), failure);
         }
     }
@@ -101,8 +101,8 @@ impl Receive {
 struct State {
     link: Udp,
     vector: Option<Held<AddressVector>>,
-    transmit: Port,
-    receive: Port,
+    transmit: Completer,
+    receive: Completer,
     receives: Held<ReceiveQueue>,
     is_enabled: bool,
     /// Whether the socket is in the watchlist. With no receive posted, it would wake sleepers in vain.
@@ -133,8 +133,8 @@ impl Datagram {
         let state = State {
             link: listen(domain, address, has_header)?,
             vector: None,
-            transmit: Port::default(),
-            receive: Port::default(),
+            transmit: Completer::default(),
+            receive: Completer::default(),
             receives: Held::new(&ReceiveQueue::new(domain)),
             is_enabled: false,
             is_watched: false,
@@ -231,8 +231,9 @@ impl Datagram {
                 0 => FI_SEND | FI_RECV,
                 named => named,
             };
-            let is_unobserved =
-                |port: &mut Port| port.queue.is_none() && port.counters.iter().all(Option::is_none);
+            let is_unobserved = |port: &mut Completer| {
+                port.queue.is_none() && port.counters.iter().all(Option::is_none)
+            };
             if state.ports(used).any(is_unobserved) { Err(Error::NOCQ) } else { Ok(()) }
         })?;
         // No lock is held here: a queue holds its own while it drives the endpoint.
@@ -263,7 +264,7 @@ impl Datagram {
         counters.iter().for_each(|counter| counter.detach(&own));
     }
 
-    pub fn send(&self, request: &Transmit, payload: &Buffers) -> Result<()> {
+    pub fn send(&self, request: &TxRequest, payload: &Buffers) -> Result<()> {
         let provider = self.domain.provider();
         self.when(true, |State { link, vector, transmit, .. }| {
             let (len, data) =
@@ -321,7 +322,7 @@ fn fill<T: Holdable>(slots: Vec<&mut Option<Held<T>>>, object: &Arc<T>) -> Resul
 }
 
 impl State {
-    fn ports(&mut self, flags: u64) -> impl Iterator<Item = &mut Port> {
+    fn ports(&mut self, flags: u64) -> impl Iterator<Item = &mut Completer> {
         let sides = [(FI_SEND, &mut self.transmit), (FI_RECV, &mut self.receive)];
         sides.into_iter().filter_map(move |(side, port)| (flags & side != 0).then_some(port))
     }
@@ -347,9 +348,12 @@ impl State {
         completion.source = source.unwrap_or(FI_ADDR_NOTAVAIL);
         let failure = if overflow > 0 {
             let text = format!("{sender}: its datagram of {len} bytes met a smaller buffer");
-            Failure { overflow, ..Problem { error: Error::TRUNC, text }.entry(completion) }
+            CqErrEntry { overflow, ..ErrorDetail { error: Error::TRUNC, text }.entry(completion) }
         } else if source.is_none() && caps & FI_SOURCE_ERR != 0 {
-            Failure { sender: Some(sender), ..Problem::from(Error::ADDRNOTAVAIL).entry(completion) }
+            CqErrEntry {
+                sender: Some(sender),
+                ..ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion)
+            }
         } else {
             if self.receive.reports(receive.flags) {
                 self.receive.report(completion);

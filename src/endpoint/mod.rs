@@ -26,7 +26,7 @@ use crate::config::log::{self, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Scope};
-use crate::link::{self, LinkChoice, Links, Listens, Secret, offers_shm, pace};
+use crate::link::{self, LinkChoice, LinkSet, Listens, Secret, offers_shm, pace};
 use crate::object::av::RemovalWatcher;
 use crate::object::domain::Domain;
 use crate::object::held::Held;
@@ -41,7 +41,7 @@ use crate::sys::{fork, random};
 
 struct State {
     /// `None` once the endpoint is closed. It is too large to move about on a small stack.
-    engine: Option<Box<Engine<Links>>>,
+    engine: Option<Box<Engine<LinkSet>>>,
     /// Of the threads that may be asleep on the links.
     wakers: Vec<Arc<EventFd>>,
     /// Queues that this endpoint holds, and whatever else it must leave when it closes.
@@ -91,7 +91,7 @@ impl Endpoint {
         choice: LinkChoice,
     ) -> Result<Arc<Self>> {
         let provider = domain.provider();
-        let links = Links::open(address, choice).inspect_err(|error| {
+        let links = LinkSet::open(address, choice).inspect_err(|error| {
             log!(Warn, provider, EpCtrl, "cannot listen at {address}: {error}")
         })?;
         let watchlist = links.watchlist().clone();
@@ -125,7 +125,10 @@ impl Endpoint {
     }
 
     /// Runs a control operation, whether or not the endpoint is enabled.
-    pub fn configure<R>(&self, change: impl FnOnce(&mut Engine<Links>) -> Result<R>) -> Result<R> {
+    pub fn configure<R>(
+        &self,
+        change: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>,
+    ) -> Result<R> {
         if self.opened_in != fork::generation() {
             return Err(Error::OPBADSTATE);
         }
@@ -134,7 +137,7 @@ impl Endpoint {
 
     /// Runs one of the engine's `_at_once` calls, which leave nothing for a sleeper to do.
     #[inline(always)]
-    pub fn try_at_once(&self, attempt: impl FnOnce(&mut Engine<Links>) -> bool) -> bool {
+    pub fn try_fast_path(&self, attempt: impl FnOnce(&mut Engine<LinkSet>) -> bool) -> bool {
         if !self.is_enabled() {
             return false;
         }
@@ -144,9 +147,9 @@ impl Endpoint {
         }
     }
 
-    /// `try_at_once`, unless other threads use the endpoint too.
+    /// `try_fast_path`, unless other threads use the endpoint too.
     #[inline(always)]
-    pub fn try_unopposed(&self, attempt: impl FnOnce(&mut Engine<Links>) -> bool) -> bool {
+    pub fn try_unopposed(&self, attempt: impl FnOnce(&mut Engine<LinkSet>) -> bool) -> bool {
         if self.is_enabled()
             && let Some(mut state) = self.state.lock_unopposed()
             && let Some(engine) = &mut state.engine
@@ -158,7 +161,7 @@ impl Endpoint {
 
     /// Runs any data operation.
     #[inline(always)]
-    pub fn post<R>(&self, operation: impl FnOnce(&mut Engine<Links>) -> Result<R>) -> Result<R> {
+    pub fn post<R>(&self, operation: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>) -> Result<R> {
         if !self.is_enabled() {
             return Err(Error::OPBADSTATE);
         }
@@ -194,7 +197,7 @@ impl Endpoint {
         self.configure(|engine| Ok(engine.transport.address().clone()))
     }
 
-    fn before_enabling(&self, change: impl FnOnce(&mut Links) -> Result<()>) -> Result<()> {
+    fn before_enabling(&self, change: impl FnOnce(&mut LinkSet) -> Result<()>) -> Result<()> {
         self.configure(|engine| {
             if self.is_enabled() { Err(Error::OPBADSTATE) } else { change(&mut engine.transport) }
         })
@@ -220,7 +223,7 @@ impl Endpoint {
 
     pub fn enable(self: &Arc<Self>) -> Result<()> {
         if !self.is_enabled() {
-            self.configure(|engine| match &engine.core.line {
+            self.configure(|engine| match &engine.core.msg_conn {
                 Some(line) if !line.has_events() => Err(Error::NOEQ),
                 None if engine.core.peers.vector().is_none() => Err(Error::NOAV),
                 _ => self.join_shared_receive(&engine.core),
@@ -258,7 +261,7 @@ impl Endpoint {
         // It is listed for as long as it lingers.
         let _listing = self.state.lock().listing.take();
         let deadline = Instant::now() + link::linger_time();
-        engine.core.silence_ports();
+        engine.core.silence_completers();
         engine.deliver_owed_frames(deadline);
         engine.flush_injects();
         let Engine { core, transport } = &mut *engine;
@@ -268,7 +271,7 @@ impl Endpoint {
             self.domain.provider().name(),
             transport.address()
         );
-        transport.close(deadline, &core.pulled_channels());
+        transport.close(deadline, &core.lanes_with_cts());
         if self.domain.caps() & FI_HMEM != 0 {
             hmem::forget_imports();
             core.stats.driver_calls = Some(hmem::driver_calls());
@@ -304,11 +307,11 @@ fn link_choice(domain: &Domain, auth_key: &[u8]) -> Result<LinkChoice> {
     Ok(LinkChoice { shm, tcp, verbs, secret, listens, interface, fallback })
 }
 
-impl Engine<Links> {
+impl Engine<LinkSet> {
     /// True if that has done all of a poll's work. The poll before it has seen to the clock.
     #[inline(never)]
-    fn stay_for_reply(&mut self) -> bool {
-        self.core.is_idle() && self.transport.stay_for_reply(&mut self.core) && self.core.is_idle()
+    fn spin_for_reply(&mut self) -> bool {
+        self.core.is_idle() && self.transport.spin_for_reply(&mut self.core) && self.core.is_idle()
     }
 }
 
@@ -337,12 +340,12 @@ impl Progress for Endpoint {
         let mut state = self.state.lock();
         let is_unopposed = state.is_unopposed();
         let Some(engine) = &mut state.engine else { return };
-        if engine.transport.expects_reply() && is_unopposed && engine.stay_for_reply() {
+        if engine.transport.expects_reply() && is_unopposed && engine.spin_for_reply() {
             return;
         }
         engine.progress();
-        if engine.core.line.is_some() {
-            engine.tend_line();
+        if engine.core.msg_conn.is_some() {
+            engine.tend_msg_conn();
         }
         if engine.transport.is_asleep() {
             state.review_sleep();
@@ -361,13 +364,13 @@ impl Progress for Endpoint {
         let mut state = self.state.lock();
         let State { engine: Some(engine), wakers, .. } = &mut *state else { return true };
         if (engine.core.needs_attention && !engine.attend())
-            || engine.pump_scheduled()
+            || engine.progress_scheduled()
             || engine.has_more_to_attend()
         {
             return false;
         }
-        if engine.core.line.is_some() {
-            engine.tend_line();
+        if engine.core.msg_conn.is_some() {
+            engine.tend_msg_conn();
         }
         if !wakers.iter().any(|known| Arc::ptr_eq(known, waker)) {
             wakers.push(waker.clone());
@@ -376,7 +379,7 @@ impl Progress for Endpoint {
     }
 
     fn is_stalled(&self) -> bool {
-        let is_stalled = |it: &Engine<Links>| it.core.needs_attention && it.core.is_backlogged();
+        let is_stalled = |it: &Engine<LinkSet>| it.core.needs_attention && it.core.is_backlogged();
         self.is_enabled() && self.state.lock().engine.as_deref().is_some_and(is_stalled)
     }
 

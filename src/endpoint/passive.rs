@@ -12,7 +12,7 @@ use crate::address::Address;
 use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::limits::CONNECTION_BACKLOG;
-use crate::link::{Call, Door, Secret, Statement, Word};
+use crate::link::{CmKind, CmListener, CmMessage, CmSocket, Secret};
 use crate::object::Held;
 use crate::object::event_queue::{Event, EventQueue};
 use crate::object::fabric::Fabric;
@@ -26,7 +26,7 @@ use crate::sys::watchlist::Watchlist;
 pub struct ConnectionRequest {
     pub own_address: Address,
     pub peer_address: Address,
-    pub(super) call: Call,
+    pub(super) call: CmSocket,
     /// Counts it against the backlog.
     _place: Arc<()>,
 }
@@ -38,7 +38,7 @@ impl ConnectionRequest {
 
     pub fn reject(mut self, data: &[u8]) {
         // A caller that has gone needs no answer.
-        let _ = self.call.say(&Statement::new(Word::Reject, data));
+        let _ = self.call.say(&CmMessage::new(CmKind::Reject, data));
     }
 }
 
@@ -46,7 +46,7 @@ impl ConnectionRequest {
 pub type Announcer = Box<dyn Fn(ConnectionRequest, &[u8]) -> Result<Event> + Send>;
 
 struct State {
-    door: Option<Door>,
+    cm_listener: Option<CmListener>,
     events: Option<Held<EventQueue>>,
     /// Present once it listens.
     announce: Option<Announcer>,
@@ -72,7 +72,13 @@ impl Passive {
     ) -> Result<Self> {
         let (backlog, places) = (CONNECTION_BACKLOG, Arc::new(()));
         Ok(Self {
-            state: Mutex::new(State { door: None, events: None, announce: None, backlog, places }),
+            state: Mutex::new(State {
+                cm_listener: None,
+                events: None,
+                announce: None,
+                backlog,
+                places,
+            }),
             watchlist: Watchlist::long()?,
             secret: job_secret(auth_key)?,
             interface,
@@ -95,18 +101,21 @@ impl Passive {
 
     pub fn address(&self) -> Result<Address> {
         self.state()?
-            .door
+            .cm_listener
             .as_ref()
-            .map(|door| door.address().clone().named_by(self.interface))
+            .map(|cm_listener| cm_listener.address().clone().named_by(self.interface))
             .ok_or(Error::ADDRNOTAVAIL)
     }
 
     pub fn set_address(&self, wanted: &Address) -> Result<()> {
         let mut state = self.before_listening()?;
-        if state.door.as_ref().is_none_or(|door| door.address() != wanted) {
-            let door =
-                Door::new(wanted.ip().ok_or(Error::INVAL)?, self.secret.clone(), &self.watchlist);
-            state.door = Some(door.inspect_err(|error| {
+        if state.cm_listener.as_ref().is_none_or(|cm_listener| cm_listener.address() != wanted) {
+            let cm_listener = CmListener::new(
+                wanted.ip().ok_or(Error::INVAL)?,
+                self.secret.clone(),
+                &self.watchlist,
+            );
+            state.cm_listener = Some(cm_listener.inspect_err(|error| {
                 log!(Warn, self.fabric.provider(), EpCtrl, "cannot listen at {wanted}: {error}")
             })?);
         }
@@ -115,7 +124,11 @@ impl Passive {
 
     /// Frees its address for an active endpoint to take.
     pub fn give_up_address(&self) -> Result<Option<Address>> {
-        Ok(self.before_listening()?.door.take().map(|door| door.address().clone()))
+        Ok(self
+            .before_listening()?
+            .cm_listener
+            .take()
+            .map(|cm_listener| cm_listener.address().clone()))
     }
 
     pub fn set_backlog(&self, backlog: usize) -> Result<()> {
@@ -136,11 +149,11 @@ impl Passive {
     pub fn listen(&self, announce: Announcer) -> Result<()> {
         let mut state = self.before_listening()?;
         state.events.as_ref().ok_or(Error::NOEQ)?;
-        let Some(door) = &state.door else {
+        let Some(cm_listener) = &state.cm_listener else {
             log!(Warn, self.fabric.provider(), EpCtrl, "give a src_addr, or call fi_setname");
             return Err(Error::ADDRNOTAVAIL);
         };
-        door.open()?;
+        cm_listener.open()?;
         state.announce = Some(announce);
         Ok(())
     }
@@ -162,7 +175,7 @@ impl Progress for Passive {
     fn progress(&self) {
         let Ok(mut state) = self.state() else { return };
         let State {
-            door: Some(door),
+            cm_listener: Some(cm_listener),
             events: Some(events),
             announce: Some(announce),
             backlog,
@@ -171,7 +184,7 @@ impl Progress for Passive {
         else {
             return;
         };
-        for (mut call, data) in door.take_requests() {
+        for (mut call, data) in cm_listener.take_requests() {
             // It fails only for a caller that has gone.
             let (Ok(own_address), Ok(peer_address)) = (call.own_address(), call.peer_address())
             else {
@@ -182,7 +195,7 @@ impl Progress for Passive {
             let peer_address = stated.cloned().unwrap_or(peer_address);
             if Arc::strong_count(places) > *backlog {
                 log!(Warn, provider, EpCtrl, "refused {peer_address}: the backlog is full");
-                let _ = call.say(&Statement::new(Word::Busy, &[]));
+                let _ = call.say(&CmMessage::new(CmKind::Busy, &[]));
                 continue;
             }
             match announce(

@@ -7,18 +7,18 @@ use std::time::Instant;
 use super::Endpoint;
 use super::binding::Bound;
 use crate::error::{Error, Result};
-use crate::link::api::{ChannelId, Fault, Transport};
-use crate::link::{self, Links};
+use crate::link::api::{LaneError, LaneId, Transport};
+use crate::link::{self, LinkSet};
 use crate::object::progress::{Progress, Side};
-use crate::proto::completion::{Notice, Port};
+use crate::proto::completion::{Completer, TxCompletionInfo};
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::{Queue, SILENT, Work};
-use crate::proto::rndv::Landing;
+use crate::proto::rndv::Destination;
 use crate::proto::rx::Place;
-use crate::proto::triggered::DEFERRED_PORT;
-use crate::proto::tx::{Outbound, Stage};
+use crate::proto::triggered::DEFERRED_CTX;
+use crate::proto::tx::{Stage, TxOp};
 
-impl Outbound {
+impl TxOp {
     /// Whether an operation that has begun may yet read or write the program's memory.
     fn uses_memory(&self) -> bool {
         self.stage != Stage::Awaiting
@@ -31,7 +31,7 @@ impl Outbound {
     }
 }
 
-impl Port {
+impl Completer {
     fn uses(&self, object: &Bound) -> bool {
         match object {
             Bound::Completions(queue) => self.queue.iter().any(|own| Arc::ptr_eq(own.arc(), queue)),
@@ -45,71 +45,71 @@ impl Port {
 
 impl Core {
     fn uses(&self, object: &Bound) -> bool {
-        let receivers = self.receive_ports.iter().map(|receive| &receive.port);
-        self.transmit_ports.iter().chain(receivers).any(|port| port.uses(object))
+        let receivers = self.rx_contexts.iter().map(|receive| &receive.completer);
+        self.tx_contexts.iter().chain(receivers).any(|ctx| ctx.uses(object))
     }
 
-    fn is_from(&self, notice: Notice, port: u16) -> bool {
-        notice.port == port
-            || (notice.port == DEFERRED_PORT
-                && self.tallies[notice.context].side == Side::Transmit(port))
+    fn is_from(&self, tx_info: TxCompletionInfo, ctx: u16) -> bool {
+        tx_info.ctx == ctx
+            || (tx_info.ctx == DEFERRED_CTX
+                && self.deferred[tx_info.context].side == Side::Transmit(ctx))
     }
 }
 
-impl Engine<Links> {
+impl Engine<LinkSet> {
     /// A transfer cannot be stopped half-way, and the program is about to have its memory back.
-    fn break_off(&mut self, channel: ChannelId) {
-        let fault = Fault::new(Error::CANCELED, "a context was closed in the middle of a transfer");
-        self.transport.abort(channel, fault, &mut self.core);
+    fn break_off(&mut self, lane: LaneId) {
+        let fault =
+            LaneError::new(Error::CANCELED, "a context was closed in the middle of a transfer");
+        self.transport.abort(lane, fault, &mut self.core);
     }
 
-    pub(super) fn abandon_landings(&mut self, port: u16) {
-        while let Some(channel) = self.core.transfers.iter().find_map(|(_, transfer)| {
-            matches!(&transfer.landing, Landing::Receive(envelope, _) if envelope.place().port == port)
-                .then_some(transfer.channel)
+    pub(super) fn abandon_landings(&mut self, ctx: u16) {
+        while let Some(lane) = self.core.rndv_ops.iter().find_map(|(_, rndv)| {
+            matches!(&rndv.landing, Destination::Receive(envelope, _) if envelope.place().ctx == ctx)
+                .then_some(rndv.lane)
         }) {
-            self.break_off(channel);
+            self.break_off(lane);
         }
     }
 
-    fn abandon_transmits(&mut self, port: u16) {
+    fn abandon_transmits(&mut self, ctx: u16) {
         let core = &mut self.core;
         let mut busy = Vec::new();
-        for (_, brief) in core.briefs.iter_mut().filter(|(_, brief)| brief.notice.port == port) {
-            brief.notice.flags |= SILENT;
-            busy.extend((brief.result.len() > 0).then_some(brief.channel));
+        for (_, short) in core.short_rmas.iter_mut().filter(|(_, short)| short.tx_info.ctx == ctx) {
+            short.tx_info.flags |= SILENT;
+            busy.extend((short.result.len() > 0).then_some(short.lane));
         }
-        let own =
-            core.outbound.iter().filter(|(_, operation)| core.is_from(operation.notice, port));
+        let own = core.tx_ops.iter().filter(|(_, operation)| core.is_from(operation.tx_info, ctx));
         for id in own.map(|(id, _)| id).collect::<Vec<_>>() {
-            let operation = &mut core.outbound[id];
-            operation.notice.flags |= SILENT;
+            let operation = &mut core.tx_ops[id];
+            operation.tx_info.flags |= SILENT;
             if operation.stage == Stage::Queued {
-                core.connections[operation.channel].requests.retain(|&queued| queued != id as u32);
-                core.end_outbound(id as u32, Err(Error::CANCELED.into()));
+                core.connections[operation.lane].requests.retain(|&queued| queued != id as u32);
+                core.end_tx_op(id as u32, Err(Error::CANCELED.into()));
             } else if operation.uses_memory() {
-                busy.push(operation.channel);
+                busy.push(operation.lane);
             }
         }
-        for channel in busy {
-            if self.core.connections.get_mut(channel).is_some() {
-                self.break_off(channel);
+        for lane in busy {
+            if self.core.connections.get_mut(lane).is_some() {
+                self.break_off(lane);
             }
         }
     }
 
     /// Gives back what the context was bound to.
-    fn close_side(&mut self, side: Side) -> Port {
+    fn close_side(&mut self, side: Side) -> Completer {
         if let Side::Transmit(_) = side {
             self.deliver_owed_frames(Instant::now() + link::linger_time());
         }
-        let closed = std::mem::take(self.core.port(side));
+        let closed = std::mem::take(self.core.completer(side));
         match side {
-            Side::Transmit(port) => self.abandon_transmits(port),
-            Side::Receive(port) => {
-                let is_own = |place: Place| place.port == port && place.queue != Queue::Internal;
+            Side::Transmit(ctx) => self.abandon_transmits(ctx),
+            Side::Receive(ctx) => {
+                let is_own = |place: Place| place.ctx == ctx && place.queue != Queue::Internal;
                 self.core.fail_receives(is_own, None, &Error::CANCELED.into());
-                self.abandon_landings(port);
+                self.abandon_landings(ctx);
             }
         }
         closed

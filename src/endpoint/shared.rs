@@ -26,9 +26,9 @@ use crate::object::cq::CompletionQueue;
 use crate::object::domain::Domain;
 use crate::object::held::{Held, Users, holdable};
 use crate::proto::engine::{Core, Settings};
-use crate::proto::request::Wanted;
+use crate::proto::request::RecvRequest;
 use crate::proto::rx::shared::{SHARED_BUFFER, SharedRx};
-use crate::proto::rx::{ArrivalId, Envelope, Place, Receive};
+use crate::proto::rx::{Envelope, Place, Receive, UnexpectedId};
 
 /// Transmit queues take memory only for operations under way, so there is nothing to pool.
 pub struct SharedTransmit {
@@ -63,7 +63,7 @@ struct Roster {
     waiting: VecDeque<Weak<Endpoint>>,
     /// A receive that is posted, and that the waiting members have not all been shown. A member
     /// looks at it before it matches a new message, which could otherwise overtake an older one.
-    newest: Option<Wanted>,
+    newest: Option<RecvRequest>,
 }
 
 pub struct SharedReceive {
@@ -102,11 +102,11 @@ impl SharedReceive {
         self.pool.configure(|engine| Ok(work(&mut engine.core))).unwrap_or_default()
     }
 
-    pub fn receive(&self, wanted: &Wanted, buffers: BuffersMut) -> Result<()> {
+    pub fn receive(&self, recv: &RecvRequest, buffers: BuffersMut) -> Result<()> {
         let _one_at_a_time = self.posting.lock();
         let mut roster = self.roster.lock();
-        self.pool.configure(|engine| engine.receive(wanted, buffers))?;
-        roster.newest = Some(*wanted);
+        self.pool.configure(|engine| engine.receive(recv, buffers))?;
+        roster.newest = Some(*recv);
         for _ in 0..roster.waiting.len() {
             if roster.newest.is_none() {
                 break;
@@ -117,7 +117,7 @@ impl SharedReceive {
             let _ = next.map(|member| {
                 member.post(|engine| {
                     engine.core.take_turn(self);
-                    Ok(engine.pump_scheduled())
+                    Ok(engine.progress_scheduled())
                 })
             });
             roster = self.roster.lock();
@@ -127,12 +127,12 @@ impl SharedReceive {
     }
 
     /// The member that can answer a peek, or has the message that one claimed.
-    pub fn holder(&self, wanted: &Wanted) -> Result<Arc<Endpoint>> {
+    pub fn holder(&self, recv: &RecvRequest) -> Result<Arc<Endpoint>> {
         let members: Vec<_> =
             self.roster.lock().members.iter().map(|member| member.endpoint.clone()).collect();
-        let holds = |core: &mut Core| match wanted.flags & FI_PEEK {
-            0 => core.claimed.contains_key(&wanted.context),
-            _ => core.oldest_for(wanted).is_some(),
+        let holds = |core: &mut Core| match recv.flags & FI_PEEK {
+            0 => core.claimed.contains_key(&recv.context),
+            _ => core.oldest_for(recv).is_some(),
         };
         let holder = members
             .iter()
@@ -144,7 +144,7 @@ impl SharedReceive {
         let queue = roster.members.iter().find_map(|member| member.queue.clone());
         let vector = roster.members.iter().find_map(|member| member.vector.clone());
         self.in_pool(|core| {
-            core.receive_ports[0].port.queue = queue;
+            core.rx_contexts[0].completer.queue = queue;
             if let (Some(vector), None) = (&vector, core.peers.vector()) {
                 vector.watch(Arc::downgrade(&self.pool) as _);
             }
@@ -192,20 +192,20 @@ impl Core {
         let mut roster = shared.roster.lock();
         self.serve_newest(shared, &mut roster);
         self.offer_to_held();
-        if self.places().any(|place| !self.inbox(place).unexpected.is_empty()) {
+        if self.places().any(|place| !self.match_queues(place).unexpected.is_empty()) {
             Membership::of(self).inspect(|own| own.wait_for_turn(&mut roster));
         }
     }
 
-    fn oldest_for(&mut self, wanted: &Wanted) -> Option<ArrivalId> {
-        let pattern = self.pattern(wanted).ok()?;
-        self.find_arrival(Place { port: 0, queue: wanted.queue }, pattern)
+    fn oldest_for(&mut self, recv: &RecvRequest) -> Option<UnexpectedId> {
+        let pattern = self.pattern(recv).ok()?;
+        self.find_unexpected(Place { ctx: 0, queue: recv.queue }, pattern)
     }
 
     fn serve_newest(&mut self, shared: &SharedReceive, roster: &mut Roster) {
-        while let Some(key) = roster.newest.and_then(|wanted| self.oldest_for(&wanted)) {
-            let receive = self.take_from_pool(shared, &self.arrival(key).envelope);
-            if receive.as_ref().is_none_or(|receive| receive.receipt.multi.is_none()) {
+        while let Some(key) = roster.newest.and_then(|recv| self.oldest_for(&recv)) {
+            let receive = self.take_from_pool(shared, &self.unexpected_msg(key).envelope);
+            if receive.as_ref().is_none_or(|receive| receive.rx_info.multi.is_none()) {
                 roster.newest = None;
             }
             if receive.is_some() {
@@ -223,9 +223,9 @@ impl Core {
         if let Some(device) = receive.buffers.device().map(|device| device.under(&self.scope)) {
             receive.buffers = receive.buffers.with_device(Arc::new(device));
         }
-        let receipt = &mut receive.receipt;
-        receipt.is_reported |= self.receive_ports[0].port.implied_flags & FI_COMPLETION != 0;
-        receipt.multi = receipt.multi.map(|key| key | SHARED_BUFFER);
+        let rx_info = &mut receive.rx_info;
+        rx_info.is_reported |= self.rx_contexts[0].completer.implied_flags & FI_COMPLETION != 0;
+        rx_info.multi = rx_info.multi.map(|key| key | SHARED_BUFFER);
         Some(receive)
     }
 }
@@ -268,7 +268,7 @@ impl Endpoint {
         if vector.as_ref().zip(theirs).is_some_and(|(own, it)| !Arc::ptr_eq(own.arc(), it.arc())) {
             return Err(self.refuse_sharing("its endpoints have different address vectors"));
         }
-        let queue = core.receive_ports[0].port.queue.clone();
+        let queue = core.rx_contexts[0].completer.queue.clone();
         roster.members.push(Member { endpoint: self.clone(), queue, vector });
         shared.use_first_members_objects(&roster);
         Ok(())

@@ -6,16 +6,16 @@ use super::Endpoint;
 use crate::error::Error;
 use crate::object::progress::Side;
 use crate::object::trigger::{Deed, Pending, Target};
-use crate::proto::triggered::{Postponed, Request};
+use crate::proto::triggered::{Request, TriggeredOp};
 
 struct Posted {
     endpoint: Arc<Endpoint>,
-    call: Postponed,
+    call: TriggeredOp,
 }
 
 impl Endpoint {
     /// What starts `call` here.
-    pub fn deed(self: &Arc<Self>, call: Postponed) -> Deed {
+    pub fn deed(self: &Arc<Self>, call: TriggeredOp) -> Deed {
         Deed::Transfer(self.clone(), Box::new(Posted { endpoint: self.clone(), call }))
     }
 }
@@ -30,26 +30,26 @@ impl Target for Endpoint {
 impl Pending for Posted {
     fn side(&self) -> Side {
         match &self.call.request {
-            Request::Transmit(request, _) => Side::Transmit(request.port),
-            Request::Receive(wanted, _) => Side::Receive(wanted.port),
+            Request::Transmit(request, _) => Side::Transmit(request.ctx),
+            Request::Receive(recv, _) => Side::Receive(recv.ctx),
         }
     }
 
     fn context(&self) -> usize {
         match &self.call.request {
             Request::Transmit(request, _) => request.context,
-            Request::Receive(wanted, _) => wanted.context,
+            Request::Receive(recv, _) => recv.context,
         }
     }
 
     fn start(&self) -> bool {
-        self.endpoint.post(|engine| engine.start_postponed(&self.call)) != Err(Error::AGAIN)
+        self.endpoint.post(|engine| engine.start_triggered(&self.call)) != Err(Error::AGAIN)
     }
 
     fn fail(&self, error: Error) {
         // An endpoint that has closed has nobody to tell.
         let _ = self.endpoint.post(|engine| {
-            engine.core.fail_postponed(&self.call, error);
+            engine.core.fail_triggered(&self.call, error);
             Ok(())
         });
     }

@@ -16,7 +16,7 @@ use crate::sys::span::{Local, LocalMut, Span, copy_bytes};
 pub const FRAME_LIMIT: usize = 2 * ATOMIC_SIZE + 128;
 
 /// The largest payload that shares a cache line with its header on shm.
-pub const TINY: usize = 32;
+pub const INLINE_SIZE: usize = 32;
 
 /// The start of every frame. Links read only `kind`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,7 +39,7 @@ impl Header {
     }
 
     /// The one kind whose payload a link may cut anywhere, repeating the header for each piece.
-    pub const STREAM: u8 = 1;
+    pub const DATA: u8 = 1;
     /// A flag of a stream: its sender leaves the bytes alone until the receiver says it has them all.
     pub const STEADY: u8 = 1 << 7;
     /// Kinds from here up belong to the links.
@@ -48,10 +48,10 @@ impl Header {
 
 /// One two-way connection of one link. Small, so that it can index a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ChannelId(u32);
+pub struct LaneId(u32);
 
-impl ChannelId {
-    /// No channel has this id.
+impl LaneId {
+    /// No lane has this id.
     pub const NONE: Self = Self(u32::MAX);
     const LINK_BITS: u32 = 2;
 
@@ -70,7 +70,7 @@ impl ChannelId {
         }
     }
 
-    /// Stands for the channel to a peer that is to be dialled again.
+    /// Stands for the lane to a peer that is to be tried again.
     pub fn placeholder(peer: usize) -> Self {
         Self::new(LinkKind::Unconnected, peer)
     }
@@ -85,13 +85,13 @@ impl ChannelId {
         self.link().flags().contains(flag)
     }
 
-    /// Its place among its own link's channels.
+    /// Its place among its own link's lanes.
     #[inline(always)]
     pub fn index(self) -> usize {
         (self.0 >> Self::LINK_BITS) as usize
     }
 
-    /// Its place among all channels.
+    /// Its place among all lanes.
     #[inline(always)]
     pub fn slot(self) -> usize {
         self.0 as usize
@@ -118,15 +118,15 @@ pub struct Origin {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Broken,
-    /// The channel reached no endpoint, and none of its frames left.
+    /// The lane reached no endpoint, and none of its frames left.
     Unreached,
     /// The peer closed its endpoint, and all that it sent has arrived.
     Orderly,
 }
 
-/// Why a channel ended or could not be made.
+/// Why a lane ended or could not be made.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct LaneError {
     pub error: Error,
     pub cause: Cow<'static, str>,
     pub ending: Ending,
@@ -134,7 +134,7 @@ pub struct Fault {
     pub missing: u64,
 }
 
-impl Fault {
+impl LaneError {
     pub fn new(error: Error, cause: impl Into<Cow<'static, str>>) -> Self {
         Self { error, cause: cause.into(), ending: Ending::Broken, missing: u64::MAX }
     }
@@ -152,7 +152,7 @@ impl Fault {
     }
 
     /// A failure to connect. For some causes, a later try may succeed.
-    pub fn dialling(error: Error) -> Self {
+    pub fn connecting(error: Error) -> Self {
         let may_pass = matches!(
             error.code(),
             libc::ECONNREFUSED
@@ -184,9 +184,9 @@ impl Fault {
 /// Why a frame was not taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rejection {
-    /// Something that a correct peer never sends. It costs the peer its channel.
+    /// Something that a correct peer never sends. It costs the peer its lane.
     Violation(&'static str),
-    /// The link keeps the frame, and delivers nothing on its channel until `Transport::resume`.
+    /// The link keeps the frame, and delivers nothing on its lane until `Transport::resume`.
     NoRoom,
 }
 
@@ -194,7 +194,7 @@ pub use Rejection::{NoRoom, Violation};
 
 pub type Checked<T = ()> = std::result::Result<T, Rejection>;
 
-impl From<Rejection> for Fault {
+impl From<Rejection> for LaneError {
     fn from(rejection: Rejection) -> Self {
         match rejection {
             Violation(what) => Self::new(Error::PROTO, format!("it broke the protocol: {what}")),
@@ -214,38 +214,38 @@ pub enum Alarm {
 
 /// Takes what arrives. It never calls back into the transport.
 pub trait Sink {
-    /// The handshake is done, whichever side dialled. No frame comes before this.
-    fn opened(&mut self, channel: ChannelId, peer: &Identity);
+    /// The handshake is done, whichever side connected. No frame comes before this.
+    fn opened(&mut self, lane: LaneId, peer: &Identity);
 
     /// Comes just before `opened`, for a caller that is not where it says.
-    fn identify(&mut self, _channel: ChannelId, _peer: &Identity, _origin: Origin) {}
+    fn identify(&mut self, _lane: LaneId, _peer: &Identity, _origin: Origin) {}
 
     /// May take any number of frames from the start of `run`, faster than `frame` would.
-    fn take_run(&mut self, _channel: ChannelId, _run: &mut impl Run) {}
+    fn take_run(&mut self, _lane: LaneId, _run: &mut impl Run) {}
 
-    fn frame(&mut self, channel: ChannelId, header: &Header, payload: SharedBytes<'_>) -> Checked;
+    fn frame(&mut self, lane: LaneId, header: &Header, payload: SharedBytes<'_>) -> Checked;
 
     /// Lets `read` put up to `limit` bytes of a stream straight where they belong; it returns how
     /// many it put. False if they have no such place, and must come through `frame`.
     fn stream_in_place(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         limit: usize,
         read: impl FnOnce(&LocalMut<'_>) -> usize,
     ) -> Checked<bool>;
 
     /// The peer has gone while a frame waits for room. `closed` follows the last of its frames.
-    fn hung_up(&mut self, _channel: ChannelId, _fault: &Fault) {}
+    fn hung_up(&mut self, _lane: LaneId, _fault: &LaneError) {}
 
     /// Everything that could be delivered has been, and the id is free for reuse.
-    fn closed(&mut self, channel: ChannelId, fault: Fault);
+    fn closed(&mut self, lane: LaneId, fault: LaneError);
 
-    /// A channel that was dialled, and has taken no frame, goes on as another.
-    fn moved(&mut self, from: ChannelId, to: ChannelId);
+    /// A lane that we made, and has taken no frame, goes on as another.
+    fn moved(&mut self, from: LaneId, to: LaneId);
 
     /// A job of `Rdma::start` has ended, and the card is done with its memory.
-    fn rdma_ended(&mut self, channel: ChannelId, ticket: u32, outcome: Result<()>);
+    fn rdma_ended(&mut self, lane: LaneId, ticket: u32, outcome: Result<()>);
 
     /// The coarse clock has moved on.
     fn tick(&mut self) {}
@@ -254,7 +254,7 @@ pub trait Sink {
     fn alarm(&mut self, alarm: Alarm);
 }
 
-/// Whole frames of one channel, in order.
+/// Whole frames of one lane, in order.
 pub trait Run {
     /// The first has yet to arrive, and may not: `take_while` waits a few microseconds for it.
     const WAITS: bool = false;
@@ -287,25 +287,25 @@ pub enum Urgency {
     Later,
 }
 
-/// Reliable, ordered channels. A channel stays valid until `Sink::closed`.
+/// Reliable, ordered lanes. A lane stays valid until `Sink::closed`.
 pub trait Transport {
-    /// The peer may yet refuse the channel, until `Sink::opened`.
-    fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault>;
+    /// The peer may yet refuse the lane, until `Sink::opened`.
+    fn connect(&mut self, to: &Address) -> std::result::Result<LaneId, LaneError>;
 
     /// Delivers what has arrived, and returns whether anything happened.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
-    /// Accepts waiting connections now, in case one makes dialling needless.
+    /// Accepts waiting connections now, in case one makes connecting needless.
     fn look_for_callers(&mut self, sink: &mut impl Sink);
 
-    /// Ends a channel, after delivering what has already arrived on it.
-    fn abort(&mut self, channel: ChannelId, fault: Fault, sink: &mut impl Sink);
+    /// Ends a lane, after delivering what has already arrived on it.
+    fn abort(&mut self, lane: LaneId, fault: LaneError, sink: &mut impl Sink);
 
     /// Offers the frame that met `NoRoom` again, and goes on if it is taken.
-    fn resume(&mut self, channel: ChannelId, sink: &mut impl Sink);
+    fn resume(&mut self, lane: LaneId, sink: &mut impl Sink);
 
-    /// Delivers all that has arrived on a channel, and its end if that has come.
-    fn exhaust(&mut self, channel: ChannelId, sink: &mut impl Sink);
+    /// Delivers all that has arrived on a lane, and its end if that has come.
+    fn exhaust(&mut self, lane: LaneId, sink: &mut impl Sink);
 
     /// It holds unless that alarm is set for sooner already.
     fn set_alarm(&mut self, alarm: Alarm, delay: Duration);
@@ -313,7 +313,7 @@ pub trait Transport {
     /// Takes a whole frame of up to `FRAME_LIMIT` bytes, or returns false because it is full.
     fn write(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
@@ -322,7 +322,7 @@ pub trait Transport {
     /// Takes some of `len` bytes from `offset`, and returns how many: none when it is full.
     fn write_stream(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         source: &impl Source,
         offset: usize,
@@ -330,83 +330,77 @@ pub trait Transport {
     ) -> Result<usize>;
 
     /// The bytes that `write_overflow` would take. Zero for a link that has no overflow.
-    fn overflow_room(&mut self, _channel: ChannelId) -> usize {
+    fn overflow_room(&mut self, _lane: LaneId) -> usize {
         0
     }
 
-    /// Takes a frame although the channel is full. Like any other, it needs no call after `push`.
-    fn write_overflow(&mut self, _channel: ChannelId, _header: &Header, _payload: &[u8]) -> bool {
+    /// Takes a frame although the lane is full. Like any other, it needs no call after `flush`.
+    fn write_overflow(&mut self, _lane: LaneId, _header: &Header, _payload: &[u8]) -> bool {
         false
     }
 
     /// What has been written includes a completed send, which an exit must wait for.
-    fn insist(&mut self, _channel: ChannelId) {}
+    fn insist(&mut self, _lane: LaneId) {}
 
-    /// A number that changes while the peer of a full channel is taking frames.
-    fn taken(&mut self, _channel: ChannelId) -> u64 {
+    /// A number that changes while the peer of a full lane is taking frames.
+    fn taken(&mut self, _lane: LaneId) -> u64 {
         0
     }
 
     /// Follows every run of writes. From then on they arrive with no further call.
-    fn push(&mut self, channel: ChannelId, urgency: Urgency);
+    fn flush(&mut self, lane: LaneId, urgency: Urgency);
 
-    /// `write` and `push` in one, for a payload that is ready. False if the channel is full.
-    fn send(
-        &mut self,
-        channel: ChannelId,
-        header: Header,
-        payload: &[u8],
-        urgency: Urgency,
-    ) -> bool {
-        write_and_push(self, channel, &header, payload, urgency)
+    /// `write` and `flush` in one, for a payload that is ready. False if the lane is full.
+    fn send(&mut self, lane: LaneId, header: Header, payload: &[u8], urgency: Urgency) -> bool {
+        write_and_flush(self, lane, &header, payload, urgency)
     }
 
-    /// `send` for a `TINY` payload, if this link can do that in a few instructions just now.
-    fn send_tiny(&mut self, _channel: ChannelId, _header: Header, _payload: &[u8]) -> bool {
+    /// `send` for a `INLINE_SIZE` payload, if this link can do that in a few instructions just now.
+    fn try_send_inline(&mut self, _lane: LaneId, _header: Header, _payload: &[u8]) -> bool {
         false
     }
 
-    /// A hint that `send_tiny` is about to be called.
+    /// A hint that `try_send_inline` is about to be called.
     fn prepare_to_send(&mut self) {}
 
     /// They change if the kernel begins to refuse CMA.
-    fn caps(&mut self, channel: ChannelId) -> &'static LinkCaps;
+    fn caps(&mut self, lane: LaneId) -> &'static LinkCaps;
 
     /// Whether a message past the eager limit is cheaper sent eagerly just now, and would leave the
     /// receiver no more dependent on the sender's next call than a rendezvous.
-    fn has_eager_room(&mut self, _channel: ChannelId, _len: usize) -> bool {
+    fn has_eager_room(&mut self, _lane: LaneId, _len: usize) -> bool {
         false
     }
 
-    /// The card behind an open channel.
-    fn rdma(&self, _channel: ChannelId) -> Option<&dyn Rdma> {
+    /// The card behind an open lane.
+    fn rdma(&self, _lane: LaneId) -> Option<&dyn Rdma> {
         None
     }
 
     /// The peer's memory, while this process can copy to and from it.
-    fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory>;
+    fn peer_memory(&mut self, lane: LaneId) -> Option<&mut impl PeerMemory>;
 
     /// Runs `copy`, which uses memory that a local peer named, and has that peer's closing wait for
     /// it. `None` if the peer is not local, or has left and so may have reused the memory.
-    fn while_attached<R>(&mut self, _channel: ChannelId, _copy: impl FnOnce() -> R) -> Option<R> {
+    fn while_attached<R>(&mut self, _lane: LaneId, _copy: impl FnOnce() -> R) -> Option<R> {
         None
     }
 
     /// False if the peer has taken the offer up. It works after direct copies have stopped working.
-    fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool;
+    fn retract_offer(&mut self, lane: LaneId, ticket: u64) -> bool;
 }
 
 #[inline(never)]
-pub fn write_and_push(
+pub fn write_and_flush(
     transport: &mut (impl Transport + ?Sized),
-    channel: ChannelId,
+    lane: LaneId,
     header: &Header,
     payload: &[u8],
     urgency: Urgency,
 ) -> bool {
-    let written = transport.write(channel, header, payload.len(), copy_of(payload)) == Ok(true);
+    let written = transport.write(lane, header, payload.len(), copy_of(payload)) == Ok(true);
     if written {
-        transport.push(channel, urgency);
+        transport.flush(lane, urgency);
     }
     written
 }

@@ -24,7 +24,7 @@ pub enum LinkKind {
     Shm,
     Tcp,
     Verbs,
-    /// No link: see `ChannelId::placeholder`.
+    /// No link: see `LaneId::placeholder`.
     Unconnected,
 }
 

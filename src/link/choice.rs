@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use super::handshake::Secret;
 
-/// Whom an endpoint takes channels from.
+/// Whom an endpoint takes lanes from.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Listens {
     #[default]

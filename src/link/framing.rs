@@ -93,7 +93,7 @@ impl Parser {
                 let Some((prefix, rest)) = bytes.split_first_chunk() else { break };
                 let len;
                 (header, len) = decode(prefix);
-                if header.kind == Header::STREAM {
+                if header.kind == Header::DATA {
                     self.stream = (len > 0).then_some((header, len));
                     bytes = rest;
                     continue;
@@ -143,7 +143,7 @@ mod tests {
         for id in 0..200 {
             let header =
                 Header { kind: random.u8(1..4), id, tag: random.u64(..), ..Header::default() };
-            let limit = if header.kind == Header::STREAM { 3 * FRAME_LIMIT } else { FRAME_LIMIT };
+            let limit = if header.kind == Header::DATA { 3 * FRAME_LIMIT } else { FRAME_LIMIT };
             let payload = vec![id as u8; random.usize(1..=limit)];
             wire.extend(encode(&header, payload.len()));
             wire.extend(&payload);

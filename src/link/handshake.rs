@@ -1,8 +1,8 @@
-//! The exchange of greetings, and with a job secret the proof that both sides know it.
+//! The exchange of hellos, and with a job secret the proof that both sides know it.
 //!
-//! With no secret the caller's frames follow its greeting at once. With one, the answer proves the
-//! secret over the caller's greeting, the caller greets again with its own proof, and only then do
-//! frames leave. Each greeting has a fresh nonce, so no proof can be used twice.
+//! With no secret the caller's frames follow its hello at once. With one, the answer proves the
+//! secret over the caller's hello, the caller greets again with its own proof, and only then do
+//! frames leave. Each hello has a fresh nonce, so no proof can be used twice.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use std::sync::Arc;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-use super::api::{Fault, Identity};
-use super::hello::{GREETING_SIZE, Greeting, Nonce, Proof, Whereabouts, wrong_secret};
+use super::api::{Identity, LaneError};
+use super::hello::{HELLO_SIZE, Hello, Nonce, Proof, Whereabouts, wrong_secret};
 
 pub type Secret = Option<Arc<[u8]>>;
 
@@ -24,8 +24,8 @@ pub enum Role {
 pub struct Handshake {
     role: Role,
     secret: Secret,
-    own: Greeting,
-    theirs: Option<Greeting>,
+    own: Hello,
+    theirs: Option<Hello>,
     incoming: Vec<u8>,
     done: bool,
 }
@@ -39,8 +39,7 @@ impl Handshake {
         nonce: Nonce,
         output: &mut Vec<u8>,
     ) -> Self {
-        let own =
-            Greeting { nonce, whereabouts, ..Greeting::new(identity, secret.is_some().into()) };
+        let own = Hello { nonce, whereabouts, ..Hello::new(identity, secret.is_some().into()) };
         if role == Role::Caller {
             output.extend(own.encode());
         }
@@ -53,15 +52,15 @@ impl Handshake {
 
     /// The most that `receive` may be given: anything beyond is frames.
     pub fn missing(&self) -> usize {
-        if self.done { 0 } else { GREETING_SIZE - self.incoming.len() }
+        if self.done { 0 } else { HELLO_SIZE - self.incoming.len() }
     }
 
     pub fn peer(&self) -> Option<&Identity> {
-        self.greeting().map(|greeting| &greeting.identity)
+        self.hello().map(|hello| &hello.identity)
     }
 
     /// The peer's, once the handshake is done.
-    pub fn greeting(&self) -> Option<&Greeting> {
+    pub fn hello(&self) -> Option<&Hello> {
         self.theirs.as_ref().filter(|_| self.done)
     }
 
@@ -69,16 +68,16 @@ impl Handshake {
         self.done || self.secret.is_none()
     }
 
-    pub fn receive(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<(), Fault> {
+    pub fn receive(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<(), LaneError> {
         self.incoming.extend(bytes);
-        let Some(greeting) = Greeting::decode(&self.incoming)? else { return Ok(()) };
+        let Some(hello) = Hello::decode(&self.incoming)? else { return Ok(()) };
         self.incoming = Vec::new();
-        if greeting.detail != self.own.detail {
+        if hello.detail != self.own.detail {
             return Err(wrong_secret());
         }
-        let proof = greeting.proof;
+        let proof = hello.proof;
         let is_first = self.theirs.is_none();
-        let theirs = self.theirs.get_or_insert(greeting);
+        let theirs = self.theirs.get_or_insert(hello);
         let Some(secret) = &self.secret else {
             if self.role == Role::Answerer {
                 output.extend(self.own.encode());
@@ -95,16 +94,15 @@ impl Handshake {
         }
         if is_first {
             let proof = sign(secret, self.role, &self.own, theirs).finalize().into_bytes().into();
-            output.extend(Greeting { proof, ..self.own.clone() }.encode());
+            output.extend(Hello { proof, ..self.own.clone() }.encode());
         }
         Ok(())
     }
 }
 
 /// The role is part of it, so that a side cannot be handed its own proof.
-fn sign(secret: &[u8], role: Role, signer: &Greeting, other: &Greeting) -> Hmac<Sha256> {
-    let unsigned =
-        |greeting: &Greeting| Greeting { proof: Proof::default(), ..greeting.clone() }.encode();
+fn sign(secret: &[u8], role: Role, signer: &Hello, other: &Hello) -> Hmac<Sha256> {
+    let unsigned = |hello: &Hello| Hello { proof: Proof::default(), ..hello.clone() }.encode();
     let mac = Hmac::new_from_slice(secret).expect("HMAC takes a key of any length");
     mac.chain_update([role as u8]).chain_update(unsigned(signer)).chain_update(unsigned(other))
 }
@@ -130,14 +128,17 @@ mod tests {
     }
 
     /// Returns all that the caller sent.
-    fn shake(caller_secret: Option<&str>, answerer_secret: Option<&str>) -> Result<Vec<u8>, Fault> {
+    fn shake(
+        caller_secret: Option<&str>,
+        answerer_secret: Option<&str>,
+    ) -> Result<Vec<u8>, LaneError> {
         let (mut caller, mut calls) = side(Role::Caller, caller_secret, 1);
         let (mut answerer, mut answers) = side(Role::Answerer, answerer_secret, 2);
         assert_eq!(caller.lets_frames_leave(), caller_secret.is_none());
         answerer.receive(&calls, &mut answers)?;
         caller.receive(&answers, &mut calls)?;
         if answerer.missing() > 0 {
-            answerer.receive(&calls[GREETING_SIZE..], &mut answers)?;
+            answerer.receive(&calls[HELLO_SIZE..], &mut answers)?;
         }
         assert_eq!(caller.peer().unwrap().address, Address::Token(Role::Answerer as u64));
         assert_eq!(answerer.peer().unwrap().address, Address::Token(Role::Caller as u64));
@@ -157,8 +158,8 @@ mod tests {
     fn a_recorded_handshake_cannot_be_played_again() {
         let recorded = shake(Some("a"), Some("a")).unwrap();
         let (mut answerer, mut answers) = side(Role::Answerer, Some("a"), 3);
-        answerer.receive(&recorded[..GREETING_SIZE], &mut answers).unwrap();
-        assert_eq!(answerer.receive(&recorded[GREETING_SIZE..], &mut answers), Err(wrong_secret()));
+        answerer.receive(&recorded[..HELLO_SIZE], &mut answers).unwrap();
+        assert_eq!(answerer.receive(&recorded[HELLO_SIZE..], &mut answers), Err(wrong_secret()));
         assert_eq!(answerer.peer(), None);
     }
 }

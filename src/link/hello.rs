@@ -1,12 +1,12 @@
-//! The first thing that each side of a channel says.
+//! The first thing that each side of a lane says.
 #![forbid(unsafe_code)]
 
-use super::api::{Fault, Identity, Violation};
+use super::api::{Identity, LaneError, Violation};
 use crate::address::Address;
 use crate::error::Error;
 use crate::limits::ADDRESS_SIZE;
 
-/// Raised with any change to frames, rings or this greeting. The magic and the version stay first.
+/// Raised with any change to frames, rings or this hello. The magic and the version stay first.
 pub const WIRE_VERSION: u16 = 3;
 const MAGIC: &[u8; 4] = b"WEFT";
 
@@ -18,9 +18,9 @@ const NONCE_AT: usize = 16;
 const PROOF_AT: usize = 32;
 const WHEREABOUTS_AT: usize = 64;
 const ADDRESS_AT: usize = 96;
-/// Up to here, a greeting says only what speaks and whether it refuses.
+/// Up to here, a hello says only what speaks and whether it refuses.
 pub const PREAMBLE_SIZE: usize = DETAIL_AT;
-pub const GREETING_SIZE: usize = ADDRESS_AT + ADDRESS_SIZE;
+pub const HELLO_SIZE: usize = ADDRESS_AT + ADDRESS_SIZE;
 
 /// The error that `Refusal::Enquiry` is read as.
 pub const ENQUIRY: Error = Error::NOMSG;
@@ -30,9 +30,9 @@ pub type Proof = [u8; WHEREABOUTS_AT - PROOF_AT];
 pub type Whereabouts = [u8; ADDRESS_AT - WHEREABOUTS_AT];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Greeting {
+pub struct Hello {
     pub identity: Identity,
-    /// On shm, the doorbell bit that stands for this channel. On tcp, whether there is a secret.
+    /// On shm, the doorbell bit that stands for this lane. On tcp, whether there is a secret.
     pub detail: u8,
     pub nonce: Nonce,
     pub proof: Proof,
@@ -40,7 +40,7 @@ pub struct Greeting {
     pub whereabouts: Whereabouts,
 }
 
-/// What the dialled side answers in place of a greeting.
+/// What the listening side answers in place of a hello.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     Protocol = 1,
@@ -54,7 +54,7 @@ pub enum Refusal {
 
 impl Refusal {
     /// The refusal that tells a peer about our own fault with it.
-    pub fn of(fault: &Fault) -> Self {
+    pub fn of(fault: &LaneError) -> Self {
         match fault.error {
             Error::KEYREJECTED => Self::Secret,
             Error::MFILE | Error::NOMEM => Self::Resources,
@@ -63,40 +63,49 @@ impl Refusal {
         }
     }
 
-    pub fn encode(self) -> [u8; GREETING_SIZE] {
+    pub fn encode(self) -> [u8; HELLO_SIZE] {
         let mut bytes = preamble();
         bytes[REFUSAL_AT] = self as u8;
         bytes
     }
 
-    fn explain(code: u8) -> Fault {
+    fn explain(code: u8) -> LaneError {
         let is = |refusal: Self| code == refusal as u8;
         if is(Self::Secret) {
             wrong_secret()
         } else if is(Self::Resources) {
-            Fault::new(Error::CONNREFUSED, "it is out of file descriptors (ulimit -n) or memory")
+            LaneError::new(
+                Error::CONNREFUSED,
+                "it is out of file descriptors (ulimit -n) or memory",
+            )
         } else if is(Self::User) {
             another_user()
         } else if is(Self::LockedMemory) {
-            Fault::new(Error::CONNREFUSED, "it is out of locked memory (ulimit -l)")
+            LaneError::new(Error::CONNREFUSED, "it is out of locked memory (ulimit -l)")
         } else if is(Self::Enquiry) {
-            Fault::new(ENQUIRY, "it asked for our verbs address")
+            LaneError::new(ENQUIRY, "it asked for our verbs address")
         } else {
-            Fault::new(Error::PROTO, "it did not understand our greeting")
+            LaneError::new(Error::PROTO, "it did not understand our greeting")
         }
     }
 }
 
-pub fn wrong_secret() -> Fault {
-    Fault::new(Error::KEYREJECTED, "the two sides' job secrets (auth_key or FI_TCP_SECRET) differ")
+pub fn wrong_secret() -> LaneError {
+    LaneError::new(
+        Error::KEYREJECTED,
+        "the two sides' job secrets (auth_key or FI_TCP_SECRET) differ",
+    )
 }
 
-pub fn another_user() -> Fault {
-    Fault::new(Error::ACCES, "it belongs to another user, and shared memory is for one user only")
+pub fn another_user() -> LaneError {
+    LaneError::new(
+        Error::ACCES,
+        "it belongs to another user, and shared memory is for one user only",
+    )
 }
 
-pub fn preamble() -> [u8; GREETING_SIZE] {
-    let mut bytes = [0; GREETING_SIZE];
+pub fn preamble() -> [u8; HELLO_SIZE] {
+    let mut bytes = [0; HELLO_SIZE];
     bytes[..VERSION_AT].copy_from_slice(MAGIC);
     bytes[VERSION_AT..REFUSAL_AT].copy_from_slice(&WIRE_VERSION.to_le_bytes());
     bytes
@@ -106,7 +115,7 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
     bytes.get(at..)?.first_chunk().copied()
 }
 
-impl Greeting {
+impl Hello {
     pub fn new(identity: &Identity, detail: u8) -> Self {
         Self {
             identity: identity.clone(),
@@ -117,7 +126,7 @@ impl Greeting {
         }
     }
 
-    pub fn encode(&self) -> [u8; GREETING_SIZE] {
+    pub fn encode(&self) -> [u8; HELLO_SIZE] {
         let mut bytes = preamble();
         let address = self.identity.address.to_bytes();
         bytes[DETAIL_AT] = self.detail;
@@ -129,17 +138,17 @@ impl Greeting {
         bytes
     }
 
-    /// `None` while `bytes` is the start of a greeting. A stranger is known by its first wrong byte.
-    pub fn decode(bytes: &[u8]) -> Result<Option<Self>, Fault> {
+    /// `None` while `bytes` is the start of a hello. A stranger is known by its first wrong byte.
+    pub fn decode(bytes: &[u8]) -> Result<Option<Self>, LaneError> {
         if bytes.iter().zip(MAGIC).any(|(byte, magic)| byte != magic) {
             let cause =
                 "it does not speak Weft's protocol (stock libfabric?); both ends must run Weft";
-            return Err(Fault::new(Error::PROTO, cause));
+            return Err(LaneError::new(Error::PROTO, cause));
         }
         let version = field(bytes, VERSION_AT).map_or(WIRE_VERSION, u16::from_le_bytes);
         if version != WIRE_VERSION {
             let cause = format!("it speaks wire version {version} and this library {WIRE_VERSION}");
-            return Err(Fault::new(Error::PROTO, cause));
+            return Err(LaneError::new(Error::PROTO, cause));
         }
         let (Some(incarnation), Some(nonce), Some(proof), Some(whereabouts), Some(address)) = (
             field(bytes, INCARNATION_AT),
@@ -164,28 +173,23 @@ impl Greeting {
 mod tests {
     use super::*;
 
-    fn sample() -> Greeting {
+    fn sample() -> Hello {
         let identity = Identity { address: Address::Token(7), incarnation: 9 };
-        Greeting {
-            nonce: [1; 16],
-            proof: [2; 32],
-            whereabouts: [3; 32],
-            ..Greeting::new(&identity, 5)
-        }
+        Hello { nonce: [1; 16], proof: [2; 32], whereabouts: [3; 32], ..Hello::new(&identity, 5) }
     }
 
     #[test]
-    fn a_greeting_is_read_only_when_it_is_whole() {
+    fn a_hello_is_read_only_when_it_is_whole() {
         let bytes = sample().encode();
-        for len in 0..GREETING_SIZE {
-            assert_eq!(Greeting::decode(&bytes[..len]), Ok(None));
+        for len in 0..HELLO_SIZE {
+            assert_eq!(Hello::decode(&bytes[..len]), Ok(None));
         }
-        assert_eq!(Greeting::decode(&bytes), Ok(Some(sample())));
+        assert_eq!(Hello::decode(&bytes), Ok(Some(sample())));
     }
 
     #[test]
     fn strangers_other_versions_and_refusals_are_named() {
-        let cause = |bytes: &[u8]| Greeting::decode(bytes).unwrap_err().cause;
+        let cause = |bytes: &[u8]| Hello::decode(bytes).unwrap_err().cause;
         assert!(cause(b"G").contains("both ends must run Weft"));
         assert!(cause(b"WEFT\x63\x00").contains("wire version 99"));
         assert!(cause(&Refusal::Resources.encode()).contains("ulimit -n"));

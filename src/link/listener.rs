@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::api::Fault;
-use super::hello::{GREETING_SIZE, Refusal};
+use super::api::LaneError;
+use super::hello::{HELLO_SIZE, Refusal};
 use crate::config::alert::alert;
 use crate::config::log::{Core, log};
 use crate::error::Error;
@@ -37,14 +37,14 @@ pub fn is_out_of_descriptors(error: Error) -> bool {
 pub fn turn_away(listener: &Socket) {
     SPARE_DESCRIPTOR.get().lock().take();
     if let Ok(caller) = listener.accept() {
-        report_shortage(&Fault::os("cannot accept", Error::MFILE));
+        report_shortage(&LaneError::os("cannot accept", Error::MFILE));
         refuse(&caller, Refusal::Resources);
     }
     keep_spare_descriptor();
 }
 
 /// A caller that has gone cannot be told, and may have left injects. So the first refusal is an alert.
-pub fn report_shortage(fault: &Fault) {
+pub fn report_shortage(fault: &LaneError) {
     static IS_REPORTED: AtomicBool = AtomicBool::new(false);
     let text = "refused a peer: out of file descriptors (ulimit -n) or memory";
     if IS_REPORTED.swap(true, Relaxed) {
@@ -58,7 +58,7 @@ pub fn report_shortage(fault: &Fault) {
 pub fn refuse(caller: &Socket, refusal: Refusal) {
     // Closing with unread input resets the connection, which could overtake the reason.
     for _ in 0..16 {
-        if !matches!(caller.receive(&mut [0; 4 * GREETING_SIZE]), Ok(1..)) {
+        if !matches!(caller.receive(&mut [0; 4 * HELLO_SIZE]), Ok(1..)) {
             break;
         }
     }

@@ -3,12 +3,12 @@
 pub mod api;
 pub mod caps;
 mod choice;
+mod contract;
 mod deadlines;
 pub mod fallback;
 pub mod framing;
 mod handshake;
 mod hello;
-mod lanes;
 mod listener;
 pub mod pace;
 pub mod rdma;
@@ -25,8 +25,8 @@ use std::time::Duration;
 
 pub use self::choice::{LinkChoice, Listens};
 pub use self::handshake::Secret;
-pub use self::set::Links;
-pub use self::tcp::{Call, Door, Statement, Word};
+pub use self::set::LinkSet;
+pub use self::tcp::{CmKind, CmListener, CmMessage, CmSocket};
 #[cfg(any(test, fuzzing))]
 pub use self::{shm::fuzz::ring as fuzz_ring, tcp::fuzz::handshake as fuzz_handshake};
 use crate::config::settings;

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use super::api::ChannelId;
-use crate::mem::{Backing, Grant, Lease, Piece, Pinned, Registration};
+use super::api::LaneId;
+use crate::mem::{Backing, Grant, Lease, Registration, Registrations, Sge};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -17,14 +17,14 @@ pub struct Job {
     /// What `Sink::rdma_ended` will call it.
     pub ticket: u32,
     pub direction: Direction,
-    pub local: Pinned,
-    pub remote: Vec<Piece>,
+    pub local: Registrations,
+    pub remote: Vec<Sge>,
 }
 
 pub trait Rdma {
     /// `None` if the card cannot have the memory now; a stream then carries it.
-    fn pin(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>>;
+    fn register(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>>;
 
-    /// The job ends with `Sink::rdma_ended` or with its channel. Its lease lasts until then.
-    fn start(&self, channel: ChannelId, job: Job) -> Arc<dyn Lease>;
+    /// The job ends with `Sink::rdma_ended` or with its lane. Its lease lasts until then.
+    fn start(&self, lane: LaneId, job: Job) -> Arc<dyn Lease>;
 }

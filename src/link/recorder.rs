@@ -1,7 +1,7 @@
 //! A sink for tests of the links.
 #![forbid(unsafe_code)]
 
-use super::api::{Alarm, ChannelId, Checked, Fault, Header, Identity, Sink};
+use super::api::{Alarm, Checked, Header, Identity, LaneError, LaneId, Sink};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::LocalMut;
 
@@ -10,20 +10,20 @@ use crate::sys::span::LocalMut;
 pub struct Recorder(pub Vec<u8>);
 
 impl Sink for Recorder {
-    fn opened(&mut self, _: ChannelId, _: &Identity) {}
+    fn opened(&mut self, _: LaneId, _: &Identity) {}
 
-    fn moved(&mut self, _: ChannelId, _: ChannelId) {}
+    fn moved(&mut self, _: LaneId, _: LaneId) {}
 
-    fn rdma_ended(&mut self, _: ChannelId, _: u32, _: crate::error::Result<()>) {}
+    fn rdma_ended(&mut self, _: LaneId, _: u32, _: crate::error::Result<()>) {}
 
-    fn frame(&mut self, _: ChannelId, _: &Header, payload: SharedBytes<'_>) -> Checked {
+    fn frame(&mut self, _: LaneId, _: &Header, payload: SharedBytes<'_>) -> Checked {
         self.0.extend(payload.to_vec());
         Ok(())
     }
 
     fn stream_in_place(
         &mut self,
-        _: ChannelId,
+        _: LaneId,
         _: &Header,
         _: usize,
         _: impl FnOnce(&LocalMut<'_>) -> usize,
@@ -31,7 +31,7 @@ impl Sink for Recorder {
         Ok(false)
     }
 
-    fn closed(&mut self, _: ChannelId, _: Fault) {}
+    fn closed(&mut self, _: LaneId, _: LaneError) {}
 
     fn alarm(&mut self, _: Alarm) {}
 }

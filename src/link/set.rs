@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::api::{
-    Alarm, ChannelId, Fault, Header, Identity, PeerMemory, Sink, Source, Transport, Urgency,
-    write_and_push,
+    Alarm, Header, Identity, LaneError, LaneId, PeerMemory, Sink, Source, Transport, Urgency,
+    write_and_flush,
 };
 use super::caps::{LinkCaps, LinkKind};
 use super::choice::LinkChoice;
+use super::contract::Link;
 use super::deadlines::{Deadline, WakeUp};
-use super::lanes::Link;
 use super::pace::Pace;
 use super::rdma::Rdma;
 use super::shm::Shm;
@@ -28,7 +28,7 @@ use crate::sys::watchlist::Watchlist;
 
 /// Polls between looks at the other sockets, while one is read directly.
 const BUSY_SOCKET_POLLS: u32 = 16;
-/// Rounds of accepting before a dial. A call that is missed costs both sides a second descriptor.
+/// Rounds of accepting before a connect. A call that is missed costs both sides a second descriptor.
 const CALLER_ROUNDS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +46,7 @@ struct Served {
     may_have_callers: bool,
 }
 
-pub struct Links {
+pub struct LinkSet {
     shm: Option<Shm>,
     tcp: Option<Tcp>,
     verbs: Option<Verbs>,
@@ -60,19 +60,19 @@ pub struct Links {
     choice: LinkChoice,
 }
 
-/// Makes a call of `Link` on a channel's link. A placeholder has none, and gives `$otherwise`.
+/// Makes a call of `Link` on a lane's link. A placeholder has none, and gives `$otherwise`.
 macro_rules! on_link {
-    ($links:ident, $channel:ident.$method:ident($($argument:expr),*), $otherwise:expr) => {
-        match $channel.link() {
-            LinkKind::Shm => $links.shm().$method($channel.index(), $($argument),*),
-            LinkKind::Tcp => $links.tcp().$method($channel.index(), $($argument),*),
-            LinkKind::Verbs => $links.verbs().$method($channel.index(), $($argument),*),
+    ($links:ident, $lane:ident.$method:ident($($argument:expr),*), $otherwise:expr) => {
+        match $lane.link() {
+            LinkKind::Shm => $links.shm().$method($lane.index(), $($argument),*),
+            LinkKind::Tcp => $links.tcp().$method($lane.index(), $($argument),*),
+            LinkKind::Verbs => $links.verbs().$method($lane.index(), $($argument),*),
             LinkKind::Unconnected => $otherwise,
         }
     };
 }
 
-impl Links {
+impl LinkSet {
     pub fn has_shm(&self) -> bool {
         self.choice.shm
     }
@@ -100,9 +100,9 @@ impl Links {
         self.verbs.as_mut().expect("a verbs channel has a verbs link")
     }
 
-    /// Makes the watchlist readable at the next input, or at space on a `blocked` channel. False if
+    /// Makes the watchlist readable at the next input, or at space on a `blocked` lane. False if
     /// there is some already.
-    pub fn fall_asleep(&mut self, mut blocked: impl Iterator<Item = ChannelId>) -> bool {
+    pub fn fall_asleep(&mut self, mut blocked: impl Iterator<Item = LaneId>) -> bool {
         self.sleep = Sleep::Asleep;
         if let Some(tcp) = &mut self.tcp {
             tcp.fall_asleep();
@@ -110,7 +110,7 @@ impl Links {
         self.wake_up.cover(self.next_deadline(), &self.watchlist).is_ok()
             && self.shm.as_mut().is_none_or(Shm::fall_asleep)
             && self.verbs.as_mut().is_none_or(Verbs::fall_asleep)
-            && blocked.all(|channel| on_link!(self, channel.wait_for_space(), true))
+            && blocked.all(|lane| on_link!(self, lane.wait_for_space(), true))
     }
 
     fn next_deadline(&self) -> Deadline {
@@ -137,11 +137,11 @@ impl Links {
     /// After `expects_reply`: waits a moment for it, unless that would keep another link waiting.
     /// True if the sink has taken it.
     #[inline(always)]
-    pub fn stay_for_reply(&mut self, sink: &mut impl Sink) -> bool {
+    pub fn spin_for_reply(&mut self, sink: &mut impl Sink) -> bool {
         let is_taken = !self.is_asleep()
             && !self.tcp.as_ref().is_some_and(Tcp::is_warm)
             && !self.verbs.as_ref().is_some_and(Verbs::is_warm)
-            && self.shm().stay_for_reply(sink);
+            && self.shm().spin_for_reply(sink);
         if is_taken {
             self.pace.note_work();
         }
@@ -178,9 +178,9 @@ impl Links {
             match Token::decode(token) {
                 Token::ShmListener => may_have_callers |= self.shm().accept(sink),
                 Token::ShmCaller(index) => self.shm().serve_caller(index, sink),
-                Token::ShmChannel(index) => self.shm().serve_socket(index, sink),
+                Token::ShmLane(index) => self.shm().serve_socket(index, sink),
                 Token::TcpListener => may_have_callers |= self.tcp().accept(sink),
-                Token::TcpChannel(index) => drop(self.tcp().serve(index, writable, sink)),
+                Token::TcpLane(index) => drop(self.tcp().serve(index, writable, sink)),
                 Token::Call => {}
                 Token::Alarm => {
                     self.wake_up.clear();
@@ -211,12 +211,12 @@ impl Links {
         worked
     }
 
-    /// Has tcp take over the channels that verbs could not open.
+    /// Has tcp take over the lanes that verbs could not open.
     fn fall_back(&mut self, sink: &mut impl Sink) {
-        for (channel, to) in self.verbs.as_mut().map(Verbs::take_fallbacks).unwrap_or_default() {
+        for (lane, to) in self.verbs.as_mut().map(Verbs::take_fallbacks).unwrap_or_default() {
             match self.tcp().connect(to) {
-                Ok(other) => sink.moved(channel, other),
-                Err(fault) => sink.closed(channel, fault),
+                Ok(other) => sink.moved(lane, other),
+                Err(fault) => sink.closed(lane, fault),
             }
         }
     }
@@ -237,8 +237,8 @@ impl Links {
     }
 
     /// Tells the peers that this endpoint is closing, and delivers what it can until `deadline`.
-    /// `unfinished` has the channels on which a peer is pulling a message.
-    pub fn close(&mut self, deadline: Instant, unfinished: &[ChannelId]) {
+    /// `unfinished` has the lanes on which a peer is pulling a message.
+    pub fn close(&mut self, deadline: Instant, unfinished: &[LaneId]) {
         self.watchlist.clear();
         if let Some(shm) = self.shm.take() {
             shm.say_goodbye();
@@ -252,14 +252,14 @@ impl Links {
     }
 }
 
-impl Transport for Links {
-    fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault> {
+impl Transport for LinkSet {
+    fn connect(&mut self, to: &Address) -> std::result::Result<LaneId, LaneError> {
         // Over tcp, a wildcard calls another of its host's addresses from that very address.
         let is_elsewhere = to.ip().map(|it| it.ip()) != self.address().ip().map(|it| it.ip());
         let keeps_name = !(is_elsewhere && self.tcp.as_ref().is_some_and(Tcp::is_wildcard));
         let local = self.shm.as_mut().filter(|_| keeps_name).map(|shm| shm.connect(to));
         match (local, self.tcp.as_mut().zip(to.ip())) {
-            (Some(Ok(channel)), _) => Ok(channel),
+            (Some(Ok(lane)), _) => Ok(lane),
             (Some(Err(fault)), _) if fault.error == Error::AGAIN => Err(fault),
             _ if self.verbs.is_some() => {
                 let enquiry = self.tcp.as_ref().zip(to.ip()).map(|(tcp, to)| tcp.enquire(to));
@@ -267,7 +267,9 @@ impl Transport for Links {
             }
             (_, Some((tcp, address))) => tcp.connect(address),
             (Some(Err(fault)), None) => Err(fault),
-            (None, None) => Err(Fault::new(Error::HOSTUNREACH, "no link reaches such an address")),
+            (None, None) => {
+                Err(LaneError::new(Error::HOSTUNREACH, "no link reaches such an address"))
+            }
         }
     }
 
@@ -300,8 +302,8 @@ impl Transport for Links {
         worked
     }
 
-    fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool {
-        self.shm().channel(channel.index()).retract_offer(ticket)
+    fn retract_offer(&mut self, lane: LaneId, ticket: u64) -> bool {
+        self.shm().lane(lane.index()).retract_offer(ticket)
     }
 
     fn look_for_callers(&mut self, sink: &mut impl Sink) {
@@ -315,18 +317,18 @@ impl Transport for Links {
         }
     }
 
-    fn abort(&mut self, channel: ChannelId, fault: Fault, sink: &mut impl Sink) {
-        on_link!(self, channel.abort(fault, sink), sink.closed(channel, fault));
+    fn abort(&mut self, lane: LaneId, fault: LaneError, sink: &mut impl Sink) {
+        on_link!(self, lane.abort(fault, sink), sink.closed(lane, fault));
         self.fall_back(sink);
     }
 
-    fn resume(&mut self, channel: ChannelId, sink: &mut impl Sink) {
-        on_link!(self, channel.resume(sink), ());
+    fn resume(&mut self, lane: LaneId, sink: &mut impl Sink) {
+        on_link!(self, lane.resume(sink), ());
         self.note_event();
     }
 
-    fn exhaust(&mut self, channel: ChannelId, sink: &mut impl Sink) {
-        on_link!(self, channel.exhaust(sink), ());
+    fn exhaust(&mut self, lane: LaneId, sink: &mut impl Sink) {
+        on_link!(self, lane.exhaust(sink), ());
         self.note_event();
     }
 
@@ -334,78 +336,71 @@ impl Transport for Links {
         self.alarms[alarm as usize].set(delay);
     }
 
-    fn overflow_room(&mut self, channel: ChannelId) -> usize {
-        let own = on_link!(self, channel.overflow_room(), 0);
+    fn overflow_room(&mut self, lane: LaneId) -> usize {
+        let own = on_link!(self, lane.overflow_room(), 0);
         let used =
             self.shm.as_mut().map_or(0, Shm::spilled) + self.tcp.as_ref().map_or(0, Tcp::backlog);
         own.min(ENDPOINT_OVERFLOW.saturating_sub(used))
     }
 
-    fn write_overflow(&mut self, channel: ChannelId, header: &Header, payload: &[u8]) -> bool {
-        on_link!(self, channel.write_overflow(header, payload), false)
+    fn write_overflow(&mut self, lane: LaneId, header: &Header, payload: &[u8]) -> bool {
+        on_link!(self, lane.write_overflow(header, payload), false)
     }
 
-    fn insist(&mut self, channel: ChannelId) {
-        on_link!(self, channel.insist(), ());
+    fn insist(&mut self, lane: LaneId) {
+        on_link!(self, lane.insist(), ());
     }
 
-    fn taken(&mut self, channel: ChannelId) -> u64 {
-        on_link!(self, channel.taken(), 0)
+    fn taken(&mut self, lane: LaneId) -> u64 {
+        on_link!(self, lane.taken(), 0)
     }
 
     #[inline(always)]
     fn write(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
-        on_link!(self, channel.write(header, len, fill), Ok(false))
+        on_link!(self, lane.write(header, len, fill), Ok(false))
     }
 
     fn write_stream(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         source: &impl Source,
         offset: usize,
         len: usize,
     ) -> Result<usize> {
-        on_link!(self, channel.write_stream(header, source, offset, len), Ok(0))
+        on_link!(self, lane.write_stream(header, source, offset, len), Ok(0))
     }
 
     #[inline(always)]
-    fn push(&mut self, channel: ChannelId, urgency: Urgency) {
-        on_link!(self, channel.push(urgency), ());
+    fn flush(&mut self, lane: LaneId, urgency: Urgency) {
+        on_link!(self, lane.flush(urgency), ());
     }
 
     #[inline(always)]
-    fn send(
-        &mut self,
-        channel: ChannelId,
-        header: Header,
-        payload: &[u8],
-        urgency: Urgency,
-    ) -> bool {
-        if channel.link() == LinkKind::Shm
+    fn send(&mut self, lane: LaneId, header: Header, payload: &[u8], urgency: Urgency) -> bool {
+        if lane.link() == LinkKind::Shm
             && let Some(shm) = &mut self.shm
         {
-            let channel = shm.channel(channel.index());
-            return channel.send_inline(&header, payload)
-                || channel.send(&Header { ..header }, payload);
+            let lane = shm.lane(lane.index());
+            return lane.send_inline(&header, payload) || lane.send(&Header { ..header }, payload);
         }
-        if channel.link() == LinkKind::Tcp {
-            return self.tcp().send(channel.index(), &Header { ..header }, payload, urgency);
+        if lane.link() == LinkKind::Tcp {
+            return self.tcp().send(lane.index(), &Header { ..header }, payload, urgency);
         }
-        write_and_push(self, channel, &Header { ..header }, payload, urgency)
+        write_and_flush(self, lane, &Header { ..header }, payload, urgency)
     }
 
     #[inline(always)]
-    fn send_tiny(&mut self, channel: ChannelId, header: Header, payload: &[u8]) -> bool {
+    fn try_send_inline(&mut self, lane: LaneId, header: Header, payload: &[u8]) -> bool {
         match &mut self.shm {
-            Some(shm) if channel.link() == LinkKind::Shm => {
-                shm.channel(channel.index()).send_inline(&header, payload)
+            Some(shm) if lane.link() == LinkKind::Shm => {
+                shm.lane(lane.index()).send_inline(&header, payload)
             }
             _ => false,
         }
@@ -418,26 +413,26 @@ impl Transport for Links {
         }
     }
 
-    fn rdma(&self, channel: ChannelId) -> Option<&dyn Rdma> {
-        let verbs = self.verbs.as_ref().filter(|_| channel.link() == LinkKind::Verbs)?;
-        verbs.is_open(channel.index()).then_some(verbs)
+    fn rdma(&self, lane: LaneId) -> Option<&dyn Rdma> {
+        let verbs = self.verbs.as_ref().filter(|_| lane.link() == LinkKind::Verbs)?;
+        verbs.is_open(lane.index()).then_some(verbs)
     }
 
-    fn caps(&mut self, channel: ChannelId) -> &'static LinkCaps {
-        on_link!(self, channel.caps(), channel.link().caps())
+    fn caps(&mut self, lane: LaneId) -> &'static LinkCaps {
+        on_link!(self, lane.caps(), lane.link().caps())
     }
 
-    fn has_eager_room(&mut self, channel: ChannelId, len: usize) -> bool {
-        on_link!(self, channel.has_eager_room(len), false)
+    fn has_eager_room(&mut self, lane: LaneId, len: usize) -> bool {
+        on_link!(self, lane.has_eager_room(len), false)
     }
 
-    fn while_attached<R>(&mut self, channel: ChannelId, copy: impl FnOnce() -> R) -> Option<R> {
-        let shm = self.shm.as_mut().filter(|_| channel.link() == LinkKind::Shm)?;
-        shm.channel(channel.index()).while_attached(copy)
+    fn while_attached<R>(&mut self, lane: LaneId, copy: impl FnOnce() -> R) -> Option<R> {
+        let shm = self.shm.as_mut().filter(|_| lane.link() == LinkKind::Shm)?;
+        shm.lane(lane.index()).while_attached(copy)
     }
 
-    fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory> {
-        let shm = self.shm.as_mut().filter(|_| channel.link() == LinkKind::Shm)?;
-        Some(shm.channel(channel.index())).filter(|channel| channel.can_copy_directly())
+    fn peer_memory(&mut self, lane: LaneId) -> Option<&mut impl PeerMemory> {
+        let shm = self.shm.as_mut().filter(|_| lane.link() == LinkKind::Shm)?;
+        Some(shm.lane(lane.index())).filter(|lane| lane.can_copy_directly())
     }
 }

@@ -6,9 +6,9 @@
 pub enum Token {
     ShmListener,
     ShmCaller(usize),
-    ShmChannel(usize),
+    ShmLane(usize),
     TcpListener,
-    TcpChannel(usize),
+    TcpLane(usize),
     /// A connected endpoint's call, which the engine attends to.
     Call,
     Alarm,
@@ -25,9 +25,9 @@ impl Token {
         let (kind, index) = match self {
             Self::ShmListener => (0, 0),
             Self::ShmCaller(index) => (1, index),
-            Self::ShmChannel(index) => (2, index),
+            Self::ShmLane(index) => (2, index),
             Self::TcpListener => (3, 0),
-            Self::TcpChannel(index) => (4, index),
+            Self::TcpLane(index) => (4, index),
             Self::Call => (15, 0),
             Self::Alarm => (6, 0),
             Self::VerbsConnections => (12, 0),
@@ -43,9 +43,9 @@ impl Token {
         match token & ((1 << KIND_BITS) - 1) {
             0 => Self::ShmListener,
             1 => Self::ShmCaller(index),
-            2 => Self::ShmChannel(index),
+            2 => Self::ShmLane(index),
             3 => Self::TcpListener,
-            4 => Self::TcpChannel(index),
+            4 => Self::TcpLane(index),
             15 => Self::Call,
             12 => Self::VerbsConnections,
             13 => Self::VerbsCompletions,

@@ -9,21 +9,21 @@ pub use self::grant::{Grant, Mover};
 
 /// Registered memory, as one card or the other names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Piece {
+pub struct Sge {
     pub address: u64,
     pub len: usize,
     pub key: u32,
 }
 
 /// The rest of the piece that holds byte `offset` of them all.
-pub fn piece_at(pieces: impl IntoIterator<Item = Piece>, mut offset: usize) -> Option<Piece> {
+pub fn sge_at(pieces: impl IntoIterator<Item = Sge>, mut offset: usize) -> Option<Sge> {
     pieces.into_iter().find_map(|piece| {
         if offset >= piece.len {
             offset -= piece.len;
             return None;
         }
         let address = piece.address.wrapping_add(offset as u64);
-        Some(Piece { address, len: piece.len - offset, ..piece })
+        Some(Sge { address, len: piece.len - offset, ..piece })
     })
 }
 
@@ -50,12 +50,12 @@ pub enum Backing<'a> {
 
 /// Dropping it ends all access by the card, which must happen before the memory is given back.
 pub trait Registration: Send {
-    fn local(&self) -> Piece;
-    fn remote(&self) -> Piece;
+    fn local(&self) -> Sge;
+    fn remote(&self) -> Sge;
 }
 
 /// Registrations, seen as one run of bytes.
-pub type Pinned = Vec<Box<dyn Registration>>;
+pub type Registrations = Vec<Box<dyn Registration>>;
 
 /// A job's hold on its local memory.
 pub trait Lease: Send + Sync {

@@ -41,7 +41,7 @@ pub struct Completion {
     pub source: u64,
 }
 
-pub struct Failure {
+pub struct CqErrEntry {
     pub completion: Completion,
     /// Bytes that did not fit the receive buffer.
     pub overflow: usize,
@@ -56,7 +56,7 @@ pub struct Failure {
 struct Entries {
     completions: Fifo<Completion>,
     /// One for each entry of `completions` that is marked `FAILED`.
-    failures: VecDeque<Failure>,
+    failures: VecDeque<CqErrEntry>,
     /// Entries were dropped for want of memory, and the program has yet to be told.
     has_overrun: bool,
 }
@@ -229,7 +229,7 @@ impl CompletionQueue {
             drop(entries);
             let (completion, error) = (Completion::default(), Error::from_code(FI_EOVERRUN));
             let text = String::new();
-            self.push_failure(Failure { completion, overflow: 0, error, text, sender: None });
+            self.push_failure(CqErrEntry { completion, overflow: 0, error, text, sender: None });
         }
     }
 
@@ -246,7 +246,7 @@ impl CompletionQueue {
         batch.finish();
     }
 
-    pub fn push_failure(&self, failure: Failure) {
+    pub fn push_failure(&self, failure: CqErrEntry) {
         let mut batch = self.batch();
         if batch.entries.failures.try_reserve(1).is_ok() {
             batch.push(Completion { flags: FAILED, ..Completion::default() });
@@ -336,7 +336,7 @@ impl CompletionQueue {
     }
 
     /// The next entry, if it is a failure.
-    pub fn read_failure(&self) -> Option<Failure> {
+    pub fn read_failure(&self) -> Option<CqErrEntry> {
         let mut entries = self.entries.lock();
         if entries.completions.first()?.flags & FAILED == 0 {
             return None;

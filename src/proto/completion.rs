@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::engine::Core;
 use super::request::{CANCELLED, SILENT};
-use super::rx::Inbox;
+use super::rx::MatchQueues;
 use super::wire::Queue;
 use crate::abi::{
     FI_COMPLETION, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_WRITE,
@@ -16,11 +16,11 @@ use crate::error::{Error, Result};
 use crate::object::Held;
 use crate::object::buffer::Buffers;
 use crate::object::counter::Counter;
-use crate::object::cq::{Completion, CompletionQueue, Failure};
+use crate::object::cq::{Completion, CompletionQueue, CqErrEntry};
 use crate::object::progress::Side;
 
 /// Stands for no transmit context: the operation is the library's own.
-pub const INTERNAL_PORT: u16 = u16::MAX;
+pub const INTERNAL_CTX: u16 = u16::MAX;
 const DEFAULT_MIN_MULTI_RECV: usize = 64;
 
 /// The context and outcome of each of the library's own operations that has ended.
@@ -43,33 +43,33 @@ impl Counted {
 
 /// Who hears of a transmit operation's end.
 #[derive(Clone, Copy)]
-pub struct Notice {
-    pub port: u16,
+pub struct TxCompletionInfo {
+    pub ctx: u16,
     pub context: usize,
     /// The operation's flags.
     pub flags: u64,
 }
 
-impl Notice {
+impl TxCompletionInfo {
     /// Any failure of a cancelled operation is its cancellation.
-    pub fn amend(self, problem: Problem) -> Problem {
+    pub fn amend(self, detail: ErrorDetail) -> ErrorDetail {
         if self.flags & CANCELLED == 0 {
-            problem
+            detail
         } else {
-            Problem { error: Error::CANCELED, ..problem }
+            ErrorDetail { error: Error::CANCELED, ..detail }
         }
     }
 }
 
 #[derive(Default)]
-pub struct Port {
+pub struct Completer {
     pub queue: Option<Held<CompletionQueue>>,
     /// `FI_COMPLETION`, unless the queue was bound for selective completion.
     pub implied_flags: u64,
     pub counters: [Option<Held<Counter>>; 3],
 }
 
-impl Port {
+impl Completer {
     /// Whether an operation with these flags has an entry when it succeeds.
     #[inline(always)]
     pub fn reports(&self, flags: u64) -> bool {
@@ -98,10 +98,10 @@ impl Port {
 
     /// Reports a transmit operation, given the flags of its entry and what counts it.
     #[inline(always)]
-    pub fn succeed(&self, notice: Notice, (flags, counted): (u64, Counted), len: usize) {
-        if self.reports(notice.flags) {
+    pub fn succeed(&self, tx_info: TxCompletionInfo, (flags, counted): (u64, Counted), len: usize) {
+        if self.reports(tx_info.flags) {
             self.report(Completion {
-                context: notice.context,
+                context: tx_info.context,
                 flags,
                 len,
                 ..Completion::default()
@@ -112,7 +112,7 @@ impl Port {
 
     /// A failure has an entry whatever the operation's flags say.
     #[cold]
-    pub fn fail(&self, counted: Option<Counted>, failure: Failure) {
+    pub fn fail(&self, counted: Option<Counted>, failure: CqErrEntry) {
         if let Some(queue) = &self.queue {
             queue.push_failure(failure);
         }
@@ -123,17 +123,17 @@ impl Port {
     }
 }
 
-pub struct ReceivePort {
-    pub port: Port,
-    pub inboxes: [Inbox; Queue::COUNT],
+pub struct RxContext {
+    pub completer: Completer,
+    pub queues: [MatchQueues; Queue::COUNT],
     pub min_multi_recv: usize,
 }
 
-impl Default for ReceivePort {
+impl Default for RxContext {
     fn default() -> Self {
         Self {
-            port: Port::default(),
-            inboxes: Default::default(),
+            completer: Completer::default(),
+            queues: Default::default(),
             min_multi_recv: DEFAULT_MIN_MULTI_RECV,
         }
     }
@@ -141,47 +141,47 @@ impl Default for ReceivePort {
 
 /// An error and the text of its entry. Empty text allocates nothing.
 #[derive(Clone)]
-pub struct Problem {
+pub struct ErrorDetail {
     pub error: Error,
     pub text: String,
 }
 
-impl Problem {
+impl ErrorDetail {
     /// A failure to copy to or from the program's memory.
     #[cold]
     pub fn in_memory(error: Error, memory: &Buffers) -> Self {
         Self { error, text: memory.take_cause() }
     }
 
-    pub fn entry(self, completion: Completion) -> Failure {
-        Failure { completion, overflow: 0, error: self.error, text: self.text, sender: None }
+    pub fn entry(self, completion: Completion) -> CqErrEntry {
+        CqErrEntry { completion, overflow: 0, error: self.error, text: self.text, sender: None }
     }
 }
 
-impl From<Error> for Problem {
+impl From<Error> for ErrorDetail {
     fn from(error: Error) -> Self {
         Self { error, text: String::new() }
     }
 }
 
-pub type Outcome = std::result::Result<(), Problem>;
+pub type Outcome = std::result::Result<(), ErrorDetail>;
 
 impl Core {
-    pub fn port(&mut self, side: Side) -> &mut Port {
+    pub fn completer(&mut self, side: Side) -> &mut Completer {
         match side {
-            Side::Transmit(index) => &mut self.transmit_ports[usize::from(index)],
-            Side::Receive(index) => &mut self.receive_ports[usize::from(index)].port,
+            Side::Transmit(index) => &mut self.tx_contexts[usize::from(index)],
+            Side::Receive(index) => &mut self.rx_contexts[usize::from(index)].completer,
         }
     }
 
     /// Lets go of every queue and counter, so that nothing more is reported.
-    pub fn silence_ports(&mut self) {
-        for (_, operation) in &mut self.outbound {
-            let port = self.transmit_ports.get(usize::from(operation.notice.port));
-            operation.notice.flags |= port.map_or(0, |port| port.implied_flags);
+    pub fn silence_completers(&mut self) {
+        for (_, operation) in &mut self.tx_ops {
+            let ctx = self.tx_contexts.get(usize::from(operation.tx_info.ctx));
+            operation.tx_info.flags |= ctx.map_or(0, |ctx| ctx.implied_flags);
         }
-        self.tallies.iter_mut().for_each(|(_, tally)| tally.counter = None);
-        self.transmit_ports.fill_with(Port::default);
-        self.receive_ports.iter_mut().for_each(|receive| receive.port = Port::default());
+        self.deferred.iter_mut().for_each(|(_, deferred)| deferred.counter = None);
+        self.tx_contexts.fill_with(Completer::default);
+        self.rx_contexts.iter_mut().for_each(|receive| receive.completer = Completer::default());
     }
 }

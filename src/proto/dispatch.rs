@@ -2,11 +2,11 @@
 #![forbid(unsafe_code)]
 
 use super::engine::Core;
-use super::rma::short::BRIEF;
+use super::rma::short::SHORT_RMA;
 use super::wire::{flag, kind};
 use crate::error::Result;
 use crate::link::api::{
-    Alarm, ChannelId, Checked, Fault, Header, Identity, Origin, Run, Sink, Violation,
+    Alarm, Checked, Header, Identity, LaneError, LaneId, Origin, Run, Sink, Violation,
 };
 use crate::stats::Stamp;
 use crate::sys::bytes::SharedBytes;
@@ -16,70 +16,70 @@ impl Core {
     #[inline(never)]
     fn on_other_frame(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
         match header.kind {
             kind::READ | kind::WRITE | kind::ATOMIC
                 if self.succession.is_empty()
-                    && self.serve_at_once(channel, header, payload).is_some() => {}
-            kind::ACK | kind::RESULT if header.id & BRIEF != 0 => self
-                .on_brief_answer(channel, header, payload)
-                .or_else(|refusal| self.excuse(channel, header).ok_or(refusal))?,
+                    && self.try_serve(lane, header, payload).is_some() => {}
+            kind::ACK | kind::RESULT if header.id & SHORT_RMA != 0 => self
+                .on_short_rma_answer(lane, header, payload)
+                .or_else(|refusal| self.excuse(lane, header).ok_or(refusal))?,
             _ => self
-                .on_general_frame(channel, header, payload)
-                .or_else(|refusal| self.excuse(channel, header).ok_or(refusal))?,
+                .on_general_frame(lane, header, payload)
+                .or_else(|refusal| self.excuse(lane, header).ok_or(refusal))?,
         }
-        let connection = &mut self.connections[channel];
+        let connection = &mut self.connections[lane];
         connection.was_heard = true;
         connection.check_debts()
     }
 
     /// Our operations have failed already when a peer has hung up, so its answers find none.
     #[cold]
-    fn excuse(&self, channel: ChannelId, header: &Header) -> Option<()> {
+    fn excuse(&self, lane: LaneId, header: &Header) -> Option<()> {
         let is_answer = match header.kind {
-            kind::STREAM => header.flags & flag::RESULT != 0,
-            other => [kind::ACK, kind::RESULT, kind::PULL, kind::SHARE, kind::DIRECT_DONE]
+            kind::DATA => header.flags & flag::RESULT != 0,
+            other => [kind::ACK, kind::RESULT, kind::CTS, kind::SPLIT, kind::RMA_COPY_DONE]
                 .contains(&other),
         };
-        (is_answer && self.connections[channel].has_hung_up).then_some(())
+        (is_answer && self.connections[lane].has_hung_up).then_some(())
     }
 
     #[inline(never)]
     fn on_general_frame(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
         if kind::starts_request(header.kind) {
-            self.check_turn(channel)?;
+            self.check_turn(lane)?;
         }
         match header.kind {
-            kind::STREAM => self.on_stream(channel, header, payload)?,
-            kind::ANNOUNCE => self.on_announce(channel, header, payload)?,
-            kind::PULL => self.on_pull(channel, header)?,
-            kind::SHARE => self.on_share(channel, header, payload)?,
-            kind::SHARED => self.on_shared(channel, header)?,
-            kind::ABORT => self.on_abort(channel, header)?,
-            kind::DIRECT => self.on_direct(channel, header, payload)?,
-            kind::DIRECT_DONE => self.on_direct_done(channel, header)?,
-            kind::ACK => self.on_ack(channel, header)?,
-            kind::WRITE => self.on_write(channel, header, payload)?,
-            kind::READ => self.on_read(channel, header, payload)?,
-            kind::ATOMIC => self.on_atomic(channel, header, payload)?,
-            kind::RDMA_WRITE | kind::RDMA_READ => self.on_rdma_request(channel, header, payload)?,
-            kind::RESULT => self.on_result(channel, header.id, payload.len(), |into, at| {
+            kind::DATA => self.on_stream(lane, header, payload)?,
+            kind::RTS => self.on_rts(lane, header, payload)?,
+            kind::CTS => self.on_cts(lane, header)?,
+            kind::SPLIT => self.on_split(lane, header, payload)?,
+            kind::SPLIT_DONE => self.on_split_done(lane, header)?,
+            kind::ABORT => self.on_abort(lane, header)?,
+            kind::RMA_COPY => self.on_rma_copy(lane, header, payload)?,
+            kind::RMA_COPY_DONE => self.on_rma_copy_done(lane, header)?,
+            kind::ACK => self.on_ack(lane, header)?,
+            kind::WRITE => self.on_write(lane, header, payload)?,
+            kind::READ => self.on_read(lane, header, payload)?,
+            kind::ATOMIC => self.on_atomic(lane, header, payload)?,
+            kind::RDMA_WRITE | kind::RDMA_READ => self.on_rdma_request(lane, header, payload)?,
+            kind::RESULT => self.on_result(lane, header.id, payload.len(), |into, at| {
                 into.write_at(at, payload).map(|()| payload.len())
             })?,
-            kind::CREDIT => self.connections[channel].credit.regain(header.data as usize),
-            kind::RATION => self.connections[channel].credit.set_rationed(header.tag != 0),
-            kind::LEAVE => self.on_leave(channel, header)?,
-            kind::SWITCH => self.on_switch(channel),
-            kind::PING => self.on_ping(channel, header),
-            kind::PONG => self.on_pong(channel, header),
+            kind::CREDIT => self.connections[lane].credit.regain(header.data as usize),
+            kind::RATION => self.connections[lane].credit.set_rationed(header.tag != 0),
+            kind::LEAVE => self.on_leave(lane, header)?,
+            kind::SWITCH => self.on_switch(lane),
+            kind::PING => self.on_ping(lane, header),
+            kind::PONG => self.on_pong(lane, header),
             _ => return Err(Violation("an unknown kind of frame")),
         }
         Ok(())
@@ -87,54 +87,54 @@ impl Core {
 }
 
 impl Sink for Core {
-    fn identify(&mut self, channel: ChannelId, peer: &Identity, origin: Origin) {
-        self.on_identify(channel, peer, origin);
+    fn identify(&mut self, lane: LaneId, peer: &Identity, origin: Origin) {
+        self.on_identify(lane, peer, origin);
     }
 
-    fn opened(&mut self, channel: ChannelId, peer: &Identity) {
-        self.on_opened(channel, peer);
-    }
-
-    #[inline(always)]
-    fn take_run(&mut self, channel: ChannelId, run: &mut impl Run) {
-        self.match_run(channel, run);
+    fn opened(&mut self, lane: LaneId, peer: &Identity) {
+        self.on_opened(lane, peer);
     }
 
     #[inline(always)]
-    fn frame(&mut self, channel: ChannelId, header: &Header, payload: SharedBytes<'_>) -> Checked {
+    fn take_run(&mut self, lane: LaneId, run: &mut impl Run) {
+        self.match_run(lane, run);
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, lane: LaneId, header: &Header, payload: SharedBytes<'_>) -> Checked {
         match header.kind {
-            _ if self.match_one(channel, header, payload).is_some() => Ok(()),
+            _ if self.match_one(lane, header, payload).is_some() => Ok(()),
             // Copies, so that the fast path's header never has to exist in memory.
-            kind::MESSAGE => self.on_message(channel, &{ *header }, payload),
-            _ => self.on_other_frame(channel, &{ *header }, payload),
+            kind::EAGER => self.on_message(lane, &{ *header }, payload),
+            _ => self.on_other_frame(lane, &{ *header }, payload),
         }
     }
 
     fn stream_in_place(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         limit: usize,
         read: impl FnOnce(&LocalMut<'_>) -> usize,
     ) -> Checked<bool> {
-        self.on_stream_in_place(channel, header, limit, |memory| read(memory))
-            .or_else(|refusal| self.excuse(channel, header).map(|()| false).ok_or(refusal))
+        self.on_stream_in_place(lane, header, limit, |memory| read(memory))
+            .or_else(|refusal| self.excuse(lane, header).map(|()| false).ok_or(refusal))
     }
 
-    fn hung_up(&mut self, channel: ChannelId, fault: &Fault) {
-        self.on_hung_up(channel, fault);
+    fn hung_up(&mut self, lane: LaneId, fault: &LaneError) {
+        self.on_hung_up(lane, fault);
     }
 
-    fn closed(&mut self, channel: ChannelId, fault: Fault) {
-        self.on_closed(channel, &fault);
+    fn closed(&mut self, lane: LaneId, fault: LaneError) {
+        self.on_closed(lane, &fault);
     }
 
-    fn moved(&mut self, from: ChannelId, to: ChannelId) {
+    fn moved(&mut self, from: LaneId, to: LaneId) {
         self.on_moved(from, to);
     }
 
-    fn rdma_ended(&mut self, channel: ChannelId, ticket: u32, outcome: Result<()>) {
-        self.on_rdma_ended(channel, ticket, outcome);
+    fn rdma_ended(&mut self, lane: LaneId, ticket: u32, outcome: Result<()>) {
+        self.on_rdma_ended(lane, ticket, outcome);
     }
 
     fn tick(&mut self) {

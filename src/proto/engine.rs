@@ -11,24 +11,24 @@ use hashbrown::HashMap;
 use slab::Slab;
 
 use super::collective::Collectives;
-use super::completion::{InternalCompletions, Port, ReceivePort};
+use super::completion::{Completer, InternalCompletions, RxContext};
 use super::conn::Connections;
-use super::conn::msg::Line;
+use super::conn::msg::MsgConn;
 use super::conn::peers::Peers;
 use super::conn::retries::Retries;
 use super::conn::succession::Succession;
-use super::rma::short::Brief;
-use super::rndv::Transfer;
-use super::rx::bounce::StashPool;
+use super::rma::short::ShortRma;
+use super::rndv::RndvOp;
+use super::rx::bounce::BouncePool;
 use super::rx::budget::{Budget, Review};
 use super::rx::shared::SharedRx;
-use super::rx::{ArrivalId, MultiBuffer};
-use super::triggered::Tally;
-use super::tx::Outbound;
+use super::rx::{MultiBuffer, UnexpectedId};
+use super::triggered::DeferredCompletion;
+use super::tx::TxOp;
 use super::tx::inject::Copies;
 use crate::error::Error;
 use crate::hmem::Scope;
-use crate::link::api::{Alarm, ChannelId, Fault, Transport};
+use crate::link::api::{Alarm, LaneError, LaneId, Transport};
 use crate::object::Held;
 use crate::object::domain::Domain;
 use crate::stats::{Stamp, Stats};
@@ -39,11 +39,11 @@ pub struct Settings {
     pub caps: u64,
     /// The `FI_ORDER_*` bits that the program relies on.
     pub order: u64,
-    pub transmit_ports: usize,
-    pub receive_ports: usize,
+    pub tx_contexts: usize,
+    pub rx_contexts: usize,
     /// How long a peer that owes an answer may stay silent.
     pub peer_timeout: Option<Duration>,
-    /// How long a peer that was never heard from may refuse to be dialled.
+    /// How long a peer that was never heard from may refuse connections.
     pub connect_timeout: Duration,
     /// The memory that unexpected messages may take, and those of them whose senders have gone.
     pub unexpected_limit: usize,
@@ -53,36 +53,36 @@ pub struct Settings {
 pub struct Core {
     pub connections: Connections,
     pub peers: Peers,
-    pub transmit_ports: Box<[Port]>,
-    pub receive_ports: Box<[ReceivePort]>,
+    pub tx_contexts: Box<[Completer]>,
+    pub rx_contexts: Box<[RxContext]>,
     pub settings: Settings,
-    /// `Engine::attend` has work: ending `doomed` channels, setting the alarm, a retry, a review of
+    /// `Engine::attend` has work: ending `aborting` lanes, setting the alarm, a retry, a review of
     /// the budget, a full queue, or a collective's next step.
     pub needs_attention: bool,
     /// Only a connected endpoint has one.
-    pub line: Option<Box<Line>>,
+    pub msg_conn: Option<Box<MsgConn>>,
     pub membership: Option<Arc<dyn SharedRx>>,
     pub budget: Budget,
     pub retries: Retries,
     pub succession: Succession,
     pub has_alerted_loss: bool,
     pub has_alerted_silence: bool,
-    pub outbound: Slab<Outbound>,
+    pub tx_ops: Slab<TxOp>,
     pub copies: Copies,
     pub has_alerted_of_sends: bool,
     /// The next transmit makes progress first.
     pub owes_poll: bool,
-    pub briefs: Slab<Brief>,
-    pub transfers: Slab<Transfer>,
-    /// Arrivals that a peek has set aside, by the context that will come for them.
-    pub claimed: HashMap<usize, ArrivalId>,
+    pub short_rmas: Slab<ShortRma>,
+    pub rndv_ops: Slab<RndvOp>,
+    /// Unexpected messages that a peek has set aside, by the context that will come for them.
+    pub claimed: HashMap<usize, UnexpectedId>,
     pub multi_buffers: Slab<MultiBuffer>,
-    pub stashes: StashPool,
+    pub bounces: BouncePool,
     pub internal: InternalCompletions,
     /// Made by the first join.
     pub collectives: Option<Box<Collectives>>,
-    pub tallies: Slab<Tally>,
-    pub doomed: Vec<(ChannelId, Fault)>,
+    pub deferred: Slab<DeferredCompletion>,
+    pub aborting: Vec<(LaneId, LaneError)>,
     pub alarm_is_due: bool,
     pub stats: Stats,
     /// When a poll last looked at the clock.
@@ -99,7 +99,7 @@ impl Core {
     }
 
     pub fn is_backlogged(&self) -> bool {
-        self.receive_ports.iter().any(|receive| receive.port.is_backlogged())
+        self.rx_contexts.iter().any(|receive| receive.completer.is_backlogged())
     }
 }
 
@@ -116,30 +116,30 @@ impl<T: Transport> Engine<T> {
         let core = Core {
             connections: Connections::default(),
             peers: Peers::default(),
-            transmit_ports: (0..settings.transmit_ports).map(|_| Port::default()).collect(),
-            receive_ports: (0..settings.receive_ports).map(|_| ReceivePort::default()).collect(),
+            tx_contexts: (0..settings.tx_contexts).map(|_| Completer::default()).collect(),
+            rx_contexts: (0..settings.rx_contexts).map(|_| RxContext::default()).collect(),
             settings,
             needs_attention: false,
-            line: None,
+            msg_conn: None,
             membership: None,
             budget: Budget::default(),
             retries: Retries::default(),
             succession: Succession::default(),
             has_alerted_loss: false,
             has_alerted_silence: false,
-            outbound: Slab::new(),
+            tx_ops: Slab::new(),
             copies: Copies::default(),
             has_alerted_of_sends: false,
             owes_poll: false,
-            briefs: Slab::new(),
-            transfers: Slab::new(),
+            short_rmas: Slab::new(),
+            rndv_ops: Slab::new(),
             claimed: HashMap::new(),
             multi_buffers: Slab::new(),
-            stashes: StashPool::default(),
+            bounces: BouncePool::default(),
             internal: InternalCompletions::new(),
             collectives: None,
-            tallies: Slab::new(),
-            doomed: Vec::new(),
+            deferred: Slab::new(),
+            aborting: Vec::new(),
             alarm_is_due: false,
             stats: Stats::default(),
             last_tick: Stamp::now(),
@@ -159,7 +159,7 @@ impl<T: Transport> Engine<T> {
         }
         let mut worked = self.transport.poll(&mut self.core);
         if !self.core.connections.scheduled.is_empty() {
-            worked |= self.pump_scheduled();
+            worked |= self.progress_scheduled();
         }
         worked
     }
@@ -167,8 +167,8 @@ impl<T: Transport> Engine<T> {
     /// Returns false while peers' writes have filled a completion queue: their frames then wait.
     #[cold]
     pub fn attend(&mut self) -> bool {
-        while let Some((channel, fault)) = self.core.doomed.pop() {
-            self.transport.abort(channel, fault, &mut self.core);
+        while let Some((lane, fault)) = self.core.aborting.pop() {
+            self.transport.abort(lane, fault, &mut self.core);
         }
         if std::mem::take(&mut self.core.alarm_is_due) {
             self.set_alarm();
@@ -187,7 +187,7 @@ impl<T: Transport> Engine<T> {
     /// Attending makes progress, which may leave more to do.
     pub fn has_more_to_attend(&self) -> bool {
         self.core.alarm_is_due
-            || !self.core.doomed.is_empty()
+            || !self.core.aborting.is_empty()
             || self.core.retries.is_due
             || self.core.succession.is_due
             || self.core.budget.review != Review::None
@@ -200,14 +200,14 @@ impl<T: Transport> Engine<T> {
     }
 
     pub fn transmits_under_way(&self) -> usize {
-        self.core.outbound.len() + self.core.briefs.len()
+        self.core.tx_ops.len() + self.core.short_rmas.len()
     }
 
-    pub fn receives_posted(&self, port: u16) -> usize {
-        self.core.receive_ports[usize::from(port)]
-            .inboxes
+    pub fn receives_posted(&self, ctx: u16) -> usize {
+        self.core.rx_contexts[usize::from(ctx)]
+            .queues
             .iter()
-            .map(|inbox| inbox.posted.len())
+            .map(|match_queues| match_queues.posted.len())
             .sum()
     }
 

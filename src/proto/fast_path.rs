@@ -10,8 +10,8 @@ use super::conn::peers::PeerId;
 use super::conn::routes::Route;
 use super::engine::{Core, Engine};
 use super::matching::{Label, Pattern, Posted};
-use super::request::{Queue, SILENT, Transmit, Wanted};
-use super::rx::{Arrival, Contents, Place, PlainReceive, Receive, budget};
+use super::request::{Queue, RecvRequest, SILENT, TxRequest};
+use super::rx::{Contents, Place, PlainReceive, Receive, UnexpectedMsg, budget};
 use super::tx::message_flags;
 use super::tx::post::ARRIVAL_LEVELS;
 use super::wire::{SMALL, flag, kind};
@@ -20,7 +20,7 @@ use crate::abi::{
     FI_SOURCE_ERR, FI_TRIGGER,
 };
 use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
-use crate::link::api::{ChannelId, Header, Run, TINY, Transport};
+use crate::link::api::{Header, INLINE_SIZE, LaneId, Run, Transport};
 use crate::object::buffer::ContiguousMut;
 use crate::object::cq::{Completion, CompletionQueue};
 use crate::stats::{Protocol, Way};
@@ -29,31 +29,31 @@ use crate::sys::bytes::SharedBytes;
 impl<T: Transport> Engine<T> {
     /// A small message that needs no answer, on a connection with nothing waiting.
     #[inline(always)]
-    pub fn send_at_once(
-        &mut self,
-        request: Transmit,
-        queue: Queue,
-        tag: u64,
-        bytes: &[u8],
-    ) -> bool {
+    pub fn try_send(&mut self, request: TxRequest, queue: Queue, tag: u64, bytes: &[u8]) -> bool {
         let route = self.core.peers.route(request.to);
-        let send = |transport: &mut T, channel, header| {
-            transport.send(channel, header, bytes, request.urgency())
+        let send = |transport: &mut T, lane, header| {
+            transport.send(lane, header, bytes, request.urgency())
         };
         self.send_by(route, request, (queue, tag, bytes.len()), send)
     }
 
-    /// The commonest case of `send_at_once`, which calls nothing on its way.
+    /// The commonest case of `try_send`, which calls nothing on its way.
     #[inline(always)]
-    pub fn send_tiny(&mut self, request: Transmit, queue: Queue, tag: u64, bytes: &[u8]) -> bool {
+    pub fn try_send_inline(
+        &mut self,
+        request: TxRequest,
+        queue: Queue,
+        tag: u64,
+        bytes: &[u8],
+    ) -> bool {
         self.transport.prepare_to_send();
-        bytes.len() <= TINY
+        bytes.len() <= INLINE_SIZE
             && self.send_by(
                 self.core.peers.recent_route(request.to),
                 request,
                 (queue, tag, bytes.len()),
                 #[inline(always)]
-                |transport, channel, header| transport.send_tiny(channel, header, bytes),
+                |transport, lane, header| transport.try_send_inline(lane, header, bytes),
             )
     }
 
@@ -61,14 +61,14 @@ impl<T: Transport> Engine<T> {
     fn send_by(
         &mut self,
         route: Option<Route>,
-        request: Transmit,
+        request: TxRequest,
         (queue, tag, len): (Queue, u64, usize),
-        send: impl FnOnce(&mut T, ChannelId, Header) -> bool,
+        send: impl FnOnce(&mut T, LaneId, Header) -> bool,
     ) -> bool {
         let (core, inject) = (&mut self.core, request.flags & FI_INJECT != 0);
-        let Some(Route { channel, context, .. }) = route else { return false };
-        let (Some(connection), Some(port)) =
-            (core.connections.get_mut(channel), core.transmit_ports.get(usize::from(request.port)))
+        let Some(Route { lane, context, .. }) = route else { return false };
+        let (Some(connection), Some(ctx)) =
+            (core.connections.get_mut(lane), core.tx_contexts.get(usize::from(request.ctx)))
         else {
             return false;
         };
@@ -77,69 +77,74 @@ impl<T: Transport> Engine<T> {
             || connection.is_tentative
             || !connection.is_clear()
             || !connection.credit.allows_payload(len, inject)
-            || (request.flags & SILENT == 0 && port.is_backlogged())
+            || (request.flags & SILENT == 0 && ctx.is_backlogged())
         {
             return false;
         }
-        let mut header = request.header(kind::MESSAGE, context, tag);
+        let mut header = request.header(kind::EAGER, context, tag);
         header.flags |= queue as u8;
-        if !send(&mut self.transport, channel, header) {
+        if !send(&mut self.transport, lane, header) {
             return false;
         }
         connection.credit.spend(len);
         connection.traffic.note(len);
         connection.unanswered = connection.traffic.frames_sent;
         connection.counts.add(Protocol::Eager, Way::Sent, len);
-        port.succeed(request.notice(), (FI_SEND | message_flags(queue), Counted::Message), len);
+        ctx.succeed(request.tx_info(), (FI_SEND | message_flags(queue), Counted::Message), len);
         true
     }
 
     /// A receive for one message.
     #[inline(always)]
-    pub fn receive_at_once(&mut self, wanted: Wanted, memory: ContiguousMut<'static>) -> bool {
-        let route = self.core.peers.route(wanted.from);
-        self.receive_from::<false>(route, wanted, memory)
+    pub fn try_receive(&mut self, recv: RecvRequest, memory: ContiguousMut<'static>) -> bool {
+        let route = self.core.peers.route(recv.from);
+        self.receive_from::<false>(route, recv, memory)
     }
 
-    /// The commonest case of `receive_at_once`, which calls nothing on its way.
+    /// The commonest case of `try_receive`, which calls nothing on its way.
     #[inline(always)]
-    pub fn receive_in_line(&mut self, wanted: Wanted, memory: ContiguousMut<'static>) -> bool {
-        self.receive_from::<true>(self.core.peers.recent_route(wanted.from), wanted, memory)
+    pub fn try_receive_inline(
+        &mut self,
+        recv: RecvRequest,
+        memory: ContiguousMut<'static>,
+    ) -> bool {
+        self.receive_from::<true>(self.core.peers.recent_route(recv.from), recv, memory)
     }
 
     #[inline(always)]
     fn receive_from<const CALLS_NOTHING: bool>(
         &mut self,
         route: Option<Route>,
-        wanted: Wanted,
+        recv: RecvRequest,
         memory: ContiguousMut<'static>,
     ) -> bool {
         let Some(Route { peer: source, .. }) = route else { return false };
-        let Some(receive) = self.core.receive_ports.get_mut(usize::from(wanted.port)) else {
+        let Some(receive) = self.core.rx_contexts.get_mut(usize::from(recv.ctx)) else {
             return false;
         };
-        let inbox = &mut receive.inboxes[wanted.queue as usize];
-        if (CALLS_NOTHING && !(inbox.unexpected.is_empty() && inbox.posted.has_room()))
-            || wanted.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
-            || inbox.posted.len() >= QUEUE_SIZE
-            || receive.port.is_backlogged()
+        let match_queues = &mut receive.queues[recv.queue as usize];
+        if (CALLS_NOTHING
+            && !(match_queues.unexpected.is_empty() && match_queues.posted.has_room()))
+            || recv.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
+            || match_queues.posted.len() >= QUEUE_SIZE
+            || receive.completer.is_backlogged()
             || self.core.budget.is_tight()
         {
             return false;
         }
-        let (context, is_reported) = (wanted.context, receive.port.reports(wanted.flags));
+        let (context, is_reported) = (recv.context, receive.completer.reports(recv.flags));
         let posted_at = self.core.last_tick;
         // Each branch builds its own values. Shared ones would go through the stack, and reading
         // them back in wider pieces stalls for longer than the rest of the call takes.
-        if !inbox.unexpected.is_empty() {
+        if !match_queues.unexpected.is_empty() {
             return self.core.take_waiting(
-                Place { port: wanted.port, queue: wanted.queue },
-                Pattern::new(wanted.tag, wanted.ignore, source),
+                Place { ctx: recv.ctx, queue: recv.queue },
+                Pattern::new(recv.tag, recv.ignore, source),
                 PlainReceive { context, is_reported, posted_at, memory },
             );
         }
-        inbox.posted.push_plain(
-            Pattern::new(wanted.tag, wanted.ignore, source),
+        match_queues.posted.push_plain(
+            Pattern::new(recv.tag, recv.ignore, source),
             PlainReceive { context, is_reported, posted_at, memory },
         );
         true
@@ -147,16 +152,17 @@ impl<T: Transport> Engine<T> {
 }
 
 impl Core {
-    /// `receive_at_once` when messages are waiting: one that matches must be whole and need no answer.
+    /// `try_receive` when messages are waiting: one that matches must be whole and need no answer.
     #[inline(never)]
     fn take_waiting(&mut self, place: Place, pattern: Pattern, plain: PlainReceive) -> bool {
-        let Some(key) = self.find_arrival(place, pattern) else {
-            self.inbox(place).posted.push_plain(pattern, plain);
+        let Some(key) = self.find_unexpected(place, pattern) else {
+            self.match_queues(place).posted.push_plain(pattern, plain);
             return true;
         };
-        let inbox = &mut self.receive_ports[usize::from(place.port)].inboxes[place.queue as usize];
-        let Arrival { envelope, sender, contents: Contents::Whole, stash, .. } =
-            inbox.unexpected.get(key.node)
+        let match_queues =
+            &mut self.rx_contexts[usize::from(place.ctx)].queues[place.queue as usize];
+        let UnexpectedMsg { envelope, sender, contents: Contents::Whole, bounce, .. } =
+            match_queues.unexpected.get(key.node)
         else {
             return false;
         };
@@ -169,31 +175,31 @@ impl Core {
         }
         let cost = budget::cost_of(envelope.len);
         connection.unexpected -= cost;
-        plain.memory.write(stash[..].into());
-        let Arrival { envelope, stash, .. } = inbox.unexpected.remove(key.node);
+        plain.memory.write(bounce[..].into());
+        let UnexpectedMsg { envelope, bounce, .. } = match_queues.unexpected.remove(key.node);
         self.stats.remove_unexpected(envelope.len);
         self.refund(cost);
-        self.stashes.give_back(stash);
+        self.bounces.give_back(bounce);
         let memory = (plain.memory.start(), plain.memory.len());
-        self.end_receive(&envelope, Receive::from(plain).receipt, memory, Ok(()));
+        self.end_receive(&envelope, Receive::from(plain).rx_info, memory, Ok(()));
         true
     }
 
     /// `None` unless the frame is a whole message that needs no answer, and a plain receive waits.
     #[inline(always)]
-    fn path_for(&mut self, channel: ChannelId, header: &Header) -> Option<Path<'_>> {
-        if header.kind != kind::MESSAGE
+    fn path_for(&mut self, lane: LaneId, header: &Header) -> Option<Path<'_>> {
+        if header.kind != kind::EAGER
             || header.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
             || self.settings.caps & FI_SOURCE_ERR != 0
         {
             return None;
         }
-        let connection = self.connections.get_mut(channel).filter(|it| !it.is_behind)?;
-        let receive = self.receive_ports.get_mut(usize::from(header.context))?;
+        let connection = self.connections.get_mut(lane).filter(|it| !it.is_behind)?;
+        let receive = self.rx_contexts.get_mut(usize::from(header.context))?;
         let is_tagged = header.flags & Queue::Tagged as u8 != 0;
         let queue = if is_tagged { Queue::Tagged } else { Queue::Untagged };
-        let posted = &mut receive.inboxes[queue as usize].posted;
-        if receive.port.counters[Counted::Message as usize].is_some() || !posted.has_plain() {
+        let posted = &mut receive.queues[queue as usize].posted;
+        if receive.completer.counters[Counted::Message as usize].is_some() || !posted.has_plain() {
             return None;
         }
         let data_flag = if header.flags & flag::HAS_DATA != 0 { FI_REMOTE_CQ_DATA } else { 0 };
@@ -202,34 +208,34 @@ impl Core {
             peer: connection.peer,
             source: self.peers.source(connection.peer, self.settings.caps),
         };
-        Some(Path { connection, posted, completions: receive.port.queue.as_ref()?, sender })
+        Some(Path { connection, posted, completions: receive.completer.queue.as_ref()?, sender })
     }
 
     /// Takes a message, if it fits the receive that is next in line.
     #[inline(always)]
     pub fn match_one(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Option<()> {
-        let Path { connection, posted, completions, sender } = self.path_for(channel, header)?;
+        let Path { connection, posted, completions, sender } = self.path_for(lane, header)?;
         let fits = |plain: &PlainReceive| payload.len() <= plain.memory.len();
         let plain = posted.take_first(Label { tag: header.tag, source: sender.peer }, fits)?;
         if let Some(completion) = sender.land(header, payload, &plain) {
             completions.push(completion);
         }
         if let Some(bytes) = connection.note_matches(1, payload.len()) {
-            self.return_credit(channel, bytes);
+            self.return_credit(lane, bytes);
         }
         Some(())
     }
 
     /// `match_one` for as many messages of one kind as it can. Their path is looked up once.
     #[inline(always)]
-    pub fn match_run<R: Run>(&mut self, channel: ChannelId, run: &mut R) {
+    pub fn match_run<R: Run>(&mut self, lane: LaneId, run: &mut R) {
         let first = run.next_header();
-        let Some(Path { connection, posted, completions, sender }) = self.path_for(channel, &first)
+        let Some(Path { connection, posted, completions, sender }) = self.path_for(lane, &first)
         else {
             return;
         };
@@ -270,12 +276,12 @@ impl Core {
         if messages > 0
             && let Some(bytes) = connection.note_matches(messages, matched)
         {
-            self.return_credit(channel, bytes);
+            self.return_credit(lane, bytes);
         }
     }
 }
 
-/// What the messages of one kind from one channel pass through.
+/// What the messages of one kind from one lane pass through.
 struct Path<'a> {
     connection: &'a mut Connection,
     posted: &'a mut Posted<Receive, PlainReceive>,

@@ -12,7 +12,7 @@ use super::engine::Core;
 use super::matching::{ANY_SOURCE, Pattern};
 use super::request::{Queue, Work};
 use super::rx::{Contents, Receive};
-use super::tx::{Outbound, Stage};
+use super::tx::{Stage, TxOp};
 use crate::link::caps::LinkKind;
 use crate::stats::{self, ByLink, Way};
 
@@ -35,12 +35,12 @@ fn state_of(connection: &Connection) -> &'static str {
     }
 }
 
-impl Outbound {
+impl TxOp {
     fn state(&self) -> &'static str {
         match self.stage {
             Stage::Queued => "queued",
             Stage::Streaming => "leaving",
-            Stage::Awaiting if self.is_held_back() && !self.is_pulled => "awaiting a receive",
+            Stage::Awaiting if self.is_held_back() && !self.has_cts => "awaiting a receive",
             Stage::Offered | Stage::Awaiting => "awaiting an answer",
         }
     }
@@ -50,13 +50,8 @@ impl Core {
     /// Of all its connections, ended or not.
     pub fn totals(&self) -> Box<ByLink> {
         let mut links = self.stats.ended.clone();
-        for (channel, connection) in self.connections.iter() {
-            stats::add_connection(
-                &mut *links,
-                channel.link(),
-                connection.traffic,
-                &connection.counts,
-            );
+        for (lane, connection) in self.connections.iter() {
+            stats::add_connection(&mut *links, lane.link(), connection.traffic, &connection.counts);
         }
         links
     }
@@ -68,20 +63,22 @@ impl Core {
     /// Writes a line for each thing: its kind, then `name=value` fields, all separated by tabs.
     /// It ends the endpoint's own line, which the caller has begun.
     pub fn inspect(&self, out: &mut impl Write) -> Result {
-        let inboxes = || {
-            let ports = self.receive_ports.iter();
-            ports.flat_map(|port| self.places().map(|place| place.queue).zip(&port.inboxes))
+        let queues = || {
+            let contexts = self.rx_contexts.iter();
+            contexts.flat_map(|ctx| self.places().map(|place| place.queue).zip(&ctx.queues))
         };
         writeln!(
             out,
             "\treceives_posted={}\tmessages_unexpected={}\toperations_under_way={}",
-            inboxes().map(|(_, inbox)| inbox.posted.len()).sum::<usize>(),
+            queues().map(|(_, match_queues)| match_queues.posted.len()).sum::<usize>(),
             self.stats.unexpected(),
-            self.outbound.len() + self.briefs.len(),
+            self.tx_ops.len() + self.short_rmas.len(),
         )?;
         self.describe_traffic(out)?;
-        let posted = inboxes().flat_map(|(queue, inbox)| {
-            inbox.posted.map(move |pattern, receive| self.posted_line(queue, pattern, receive))
+        let posted = queues().flat_map(|(queue, match_queues)| {
+            match_queues
+                .posted
+                .map(move |pattern, receive| self.posted_line(queue, pattern, receive))
         });
         posted.take(MOST_LISTED).try_for_each(|line| writeln!(out, "{line}"))?;
         self.describe_unexpected(out)?;
@@ -103,13 +100,13 @@ impl Core {
                 )?;
             }
         }
-        self.connections.iter().try_for_each(|(channel, connection)| {
+        self.connections.iter().try_for_each(|(lane, connection)| {
             writeln!(
                 out,
                 "peers\taddress={}\tlink={}\tstate={}\tsent_bytes={}\treceived_bytes={}\t\
                  queued={}\towes_us={}\twe_owe={}",
                 self.name_of(connection.peer),
-                channel.link().name(),
+                lane.link().name(),
                 state_of(connection),
                 connection.counts.bytes(Way::Sent),
                 connection.counts.bytes(Way::Received),
@@ -128,33 +125,33 @@ impl Core {
             pattern.tag(),
             pattern.ignore(),
             receive.buffers.len(),
-            receive.receipt.posted_at.age_in_seconds(),
+            receive.rx_info.posted_at.age_in_seconds(),
         )
     }
 
     fn describe_unexpected(&self, out: &mut impl Write) -> Result {
-        self.arrivals().take(MOST_LISTED).try_for_each(|(key, arrival)| {
-            let state = match arrival.contents {
+        self.unexpected_msgs().take(MOST_LISTED).try_for_each(|(key, unexpected_msg)| {
+            let state = match unexpected_msg.contents {
                 _ if self.is_claimed(key) => "claimed",
                 Contents::Whole => "here",
                 Contents::Filling(_) => "arriving",
-                Contents::Announced => "at the sender",
+                Contents::AtSender => "at the sender",
                 Contents::Lost(_) => "lost",
             };
             writeln!(
                 out,
                 "unexpected\tqueue={}\tfrom={}\ttag={:#x}\tbytes={}\tstate={state}\tage={:.1}",
                 queue_name(key.place.queue),
-                self.name_of(arrival.envelope.peer),
-                arrival.envelope.header.tag,
-                arrival.envelope.len,
-                arrival.arrived_at.age_in_seconds(),
+                self.name_of(unexpected_msg.envelope.peer),
+                unexpected_msg.envelope.header.tag,
+                unexpected_msg.envelope.len,
+                unexpected_msg.arrived_at.age_in_seconds(),
             )
         })
     }
 
     fn describe_transmits(&self, out: &mut impl Write) -> Result {
-        self.outbound.iter().take(MOST_LISTED).try_for_each(|(_, operation)| {
+        self.tx_ops.iter().take(MOST_LISTED).try_for_each(|(_, operation)| {
             let (kind, tag) = match operation.work {
                 Work::Message { tag, .. } => ("send", format!("{tag:#x}")),
                 Work::Write { .. } => ("write", String::new()),
@@ -164,7 +161,7 @@ impl Core {
             writeln!(
                 out,
                 "transmits\tkind={kind}\tto={}\ttag={tag}\tbytes={}\tstate={}",
-                self.name_of(self.connections[operation.channel].peer),
+                self.name_of(self.connections[operation.lane].peer),
                 operation.work.len(),
                 operation.state(),
             )

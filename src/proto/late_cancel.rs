@@ -6,33 +6,34 @@
 
 use super::engine::Core;
 use super::request::CANCELLED;
-use super::rndv::Landing;
+use super::rndv::Destination;
 use super::rx::Receive;
-use super::triggered::DEFERRED_PORT;
+use super::triggered::DEFERRED_CTX;
 use super::wire::Queue;
 
 impl Core {
     pub fn cancel_late(&mut self, context: usize) {
-        let general = self.outbound.iter_mut().map(|(_, operation)| &mut operation.notice);
-        let mut notices = general.chain(self.briefs.iter_mut().map(|(_, brief)| &mut brief.notice));
-        if let Some(notice) =
-            notices.find(|notice| notice.context == context && notice.port < DEFERRED_PORT)
+        let general = self.tx_ops.iter_mut().map(|(_, operation)| &mut operation.tx_info);
+        let mut tx_infos =
+            general.chain(self.short_rmas.iter_mut().map(|(_, short)| &mut short.tx_info));
+        if let Some(tx_info) =
+            tx_infos.find(|tx_info| tx_info.context == context && tx_info.ctx < DEFERRED_CTX)
         {
-            notice.flags |= CANCELLED;
+            tx_info.flags |= CANCELLED;
             return;
         }
-        for (_, transfer) in &mut self.transfers {
-            if let Landing::Receive(envelope, Receive { receipt, .. }) = &transfer.landing
-                && receipt.context == context
-                && !receipt.is_deferred
+        for (_, rndv) in &mut self.rndv_ops {
+            if let Destination::Receive(envelope, Receive { rx_info, .. }) = &rndv.landing
+                && rx_info.context == context
+                && !rx_info.is_deferred
                 && envelope.place().queue != Queue::Internal
             {
-                transfer.is_cancelled = true;
+                rndv.is_cancelled = true;
                 return;
             }
         }
-        let receiving = self.receive_ports.iter().map(|receive| &receive.port);
-        let mut queues = receiving.chain(&self.transmit_ports).flat_map(|port| &port.queue);
+        let receiving = self.rx_contexts.iter().map(|receive| &receive.completer);
+        let mut queues = receiving.chain(&self.tx_contexts).flat_map(|ctx| &ctx.queue);
         queues.any(|queue| queue.cancel_failure(context));
     }
 }

@@ -12,14 +12,14 @@ pub const SILENT: u64 = 1 << 62;
 /// Among an operation's flags: `fi_cancel` came too late to stop it.
 pub const CANCELLED: u64 = 1 << 63;
 
-/// Among a receive's flags: it is deferred work, and its context is the key of a `Tally`.
+/// Among a receive's flags: it is deferred work, and its context is the key of a `DeferredCompletion`.
 pub const DEFERRED: u64 = 1 << 61;
 
 /// What every transmit operation has.
 #[derive(Clone, Copy)]
-pub struct Transmit {
-    /// The transmit context that it belongs to, or `INTERNAL_PORT`.
-    pub port: u16,
+pub struct TxRequest {
+    /// The transmit context that it belongs to, or `INTERNAL_CTX`.
+    pub ctx: u16,
     pub to: u64,
     pub context: usize,
     /// The API's operation flags, and `SILENT`.
@@ -83,9 +83,9 @@ impl Work {
 
 /// A receive, without its buffers.
 #[derive(Clone, Copy)]
-pub struct Wanted {
+pub struct RecvRequest {
     /// The receive context that it belongs to.
-    pub port: u16,
+    pub ctx: u16,
     pub queue: Queue,
     /// `FI_ADDR_UNSPEC` takes any sender.
     pub from: u64,

@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use super::completion::{Counted, Notice, Problem};
+use super::completion::{Counted, ErrorDetail, TxCompletionInfo};
 use super::engine::{Core, Engine};
-use super::request::{DEFERRED, Transmit, Wanted, Work};
+use super::request::{DEFERRED, RecvRequest, TxRequest, Work};
 use super::tx::message_flags;
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_COMPLETION, FI_RECV};
 use crate::error::{Error, Result};
@@ -13,19 +13,19 @@ use crate::link::api::Transport;
 use crate::object::Held;
 use crate::object::buffer::BuffersMut;
 use crate::object::counter::Counter;
-use crate::object::cq::{Completion, Failure};
+use crate::object::cq::{Completion, CqErrEntry};
 use crate::object::progress::Side;
 
-/// Stands for no transmit context: the operation's context is the key of a `Tally`.
-pub const DEFERRED_PORT: u16 = u16::MAX - 1;
+/// Stands for no transmit context: the operation's context is the key of a `DeferredCompletion`.
+pub const DEFERRED_CTX: u16 = u16::MAX - 1;
 
 #[derive(Clone)]
 pub enum Request {
-    Transmit(Transmit, Box<Work>),
-    Receive(Wanted, BuffersMut),
+    Transmit(TxRequest, Box<Work>),
+    Receive(RecvRequest, BuffersMut),
 }
 
-pub struct Postponed {
+pub struct TriggeredOp {
     pub request: Request,
     /// For deferred work, which the endpoint reports only if it has `FI_COMPLETION`.
     pub deferral: Option<Deferral>,
@@ -37,7 +37,7 @@ pub struct Deferral {
 }
 
 /// Who hears of the end of deferred work that has started.
-pub struct Tally {
+pub struct DeferredCompletion {
     pub side: Side,
     context: usize,
     is_reported: bool,
@@ -46,87 +46,93 @@ pub struct Tally {
 
 impl Core {
     /// Refuses now what would be refused for certain later.
-    pub fn check_postponed(&mut self, request: &Request) -> Result<()> {
+    pub fn check_triggered(&mut self, request: &Request) -> Result<()> {
         match request {
-            Request::Receive(Wanted { from: FI_ADDR_UNSPEC, .. }, _) => Ok(()),
-            Request::Receive(Wanted { from: peer, .. }, _)
-            | Request::Transmit(Transmit { to: peer, .. }, _) => {
+            Request::Receive(RecvRequest { from: FI_ADDR_UNSPEC, .. }, _) => Ok(()),
+            Request::Receive(RecvRequest { from: peer, .. }, _)
+            | Request::Transmit(TxRequest { to: peer, .. }, _) => {
                 self.peers.resolve(*peer).map(drop)
             }
         }
     }
 
     /// The request as the engine takes it: for deferred work, one that ends in `end_deferred`.
-    fn redirect(&mut self, call: &Postponed) -> Request {
+    fn redirect(&mut self, call: &TriggeredOp) -> Request {
         let mut request = call.request.clone();
         let Some(deferral) = &call.deferral else { return request };
         let (side, context, flags) = match &mut request {
             Request::Transmit(request, _) => {
-                let port = std::mem::replace(&mut request.port, DEFERRED_PORT);
-                (Side::Transmit(port), &mut request.context, request.flags)
+                let ctx = std::mem::replace(&mut request.ctx, DEFERRED_CTX);
+                (Side::Transmit(ctx), &mut request.context, request.flags)
             }
-            Request::Receive(wanted, _) => {
-                wanted.flags |= DEFERRED;
-                (Side::Receive(wanted.port), &mut wanted.context, wanted.flags)
+            Request::Receive(recv, _) => {
+                recv.flags |= DEFERRED;
+                (Side::Receive(recv.ctx), &mut recv.context, recv.flags)
             }
         };
         let (is_reported, counter) =
             (flags & FI_COMPLETION != 0, deferral.completion_counter.clone());
-        *context = self.tallies.insert(Tally { side, context: *context, is_reported, counter });
+        *context = self.deferred.insert(DeferredCompletion {
+            side,
+            context: *context,
+            is_reported,
+            counter,
+        });
         request
     }
 
     /// Ends an operation that never started.
-    pub fn fail_postponed(&mut self, call: &Postponed, error: Error) {
+    pub fn fail_triggered(&mut self, call: &TriggeredOp, error: Error) {
         match self.redirect(call) {
-            Request::Transmit(Transmit { port, context, flags, .. }, work) => {
-                self.report_failure(Notice { port, context, flags }, &work, error.into());
+            Request::Transmit(TxRequest { ctx, context, flags, .. }, work) => {
+                self.report_failure(TxCompletionInfo { ctx, context, flags }, &work, error.into());
             }
-            Request::Receive(wanted, buffers) => {
-                let failure = Problem::from(error).entry(Completion {
-                    context: wanted.context,
-                    flags: FI_RECV | message_flags(wanted.queue),
+            Request::Receive(recv, buffers) => {
+                let failure = ErrorDetail::from(error).entry(Completion {
+                    context: recv.context,
+                    flags: FI_RECV | message_flags(recv.queue),
                     buf: buffers.start(),
-                    tag: wanted.tag,
+                    tag: recv.tag,
                     source: FI_ADDR_NOTAVAIL,
                     ..Completion::default()
                 });
-                self.fail_receive(wanted.port, call.deferral.is_some(), failure);
+                self.fail_receive(recv.ctx, call.deferral.is_some(), failure);
             }
         }
     }
 
-    pub fn fail_receive(&mut self, port: u16, is_deferred: bool, failure: Failure) {
+    pub fn fail_receive(&mut self, ctx: u16, is_deferred: bool, failure: CqErrEntry) {
         if is_deferred {
             self.end_deferred(Counted::Message, Err(failure));
         } else {
-            self.port(Side::Receive(port)).fail(Some(Counted::Message), failure);
+            self.completer(Side::Receive(ctx)).fail(Some(Counted::Message), failure);
         }
     }
 
-    /// The entry's context is the key of the operation's `Tally`.
+    /// The entry's context is the key of the operation's `DeferredCompletion`.
     #[cold]
     pub fn end_deferred(
         &mut self,
         counted: Counted,
-        outcome: std::result::Result<Completion, Failure>,
+        outcome: std::result::Result<Completion, CqErrEntry>,
     ) {
         let entry = *outcome.as_ref().unwrap_or_else(|failure| &failure.completion);
-        let Tally { side, context, is_reported, counter } = self.tallies.remove(entry.context);
-        let (port, completion) = (self.port(side), Completion { context, ..entry });
-        let ports_counter = port.counters[counted as usize].as_ref().filter(|own| {
+        let DeferredCompletion { side, context, is_reported, counter } =
+            self.deferred.remove(entry.context);
+        let (ctx, completion) = (self.completer(side), Completion { context, ..entry });
+        let own_counter = ctx.counters[counted as usize].as_ref().filter(|own| {
             is_reported && !counter.as_ref().is_some_and(|it| Arc::ptr_eq(it.arc(), own.arc()))
         });
-        let counters = ports_counter.into_iter().chain(&counter);
+        let counters = own_counter.into_iter().chain(&counter);
         match outcome {
             Ok(_) => {
                 if is_reported {
-                    port.report(completion);
+                    ctx.report(completion);
                 }
                 counters.for_each(|counter| counter.complete(completion.len));
             }
             Err(failure) => {
-                port.fail(None, Failure { completion, ..failure });
+                ctx.fail(None, CqErrEntry { completion, ..failure });
                 counters.for_each(|counter| counter.fail());
             }
         }
@@ -135,20 +141,20 @@ impl Core {
 
 impl<T: Transport> Engine<T> {
     /// Fails only with `FI_EAGAIN`. Any other refusal ends the operation, as its caller is gone.
-    pub fn start_postponed(&mut self, call: &Postponed) -> Result<()> {
-        let key = self.core.tallies.vacant_key();
+    pub fn start_triggered(&mut self, call: &TriggeredOp) -> Result<()> {
+        let key = self.core.deferred.vacant_key();
         let outcome = match self.core.redirect(call) {
             Request::Transmit(request, work) => self.transmit(&request, *work),
-            Request::Receive(wanted, buffers) => self.receive(&wanted, buffers),
+            Request::Receive(recv, buffers) => self.receive(&recv, buffers),
         };
         let Err(error) = outcome else { return Ok(()) };
         if call.deferral.is_some() {
-            self.core.tallies.remove(key);
+            self.core.deferred.remove(key);
         }
         if error == Error::AGAIN {
             return outcome;
         }
-        self.core.fail_postponed(call, error);
+        self.core.fail_triggered(call, error);
         Ok(())
     }
 }

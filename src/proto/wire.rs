@@ -12,19 +12,19 @@ use crate::sys::span::{Span, Spans};
 
 /// Values of `Header::kind`. `id` is the asking side's operation unless it says otherwise.
 pub mod kind {
-    /// Bytes of a transfer: the `FOLLOWS` one, the `RESULT` of a read, or else inbound transfer `id`.
-    pub const STREAM: u8 = super::Header::STREAM;
+    /// Bytes of a transfer: the `MULTI_FRAGMENT` one, the `RESULT` of a read, or else inbound transfer `id`.
+    pub const DATA: u8 = super::Header::DATA;
     /// A whole message.
-    pub const MESSAGE: u8 = 2;
-    /// A message's `Announcement`. Its bytes follow, or wait to be pulled or copied.
-    pub const ANNOUNCE: u8 = 3;
-    /// Asks for `data` bytes of an announced message, as inbound transfer `tag`.
-    pub const PULL: u8 = 4;
-    /// Offers the sender the `Share` of inbound transfer `data` under ticket `tag`.
-    pub const SHARE: u8 = 5;
+    pub const EAGER: u8 = 2;
+    /// A message's `Rts`. Its bytes follow, or wait to be pulled or copied.
+    pub const RTS: u8 = 3;
+    /// Asks for `data` bytes of a rendezvous, as inbound transfer `tag`.
+    pub const CTS: u8 = 4;
+    /// Offers the sender the `Split` of inbound transfer `data` under ticket `tag`.
+    pub const SPLIT: u8 = 5;
     /// The sender has copied its share of inbound transfer `id`, with outcome `data`.
-    pub const SHARED: u8 = 6;
-    /// The stream that `STREAM` would name ends early, with outcome `data`.
+    pub const SPLIT_DONE: u8 = 6;
+    /// The stream that `DATA` would name ends early, with outcome `data`.
     pub const ABORT: u8 = 7;
     /// The operation has ended, with outcome `data`.
     pub const ACK: u8 = 8;
@@ -42,14 +42,14 @@ pub mod kind {
     /// Repeats the `PING`, with the incarnation of its sender in `data`.
     pub const PONG: u8 = 15;
     /// Offers a write, or with `RESULT` a read: one remote segment, then the asking side's device memory.
-    pub const DIRECT: u8 = 16;
-    /// The answer to `DIRECT`, with outcome `data`.
-    pub const DIRECT_DONE: u8 = 17;
+    pub const RMA_COPY: u8 = 16;
+    /// The answer to `RMA_COPY`, with outcome `data`.
+    pub const RMA_COPY_DONE: u8 = 17;
     /// With `tag` 1, the receiver is short of memory and wants no payloads unasked. With 0, no longer.
     pub const RATION: u8 = 18;
-    /// Step `tag` of ending a channel that is not needed.
+    /// Step `tag` of ending a lane that is not needed.
     pub const LEAVE: u8 = 19;
-    /// The sender's requests come this way from now on, because their channel has ended.
+    /// The sender's requests come this way from now on, because their lane has ended.
     pub const SWITCH: u8 = 20;
     /// `tag` remote segments, then the registered buffer that the target's card is to read.
     pub const RDMA_WRITE: u8 = 32;
@@ -57,7 +57,7 @@ pub mod kind {
     pub const RDMA_READ: u8 = 33;
 
     pub fn starts_request(kind: u8) -> bool {
-        matches!(kind, MESSAGE | ANNOUNCE | WRITE | READ | ATOMIC | DIRECT | RDMA_WRITE | RDMA_READ)
+        matches!(kind, EAGER | RTS | WRITE | READ | ATOMIC | RMA_COPY | RDMA_WRITE | RDMA_READ)
     }
 }
 
@@ -71,9 +71,9 @@ pub mod flag {
     /// The sender waits for an `ACK` once a receive has the bytes.
     pub const ACK_MATCH: u8 = 1 << 4;
     /// The bytes come next, as a stream, ahead of the sender's next request.
-    pub const FOLLOWS: u8 = 1 << 5;
+    pub const MULTI_FRAGMENT: u8 = 1 << 5;
     pub const RESULT: u8 = 1 << 6;
-    /// The sender's own note that it is to try `DIRECT` first.
+    /// The sender's own note that it is to try `RMA_COPY` first.
     pub const OFFER: u8 = 1 << 7;
 }
 
@@ -146,7 +146,7 @@ fn take_spans(mut bytes: SharedBytes<'_>) -> Checked<(Spans, usize)> {
     Ok((spans, total))
 }
 
-/// Where an announced message lies, for a receiver that can copy it from there.
+/// Where a rendezvous lies, for a receiver that can copy it from there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Location {
     Unsaid,
@@ -157,12 +157,12 @@ pub enum Location {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Announcement {
+pub struct Rts {
     pub len: usize,
     pub location: Location,
 }
 
-impl Announcement {
+impl Rts {
     pub fn encode(&self) -> Preface {
         let mut preface = Preface::new();
         match &self.location {
@@ -204,13 +204,13 @@ impl Announcement {
 
 /// The part of a message that its sender is offered to copy, and where in the receiver it goes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Share {
+pub struct Split {
     pub offset: usize,
     pub len: usize,
     pub destination: Spans,
 }
 
-impl Share {
+impl Split {
     pub fn encode(&self) -> Preface {
         let mut preface = Preface::new();
         put(&mut preface, &[self.offset as u64]);

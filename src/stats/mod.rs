@@ -47,13 +47,13 @@ pub fn add_connection(links: &mut [LinkStats], link: LinkKind, traffic: Traffic,
 
 #[derive(Default)]
 pub struct Stats {
-    pub announced_sends: u64,
+    pub rndv_sends: u64,
     pub writes: u64,
     pub reads: u64,
     pub atomics: u64,
     /// Rendezvous, by how the receiver got them.
     pub copied_directly: u64,
-    pub copies_shared: u64,
+    pub copies_split: u64,
     pub pulled: u64,
     /// Messages, reads and writes that this side's card moved with no copy.
     pub rdma_transfers: u64,
@@ -116,14 +116,14 @@ impl Stats {
                 "sends: small {}, streamed {}, announced {}; writes {}, reads {}, atomics {}",
                 sent(Protocol::Eager),
                 sent(Protocol::EagerMulti),
-                self.announced_sends,
+                self.rndv_sends,
                 self.writes,
                 self.reads,
                 self.atomics
             ),
             format!(
                 "announced receives: copied directly {} (with the sender's help {}), pulled {}",
-                self.copied_directly, self.copies_shared, self.pulled
+                self.copied_directly, self.copies_split, self.pulled
             ),
             format!(
                 "unexpected peak: messages {}, bytes {}; retries {}, reconnects {}, peers lost {}",

@@ -75,7 +75,7 @@ pub unsafe fn atomic(
     unsafe {
         match single_pieces(own, operation, values, segments) {
             Some((remote, parts))
-                if own.access_at_once(call, Access::Atomic(operation), remote, parts)? =>
+                if own.try_access(call, Access::Atomic(operation), remote, parts)? =>
             {
                 Ok(())
             }

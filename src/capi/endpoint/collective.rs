@@ -75,7 +75,7 @@ pub unsafe fn join(own: &Context, hint: &fi_join_hint) -> Result<()> {
     let (provider, endpoint) = (own.provider(), &own.endpoint);
     check_flags(provider, "a join", hint.flags, FI_COLLECTIVE | FI_SEND | FI_RECV)?;
     check_flags(provider, "a join's hint", *collectives, EVERY_COLLECTIVE)?;
-    if own.caps & endpoint.domain().caps() & FI_COLLECTIVE == 0 || own.transmit_port.is_none() {
+    if own.caps & endpoint.domain().caps() & FI_COLLECTIVE == 0 || own.tx_context.is_none() {
         log!(Warn, provider, EpCtrl, "cannot join: the endpoint or its domain lacks FI_COLLECTIVE");
         return Err(Error::OPNOTSUPP);
     }

@@ -79,8 +79,8 @@ impl ReceiveRules {
 /// An endpoint, one of its contexts, or an alias of either.
 pub struct Context {
     pub endpoint: Arc<Endpoint>,
-    pub transmit_port: Option<u16>,
-    pub receive_port: Option<u16>,
+    pub tx_context: Option<u16>,
+    pub rx_context: Option<u16>,
     pub(super) transmit_flags: AtomicU64,
     pub(super) receive_flags: AtomicU64,
     pub caps: u64,
@@ -98,14 +98,14 @@ impl Context {
     pub fn new(
         endpoint: Arc<Endpoint>,
         info: &Info,
-        transmit_port: Option<u16>,
-        receive_port: Option<u16>,
+        tx_context: Option<u16>,
+        rx_context: Option<u16>,
     ) -> Self {
         Self {
             has_hmem: endpoint.domain().caps() & FI_HMEM != 0,
             endpoint,
-            transmit_port,
-            receive_port,
+            tx_context,
+            rx_context,
             transmit_flags: AtomicU64::new(info.tx.op_flags & TRANSMIT_FLAGS & !FI_REMOTE_CQ_DATA),
             receive_flags: AtomicU64::new(info.rx.op_flags & RECEIVE_FLAGS),
             caps: info.caps,
@@ -143,9 +143,8 @@ impl Context {
 
     /// The sides of this context that the flags of a binding name.
     pub fn sides(&self, flags: u64) -> Result<ArrayVec<Side, 2>> {
-        let transmit =
-            self.transmit_port.filter(|_| flags & TRANSMIT_CAPS != 0).map(Side::Transmit);
-        let receive = self.receive_port.filter(|_| flags & RECEIVE_CAPS != 0).map(Side::Receive);
+        let transmit = self.tx_context.filter(|_| flags & TRANSMIT_CAPS != 0).map(Side::Transmit);
+        let receive = self.rx_context.filter(|_| flags & RECEIVE_CAPS != 0).map(Side::Receive);
         let sides: ArrayVec<_, 2> = transmit.into_iter().chain(receive).collect();
         let is_named = flags & (TRANSMIT_CAPS | RECEIVE_CAPS) != 0;
         if sides.is_empty() && is_named { Err(Error::BADFLAGS) } else { Ok(sides) }

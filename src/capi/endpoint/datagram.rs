@@ -27,7 +27,7 @@ use crate::object::cq::CompletionQueue;
 use crate::object::domain::Domain;
 use crate::object::event_queue::EventQueue;
 use crate::object::{Held, Holdable};
-use crate::proto::request::{SILENT, Transmit};
+use crate::proto::request::{SILENT, TxRequest};
 use crate::provider::Provider::Udp;
 
 /// A datagram is in the kernel when its call returns, and nothing more can be known of it.
@@ -129,7 +129,7 @@ impl Messaging for Unreliable {
             }
         };
         let context = call.context.expose_provenance();
-        let request = Transmit { port: 0, to: call.to, context, flags, data: call.data };
+        let request = TxRequest { ctx: 0, to: call.to, context, flags, data: call.data };
         // SAFETY: the caller's promise.
         self.endpoint()?.send(&request, &unsafe { Context::addresses(memory) }?)
     }

@@ -113,13 +113,13 @@ fn auth_key<'a>(domain: &'a Domain, info: &'a Info) -> Result<&'a [u8]> {
     Ok(auth_key)
 }
 
-fn engine_settings(info: &Info, (transmit_ports, receive_ports): (usize, usize)) -> Settings {
+fn engine_settings(info: &Info, (tx_contexts, rx_contexts): (usize, usize)) -> Settings {
     let timeout = settings::PEER_TIMEOUT.get() as u64;
     Settings {
         caps: info.caps,
         order: info.tx.msg_order,
-        transmit_ports,
-        receive_ports,
+        tx_contexts,
+        rx_contexts,
         peer_timeout: (timeout > 0).then(|| Duration::from_secs(timeout)),
         connect_timeout: Duration::from_secs(settings::CONNECT_TIMEOUT.get() as u64),
         unexpected_limit: settings::UNEXPECTED_LIMIT.get(),
@@ -256,8 +256,8 @@ fn enable(own: &Context) -> Result<()> {
     let transmits = is_used(TRANSMIT_CAPS, TRANSMIT_CAPS | RECEIVE_CAPS);
     let receives = own.caps & (FI_MSG | FI_TAGGED) != 0 && is_used(FI_RECV, FI_SEND | FI_RECV);
     let needed = [
-        own.transmit_port.filter(|_| transmits).map(Side::Transmit),
-        own.receive_port.filter(|_| receives).map(Side::Receive),
+        own.tx_context.filter(|_| transmits).map(Side::Transmit),
+        own.rx_context.filter(|_| receives).map(Side::Receive),
     ];
     for side in needed.into_iter().flatten() {
         if !own.endpoint.is_observed(side)? {

@@ -48,7 +48,7 @@ fn size_option(name: c_int) -> Result<usize> {
 fn get(own: &Context, name: c_int) -> Result<Value> {
     Ok(match name {
         FI_OPT_MIN_MULTI_RECV => {
-            Value::Size(own.endpoint.min_multi_recv(own.receive_port.ok_or(Error::NOPROTOOPT)?)?)
+            Value::Size(own.endpoint.min_multi_recv(own.rx_context.ok_or(Error::NOPROTOOPT)?)?)
         }
         FI_OPT_SHARED_MEMORY_PERMITTED => Value::Bool(own.endpoint.uses_shared_memory()?),
         FI_OPT_CM_DATA_SIZE if matches!(own.role, Role::Connected { .. }) => {
@@ -66,7 +66,7 @@ fn set(own: &Context, name: c_int, value: &[u8]) -> Result<()> {
     let size = || value.try_into().map(usize::from_ne_bytes).or(Err(Error::INVAL));
     match (name, value) {
         (FI_OPT_MIN_MULTI_RECV, _) => {
-            own.endpoint.set_min_multi_recv(own.receive_port.ok_or(Error::NOPROTOOPT)?, size()?)
+            own.endpoint.set_min_multi_recv(own.rx_context.ok_or(Error::NOPROTOOPT)?, size()?)
         }
         (FI_OPT_SHARED_MEMORY_PERMITTED, [permitted]) => {
             own.endpoint.permit_shared_memory(*permitted != 0)
@@ -218,7 +218,7 @@ unsafe extern "C" fn receives_left(ep: *mut fid_ep) -> ssize_t {
     counted(|| {
         // SAFETY: the program passes an open handle.
         let own = unsafe { Handle::<Context>::get(ep) }?;
-        let port = own.receive_port.ok_or(Error::OPNOTSUPP)?;
+        let port = own.rx_context.ok_or(Error::OPNOTSUPP)?;
         own.on_receives(|engine| Ok(QUEUE_SIZE.saturating_sub(engine.receives_posted(port))))
     })
 }

@@ -12,7 +12,9 @@ use crate::capi::handle::{Handle, posted};
 use crate::capi::object::{check_flags, invalid};
 use crate::error::{Error, Result};
 use crate::object::buffer::BuffersMut;
-use crate::proto::request::{Access, Parts, Queue, RemoteSegment, SILENT, Transmit, Wanted, Work};
+use crate::proto::request::{
+    Access, Parts, Queue, RecvRequest, RemoteSegment, SILENT, TxRequest, Work,
+};
 use crate::proto::triggered::Request;
 
 /// Runs a data call on the context behind `ep`.
@@ -45,15 +47,15 @@ impl Context {
     }
 
     #[inline(always)]
-    pub fn request(&self, call: Call) -> Result<Transmit> {
+    pub fn request(&self, call: Call) -> Result<TxRequest> {
         let flags = match call.flags {
             Flags::Default(more) => self.transmit_flags.load(Relaxed) | more,
             Flags::Inject(more) => FI_INJECT | SILENT | more,
             Flags::Given(flags) => self.checked(flags, CALL_FLAGS)?,
         };
-        let port = self.transmit_port.ok_or(Error::OPNOTSUPP)?;
-        Ok(Transmit {
-            port,
+        let port = self.tx_context.ok_or(Error::OPNOTSUPP)?;
+        Ok(TxRequest {
+            ctx: port,
             to: call.to,
             context: call.context.expose_provenance(),
             flags,
@@ -63,7 +65,7 @@ impl Context {
 
     /// Starts a small one-sided operation, or returns false and leaves it to `transmit`.
     #[inline(always)]
-    pub fn access_at_once(
+    pub fn try_access(
         &self,
         call: Call,
         access: Access,
@@ -71,9 +73,9 @@ impl Context {
         parts: Parts<'_>,
     ) -> Result<bool> {
         let request = self.request(call)?;
-        Ok(self.endpoint.try_at_once(
+        Ok(self.endpoint.try_fast_path(
             #[inline(always)]
-            |engine| engine.access_at_once(request, access, remote, parts),
+            |engine| engine.try_access(request, access, remote, parts),
         ))
     }
 
@@ -88,7 +90,7 @@ impl Context {
     /// # Safety
     /// As for `transmit`.
     #[inline(always)]
-    unsafe fn post_transmit(&self, request: Transmit, work: Work) -> Result<()> {
+    unsafe fn post_transmit(&self, request: TxRequest, work: Work) -> Result<()> {
         if request.flags & FI_TRIGGER != 0 {
             // SAFETY: the caller's promise.
             return unsafe { self.postpone(Request::Transmit(request, Box::new(work))) };
@@ -108,14 +110,14 @@ impl Context {
         if let Some(data) = unsafe { self.contiguous(memory) }
             && self.endpoint.try_unopposed(
                 #[inline(always)]
-                |engine| engine.send_tiny(request, queue, tag, data.bytes()),
+                |engine| engine.try_send_inline(request, queue, tag, data.bytes()),
             )
         {
             return Ok(());
         }
         // Built only here, so that the fast path's values never have to exist in memory.
         // SAFETY: the caller's promise.
-        unsafe { self.post_send(&Transmit { ..request }, queue, tag, &{ memory }) }
+        unsafe { self.post_send(&TxRequest { ..request }, queue, tag, &{ memory }) }
     }
 
     /// # Safety
@@ -124,16 +126,16 @@ impl Context {
     #[inline(never)]
     unsafe fn post_send(
         &self,
-        request: &Transmit,
+        request: &TxRequest,
         queue: Queue,
         tag: u64,
         memory: &Memory,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         if let Some(data) = unsafe { self.contiguous(*memory) }
-            && self.endpoint.try_at_once(
+            && self.endpoint.try_fast_path(
                 #[inline(always)]
-                |engine| engine.send_at_once(*request, queue, tag, data.bytes()),
+                |engine| engine.try_send(*request, queue, tag, data.bytes()),
             )
         {
             return Ok(());
@@ -167,30 +169,37 @@ impl Context {
             None => self.receive_flags.load(Relaxed) & rules.default_flags & RECEIVE_FLAGS,
         };
         let from = from | rules.ignored_source;
-        let port = self.receive_port.ok_or(Error::OPNOTSUPP)?;
-        let wanted =
-            Wanted { port, queue, from, tag, ignore, context: context.expose_provenance(), flags };
+        let port = self.rx_context.ok_or(Error::OPNOTSUPP)?;
+        let wanted = RecvRequest {
+            ctx: port,
+            queue,
+            from,
+            tag,
+            ignore,
+            context: context.expose_provenance(),
+            flags,
+        };
         if flags & SEARCH_FLAGS == 0
             // SAFETY: the caller's promise.
             && let Some(memory) = unsafe { self.contiguous(memory).map(|it| it.into_mut()) }
-            && self.endpoint.try_unopposed(#[inline(always)] |engine| engine.receive_in_line(wanted, memory))
+            && self.endpoint.try_unopposed(#[inline(always)] |engine| engine.try_receive_inline(wanted, memory))
         {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        unsafe { self.post_receive(&Wanted { ..wanted }, &{ memory }) }
+        unsafe { self.post_receive(&RecvRequest { ..wanted }, &{ memory }) }
     }
 
     /// # Safety
     /// As for `buffers`.
     #[cold]
     #[inline(never)]
-    unsafe fn post_receive(&self, wanted: &Wanted, memory: &Memory) -> Result<()> {
+    unsafe fn post_receive(&self, wanted: &RecvRequest, memory: &Memory) -> Result<()> {
         let search = wanted.flags & SEARCH_FLAGS;
         if search == 0
             // SAFETY: the caller's promise.
             && let Some(memory) = unsafe { self.contiguous(*memory).map(|it| it.into_mut()) }
-            && self.endpoint.try_at_once(#[inline(always)] |engine| engine.receive_at_once(*wanted, memory))
+            && self.endpoint.try_fast_path(#[inline(always)] |engine| engine.try_receive(*wanted, memory))
         {
             return Ok(());
         }

@@ -63,7 +63,7 @@ unsafe fn transfer(
             _ => (Access::Write, Parts { source: local, ..Parts::default() }),
         };
         if let Some(remote) = remote
-            && own.access_at_once(call, access, remote, parts)?
+            && own.try_access(call, access, remote, parts)?
         {
             return Ok(());
         }

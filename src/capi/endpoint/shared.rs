@@ -13,7 +13,7 @@ use crate::capi::unsupported::fid_ops;
 use crate::endpoint::{SharedReceive, SharedTransmit};
 use crate::error::Result;
 use crate::info::Info;
-use crate::link::Links;
+use crate::link::LinkSet;
 use crate::object::domain::Domain;
 use crate::proto::engine::Engine;
 
@@ -71,7 +71,10 @@ pub unsafe extern "C" fn fi_srx_context(
 
 impl Context {
     /// As `Endpoint::post`, and also where receives may be posted without enabling.
-    pub fn on_receives<R>(&self, work: impl FnOnce(&mut Engine<Links>) -> Result<R>) -> Result<R> {
+    pub fn on_receives<R>(
+        &self,
+        work: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>,
+    ) -> Result<R> {
         match self.role {
             Role::SharedReceive(_) => self.endpoint.configure(work),
             Role::Connected { .. } if !self.endpoint.is_enabled() => self.endpoint.configure(work),
@@ -90,10 +93,10 @@ pub unsafe fn bind(own: &Context, other: *mut fid) -> Result<()> {
         unsafe { (Handle::<Arc<SharedTransmit>>::get(other), Handle::<Context>::get(other)) };
     match (&own.role, transmit, receive.map(|context| &context.role)) {
         (Role::Part(..), ..) => {}
-        (_, Ok(shared), _) if own.transmit_port.is_some() => {
+        (_, Ok(shared), _) if own.tx_context.is_some() => {
             return own.endpoint.bind_shared_transmit(shared);
         }
-        (_, _, Ok(Role::SharedReceive(shared))) if own.receive_port.is_some() => {
+        (_, _, Ok(Role::SharedReceive(shared))) if own.rx_context.is_some() => {
             return own.endpoint.bind_shared_receive(shared);
         }
         _ => {}

@@ -14,7 +14,7 @@ use crate::object::Held;
 use crate::object::counter::Counter;
 use crate::object::domain::Domain;
 use crate::object::trigger::{Action, Condition, Deed, Origin, Pool};
-use crate::proto::triggered::{Deferral, Postponed, Request};
+use crate::proto::triggered::{Deferral, Request, TriggeredOp};
 
 /// Our own kind of event, by which deferred work passes through the checks of an ordinary call.
 /// `trigger.internal` holds the `fi_deferred_work` and the operation's own context.
@@ -39,7 +39,7 @@ impl Context {
     #[cold]
     pub(super) unsafe fn postpone(&self, mut request: Request) -> Result<()> {
         let (domain, provider) = (self.endpoint.domain(), self.provider());
-        self.endpoint.post(|engine| engine.core.check_postponed(&request))?;
+        self.endpoint.post(|engine| engine.core.check_triggered(&request))?;
         let (flags, context) = match &mut request {
             Request::Transmit(request, _) => (&mut request.flags, &mut request.context),
             Request::Receive(wanted, _) => (&mut wanted.flags, &mut wanted.context),
@@ -57,7 +57,7 @@ impl Context {
         let event =
             unsafe { with_exposed_provenance_mut::<fi_triggered_context>(*context).as_mut() }
                 .ok_or_else(|| invalid!(provider, EpData, "FI_TRIGGER needs a context"))?;
-        let transfer = |request, deferral| self.endpoint.deed(Postponed { request, deferral });
+        let transfer = |request, deferral| self.endpoint.deed(TriggeredOp { request, deferral });
         // SAFETY: `event_type` says which member of the union is set.
         unsafe {
             match event.event_type {

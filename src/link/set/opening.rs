@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Links, Sleep};
+use super::{LinkSet, Sleep};
 use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
@@ -18,7 +18,7 @@ use crate::link::verbs::Verbs;
 use crate::sys::watchlist::Watchlist;
 use crate::sys::{interfaces, random};
 
-impl Links {
+impl LinkSet {
     /// Starts listening. An IP address with port 0 is given a port.
     pub fn open(wanted: &Address, choice: LinkChoice) -> Result<Box<Self>> {
         listener::keep_spare_descriptor();
@@ -95,7 +95,7 @@ impl Links {
         format!("links {}, interfaces {}", links.join(" and "), interfaces::listing(used.iter()))
     }
 
-    /// Before there is any channel: listens at another address instead.
+    /// Before there is any lane: listens at another address instead.
     pub fn move_to(&mut self, wanted: &Address) -> Result<()> {
         if wanted != self.address() {
             let mut moved = Self::listen(wanted, self.choice.clone(), self.watchlist.clone())?;
@@ -105,7 +105,7 @@ impl Links {
         Ok(())
     }
 
-    /// Before there is any channel: adds or removes the shm link.
+    /// Before there is any lane: adds or removes the shm link.
     pub fn choose_shm(&mut self, wanted: bool) -> Result<()> {
         self.choice.shm = wanted;
         if !wanted {

@@ -1,30 +1,30 @@
-//! Making channels: dialling, accepting, and passing memory that could not go with a greeting.
+//! Making lanes: connecting, accepting, and passing memory that could not go with a hello.
 //!
-//! The side that dials makes the rings and may write at once, so a first inject never waits for the
-//! peer. The peer may still refuse the channel.
+//! The side that connects makes the rings and may write at once, so a first inject never waits for the
+//! peer. The peer may still refuse the lane.
 #![forbid(unsafe_code)]
 
 use std::time::Duration;
 
-use super::channel::Channel;
 use super::handshake::{self, Memory, Remote};
+use super::lane::Lane;
 use super::name::SocketName;
 use super::wake::BELL_BITS;
-use super::{Shm, channel_id};
+use super::{Shm, lane_id};
 use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
-use crate::link::api::{ChannelId, Ending, Fault, Sink, Violation};
+use crate::link::api::{Ending, LaneError, LaneId, Sink, Violation};
 use crate::link::deadlines::Deadline;
-use crate::link::hello::{Greeting, Refusal, another_user};
+use crate::link::hello::{Hello, Refusal, another_user};
 use crate::link::listener::{self, ACCEPTS_PER_POLL};
 use crate::link::token::Token;
 use crate::sys::clock;
 use crate::sys::fd::Fd;
 use crate::sys::socket::Socket;
 
-/// Each such dial holds a second descriptor.
-const MOST_UNPASSED_DIALS: usize = 32;
+/// Each such connect holds a second descriptor.
+const MOST_UNPASSED: usize = 32;
 const PASSING_PERIOD: Duration = Duration::from_millis(10);
 
 /// Accepted, and yet to greet us.
@@ -34,10 +34,10 @@ pub struct Caller {
     accepted_at: u64,
 }
 
-/// A channel whose peer has only the names of our files, and has not opened them yet.
+/// A lane whose peer has only the names of our files, and has not opened them yet.
 pub struct Unpassed {
     pub index: usize,
-    /// The channel's own file, if we dialled.
+    /// The lane's own file, if we connected.
     rings: Option<Fd>,
 }
 
@@ -46,56 +46,57 @@ fn has_gone(error: Error) -> bool {
 }
 
 impl Shm {
-    fn greeting(&self, index: usize) -> Greeting {
-        Greeting::new(&self.identity, (index % BELL_BITS) as u8)
+    fn hello(&self, index: usize) -> Hello {
+        Hello::new(&self.identity, (index % BELL_BITS) as u8)
     }
 
     fn files<'a>(&'a self, rings: Option<&'a Fd>) -> Vec<&'a Fd> {
         self.home_fd.iter().chain(rings).collect()
     }
 
-    /// For the channel that will be added next. Returns whether the descriptors went too.
+    /// For the lane that will be added next. Returns whether the descriptors went too.
     fn greet(&self, socket: &Socket, rings: Option<&Fd>) -> Result<bool> {
-        handshake::greet(socket, self.greeting(self.channels.vacant_key()), &self.files(rings))
+        handshake::greet(socket, self.hello(self.lanes.vacant_key()), &self.files(rings))
     }
 
-    fn add(&mut self, channel: Channel, rings: Option<Fd>) -> Result<usize> {
-        let index = self.channels.vacant_key();
-        self.watchlist.add(channel.socket.raw(), Token::ShmChannel(index).encode())?;
-        if !channel.has_passed_memory {
+    fn add(&mut self, lane: Lane, rings: Option<Fd>) -> Result<usize> {
+        let index = self.lanes.vacant_key();
+        self.watchlist.add(lane.socket.raw(), Token::ShmLane(index).encode())?;
+        if !lane.has_passed_memory {
             self.unpassed.push(Unpassed { index, rings });
             self.next_passing.set(PASSING_PERIOD);
         }
-        self.channels.insert(channel);
+        self.lanes.insert(lane);
         self.heat(index);
         Ok(index)
     }
 
-    pub fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault> {
-        let name = SocketName::of(to, self.directory.as_deref()).map_err(explain_dialling)?;
+    pub fn connect(&mut self, to: &Address) -> std::result::Result<LaneId, LaneError> {
+        let name = SocketName::of(to, self.directory.as_deref()).map_err(explain_connecting)?;
         self.forget_passed();
-        if self.unpassed.iter().filter(|it| it.rings.is_some()).count() >= MOST_UNPASSED_DIALS {
+        if self.unpassed.iter().filter(|it| it.rings.is_some()).count() >= MOST_UNPASSED {
             // A peer that is not local must not wait for those.
-            return Err(explain_dialling(name.dial().err().unwrap_or(Error::AGAIN)));
+            return Err(explain_connecting(name.attempt().err().unwrap_or(Error::AGAIN)));
         }
-        let socket = name.dial().map_err(explain_dialling)?;
-        let pid = socket.own_users_peer().map_err(explain_dialling)?.filter(|_| self.direct_copies);
-        let (memory, rings) = Memory::create().map_err(explain_dialling)?;
+        let socket = name.attempt().map_err(explain_connecting)?;
+        let pid =
+            socket.own_users_peer().map_err(explain_connecting)?.filter(|_| self.direct_copies);
+        let (memory, rings) = Memory::create().map_err(explain_connecting)?;
         match self.greet(&socket, Some(&rings)) {
             // It has turned us away already, and has left its reason.
             Err(error) if has_gone(error) => {
-                Err(Remote::read(&socket).err().unwrap_or_else(|| explain_dialling(error)))
+                Err(Remote::read(&socket).err().unwrap_or_else(|| explain_connecting(error)))
             }
             greeted => greeted
-                .and_then(|it| self.add(Channel::new(socket, (memory, it), pid, None), Some(rings)))
-                .map(channel_id)
-                .map_err(explain_dialling),
+                .and_then(|it| self.add(Lane::new(socket, (memory, it), pid, None), Some(rings)))
+                .map(lane_id)
+                .map_err(explain_connecting),
         }
     }
 
     fn forget_passed(&mut self) {
-        self.unpassed.retain(|unpassed| !self.channels[unpassed.index].peer_has_memory());
-        if !self.takes_channels && self.unpassed.is_empty() {
+        self.unpassed.retain(|unpassed| !self.lanes[unpassed.index].peer_has_memory());
+        if !self.takes_lanes && self.unpassed.is_empty() {
             self.home_fd = None;
         }
     }
@@ -111,10 +112,10 @@ impl Shm {
         }
         self.forget_passed();
         for Unpassed { index, rings } in &self.unpassed {
-            let (greeting, files) = (self.greeting(*index).encode(), self.files(rings.as_ref()));
-            match self.channels[*index].socket.send_with_fds(&greeting, &files) {
+            let (hello, files) = (self.hello(*index).encode(), self.files(rings.as_ref()));
+            match self.lanes[*index].socket.send_with_fds(&hello, &files) {
                 Err(error) if handshake::is_over_allowance(error) => break,
-                sent => self.channels[*index].has_passed_memory = sent.is_ok(),
+                sent => self.lanes[*index].has_passed_memory = sent.is_ok(),
             }
         }
         self.forget_passed();
@@ -123,14 +124,14 @@ impl Shm {
         }
     }
 
-    pub fn has_channels(&self) -> bool {
-        !self.channels.is_empty()
+    pub fn has_lanes(&self) -> bool {
+        !self.lanes.is_empty()
     }
 
-    /// Makes no more channels, and gives up the descriptors that are needed for that.
+    /// Makes no more lanes, and gives up the descriptors that are needed for that.
     pub fn stop_listening(&mut self) {
         self.listening.take().inspect(|listening| self.watchlist.remove(listening.socket.raw()));
-        self.takes_channels = false;
+        self.takes_lanes = false;
         self.callers.drain().for_each(|caller| self.watchlist.remove(caller.socket.raw()));
         self.forget_passed();
     }
@@ -157,7 +158,7 @@ impl Shm {
             };
             let index = self.callers.vacant_key();
             match self.watchlist.add(socket.raw(), Token::ShmCaller(index).encode()) {
-                Err(error) => refuse(&socket, &Fault::os("cannot watch its socket", error)),
+                Err(error) => refuse(&socket, &LaneError::os("cannot watch its socket", error)),
                 Ok(()) => {
                     let pid = pid.filter(|_| self.direct_copies);
                     self.callers.insert(Caller { socket, pid, accepted_at: clock::coarse() });
@@ -190,12 +191,12 @@ impl Shm {
         let mapped = greeted.and_then(|(remote, fds)| {
             let rings = fds.first().ok_or(Violation("a greeting with no rings"))?;
             let memory = Memory::attach(rings, false)
-                .map_err(|error| Fault::os("cannot map its rings", error))?;
+                .map_err(|error| LaneError::os("cannot map its rings", error))?;
             match self.greet(&socket, None) {
                 Ok(has_passed) => Ok((remote, (memory, has_passed))),
                 // A caller that has gone already may have left messages in its ring.
                 Err(error) if has_gone(error) => Ok((remote, (memory, true))),
-                Err(error) => Err(Fault::os("cannot pass it our memory", error)),
+                Err(error) => Err(LaneError::os("cannot pass it our memory", error)),
             }
         });
         match mapped {
@@ -206,8 +207,10 @@ impl Shm {
                 }
             }
             Ok((remote, memory)) => {
-                match self.add(Channel::new(socket, memory, pid, Some(remote)), None) {
-                    Err(error) => listener::report_shortage(&Fault::os("cannot watch it", error)),
+                match self.add(Lane::new(socket, memory, pid, Some(remote)), None) {
+                    Err(error) => {
+                        listener::report_shortage(&LaneError::os("cannot watch it", error))
+                    }
                     Ok(index) => self.serve_socket(index, sink),
                 }
             }
@@ -215,17 +218,16 @@ impl Shm {
     }
 }
 
-fn explain_dialling(error: Error) -> Fault {
+fn explain_connecting(error: Error) -> LaneError {
     match error {
-        Error::CONNREFUSED => {
-            Fault::new(error, "no endpoint on this host has that address").with(Ending::Unreached)
-        }
+        Error::CONNREFUSED => LaneError::new(error, "no endpoint on this host has that address")
+            .with(Ending::Unreached),
         Error::ACCES => another_user(),
-        _ => Fault::dialling(error),
+        _ => LaneError::connecting(error),
     }
 }
 
-fn refuse(caller: &Socket, fault: &Fault) {
+fn refuse(caller: &Socket, fault: &LaneError) {
     // A caller that leaves without a word was only looking whether this endpoint is alive.
     if fault.error == Error::CONNRESET {
         return;

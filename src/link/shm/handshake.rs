@@ -1,7 +1,7 @@
-//! The greetings of the shm link, and the memory that comes with them.
+//! The hellos of the shm link, and the memory that comes with them.
 //!
 //! Memory is passed as descriptors. Those in flight count against one limit for all of a user's
-//! processes, and peers that are computing can use it up. A greeting then only names the files, for
+//! processes, and peers that are computing can use it up. A hello then only names the files, for
 //! the peer to open in `/proc`. In case it cannot, the descriptors follow when there is room.
 #![forbid(unsafe_code)]
 
@@ -9,8 +9,8 @@ use super::layout::{Home, Pair};
 use super::spill::{Reader, Writer};
 use crate::error::{Error, Result};
 use crate::limits::PEER_OVERFLOW;
-use crate::link::api::{Fault, Identity, Violation};
-use crate::link::hello::{GREETING_SIZE, Greeting, Whereabouts};
+use crate::link::api::{Identity, LaneError, Violation};
+use crate::link::hello::{HELLO_SIZE, Hello, Whereabouts};
 use crate::sys::fd::Fd;
 use crate::sys::shared::{self, FileName, Mapping};
 use crate::sys::socket::{PassedFds, Socket};
@@ -19,7 +19,7 @@ use crate::sys::window::{GRAIN, Window};
 const SPILLS_AT: usize = size_of::<Pair>().next_multiple_of(GRAIN);
 const WITH_SPILLS: usize = SPILLS_AT + 2 * PEER_OVERFLOW;
 
-/// A channel's file, mapped: its rings and, unless `ulimit -f` forbids them, its spills.
+/// A lane's file, mapped: its rings and, unless `ulimit -f` forbids them, its spills.
 pub struct Memory {
     pub pair: Mapping<Pair>,
     pub spills: Option<(Writer, Reader)>,
@@ -32,14 +32,14 @@ impl Memory {
         Ok((Self::attach(&fd, true)?, fd))
     }
 
-    pub fn attach(fd: &Fd, dialled: bool) -> Result<Self> {
+    pub fn attach(fd: &Fd, attempt: bool) -> Result<Self> {
         if shared::sealed_size(fd)? != WITH_SPILLS {
             return Ok(Self { pair: Mapping::attach(fd)?, spills: None });
         }
         let window = |back: bool| {
             Window::new(fd, SPILLS_AT + usize::from(back) * PEER_OVERFLOW, PEER_OVERFLOW)
         };
-        let spills = (Writer::new(window(!dialled)?), Reader::new(window(dialled)?));
+        let spills = (Writer::new(window(!attempt)?), Reader::new(window(attempt)?));
         Ok(Self { pair: Mapping::attach_start(fd)?, spills: Some(spills) })
     }
 }
@@ -48,9 +48,9 @@ pub fn is_over_allowance(error: Error) -> bool {
     error.code() == libc::ETOOMANYREFS
 }
 
-/// Returns whether the descriptors went with the greeting.
-pub fn greet(socket: &Socket, greeting: Greeting, fds: &[&Fd]) -> Result<bool> {
-    match socket.send_with_fds(&greeting.encode(), fds) {
+/// Returns whether the descriptors went with the hello.
+pub fn greet(socket: &Socket, hello: Hello, fds: &[&Fd]) -> Result<bool> {
+    match socket.send_with_fds(&hello.encode(), fds) {
         Err(error) if is_over_allowance(error) => {}
         sent => return sent.map(|_| true),
     }
@@ -59,10 +59,10 @@ pub fn greet(socket: &Socket, greeting: Greeting, fds: &[&Fd]) -> Result<bool> {
         let FileName { number, inode } = FileName::of(fd)?;
         words.copy_from_slice(&[number, inode].map(u64::to_le_bytes));
     }
-    socket.send(&Greeting { whereabouts, ..greeting }.encode()).map(|_| false)
+    socket.send(&Hello { whereabouts, ..hello }.encode()).map(|_| false)
 }
 
-/// Opens the files that a greeting names.
+/// Opens the files that a hello names.
 fn fetch(socket: &Socket, whereabouts: &Whereabouts) -> Result<PassedFds> {
     let pid = socket.own_users_peer()?.ok_or(Error::NOENT)?;
     let names = whereabouts.as_chunks::<8>().0.chunks(2).map(|words| FileName {
@@ -80,10 +80,10 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// Reads a greeting, if one has come. Any descriptors after the home segment's are returned.
-    pub fn read(socket: &Socket) -> std::result::Result<Option<(Self, PassedFds)>, Fault> {
-        let cannot_take = |error| Fault::os("cannot take its shared memory", error);
-        let mut bytes = [0; GREETING_SIZE];
+    /// Reads a hello, if one has come. Any descriptors after the home segment's are returned.
+    pub fn read(socket: &Socket) -> std::result::Result<Option<(Self, PassedFds)>, LaneError> {
+        let cannot_take = |error| LaneError::os("cannot take its shared memory", error);
+        let mut bytes = [0; HELLO_SIZE];
         loop {
             let received = match socket.receive_with_fds(&mut bytes) {
                 // A reset is reported ahead of what the peer sent before it.
@@ -93,15 +93,15 @@ impl Remote {
             let (len, mut fds) = match received {
                 Err(Error::AGAIN) => return Ok(None),
                 Ok((0, _)) => {
-                    return Err(Fault::new(Error::CONNRESET, "it left before the handshake"));
+                    return Err(LaneError::new(Error::CONNRESET, "it left before the handshake"));
                 }
                 // It has our memory, and is waking us before we have its own.
                 Ok((1, _)) if bytes[0] == 0 => continue,
                 received => received.map_err(cannot_take)?,
             };
-            let greeting = Greeting::decode(&bytes[..len])?.ok_or(Violation("a short greeting"))?;
-            if fds.is_empty() && greeting.whereabouts != Whereabouts::default() {
-                fds = match fetch(socket, &greeting.whereabouts) {
+            let hello = Hello::decode(&bytes[..len])?.ok_or(Violation("a short greeting"))?;
+            if fds.is_empty() && hello.whereabouts != Whereabouts::default() {
+                fds = match fetch(socket, &hello.whereabouts) {
                     Err(Error::MFILE) => return Err(cannot_take(Error::MFILE)),
                     Err(_) => continue,
                     Ok(fds) => fds,
@@ -109,8 +109,8 @@ impl Remote {
             }
             let home = fds.pop_at(0).ok_or(Violation("a greeting with no memory"))?;
             let home = Mapping::attach(&home)
-                .map_err(|error| Fault::os("cannot map its memory", error))?;
-            let (identity, bell_bit) = (greeting.identity, greeting.detail.into());
+                .map_err(|error| LaneError::os("cannot map its memory", error))?;
+            let (identity, bell_bit) = (hello.identity, hello.detail.into());
             return Ok(Some((Self { identity, home, bell_bit }, fds)));
         }
     }

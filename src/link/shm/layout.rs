@@ -1,4 +1,4 @@
-//! The two kinds of shared segment: one for each endpoint, and one for each channel.
+//! The two kinds of shared segment: one for each endpoint, and one for each lane.
 
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
@@ -40,9 +40,9 @@ impl Home {
     }
 }
 
-/// One direction of a channel.
+/// One direction of a lane.
 #[repr(C)]
-pub struct Lane {
+pub struct Direction {
     pub signals: Signals,
     pub control: Padded<Control>,
     /// The frames that the consumer has taken. The producer reads it only once the consumer has gone.
@@ -57,7 +57,7 @@ pub struct Control {
     pub offer: AtomicU64,
     /// Set while the producer may be writing into the consumer's memory.
     pub writing: AtomicU32,
-    /// The producer has dropped the channel, so what it announced may have been freed.
+    /// The producer has dropped the lane, so what it announced may have been freed.
     pub dropped: AtomicU32,
     /// It did so by closing its endpoint.
     pub orderly: AtomicU32,
@@ -65,17 +65,17 @@ pub struct Control {
     pub attached: AtomicU32,
 }
 
-/// The lane from the side that dialled, and the lane back.
+/// The direction from the side that connected, and the direction back.
 #[repr(C)]
-pub struct Pair([Lane; 2]);
+pub struct Pair([Direction; 2]);
 
 // SAFETY: atomics and cells of integers.
 unsafe impl Plain for Pair {}
 
-/// A mapped pair as one side sees it. Working out which lane is which would cost every message.
+/// A mapped pair as one side sees it. Working out which direction is which would cost every message.
 pub struct Lanes {
-    outgoing: NonNull<Lane>,
-    incoming: NonNull<Lane>,
+    outgoing: NonNull<Direction>,
+    incoming: NonNull<Direction>,
     _pair: Mapping<Pair>,
 }
 
@@ -83,20 +83,20 @@ pub struct Lanes {
 unsafe impl Send for Lanes {}
 
 impl Lanes {
-    pub fn new(pair: Mapping<Pair>, dialled: bool) -> Self {
+    pub fn new(pair: Mapping<Pair>, attempt: bool) -> Self {
         let [outgoing, incoming] =
-            [!dialled, dialled].map(|back| NonNull::from(&pair.0[usize::from(back)]));
+            [!attempt, attempt].map(|back| NonNull::from(&pair.0[usize::from(back)]));
         Self { outgoing, incoming, _pair: pair }
     }
 
     #[inline(always)]
-    pub fn outgoing(&self) -> &Lane {
+    pub fn outgoing(&self) -> &Direction {
         // SAFETY: the mapping lives as long as `self`.
         unsafe { self.outgoing.as_ref() }
     }
 
     #[inline(always)]
-    pub fn incoming(&self) -> &Lane {
+    pub fn incoming(&self) -> &Direction {
         // SAFETY: the mapping lives as long as `self`.
         unsafe { self.incoming.as_ref() }
     }

@@ -1,13 +1,13 @@
-//! The shared-memory link: finding the channels that have frames, and ending them.
+//! The shared-memory link: finding the lanes that have frames, and ending them.
 //!
 //! Rings with recent frames are *hot* and polled one by one; the rest ring a doorbell.
 
-mod channel;
 mod connect;
+mod contract;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod handshake;
-mod lanes;
+mod lane;
 mod layout;
 mod name;
 mod pool;
@@ -27,14 +27,14 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use slab::Slab;
 
-use self::channel::{Channel, Polled};
 use self::connect::{Caller, Unpassed};
+use self::lane::{Lane, Polled};
 use self::layout::Home;
 use self::name::{Listening, SocketName};
 use self::pool::Pool;
-use self::reply_spin::Vigil;
+use self::reply_spin::ReplySpin;
 use self::wake::{Attention, BELL_BITS};
-use super::api::{ChannelId, Checked, Fault, Identity, NoRoom, Rejection, Sink};
+use super::api::{Checked, Identity, LaneError, LaneId, NoRoom, Rejection, Sink};
 use super::caps::LinkKind;
 use super::deadlines::Deadline;
 use super::token::Token;
@@ -58,23 +58,23 @@ const STORE_VISIBLE_WITHIN: u64 = 100 * clock::MICROSECOND;
 const SLEEPY_TICKS: u8 = 25;
 
 pub struct Shm {
-    channels: Slab<Channel>,
+    lanes: Slab<Lane>,
     hot: ArrayVec<usize, HOT_RINGS>,
     /// The address of the slot that the program is expected to fill next.
     reply_slot: Option<NonZeroUsize>,
-    /// The channel of the last lone frame, which may have ended since.
+    /// The lane of the last lone frame, which may have ended since.
     last_heard: usize,
-    vigil: Vigil,
+    spin: ReplySpin,
     home: Mapping<Home>,
     pool: Pool,
     /// Above zero while this endpoint is one that sleeps.
     sleepy_ticks: u8,
     next_to_sweep: usize,
-    /// Channels whose spills have entries.
+    /// Lanes whose spills have entries.
     spilling: Vec<usize>,
     /// Kept for as long as some peer may need it.
     home_fd: Option<Fd>,
-    takes_channels: bool,
+    takes_lanes: bool,
     unpassed: Vec<Unpassed>,
     next_passing: Deadline,
     listening: Option<Listening>,
@@ -86,8 +86,8 @@ pub struct Shm {
 }
 
 #[inline(always)]
-fn channel_id(index: usize) -> ChannelId {
-    ChannelId::new(LinkKind::Shm, index)
+fn lane_id(index: usize) -> LaneId {
+    LaneId::new(LinkKind::Shm, index)
 }
 
 impl Shm {
@@ -100,18 +100,18 @@ impl Shm {
             watchlist.add(listening.socket.raw(), Token::ShmListener.encode())?;
         }
         Ok(Self {
-            channels: Slab::new(),
+            lanes: Slab::new(),
             hot: ArrayVec::new(),
             reply_slot: None,
             last_heard: 0,
-            vigil: Vigil::default(),
+            spin: ReplySpin::default(),
             home,
             pool: Pool::default(),
             sleepy_ticks: 0,
             next_to_sweep: 0,
             spilling: Vec::new(),
             home_fd: Some(home_fd),
-            takes_channels: true,
+            takes_lanes: true,
             unpassed: Vec::new(),
             next_passing: Deadline::NEVER,
             listening,
@@ -124,8 +124,8 @@ impl Shm {
     }
 
     #[inline(always)]
-    pub fn channel(&mut self, index: usize) -> &mut Channel {
-        &mut self.channels[index]
+    pub fn lane(&mut self, index: usize) -> &mut Lane {
+        &mut self.lanes[index]
     }
 
     /// A peer that shares our cache has taken the line back since `Producer::expect_reply`.
@@ -139,67 +139,67 @@ impl Shm {
 
     /// The memory that the spills take, after those that have been read have given theirs back.
     pub fn spilled(&mut self) -> usize {
-        self.spilling.retain(|&index| !self.channels[index].try_clear_spill());
-        self.spilling.iter().map(|&index| self.channels[index].spilled()).sum()
+        self.spilling.retain(|&index| !self.lanes[index].try_clear_spill());
+        self.spilling.iter().map(|&index| self.lanes[index].spilled()).sum()
     }
 
     /// Handles an answer, a wake-up or a hang-up.
     pub fn serve_socket(&mut self, index: usize, sink: &mut impl Sink) {
-        let Some(channel) = self.channels.get_mut(index) else { return };
-        let fault = channel.check_socket();
-        channel.introduce(channel_id(index), sink);
+        let Some(lane) = self.lanes.get_mut(index) else { return };
+        let fault = lane.check_socket();
+        lane.introduce(lane_id(index), sink);
         match fault {
             Some(fault) => self.finish(index, fault, sink),
             None => self.serve_ring(index, sink),
         }
     }
 
-    /// Delivers all that a peer has left, and ends its channel. What finds no room stays where it is.
-    fn finish(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
-        let channel = &mut self.channels[index];
-        let fault = fault.lacking(channel.frames_not_taken());
-        let mut outcome = if channel.is_held { Err(NoRoom) } else { Ok(()) };
+    /// Delivers all that a peer has left, and ends its lane. What finds no room stays where it is.
+    fn finish(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
+        let lane = &mut self.lanes[index];
+        let fault = fault.lacking(lane.frames_not_taken());
+        let mut outcome = if lane.is_held { Err(NoRoom) } else { Ok(()) };
         // It is bounded, in case the peer has hung up and still writes.
         for _ in 0..MOST_FINAL_DRAINS {
-            if outcome.is_err() || !channel.introduced || !channel.has_input() {
+            if outcome.is_err() || !lane.introduced || !lane.has_input() {
                 break;
             }
-            outcome = channel.drain_both(channel_id(index), sink);
+            outcome = lane.drain_both(lane_id(index), sink);
         }
         match outcome {
             Ok(()) => self.remove(index, fault, sink),
             Err(NoRoom) => {
-                self.watchlist.remove(channel.socket.raw());
-                sink.hung_up(channel_id(index), channel.fault.insert(fault));
+                self.watchlist.remove(lane.socket.raw());
+                sink.hung_up(lane_id(index), lane.fault.insert(fault));
                 self.hold(index);
             }
             Err(violation) => self.remove(index, violation.into(), sink),
         }
     }
 
-    /// Stops looking at a channel whose next frame has no room.
+    /// Stops looking at a lane whose next frame has no room.
     fn hold(&mut self, index: usize) {
         self.hot.retain(|hot| *hot != index);
-        let channel = &mut self.channels[index];
-        (channel.is_held, channel.quiet_ticks) = (true, None);
-        channel.set_attention(Attention::Cold);
+        let lane = &mut self.lanes[index];
+        (lane.is_held, lane.quiet_ticks) = (true, None);
+        lane.set_attention(Attention::Cold);
     }
 
     #[cold]
-    fn remove(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
+    fn remove(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
         self.hot.retain(|hot| *hot != index);
         self.spilling.retain(|&spilling| spilling != index);
         self.unpassed.retain(|unpassed| unpassed.index != index);
-        let channel = self.channels.remove(index);
-        self.pool.recall(&channel);
-        self.watchlist.remove(channel.socket.raw());
-        if let Some(remote) = channel.remote.as_ref().filter(|_| !fault.is_orderly())
+        let lane = self.lanes.remove(index);
+        self.pool.recall(&lane);
+        self.watchlist.remove(lane.socket.raw());
+        if let Some(remote) = lane.remote.as_ref().filter(|_| !fault.is_orderly())
             && let Ok(name) = SocketName::of(&remote.identity.address, self.directory.as_deref())
         {
             name.clean_up();
         }
-        drop(channel);
-        sink.closed(channel_id(index), fault);
+        drop(lane);
+        sink.closed(lane_id(index), fault);
     }
 
     #[inline(always)]
@@ -208,16 +208,16 @@ impl Shm {
         let mut place = 0;
         while let Some(&index) = self.hot.get(place) {
             place += 1;
-            let channel = &mut self.channels[index];
-            if channel.has_sent() {
-                channel.end_burst();
+            let lane = &mut self.lanes[index];
+            if lane.has_sent() {
+                lane.end_burst();
                 has_sent = true;
             }
-            match channel.poll() {
+            match lane.poll() {
                 Polled::Empty => continue,
                 Polled::Lone => {
-                    (self.reply_slot, self.last_heard) = (channel.expect_reply(), index);
-                    let outcome = channel.deliver_next(channel_id(index), sink);
+                    (self.reply_slot, self.last_heard) = (lane.expect_reply(), index);
+                    let outcome = lane.deliver_next(lane_id(index), sink);
                     self.note_delivery(index, outcome, sink);
                 }
                 Polled::Flowing => self.drain(index, sink),
@@ -228,16 +228,16 @@ impl Shm {
             worked |= self.answer_bell(sink);
         }
         if worked {
-            self.vigil.note_arrival();
+            self.spin.note_arrival();
         } else if has_sent {
-            self.vigil.note_send();
+            self.spin.note_send();
         }
         worked
     }
 
     #[inline(never)]
     fn drain(&mut self, index: usize, sink: &mut impl Sink) {
-        let outcome = self.channels[index].drain(channel_id(index), sink);
+        let outcome = self.lanes[index].drain(lane_id(index), sink);
         self.note_delivery(index, outcome, sink);
     }
 
@@ -245,7 +245,7 @@ impl Shm {
     fn note_delivery(&mut self, index: usize, outcome: Checked, sink: &mut impl Sink) {
         if let Err(rejection) = outcome {
             self.note_rejection(index, rejection, sink);
-        } else if self.channels[index].quiet_ticks != Some(0) {
+        } else if self.lanes[index].quiet_ticks != Some(0) {
             self.heat(index);
         }
     }
@@ -255,8 +255,8 @@ impl Shm {
         match rejection {
             NoRoom => self.hold(index),
             violation => {
-                // Frames seem to come before a greeting that we could not take.
-                let fault = self.channels[index].fault.take().unwrap_or(violation.into());
+                // Frames seem to come before a hello that we could not take.
+                let fault = self.lanes[index].fault.take().unwrap_or(violation.into());
                 self.remove(index, fault, sink);
             }
         }
@@ -267,8 +267,7 @@ impl Shm {
         let mut bits = self.home.bell.answer();
         let rung = bits != 0;
         while bits != 0 {
-            for index in
-                (bits.trailing_zeros() as usize..self.channels.capacity()).step_by(BELL_BITS)
+            for index in (bits.trailing_zeros() as usize..self.lanes.capacity()).step_by(BELL_BITS)
             {
                 self.serve_ring(index, sink);
             }
@@ -278,11 +277,11 @@ impl Shm {
     }
 
     fn serve_ring(&mut self, index: usize, sink: &mut impl Sink) {
-        let is_due = |channel: &Channel| !channel.is_held && channel.has_input();
-        if self.channels.get(index).is_some_and(is_due) {
-            let outcome = self.channels[index].drain_both(channel_id(index), sink);
+        let is_due = |lane: &Lane| !lane.is_held && lane.has_input();
+        if self.lanes.get(index).is_some_and(is_due) {
+            let outcome = self.lanes[index].drain_both(lane_id(index), sink);
             self.note_delivery(index, outcome, sink);
-            if self.channels.get(index).is_some_and(is_due) {
+            if self.lanes.get(index).is_some_and(is_due) {
                 self.home.bell.ring(index);
             }
         }
@@ -296,19 +295,19 @@ impl Shm {
     #[inline(never)]
     fn heat(&mut self, index: usize) {
         let attention = self.hot_attention();
-        let channel = &mut self.channels[index];
-        match channel.quiet_ticks {
+        let lane = &mut self.lanes[index];
+        match lane.quiet_ticks {
             None if self.hot.try_push(index).is_err() => return,
-            None | Some(COOLING_AFTER..) => channel.set_attention(attention),
+            None | Some(COOLING_AFTER..) => lane.set_attention(attention),
             Some(_) => {}
         }
-        channel.quiet_ticks = Some(0);
+        lane.quiet_ticks = Some(0);
     }
 
     fn renew_attention(&self) {
-        for channel in self.hot.iter().map(|&index| &self.channels[index]) {
-            if channel.quiet_ticks < Some(COOLING_AFTER) {
-                channel.set_attention(self.hot_attention());
+        for lane in self.hot.iter().map(|&index| &self.lanes[index]) {
+            if lane.quiet_ticks < Some(COOLING_AFTER) {
+                lane.set_attention(self.hot_attention());
             }
         }
     }
@@ -327,18 +326,18 @@ impl Shm {
         for index in self.hot.clone() {
             self.serve_ring(index, sink);
         }
-        let channels = &mut self.channels;
+        let lanes = &mut self.lanes;
         self.hot.retain(|&mut index| {
-            let channel = &mut channels[index];
-            let quiet = channel.quiet_ticks.map_or(COLD_AFTER, |quiet| quiet.saturating_add(1));
+            let lane = &mut lanes[index];
+            let quiet = lane.quiet_ticks.map_or(COLD_AFTER, |quiet| quiet.saturating_add(1));
             if quiet == COOLING_AFTER {
-                channel.set_attention(Attention::Cold);
+                lane.set_attention(Attention::Cold);
             }
-            channel.quiet_ticks = (quiet < COLD_AFTER || channel.has_frame()).then_some(quiet);
-            channel.quiet_ticks.is_some()
+            lane.quiet_ticks = (quiet < COLD_AFTER || lane.has_frame()).then_some(quiet);
+            lane.quiet_ticks.is_some()
         });
         // So that no frame depends on the timing argument above, or on a peer ringing the right bit.
-        self.next_to_sweep = (self.next_to_sweep + 1) % self.channels.capacity().max(1);
+        self.next_to_sweep = (self.next_to_sweep + 1) % self.lanes.capacity().max(1);
         self.serve_ring(self.next_to_sweep, sink);
     }
 
@@ -357,14 +356,14 @@ impl Shm {
 
     #[inline(always)]
     fn has_input(&self) -> bool {
-        self.home.bell.is_rung() || self.any_hot(Channel::has_frame)
+        self.home.bell.is_rung() || self.any_hot(Lane::has_frame)
     }
 
     /// A plain loop, because `Iterator::any` stays a call here.
     #[inline(always)]
-    fn any_hot(&self, test: impl Fn(&Channel) -> bool) -> bool {
+    fn any_hot(&self, test: impl Fn(&Lane) -> bool) -> bool {
         for &index in &self.hot {
-            if test(&self.channels[index]) {
+            if test(&self.lanes[index]) {
                 return true;
             }
         }
@@ -376,6 +375,6 @@ impl Shm {
     }
 
     pub fn say_goodbye(&self) {
-        self.channels.iter().for_each(|(_, channel)| channel.say_goodbye());
+        self.lanes.iter().for_each(|(_, lane)| lane.say_goodbye());
     }
 }

@@ -39,7 +39,7 @@ impl SocketName {
         Ok(Self { sockaddr, file })
     }
 
-    pub fn dial(&self) -> Result<Socket> {
+    pub fn attempt(&self) -> Result<Socket> {
         let socket = new_socket()?;
         match socket.connect(&self.sockaddr) {
             Ok(()) => Ok(socket),
@@ -64,7 +64,7 @@ impl SocketName {
     /// Removes the file of a peer that has died, and leaves that of one that is alive.
     pub fn clean_up(&self) {
         if self.file.is_some() {
-            let _ = self.dial();
+            let _ = self.attempt();
         }
     }
 

@@ -1,17 +1,17 @@
-//! Lends an endpoint's bulk buffers to whichever channels are streaming.
+//! Lends an endpoint's bulk buffers to whichever lanes are streaming.
 
 use std::sync::Arc;
 
 use slab::Slab;
 
-use super::channel::Channel;
+use super::lane::Lane;
 use super::layout::{CHUNK_SIZE, CHUNKS, Home};
 use crate::error::Result;
 use crate::link::api::{Header, Source};
 use crate::sys::copier::Copier;
 use crate::sys::socket::Socket;
 
-/// What a channel's own ring carries at a time. Shorter streams need no chunk, and a stalled peer
+/// What a lane's own ring carries at a time. Shorter streams need no chunk, and a stalled peer
 /// that holds every chunk only slows the others down.
 const RING_PIECE: usize = 8 << 10;
 /// A stream of up to this many pieces is short. It is quicker than a direct copy, whose system calls
@@ -59,65 +59,65 @@ impl Chunks {
 
 #[derive(Clone, Copy, Default)]
 struct Loan {
-    channel: usize,
+    lane: usize,
     frame: u32,
 }
 
 #[derive(Default)]
 pub struct Pool {
-    /// Each is also in the `borrowed` of its channel.
+    /// Each is also in the `borrowed` of its lane.
     open: Chunks,
     /// For the open ones.
     loans: [Loan; CHUNKS],
-    /// We ended the channel, and the peer may read these until it hangs up too.
+    /// We ended the lane, and the peer may read these until it hangs up too.
     abandoned: Vec<(Chunks, Arc<Socket>)>,
     next: usize,
 }
 
 impl Pool {
-    /// Writes the next piece of a stream to channel `index`, and returns its length.
+    /// Writes the next piece of a stream to lane `index`, and returns its length.
     pub fn stream(
         &mut self,
         home: &Home,
-        (channels, index): (&mut Slab<Channel>, usize),
+        (lanes, index): (&mut Slab<Lane>, usize),
         header: &Header,
         source: &impl Source,
         offset: usize,
         len: usize,
     ) -> Result<usize> {
-        if !channels[index].has_slots(1) {
+        if !lanes[index].has_slots(1) {
             return Ok(0);
         }
-        if len <= RING_PIECE && channels[index].write_piece(header, len, source, offset)? {
+        if len <= RING_PIECE && lanes[index].write_piece(header, len, source, offset)? {
             return Ok(len);
         }
-        if !self.can_lend(1, channels, index) {
-            // A channel that has chunks out gets one back sooner than small pieces would help.
+        if !self.can_lend(1, lanes, index) {
+            // A lane that has chunks out gets one back sooner than small pieces would help.
             let is_written = len > RING_PIECE
-                && channels[index].borrowed.len() == 0
-                && channels[index].write_piece(header, RING_PIECE, source, offset)?;
+                && lanes[index].borrowed.len() == 0
+                && lanes[index].write_piece(header, RING_PIECE, source, offset)?;
             return Ok(if is_written { RING_PIECE } else { 0 });
         }
         let chunk = self.unavailable().next_absent(self.next);
         let piece = short_piece();
         let len = len.min(if offset + len <= SHORT_PIECES * piece { piece } else { CHUNK_SIZE });
-        let fill = |to: &mut [u8]| channels[index].stores.fill(&mut to[..len], source, offset);
+        let fill = |to: &mut [u8]| lanes[index].stores.fill(&mut to[..len], source, offset);
         // SAFETY: this pool lends `home`'s chunks, and this one has come back.
         unsafe { home.fill_chunk(chunk, fill) }?;
-        let frame = channels[index].write_pooled(header, len, chunk);
-        self.loans[chunk] = Loan { channel: index, frame };
+        let frame = lanes[index].write_pooled(header, len, chunk);
+        self.loans[chunk] = Loan { lane: index, frame };
         self.open.insert(chunk);
-        channels[index].borrowed.insert(chunk);
+        lanes[index].borrowed.insert(chunk);
         self.next = chunk + 1;
         Ok(len)
     }
 
     /// Whether a short stream, and a frame before it, would all leave now.
-    pub fn has_room(&mut self, channels: &mut Slab<Channel>, index: usize, len: usize) -> bool {
+    pub fn has_room(&mut self, lanes: &mut Slab<Lane>, index: usize, len: usize) -> bool {
         let pieces = len.div_ceil(short_piece());
         pieces <= SHORT_PIECES
-            && channels[index].has_slots(pieces as u32 + 1)
-            && self.can_lend(pieces, channels, index)
+            && lanes[index].has_slots(pieces as u32 + 1)
+            && self.can_lend(pieces, lanes, index)
     }
 
     fn unavailable(&self) -> Chunks {
@@ -125,31 +125,31 @@ impl Pool {
         Chunks(NEVER_LENT.0 | self.open.0 | abandoned)
     }
 
-    /// A channel gets at most half of what the others have left, in case its peer has stalled.
-    fn can_lend(&mut self, chunks: usize, channels: &mut Slab<Channel>, index: usize) -> bool {
-        let allows = |pool: &Self, channel: &Channel| {
-            channel.borrowed.len() + 2 * chunks <= CHUNKS - pool.unavailable().len() + 1
+    /// A lane gets at most half of what the others have left, in case its peer has stalled.
+    fn can_lend(&mut self, chunks: usize, lanes: &mut Slab<Lane>, index: usize) -> bool {
+        let allows = |pool: &Self, lane: &Lane| {
+            lane.borrowed.len() + 2 * chunks <= CHUNKS - pool.unavailable().len() + 1
         };
         // Asking the peers what they have read costs a cache miss for each.
-        allows(self, &channels[index]) || {
-            self.collect_consumed(channels);
-            allows(self, &channels[index])
+        allows(self, &lanes[index]) || {
+            self.collect_consumed(lanes);
+            allows(self, &lanes[index])
         }
     }
 
-    fn collect_consumed(&mut self, channels: &mut Slab<Channel>) {
+    fn collect_consumed(&mut self, lanes: &mut Slab<Lane>) {
         for chunk in self.open.iter() {
-            let Loan { channel, frame } = self.loans[chunk];
-            if channels[channel].is_consumed(frame) {
-                channels[channel].borrowed.remove(chunk);
+            let Loan { lane, frame } = self.loans[chunk];
+            if lanes[lane].is_consumed(frame) {
+                lanes[lane].borrowed.remove(chunk);
                 self.open.remove(chunk);
             }
         }
     }
 
-    /// Settles the loans of a channel that is ending. Filling an unread chunk again would give a
+    /// Settles the loans of a lane that is ending. Filling an unread chunk again would give a
     /// peer that is only slow another's bytes, as if they were its own message.
-    pub fn recall(&mut self, ending: &Channel) {
+    pub fn recall(&mut self, ending: &Lane) {
         let mut unread = Chunks::default();
         for chunk in ending.borrowed.iter() {
             self.open.remove(chunk);

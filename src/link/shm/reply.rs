@@ -1,13 +1,13 @@
-//! Staying in a poll for a tiny reply, when `vigil` allows it.
+//! Staying in a poll for a tiny reply, when `spin` allows it.
 //!
 //! The sink is offered the reply before it has come, so that its look-ups are done by then. For
 //! any other frame, staying costs more than it saves.
 #![forbid(unsafe_code)]
 
 use super::Shm;
-use super::channel::Channel;
+use super::lane::Lane;
 use super::ring::{Consumer, Ring};
-use crate::link::api::{ChannelId, Header, Run, Sink};
+use crate::link::api::{Header, LaneId, Run, Sink};
 use crate::link::caps::LinkKind;
 use crate::sys::bytes::SharedBytes;
 
@@ -38,7 +38,7 @@ impl Run for Awaited<'_> {
             let is_last_round = shm.has_input();
             // With no pause instruction: one takes as long as staying saves.
             if (0..LOOKS).any(|_| consumer.has_frame(ring)) {
-                return consumer.offer_tiny(ring, take);
+                return consumer.offer_inline(ring, take);
             }
             if is_last_round {
                 return;
@@ -50,30 +50,30 @@ impl Run for Awaited<'_> {
 impl Shm {
     #[inline(always)]
     pub fn expects_reply(&self) -> bool {
-        self.vigil.is_due()
+        self.spin.is_due()
     }
 
     /// After `expects_reply`: waits a moment for it. True if the sink has taken it.
     #[inline(always)]
-    pub fn stay_for_reply(&mut self, sink: &mut impl Sink) -> bool {
+    pub fn spin_for_reply(&mut self, sink: &mut impl Sink) -> bool {
         let index = self.last_heard;
-        let Some(channel) = self.channels.get(index).filter(|it| it.is_paused()) else {
+        let Some(lane) = self.lanes.get(index).filter(|it| it.is_paused()) else {
             return false;
         };
-        if self.any_hot(Channel::has_sent) {
+        if self.any_hot(Lane::has_sent) {
             return false;
         }
-        let before = channel.consumer();
-        let mut awaited = Awaited { shm: self, ring: channel.incoming(), consumer: before };
-        sink.take_run(ChannelId::new(LinkKind::Shm, index), &mut awaited);
+        let before = lane.consumer();
+        let mut awaited = Awaited { shm: self, ring: lane.incoming(), consumer: before };
+        sink.take_run(LaneId::new(LinkKind::Shm, index), &mut awaited);
         let after = awaited.consumer;
         let is_taken = after.taken() != before.taken();
         if is_taken {
-            let channel = &mut self.channels[index];
-            self.reply_slot = channel.expect_reply();
-            channel.note_lone_frame(after);
+            let lane = &mut self.lanes[index];
+            self.reply_slot = lane.expect_reply();
+            lane.note_lone_frame(after);
         }
-        self.vigil.note_stay(is_taken);
+        self.spin.note_spin(is_taken);
         is_taken
     }
 }

@@ -6,35 +6,35 @@
 #![forbid(unsafe_code)]
 
 /// Stays until the program must show again that it waits.
-const STAYS: u16 = 128;
+const SPINS: u16 = 128;
 /// The exchanges that earn them. The number doubles with each stay in vain.
 const FEWEST_TO_EARN: u16 = 4;
 const MOST_TO_EARN: u16 = 4096;
 /// This many in a row that pay bring that number back down.
-const STAYS_THAT_PAY: u16 = 16;
+const SPINS_THAT_PAY: u16 = 16;
 
-pub struct Vigil {
+pub struct ReplySpin {
     /// The program has sent, and nothing has come since.
     is_waiting: bool,
     is_due: bool,
-    stays_left: u16,
+    spins_left: u16,
     earned: u16,
     to_earn: u16,
 }
 
-impl Default for Vigil {
+impl Default for ReplySpin {
     fn default() -> Self {
-        Self { is_waiting: false, is_due: false, stays_left: 0, earned: 0, to_earn: FEWEST_TO_EARN }
+        Self { is_waiting: false, is_due: false, spins_left: 0, earned: 0, to_earn: FEWEST_TO_EARN }
     }
 }
 
-impl Vigil {
+impl ReplySpin {
     /// The first poll after a send has found nothing. It returns: the program may only be passing.
     pub fn note_send(&mut self) {
         if std::mem::replace(&mut self.is_waiting, true) {
-            (self.stays_left, self.earned) = (0, 0);
+            (self.spins_left, self.earned) = (0, 0);
         }
-        self.is_due = self.stays_left > 0;
+        self.is_due = self.spins_left > 0;
     }
 
     /// A poll has found a frame.
@@ -42,7 +42,7 @@ impl Vigil {
     pub fn note_arrival(&mut self) {
         if self.is_waiting {
             (self.is_waiting, self.is_due) = (false, false);
-            if self.stays_left == 0 {
+            if self.spins_left == 0 {
                 self.earn();
             }
         }
@@ -52,7 +52,7 @@ impl Vigil {
     fn earn(&mut self) {
         self.earned += 1;
         if self.earned >= self.to_earn {
-            (self.stays_left, self.earned) = (STAYS, 0);
+            (self.spins_left, self.earned) = (SPINS, 0);
         }
     }
 
@@ -63,12 +63,12 @@ impl Vigil {
     }
 
     #[inline(always)]
-    pub fn note_stay(&mut self, has_paid: bool) {
+    pub fn note_spin(&mut self, has_paid: bool) {
         (self.is_waiting, self.is_due) = (false, false);
-        self.stays_left -= 1;
+        self.spins_left -= 1;
         if !has_paid {
-            (self.stays_left, self.to_earn) = (0, (2 * self.to_earn).min(MOST_TO_EARN));
-        } else if self.stays_left == STAYS - STAYS_THAT_PAY {
+            (self.spins_left, self.to_earn) = (0, (2 * self.to_earn).min(MOST_TO_EARN));
+        } else if self.spins_left == SPINS - SPINS_THAT_PAY {
             self.to_earn = FEWEST_TO_EARN;
         }
     }
@@ -79,40 +79,40 @@ mod tests {
     use super::*;
 
     /// Counts the stays in `rounds` of sends, each polled for twice, that end with a reply.
-    fn stays(vigil: &mut Vigil, rounds: usize, sends: usize, is_prompt: bool) -> usize {
+    fn stays(spin: &mut ReplySpin, rounds: usize, sends: usize, is_prompt: bool) -> usize {
         let mut stays = 0;
         for _ in 0..rounds {
             for _ in 0..sends {
-                vigil.note_send();
-                if vigil.is_due() {
+                spin.note_send();
+                if spin.is_due() {
                     stays += 1;
-                    vigil.note_stay(is_prompt);
+                    spin.note_spin(is_prompt);
                     if is_prompt {
                         break;
                     }
                 }
             }
-            vigil.note_arrival();
+            spin.note_arrival();
         }
         stays
     }
 
     #[test]
     fn a_program_that_waits_for_prompt_replies_nearly_always_stays() {
-        assert!(stays(&mut Vigil::default(), 10_000, 1, true) > 9600);
+        assert!(stays(&mut ReplySpin::default(), 10_000, 1, true) > 9600);
     }
 
     #[test]
     fn a_program_that_turns_to_sending_ahead_is_soon_left_alone() {
-        let mut vigil = Vigil::default();
-        stays(&mut vigil, 10, 1, true);
-        assert!(stays(&mut vigil, 10_000, 2, true) <= usize::from(STAYS));
+        let mut spin = ReplySpin::default();
+        stays(&mut spin, 10, 1, true);
+        assert!(stays(&mut spin, 10_000, 2, true) <= usize::from(SPINS));
     }
 
     #[test]
     fn a_slow_peer_is_seldom_stayed_for_until_it_is_prompt_again() {
-        let mut vigil = Vigil::default();
-        assert!(stays(&mut vigil, 100_000, 1, false) < 40);
-        assert!(stays(&mut vigil, 100_000, 1, true) > 90_000);
+        let mut spin = ReplySpin::default();
+        assert!(stays(&mut spin, 100_000, 1, false) < 40);
+        assert!(stays(&mut spin, 100_000, 1, true) > 90_000);
     }
 }

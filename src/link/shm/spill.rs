@@ -1,4 +1,4 @@
-//! Where injects go when a ring is full and its consumer is away: a log in the channel's memory.
+//! Where injects go when a ring is full and its consumer is away: a log in the lane's memory.
 //!
 //! The producer leaves the ring alone from its first entry until the consumer has read them all, and
 //! the consumer reads entries only while the ring is empty. So frames keep their order.

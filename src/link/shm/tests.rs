@@ -6,7 +6,7 @@ use super::*;
 use crate::address::Address;
 use crate::error::Error;
 use crate::link::api::{Header, Source};
-use crate::link::lanes::Link;
+use crate::link::contract::Link;
 use crate::link::recorder::Recorder;
 use crate::sys::random;
 use crate::sys::span::Local;
@@ -24,7 +24,7 @@ impl Source for Filled {
     }
 }
 
-/// An endpoint and two peers, which are its channels 0 and 1.
+/// An endpoint and two peers, which are its lanes 0 and 1.
 fn star() -> (Shm, [Shm; 2]) {
     let [mut centre, first, second] = [(); 3].map(|()| {
         let address = Address::Token(u64::from_ne_bytes(random::bytes().unwrap()));
@@ -40,13 +40,13 @@ fn star() -> (Shm, [Shm; 2]) {
 }
 
 fn give_up(centre: &mut Shm, index: usize) {
-    centre.abort(index, Fault::new(Error::TIMEDOUT, "silent"), &mut Recorder::default());
+    centre.abort(index, LaneError::new(Error::TIMEDOUT, "silent"), &mut Recorder::default());
 }
 
 #[test]
 fn it_never_reads_bytes_that_were_meant_for_another() {
     let (mut centre, [mut slow, mut other]) = star();
-    let header = Header { kind: Header::STREAM, ..Header::default() };
+    let header = Header { kind: Header::DATA, ..Header::default() };
     let stream = |centre: &mut Shm, index: usize| {
         centre.write_stream(index, &header, &Filled(index as u8 + 1), 0, 1 << 20).unwrap()
     };
@@ -61,7 +61,7 @@ fn it_never_reads_bytes_that_were_meant_for_another() {
 
     let mut received = Recorder::default();
     slow.serve_socket(0, &mut received);
-    assert!(received.0 == [1; CHUNK_SIZE] && slow.channels.is_empty());
+    assert!(received.0 == [1; CHUNK_SIZE] && slow.lanes.is_empty());
     centre.tick(&mut Recorder::default());
     assert_eq!(centre.pool.abandoned(), 0, "the chunk has come back");
 }
@@ -69,7 +69,7 @@ fn it_never_reads_bytes_that_were_meant_for_another() {
 #[test]
 fn it_leaves_half_of_the_pool_to_the_others() {
     let (mut centre, _peers) = star();
-    let header = Header { kind: Header::STREAM, ..Header::default() };
+    let header = Header { kind: Header::DATA, ..Header::default() };
     let chunks_taken = [0, 1].map(|index| {
         let mut stream = || centre.write_stream(index, &header, &Filled(1), 0, 1 << 20).unwrap();
         (0..CHUNKS).filter(|_| stream() == CHUNK_SIZE).count()
@@ -84,7 +84,7 @@ fn it_does_not_use_up_the_wake_up_of_another() {
     give_up(&mut centre, 0);
     for peer in &mut peers {
         assert!(centre.watchlist.ready().is_empty());
-        assert!(peer.channel(0).send_inline(&Header::default(), &[]));
+        assert!(peer.lane(0).send_inline(&Header::default(), &[]));
     }
     assert!(!centre.watchlist.ready().is_empty());
 }

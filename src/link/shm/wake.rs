@@ -11,7 +11,7 @@ use std::sync::atomic::compiler_fence;
 use super::ring::Padded;
 use crate::sys::sync::{AtomicU32, AtomicU64, fence};
 
-/// Bits in a doorbell. Channels share them, so there is no limit on channels.
+/// Bits in a doorbell. Lanes share them, so there is no limit on lanes.
 pub const BELL_BITS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,7 +59,7 @@ impl Doorbell {
     }
 
     /// After a fence: whether the owner is in a sleep that this caller has not yet woken it from.
-    /// Nobody leaves that to another peer, which may be stopped or may have lost its channel.
+    /// Nobody leaves that to another peer, which may be stopped or may have lost its lane.
     pub fn needs_waking(&self, last_nap: &mut u32) -> bool {
         let nap = self.nap.0.load(Relaxed);
         nap & 1 != 0 && std::mem::replace(last_nap, nap) != nap

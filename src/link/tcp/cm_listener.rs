@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::cm_socket::{Call, Statement, Word};
+use super::cm_socket::{CmKind, CmMessage, CmSocket};
 use super::{CALLER_PATIENCE, PATIENT_CALLERS, listen};
 use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
-use crate::link::api::{Fault, Identity, Violation};
+use crate::link::api::{Identity, LaneError, Violation};
 use crate::link::handshake::{Role, Secret};
 use crate::link::hello::Refusal;
 use crate::link::listener::{self, ACCEPTS_PER_POLL};
@@ -23,16 +23,16 @@ use crate::sys::{poll, random};
 /// Every other token is a caller's key.
 const LISTENER: u64 = u64::MAX;
 
-pub struct Door {
+pub struct CmListener {
     listener: Socket,
     identity: Identity,
     secret: Secret,
     /// With the time at which each came.
-    callers: Slab<(Call, u64)>,
+    callers: Slab<(CmSocket, u64)>,
     watchlist: Arc<Watchlist>,
 }
 
-impl Door {
+impl CmListener {
     /// Takes the address. Callers wait until `open`.
     pub fn new(
         mut address: SocketAddr,
@@ -54,7 +54,7 @@ impl Door {
     }
 
     /// The calls whose requests are now whole, each with its data.
-    pub fn take_requests(&mut self) -> Vec<(Call, Vec<u8>)> {
+    pub fn take_requests(&mut self) -> Vec<(CmSocket, Vec<u8>)> {
         let mut keys = Vec::new();
         for (token, _) in self.watchlist.ready() {
             match token {
@@ -86,7 +86,7 @@ impl Door {
     }
 
     fn add(&mut self, socket: Socket) -> Result<usize> {
-        let mut call = Call::new(socket, Role::Answerer, &self.identity, &self.secret)?;
+        let mut call = CmSocket::new(socket, Role::Answerer, &self.identity, &self.secret)?;
         call.watch(&self.watchlist, self.callers.vacant_key() as u64)?;
         Ok(self.callers.insert((call, clock::coarse())))
     }
@@ -98,12 +98,12 @@ impl Door {
         self.callers.len() < before
     }
 
-    fn serve(&mut self, key: usize) -> Option<(Call, Vec<u8>)> {
+    fn serve(&mut self, key: usize) -> Option<(CmSocket, Vec<u8>)> {
         let heard = self.callers.get_mut(key)?.0.hear().transpose()?;
         let (mut call, _) = self.callers.remove(key);
         call.unwatch();
-        let fault: Fault = match heard {
-            Ok(Statement { word: Word::Request, data, .. }) => return Some((call, data)),
+        let fault: LaneError = match heard {
+            Ok(CmMessage { word: CmKind::Request, data, .. }) => return Some((call, data)),
             Ok(_) => Violation("an answer where a request belongs").into(),
             Err(fault) => fault,
         };

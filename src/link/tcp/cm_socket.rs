@@ -13,9 +13,9 @@ use crate::address::Address;
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::limits::CONNECTION_DATA_SIZE;
-use crate::link::api::{Fault, Identity, Violation};
+use crate::link::api::{Identity, LaneError, Violation};
 use crate::link::handshake::{Handshake, Role, Secret};
-use crate::link::hello::GREETING_SIZE;
+use crate::link::hello::HELLO_SIZE;
 use crate::sys::random;
 use crate::sys::socket::Socket;
 use crate::sys::watchlist::Watchlist;
@@ -25,14 +25,14 @@ const WORD_AT: usize = 4;
 const LEN_AT: usize = 6;
 const INCARNATION_AT: usize = 8;
 const DATA_AT: usize = 16;
-const STATEMENT_SIZE: usize = DATA_AT + CONNECTION_DATA_SIZE;
+const CM_MESSAGE_SIZE: usize = DATA_AT + CONNECTION_DATA_SIZE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Word {
+pub enum CmKind {
     Request = 1,
     /// The connection goes on over this socket.
     AcceptHere = 2,
-    /// The accepting endpoint has dialled the caller over another link.
+    /// The accepting endpoint has connected to the caller over another link.
     AcceptElsewhere = 3,
     Reject = 4,
     /// The backlog is full.
@@ -41,16 +41,16 @@ pub enum Word {
 
 /// The one thing that a side says.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Statement {
-    pub word: Word,
+pub struct CmMessage {
+    pub word: CmKind,
     /// Of the accepting endpoint.
     pub incarnation: u64,
     pub data: Vec<u8>,
 }
 
-impl Statement {
+impl CmMessage {
     /// Data that does not fit is cut off, as `fi_cm` prescribes.
-    pub fn new(word: Word, data: &[u8]) -> Self {
+    pub fn new(word: CmKind, data: &[u8]) -> Self {
         Self { word, incarnation: 0, data: data[..data.len().min(CONNECTION_DATA_SIZE)].to_vec() }
     }
 
@@ -59,25 +59,30 @@ impl Statement {
         let (word, len) = (word.to_le_bytes(), len.to_le_bytes());
         let mut bytes =
             [&MAGIC[..], &word, &len, &self.incarnation.to_le_bytes(), &self.data].concat();
-        bytes.resize(STATEMENT_SIZE, 0);
+        bytes.resize(CM_MESSAGE_SIZE, 0);
         bytes
     }
 
     /// `None` while `bytes` is the start of one.
-    pub(super) fn decode(bytes: &[u8]) -> std::result::Result<Option<Self>, Fault> {
+    pub(super) fn decode(bytes: &[u8]) -> std::result::Result<Option<Self>, LaneError> {
         if bytes.iter().zip(MAGIC).any(|(byte, magic)| byte != magic) {
-            return Err(Fault::new(Error::PROTO, "it is an unconnected endpoint"));
+            return Err(LaneError::new(Error::PROTO, "it is an unconnected endpoint"));
         }
-        if bytes.len() < STATEMENT_SIZE {
+        if bytes.len() < CM_MESSAGE_SIZE {
             return Ok(None);
         }
         let number = |from: usize, to: usize| {
             bytes[from..to].iter().rfold(0, |number, &byte| number << 8 | u64::from(byte))
         };
-        let words =
-            [Word::Request, Word::AcceptHere, Word::AcceptElsewhere, Word::Reject, Word::Busy];
+        let words = [
+            CmKind::Request,
+            CmKind::AcceptHere,
+            CmKind::AcceptElsewhere,
+            CmKind::Reject,
+            CmKind::Busy,
+        ];
         let word = words.into_iter().find(|&word| word as u64 == number(WORD_AT, LEN_AT));
-        let data = bytes[DATA_AT..STATEMENT_SIZE].get(..number(LEN_AT, INCARNATION_AT) as usize);
+        let data = bytes[DATA_AT..CM_MESSAGE_SIZE].get(..number(LEN_AT, INCARNATION_AT) as usize);
         let (word, data) = word.zip(data).ok_or(Violation("a malformed connection message"))?;
         Ok(Some(Self { word, incarnation: number(INCARNATION_AT, DATA_AT), data: data.to_vec() }))
     }
@@ -96,7 +101,7 @@ impl Drop for Watch {
     }
 }
 
-pub struct Call {
+pub struct CmSocket {
     /// Dropped before the socket.
     watch: Option<Watch>,
     socket: Socket,
@@ -107,7 +112,7 @@ pub struct Call {
     input: Vec<u8>,
 }
 
-impl Call {
+impl CmSocket {
     pub fn new(socket: Socket, role: Role, identity: &Identity, secret: &Secret) -> Result<Self> {
         tune(&socket, settings::TCP_KEEPALIVE.get())?;
         let mut output = Vec::new();
@@ -149,12 +154,12 @@ impl Call {
     }
 
     /// On an established socket it has left when this returns: it is far smaller than any buffer.
-    pub fn say(&mut self, statement: &Statement) -> std::result::Result<(), Fault> {
-        self.unsaid = statement.encode();
+    pub fn say(&mut self, message: &CmMessage) -> std::result::Result<(), LaneError> {
+        self.unsaid = message.encode();
         self.flush()
     }
 
-    fn flush(&mut self) -> std::result::Result<(), Fault> {
+    fn flush(&mut self) -> std::result::Result<(), LaneError> {
         if self.handshake.lets_frames_leave() {
             self.output.append(&mut self.unsaid);
         }
@@ -172,31 +177,32 @@ impl Call {
 
     /// Moves the exchange on, and gives the peer's statement once it is whole. Nothing after that
     /// is read.
-    pub fn hear(&mut self) -> std::result::Result<Option<Statement>, Fault> {
+    pub fn hear(&mut self) -> std::result::Result<Option<CmMessage>, LaneError> {
         loop {
             self.flush()?;
-            let mut bytes = [0; GREETING_SIZE + STATEMENT_SIZE];
-            let greeting = self.handshake.missing();
-            let wanted = if greeting > 0 { greeting } else { STATEMENT_SIZE - self.input.len() };
+            let mut bytes = [0; HELLO_SIZE + CM_MESSAGE_SIZE];
+            let hello = self.handshake.missing();
+            let wanted = if hello > 0 { hello } else { CM_MESSAGE_SIZE - self.input.len() };
             match self.socket.receive(&mut bytes[..wanted]) {
                 Err(Error::AGAIN) => return Ok(None),
                 Err(error) => return Err(broken(error)),
-                Ok(0) => return Err(Fault::new(Error::CONNRESET, "it hung up")),
-                Ok(len) if greeting > 0 => {
-                    self.handshake.receive(&bytes[..len], &mut self.output)?
-                }
+                Ok(0) => return Err(LaneError::new(Error::CONNRESET, "it hung up")),
+                Ok(len) if hello > 0 => self.handshake.receive(&bytes[..len], &mut self.output)?,
                 Ok(len) => self.input.extend(&bytes[..len]),
             }
-            if let Some(statement) = Statement::decode(&self.input)? {
+            if let Some(message) = CmMessage::decode(&self.input)? {
                 self.input.clear();
-                return Ok(Some(statement));
+                return Ok(Some(message));
             }
         }
     }
 }
 
-fn broken(error: Error) -> Fault {
-    Fault::os("cannot connect", if error.code() == libc::EPIPE { Error::CONNRESET } else { error })
+fn broken(error: Error) -> LaneError {
+    LaneError::os(
+        "cannot connect",
+        if error.code() == libc::EPIPE { Error::CONNRESET } else { error },
+    )
 }
 
 #[cfg(test)]
@@ -205,15 +211,15 @@ mod tests {
 
     #[test]
     fn a_statement_is_read_only_when_it_is_whole_and_well_formed() {
-        let statement = Statement { incarnation: 1 << 40, ..Statement::new(Word::Reject, b"no") };
-        let mut bytes = statement.encode();
+        let message = CmMessage { incarnation: 1 << 40, ..CmMessage::new(CmKind::Reject, b"no") };
+        let mut bytes = message.encode();
         for len in 0..bytes.len() {
-            assert_eq!(Statement::decode(&bytes[..len]), Ok(None));
+            assert_eq!(CmMessage::decode(&bytes[..len]), Ok(None));
         }
-        assert_eq!(Statement::decode(&bytes), Ok(Some(statement)));
+        assert_eq!(CmMessage::decode(&bytes), Ok(Some(message)));
         bytes[LEN_AT + 1] = 1;
-        assert!(Statement::decode(&bytes).is_err());
-        assert!(Statement::decode(&bytes.repeat(2)).is_err(), "what follows is not its data");
-        assert!(Statement::decode(b"CAT").is_err());
+        assert!(CmMessage::decode(&bytes).is_err());
+        assert!(CmMessage::decode(&bytes.repeat(2)).is_err(), "what follows is not its data");
+        assert!(CmMessage::decode(b"CAT").is_err());
     }
 }

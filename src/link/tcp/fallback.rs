@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use super::{Tcp, listen};
 use crate::config::alert::alert_once;
 use crate::error::Error;
-use crate::link::api::{Ending, Fault};
+use crate::link::api::{Ending, LaneError};
 use crate::link::fallback::{self, Reach};
 use crate::link::token::Token;
 use crate::sys::interfaces::source_for;
@@ -38,7 +38,7 @@ pub fn note_success(called: SocketAddr) {
 }
 
 /// The engine calls again, and `route` then gives the other address.
-pub fn note_failure(called: SocketAddr, fault: &Fault) {
+pub fn note_failure(called: SocketAddr, fault: &LaneError) {
     let is_cut_off = fault.ending == Ending::Unreached
         && ![Error::CONNREFUSED, Error::AGAIN].contains(&fault.error);
     if is_cut_off && fallback::settle(called.ip(), Reach::Fails).is_some() {

@@ -1,11 +1,11 @@
-//! The fuzz target for greetings, the handshake, and what follows it on a connection request.
+//! The fuzz target for hellos, the handshake, and what follows it on a connection request.
 #![forbid(unsafe_code)]
 
-use super::cm_socket::Statement;
+use super::cm_socket::CmMessage;
 use crate::address::Address;
 use crate::link::api::Identity;
 use crate::link::handshake::{Handshake, Role, Secret};
-use crate::link::hello::GREETING_SIZE;
+use crate::link::hello::HELLO_SIZE;
 
 struct Side {
     identity: Identity,
@@ -36,15 +36,15 @@ impl Side {
             }
             self.heard += len;
         }
-        assert!(self.heard <= 2 * GREETING_SIZE && self.said.len() <= 2 * GREETING_SIZE);
+        assert!(self.heard <= 2 * HELLO_SIZE && self.said.len() <= 2 * HELLO_SIZE);
         true
     }
 }
 
 /// The input is either all that a stranger says, or damage to what an honest peer says.
 pub fn handshake(bytes: &[u8]) {
-    if let Ok(Some(statement)) = Statement::decode(bytes) {
-        assert_eq!(Statement::decode(&statement.encode()), Ok(Some(statement)));
+    if let Ok(Some(message)) = CmMessage::decode(bytes) {
+        assert_eq!(CmMessage::decode(&message.encode()), Ok(Some(message)));
     }
     let [mode, read_size, input @ ..] = bytes else { return };
     let secret: Secret = (mode & 1 != 0).then(|| b"secret"[..].into());

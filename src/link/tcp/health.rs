@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use super::Tcp;
 use crate::error::Error;
-use crate::link::api::{Fault, Sink};
+use crate::link::api::{LaneError, Sink};
+use crate::link::contract::Link;
 use crate::link::deadlines::Deadline;
-use crate::link::lanes::Link;
 
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 
 impl Tcp {
     #[cold]
     pub(super) fn start_checking(&mut self, index: usize) {
-        self.channels[index].unanswered = Some(0);
+        self.lanes[index].unanswered = Some(0);
         self.next_check.set(HEALTH_PERIOD);
         self.checked.push(index);
     }
@@ -36,21 +36,21 @@ impl Tcp {
         }
         self.has_unwatched = false;
         for index in std::mem::take(&mut self.checked) {
-            let channel = &mut self.channels[index];
-            let (socket, mut outbox) = (&channel.wire.socket, channel.wire.lock());
+            let lane = &mut self.lanes[index];
+            let (socket, mut outbox) = (&lane.wire.socket, lane.wire.lock());
             let missed =
-                channel.unanswered.take().filter(|_| socket.is_unanswered()).map_or(0, |n| n + 1);
+                lane.unanswered.take().filter(|_| socket.is_unanswered()).map_or(0, |n| n + 1);
             let is_lost = self.keepalive_seconds > 0 && missed >= self.keepalive_seconds;
             if is_lost {
                 let cause = "its host has stopped answering (FI_TCP_KEEPALIVE)";
-                outbox.fail(Fault::new(Error::TIMEDOUT, cause));
+                outbox.fail(LaneError::new(Error::TIMEDOUT, cause));
             }
             if outbox.fault.is_some() {
                 drop(outbox);
                 // What has arrived is delivered first. The socket then reads as closed.
                 self.exhaust(index, sink);
             } else if missed > 0 || outbox.unsent() + socket.unacknowledged() > 0 {
-                channel.unanswered = Some(missed);
+                lane.unanswered = Some(missed);
                 self.checked.push(index);
             } else {
                 outbox.owes_sends = false;

@@ -1,12 +1,12 @@
-//! Reading a channel: pausing it while the engine has no room, and catching up after an absence.
+//! Reading a lane: pausing it while the engine has no room, and catching up after an absence.
 #![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
 
-use super::channel::{Input, Stop};
-use super::{Tcp, WARM_TICKS, channel_id};
+use super::lane::{Input, Stop};
+use super::{Tcp, WARM_TICKS, lane_id};
 use crate::error::Error;
-use crate::link::api::{Fault, Sink};
+use crate::link::api::{LaneError, Sink};
 use crate::sys::clock::{self, SECOND};
 use crate::sys::poll;
 
@@ -23,7 +23,7 @@ impl Tcp {
     /// A system call spoils the prediction of every return after it, so `poll` ends in this call.
     #[inline(never)]
     pub(super) fn read(&mut self, index: usize, sink: &mut impl Sink) -> bool {
-        match self.channels[index].read(channel_id(index), &mut self.scratch, sink) {
+        match self.lanes[index].read(lane_id(index), &mut self.scratch, sink) {
             Ok(0) => return false,
             Ok(len) => {
                 if index != self.latest {
@@ -52,19 +52,19 @@ impl Tcp {
     #[inline(never)]
     fn catch_up(&mut self, index: usize, sink: &mut impl Sink) {
         self.note_presence();
-        let channel = &mut self.channels[index];
-        if std::mem::replace(&mut channel.absences, self.absences) == self.absences {
+        let lane = &mut self.lanes[index];
+        if std::mem::replace(&mut lane.absences, self.absences) == self.absences {
             return;
         }
         let start = Instant::now();
-        let gap = 2 * channel.wire.socket.round_trip() + Duration::from_micros(200);
+        let gap = 2 * lane.wire.socket.round_trip() + Duration::from_micros(200);
         while let Some(left) = LONGEST_CATCH_UP.checked_sub(start.elapsed())
             && matches!(
-                poll::wait_readable(channel.wire.socket.raw(), Some(gap.min(left))),
+                poll::wait_readable(lane.wire.socket.raw(), Some(gap.min(left))),
                 Ok(true) | Err(Error::INTR)
             )
         {
-            if let Err(stop) = channel.read(channel_id(index), &mut self.scratch, sink) {
+            if let Err(stop) = lane.read(lane_id(index), &mut self.scratch, sink) {
                 return self.stop(index, stop, sink);
             }
         }
@@ -74,25 +74,25 @@ impl Tcp {
     pub(super) fn stop(&mut self, index: usize, stop: Stop, sink: &mut impl Sink) {
         match stop {
             Stop::Ended(fault) => self.remove(index, fault, sink),
-            Stop::Paused if self.channels[index].input == Input::Flowing => {
+            Stop::Paused if self.lanes[index].input == Input::Flowing => {
                 if index == self.latest {
                     self.end_streak();
                 }
-                self.channels[index].input = Input::Paused;
-                self.channels[index].wire.watch_input(false);
+                self.lanes[index].input = Input::Paused;
+                self.lanes[index].wire.watch_input(false);
             }
             Stop::Paused => {}
         }
     }
 
-    /// Handles an event of a paused channel. Its peer's end must not wait for room.
+    /// Handles an event of a paused lane. Its peer's end must not wait for room.
     pub(super) fn serve_paused(&mut self, index: usize, sink: &mut impl Sink) {
-        let channel = &mut self.channels[index];
-        let socket = &channel.wire.socket;
-        if channel.input == Input::Paused && socket.has_hung_up() {
-            channel.input = Input::Stranded;
+        let lane = &mut self.lanes[index];
+        let socket = &lane.wire.socket;
+        if lane.input == Input::Paused && socket.has_hung_up() {
+            lane.input = Input::Stranded;
             self.watchlist.remove(socket.raw());
-            sink.hung_up(channel_id(index), &Fault::hang_up(false));
+            sink.hung_up(lane_id(index), &LaneError::hang_up(false));
         }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::channel::SCRATCH_SIZE;
+use super::lane::SCRATCH_SIZE;
 use crate::error::{Error, Result};
 use crate::sys::fork::PerProcess;
 use crate::sys::pipe::Pipe;

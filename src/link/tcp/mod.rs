@@ -1,16 +1,16 @@
 //! The tcp link: making connections, finding the ones with input, and ending them.
 
 mod burst;
-mod channel;
 mod cm_listener;
 mod cm_socket;
+mod contract;
 mod fallback;
 mod flusher;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod health;
 mod input;
-mod lanes;
+mod lane;
 mod lender;
 mod linger;
 mod origin;
@@ -27,18 +27,18 @@ use std::time::Instant;
 
 use slab::Slab;
 
-use self::channel::{Channel, Input, SCRATCH_SIZE};
-pub use self::cm_listener::Door;
-pub use self::cm_socket::{Call, Statement, Word};
+pub use self::cm_listener::CmListener;
+pub use self::cm_socket::{CmKind, CmMessage, CmSocket};
+use self::lane::{Input, Lane, SCRATCH_SIZE};
 use self::linger::Patience;
-pub use self::sockets::{dial_from, listen, reserve};
+pub use self::sockets::{connect_from, listen, reserve};
 use self::wire::Wire;
-use super::api::{ChannelId, Fault, Header, Identity, Sink, Urgency};
+use super::api::{Header, Identity, LaneError, LaneId, Sink, Urgency};
 use super::caps::LinkKind;
+use super::contract::Link;
 use super::deadlines::Deadline;
 use super::handshake::{Role, Secret};
-use super::hello::{ENQUIRY, Greeting, Refusal};
-use super::lanes::Link;
+use super::hello::{ENQUIRY, Hello, Refusal};
 use super::listener::{self, ACCEPTS_PER_POLL};
 use super::token::Token;
 use crate::config::log::{Core, log};
@@ -61,15 +61,15 @@ const PATIENT_CALLERS: usize = 64;
 const CALLER_PATIENCE: u64 = 10 * SECOND;
 
 pub struct Tcp {
-    channels: Slab<Channel>,
+    lanes: Slab<Lane>,
     warm_ticks: u8,
     polls: u64,
-    /// The channel that had input last, and how many times in a row.
+    /// The lane that had input last, and how many times in a row.
     latest: usize,
     streak: u32,
     unlisted: bool,
     held: Vec<usize>,
-    /// Channels whose host may not have acknowledged everything.
+    /// Lanes whose host may not have acknowledged everything.
     checked: Vec<usize>,
     next_check: Deadline,
     /// One of them has fallen out of the watchlist.
@@ -77,7 +77,7 @@ pub struct Tcp {
     /// When the endpoint was last called, unless it has slept since.
     last_present: Option<u64>,
     absences: u32,
-    /// Accepted channels, oldest first, that had not finished the handshake when last seen.
+    /// Accepted lanes, oldest first, that had not finished the handshake when last seen.
     callers: VecDeque<usize>,
     scratch: Vec<u8>,
     listeners: Vec<Socket>,
@@ -94,8 +94,8 @@ pub struct Tcp {
     pub referral: Option<Identity>,
 }
 
-fn channel_id(index: usize) -> ChannelId {
-    ChannelId::new(LinkKind::Tcp, index)
+fn lane_id(index: usize) -> LaneId {
+    LaneId::new(LinkKind::Tcp, index)
 }
 
 impl Tcp {
@@ -106,7 +106,7 @@ impl Tcp {
         watchlist: &Arc<Watchlist>,
     ) -> Self {
         Self {
-            channels: Slab::new(),
+            lanes: Slab::new(),
             warm_ticks: 0,
             polls: 0,
             latest: 0,
@@ -142,25 +142,25 @@ impl Tcp {
     fn add(&mut self, socket: Socket, role: Role, to: Option<SocketAddr>) -> Result<usize> {
         sockets::tune(&socket, self.keepalive_seconds)?;
         let remote_end = to.or_else(|| sockets::remote_end(&socket).ok());
-        let token = Token::TcpChannel(self.channels.vacant_key()).encode();
+        let token = Token::TcpLane(self.lanes.vacant_key()).encode();
         let wire =
             Wire::new(socket, role, (&self.identity, &self.secret), (&self.watchlist, token))?;
-        let channel = Channel::new(wire, role == Role::Caller, remote_end);
-        linger::deliver_at_exit(&channel.wire, self.patience);
+        let lane = Lane::new(wire, role == Role::Caller, remote_end);
+        linger::deliver_at_exit(&lane.wire, self.patience);
         self.scratch.resize(SCRATCH_SIZE, 0);
-        Ok(self.channels.insert(channel))
+        Ok(self.lanes.insert(lane))
     }
 
-    pub fn connect(&mut self, to: SocketAddr) -> std::result::Result<ChannelId, Fault> {
-        let (socket, to) = sockets::dial(self.bound, to)?;
-        let index = self.add(socket, Role::Caller, Some(to)).map_err(Fault::dialling)?;
-        self.push(index, Urgency::Now);
-        Ok(channel_id(index))
+    pub fn connect(&mut self, to: SocketAddr) -> std::result::Result<LaneId, LaneError> {
+        let (socket, to) = sockets::attempt(self.bound, to)?;
+        let index = self.add(socket, Role::Caller, Some(to)).map_err(LaneError::connecting)?;
+        self.flush(index, Urgency::Now);
+        Ok(lane_id(index))
     }
 
     /// A socket for asking a peer for its referral.
-    pub fn enquire(&self, to: SocketAddr) -> std::result::Result<Socket, Fault> {
-        sockets::dial(self.bound, to).map(|(socket, _)| socket)
+    pub fn enquire(&self, to: SocketAddr) -> std::result::Result<Socket, LaneError> {
+        sockets::attempt(self.bound, to).map(|(socket, _)| socket)
     }
 
     pub fn is_wildcard(&self) -> bool {
@@ -169,16 +169,16 @@ impl Tcp {
 
     /// That of a connected endpoint.
     pub fn only_socket(&self) -> Option<RawFd> {
-        let connected = self.channels.iter().map(|(_, channel)| &channel.wire.socket);
+        let connected = self.lanes.iter().map(|(_, lane)| &lane.wire.socket);
         connected.chain(&self.reserved).map(Socket::raw).next()
     }
 
-    /// Makes a channel of a socket that is connected already, and whose end the sink must hear of.
-    pub fn adopt(&mut self, socket: Socket, role: Role) -> Result<ChannelId> {
+    /// Makes a lane of a socket that is connected already, and whose end the sink must hear of.
+    pub fn adopt(&mut self, socket: Socket, role: Role) -> Result<LaneId> {
         let index = self.add(socket, role, None)?;
-        self.channels[index].known = true;
-        self.push(index, Urgency::Now);
-        Ok(channel_id(index))
+        self.lanes[index].known = true;
+        self.flush(index, Urgency::Now);
+        Ok(lane_id(index))
     }
 
     /// Returns whether more callers may be waiting.
@@ -211,20 +211,20 @@ impl Tcp {
 
     /// Drops the oldest silent callers until `keep` are left, and returns whether it dropped any.
     fn dismiss_callers(&mut self, keep: usize, patience: u64, sink: &mut impl Sink) -> bool {
-        self.callers.retain(|&index| !self.channels[index].known);
+        self.callers.retain(|&index| !self.lanes[index].known);
         let mut dismissed = false;
         while self.callers.len() > keep
             && let Some(&index) = self.callers.front()
-            && clock::coarse() - self.channels[index].made_at > patience
+            && clock::coarse() - self.lanes[index].made_at > patience
         {
-            // Its greeting may have come while this process was computing.
+            // Its hello may have come while this process was computing.
             self.serve(index, false, sink);
-            if self.channels.get(index).is_some_and(|channel| channel.known) {
+            if self.lanes.get(index).is_some_and(|lane| lane.known) {
                 self.callers.pop_front();
                 continue;
             }
-            if self.channels.contains(index) {
-                let fault = Fault::new(Error::TIMEDOUT, "it never finished its handshake");
+            if self.lanes.contains(index) {
+                let fault = LaneError::new(Error::TIMEDOUT, "it never finished its handshake");
                 self.remove(index, fault, sink);
             }
             dismissed = true;
@@ -234,10 +234,10 @@ impl Tcp {
 
     /// The bytes that no socket has taken yet.
     pub fn backlog(&self) -> usize {
-        self.held.iter().map(|&index| self.channels[index].wire.lock().unsent()).sum()
+        self.held.iter().map(|&index| self.lanes[index].wire.lock().unsent()).sum()
     }
 
-    /// `write` and `push` in one turn of the channel's lock.
+    /// `write` and `push` in one turn of the lane's lock.
     #[inline(never)]
     pub fn send(
         &mut self,
@@ -246,18 +246,18 @@ impl Tcp {
         payload: &[u8],
         urgency: Urgency,
     ) -> bool {
-        let is_left = self.channels[index].send((header, payload), urgency, self.polls);
+        let is_left = self.lanes[index].send((header, payload), urgency, self.polls);
         is_left.map(|is_left| self.note_push(index, is_left)).is_some()
     }
 
     #[inline(always)]
     fn note_push(&mut self, index: usize, is_left: bool) {
         self.warm_ticks = WARM_TICKS;
-        let channel = &mut self.channels[index];
-        if is_left && !std::mem::replace(&mut channel.held, true) {
+        let lane = &mut self.lanes[index];
+        if is_left && !std::mem::replace(&mut lane.held, true) {
             self.held.push(index);
         }
-        if channel.unanswered.is_none() {
+        if lane.unanswered.is_none() {
             self.start_checking(index);
         }
     }
@@ -281,18 +281,18 @@ impl Tcp {
             return false;
         }
         if self.streak >= UNLISTED_AFTER && !std::mem::replace(&mut self.unlisted, true) {
-            self.watchlist.remove(self.channels[self.latest].wire.socket.raw());
+            self.watchlist.remove(self.lanes[self.latest].wire.socket.raw());
         }
         self.read(self.latest, sink)
     }
 
     pub fn flush_held(&mut self) {
         self.polls += 1;
-        let channels = &mut self.channels;
+        let lanes = &mut self.lanes;
         self.held.retain(|&index| {
-            let channel = &mut channels[index];
-            channel.held = channel.push(Urgency::Now, 0);
-            channel.held
+            let lane = &mut lanes[index];
+            lane.held = lane.push(Urgency::Now, 0);
+            lane.held
         });
     }
 
@@ -306,74 +306,72 @@ impl Tcp {
 
     /// Puts a socket back in the watchlist.
     fn watch_again(&mut self, index: usize) {
-        let wire = &self.channels[index].wire;
-        if let Err(error) = self.watchlist.add(wire.socket.raw(), Token::TcpChannel(index).encode())
-        {
+        let wire = &self.lanes[index].wire;
+        if let Err(error) = self.watchlist.add(wire.socket.raw(), Token::TcpLane(index).encode()) {
             // Unwatched, it would hang for ever. The next health check removes it.
-            wire.lock().fail(Fault::os("cannot watch its socket", error));
+            wire.lock().fail(LaneError::os("cannot watch its socket", error));
             self.has_unwatched = true;
-            self.push(index, Urgency::Now);
+            self.flush(index, Urgency::Now);
         }
     }
 
-    /// Handles what the watchlist reported for a channel, and returns whether it has read anything.
+    /// Handles what the watchlist reported for a lane, and returns whether it has read anything.
     pub fn serve(&mut self, index: usize, writable: bool, sink: &mut impl Sink) -> bool {
-        let Some(channel) = self.channels.get_mut(index) else { return false };
+        let Some(lane) = self.lanes.get_mut(index) else { return false };
         if writable {
-            channel.wire.watch_output(false);
+            lane.wire.watch_output(false);
         }
-        if channel.input != Input::Flowing {
+        if lane.input != Input::Flowing {
             self.serve_paused(index, sink);
             return false;
         }
-        if !channel.open {
+        if !lane.open {
             // That a peer can call us says nothing of the way back.
-            let called = channel.remote_end.filter(|_| channel.known);
-            if let Err(fault) = channel.shake_hands(channel_id(index), sink) {
+            let called = lane.remote_end.filter(|_| lane.known);
+            if let Err(fault) = lane.shake_hands(lane_id(index), sink) {
                 self.remove(index, fault, sink);
                 return false;
             }
-            if !channel.open {
+            if !lane.open {
                 return false;
             }
             called.into_iter().for_each(fallback::note_success);
-            self.push(index, Urgency::Now);
+            self.flush(index, Urgency::Now);
         }
         self.read(index, sink)
     }
 
     #[cold]
-    fn remove(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
+    fn remove(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
         if index == self.latest {
             (self.streak, self.unlisted) = (0, false);
         }
-        let channel = self.channels.remove(index);
-        self.watchlist.remove(channel.wire.socket.raw());
+        let lane = self.lanes.remove(index);
+        self.watchlist.remove(lane.wire.socket.raw());
         self.held.retain(|&held| held != index);
         self.callers.retain(|&caller| caller != index);
         self.checked.retain(|&checked| checked != index);
-        channel.remote_end.into_iter().for_each(|called| fallback::note_failure(called, &fault));
-        if !channel.known && fault.error == ENQUIRY {
+        lane.remote_end.into_iter().for_each(|called| fallback::note_failure(called, &fault));
+        if !lane.known && fault.error == ENQUIRY {
             // Silence says that there is no device, and a caller that has gone needs no answer.
-            let answer = self.referral.as_ref().map(|it| Greeting::new(it, 0).encode());
-            let _ = answer.map(|answer| channel.wire.socket.send(&answer));
+            let answer = self.referral.as_ref().map(|it| Hello::new(it, 0).encode());
+            let _ = answer.map(|answer| lane.wire.socket.send(&answer));
         // A caller that leaves without a word is a health check, or changed its mind.
-        } else if !channel.known && fault.error != Error::CONNRESET {
-            let caller =
-                channel.remote_end.map_or("a caller".into(), |address| address.to_string());
+        } else if !lane.known && fault.error != Error::CONNRESET {
+            let caller = lane.remote_end.map_or("a caller".into(), |address| address.to_string());
             log!(Warn, Core, EpCtrl, "refused {caller}: {}", fault.cause);
-            listener::refuse(&channel.wire.socket, Refusal::of(&fault));
+            listener::refuse(&lane.wire.socket, Refusal::of(&fault));
         }
         // A reset tells the peer that its bytes are lost, and not to trust pages that we lent. The
         // kernel sends one by itself if there is unread input.
-        let mut outbox = channel.wire.lock();
-        let has_dropped_input = channel.input != Input::Flowing || fault.error == Error::PROTO;
-        if channel.open && !fault.is_orderly() && (outbox.has_lent || has_dropped_input) {
-            channel.wire.socket.reset();
+        let mut outbox = lane.wire.lock();
+        let has_dropped_input = lane.input != Input::Flowing || fault.error == Error::PROTO;
+        if lane.open && !fault.is_orderly() && (outbox.has_lent || has_dropped_input) {
+            lane.wire.socket.reset();
         }
         outbox.stop(fault.clone());
-        if channel.known {
-            sink.closed(channel_id(index), fault);
+        if lane.known {
+            sink.closed(lane_id(index), fault);
         }
     }
 
@@ -391,13 +389,13 @@ impl Tcp {
         self.flush_held();
     }
 
-    /// See `Links::close`.
-    pub fn close(self, deadline: Instant, unfinished: &[ChannelId]) {
+    /// See `LinkSet::close`.
+    pub fn close(self, deadline: Instant, unfinished: &[LaneId]) {
         drop(self.listeners);
-        let known = self.channels.into_iter().filter(|(_, channel)| channel.known);
-        let wires = known.map(|(index, channel)| {
-            channel.say_goodbye();
-            (channel.wire, unfinished.contains(&channel_id(index)))
+        let known = self.lanes.into_iter().filter(|(_, lane)| lane.known);
+        let wires = known.map(|(index, lane)| {
+            lane.say_goodbye();
+            (lane.wire, unfinished.contains(&lane_id(index)))
         });
         lender::close_idle_pipes();
         linger::close(wires.collect(), deadline);

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::address::Address;
 use crate::link::api::{Identity, Origin};
-use crate::link::hello::{Greeting, Whereabouts};
+use crate::link::hello::{Hello, Whereabouts};
 use crate::sys::interfaces;
 
 pub fn whereabouts(own_end: SocketAddr) -> Whereabouts {
@@ -20,14 +20,14 @@ fn plain(address: SocketAddr) -> (IpAddr, u16) {
 }
 
 /// Whether a relay or address translation stands between the two sockets.
-pub fn is_translated(greeting: &Greeting, seen: SocketAddr) -> bool {
-    let own_end = Address::from_bytes(&greeting.whereabouts).ok().and_then(|it| it.ip());
+pub fn is_translated(hello: &Hello, seen: SocketAddr) -> bool {
+    let own_end = Address::from_bytes(&hello.whereabouts).ok().and_then(|it| it.ip());
     own_end.map(plain) != Some(plain(seen))
 }
 
 /// A link-local address holds an interface number, and the peer's numbers are not ours.
-pub fn identity(greeting: &Greeting, seen: SocketAddr) -> Identity {
-    let mut peer = greeting.identity.clone();
+pub fn identity(hello: &Hello, seen: SocketAddr) -> Identity {
+    let mut peer = hello.identity.clone();
     if let (Address::Ip(SocketAddr::V6(address)), SocketAddr::V6(seen)) = (&mut peer.address, seen)
         && address.scope_id() != 0
     {
@@ -37,9 +37,9 @@ pub fn identity(greeting: &Greeting, seen: SocketAddr) -> Identity {
 }
 
 /// `None` for a caller that is where it says.
-pub fn origin(greeting: &Greeting, seen: SocketAddr) -> Option<Origin> {
-    let stated = identity(greeting, seen).address.ip()?;
-    let is_translated = is_translated(greeting, seen);
+pub fn origin(hello: &Hello, seen: SocketAddr) -> Option<Origin> {
+    let stated = identity(hello, seen).address.ip()?;
+    let is_translated = is_translated(hello, seen);
     let mut exact = seen;
     exact.set_ip(seen.ip().to_canonical());
     if !is_translated && stated.ip() == exact.ip() {

@@ -7,7 +7,7 @@ use super::fallback;
 use crate::address::Address;
 use crate::config::settings;
 use crate::error::{Error, Result};
-use crate::link::api::Fault;
+use crate::link::api::LaneError;
 use crate::sys::interfaces;
 use crate::sys::socket::Socket;
 
@@ -103,14 +103,14 @@ fn is_off_the_guess(own: SocketAddr, to: SocketAddr) -> bool {
 
 /// A socket that is connecting from the endpoint's own address, so that routing rules pick its card.
 /// With it, the address that it is calling, which may be the peer's fallback.
-pub fn dial(
+pub fn attempt(
     own: SocketAddr,
     endpoint: SocketAddr,
-) -> std::result::Result<(Socket, SocketAddr), Fault> {
+) -> std::result::Result<(Socket, SocketAddr), LaneError> {
     let (to, retries) = fallback::route(endpoint);
-    let socket = calling_socket(own, to, retries).map_err(Fault::dialling)?;
+    let socket = calling_socket(own, to, retries).map_err(LaneError::connecting)?;
     let socket =
-        dial_from(Some(socket), to).inspect_err(|fault| fallback::note_failure(to, fault))?;
+        connect_from(Some(socket), to).inspect_err(|fault| fallback::note_failure(to, fault))?;
     Ok((socket, to))
 }
 
@@ -133,7 +133,10 @@ fn calling_socket(mut own: SocketAddr, to: SocketAddr, retries: Option<i32>) -> 
 }
 
 /// Connects `socket`, or a new one if there is none or it is bound where `to` is out of reach.
-pub fn dial_from(socket: Option<Socket>, to: SocketAddr) -> std::result::Result<Socket, Fault> {
+pub fn connect_from(
+    socket: Option<Socket>,
+    to: SocketAddr,
+) -> std::result::Result<Socket, LaneError> {
     let connect = || {
         let suits = |socket: &Socket| own_end(socket).is_ok_and(|own| can_reach(own, to));
         let socket = socket.filter(suits).map_or_else(|| new_socket(to), Ok)?;
@@ -146,5 +149,5 @@ pub fn dial_from(socket: Option<Socket>, to: SocketAddr) -> std::result::Result<
         // This host's own refusal is known at once.
         socket.take_error().map(|()| socket)
     };
-    connect().map_err(Fault::dialling)
+    connect().map_err(LaneError::connecting)
 }

@@ -26,11 +26,11 @@ fn a_silent_caller_that_follows_a_brief_one_is_dismissed_once() {
     };
     for _ in 0..5 {
         drop(call(&mut tcp));
-        await_input(tcp.channels[0].wire.socket.raw());
+        await_input(tcp.lanes[0].wire.socket.raw());
         tcp.serve(0, false, &mut Recorder::default());
         let _silent = call(&mut tcp);
         std::thread::sleep(Duration::from_millis(25));
         assert!(tcp.dismiss_callers(0, 0, &mut Recorder::default()));
-        assert!(tcp.channels.is_empty() && tcp.callers.is_empty());
+        assert!(tcp.lanes.is_empty() && tcp.callers.is_empty());
     }
 }

@@ -17,10 +17,10 @@ use super::origin;
 use super::sockets::own_end;
 use crate::error::{Error, Result};
 use crate::limits::PEER_OVERFLOW;
-use crate::link::api::{Ending, Fault, Header, Identity, Source};
+use crate::link::api::{Ending, Header, Identity, LaneError, Source};
 use crate::link::framing::{self, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Role, Secret};
-use crate::link::hello::GREETING_SIZE;
+use crate::link::hello::HELLO_SIZE;
 use crate::sys::socket::Socket;
 use crate::sys::watchlist::Watchlist;
 use crate::sys::{poll, random};
@@ -53,16 +53,16 @@ pub struct Wire {
 
 pub struct State {
     pub handshake: Handshake,
-    greetings: Vec<u8>,
+    hellos: Vec<u8>,
     frames: Vec<u8>,
     frames_sent: usize,
     /// The socket had no room, and has not been writable since.
     blocked: bool,
     /// Bytes that the socket is known to have room for.
     room: usize,
-    /// All that it has taken, and the peer's greetings that it has given.
+    /// All that it has taken, and the peer's hellos that it has given.
     pub bytes_sent: u64,
-    pub greeting_bytes: u64,
+    pub hello_bytes: u64,
     /// Some of the waiting frames went beyond its room, and their sends are complete.
     pub has_overflow: bool,
     /// The peer's host may lack completed sends that the kernel alone would not deliver.
@@ -74,7 +74,7 @@ pub struct State {
     /// The endpoint has closed.
     pub is_parting: bool,
     /// Once set, nothing more is sent.
-    pub fault: Option<Fault>,
+    pub fault: Option<LaneError>,
     /// Counts attempts to send, so that the flusher can tell a wire that has been left alone.
     pub attempts: u64,
     pub flusher_watching: bool,
@@ -92,19 +92,18 @@ impl Wire {
         (identity, secret): (&Identity, &Secret),
         (watchlist, token): (&Arc<Watchlist>, u64),
     ) -> Result<Self> {
-        let mut greetings = Vec::new();
+        let mut hellos = Vec::new();
         let own = (identity, origin::whereabouts(own_end(&socket)?));
-        let handshake =
-            Handshake::start(role, own, secret.clone(), random::bytes()?, &mut greetings);
+        let handshake = Handshake::start(role, own, secret.clone(), random::bytes()?, &mut hellos);
         let state = State {
             handshake,
-            greetings,
+            hellos,
             frames: Vec::new(),
             frames_sent: 0,
             blocked: false,
             room: 0,
             bytes_sent: 0,
-            greeting_bytes: 0,
+            hello_bytes: 0,
             has_overflow: false,
             owes_sends: false,
             has_lent: false,
@@ -174,12 +173,12 @@ impl DerefMut for Outbox<'_> {
 impl Outbox<'_> {
     #[inline]
     pub fn unsent(&self) -> usize {
-        self.greetings.len() + self.frames.len() - self.frames_sent
+        self.hellos.len() + self.frames.len() - self.frames_sent
     }
 
     /// The poll event that sending is waiting for.
     pub fn awaited_event(&self) -> i16 {
-        let may_send = !self.greetings.is_empty() || self.handshake.lets_frames_leave();
+        let may_send = !self.hellos.is_empty() || self.handshake.lets_frames_leave();
         if may_send { libc::POLLOUT } else { libc::POLLIN }
     }
 
@@ -268,7 +267,7 @@ impl Outbox<'_> {
     ) -> Result<usize> {
         let is_clear = |own: &Self| {
             !own.blocked
-                && own.greetings.is_empty()
+                && own.hellos.is_empty()
                 && own.handshake.lets_frames_leave()
                 && own.fault.is_none()
         };
@@ -334,7 +333,7 @@ impl Outbox<'_> {
         let end = self.frames.len();
         self.frames.resize(end + len - sent, 0);
         if let Err(error) = loan.end(&mut self.frames[end..]) {
-            self.fail(Fault::os("cannot send", error));
+            self.fail(LaneError::os("cannot send", error));
         }
         if self.fault.is_none() {
             return len;
@@ -354,10 +353,10 @@ impl Outbox<'_> {
             return;
         }
         self.blocked = false;
-        if !self.greetings.is_empty() {
-            let sent = self.account(self.wire.socket.send(&self.greetings), self.greetings.len());
-            let sent = sent.min(self.greetings.len());
-            self.greetings.drain(..sent);
+        if !self.hellos.is_empty() {
+            let sent = self.account(self.wire.socket.send(&self.hellos), self.hellos.len());
+            let sent = sent.min(self.hellos.len());
+            self.hellos.drain(..sent);
         }
         if !self.blocked && self.unsent() > 0 && self.handshake.lets_frames_leave() {
             self.send_frames(Socket::send);
@@ -404,46 +403,46 @@ impl Outbox<'_> {
     }
 
     /// Stops all sending. The socket then reads as closed, once what has arrived is read.
-    pub fn fail(&mut self, fault: Fault) {
+    pub fn fail(&mut self, fault: LaneError) {
         self.wire.socket.shutdown(libc::SHUT_RDWR);
         self.stop(fault);
     }
 
     /// `fail`, for a socket that is about to be closed.
-    pub fn stop(&mut self, fault: Fault) {
+    pub fn stop(&mut self, fault: LaneError) {
         self.dropped += self.unsent();
         self.fault.get_or_insert(fault);
         self.room = 0;
-        (self.greetings, self.frames, self.frames_sent) = (Vec::new(), Vec::new(), 0);
+        (self.hellos, self.frames, self.frames_sent) = (Vec::new(), Vec::new(), 0);
     }
 
     /// The fault that a socket error stands for. The end of input counts as a reset.
-    pub fn explain(&mut self, error: Error) -> Fault {
+    pub fn explain(&mut self, error: Error) -> LaneError {
         self.was_reset |= !matches!(error.code(), libc::EPIPE | libc::ETIMEDOUT);
         let greeted = self.handshake.peer().is_some();
         let ending = if self.bytes_sent == 0 { Ending::Unreached } else { Ending::Broken };
         match error.code() {
-            libc::ECONNRESET | libc::EPIPE if greeted => Fault::hang_up(false),
-            libc::ECONNRESET | libc::EPIPE => Fault::new(
+            libc::ECONNRESET | libc::EPIPE if greeted => LaneError::hang_up(false),
+            libc::ECONNRESET | libc::EPIPE => LaneError::new(
                 Error::CONNRESET,
                 "it hung up during the handshake (it ended, or is stock libfabric; both ends must run Weft)",
             ),
-            libc::ETIMEDOUT => Fault::new(error, "its host has stopped answering").with(ending),
-            _ if greeted => Fault::os("the connection failed", error),
-            _ => Fault::os("cannot connect", error).with(ending),
+            libc::ETIMEDOUT => LaneError::new(error, "its host has stopped answering").with(ending),
+            _ if greeted => LaneError::os("the connection failed", error),
+            _ => LaneError::os("cannot connect", error).with(ending),
         }
     }
 
-    /// Reads what there is of the peer's greetings, and nothing beyond them.
-    pub fn read_greetings(&mut self) -> std::result::Result<(), Fault> {
+    /// Reads what there is of the peer's hellos, and nothing beyond them.
+    pub fn read_hellos(&mut self) -> std::result::Result<(), LaneError> {
         while self.handshake.missing() > 0 {
-            let mut bytes = [0; GREETING_SIZE];
+            let mut bytes = [0; HELLO_SIZE];
             let state = &mut *self.state;
             match self.wire.socket.receive(&mut bytes[..state.handshake.missing()]) {
                 Err(Error::AGAIN) => return Ok(()),
                 Ok(len @ 1..) => {
-                    state.greeting_bytes += len as u64;
-                    state.handshake.receive(&bytes[..len], &mut state.greetings)?
+                    state.hello_bytes += len as u64;
+                    state.handshake.receive(&bytes[..len], &mut state.hellos)?
                 }
                 ended => {
                     let error = ended.err().unwrap_or(Error::CONNRESET);
@@ -457,7 +456,7 @@ impl Outbox<'_> {
     /// Moves waiting bytes along for an endpoint that is not being called.
     pub fn flush_unattended(&mut self) {
         if self.handshake.role() == Role::Caller && !self.handshake.lets_frames_leave() {
-            match self.read_greetings() {
+            match self.read_hellos() {
                 Err(fault) => self.fail(fault),
                 // The endpoint may be asleep, waiting for the bytes that were just read.
                 Ok(()) if self.handshake.lets_frames_leave() => self.wire.watch_output(true),

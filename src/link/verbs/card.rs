@@ -8,8 +8,8 @@ use std::os::fd::RawFd;
 
 use super::Outcome;
 use crate::error::Result;
-use crate::link::api::Fault;
-use crate::mem::{Backing, Grant, Piece, Registration};
+use crate::link::api::LaneError;
+use crate::mem::{Backing, Grant, Registration, Sge};
 
 /// One port of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,14 +36,14 @@ pub struct Sizes {
 pub enum Operation<'a> {
     /// A send whose bytes are copied into the request.
     Inline(&'a [u8]),
-    Send(Piece),
+    Send(Sge),
     Read {
-        local: Piece,
-        remote: Piece,
+        local: Sge,
+        remote: Sge,
     },
     Write {
-        local: Piece,
-        remote: Piece,
+        local: Sge,
+        remote: Sge,
     },
 }
 
@@ -57,7 +57,7 @@ pub struct Completion {
     pub id: u64,
     pub pair: u32,
     pub len: usize,
-    pub fault: Option<Box<Fault>>,
+    pub fault: Option<Box<LaneError>>,
 }
 
 /// One endpoint's protection domain, shared receive queue and two completion queues.
@@ -69,9 +69,9 @@ pub trait Card: Send {
 
     fn takes_dmabuf(&self) -> bool;
 
-    fn create_pair(&self) -> Result<Box<dyn Pair>>;
+    fn create_pair(&self) -> Result<Box<dyn QueuePair>>;
 
-    fn post_receive(&self, id: u64, buffer: Piece) -> Result<()>;
+    fn post_receive(&self, id: u64, buffer: Sge) -> Result<()>;
 
     /// Adds a batch of completions, and returns whether there may be more.
     fn poll(&self, side: Side, completions: &mut Vec<Completion>) -> bool;
@@ -102,7 +102,7 @@ impl PairAttributes<'_> {
 pub type Attributes<'a> = &'a dyn Fn(PairAttributes<'_>) -> Result<i32>;
 
 /// A reliable queue pair.
-pub trait Pair: Send {
+pub trait QueuePair: Send {
     fn number(&self) -> u32;
     fn inline_limit(&self) -> usize;
     fn make_ready(&self, attributes: Attributes<'_>) -> Result<()>;

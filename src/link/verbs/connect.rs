@@ -1,14 +1,14 @@
-//! Making channels: listening, dialling, and the handshake that opens a connected queue pair.
+//! Making lanes: listening, connecting, and the handshake that opens a connected queue pair.
 //!
 //! An endpoint that also has tcp goes by its tcp address. So a caller like it first asks there for
-//! the verbs address, and at any failure before the channel is open it uses tcp instead.
+//! the verbs address, and at any failure before the lane is open it uses tcp instead.
 #![forbid(unsafe_code)]
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::card::{Opener, Port};
-use super::link::{Channel, Link};
+use super::link::{Lane, Link};
 use super::manager::{Event, Id, Manager, Step};
 use super::queues::Queues;
 use super::sender::Sender;
@@ -16,23 +16,23 @@ use super::{Outcome, blame_descriptors, shortage};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::error::{Error, Result};
-use crate::link::api::{Fault, Identity, Violation};
+use crate::link::api::{Identity, LaneError, Violation};
 use crate::link::handshake::{Handshake, Role};
-use crate::link::hello::{self, GREETING_SIZE, Greeting, PREAMBLE_SIZE, Refusal};
+use crate::link::hello::{self, HELLO_SIZE, Hello, PREAMBLE_SIZE, Refusal};
 use crate::link::token::Token;
 use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::random;
 use crate::sys::socket::Socket;
 
-/// The owner of the listener's id: no channel.
+/// The owner of the listener's id: no lane.
 const NOBODY: usize = usize::MAX;
 const EVENTS_PER_POLL: usize = 64;
 /// InfiniBand's reason for a rejection where nobody listens.
 const NO_SUCH_SERVICE: i32 = 8;
 /// A busy listener's kernel rejects the callers that overflow its backlog, so they try again.
-const REDIAL_PAUSE: u64 = SECOND / 2;
-const MOST_REDIALS: u32 = 2000;
+const RETRY_PAUSE: u64 = SECOND / 2;
+const MOST_RETRIES: u32 = 2000;
 /// The kernel gives up on a silent host within two minutes. It gives a quarter of an hour to one
 /// whose kernel has the request, and whose program may be computing for longer still.
 const HEARD_AFTER: u64 = 300 * SECOND;
@@ -78,37 +78,37 @@ struct Enquiry {
 
 impl Enquiry {
     fn advance(&mut self) -> Outcome<Option<Identity>> {
-        let mut bytes = [0; GREETING_SIZE];
+        let mut bytes = [0; HELLO_SIZE];
         let moved = match self.is_sent {
             false => self.socket.send(&Refusal::Enquiry.encode()),
             true => self.socket.receive(&mut bytes),
         };
         match moved {
             Err(Error::AGAIN) => Ok(None),
-            Err(_) | Ok(0) => Err(Fault::new(Error::NODEV, "it has no RDMA device")),
+            Err(_) | Ok(0) => Err(LaneError::new(Error::NODEV, "it has no RDMA device")),
             Ok(_) if !std::mem::replace(&mut self.is_sent, true) => Ok(None),
             Ok(len) => {
                 self.answer.extend(&bytes[..len]);
-                Ok(Greeting::decode(&self.answer)?.map(|greeting| greeting.identity))
+                Ok(Hello::decode(&self.answer)?.map(|hello| hello.identity))
             }
         }
     }
 }
 
-pub struct Dial {
+pub struct Attempt {
     /// The verbs address, once there is no enquiry.
     to: SocketAddr,
     enquiry: Option<Enquiry>,
     /// Who gave us the verbs address over tcp. Another fabric may have the same addresses.
     expected: Option<Identity>,
     fallback: Option<SocketAddr>,
-    redials: u32,
+    retries: u32,
     paused_until: Option<u64>,
     /// When the latest request left.
     asked_at: u64,
 }
 
-impl Dial {
+impl Attempt {
     pub fn fallback(&self) -> Option<SocketAddr> {
         self.fallback
     }
@@ -126,18 +126,18 @@ impl Dial {
     }
 }
 
-/// Reads the start of a greeting, which is all that a request or a rejection has room for.
+/// Reads the start of a hello, which is all that a request or a rejection has room for.
 fn check_preamble(data: &[u8]) -> Outcome<()> {
-    let mut whole = [0; GREETING_SIZE];
+    let mut whole = [0; HELLO_SIZE];
     whole.iter_mut().zip(data).take(PREAMBLE_SIZE).for_each(|(to, from)| *to = *from);
     let is_refusal = whole[..PREAMBLE_SIZE] != hello::preamble()[..PREAMBLE_SIZE];
-    if is_refusal { Greeting::decode(&whole).map(drop) } else { Ok(()) }
+    if is_refusal { Hello::decode(&whole).map(drop) } else { Ok(()) }
 }
 
 impl Link {
     /// With a `socket` that is calling it, `to` is the peer's tcp address.
-    pub fn dial(&mut self, to: SocketAddr, socket: Option<Socket>) -> Outcome<usize> {
-        let index = self.channels.vacant_key();
+    pub fn attempt(&mut self, to: SocketAddr, socket: Option<Socket>) -> Outcome<usize> {
+        let index = self.lanes.vacant_key();
         let (mut enquiry, mut id) = (None, None);
         let fallback = socket.as_ref().map(|_| to);
         if let Some(socket) = socket {
@@ -145,23 +145,23 @@ impl Link {
             let watched = self.watchlist.add(socket.raw(), token);
             let watched =
                 watched.and_then(|()| self.watchlist.watch_output(socket.raw(), token, true));
-            watched.map_err(Fault::dialling)?;
+            watched.map_err(LaneError::connecting)?;
             enquiry = Some(Enquiry { socket, is_sent: false, answer: Vec::new() });
         } else {
             id = Some(self.resolve(index, to)?);
         }
-        let mut channel = Channel::default();
-        channel.id = id;
-        channel.dial = Some(Dial {
+        let mut lane = Lane::default();
+        lane.id = id;
+        lane.attempt = Some(Attempt {
             to,
             enquiry,
             expected: None,
             fallback,
-            redials: 0,
+            retries: 0,
             paused_until: None,
             asked_at: 0,
         });
-        Ok(self.channels.insert(channel))
+        Ok(self.lanes.insert(lane))
     }
 
     fn resolve(&mut self, index: usize, to: SocketAddr) -> Outcome<Id> {
@@ -169,35 +169,35 @@ impl Link {
         let mut from = self.listener.address;
         from.set_port(0);
         let id = self.listener.manager.new_id(index);
-        let id = id.map_err(|error| Fault::os("cannot connect", error))?;
+        let id = id.map_err(|error| LaneError::os("cannot connect", error))?;
         id.resolve_address(from, to).map_err(|error| {
-            Fault::new(Error::HOSTUNREACH, format!("no RDMA path leads to it: {error}"))
+            LaneError::new(Error::HOSTUNREACH, format!("no RDMA path leads to it: {error}"))
         })?;
         Ok(id)
     }
 
     fn resolve_or_fail(&mut self, index: usize, to: SocketAddr) {
         match self.resolve(index, to) {
-            Ok(id) => self.channels[index].id = Some(id),
+            Ok(id) => self.lanes[index].id = Some(id),
             Err(fault) => self.fail(index, fault),
         }
     }
 
     pub fn serve_enquiry(&mut self, index: usize) {
-        let dial = self.channels.get_mut(index).and_then(|channel| channel.dial.as_mut());
-        let Some(dial) = dial else { return };
-        let Some(enquiry) = &mut dial.enquiry else { return };
+        let attempt = self.lanes.get_mut(index).and_then(|lane| lane.attempt.as_mut());
+        let Some(attempt) = attempt else { return };
+        let Some(enquiry) = &mut attempt.enquiry else { return };
         let (answer, socket) = (enquiry.advance(), enquiry.socket.raw());
         let token = Token::VerbsEnquiry(index).encode();
         let watched = self.watchlist.watch_output(socket, token, !enquiry.is_sent);
-        let watched = watched.map_err(|error| Fault::os("cannot watch a socket", error));
+        let watched = watched.map_err(|error| LaneError::os("cannot watch a socket", error));
         let Some(answer) = watched.and(answer).transpose() else { return };
         self.watchlist.remove(socket);
-        dial.enquiry = None;
+        attempt.enquiry = None;
         match answer.map(|peer| (peer.address.ip(), peer.incarnation)) {
             Ok((Some(to), incarnation)) => {
-                dial.expect(Identity { address: Address::Ip(dial.to), incarnation });
-                dial.to = to;
+                attempt.expect(Identity { address: Address::Ip(attempt.to), incarnation });
+                attempt.to = to;
                 self.resolve_or_fail(index, to);
             }
             Ok((None, _)) => self.fail(index, Violation("a verbs address that is not IP").into()),
@@ -205,15 +205,17 @@ impl Link {
         }
     }
 
-    pub fn redial_paused(&mut self, now: u64) {
-        let paused = self.channels.iter().filter_map(|(index, channel)| {
-            channel.dial.as_ref().and_then(|dial| Some((index, dial.to, dial.paused_until?)))
+    pub fn retry_paused(&mut self, now: u64) {
+        let paused = self.lanes.iter().filter_map(|(index, lane)| {
+            lane.attempt
+                .as_ref()
+                .and_then(|attempt| Some((index, attempt.to, attempt.paused_until?)))
         });
         for (index, to, until) in paused.collect::<Vec<_>>() {
             if until > now {
                 self.look_again_in(until - now);
-            } else if let Some(dial) = &mut self.channels[index].dial {
-                dial.paused_until = None;
+            } else if let Some(attempt) = &mut self.lanes[index].attempt {
+                attempt.paused_until = None;
                 self.resolve_or_fail(index, to);
             }
         }
@@ -228,14 +230,14 @@ impl Link {
                     Queues::new(*open_card, port, *has_one_peer).map_err(blame_descriptors)?;
                 let added =
                     self.watchlist.add(queues.card.event_fd(), Token::VerbsCompletions.encode());
-                added.map_err(|error| Fault::os("cannot watch the RDMA device", error))?;
+                added.map_err(|error| LaneError::os("cannot watch the RDMA device", error))?;
                 queues
             }
         };
         Ok(self.queues.insert(queues))
     }
 
-    /// Gives a channel its queue pair, and returns how many RDMA reads it can have under way.
+    /// Gives a lane its queue pair, and returns how many RDMA reads it can have under way.
     fn add_pair(&mut self, index: usize) -> Outcome<u8> {
         let queues = self.make_queues()?;
         let pair = queues.card.create_pair();
@@ -244,7 +246,7 @@ impl Link {
         self.pairs_made = self.pairs_made.wrapping_add(1);
         self.by_pair.insert(pair.number(), index);
         let id = u64::from(self.pairs_made) << 32 | index as u64;
-        self.channels[index].sender = Some(Sender::new(pair, id));
+        self.lanes[index].sender = Some(Sender::new(pair, id));
         Ok(reads)
     }
 
@@ -254,7 +256,7 @@ impl Link {
                 None => return,
                 Some(Event::Request { id, data, reads }) => self.answer(id, &data, reads),
                 Some(Event::Step(index, step)) => {
-                    if self.channels.contains(index)
+                    if self.lanes.contains(index)
                         && !self.has_failed(index)
                         && let Err(fault) = self.take_step(index, step)
                     {
@@ -266,16 +268,16 @@ impl Link {
     }
 
     fn answer(&mut self, mut id: Id, data: &[u8], their_reads: u8) {
-        let index = self.channels.insert(Channel::default());
+        let index = self.lanes.insert(Lane::default());
         id.set_owner(index);
         let accepted = check_preamble(data).and_then(|()| {
             let reads = self.add_pair(index)?.min(their_reads);
             self.start_handshake(index, Role::Answerer)?;
-            let sender = self.channels[index].sender.as_ref().expect("it has just been added");
-            id.accept(&*sender.pair, reads).map_err(|error| Fault::os("cannot accept", error))
+            let sender = self.lanes[index].sender.as_ref().expect("it has just been added");
+            id.accept(&*sender.pair, reads).map_err(|error| LaneError::os("cannot accept", error))
         });
         match accepted {
-            Ok(()) => self.channels[index].id = Some(id),
+            Ok(()) => self.lanes[index].id = Some(id),
             Err(fault) => {
                 log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause);
                 let refusal = if fault.error == Error::NOMEM {
@@ -285,61 +287,65 @@ impl Link {
                 };
                 id.reject(&refusal.encode()[..PREAMBLE_SIZE]);
                 self.disconnect(index);
-                self.channels.remove(index);
+                self.lanes.remove(index);
             }
         }
     }
 
     fn take_step(&mut self, index: usize, step: Step) -> Outcome<()> {
         let reads = if matches!(step, Step::RouteResolved) { self.add_pair(index)? } else { 0 };
-        let channel = &mut self.channels[index];
-        let (Some(id), pair) = (&channel.id, channel.sender.as_ref().map(|it| &*it.pair)) else {
+        let lane = &mut self.lanes[index];
+        let (Some(id), pair) = (&lane.id, lane.sender.as_ref().map(|it| &*it.pair)) else {
             return Ok(());
         };
-        let refused = |error| Fault::os("cannot connect", error);
-        match (step, pair, &mut channel.dial) {
+        let refused = |error| LaneError::os("cannot connect", error);
+        match (step, pair, &mut lane.attempt) {
             (Step::AddressResolved, ..) => id.resolve_route().map_err(refused),
-            (Step::RouteResolved, Some(pair), Some(dial)) => {
-                dial.asked_at = clock::now();
+            (Step::RouteResolved, Some(pair), Some(attempt)) => {
+                attempt.asked_at = clock::now();
                 id.connect(pair, reads, &hello::preamble()[..PREAMBLE_SIZE]).map_err(refused)
             }
             (Step::Accepted, Some(pair), _) => {
                 id.establish(pair).map_err(refused)?;
                 self.start_handshake(index, Role::Caller)
             }
-            (Step::Rejected(NO_SUCH_SERVICE, _), ..) => Err(Fault::dialling(Error::CONNREFUSED)),
+            (Step::Rejected(NO_SUCH_SERVICE, _), ..) => {
+                Err(LaneError::connecting(Error::CONNREFUSED))
+            }
             (Step::Rejected(_, data), ..) if data.iter().any(|&byte| byte != 0) => {
                 check_preamble(&data).and(Err(refused(Error::CONNREFUSED)))
             }
-            (Step::Rejected(..), _, Some(dial)) if dial.redials < MOST_REDIALS => {
-                dial.redials += 1;
-                self.redial_later(index);
+            (Step::Rejected(..), _, Some(attempt)) if attempt.retries < MOST_RETRIES => {
+                attempt.retries += 1;
+                self.retry_later(index);
                 Ok(())
             }
-            (Step::Unanswered(_), _, Some(dial)) if clock::now() - dial.asked_at > HEARD_AFTER => {
-                self.redial_later(index);
+            (Step::Unanswered(_), _, Some(attempt))
+                if clock::now() - attempt.asked_at > HEARD_AFTER =>
+            {
+                self.retry_later(index);
                 Ok(())
             }
-            (Step::Rejected(..), ..) => Err(Fault::hang_up(false)),
+            (Step::Rejected(..), ..) => Err(LaneError::hang_up(false)),
             (Step::Failed(fault) | Step::Unanswered(fault), ..) => Err(fault),
             _ => Ok(()),
         }
     }
 
-    fn redial_later(&mut self, index: usize) {
+    fn retry_later(&mut self, index: usize) {
         self.disconnect(index);
-        if let Some(dial) = &mut self.channels[index].dial {
-            log!(Info, Provider::Verbs, EpCtrl, "{} is busy, so it is called again", dial.to);
-            dial.paused_until = Some(clock::now() + REDIAL_PAUSE);
-            self.look_again_in(REDIAL_PAUSE);
+        if let Some(attempt) = &mut self.lanes[index].attempt {
+            log!(Info, Provider::Verbs, EpCtrl, "{} is busy, so it is called again", attempt.to);
+            attempt.paused_until = Some(clock::now() + RETRY_PAUSE);
+            self.look_again_in(RETRY_PAUSE);
         }
     }
 
     fn start_handshake(&mut self, index: usize, role: Role) -> Outcome<()> {
-        let nonce = random::bytes().map_err(|error| Fault::os("no random numbers", error))?;
-        let (channel, secret) = (&mut self.channels[index], self.secret.clone());
-        let output = &mut channel.unsent_greeting;
-        channel.handshake = Some(Box::new(Handshake::start(
+        let nonce = random::bytes().map_err(|error| LaneError::os("no random numbers", error))?;
+        let (lane, secret) = (&mut self.lanes[index], self.secret.clone());
+        let output = &mut lane.unsent_hello;
+        lane.handshake = Some(Box::new(Handshake::start(
             role,
             (&self.identity, Default::default()),
             secret,
@@ -351,32 +357,32 @@ impl Link {
         Ok(())
     }
 
-    /// Takes a greeting, and returns the peer if that has opened the channel.
+    /// Takes a hello, and returns the peer if that has opened the lane.
     #[cold]
-    pub fn shake_hands(&mut self, index: usize, greeting: &[u8]) -> Outcome<Option<Identity>> {
-        let channel = &mut self.channels[index];
-        let handshake = channel.handshake.as_mut().filter(|it| greeting.len() == it.missing());
+    pub fn shake_hands(&mut self, index: usize, hello: &[u8]) -> Outcome<Option<Identity>> {
+        let lane = &mut self.lanes[index];
+        let handshake = lane.handshake.as_mut().filter(|it| hello.len() == it.missing());
         let handshake = handshake.ok_or(Violation("a greeting that is out of place"))?;
-        let peer = match handshake.receive(greeting, &mut channel.unsent_greeting) {
+        let peer = match handshake.receive(hello, &mut lane.unsent_hello) {
             Ok(()) => handshake.peer().cloned(),
             Err(fault) if handshake.role() == Role::Caller => return Err(fault),
             // Hanging up could overtake the reason, so that is left to the caller.
             Err(fault) => {
                 log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause);
-                channel.unsent_greeting = Refusal::of(&fault).encode().into();
-                channel.handshake = None;
+                lane.unsent_hello = Refusal::of(&fault).encode().into();
+                lane.handshake = None;
                 None
             }
         };
         if let Some(peer) = &peer {
-            let expected = channel.dial.as_ref().and_then(Dial::expected);
+            let expected = lane.attempt.as_ref().and_then(Attempt::expected);
             if expected.is_some_and(|expected| expected.incarnation != peer.incarnation) {
-                return Err(Fault::new(
+                return Err(LaneError::new(
                     Error::HOSTUNREACH,
                     "another endpoint has its verbs address",
                 ));
             }
-            (channel.is_open, channel.handshake, channel.dial) = (true, None, None);
+            (lane.is_open, lane.handshake, lane.attempt) = (true, None, None);
         }
         self.set_to_work(index);
         Ok(peer.map(|peer| self.as_seen_from_here(peer)))

@@ -11,7 +11,7 @@ use super::manager::Manager;
 use crate::config::settings::{VERBS_DEVICE_NAME, VERBS_IFACE};
 use crate::config::value::NameFilter;
 use crate::error::Error;
-use crate::link::api::Fault;
+use crate::link::api::LaneError;
 use crate::sys::interfaces::{self, Interface};
 use crate::sys::nic;
 
@@ -19,7 +19,7 @@ const DEVICES: &str = "/sys/class/infiniband";
 
 /// On a machine with no device this is one failed system call, and loads nothing.
 pub(super) fn open() -> Outcome<(Opener, Arc<Manager>)> {
-    let missing = |cause: &'static str| Fault::new(Error::NODEV, cause);
+    let missing = |cause: &'static str| LaneError::new(Error::NODEV, cause);
     let opener = OPENER.ok_or_else(|| missing("this library was built without verbs"))?;
     if !std::fs::read_dir(DEVICES).is_ok_and(|mut devices| devices.next().is_some()) {
         return Err(missing("this machine has no RDMA device"));
@@ -33,8 +33,8 @@ pub fn usable_interfaces() -> Outcome<Vec<(Interface, Port)>> {
     let (_, manager) = open()?;
     let [names, devices] =
         [&VERBS_IFACE, &VERBS_DEVICE_NAME].map(|it| NameFilter::new(it.get().as_deref()));
-    let all =
-        interfaces::list().map_err(|error| Fault::os("cannot list interfaces", error.into()))?;
+    let all = interfaces::list()
+        .map_err(|error| LaneError::os("cannot list interfaces", error.into()))?;
     let with_port = |interface: Interface| {
         let (port, _) = manager.new_id(0).and_then(|id| id.bind(interface.address)).ok()?;
         Some((interface, port))
@@ -43,7 +43,7 @@ pub fn usable_interfaces() -> Outcome<Vec<(Interface, Port)>> {
         all.into_iter().filter(|it| !it.is_loopback).filter_map(with_port).collect();
     if found.is_empty() {
         let cause = "no RDMA device has an interface that is up and has an IP address";
-        return Err(Fault::new(Error::NODEV, cause));
+        return Err(LaneError::new(Error::NODEV, cause));
     }
     let listing: Vec<_> =
         found.iter().map(|(at, port)| format!("{} on {}", at.name, port.device)).collect();
@@ -63,7 +63,7 @@ pub fn usable_interfaces() -> Outcome<Vec<(Interface, Port)>> {
     if found.is_empty() {
         let cause =
             format!("FI_VERBS_IFACE and FI_VERBS_DEVICE_NAME leave none of {}", listing.join(", "));
-        return Err(Fault::new(Error::NODEV, cause));
+        return Err(LaneError::new(Error::NODEV, cause));
     }
     found.sort_by_cached_key(|(at, port)| {
         let name_place = names.names().iter().position(|name| is_interface(at, name));

@@ -1,4 +1,4 @@
-//! `Card` and `Pair` on libibverbs. Only the types come from the bindings: calling their functions
+//! `Card` and `QueuePair` on libibverbs. Only the types come from the bindings: calling their functions
 //! would make the library need libibverbs in order to load.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -13,12 +13,12 @@ use ibverbs_sys::*;
 use parking_lot::Mutex;
 
 use super::Outcome;
-use super::card::{Attributes, Card, Completion, Operation, Pair, Port, Side, Sizes};
+use super::card::{Attributes, Card, Completion, Operation, Port, QueuePair, Side, Sizes};
 use super::library::functions;
 use super::manager::LentFd;
 use crate::error::{Error, Result};
-use crate::link::api::Fault;
-use crate::mem::{Backing, Grant, Piece, Registration, Usage};
+use crate::link::api::LaneError;
+use crate::mem::{Backing, Grant, Registration, Sge, Usage};
 use crate::sys::fork::PerProcess;
 use crate::sys::span::Span;
 
@@ -197,23 +197,23 @@ impl Objects {
 
 const EVERY_DRIVER_HAS_IT: &str = "a driver has the whole data path";
 
-fn segment(piece: Piece) -> ibv_sge {
+fn segment(piece: Sge) -> ibv_sge {
     ibv_sge { addr: piece.address, length: piece.len as u32, lkey: piece.key }
 }
 
 #[cold]
-fn explain(status: ibv_wc_status::Type, vendor_code: u32) -> Box<Fault> {
+fn explain(status: ibv_wc_status::Type, vendor_code: u32) -> Box<LaneError> {
     Box::new(match status {
         ibv_wc_status::IBV_WC_RETRY_EXC_ERR => {
-            Fault::new(Error::TIMEDOUT, "its RDMA device has stopped answering")
+            LaneError::new(Error::TIMEDOUT, "its RDMA device has stopped answering")
         }
         ibv_wc_status::IBV_WC_REM_ACCESS_ERR => {
-            Fault::new(Error::CONNRESET, "it withdrew its memory in the middle of a transfer")
+            LaneError::new(Error::CONNRESET, "it withdrew its memory in the middle of a transfer")
         }
         ibv_wc_status::IBV_WC_WR_FLUSH_ERR => {
-            Fault::new(Error::CONNRESET, "the RDMA connection has broken")
+            LaneError::new(Error::CONNRESET, "the RDMA connection has broken")
         }
-        _ => Fault::new(
+        _ => LaneError::new(
             Error::IO,
             format!(
                 "the RDMA device reported ibv_wc_status {status}, vendor code {vendor_code:#x}"
@@ -264,7 +264,7 @@ impl Card for Arc<Objects> {
         self.registrations.fetch_add(1, Relaxed);
         // SAFETY: the region is alive.
         let ibv_mr { lkey, rkey, .. } = unsafe { *region.raw() };
-        let local = Piece { address: start as u64, len, key: lkey };
+        let local = Sge { address: start as u64, len, key: lkey };
         Ok(Box::new(Region { _region: region, local, remote_key: rkey, objects: self.clone() }))
     }
 
@@ -278,7 +278,7 @@ impl Card for Arc<Objects> {
         })
     }
 
-    fn create_pair(&self) -> Result<Box<dyn Pair>> {
+    fn create_pair(&self) -> Result<Box<dyn QueuePair>> {
         let create = |max_inline_data| {
             let mut attr = ibv_qp_init_attr {
                 send_cq: self.completions[Side::Send as usize].raw(),
@@ -296,13 +296,13 @@ impl Card for Arc<Objects> {
             // SAFETY: the objects are alive, and the pair will hold them.
             let pair = unsafe { (self.calls.ibv_create_qp)(self.protection.raw(), &mut attr) };
             let pair = Owned::new(pair, self.calls.ibv_destroy_qp)?;
-            Ok(QueuePair { pair, inline_limit: max_inline_data as usize, objects: self.clone() })
+            Ok(IbvQueuePair { pair, inline_limit: max_inline_data as usize, objects: self.clone() })
         };
         let first = |made: Result<_>, size| made.or_else(|_| create(size));
         Ok(Box::new(INLINE_SIZES.into_iter().fold(Err(Error::INVAL), first)?))
     }
 
-    fn post_receive(&self, id: u64, buffer: Piece) -> Result<()> {
+    fn post_receive(&self, id: u64, buffer: Sge) -> Result<()> {
         let sg_list = &mut segment(buffer);
         let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge: 1 };
         let post = self.driver().post_srq_recv.expect(EVERY_DRIVER_HAS_IT);
@@ -355,18 +355,18 @@ impl Card for Arc<Objects> {
 
 struct Region {
     _region: Owned<ibv_mr>,
-    local: Piece,
+    local: Sge,
     remote_key: u32,
     objects: Arc<Objects>,
 }
 
 impl Registration for Region {
-    fn local(&self) -> Piece {
+    fn local(&self) -> Sge {
         self.local
     }
 
-    fn remote(&self) -> Piece {
-        Piece { key: self.remote_key, ..self.local }
+    fn remote(&self) -> Sge {
+        Sge { key: self.remote_key, ..self.local }
     }
 }
 
@@ -376,20 +376,20 @@ impl Drop for Region {
     }
 }
 
-struct QueuePair {
+struct IbvQueuePair {
     pair: Owned<ibv_qp>,
     inline_limit: usize,
     objects: Arc<Objects>,
 }
 
-impl QueuePair {
+impl IbvQueuePair {
     fn modify(&self, mut attr: ibv_qp_attr, mask: c_int) -> Result<()> {
         // SAFETY: the pair is alive, and the attributes last through the call.
         check(unsafe { (self.objects.calls.ibv_modify_qp)(self.pair.raw(), &mut attr, mask) })
     }
 }
 
-impl Pair for QueuePair {
+impl QueuePair for IbvQueuePair {
     fn number(&self) -> u32 {
         // SAFETY: the pair is alive.
         unsafe { (*self.pair.raw()).qp_num }
@@ -419,9 +419,9 @@ impl Pair for QueuePair {
             Operation::Inline(bytes) => {
                 request.send_flags = ibv_send_flags::IBV_SEND_INLINE.0;
                 let address = bytes.as_ptr().expose_provenance() as u64;
-                (IBV_WR_SEND, Piece { address, len: bytes.len(), key: 0 }, Piece::default())
+                (IBV_WR_SEND, Sge { address, len: bytes.len(), key: 0 }, Sge::default())
             }
-            Operation::Send(local) => (IBV_WR_SEND, local, Piece::default()),
+            Operation::Send(local) => (IBV_WR_SEND, local, Sge::default()),
             Operation::Read { local, remote } => (IBV_WR_RDMA_READ, local, remote),
             Operation::Write { local, remote } => (IBV_WR_RDMA_WRITE, local, remote),
         };

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::link::Link;
 use crate::error::Error;
-use crate::link::api::Fault;
+use crate::link::api::LaneError;
 use crate::mem::Lease;
 use crate::sys::exit::at_exit;
 use crate::sys::fork::{self, PerProcess};
@@ -21,16 +21,16 @@ pub const PAUSE: Duration = Duration::from_micros(100);
 
 pub struct JobLease {
     link: Weak<Mutex<Link>>,
-    channel: usize,
+    lane: usize,
     generation: u32,
     /// The link's lock orders it.
     is_revoked: AtomicBool,
 }
 
 impl JobLease {
-    pub fn new(link: &Arc<Mutex<Link>>, channel: usize) -> Arc<Self> {
+    pub fn new(link: &Arc<Mutex<Link>>, lane: usize) -> Arc<Self> {
         let (link, generation) = (Arc::downgrade(link), fork::generation());
-        Arc::new(Self { link, channel, generation, is_revoked: AtomicBool::new(false) })
+        Arc::new(Self { link, lane, generation, is_revoked: AtomicBool::new(false) })
     }
 
     pub fn is_revoked(&self) -> bool {
@@ -48,13 +48,13 @@ impl Lease for JobLease {
             // A peer that has died will never finish the piece, and its hang-up says so.
             link.take_connection_events();
             link.reap_sends();
-            let sender = link.channels.get_mut(self.channel).and_then(|it| it.sender.as_mut());
+            let sender = link.lanes.get_mut(self.lane).and_then(|it| it.sender.as_mut());
             if sender.is_none_or(|sender| sender.release(self)) {
                 return;
             }
             if Instant::now() >= deadline {
                 let cause = "it did not finish a transfer with a region that was being closed";
-                return link.fail(self.channel, Fault::new(Error::CONNABORTED, cause));
+                return link.fail(self.lane, LaneError::new(Error::CONNABORTED, cause));
             }
             drop(link);
             std::thread::sleep(PAUSE);

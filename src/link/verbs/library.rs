@@ -28,7 +28,7 @@ use libloading::Library;
 
 use super::Outcome;
 use crate::error::Error;
-use crate::link::api::Fault;
+use crate::link::api::LaneError;
 
 pub type Opened<T> = OnceLock<T>;
 
@@ -51,7 +51,7 @@ pub fn once<T>(
         let library = unsafe { Library::new(file) };
         library.and_then(|library| fill(Box::leak(Box::new(library)))).map_err(|error| {
             let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
-            Fault::new(Error::NODEV, format!("rdma-core is missing or too old: {cause}"))
+            LaneError::new(Error::NODEV, format!("rdma-core is missing or too old: {cause}"))
         })
     };
     table.get().map_or_else(|| open().map(|filled| table.get_or_init(|| filled)), Ok)

@@ -1,4 +1,4 @@
-//! The link's channels: what arrives on them, and what has left.
+//! The link's lanes: what arrives on them, and what has left.
 #![forbid(unsafe_code)]
 
 mod ending;
@@ -11,14 +11,14 @@ use hashbrown::HashMap;
 use slab::Slab;
 
 use super::card::{Completion, Side};
-use super::connect::{Dial, Listener};
+use super::connect::{Attempt, Listener};
 use super::manager::Id;
 use super::queues::Queues;
 use super::sender::Sender;
 use super::slots::Slot;
 use crate::config::log::log;
 use crate::error::Result;
-use crate::link::api::{ChannelId, Fault, Header, Identity, NoRoom, Sink, Violation};
+use crate::link::api::{Header, Identity, LaneError, LaneId, NoRoom, Sink, Violation};
 use crate::link::caps::LinkKind;
 use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Secret};
@@ -28,18 +28,18 @@ use crate::sys::poll::Timer;
 use crate::sys::watchlist::Watchlist;
 
 /// The kinds of the link's own frames. Each lets the peer send `tag` more of the engine's.
-const GREETING: u8 = Header::RESERVED + 1;
+const HELLO: u8 = Header::RESERVED + 1;
 const GRANT: u8 = Header::RESERVED + 2;
 
 #[derive(Default)]
-pub struct Channel {
+pub struct Lane {
     pub sender: Option<Sender>,
     pub id: Option<Id>,
-    /// Until the channel is open, if we are the caller.
-    pub dial: Option<Dial>,
-    /// From when the queue pair is ready until the channel is open.
+    /// Until the lane is open, if we are the caller.
+    pub attempt: Option<Attempt>,
+    /// From when the queue pair is ready until the lane is open.
     pub handshake: Option<Box<Handshake>>,
-    pub unsent_greeting: Vec<u8>,
+    pub unsent_hello: Vec<u8>,
     pub is_open: bool,
     /// Frames that the peer has room for. Without it, the card would repeat all that a busy peer
     /// has not taken a thousand times a second, and hold RDMA up behind it.
@@ -51,7 +51,7 @@ pub struct Channel {
     frames_sent: u32,
     frames_delivered: u32,
     frames_confirmed: u32,
-    fault: Option<Fault>,
+    fault: Option<LaneError>,
     /// It has said goodbye or broken the protocol, so nothing more from it counts.
     is_ignored: bool,
     /// Frames that wait for the engine to have room. They earn no grant, which bounds them.
@@ -60,37 +60,37 @@ pub struct Channel {
     is_stranded: bool,
 }
 
-impl Channel {
+impl Lane {
     fn note_delivery(&mut self) {
         (self.taken, self.frames_delivered) =
             (self.taken + 1, self.frames_delivered.wrapping_add(1));
     }
 
-    /// See `Fault::missing`.
+    /// See `LaneError::missing`.
     fn frames_not_taken(&self) -> u64 {
         self.frames_sent.wrapping_sub(self.frames_confirmed).into()
     }
 
     /// Its sender, while the peer's queue pair is known to be ready to answer.
     fn ready_sender(&mut self) -> Option<&mut Sender> {
-        let is_greeting = self.dial.is_some() && self.handshake.is_some();
-        self.sender.as_mut().filter(|_| (self.is_open || is_greeting) && self.fault.is_none())
+        let is_hello = self.attempt.is_some() && self.handshake.is_some();
+        self.sender.as_mut().filter(|_| (self.is_open || is_hello) && self.fault.is_none())
     }
 }
 
 pub struct Link {
-    pub channels: Slab<Channel>,
+    pub lanes: Slab<Lane>,
     /// Halted pairs, oldest first, and when each may be destroyed.
     retired: VecDeque<(Sender, u64)>,
-    /// Made for the first channel, so that an endpoint with only local peers locks no memory.
+    /// Made for the first lane, so that an endpoint with only local peers locks no memory.
     pub queues: Option<Queues>,
     pub by_pair: HashMap<u32, usize>,
     pub pairs_made: u32,
     pub has_warned_of_copying: bool,
-    /// Channels with a job, a greeting or a grant that is waiting for room or for a completion.
+    /// Lanes with a job, a hello or a grant that is waiting for room or for a completion.
     busy: Vec<usize>,
     failed: Vec<usize>,
-    pub fallbacks: Vec<(ChannelId, std::net::SocketAddr)>,
+    pub fallbacks: Vec<(LaneId, std::net::SocketAddr)>,
     ended_jobs: Vec<(usize, u32, Result<()>)>,
     sent: Vec<Completion>,
     received: Vec<Completion>,
@@ -104,8 +104,8 @@ pub struct Link {
     pub watchlist: Arc<Watchlist>,
 }
 
-fn channel_id(index: usize) -> ChannelId {
-    ChannelId::new(LinkKind::Verbs, index)
+fn lane_id(index: usize) -> LaneId {
+    LaneId::new(LinkKind::Verbs, index)
 }
 
 impl Link {
@@ -117,7 +117,7 @@ impl Link {
         keepalive_seconds: usize,
     ) -> Result<Self> {
         Ok(Self {
-            channels: Slab::new(),
+            lanes: Slab::new(),
             retired: VecDeque::new(),
             queues: None,
             by_pair: HashMap::new(),
@@ -141,7 +141,7 @@ impl Link {
         })
     }
 
-    /// False if the channel is full, has failed or is not open yet.
+    /// False if the lane is full, has failed or is not open yet.
     #[inline]
     pub fn write(
         &mut self,
@@ -150,22 +150,19 @@ impl Link {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
-        let channel = &mut self.channels[index];
-        let (Some(sender), Some(queues)) = (&mut channel.sender, &mut self.queues) else {
+        let lane = &mut self.lanes[index];
+        let (Some(sender), Some(queues)) = (&mut lane.sender, &mut self.queues) else {
             return Ok(false);
         };
-        // A short frame needs no slot, and so could overtake a greeting that waits for one.
-        let has_greeted = channel.is_open && channel.unsent_greeting.is_empty();
+        // A short frame needs no slot, and so could overtake a hello that waits for one.
+        let has_greeted = lane.is_open && lane.unsent_hello.is_empty();
         let cost = u64::from(header.kind < Header::RESERVED);
-        if channel.fault.is_some()
-            || !(has_greeted || header.kind == GREETING)
-            || channel.allowance < cost
-        {
+        if lane.fault.is_some() || !(has_greeted || header.kind == HELLO) || lane.allowance < cost {
             return Ok(false);
         }
         let written = sender.send(queues, PREFIX_SIZE + len, |bytes| {
             let (prefix, payload) = bytes.split_at_mut(PREFIX_SIZE);
-            prefix.copy_from_slice(&framing::encode(header, channel.frames_delivered as usize));
+            prefix.copy_from_slice(&framing::encode(header, lane.frames_delivered as usize));
             fill(payload)
         });
         if let Some(fault) = sender.fault.clone() {
@@ -173,8 +170,8 @@ impl Link {
             return Ok(false);
         }
         if written == Ok(true) {
-            channel.allowance -= cost;
-            channel.frames_sent = channel.frames_sent.wrapping_add(cost as u32);
+            lane.allowance -= cost;
+            lane.frames_sent = lane.frames_sent.wrapping_add(cost as u32);
         }
         written
     }
@@ -186,10 +183,10 @@ impl Link {
     }
 
     fn is_grant_due(&self, index: usize) -> bool {
-        self.channels[index].taken > self.window() / 2
+        self.lanes[index].taken > self.window() / 2
     }
 
-    /// Starts on a channel's greeting, grant or jobs, and keeps at them until they are done.
+    /// Starts on a lane's hello, grant or jobs, and keeps at them until they are done.
     pub fn set_to_work(&mut self, index: usize) {
         if self.work_on(index) && !self.busy.contains(&index) {
             self.busy.push(index);
@@ -198,29 +195,28 @@ impl Link {
 
     /// Returns whether work is left.
     fn work_on(&mut self, index: usize) -> bool {
-        let greeting = std::mem::take(&mut self.channels[index].unsent_greeting);
-        if !greeting.is_empty() {
-            let header = Header { kind: GREETING, tag: self.window() as u64, ..Header::default() };
+        let hello = std::mem::take(&mut self.lanes[index].unsent_hello);
+        if !hello.is_empty() {
+            let header = Header { kind: HELLO, tag: self.window() as u64, ..Header::default() };
             let fill = |to: &mut [u8]| {
-                to.copy_from_slice(&greeting);
+                to.copy_from_slice(&hello);
                 Ok(())
             };
-            if self.write(index, &header, greeting.len(), fill) != Ok(true) {
-                self.channels[index].unsent_greeting = greeting;
+            if self.write(index, &header, hello.len(), fill) != Ok(true) {
+                self.lanes[index].unsent_hello = hello;
                 return true;
             }
         }
         if self.is_grant_due(index) {
-            let tag = self.channels[index].taken as u64;
+            let tag = self.lanes[index].taken as u64;
             let grant = Header { kind: GRANT, tag, ..Header::default() };
             if self.write(index, &grant, 0, |_| Ok(())) == Ok(true) {
-                self.channels[index].taken = 0;
+                self.lanes[index].taken = 0;
             }
         }
         let owes_grant = self.is_grant_due(index);
-        let channel = &mut self.channels[index];
-        let (Some(sender), Some(queues), None) =
-            (&mut channel.sender, &mut self.queues, &channel.fault)
+        let lane = &mut self.lanes[index];
+        let (Some(sender), Some(queues), None) = (&mut lane.sender, &mut self.queues, &lane.fault)
         else {
             return false;
         };
@@ -242,8 +238,8 @@ impl Link {
         let mut sent = std::mem::take(&mut self.sent);
         for Completion { id, fault, .. } in sent.drain(..) {
             let index = id as u32 as usize;
-            let channel = self.channels.get_mut(index).filter(|channel| channel.fault.is_none());
-            let sender = channel.and_then(|it| it.sender.as_mut()).filter(|it| it.id == id);
+            let lane = self.lanes.get_mut(index).filter(|lane| lane.fault.is_none());
+            let sender = lane.and_then(|it| it.sender.as_mut()).filter(|it| it.id == id);
             match (sender.zip(self.queues.as_mut()), fault) {
                 (Some((sender, queues)), None) => sender.complete(queues),
                 (Some(_), Some(fault)) => self.fail(index, *fault),
@@ -292,13 +288,13 @@ impl Link {
 
     fn receive(&mut self, all: bool, sink: &mut impl Sink) -> bool {
         self.take_frames(all, |link, index, slot, len| {
-            if !link.channels[index].is_ignored
+            if !link.lanes[index].is_ignored
                 && let Err(fault) = link.deliver(index, slot, len, sink)
             {
                 // A goodbye says more than the hang-up or the failed send that overtook it.
                 link.fail(index, fault.clone());
-                let channel = &mut link.channels[index];
-                (channel.fault, channel.is_ignored) = (Some(fault), true);
+                let lane = &mut link.lanes[index];
+                (lane.fault, lane.is_ignored) = (Some(fault), true);
             }
         })
     }
@@ -315,32 +311,32 @@ impl Link {
         let frame = slot.bytes().get(..len).and_then(|it| it.split_first_chunk());
         let (prefix, payload) = frame.ok_or(Violation("a frame that is cut short"))?;
         let (header, confirmed) = framing::decode(prefix);
-        let channel = &mut self.channels[index];
-        channel.frames_confirmed = confirmed as u32;
-        match (header.kind, channel.is_open) {
-            (GOODBYE, _) => Err(Fault::hang_up(true)),
-            (GREETING, false) => {
-                channel.allowance = header.tag;
-                let greeting = payload.to_vec();
-                let peer = self.shake_hands(index, &greeting)?;
-                peer.inspect(|peer| sink.opened(channel_id(index), peer));
+        let lane = &mut self.lanes[index];
+        lane.frames_confirmed = confirmed as u32;
+        match (header.kind, lane.is_open) {
+            (GOODBYE, _) => Err(LaneError::hang_up(true)),
+            (HELLO, false) => {
+                lane.allowance = header.tag;
+                let hello = payload.to_vec();
+                let peer = self.shake_hands(index, &hello)?;
+                peer.inspect(|peer| sink.opened(lane_id(index), peer));
                 Ok(())
             }
             (GRANT, true) => {
-                channel.allowance = channel.allowance.saturating_add(header.tag);
+                lane.allowance = lane.allowance.saturating_add(header.tag);
                 Ok(())
             }
             (_, true) => {
-                let outcome = match channel.held.is_empty() {
-                    true => sink.frame(channel_id(index), &header, payload[..].into()),
+                let outcome = match lane.held.is_empty() {
+                    true => sink.frame(lane_id(index), &header, payload[..].into()),
                     false => Err(NoRoom),
                 };
                 match outcome {
-                    Err(NoRoom) if channel.held.len() >= queues.sizes.receives => {
+                    Err(NoRoom) if lane.held.len() >= queues.sizes.receives => {
                         return Err(Violation("more frames than it was granted").into());
                     }
-                    Err(NoRoom) => channel.held.push_back((header, payload.to_vec())),
-                    taken => taken.map(|()| channel.note_delivery())?,
+                    Err(NoRoom) => lane.held.push_back((header, payload.to_vec())),
+                    taken => taken.map(|()| lane.note_delivery())?,
                 }
                 if self.is_grant_due(index) {
                     self.set_to_work(index);
@@ -352,22 +348,22 @@ impl Link {
     }
 
     pub fn resume(&mut self, index: usize, sink: &mut impl Sink) {
-        let (id, channel) = (channel_id(index), &mut self.channels[index]);
+        let (id, lane) = (lane_id(index), &mut self.lanes[index]);
         let mut violation = None;
-        while let Some((header, payload)) = channel.held.front() {
+        while let Some((header, payload)) = lane.held.front() {
             match sink.frame(id, header, payload[..].into()) {
-                Ok(()) => drop(channel.held.pop_front()),
+                Ok(()) => drop(lane.held.pop_front()),
                 Err(NoRoom) => break,
                 Err(rejection) => {
-                    (violation, channel.is_ignored) = (Some(rejection), true);
-                    channel.held.clear();
+                    (violation, lane.is_ignored) = (Some(rejection), true);
+                    lane.held.clear();
                 }
             }
-            channel.note_delivery();
+            lane.note_delivery();
         }
-        match (channel.is_stranded, violation) {
-            (true, _) if channel.held.is_empty() => {
-                self.channels.remove(index).fault.into_iter().for_each(|it| sink.closed(id, it));
+        match (lane.is_stranded, violation) {
+            (true, _) if lane.held.is_empty() => {
+                self.lanes.remove(index).fault.into_iter().for_each(|it| sink.closed(id, it));
             }
             (true, _) => {}
             (false, Some(violation)) => self.fail(index, violation.into()),
@@ -379,7 +375,7 @@ impl Link {
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let mut worked = self.receive(false, sink) | self.reap_sends();
         for (index, ticket, outcome) in self.ended_jobs.drain(..) {
-            sink.rdma_ended(channel_id(index), ticket, outcome);
+            sink.rdma_ended(lane_id(index), ticket, outcome);
             worked = true;
         }
         if !self.failed.is_empty() {

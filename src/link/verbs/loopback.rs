@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::card::{Card, Operation, Pair, Side, Sizes};
+use super::card::{Card, Operation, QueuePair, Side, Sizes};
 use super::manager::{Event, Id, Manager, Step};
 use super::slots::{SLOT_SIZE, Slot, Slots};
 use super::{Outcome, devices, lease, shortage};
 use crate::error::{Error, Failure};
-use crate::link::api::Fault;
+use crate::link::api::LaneError;
 use crate::mem::nic_copy::{GpuAccess, Mapping, NicCopy};
-use crate::mem::{Backing, Grant, Piece, Registration};
+use crate::mem::{Backing, Grant, Registration, Sge};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::random;
@@ -36,7 +36,7 @@ const PEER_MEMORY_MODULES: [&str; 2] = ["/sys/module/nvidia_peermem", "/sys/modu
 
 /// Two queue pairs that are connected to each other. Requests go on the first.
 struct Connection {
-    pairs: [Box<dyn Pair>; 2],
+    pairs: [Box<dyn QueuePair>; 2],
     _ids: [Id; 2],
 }
 
@@ -77,14 +77,14 @@ impl NicCopy for LoopbackCopy {
     }
 }
 
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
+impl From<LaneError> for Failure {
+    fn from(fault: LaneError) -> Self {
         Self::new(fault.error, fault.cause)
     }
 }
 
-fn too_slow() -> Fault {
-    Fault::new(Error::TIMEDOUT, "the RDMA device does not answer itself")
+fn too_slow() -> LaneError {
+    LaneError::new(Error::TIMEDOUT, "the RDMA device does not answer itself")
 }
 
 impl Loopback {
@@ -104,7 +104,7 @@ impl Loopback {
     }
 
     fn connect(&self) -> Outcome<Connection> {
-        let failed = |error| Fault::os("cannot connect the RDMA device to itself", error);
+        let failed = |error| LaneError::os("cannot connect the RDMA device to itself", error);
         let (manager, deadline) = (Manager::new()?, Instant::now() + PATIENCE);
         let new_pair = || self.card.create_pair().map_err(failed);
         let (pairs, reads) = ([new_pair()?, new_pair()?], self.card.sizes().reads);
@@ -152,23 +152,23 @@ impl Loopback {
 
     /// Fills the buffer from `remote`, after writing it there if `writes`. A read does not overtake
     /// a write, so its first byte coming back shows that all of a write has landed.
-    fn transfer(&mut self, remote: Piece, writes: bool) -> Outcome<()> {
+    fn transfer(&mut self, remote: Sge, writes: bool) -> Outcome<()> {
         let buffer = self.buffer.take().expect(IDLE).post();
-        let outcome = self.run(Piece { len: remote.len, ..buffer.piece() }, remote, writes);
+        let outcome = self.run(Sge { len: remote.len, ..buffer.piece() }, remote, writes);
         self.buffer = Some(buffer.take_back());
         outcome
     }
 
-    fn run(&mut self, local: Piece, remote: Piece, writes: bool) -> Outcome<()> {
+    fn run(&mut self, local: Sge, remote: Sge, writes: bool) -> Outcome<()> {
         // A failure drops the connection, which ends whatever is under way.
         let connection = self.connection.take().map_or_else(|| self.connect(), Ok)?;
         let pair = &connection.pairs[0];
-        let refused = |error| Fault::os("the RDMA device refused a request", error);
+        let refused = |error| LaneError::os("the RDMA device refused a request", error);
         self.requests += 1;
         if writes {
             pair.post(self.requests, Operation::Write { local, remote }, false).map_err(refused)?;
         }
-        let local = Piece { len: if writes { 1 } else { local.len }, ..local };
+        let local = Sge { len: if writes { 1 } else { local.len }, ..local };
         pair.post(self.requests, Operation::Read { local, remote }, true).map_err(refused)?;
         let (deadline, mut completions) = (Instant::now() + PATIENCE, Vec::new());
         while Instant::now() < deadline {
@@ -187,13 +187,13 @@ impl Loopback {
 struct Window {
     /// Only dropping takes it.
     registration: Mutex<Option<Box<dyn Registration>>>,
-    remote: Piece,
+    remote: Sge,
     opened_in: u32,
 }
 
 impl Window {
-    fn piece(&self, address: usize, place: usize, len: usize) -> Piece {
-        Piece { address: (address + place * SLOT_SIZE) as u64, len, ..self.remote }
+    fn piece(&self, address: usize, place: usize, len: usize) -> Sge {
+        Sge { address: (address + place * SLOT_SIZE) as u64, len, ..self.remote }
     }
 }
 

@@ -8,11 +8,11 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::Outcome;
-use super::card::{Pair, Port};
+use super::card::{Port, QueuePair};
 use super::library::functions;
 use crate::address::Address;
 use crate::error::{Error, Result};
-use crate::link::api::Fault;
+use crate::link::api::LaneError;
 use crate::sys::fd::check;
 use crate::sys::fork;
 
@@ -147,8 +147,8 @@ pub enum Step {
     /// With the reason in InfiniBand's numbering, and what the peer said.
     Rejected(i32, Vec<u8>),
     /// The kernel has stopped repeating our request.
-    Unanswered(Fault),
-    Failed(Fault),
+    Unanswered(LaneError),
+    Failed(LaneError),
     Other,
 }
 
@@ -157,7 +157,7 @@ impl Manager {
         let calls = Functions::get()?;
         // SAFETY: the call has no precondition.
         let channel = NonNull::new(unsafe { (calls.rdma_create_event_channel)() })
-            .ok_or_else(|| Fault::os("cannot open rdma_cm", Error::last_os_error()))?;
+            .ok_or_else(|| LaneError::os("cannot open rdma_cm", Error::last_os_error()))?;
         // SAFETY: a channel starts with its descriptor.
         let fd = LentFd::new(unsafe { channel.read() });
         Ok(Arc::new(Self { fd, channel: EventChannel(channel, calls) }))
@@ -213,8 +213,9 @@ const DISCONNECTED: c_int = 10;
 const DEVICE_REMOVAL: c_int = 11;
 
 fn step(kind: c_int, status: c_int, data: Vec<u8>) -> Step {
-    let unreachable =
-        |cause| Fault::new(Error::HOSTUNREACH, format!("{cause}: {}", Error::from_code(status)));
+    let unreachable = |cause| {
+        LaneError::new(Error::HOSTUNREACH, format!("{cause}: {}", Error::from_code(status)))
+    };
     match kind {
         ADDRESS_RESOLVED => Step::AddressResolved,
         ROUTE_RESOLVED => Step::RouteResolved,
@@ -223,8 +224,8 @@ fn step(kind: c_int, status: c_int, data: Vec<u8>) -> Step {
         ADDRESS_ERROR | ROUTE_ERROR => Step::Failed(unreachable("no RDMA path leads to it")),
         CONNECT_ERROR => Step::Failed(unreachable("the RDMA connection could not be made")),
         UNREACHABLE => Step::Unanswered(unreachable("it does not answer by RDMA")),
-        DISCONNECTED => Step::Failed(Fault::hang_up(false)),
-        DEVICE_REMOVAL => Step::Failed(Fault::new(Error::NODEV, "our RDMA device was removed")),
+        DISCONNECTED => Step::Failed(LaneError::hang_up(false)),
+        DEVICE_REMOVAL => Step::Failed(LaneError::new(Error::NODEV, "our RDMA device was removed")),
         _ => Step::Other,
     }
 }
@@ -284,7 +285,7 @@ impl Id {
     fn offer(
         &self,
         call: unsafe extern "C" fn(*mut RawId, *const Parameters) -> c_int,
-        pair: &dyn Pair,
+        pair: &dyn QueuePair,
         reads: u8,
         data: &[u8],
     ) -> Result<()> {
@@ -303,7 +304,7 @@ impl Id {
         check(unsafe { call(self.0, &parameters) }).map(drop)
     }
 
-    fn make_ready(&self, pair: &dyn Pair) -> Result<()> {
+    fn make_ready(&self, pair: &dyn QueuePair) -> Result<()> {
         pair.make_ready(&|attributes| {
             let mut mask = 0;
             // SAFETY: the id is alive, and `attributes` borrows an `ibv_qp_attr`.
@@ -315,17 +316,17 @@ impl Id {
         })
     }
 
-    pub fn connect(&self, pair: &dyn Pair, reads: u8, data: &[u8]) -> Result<()> {
+    pub fn connect(&self, pair: &dyn QueuePair, reads: u8, data: &[u8]) -> Result<()> {
         self.offer(self.calls().rdma_connect, pair, reads, data)
     }
 
-    pub fn accept(&self, pair: &dyn Pair, reads: u8) -> Result<()> {
+    pub fn accept(&self, pair: &dyn QueuePair, reads: u8) -> Result<()> {
         self.make_ready(pair)?;
         self.offer(self.calls().rdma_accept, pair, reads, &[])
     }
 
     /// The caller's last step, after `Step::Accepted`.
-    pub fn establish(&self, pair: &dyn Pair) -> Result<()> {
+    pub fn establish(&self, pair: &dyn QueuePair) -> Result<()> {
         self.make_ready(pair)?;
         // SAFETY: the id is alive.
         check(unsafe { (self.calls().rdma_establish)(self.0) }).map(drop).map_err(as_withdrawal)

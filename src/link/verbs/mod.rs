@@ -26,11 +26,11 @@ use self::connect::Listener;
 pub use self::devices::usable_interfaces;
 use self::lease::JobLease;
 use self::link::Link;
-use super::api::{ChannelId, Fault, Header, Identity, Sink, Source};
+use super::api::{Header, Identity, LaneError, LaneId, Sink, Source};
 use super::caps::{self, LinkCaps, LinkKind};
 use super::choice::{LinkChoice, Listens};
+use super::contract;
 use super::framing::PREFIX_SIZE;
-use super::lanes;
 use super::rdma::{Job, Rdma};
 use super::token::Token;
 use crate::address::Address;
@@ -44,7 +44,7 @@ use crate::sys::poll::EventFd;
 use crate::sys::socket::Socket;
 use crate::sys::watchlist::Watchlist;
 
-type Outcome<T> = std::result::Result<T, Fault>;
+type Outcome<T> = std::result::Result<T, LaneError>;
 
 /// With its prefix, a piece of a stream fills a whole number of packets.
 const STREAM_PIECE: usize = (8 << 10) - PREFIX_SIZE;
@@ -52,33 +52,33 @@ const STREAM_PIECE: usize = (8 << 10) - PREFIX_SIZE;
 const WARM_TICKS: u8 = 3;
 
 /// A failure to get something from the card, which most often comes of the locked-memory limit.
-fn shortage(doing: &str, error: Error) -> Fault {
+fn shortage(doing: &str, error: Error) -> LaneError {
     match (error, slots::locked_memory_limit()) {
-        (Error::NOMEM | Error::PERM, limit @ ..usize::MAX) => Fault::new(
+        (Error::NOMEM | Error::PERM, limit @ ..usize::MAX) => LaneError::new(
             Error::NOMEM,
             format!(
                 "{doing}: the locked-memory limit (ulimit -l) is {} KiB; raise it",
                 limit >> 10
             ),
         ),
-        _ => Fault::os(doing, error),
+        _ => LaneError::os(doing, error),
     }
 }
 
 /// rdma-core reports a device that it has no descriptors to look at as missing.
-fn blame_descriptors(fault: Fault) -> Fault {
+fn blame_descriptors(fault: LaneError) -> LaneError {
     const MOST_NEEDED: usize = 4;
     if fault.error != Error::NODEV {
         return fault;
     }
     let spare: Result<Vec<_>> = (0..MOST_NEEDED).map(|_| EventFd::new()).collect();
-    spare.map_or_else(|error| Fault::os("cannot open the RDMA device", error), |_| fault)
+    spare.map_or_else(|error| LaneError::os("cannot open the RDMA device", error), |_| fault)
 }
 
 /// Takes an address of an RDMA device. Port 0 takes any.
 fn bind(wanted: SocketAddr) -> Outcome<Listener> {
     let bound = devices::open().and_then(|(open_card, manager)| {
-        Listener::new(open_card, &manager, wanted).map_err(|error| Fault::os("rdma_cm", error))
+        Listener::new(open_card, &manager, wanted).map_err(|error| LaneError::os("rdma_cm", error))
     });
     bound.map_err(blame_descriptors)
 }
@@ -86,7 +86,7 @@ fn bind(wanted: SocketAddr) -> Outcome<Listener> {
 /// Takes one for an endpoint that goes by a tcp address: on that interface if it has a device.
 fn bind_beside(tcp: SocketAddr) -> Outcome<Listener> {
     if tcp.ip().is_loopback() {
-        return Err(Fault::new(Error::NODEV, "the endpoint is on loopback"));
+        return Err(LaneError::new(Error::NODEV, "the endpoint is on loopback"));
     }
     let usable = usable_interfaces()?;
     let same = usable.iter().find(|(interface, _)| interface.address.ip() == tcp.ip());
@@ -133,12 +133,12 @@ impl Verbs {
     ) -> Result<Option<Self>> {
         let _shield = cancel::shield();
         let mut wanted = identity.address.ip().ok_or(Error::INVAL)?;
-        let only_dials = choice.listens == Listens::Never;
-        if only_dials {
+        let only_connects = choice.listens == Listens::Never;
+        if only_connects {
             wanted.set_port(0);
         }
         let listener = match if choice.tcp { bind_beside(wanted) } else { bind(wanted) } {
-            Ok(listener) if choice.tcp || only_dials => listener,
+            Ok(listener) if choice.tcp || only_connects => listener,
             Ok(listener) => {
                 identity.address = Address::Ip(listener.address);
                 listener
@@ -149,7 +149,7 @@ impl Verbs {
             }
             Err(fault) => return Err(fault.error),
         };
-        if !only_dials {
+        if !only_connects {
             listener.listen()?;
         }
         let link = Link::new(
@@ -167,23 +167,23 @@ impl Verbs {
     }
 
     /// With an `enquiry`, `to` is the address that this socket is calling: see `take_fallbacks`.
-    pub fn connect(&mut self, to: &Address, enquiry: Option<Socket>) -> Outcome<ChannelId> {
+    pub fn connect(&mut self, to: &Address, enquiry: Option<Socket>) -> Outcome<LaneId> {
         let to =
-            to.ip().ok_or(Fault::new(Error::HOSTUNREACH, "no link reaches such an address"))?;
-        self.lock().dial(to, enquiry).map(|index| ChannelId::new(LinkKind::Verbs, index))
+            to.ip().ok_or(LaneError::new(Error::HOSTUNREACH, "no link reaches such an address"))?;
+        self.lock().attempt(to, enquiry).map(|index| LaneId::new(LinkKind::Verbs, index))
     }
 
-    /// Dials the verbs address that `peer`, who is known by another, has given.
-    pub fn connect_to_device(&mut self, to: SocketAddr, peer: Identity) -> Outcome<ChannelId> {
+    /// Connects to the verbs address that `peer`, who is known by another, has given.
+    pub fn connect_to_device(&mut self, to: SocketAddr, peer: Identity) -> Outcome<LaneId> {
         let mut link = self.lock();
-        let index = link.dial(to, None)?;
-        link.channels[index].dial.iter_mut().for_each(|dial| dial.expect(peer.clone()));
-        Ok(ChannelId::new(LinkKind::Verbs, index))
+        let index = link.attempt(to, None)?;
+        link.lanes[index].attempt.iter_mut().for_each(|attempt| attempt.expect(peer.clone()));
+        Ok(LaneId::new(LinkKind::Verbs, index))
     }
 
-    /// Channels that failed before they opened, and whose end the sink has not heard of. Each must
+    /// Lanes that failed before they opened, and whose end the sink has not heard of. Each must
     /// go on over tcp before this link makes another.
-    pub fn take_fallbacks(&mut self) -> Vec<(ChannelId, SocketAddr)> {
+    pub fn take_fallbacks(&mut self) -> Vec<(LaneId, SocketAddr)> {
         std::mem::take(&mut self.lock().fallbacks)
     }
 
@@ -191,11 +191,11 @@ impl Verbs {
         self.lock().listener.address
     }
 
-    pub fn has_channels(&self) -> bool {
-        !self.lock().channels.is_empty()
+    pub fn has_lanes(&self) -> bool {
+        !self.lock().lanes.is_empty()
     }
 
-    /// Before there is any channel: says that there will be only one, which needs fewer buffers.
+    /// Before there is any lane: says that there will be only one, which needs fewer buffers.
     pub fn expect_one_peer(&mut self) {
         self.lock().listener.has_one_peer = true;
     }
@@ -205,7 +205,7 @@ impl Verbs {
     }
 
     pub fn is_open(&self, index: usize) -> bool {
-        self.lock().channels[index].is_open
+        self.lock().lanes[index].is_open
     }
 
     #[inline(always)]
@@ -276,12 +276,12 @@ impl Verbs {
     }
 }
 
-impl lanes::Link for Verbs {
+impl contract::Link for Verbs {
     fn caps(&mut self, _index: usize) -> &'static LinkCaps {
         &caps::VERBS
     }
 
-    /// Out of line, like all that `Links` calls here, to keep it out of the other links' way.
+    /// Out of line, like all that `LinkSet` calls here, to keep it out of the other links' way.
     #[inline(never)]
     fn write(
         &mut self,
@@ -306,7 +306,7 @@ impl lanes::Link for Verbs {
         Ok(if self.write(index, header, len, |to| source.read_at(offset, to))? { len } else { 0 })
     }
 
-    fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
+    fn abort(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
         self.lock().abort(index, fault, sink);
     }
 
@@ -323,10 +323,10 @@ impl Drop for Verbs {
 }
 
 impl Rdma for Verbs {
-    fn pin(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>> {
+    fn register(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>> {
         let mut link = self.lock();
-        let pinned = link.queues.as_ref()?.card.register(memory, backing);
-        if let Err(error) = pinned
+        let registered = link.queues.as_ref()?.card.register(memory, backing);
+        if let Err(error) = registered
             && error != Error::AGAIN
             && !matches!(backing, Backing::Dmabuf(..))
             && !std::mem::replace(&mut link.has_warned_of_copying, true)
@@ -334,14 +334,14 @@ impl Rdma for Verbs {
             let cause = shortage("cannot register memory", error).cause;
             log!(Warn, Provider::Verbs, Mr, "copying some large transfers: {cause}");
         }
-        pinned.ok()
+        registered.ok()
     }
 
-    fn start(&self, channel: ChannelId, job: Job) -> Arc<dyn Lease> {
-        let (index, mut link) = (channel.index(), self.lock());
+    fn start(&self, lane: LaneId, job: Job) -> Arc<dyn Lease> {
+        let (index, mut link) = (lane.index(), self.lock());
         let lease = JobLease::new(&self.link, index);
         if !link.has_failed(index)
-            && let Some(sender) = &mut link.channels[index].sender
+            && let Some(sender) = &mut link.lanes[index].sender
         {
             sender.add_job(job, lease.clone());
             link.set_to_work(index);

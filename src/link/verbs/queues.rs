@@ -1,4 +1,4 @@
-//! What an endpoint's channels share: the card, its buffers, and room in its completion queue.
+//! What an endpoint's lanes share: the card, its buffers, and room in its completion queue.
 #![forbid(unsafe_code)]
 
 use super::card::{Card, Opener, Port, Sizes};
@@ -76,7 +76,7 @@ impl Queues {
         self.receives[id as usize].take().expect("a receive completes once").take_back()
     }
 
-    /// Whether a channel that has `held` requests unfinished may post another. It never gets more
+    /// Whether a lane that has `held` requests unfinished may post another. It never gets more
     /// than it leaves, so that peers which take nothing cannot starve the rest.
     pub fn has_room(&self, held: usize) -> bool {
         held < self.sizes.work_per_pair && held < self.sizes.work - self.work
@@ -87,7 +87,7 @@ impl Queues {
         self.work >= self.sizes.work / 2
     }
 
-    /// A slot for a channel that has `held`, by the same rule.
+    /// A slot for a lane that has `held`, by the same rule.
     pub fn take_slot(&mut self, held: usize) -> Option<Slot> {
         if self.free_slots.len() <= held && self.may_grow {
             let fits = self.send_slots.count() + SEND_SLOTS_PER_BLOCK <= share_of_locked_memory();

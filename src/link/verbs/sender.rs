@@ -4,14 +4,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::card::{Operation, Pair};
+use super::card::{Operation, QueuePair};
 use super::lease::JobLease;
 use super::queues::Queues;
 use super::slots::Posted;
 use crate::error::{Error, Result};
-use crate::link::api::Fault;
+use crate::link::api::LaneError;
 use crate::link::rdma::{Direction, Job};
-use crate::mem::{Piece, piece_at};
+use crate::mem::{Sge, sge_at};
 
 const SIGNAL_EVERY: usize = 16;
 const PIECES_IN_FLIGHT: usize = 4;
@@ -20,7 +20,7 @@ const MOST_INLINE: usize = 256;
 enum Holds {
     Nothing,
     Slot(Posted),
-    Piece,
+    Sge,
 }
 
 /// A signalled request. Its completion also ends the unsignalled ones before it.
@@ -38,20 +38,20 @@ struct Running {
 
 impl Running {
     /// The next local and remote piece; `None` once there is nothing more to post.
-    fn next(&self, most: usize) -> Option<(Piece, Piece)> {
-        let local = piece_at(self.job.local.iter().map(|part| part.local()), self.posted)?;
-        let remote = piece_at(self.job.remote.iter().copied(), self.posted)?;
+    fn next(&self, most: usize) -> Option<(Sge, Sge)> {
+        let local = sge_at(self.job.local.iter().map(|part| part.local()), self.posted)?;
+        let remote = sge_at(self.job.remote.iter().copied(), self.posted)?;
         let len = most.min(local.len).min(remote.len);
-        (!self.lease.is_revoked()).then_some((Piece { len, ..local }, Piece { len, ..remote }))
+        (!self.lease.is_revoked()).then_some((Sge { len, ..local }, Sge { len, ..remote }))
     }
 }
 
 pub struct Sender {
-    pub pair: Box<dyn Pair>,
+    pub pair: Box<dyn QueuePair>,
     /// Its requests' id, which no earlier pair has had.
     pub id: u64,
-    /// Why the card refused a request. Nothing more is posted, and the channel must end.
-    pub fault: Option<Fault>,
+    /// Why the card refused a request. Nothing more is posted, and the lane must end.
+    pub fault: Option<LaneError>,
     inline_limit: usize,
     signalled: VecDeque<Signalled>,
     unsignalled: usize,
@@ -62,7 +62,7 @@ pub struct Sender {
 }
 
 impl Sender {
-    pub fn new(pair: Box<dyn Pair>, id: u64) -> Self {
+    pub fn new(pair: Box<dyn QueuePair>, id: u64) -> Self {
         Self {
             inline_limit: pair.inline_limit().min(MOST_INLINE),
             pair,
@@ -86,7 +86,7 @@ impl Sender {
         let is_due = self.unsignalled + 1 >= SIGNAL_EVERY.min(queues.sizes.work_per_pair);
         let holds = holds.or((is_due || queues.is_crowded()).then_some(Holds::Nothing));
         if let Err(error) = self.pair.post(self.id, operation, holds.is_some()) {
-            self.fault = Some(Fault::os("our RDMA device refused a request", error));
+            self.fault = Some(LaneError::os("our RDMA device refused a request", error));
         }
         self.work += 1;
         queues.work += 1;
@@ -121,7 +121,7 @@ impl Sender {
         }
         self.slots += 1;
         let slot = slot.post();
-        let piece = Piece { len, ..slot.piece() };
+        let piece = Sge { len, ..slot.piece() };
         self.post(queues, Operation::Send(piece), Some(Holds::Slot(slot)));
         Ok(true)
     }
@@ -129,7 +129,7 @@ impl Sender {
     /// Has the peer's card, with no help from its program, confirm all that was sent.
     pub fn ask_for_receipt(&mut self, queues: &mut Queues) {
         if self.signalled.is_empty() && self.has_room(queues) {
-            let nothing = Operation::Write { local: Piece::default(), remote: Piece::default() };
+            let nothing = Operation::Write { local: Sge::default(), remote: Sge::default() };
             self.post(queues, nothing, Some(Holds::Nothing));
         }
     }
@@ -165,7 +165,7 @@ impl Sender {
                 Direction::FromPeer => Operation::Read { local, remote },
                 Direction::ToPeer => Operation::Write { local, remote },
             };
-            self.post(queues, operation, Some(Holds::Piece));
+            self.post(queues, operation, Some(Holds::Sge));
         }
         while let Some(Running { job, posted, .. }) =
             self.jobs.pop_front_if(|running| running.in_flight == 0 && running.next(most).is_none())
@@ -198,7 +198,7 @@ impl Sender {
                 self.slots -= 1;
                 queues.free_slots.push(slot.take_back());
             }
-            Holds::Piece => {
+            Holds::Sge => {
                 self.pieces -= 1;
                 if let Some(running) = self.jobs.iter_mut().find(|running| running.in_flight > 0) {
                     running.in_flight -= 1;

@@ -7,7 +7,7 @@ use super::card::Card;
 use crate::error::{Error, Result};
 use crate::link::api::FRAME_LIMIT;
 use crate::link::framing::PREFIX_SIZE;
-use crate::mem::{Backing, Grant, Piece, Registration, Usage};
+use crate::mem::{Backing, Grant, Registration, Sge, Usage};
 use crate::sys::span::Span;
 
 pub const SLOT_SIZE: usize = (PREFIX_SIZE + FRAME_LIMIT).next_multiple_of(64);
@@ -39,7 +39,7 @@ impl Drop for Pages {
 
 /// A slot that the card does not have. There is one such value, or one `Posted`, for each slot.
 pub struct Slot {
-    piece: Piece,
+    piece: Sge,
     _pages: Arc<Pages>,
 }
 
@@ -55,11 +55,11 @@ impl Slot {
     }
 }
 
-/// A slot that the card may be using. Only this has a `Piece`, and it has no bytes.
+/// A slot that the card may be using. Only this has a `Sge`, and it has no bytes.
 pub struct Posted(Slot);
 
 impl Posted {
-    pub fn piece(&self) -> Piece {
+    pub fn piece(&self) -> Sge {
         self.0.piece
     }
 
@@ -90,7 +90,7 @@ impl Slots {
         self.count += count;
         let slot = |place| {
             let address = (pages.0.start + place * SLOT_SIZE) as u64;
-            Slot { piece: Piece { address, len: SLOT_SIZE, ..block }, _pages: pages.clone() }
+            Slot { piece: Sge { address, len: SLOT_SIZE, ..block }, _pages: pages.clone() }
         };
         Ok((0..count).map(slot).collect())
     }

@@ -20,7 +20,7 @@ pub use self::schedule::Pattern;
 use self::schedule::{Buffer, Shape};
 use self::workspace::Workspace;
 use super::engine::Engine;
-use super::request::Transmit;
+use super::request::TxRequest;
 use crate::abi::{FI_INJECT, FI_JOIN_COMPLETE};
 use crate::address::Address;
 use crate::config::log::log;
@@ -110,7 +110,7 @@ impl Task {
 
 /// Who hears of a run's end.
 enum Ending {
-    Completion(Transmit),
+    Completion(TxRequest),
     Joined { group: u64, queue: Held<EventQueue>, subject: Subject },
 }
 
@@ -187,13 +187,13 @@ impl<T: Transport> Engine<T> {
     /// Accepts an operation on `group`. The buffers have the lengths that `Task::sizes` gives.
     pub fn start_collective(
         &mut self,
-        request: Transmit,
+        request: TxRequest,
         group: Group,
         task: Task,
         (input, output): (Buffers, BuffersMut),
     ) -> Result<()> {
         let (shape, tag) = (task.shape(&group.membership)?, group.tag.ok_or(Error::OPBADSTATE)?);
-        let is_backlogged = self.core.transmit_ports[usize::from(request.port)].is_backlogged();
+        let is_backlogged = self.core.tx_contexts[usize::from(request.ctx)].is_backlogged();
         if is_backlogged || self.collectives().unfinished >= QUEUE_SIZE {
             return Err(self.try_later());
         }

@@ -15,9 +15,9 @@ use crate::link::api::Transport;
 use crate::object::buffer::{Buffers, BuffersMut};
 use crate::object::cq::Completion;
 use crate::object::event_queue::{Event, EventFailure};
-use crate::proto::completion::{Counted, INTERNAL_PORT, Problem};
+use crate::proto::completion::{Counted, ErrorDetail, INTERNAL_CTX};
 use crate::proto::engine::Engine;
-use crate::proto::request::{Queue, Transmit, Wanted, Work};
+use crate::proto::request::{Queue, RecvRequest, TxRequest, Work};
 
 pub(super) struct Run {
     task: Task,
@@ -28,7 +28,7 @@ pub(super) struct Run {
     /// Last first. Made when the run starts, so that those that wait hold no scratch space.
     steps: Option<Vec<Step>>,
     in_flight: usize,
-    problem: Option<Problem>,
+    detail: Option<ErrorDetail>,
 }
 
 /// A send or a receive of the first run of a lane.
@@ -53,16 +53,7 @@ impl Run {
         workspace: Workspace,
         ending: Ending,
     ) -> Self {
-        Self {
-            task,
-            shape,
-            membership,
-            workspace,
-            ending,
-            steps: None,
-            in_flight: 0,
-            problem: None,
-        }
+        Self { task, shape, membership, workspace, ending, steps: None, in_flight: 0, detail: None }
     }
 
     fn steps(&mut self) -> &mut Vec<Step> {
@@ -78,21 +69,21 @@ impl Run {
 
     /// Keeps the first failure, which came from or by way of the member `rank`.
     fn note(&mut self, outcome: Result<()>, rank: usize) {
-        let (Err(error), None) = (outcome, &self.problem) else { return };
+        let (Err(error), None) = (outcome, &self.detail) else { return };
         let member = self.membership.addresses[rank];
         let text = match error {
             Error::MSGSIZE => "the members of a collective disagree on its size".into(),
             _ => format!("a collective failed at or beyond the member {member}: {error}"),
         };
-        self.problem = Some(Problem { error, text });
+        self.detail = Some(ErrorDetail { error, text });
     }
 
     fn memory_mut(&self, span: Span) -> BuffersMut {
-        if self.problem.is_some() { BuffersMut::default() } else { self.workspace.span_mut(span) }
+        if self.detail.is_some() { BuffersMut::default() } else { self.workspace.span_mut(span) }
     }
 
     fn memory(&self, span: Span) -> Buffers {
-        if self.problem.is_some() { Buffers::default() } else { self.workspace.span(span) }
+        if self.detail.is_some() { Buffers::default() } else { self.workspace.span(span) }
     }
 }
 
@@ -152,7 +143,7 @@ impl<T: Transport> Engine<T> {
                     }
                     (posted, rank)
                 }
-                _ if run.problem.is_some() => (Ok(()), own),
+                _ if run.detail.is_some() => (Ok(()), own),
                 Step::Wait => (Ok(()), own),
                 Step::Copy { from, to } => (run.workspace.copy(from, to, &mut all.bounce), own),
                 Step::Reduce { from, into } => {
@@ -176,22 +167,22 @@ impl<T: Transport> Engine<T> {
     ) -> Result<()> {
         let (peer, queue) = (run.membership.addresses[rank], Queue::Internal);
         if let Step::Send { .. } = step {
-            let code = run.problem.as_ref().map_or(0, |problem| problem.error.code() as u64);
+            let code = run.detail.as_ref().map_or(0, |detail| detail.error.code() as u64);
             let flags = if code == 0 { 0 } else { FI_REMOTE_CQ_DATA };
-            let request = Transmit { port: INTERNAL_PORT, to: peer, context, flags, data: code };
+            let request = TxRequest { ctx: INTERNAL_CTX, to: peer, context, flags, data: code };
             return self.transmit(&request, Work::Message { queue, tag, data: run.memory(span) });
         }
         let ended = self.core.internal.len();
         self.receive(
-            &Wanted { port: 0, queue, from: peer, tag, ignore: 0, context, flags: 0 },
+            &RecvRequest { ctx: 0, queue, from: peer, tag, ignore: 0, context, flags: 0 },
             run.memory_mut(span),
         )?;
         // Only a connection tells of a member's death. If none can be made, the receive fails.
         if !self.core.internal.range(ended..).any(|&(key, _)| key == context)
             && let Some((id, known)) = self.core.peers.known(peer)
-            && known.channel.is_none()
+            && known.lane.is_none()
         {
-            let _ = self.dial(id);
+            let _ = self.connect_to(id);
         }
         Ok(())
     }
@@ -199,26 +190,26 @@ impl<T: Transport> Engine<T> {
     fn end(&mut self, all: &mut Collectives, run: Run) {
         all.unfinished -= 1;
         match run.ending {
-            Ending::Completion(Transmit { port, context, flags, .. }) => {
-                let port = &self.core.transmit_ports[usize::from(port)];
+            Ending::Completion(TxRequest { ctx, context, flags, .. }) => {
+                let ctx = &self.core.tx_contexts[usize::from(ctx)];
                 let completion =
                     Completion { context, flags: FI_COLLECTIVE, ..Completion::default() };
-                if let Some(problem) = run.problem {
-                    return port.fail(Some(Counted::Message), problem.entry(completion));
+                if let Some(detail) = run.detail {
+                    return ctx.fail(Some(Counted::Message), detail.entry(completion));
                 }
-                if port.reports(flags) {
-                    port.report(completion);
+                if ctx.reports(flags) {
+                    ctx.report(completion);
                 }
-                port.count(Counted::Message, run.shape.block);
+                ctx.count(Counted::Message, run.shape.block);
             }
             Ending::Joined { group, queue, subject } => {
                 let Some(group) = all.groups.get_mut(&group) else { return };
-                match run.problem.map_or_else(|| run.workspace.word().map_err(Into::into), Err) {
+                match run.detail.map_or_else(|| run.workspace.word().map_err(Into::into), Err) {
                     Ok(tag) => {
                         group.tag = Some(tag);
                         queue.push(Event::control(FI_JOIN_COMPLETE, subject));
                     }
-                    Err(Problem { error, text }) => {
+                    Err(ErrorDetail { error, text }) => {
                         queue.push_failure(EventFailure { subject, error, text });
                     }
                 }

@@ -1,4 +1,4 @@
-//! Getting a channel to a peer. While the peer cannot be reached, its requests wait on a placeholder.
+//! Getting a lane to a peer. While the peer cannot be reached, its requests wait on a placeholder.
 #![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
@@ -8,8 +8,8 @@ use super::peers::PeerId;
 use crate::config::alert::alert;
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::api::{ChannelId, Ending, Fault, Identity, Origin, Transport};
-use crate::proto::completion::Problem;
+use crate::link::api::{Ending, Identity, LaneError, LaneId, Origin, Transport};
+use crate::proto::completion::ErrorDetail;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::Work;
 use crate::proto::tx::Stage;
@@ -21,34 +21,34 @@ const SILENT_LISTENER_PATIENCE: Duration = Duration::from_secs(15 * 60);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-fn placeholder_of(peer: PeerId) -> ChannelId {
-    ChannelId::placeholder(peer as usize)
+fn placeholder_of(peer: PeerId) -> LaneId {
+    LaneId::placeholder(peer as usize)
 }
 
 impl<T: Transport> Engine<T> {
-    /// Makes the channel that will carry our requests to a peer.
+    /// Makes the lane that will carry our requests to a peer.
     #[cold]
-    pub fn dial(&mut self, peer: PeerId) -> Result<ChannelId, Problem> {
-        // If the peer has just dialled us, its channel serves both.
+    pub fn connect_to(&mut self, peer: PeerId) -> Result<LaneId, ErrorDetail> {
+        // If the peer has just connected to us, its lane serves both.
         let address = self.core.peers[peer].address.clone();
         self.transport.look_for_callers(&mut self.core);
         // That may have swept the peer away: one from a shared vector has no route to keep it.
         let peer = self.core.peers.at(&address);
-        if let Some(channel) = self.core.peers[peer].channel {
-            return Ok(channel);
+        if let Some(lane) = self.core.peers[peer].lane {
+            return Ok(lane);
         }
-        let channel = self.core.park(peer);
-        match self.connect(channel) {
-            Ok(channel) => Ok(channel),
+        let lane = self.core.park(peer);
+        match self.connect(lane) {
+            Ok(lane) => Ok(lane),
             Err(fault) => {
-                let problem = self.core.explain(peer, &fault);
-                self.core.on_closed(channel, &fault);
-                Err(problem)
+                let detail = self.core.explain(peer, &fault);
+                self.core.on_closed(lane, &fault);
+                Err(detail)
             }
         }
     }
 
-    pub fn redial(&mut self, placeholder: ChannelId) {
+    pub fn reconnect(&mut self, placeholder: LaneId) {
         self.transport.look_for_callers(&mut self.core);
         if self.core.connections.get_mut(placeholder).is_some()
             && let Err(fault) = self.connect(placeholder)
@@ -57,21 +57,20 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// Returns the channel that replaces a placeholder, or the placeholder if it is to try again.
-    fn connect(&mut self, placeholder: ChannelId) -> Result<ChannelId, Fault> {
+    /// Returns the lane that replaces a placeholder, or the placeholder if it is to try again.
+    fn connect(&mut self, placeholder: LaneId) -> Result<LaneId, LaneError> {
         let peer = self.core.connections[placeholder].peer;
         let address = self.core.peers[peer].address.clone();
-        let mut dialled = self.transport.connect(&address);
-        while dialled.as_ref().is_err_and(|fault| fault.error == Error::MFILE)
-            && self.drop_needless()
+        let mut made = self.transport.connect(&address);
+        while made.as_ref().is_err_and(|fault| fault.error == Error::MFILE) && self.drop_needless()
         {
-            dialled = self.transport.connect(&address);
+            made = self.transport.connect(&address);
         }
-        match dialled {
-            Ok(channel) => {
-                self.core.on_moved(placeholder, channel);
-                self.core.connections[channel].is_dialled = true;
-                Ok(channel)
+        match made {
+            Ok(lane) => {
+                self.core.on_moved(placeholder, lane);
+                self.core.connections[lane].is_initiator = true;
+                Ok(lane)
             }
             Err(fault) => {
                 let Some(pause) = self.core.pause_after(peer, &fault) else { return Err(fault) };
@@ -83,30 +82,30 @@ impl<T: Transport> Engine<T> {
 }
 
 impl Core {
-    pub fn add_connection(&mut self, channel: ChannelId, connection: Connection) {
+    pub fn add_connection(&mut self, lane: LaneId, connection: Connection) {
         let peer = &mut self.peers[connection.peer];
-        peer.channels.push(channel);
-        peer.channel.get_or_insert(channel);
-        self.connections.insert(channel, connection);
+        peer.lanes.push(lane);
+        peer.lane.get_or_insert(lane);
+        self.connections.insert(lane, connection);
     }
 
-    /// Adds a channel that the peer made. It takes over what was waiting to reach the peer.
-    pub fn add_caller(&mut self, channel: ChannelId, peer: PeerId) {
+    /// Adds a lane that the peer made. It takes over what was waiting to reach the peer.
+    pub fn add_caller(&mut self, lane: LaneId, peer: PeerId) {
         if self.connections.get_mut(placeholder_of(peer)).is_some() {
-            self.on_moved(placeholder_of(peer), channel);
+            self.on_moved(placeholder_of(peer), lane);
         } else {
-            self.add_connection(channel, Connection::new(peer, false));
+            self.add_connection(lane, Connection::new(peer, false));
         }
     }
 
     /// Chooses the peer for a caller that is not where it says. Two live endpoints are never one peer.
-    pub fn on_identify(&mut self, channel: ChannelId, identity: &Identity, origin: Origin) {
-        if self.connections.get_mut(channel).is_some() {
+    pub fn on_identify(&mut self, lane: LaneId, identity: &Identity, origin: Origin) {
+        if self.connections.get_mut(lane).is_some() {
             return;
         }
         let has_life = |peer: PeerId, is_same: bool| {
             let lives =
-                self.peers[peer].channels.iter().filter_map(|&it| self.connections[it].incarnation);
+                self.peers[peer].lanes.iter().filter_map(|&it| self.connections[it].incarnation);
             lives.into_iter().any(|life| (life == identity.incarnation) == is_same)
         };
         let translated = self.peers.find(&origin.translated);
@@ -121,19 +120,19 @@ impl Core {
             let address = origin.exact.filter(|_| is_taken).unwrap_or(origin.translated);
             self.peers.at_either(&address, origin.stated)
         });
-        self.add_caller(channel, peer);
+        self.add_caller(lane, peer);
     }
 
-    fn park(&mut self, peer: PeerId) -> ChannelId {
+    fn park(&mut self, peer: PeerId) -> LaneId {
         let mut connection = Connection::new(peer, true);
         connection.is_parked = true;
         self.add_connection(placeholder_of(peer), connection);
         placeholder_of(peer)
     }
 
-    /// How long until a failed dial is tried again. `None` if it is not.
-    pub fn pause_after(&mut self, peer: PeerId, fault: &Fault) -> Option<Duration> {
-        if fault.ending != Ending::Unreached || self.line.is_some() {
+    /// How long until a failed connect is tried again. `None` if it is not.
+    pub fn pause_after(&mut self, peer: PeerId, fault: &LaneError) -> Option<Duration> {
+        if fault.ending != Ending::Unreached || self.msg_conn.is_some() {
             return None;
         }
         let peer = &mut self.peers[peer];
@@ -157,7 +156,7 @@ impl Core {
 
     /// Starts over with the operations of a connection that has ended, none of which reached the peer.
     pub fn carry_over(&mut self, ended: &Connection, pause: Duration) {
-        let to = self.peers[ended.peer].channel.unwrap_or_else(|| {
+        let to = self.peers[ended.peer].lane.unwrap_or_else(|| {
             let placeholder = self.park(ended.peer);
             self.connections[placeholder].silent_looks = ended.silent_looks;
             self.plan_retry(placeholder, pause);
@@ -166,8 +165,8 @@ impl Core {
         self.connections[to].has_refused_inject |= ended.has_refused_inject;
         for id in self.operations_of(ended) {
             let (operation, connection) =
-                (&mut self.outbound[id as usize], self.connections.schedule(to));
-            (operation.channel, operation.stage, operation.moved) = (to, Stage::Queued, 0);
+                (&mut self.tx_ops[id as usize], self.connections.schedule(to));
+            (operation.lane, operation.stage, operation.moved) = (to, Stage::Queued, 0);
             if matches!(operation.work, Work::Message { .. }) {
                 connection.credit.spend(operation.eager_bytes());
                 if !operation.expects_answer() {
@@ -181,17 +180,17 @@ impl Core {
         }
     }
 
-    /// Puts all that waits for a channel which never opened on another.
-    pub fn on_moved(&mut self, from: ChannelId, to: ChannelId) {
+    /// Puts all that waits for a lane which never opened on another.
+    pub fn on_moved(&mut self, from: LaneId, to: LaneId) {
         let Some(mut connection) = self.connections.remove(from) else { return };
         (connection.is_scheduled, connection.is_parked) = (false, false);
-        connection.requests.iter().for_each(|&id| self.outbound[id as usize].channel = to);
+        connection.requests.iter().for_each(|&id| self.tx_ops[id as usize].lane = to);
         self.retries.cancel(from);
         let peer = &mut self.peers[connection.peer];
-        let doomed = self.doomed.iter_mut().map(|(channel, _)| channel);
-        for channel in peer.channels.iter_mut().chain(&mut peer.channel).chain(doomed) {
-            if *channel == from {
-                *channel = to;
+        let aborting = self.aborting.iter_mut().map(|(lane, _)| lane);
+        for lane in peer.lanes.iter_mut().chain(&mut peer.lane).chain(aborting) {
+            if *lane == from {
+                *lane = to;
             }
         }
         let has_requests = !connection.requests.is_empty();

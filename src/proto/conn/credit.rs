@@ -13,7 +13,7 @@ const RETURN_BYTES: usize = UNMATCHED_BYTES / 8;
 const EARLY_RETURN_BYTES: usize = RETURN_BYTES / 8;
 /// A payload that needs no credit, so that a program may send a million before any is received.
 const SMALL_PAYLOAD: usize = 1 << 10;
-/// A payload that costs the receiver no more than an announcement's record would.
+/// A payload that costs the receiver no more than an RTS's record would.
 pub const RECORD_PAYLOAD: usize = 128;
 
 /// The frame that gives credit back.

@@ -1,23 +1,23 @@
-//! Ending a channel that is not needed, with nothing lost or overtaken.
+//! Ending a lane that is not needed, with nothing lost or overtaken.
 //!
 //! The side that has no use for it asks. The other agrees if it is at rest, and from then on keeps
 //! its requests. The first side then says goodbye, having read all that the other sent, or stays
-//! because it has used the channel meanwhile. After a goodbye, the kept requests dial anew.
+//! because it has used the lane meanwhile. After a goodbye, the kept requests connect anew.
 #![forbid(unsafe_code)]
 
 use std::time::Duration;
 
 use crate::address::Address;
 use crate::error::Error;
-use crate::link::api::{ChannelId, Checked, Ending, Fault, Header, Transport, Urgency, Violation};
+use crate::link::api::{Checked, Ending, Header, LaneError, LaneId, Transport, Urgency, Violation};
 use crate::proto::engine::{Core, Engine};
 use crate::proto::wire::kind;
 
 /// A program may remove an address after each request, and insert it again for the next.
 const GRACE: Duration = Duration::from_millis(100);
-/// With more needless channels than this, none gets that time.
+/// With more needless lanes than this, none gets that time.
 const MOST_IN_GRACE: usize = 16;
-/// A peer that goes on refusing is using the channel.
+/// A peer that goes on refusing is using the lane.
 const MOST_REFUSALS: u8 = 8;
 
 const ASK: u64 = 0;
@@ -38,7 +38,7 @@ enum Step {
 
 #[derive(Default)]
 pub struct Leaving {
-    /// Of our own wish to end the channel.
+    /// Of our own wish to end the lane.
     step: Step,
     refusals: u8,
     /// One side has said goodbye.
@@ -49,8 +49,8 @@ fn frame(step: u64) -> Header {
     Header { kind: kind::LEAVE, tag: step, ..Header::default() }
 }
 
-fn retirement() -> Fault {
-    Fault::new(Error::CONNABORTED, "the connection was no longer needed").with(Ending::Orderly)
+fn retirement() -> LaneError {
+    LaneError::new(Error::CONNABORTED, "the connection was no longer needed").with(Ending::Orderly)
 }
 
 impl Core {
@@ -58,104 +58,102 @@ impl Core {
     pub fn forget_address(&mut self, fi_addr: u64, address: &Address) {
         self.peers.remove_route(fi_addr);
         if let Some(peer) = self.peers.find(address) {
-            for channel in self.peers[peer].channels.clone() {
-                self.plan_leaving(channel, GRACE);
+            for lane in self.peers[peer].lanes.clone() {
+                self.plan_leaving(lane, GRACE);
             }
             self.retries.hasten_leaving(MOST_IN_GRACE);
         }
         self.sweep_peers();
     }
 
-    pub fn plan_leaving(&mut self, channel: ChannelId, delay: Duration) {
-        let leaving = &mut self.connections[channel].leaving;
-        if leaving.step == Step::None && !channel.is_placeholder() {
+    pub fn plan_leaving(&mut self, lane: LaneId, delay: Duration) {
+        let leaving = &mut self.connections[lane].leaving;
+        if leaving.step == Step::None && !lane.is_placeholder() {
             (leaving.step, leaving.refusals) = (Step::Wanted, 0);
-            self.plan_retry(channel, delay);
+            self.plan_retry(lane, delay);
         }
     }
 
-    fn is_needless(&self, channel: ChannelId) -> bool {
-        let connection = &self.connections[channel];
+    fn is_needless(&self, lane: LaneId) -> bool {
+        let connection = &self.connections[lane];
         let peer = &self.peers[connection.peer];
-        !connection.has_hung_up && (!peer.is_routed || peer.channel != Some(channel))
+        !connection.has_hung_up && (!peer.is_routed || peer.lane != Some(lane))
     }
 
-    pub fn on_leave(&mut self, channel: ChannelId, header: &Header) -> Checked {
-        let connection = &mut self.connections[channel];
+    pub fn on_leave(&mut self, lane: LaneId, header: &Header) -> Checked {
+        let connection = &mut self.connections[lane];
         match (header.tag, connection.leaving.step) {
             (ASK, _) if !connection.is_parked => {
-                connection.is_parked = connection.is_at_rest() && self.line.is_none();
+                connection.is_parked = connection.is_at_rest() && self.msg_conn.is_none();
                 let answer = if connection.is_parked { AGREE } else { REFUSE };
-                self.connections.reply(channel, frame(answer));
+                self.connections.reply(lane, frame(answer));
             }
             (AGREE, Step::Asked(unanswered)) => {
                 connection.leaving.step = Step::Agreed(unanswered);
-                self.plan_retry(channel, Duration::ZERO);
+                self.plan_retry(lane, Duration::ZERO);
             }
-            (REFUSE, Step::Asked(_)) => self.ask_again_later(channel),
-            (STAY, _) if connection.is_parked => {
-                self.connections.schedule(channel).is_parked = false
-            }
+            (REFUSE, Step::Asked(_)) => self.ask_again_later(lane),
+            (STAY, _) if connection.is_parked => self.connections.schedule(lane).is_parked = false,
             (GOODBYE, _) if connection.is_parked => {
                 connection.leaving.is_done = true;
-                self.doom(channel, retirement());
+                self.abort_later(lane, retirement());
             }
             _ => return Err(Violation("a step of leaving that is out of place")),
         }
         Ok(())
     }
 
-    fn ask_again_later(&mut self, channel: ChannelId) {
-        let leaving = &mut self.connections[channel].leaving;
+    fn ask_again_later(&mut self, lane: LaneId) {
+        let leaving = &mut self.connections[lane].leaving;
         (leaving.step, leaving.refusals) = (Step::None, leaving.refusals + 1);
         if leaving.refusals < MOST_REFUSALS {
             leaving.step = Step::Wanted;
-            self.plan_retry(channel, GRACE);
+            self.plan_retry(lane, GRACE);
         }
     }
 }
 
 impl<T: Transport> Engine<T> {
-    pub fn go_on_leaving(&mut self, channel: ChannelId) {
-        let is_needless = self.core.is_needless(channel);
-        let connection = &mut self.core.connections[channel];
+    pub fn go_on_leaving(&mut self, lane: LaneId) {
+        let is_needless = self.core.is_needless(lane);
+        let connection = &mut self.core.connections[lane];
         let is_at_rest = connection.is_at_rest() && connection.incarnation.is_some();
         match connection.leaving.step {
             Step::Wanted if !is_needless => connection.leaving.step = Step::None,
-            Step::Wanted if !is_at_rest => self.core.plan_retry(channel, GRACE),
+            Step::Wanted if !is_at_rest => self.core.plan_retry(lane, GRACE),
             Step::Wanted => {
                 connection.leaving.step = Step::Asked(connection.unanswered);
-                self.core.connections.reply(channel, frame(ASK));
+                self.core.connections.reply(lane, frame(ASK));
             }
             Step::Agreed(unanswered) => {
                 let is_unused = is_at_rest && connection.unanswered == unanswered;
-                if is_needless && is_unused && self.write_frame(channel, &frame(GOODBYE), &[]) {
-                    self.transport.push(channel, Urgency::Now);
-                    self.core.connections[channel].leaving.is_done = true;
-                    return self.transport.abort(channel, retirement(), &mut self.core);
+                if is_needless && is_unused && self.write_frame(lane, &frame(GOODBYE), &[]) {
+                    self.transport.flush(lane, Urgency::Now);
+                    self.core.connections[lane].leaving.is_done = true;
+                    return self.transport.abort(lane, retirement(), &mut self.core);
                 }
-                self.core.connections.reply(channel, frame(STAY));
-                self.core.ask_again_later(channel);
+                self.core.connections.reply(lane, frame(STAY));
+                self.core.ask_again_later(lane);
             }
             Step::None | Step::Asked(_) => {}
         }
     }
 
-    /// For want of a descriptor, ends a needless channel whose peer has not answered. The peer takes
-    /// that for a failure, and so reports whatever it has lost. False if there is no such channel.
+    /// For want of a descriptor, ends a needless lane whose peer has not answered. The peer takes
+    /// that for a failure, and so reports whatever it has lost. False if there is no such lane.
     pub fn drop_needless(&mut self) -> bool {
         let core = &self.core;
-        let found = core.connections.iter().find(|&(channel, connection)| {
+        let found = core.connections.iter().find(|&(lane, connection)| {
             connection.leaving.step != Step::None
                 && connection.following.is_none()
-                && connection.announced.is_empty()
+                && connection.at_sender.is_empty()
                 && connection.streams.is_empty()
-                && !core.awaits_answer(channel)
-                && core.is_needless(channel)
-                && !core.budget.holds(channel)
+                && !core.awaits_answer(lane)
+                && core.is_needless(lane)
+                && !core.budget.holds(lane)
         });
-        let Some((channel, _)) = found else { return false };
-        self.transport.abort(channel, retirement(), &mut self.core);
+        let Some((lane, _)) = found else { return false };
+        self.transport.abort(lane, retirement(), &mut self.core);
         true
     }
 }

@@ -1,4 +1,4 @@
-//! The protocol state of each channel. An answer goes back on the channel of its request.
+//! The protocol state of each lane. An answer goes back on the lane of its request.
 #![forbid(unsafe_code)]
 
 mod connect;
@@ -21,12 +21,12 @@ use self::credit::Credit;
 use self::leaving::Leaving;
 use self::peers::PeerId;
 use super::rma::copy::Offer;
-use super::rx::ArrivalId;
-use super::rx::bounce::Stash;
-use super::wire::{RemoteSegments, Share};
+use super::rx::UnexpectedId;
+use super::rx::bounce::BounceBuffer;
+use super::wire::{RemoteSegments, Split};
 use crate::hmem::Visit;
 use crate::limits::{ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
-use crate::link::api::{ChannelId, Checked, Header, Violation};
+use crate::link::api::{Checked, Header, LaneId, Violation};
 use crate::stats::{Counts, Traffic};
 
 /// More than a peer that keeps to its limits can have us owe it.
@@ -38,18 +38,18 @@ pub enum Reply {
     Frame(Header),
     Result {
         id: u32,
-        bytes: Stash,
+        bytes: BounceBuffer,
     },
     /// Get the bytes of an inbound transfer that has been matched.
-    Fetch {
-        transfer: u32,
+    Rendezvous {
+        rndv: u32,
     },
-    /// Copy part of our message `id` into the receiver, as its `SHARE` frame offers.
-    Share {
+    /// Copy part of our message `id` into the receiver, as its `SPLIT` frame offers.
+    Split {
         offer: Header,
-        share: Share,
+        split: Split,
     },
-    Direct(Box<Offer>),
+    RmaCopy(Box<Offer>),
 }
 
 /// Bytes that the peer has asked for. Replies go ahead of them.
@@ -70,17 +70,17 @@ pub enum StreamSource {
 /// Where the bytes that follow the peer's latest request go.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Following {
-    Arrival(ArrivalId),
-    Transfer(u32),
+    UnexpectedMsg(UnexpectedId),
+    RndvOp(u32),
 }
 
 pub struct Connection {
     pub peer: PeerId,
     /// Nothing yet says that the peer will take our frames, so every send waits for an answer.
     pub is_tentative: bool,
-    /// No request may leave: the channel is a placeholder, or we have agreed to its end.
+    /// No request may leave: the lane is a placeholder, or we have agreed to its end.
     pub is_parked: bool,
-    /// Its frames wait for those of an older channel: see `succession`.
+    /// Its frames wait for those of an older lane: see `succession`.
     pub is_behind: bool,
     /// A frame has come since the last look for silent peers.
     pub was_heard: bool,
@@ -92,7 +92,7 @@ pub struct Connection {
     /// which they are known to have arrived.
     pub unanswered: u64,
     pub confirmed: u64,
-    /// The newest of its operations in `Core::outbound`, each of which leads to the one before.
+    /// The newest of its operations in `Core::tx_ops`, each of which leads to the one before.
     pub newest: Option<u32>,
     /// Operations that have not wholly left, in order.
     pub requests: VecDeque<u32>,
@@ -107,16 +107,16 @@ pub struct Connection {
     /// RMA and atomic operations that have been accepted and have not ended.
     pub one_sided: usize,
     pub following: Option<Following>,
-    /// This side made the channel.
-    pub is_dialled: bool,
+    /// This side made the lane.
+    pub is_initiator: bool,
     pub has_refused_inject: bool,
     pub incarnation: Option<u64>,
     pub silent_looks: u32,
-    /// `Transport::taken` when the channel was last found full, and since when it has had that value.
+    /// `Transport::taken` when the lane was last found full, and since when it has had that value.
     pub stall: Option<(u64, u64)>,
     /// What its unexpected messages cost, and those of them whose bytes are at the peer.
     pub unexpected: usize,
-    pub announced: HashSet<ArrivalId>,
+    pub at_sender: HashSet<UnexpectedId>,
     /// The peer has been told that we are short of memory.
     pub is_rationed: bool,
     /// The peer has gone, and only its frames are left.
@@ -149,13 +149,13 @@ impl Connection {
             rdma_writes: 0,
             one_sided: 0,
             following: None,
-            is_dialled: false,
+            is_initiator: false,
             has_refused_inject: false,
             incarnation: None,
             silent_looks: 0,
             stall: None,
             unexpected: 0,
-            announced: HashSet::new(),
+            at_sender: HashSet::new(),
             is_rationed: false,
             has_hung_up: false,
             leaving: Leaving::default(),
@@ -188,7 +188,8 @@ impl Connection {
     #[cold]
     fn audit_debts(&mut self) -> Checked {
         self.audits = (self.audits + 1) % FRAMES_PER_COUNT;
-        let owns_memory = |reply: &&Reply| matches!(reply, Reply::Result { .. } | Reply::Direct(_));
+        let owns_memory =
+            |reply: &&Reply| matches!(reply, Reply::Result { .. } | Reply::RmaCopy(_));
         if self.replies.len() + self.streams.len() > MOST_OWED
             || (self.audits == 0
                 && self.replies.iter().filter(owns_memory).count() > ONE_SIDED_IN_FLIGHT)
@@ -199,35 +200,35 @@ impl Connection {
     }
 }
 
-/// Names a connection for good, whereas a channel's id is reused.
+/// Names a connection for good, whereas a lane's id is reused.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Lifetime {
-    channel: ChannelId,
+    lane: LaneId,
     life: u32,
 }
 
 #[derive(Default)]
 pub struct Connections {
-    slots: Vec<Option<(ChannelId, Box<Connection>)>>,
+    slots: Vec<Option<(LaneId, Box<Connection>)>>,
     /// Those that may have something to send.
-    pub scheduled: Vec<ChannelId>,
+    pub scheduled: Vec<LaneId>,
     len: usize,
     lives: u32,
 }
 
 impl Connections {
-    pub fn insert(&mut self, channel: ChannelId, mut connection: Connection) {
+    pub fn insert(&mut self, lane: LaneId, mut connection: Connection) {
         (self.len, self.lives) = (self.len + 1, self.lives.wrapping_add(1));
         connection.life = self.lives;
-        if channel.slot() >= self.slots.len() {
-            self.slots.resize_with(channel.slot() + 1, || None);
+        if lane.slot() >= self.slots.len() {
+            self.slots.resize_with(lane.slot() + 1, || None);
         }
-        self.slots[channel.slot()] = Some((channel, Box::new(connection)));
+        self.slots[lane.slot()] = Some((lane, Box::new(connection)));
     }
 
-    pub fn remove(&mut self, channel: ChannelId) -> Option<Box<Connection>> {
-        self.scheduled.retain(|&scheduled| scheduled != channel);
-        Some(self.slots.get_mut(channel.slot())?.take()?.1).inspect(|_| self.len -= 1)
+    pub fn remove(&mut self, lane: LaneId) -> Option<Box<Connection>> {
+        self.scheduled.retain(|&scheduled| scheduled != lane);
+        Some(self.slots.get_mut(lane.slot())?.take()?.1).inspect(|_| self.len -= 1)
     }
 
     pub fn len(&self) -> usize {
@@ -235,62 +236,62 @@ impl Connections {
     }
 
     #[inline(always)]
-    pub fn lifetime(&self, channel: ChannelId) -> Lifetime {
-        Lifetime { channel, life: self[channel].life }
+    pub fn lifetime(&self, lane: LaneId) -> Lifetime {
+        Lifetime { lane, life: self[lane].life }
     }
 
-    /// Its channel, while it lasts.
+    /// Its lane, while it lasts.
     #[inline(always)]
-    pub fn channel_of(&self, Lifetime { channel, life }: Lifetime) -> Option<ChannelId> {
-        (self.slots[channel.slot()].as_ref()?.1.life == life).then_some(channel)
-    }
-
-    #[inline(always)]
-    pub fn during(&mut self, Lifetime { channel, life }: Lifetime) -> Option<&mut Connection> {
-        self.get_mut(channel).filter(|connection| connection.life == life)
+    pub fn lane_of(&self, Lifetime { lane, life }: Lifetime) -> Option<LaneId> {
+        (self.slots[lane.slot()].as_ref()?.1.life == life).then_some(lane)
     }
 
     #[inline(always)]
-    pub fn get_mut(&mut self, channel: ChannelId) -> Option<&mut Connection> {
-        Some(&mut self.slots.get_mut(channel.slot())?.as_mut()?.1)
+    pub fn during(&mut self, Lifetime { lane, life }: Lifetime) -> Option<&mut Connection> {
+        self.get_mut(lane).filter(|connection| connection.life == life)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (ChannelId, &Connection)> {
-        self.slots.iter().flatten().map(|(channel, connection)| (*channel, &**connection))
+    #[inline(always)]
+    pub fn get_mut(&mut self, lane: LaneId) -> Option<&mut Connection> {
+        Some(&mut self.slots.get_mut(lane.slot())?.as_mut()?.1)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (LaneId, &Connection)> {
+        self.slots.iter().flatten().map(|(lane, connection)| (*lane, &**connection))
     }
 
     /// A copy, for a loop that changes the connections.
-    pub fn channels(&self) -> Vec<ChannelId> {
-        self.iter().map(|(channel, _)| channel).collect()
+    pub fn lanes(&self) -> Vec<LaneId> {
+        self.iter().map(|(lane, _)| lane).collect()
     }
 
-    /// Has the channel's queues looked at before the present call returns.
+    /// Has the lane's queues looked at before the present call returns.
     #[inline(always)]
-    pub fn schedule(&mut self, channel: ChannelId) -> &mut Connection {
-        if !std::mem::replace(&mut self[channel].is_scheduled, true) {
-            self.scheduled.push(channel);
+    pub fn schedule(&mut self, lane: LaneId) -> &mut Connection {
+        if !std::mem::replace(&mut self[lane].is_scheduled, true) {
+            self.scheduled.push(lane);
         }
-        &mut self[channel]
+        &mut self[lane]
     }
 
     #[inline(never)]
-    pub fn reply(&mut self, channel: ChannelId, header: Header) {
-        self.schedule(channel).replies.push_back(Reply::Frame(header));
+    pub fn reply(&mut self, lane: LaneId, header: Header) {
+        self.schedule(lane).replies.push_back(Reply::Frame(header));
     }
 }
 
-impl Index<ChannelId> for Connections {
+impl Index<LaneId> for Connections {
     type Output = Connection;
 
     #[inline(always)]
-    fn index(&self, channel: ChannelId) -> &Connection {
-        &self.slots[channel.slot()].as_ref().expect("an open channel has a connection").1
+    fn index(&self, lane: LaneId) -> &Connection {
+        &self.slots[lane.slot()].as_ref().expect("an open channel has a connection").1
     }
 }
 
-impl IndexMut<ChannelId> for Connections {
+impl IndexMut<LaneId> for Connections {
     #[inline(always)]
-    fn index_mut(&mut self, channel: ChannelId) -> &mut Connection {
-        self.get_mut(channel).expect("an open channel has a connection")
+    fn index_mut(&mut self, lane: LaneId) -> &mut Connection {
+        self.get_mut(lane).expect("an open channel has a connection")
     }
 }

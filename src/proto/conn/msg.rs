@@ -1,43 +1,43 @@
-//! The one connection of an `FI_EP_MSG` endpoint, and which channel carries it.
+//! The one connection of an `FI_EP_MSG` endpoint, and which lane carries it.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
 
 use super::Connection;
 use crate::address::Address;
-use crate::link::api::{ChannelId, Fault, Identity};
-use crate::link::{Call, Statement};
+use crate::link::api::{Identity, LaneError, LaneId};
+use crate::link::{CmMessage, CmSocket};
 use crate::object::event_queue::{Event, EventQueue, Subject};
-use crate::proto::completion::Problem;
+use crate::proto::completion::ErrorDetail;
 use crate::proto::engine::Core;
 
 pub enum Stage {
     Idle,
     Calling,
-    /// The channel that the answer promises has not opened yet.
-    Accepted(Statement),
-    /// We will accept with this data once a verbs channel has opened, or tcp has to serve. A caller
+    /// The lane that the answer promises has not opened yet.
+    Accepted(CmMessage),
+    /// We will accept with this data once a verbs lane has opened, or tcp has to serve. A caller
     /// that heard sooner could have its next request reported ahead of this connection.
     Choosing(Vec<u8>),
     Connected,
     /// With what receives posted from now on are told.
-    Ended(Problem),
+    Ended(ErrorDetail),
 }
 
-pub struct Line {
+pub struct MsgConn {
     pub stage: Stage,
-    pub call: Option<Call>,
-    pub channel: Option<ChannelId>,
-    /// Of the peer, once the channel has opened.
+    pub call: Option<CmSocket>,
+    pub lane: Option<LaneId>,
+    /// Of the peer, once the lane has opened.
     pub incarnation: Option<u64>,
-    /// Why the channel closed.
-    pub fault: Option<Fault>,
+    /// Why the lane closed.
+    pub fault: Option<LaneError>,
     pub peer: Option<Address>,
     pub subject: Subject,
     pub events: Option<Arc<EventQueue>>,
 }
 
-impl Line {
+impl MsgConn {
     pub fn has_events(&self) -> bool {
         self.events.is_some()
     }
@@ -49,41 +49,43 @@ impl Line {
 }
 
 impl Core {
-    /// Whether this endpoint may have the channel. A connected one has only its line.
-    pub fn admits(&mut self, channel: ChannelId, peer: &Identity) -> bool {
-        let Some(line) = &mut self.line else { return true };
-        if matches!(line.stage, Stage::Calling | Stage::Accepted(_)) {
-            line.channel.get_or_insert(channel);
+    /// Whether this endpoint may have the lane. A connected one has only its line.
+    pub fn admits(&mut self, lane: LaneId, peer: &Identity) -> bool {
+        let Some(msg_conn) = &mut self.msg_conn else { return true };
+        if matches!(msg_conn.stage, Stage::Calling | Stage::Accepted(_)) {
+            msg_conn.lane.get_or_insert(lane);
         }
-        let is_line = line.channel == Some(channel) && line.fault.is_none();
-        if is_line {
-            line.incarnation = Some(peer.incarnation);
+        let is_own = msg_conn.lane == Some(lane) && msg_conn.fault.is_none();
+        if is_own {
+            msg_conn.incarnation = Some(peer.incarnation);
         }
-        is_line
+        is_own
     }
 
-    pub fn note_end_of_line(&mut self, channel: ChannelId, fault: &Fault) {
-        if let Some(line) = self.line.as_mut().filter(|line| line.channel == Some(channel)) {
-            line.fault.get_or_insert_with(|| fault.clone());
+    pub fn note_end_of_msg_conn(&mut self, lane: LaneId, fault: &LaneError) {
+        if let Some(msg_conn) =
+            self.msg_conn.as_mut().filter(|msg_conn| msg_conn.lane == Some(lane))
+        {
+            msg_conn.fault.get_or_insert_with(|| fault.clone());
             self.peers.remove_route(0);
         }
     }
 
-    pub fn line(&mut self) -> &mut Line {
-        self.line.as_mut().expect("only a connected endpoint gets here")
+    pub fn msg_conn(&mut self) -> &mut MsgConn {
+        self.msg_conn.as_mut().expect("only a connected endpoint gets here")
     }
 
-    pub fn take_line(&mut self, channel: ChannelId) {
-        let line = self.line();
-        line.channel = Some(channel);
-        let address = line.peer.clone().expect("a call has a peer");
+    pub fn adopt_lane(&mut self, lane: LaneId) {
+        let msg_conn = self.msg_conn();
+        msg_conn.lane = Some(lane);
+        let address = msg_conn.peer.clone().expect("a call has a peer");
         let peer = self.peers.at(&address);
-        self.add_connection(channel, Connection::new(peer, false));
+        self.add_connection(lane, Connection::new(peer, false));
     }
 }
 
 /// No event may name an endpoint that has been closed.
-impl Drop for Line {
+impl Drop for MsgConn {
     fn drop(&mut self) {
         if let Some(events) = &self.events {
             events.withdraw(self.subject.fid);

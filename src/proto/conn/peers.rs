@@ -14,7 +14,7 @@ use super::routes::{RecentRoutes, Route};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_SOURCE};
 use crate::address::Address;
 use crate::error::{Error, Result};
-use crate::link::api::{ChannelId, Fault};
+use crate::link::api::{LaneError, LaneId};
 use crate::object::Held;
 use crate::object::av::AddressVector;
 use crate::proto::matching::ANY_SOURCE;
@@ -24,23 +24,23 @@ const NO_PEER: PeerId = PeerId::MAX;
 const FEW_PEERS: usize = 64;
 
 pub struct Peer {
-    /// The one channel that carries our requests, which keeps them in order.
-    pub channel: Option<ChannelId>,
+    /// The one lane that carries our requests, which keeps them in order.
+    pub lane: Option<LaneId>,
     /// It vanished without closing, and has not been heard from since.
     pub is_lost: bool,
-    /// Two sides that dial each other at the same moment have two.
-    pub channels: Vec<ChannelId>,
+    /// Two sides that connect to each other at the same moment have two.
+    pub lanes: Vec<LaneId>,
     pub address: Address,
     /// The address that it states, until the program has chosen between that and `address`.
     alias: Option<Address>,
     /// The program has used its `fi_addr_t`, and has not removed it.
     pub is_routed: bool,
-    /// That of its latest channel. With none, a refusal may mean that it is yet to start.
+    /// That of its latest lane. With none, a refusal may mean that it is yet to start.
     pub incarnation: Option<u64>,
-    /// Since when dials have failed.
+    /// Since when connects have failed.
     pub absent_since: Option<Instant>,
-    /// What the next operation fails with: a loss, or a failed dial that an inject was waiting for.
-    pub unreported: Option<Box<Fault>>,
+    /// What the next operation fails with: a loss, or a failed connect that an inject was waiting for.
+    pub unreported: Option<Box<LaneError>>,
     /// What `FI_SOURCE` reports, and the generation of the address vector that said so.
     source: Option<(u64, u64)>,
 }
@@ -116,13 +116,13 @@ impl Peers {
 
     #[inline(never)]
     fn find_route(&mut self, fi_addr: u64) -> Option<Route> {
-        let (peer, channel) = match self.known(fi_addr) {
-            Some((id, peer)) if !peer.is_lost && peer.unreported.is_none() => (id, peer.channel),
+        let (peer, lane) = match self.known(fi_addr) {
+            Some((id, peer)) if !peer.is_lost && peer.unreported.is_none() => (id, peer.lane),
             _ if fi_addr == FI_ADDR_UNSPEC => (ANY_SOURCE, None),
             _ => return None,
         };
-        let channel = channel.unwrap_or(ChannelId::NONE);
-        let route = Route { peer, channel, context: self.context_of(fi_addr) };
+        let lane = lane.unwrap_or(LaneId::NONE);
+        let route = Route { peer, lane, context: self.context_of(fi_addr) };
         self.recent.insert(fi_addr, route);
         Some(route)
     }
@@ -185,7 +185,7 @@ impl Peers {
         };
         let mut claimants = self.by_alias.get(address).into_iter().flatten().filter(is_claimant);
         let (Some(&id), None) = (claimants.next(), claimants.next()) else { return };
-        let is_in_use = |it: PeerId| self[it].is_routed || !self[it].channels.is_empty();
+        let is_in_use = |it: PeerId| self[it].is_routed || !self[it].lanes.is_empty();
         if self.find(address).is_some_and(is_in_use) {
             return;
         }
@@ -200,9 +200,9 @@ impl Peers {
         *self.by_address.entry(address.clone()).or_insert_with(|| {
             let address = address.clone();
             let peer = Peer {
-                channel: None,
+                lane: None,
                 is_lost: false,
-                channels: Vec::new(),
+                lanes: Vec::new(),
                 address,
                 alias: None,
                 is_routed: false,
@@ -242,7 +242,7 @@ impl Peers {
         self.peers.len() > 2 * self.kept_last_time + FEW_PEERS + self.routes.len() / FEW_PEERS
     }
 
-    /// Forgets each peer that has no route and no channel and is not among `in_use`.
+    /// Forgets each peer that has no route and no lane and is not among `in_use`.
     pub fn sweep(&mut self, in_use: impl Iterator<Item = PeerId>) {
         let mut keep = vec![false; self.peers.capacity()];
         for id in in_use.chain(self.routes.iter().copied()) {
@@ -251,7 +251,7 @@ impl Peers {
             }
         }
         self.peers.retain(|id, peer| {
-            keep[id] || !peer.channels.is_empty() || (peer.is_routed && peer.unreported.is_some())
+            keep[id] || !peer.lanes.is_empty() || (peer.is_routed && peer.unreported.is_some())
         });
         self.by_address.retain(|_, id| self.peers.contains(*id as usize));
         self.by_alias.retain(|alias, ids| {

@@ -1,27 +1,27 @@
-//! Channels that the engine comes back to later: placeholders to dial, and needless ones to end.
+//! Lanes that the engine comes back to later: placeholders to connect, and needless ones to end.
 #![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
 
-use crate::link::api::{Alarm, ChannelId, Transport};
+use crate::link::api::{Alarm, LaneId, Transport};
 use crate::proto::engine::{Core, Engine};
 
 #[derive(Default)]
 pub struct Retries {
-    planned: Vec<(Instant, ChannelId)>,
+    planned: Vec<(Instant, LaneId)>,
     /// Something may be due, or the alarm needs setting.
     pub is_due: bool,
 }
 
 impl Retries {
-    pub fn cancel(&mut self, channel: ChannelId) {
-        self.planned.retain(|&(_, planned)| planned != channel);
+    pub fn cancel(&mut self, lane: LaneId) {
+        self.planned.retain(|&(_, planned)| planned != lane);
     }
 
-    /// Brings forward the ends of needless channels, if there are more than `most` of them.
+    /// Brings forward the ends of needless lanes, if there are more than `most` of them.
     pub fn hasten_leaving(&mut self, most: usize) {
-        let is_real = |channel: &ChannelId| !channel.is_placeholder();
-        if self.planned.iter().filter(|(_, channel)| is_real(channel)).count() > most {
+        let is_real = |lane: &LaneId| !lane.is_placeholder();
+        if self.planned.iter().filter(|(_, lane)| is_real(lane)).count() > most {
             let now = Instant::now();
             self.planned.iter_mut().filter(|(_, it)| is_real(it)).for_each(|(due, _)| *due = now);
         }
@@ -29,9 +29,9 @@ impl Retries {
 }
 
 impl Core {
-    pub fn plan_retry(&mut self, channel: ChannelId, delay: Duration) {
-        self.retries.cancel(channel);
-        self.retries.planned.push((Instant::now() + delay, channel));
+    pub fn plan_retry(&mut self, lane: LaneId, delay: Duration) {
+        self.retries.cancel(lane);
+        self.retries.planned.push((Instant::now() + delay, lane));
         (self.retries.is_due, self.needs_attention) = (true, true);
     }
 }
@@ -42,11 +42,11 @@ impl<T: Transport> Engine<T> {
             return;
         }
         let now = Instant::now();
-        // One at a time, because each may end other channels, whose ids are then reused.
+        // One at a time, because each may end other lanes, whose ids are then reused.
         while let Some(place) = self.core.retries.planned.iter().position(|&(due, _)| due < now) {
             match self.core.retries.planned.swap_remove(place).1 {
-                channel if channel.is_placeholder() => self.redial(channel),
-                channel => self.go_on_leaving(channel),
+                lane if lane.is_placeholder() => self.reconnect(lane),
+                lane => self.go_on_leaving(lane),
             }
         }
         self.core.retries.is_due = false;

@@ -2,15 +2,15 @@
 #![forbid(unsafe_code)]
 
 use super::peers::PeerId;
-use crate::link::api::ChannelId;
+use crate::link::api::LaneId;
 
 const PLACES: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Route {
     pub peer: PeerId,
-    /// `ChannelId::NONE` until the peer has one.
-    pub channel: ChannelId,
+    /// `LaneId::NONE` until the peer has one.
+    pub lane: LaneId,
     pub context: u16,
 }
 
@@ -19,7 +19,7 @@ pub struct RecentRoutes([(u64, Route); PLACES]);
 
 impl Default for RecentRoutes {
     fn default() -> Self {
-        let unused = Route { peer: 0, channel: ChannelId::NONE, context: 0 };
+        let unused = Route { peer: 0, lane: LaneId::NONE, context: 0 };
         // An empty place holds an address that belongs in another.
         Self(std::array::from_fn(|place| (place as u64 + 1, unused)))
     }
@@ -54,7 +54,7 @@ mod tests {
         assert!((0..200).chain([u64::MAX]).all(|fi_addr| routes.get(fi_addr).is_none()));
         let shares_its_place = 5 + PLACES as u64;
         for (fi_addr, peer) in [(5, 1), (shares_its_place, 2)] {
-            routes.insert(fi_addr, Route { peer, channel: ChannelId::NONE, context: 0 });
+            routes.insert(fi_addr, Route { peer, lane: LaneId::NONE, context: 0 });
         }
         let peer_at = |fi_addr| routes.get(fi_addr).map(|route| route.peer);
         assert_eq!((peer_at(5), peer_at(shares_its_place)), (None, Some(2)));

@@ -8,22 +8,22 @@ use crate::abi::{
     FI_ATOMIC, FI_FENCE, FI_READ, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_TRIGGER, FI_WRITE,
 };
 use crate::limits::{ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
-use crate::link::api::{ChannelId, Checked, Header, Transport, Violation};
+use crate::link::api::{Checked, Header, LaneId, Transport, Violation};
 use crate::object::atomic::{Kind, Operation};
 use crate::object::buffer::{Contiguous, ContiguousMut};
 use crate::object::cq::Completion;
-use crate::proto::completion::{Counted, Notice, Outcome};
+use crate::proto::completion::{Counted, Outcome, TxCompletionInfo};
 use crate::proto::conn::Reply;
 use crate::proto::conn::routes::Route;
 use crate::proto::engine::{Core, Engine};
-use crate::proto::request::{SILENT, Transmit};
+use crate::proto::request::{SILENT, TxRequest};
 use crate::proto::wire::{RemoteSegment, SEGMENT_SIZE, flag, kind, outcome_frame, outcome_of};
 use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::copy_bytes;
 
-/// Marks the id of a `Brief`.
-pub const BRIEF: u32 = 1 << 31;
+/// Marks the id of a `ShortRma`.
+pub const SHORT_RMA: u32 = 1 << 31;
 
 #[derive(Clone, Copy)]
 pub enum Access {
@@ -41,9 +41,9 @@ pub struct Parts<'a> {
 }
 
 /// An access whose frame has left.
-pub struct Brief {
-    pub channel: ChannelId,
-    pub notice: Notice,
+pub struct ShortRma {
+    pub lane: LaneId,
+    pub tx_info: TxCompletionInfo,
     class: (u64, Counted),
     len: usize,
     pub result: ContiguousMut<'static>,
@@ -52,19 +52,19 @@ pub struct Brief {
 impl<T: Transport> Engine<T> {
     /// Returns false, having done nothing, unless the access can leave now.
     #[inline(always)]
-    pub fn access_at_once(
+    pub fn try_access(
         &mut self,
-        request: Transmit,
+        request: TxRequest,
         access: Access,
         remote: RemoteSegment,
         parts: Parts<'_>,
     ) -> bool {
         let core = &mut self.core;
-        let Some(Route { channel, context, .. }) = core.peers.route(request.to) else {
+        let Some(Route { lane, context, .. }) = core.peers.route(request.to) else {
             return false;
         };
-        let (Some(connection), Some(port)) =
-            (core.connections.get_mut(channel), core.transmit_ports.get(usize::from(request.port)))
+        let (Some(connection), Some(ctx)) =
+            (core.connections.get_mut(lane), core.tx_contexts.get(usize::from(request.ctx)))
         else {
             return false;
         };
@@ -74,7 +74,7 @@ impl<T: Transport> Engine<T> {
             || core.budget.is_tight()
             || !connection.is_clear()
             || connection.one_sided >= ONE_SIDED_IN_FLIGHT
-            || (request.flags & SILENT == 0 && port.is_backlogged())
+            || (request.flags & SILENT == 0 && ctx.is_backlogged())
         {
             return false;
         }
@@ -93,10 +93,10 @@ impl<T: Transport> Engine<T> {
             ),
         };
         let mut header = request.header(kind, context, 1 | u64::from(code) << 32);
-        header.id = core.briefs.vacant_key() as u32 | BRIEF;
+        header.id = core.short_rmas.vacant_key() as u32 | SHORT_RMA;
         let len = SEGMENT_SIZE + parts.source.len() + parts.compare.len();
         let written = self.transport.write(
-            channel,
+            lane,
             &header,
             len,
             #[inline(always)]
@@ -111,14 +111,14 @@ impl<T: Transport> Engine<T> {
         if written != Ok(true) {
             return false;
         }
-        self.transport.push(channel, request.urgency());
+        self.transport.flush(lane, request.urgency());
         *count += 1;
         connection.traffic.note(len);
         connection.one_sided += 1;
         connection.under_way += 1;
-        core.briefs.insert(Brief {
-            channel,
-            notice: request.notice(),
+        core.short_rmas.insert(ShortRma {
+            lane,
+            tx_info: request.tx_info(),
             class,
             len: remote.len,
             result: parts.result,
@@ -139,21 +139,21 @@ pub fn classify_atomic(operation: Operation) -> (u64, Counted) {
 impl Core {
     /// Serves a `READ`, `WRITE` or `ATOMIC` frame. `None` if it has done nothing.
     #[inline(always)]
-    pub fn serve_at_once(
+    pub fn try_serve(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Option<()> {
         let (RemoteSegment { address, len, key }, values) = RemoteSegment::decode(payload)?;
-        let port = &self.receive_ports.get(usize::from(header.context))?.port;
+        let ctx = &self.rx_contexts.get(usize::from(header.context))?.completer;
         if header.tag as u32 != 1
             || len > ORDERED_READ_SIZE
-            || header.flags & (flag::HAS_DATA | flag::FOLLOWS) != 0
+            || header.flags & (flag::HAS_DATA | flag::MULTI_FRAGMENT) != 0
         {
             return None;
         }
-        let (regions, stashes) = (self.domain.regions(), &mut self.stashes);
+        let (regions, bounces) = (self.domain.regions(), &mut self.bounces);
         let (counted, result) = match header.kind {
             kind::READ => {
                 let connections = &mut self.connections;
@@ -165,17 +165,17 @@ impl Core {
                     #[inline(always)]
                     |memory| {
                         // Filled in its place: moving bytes that were just copied stalls.
-                        let connection = connections.schedule(channel);
+                        let connection = connections.schedule(lane);
                         connection.counts.add(Protocol::RmaAm, Way::Sent, len);
                         let replies = &mut connection.replies;
                         replies
-                            .push_back(Reply::Result { id: header.id, bytes: stashes.take(len) });
+                            .push_back(Reply::Result { id: header.id, bytes: bounces.take(len) });
                         if let Some(Reply::Result { bytes, .. }) = replies.back_mut() {
                             memory.read(bytes);
                         }
                     },
                 )?;
-                port.count(Counted::Read, len);
+                ctx.count(Counted::Read, len);
                 return Some(());
             }
             kind::WRITE if values.len() == len => {
@@ -194,7 +194,7 @@ impl Core {
                     len,
                     atomic_rights(operation),
                     |memory| {
-                        let mut previous = stashes.take(if fetches { len } else { 0 });
+                        let mut previous = bounces.take(if fetches { len } else { 0 });
                         memory.apply_atomic(operation, operand, compare, &mut previous);
                         previous
                     },
@@ -206,8 +206,8 @@ impl Core {
             }
             _ => return None,
         };
-        port.count(counted, len);
-        let connection = self.connections.schedule(channel);
+        ctx.count(counted, len);
+        let connection = self.connections.schedule(lane);
         connection.counts.add(Protocol::RmaAm, Way::Received, len);
         connection.replies.push_back(match result {
             Some(bytes) => Reply::Result { id: header.id, bytes },
@@ -216,22 +216,22 @@ impl Core {
         Some(())
     }
 
-    /// An `ACK` or a `RESULT` for a `Brief`.
+    /// An `ACK` or a `RESULT` for a `ShortRma`.
     #[inline(always)]
-    pub fn on_brief_answer(
+    pub fn on_short_rma_answer(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
-        let key = (header.id & !BRIEF) as usize;
-        let brief = self.briefs.get(key).filter(|brief| brief.channel == channel);
-        let brief = brief.ok_or(Violation("an answer to nothing that we asked"))?;
+        let key = (header.id & !SHORT_RMA) as usize;
+        let short = self.short_rmas.get(key).filter(|short| short.lane == lane);
+        let short = short.ok_or(Violation("an answer to nothing that we asked"))?;
         match outcome_of(header) {
-            Err(error) => self.end_brief(key, Err(self.refusal(channel, error))),
-            Ok(()) if payload.len() == brief.result.len() => {
-                brief.result.write(payload);
-                self.end_brief(key, Ok(()));
+            Err(error) => self.end_short_rma(key, Err(self.refusal(lane, error))),
+            Ok(()) if payload.len() == short.result.len() => {
+                short.result.write(payload);
+                self.end_short_rma(key, Ok(()));
             }
             Ok(()) => return Err(Violation("an answer of the wrong size")),
         }
@@ -239,22 +239,23 @@ impl Core {
     }
 
     #[inline(always)]
-    pub fn end_brief(&mut self, key: usize, outcome: Outcome) {
-        let Brief { channel, notice, class: (flags, counted), len, .. } = self.briefs.remove(key);
-        let port = &self.transmit_ports[usize::from(notice.port)];
+    pub fn end_short_rma(&mut self, key: usize, outcome: Outcome) {
+        let ShortRma { lane, tx_info, class: (flags, counted), len, .. } =
+            self.short_rmas.remove(key);
+        let ctx = &self.tx_contexts[usize::from(tx_info.ctx)];
         let has_succeeded = outcome.is_ok();
         match outcome {
-            Ok(()) => port.succeed(notice, (flags, counted), len),
-            Err(problem) => port.fail(
+            Ok(()) => ctx.succeed(tx_info, (flags, counted), len),
+            Err(detail) => ctx.fail(
                 Some(counted),
-                notice.amend(problem).entry(Completion {
-                    context: notice.context,
+                tx_info.amend(detail).entry(Completion {
+                    context: tx_info.context,
                     flags,
                     ..Completion::default()
                 }),
             ),
         }
-        if let Some(connection) = self.connections.get_mut(channel) {
+        if let Some(connection) = self.connections.get_mut(lane) {
             if has_succeeded {
                 let way = if flags == FI_RMA | FI_READ { Way::Received } else { Way::Sent };
                 connection.counts.add(Protocol::RmaAm, way, len);
@@ -263,7 +264,7 @@ impl Core {
             connection.under_way -= 1;
             // A fenced request may have been waiting for this one.
             if !connection.requests.is_empty() {
-                self.connections.schedule(channel);
+                self.connections.schedule(lane);
             }
         }
     }

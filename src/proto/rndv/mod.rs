@@ -7,7 +7,7 @@ pub mod rdma;
 
 use std::sync::Arc;
 
-use super::completion::{Outcome, Problem};
+use super::completion::{ErrorDetail, Outcome};
 use super::conn::Following;
 use super::engine::Core;
 use super::rx::{Envelope, Receive};
@@ -15,7 +15,7 @@ use super::wire::{Location, RemoteSegments, flag, kind, outcome_frame, outcome_o
 use crate::abi::FI_REMOTE_WRITE;
 use crate::error::{Error, Result};
 use crate::hmem::{Scope, Visit};
-use crate::link::api::{ChannelId, Checked, Header, Violation};
+use crate::link::api::{Checked, Header, LaneId, Violation};
 use crate::object::buffer::BuffersMut;
 use crate::object::region::Regions;
 use crate::stats::{Protocol, Way};
@@ -25,14 +25,14 @@ use crate::sys::span::LocalMut;
 /// The domain's regions, and the GPU settings of the endpoint that reaches them.
 type Reach<'a> = (&'a Regions, &'a Arc<Scope>);
 
-pub enum Landing {
+pub enum Destination {
     Receive(Envelope, Receive),
     /// Checked anew for each piece, so that closing a region ends the write.
     Regions(RemoteSegments, Visit),
     Nowhere,
 }
 
-impl Landing {
+impl Destination {
     pub fn message(envelope: Envelope, receive: Option<Receive>) -> Self {
         receive.map_or(Self::Nowhere, |receive| Self::Receive(envelope, receive))
     }
@@ -44,16 +44,16 @@ pub enum Awaits {
     /// None: it is the one that follows, or is yet to be fetched.
     Nothing,
     Stream,
-    SendersShare,
+    SendersPart,
     /// None: the network card is moving it.
     Card,
 }
 
-pub struct Transfer {
-    pub channel: ChannelId,
+pub struct RndvOp {
+    pub lane: LaneId,
     /// The header of the request.
     pub header: Header,
-    pub landing: Landing,
+    pub landing: Destination,
     pub len: usize,
     pub received: usize,
     /// After an error the rest of the bytes are dropped.
@@ -64,10 +64,10 @@ pub struct Transfer {
     pub location: Location,
 }
 
-impl Transfer {
-    pub fn new(channel: ChannelId, header: Header, landing: Landing, len: usize) -> Self {
+impl RndvOp {
+    pub fn new(lane: LaneId, header: Header, landing: Destination, len: usize) -> Self {
         Self {
-            channel,
+            lane,
             header,
             landing,
             len,
@@ -87,10 +87,10 @@ impl Transfer {
     ) -> Option<Result<R>> {
         self.outcome.ok()?;
         match &self.landing {
-            Landing::Receive(_, receive) if self.received < receive.buffers.len() => {
+            Destination::Receive(_, receive) if self.received < receive.buffers.len() => {
                 Some(Ok(use_it(&receive.buffers, self.received)))
             }
-            Landing::Regions(segments, visit) => segments.at(self.received).map(|segment| {
+            Destination::Regions(segments, visit) => segments.at(self.received).map(|segment| {
                 regions.access(
                     segment.key,
                     segment.address,
@@ -121,38 +121,37 @@ impl Transfer {
 }
 
 impl Core {
-    /// Has the bytes that follow the peer's latest request go to `transfer`.
-    pub fn follow(&mut self, transfer: Transfer) {
-        let connection = &mut self.connections[transfer.channel];
-        connection.following = Some(Following::Transfer(self.transfers.insert(transfer) as u32));
+    /// Has the bytes that follow the peer's latest request go to `rndv`.
+    pub fn follow(&mut self, rndv: RndvOp) {
+        let connection = &mut self.connections[rndv.lane];
+        connection.following = Some(Following::RndvOp(self.rndv_ops.insert(rndv) as u32));
     }
 
     fn count_inbound(&mut self, key: u32, protocol: Protocol) {
-        let Transfer { channel, len, .. } = self.transfers[key as usize];
-        self.connections[channel].counts.add(protocol, Way::Received, len);
+        let RndvOp { lane, len, .. } = self.rndv_ops[key as usize];
+        self.connections[lane].counts.add(protocol, Way::Received, len);
     }
 
-    pub fn transfer_awaiting(
+    pub fn rndv_awaiting(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         key: u32,
         awaits: Awaits,
-    ) -> Checked<&mut Transfer> {
-        let transfer = self.transfers.get_mut(key as usize);
-        let transfer =
-            transfer.filter(|transfer| transfer.channel == channel && transfer.awaits == awaits);
-        transfer.ok_or(Violation("bytes that we did not ask for"))
+    ) -> Checked<&mut RndvOp> {
+        let rndv = self.rndv_ops.get_mut(key as usize);
+        let rndv = rndv.filter(|rndv| rndv.lane == lane && rndv.awaits == awaits);
+        rndv.ok_or(Violation("bytes that we did not ask for"))
     }
 
-    /// What a `STREAM` or `ABORT` frame is for, unless that is a read.
-    fn stream_target(&mut self, channel: ChannelId, header: &Header) -> Checked<Following> {
-        if header.flags & flag::FOLLOWS != 0 {
-            return self.connections[channel]
+    /// What a `DATA` or `ABORT` frame is for, unless that is a read.
+    fn stream_target(&mut self, lane: LaneId, header: &Header) -> Checked<Following> {
+        if header.flags & flag::MULTI_FRAGMENT != 0 {
+            return self.connections[lane]
                 .following
                 .ok_or(Violation("a stream that is out of place"));
         }
-        self.transfer_awaiting(channel, header.id, Awaits::Stream)?;
-        Ok(Following::Transfer(header.id))
+        self.rndv_awaiting(lane, header.id, Awaits::Stream)?;
+        Ok(Following::RndvOp(header.id))
     }
 
     /// Lets `land` add up to `most` bytes to a transfer, and ends the transfer with its last.
@@ -160,40 +159,35 @@ impl Core {
         &mut self,
         key: u32,
         most: usize,
-        land: impl FnOnce(&mut Transfer, Reach) -> R,
+        land: impl FnOnce(&mut RndvOp, Reach) -> R,
     ) -> Checked<R> {
-        let transfer = &mut self.transfers[key as usize];
-        if most > transfer.len - transfer.received {
+        let rndv = &mut self.rndv_ops[key as usize];
+        if most > rndv.len - rndv.received {
             return Err(Violation("more bytes than it announced"));
         }
-        let result = land(transfer, (self.domain.regions(), &self.scope));
-        if transfer.received == transfer.len {
-            match (transfer.outcome, transfer.header.kind, transfer.header.flags & flag::FOLLOWS) {
-                (Ok(()), kind::ANNOUNCE, 0) => self.count_inbound(key, Protocol::RndvStream),
+        let result = land(rndv, (self.domain.regions(), &self.scope));
+        if rndv.received == rndv.len {
+            match (rndv.outcome, rndv.header.kind, rndv.header.flags & flag::MULTI_FRAGMENT) {
+                (Ok(()), kind::RTS, 0) => self.count_inbound(key, Protocol::RndvStream),
                 // An eager message was counted at its first frame.
-                (Err(_), ..) | (_, kind::ANNOUNCE, _) => {}
+                (Err(_), ..) | (_, kind::RTS, _) => {}
                 _ => self.count_inbound(key, Protocol::RmaAm),
             }
-            self.end_transfer(key, Ok(()));
+            self.end_rndv(key, Ok(()));
         }
         Ok(result)
     }
 
-    pub fn on_stream(
-        &mut self,
-        channel: ChannelId,
-        header: &Header,
-        bytes: SharedBytes<'_>,
-    ) -> Checked {
+    pub fn on_stream(&mut self, lane: LaneId, header: &Header, bytes: SharedBytes<'_>) -> Checked {
         if header.flags & flag::RESULT != 0 {
-            return self.on_result(channel, header.id, bytes.len(), |into, at| {
+            return self.on_result(lane, header.id, bytes.len(), |into, at| {
                 into.write_at(at, bytes).map(|()| bytes.len())
             });
         }
-        match self.stream_target(channel, header)? {
-            Following::Arrival(key) => self.fill_arrival(channel, key, bytes),
-            Following::Transfer(key) => {
-                self.advance(key, bytes.len(), |transfer, regions| transfer.land(regions, bytes))
+        match self.stream_target(lane, header)? {
+            Following::UnexpectedMsg(key) => self.fill_unexpected(lane, key, bytes),
+            Following::RndvOp(key) => {
+                self.advance(key, bytes.len(), |rndv, regions| rndv.land(regions, bytes))
             }
         }
     }
@@ -201,81 +195,81 @@ impl Core {
     /// See `Sink::stream_in_place`.
     pub fn on_stream_in_place(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         limit: usize,
         read: impl FnOnce(&LocalMut<'_>) -> usize,
     ) -> Checked<bool> {
-        self.connections[channel].was_heard = true;
+        self.connections[lane].was_heard = true;
         let read_into = |memory: &BuffersMut, at: usize| {
             memory.host_iovecs_mut(at, limit).map(|memory| read(&memory))
         };
         if header.flags & flag::RESULT != 0 {
             let mut landed = None;
-            self.on_result(channel, header.id, limit, |into, at| {
+            self.on_result(lane, header.id, limit, |into, at| {
                 landed = read_into(into, at);
                 Ok(landed.unwrap_or(0))
             })?;
             return Ok(landed.is_some());
         }
-        let Following::Transfer(key) = self.stream_target(channel, header)? else {
+        let Following::RndvOp(key) = self.stream_target(lane, header)? else {
             return Ok(false);
         };
-        self.advance(key, limit, |transfer, regions| {
-            let landed = transfer.with_memory(regions, read_into).and_then(Result::ok).flatten();
-            transfer.received += landed.unwrap_or(0);
+        self.advance(key, limit, |rndv, regions| {
+            let landed = rndv.with_memory(regions, read_into).and_then(Result::ok).flatten();
+            rndv.received += landed.unwrap_or(0);
             landed.is_some()
         })
     }
 
-    pub fn on_abort(&mut self, channel: ChannelId, header: &Header) -> Checked {
+    pub fn on_abort(&mut self, lane: LaneId, header: &Header) -> Checked {
         let error = outcome_of(header).err().ok_or(Violation("an abort with no error"))?;
         let cause = match error {
             Error::CONNRESET => "it closed its endpoint or exited in the middle of the message",
             _ => "it could not read its own buffer",
         };
-        let problem = self.blame(channel, error, cause);
-        match self.stream_target(channel, header)? {
-            Following::Transfer(key) => self.end_transfer(key, Err(problem)),
-            Following::Arrival(key) => {
-                self.connections[channel].following = None;
-                let request = self.arrival(key).envelope.header;
-                self.acknowledge(channel, &request, Err(error));
-                self.lose_arrival(key, &problem);
+        let detail = self.blame(lane, error, cause);
+        match self.stream_target(lane, header)? {
+            Following::RndvOp(key) => self.end_rndv(key, Err(detail)),
+            Following::UnexpectedMsg(key) => {
+                self.connections[lane].following = None;
+                let request = self.unexpected_msg(key).envelope.header;
+                self.acknowledge(lane, &request, Err(error));
+                self.lose_unexpected(key, &detail);
             }
         }
         Ok(())
     }
 
-    /// Reports a transfer here and, while its channel is open, to its sender.
-    pub fn end_transfer(&mut self, key: u32, outcome: Outcome) {
-        let Transfer { channel, header, landing, outcome: landed, is_cancelled, .. } =
-            self.transfers.remove(key as usize);
+    /// Reports a transfer here and, while its lane is open, to its sender.
+    pub fn end_rndv(&mut self, key: u32, outcome: Outcome) {
+        let RndvOp { lane, header, landing, outcome: landed, is_cancelled, .. } =
+            self.rndv_ops.remove(key as usize);
         let outcome = outcome.and(match &landing {
-            Landing::Receive(_, Receive { buffers, .. }) => {
-                landed.and(buffers.settle()).map_err(|error| Problem::in_memory(error, buffers))
+            Destination::Receive(_, Receive { buffers, .. }) => {
+                landed.and(buffers.settle()).map_err(|error| ErrorDetail::in_memory(error, buffers))
             }
-            Landing::Regions(_, visit) => landed.and(visit.settle()).map_err(Problem::from),
-            Landing::Nowhere => landed.map_err(Problem::from),
+            Destination::Regions(_, visit) => landed.and(visit.settle()).map_err(ErrorDetail::from),
+            Destination::Nowhere => landed.map_err(ErrorDetail::from),
         });
-        let answer = outcome.as_ref().map_err(|problem| problem.error).copied();
-        if let Some(connection) = self.connections.get_mut(channel) {
-            connection.following.take_if(|following| *following == Following::Transfer(key));
+        let answer = outcome.as_ref().map_err(|detail| detail.error).copied();
+        if let Some(connection) = self.connections.get_mut(lane) {
+            connection.following.take_if(|following| *following == Following::RndvOp(key));
             match &landing {
-                Landing::Regions(segments, _) => {
-                    self.connections.reply(channel, outcome_frame(kind::ACK, 0, header.id, answer));
+                Destination::Regions(segments, _) => {
+                    self.connections.reply(lane, outcome_frame(kind::ACK, 0, header.id, answer));
                     if answer.is_ok() {
-                        self.note_remote_write(channel, &header, segments);
+                        self.note_remote_write(lane, &header, segments);
                     }
                 }
-                _ => self.acknowledge(channel, &header, answer),
+                _ => self.acknowledge(lane, &header, answer),
             }
         }
-        if let Landing::Receive(envelope, Receive { receipt, buffers }) = landing {
-            let outcome = outcome.map_err(|problem| {
-                if is_cancelled { Problem { error: Error::CANCELED, ..problem } } else { problem }
+        if let Destination::Receive(envelope, Receive { rx_info, buffers }) = landing {
+            let outcome = outcome.map_err(|detail| {
+                if is_cancelled { ErrorDetail { error: Error::CANCELED, ..detail } } else { detail }
             });
-            self.end_receive(&envelope, receipt, (buffers.start(), buffers.len()), outcome);
+            self.end_receive(&envelope, rx_info, (buffers.start(), buffers.len()), outcome);
         }
     }
 }

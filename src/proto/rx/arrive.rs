@@ -1,15 +1,15 @@
 //! Arriving messages: matching them, or keeping them until a receive comes.
 #![forbid(unsafe_code)]
 
-use super::bounce::Stash;
-use super::{Arrival, ArrivalId, Contents, Envelope, Receive};
+use super::bounce::BounceBuffer;
+use super::{Contents, Envelope, Receive, UnexpectedId, UnexpectedMsg};
 use crate::error::Result;
-use crate::link::api::{ChannelId, Checked, Header, Violation};
-use crate::proto::completion::Problem;
+use crate::link::api::{Checked, Header, LaneId, Violation};
+use crate::proto::completion::ErrorDetail;
 use crate::proto::conn::{Following, Reply, credit};
 use crate::proto::engine::Core;
-use crate::proto::rndv::{Landing, Transfer};
-use crate::proto::wire::{Announcement, Location, flag, kind, outcome_frame};
+use crate::proto::rndv::{Destination, RndvOp};
+use crate::proto::wire::{Location, Rts, flag, kind, outcome_frame};
 use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
@@ -19,16 +19,16 @@ const MOST_FOLLOWING: usize = 1 << 20;
 
 impl Core {
     #[inline(always)]
-    fn envelope(&mut self, channel: ChannelId, header: &Header, len: usize) -> Checked<Envelope> {
+    fn envelope(&mut self, lane: LaneId, header: &Header, len: usize) -> Checked<Envelope> {
         self.check_context(header)?;
-        let connection = &mut self.connections[channel];
+        let connection = &mut self.connections[lane];
         connection.was_heard = true;
         Ok(Envelope { header: *header, len, peer: connection.peer })
     }
 
     #[inline(always)]
     pub fn check_context(&self, header: &Header) -> Checked {
-        if usize::from(header.context) >= self.receive_ports.len() {
+        if usize::from(header.context) >= self.rx_contexts.len() {
             return Err(Violation("it named a receive context that this endpoint does not have"));
         }
         Ok(())
@@ -37,107 +37,97 @@ impl Core {
     #[inline(never)]
     pub fn on_message(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
-        self.check_turn(channel)?;
-        let mut envelope = self.envelope(channel, header, payload.len())?;
+        self.check_turn(lane)?;
+        let mut envelope = self.envelope(lane, header, payload.len())?;
         if let Some(receive) = self.take_receive(&envelope) {
-            self.note_match(channel, payload.len());
-            self.land_whole(Some(channel), &envelope, Some(receive), payload);
+            self.note_match(lane, payload.len());
+            self.land_whole(Some(lane), &envelope, Some(receive), payload);
         } else {
-            self.admit(channel, &envelope, payload.len())?;
-            self.acknowledge_arrival(channel, &mut envelope.header, Ok(()));
+            self.admit(lane, &envelope, payload.len())?;
+            self.acknowledge_arrival(lane, &mut envelope.header, Ok(()));
             // Filled in its place: moving bytes that were just copied stalls.
-            let room = self.stashes.take(payload.len());
-            let key = self.keep(channel, envelope, Contents::Whole, room);
-            payload.copy_to(&mut self.arrival_mut(key).stash);
+            let room = self.bounces.take(payload.len());
+            let key = self.keep(lane, envelope, Contents::Whole, room);
+            payload.copy_to(&mut self.unexpected_msg_mut(key).bounce);
         }
-        let connection = &mut self.connections[channel];
+        let connection = &mut self.connections[lane];
         connection.counts.add(Protocol::Eager, Way::Received, payload.len());
         connection.check_debts()
     }
 
-    pub fn on_announce(
-        &mut self,
-        channel: ChannelId,
-        header: &Header,
-        payload: SharedBytes<'_>,
-    ) -> Checked {
+    pub fn on_rts(&mut self, lane: LaneId, header: &Header, payload: SharedBytes<'_>) -> Checked {
         // A copy, because it is read again when a receive comes.
-        let stash = self.stashes.copy(payload);
-        let Announcement { len, location } = Announcement::decode(stash[..].into())?;
+        let bounce = self.bounces.copy(payload);
+        let Rts { len, location } = Rts::decode(bounce[..].into())?;
         let (envelope, follows) =
-            (self.envelope(channel, header, len)?, header.flags & flag::FOLLOWS != 0);
+            (self.envelope(lane, header, len)?, header.flags & flag::MULTI_FRAGMENT != 0);
         if follows
-            && (len == 0 || len > MOST_FOLLOWING || self.connections[channel].following.is_some())
+            && (len == 0 || len > MOST_FOLLOWING || self.connections[lane].following.is_some())
         {
             return Err(Violation("a stream that is out of place"));
         }
         match (self.take_receive(&envelope), follows) {
             (None, false) => {
-                self.admit(channel, &envelope, stash.len())?;
-                let key = self.keep(channel, envelope, Contents::Announced, stash);
-                self.connections[channel].announced.insert(key);
+                self.admit(lane, &envelope, bounce.len())?;
+                let key = self.keep(lane, envelope, Contents::AtSender, bounce);
+                self.connections[lane].at_sender.insert(key);
                 return Ok(());
             }
             (None, true) => {
-                self.admit(channel, &envelope, len)?;
-                let room = self.stashes.take(len);
-                let key = self.keep(channel, envelope, Contents::Filling(0), room);
-                self.connections[channel].following = Some(Following::Arrival(key));
+                self.admit(lane, &envelope, len)?;
+                let room = self.bounces.take(len);
+                let key = self.keep(lane, envelope, Contents::Filling(0), room);
+                self.connections[lane].following = Some(Following::UnexpectedMsg(key));
             }
             (Some(receive), false) => {
-                self.note_match(channel, 0);
-                self.start_fetch(channel, envelope, Some(receive), location);
+                self.note_match(lane, 0);
+                self.start_rndv(lane, envelope, Some(receive), location);
             }
             (Some(receive), true) => {
-                self.note_match(channel, len);
-                self.follow(Transfer::new(
-                    channel,
+                self.note_match(lane, len);
+                self.follow(RndvOp::new(
+                    lane,
                     *header,
-                    Landing::message(envelope, Some(receive)),
+                    Destination::message(envelope, Some(receive)),
                     len,
                 ));
             }
         }
         if follows {
-            self.connections[channel].counts.add(Protocol::EagerMulti, Way::Received, len);
+            self.connections[lane].counts.add(Protocol::EagerMulti, Way::Received, len);
         }
-        self.stashes.give_back(stash);
+        self.bounces.give_back(bounce);
         Ok(())
     }
 
     #[inline(always)]
-    fn note_match(&mut self, channel: ChannelId, payload: usize) {
-        if let Some(bytes) = self.connections[channel].credit.note_matches(payload) {
-            self.return_credit(channel, bytes);
+    fn note_match(&mut self, lane: LaneId, payload: usize) {
+        if let Some(bytes) = self.connections[lane].credit.note_matches(payload) {
+            self.return_credit(lane, bytes);
         }
     }
 
     #[cold]
-    pub fn return_credit(&mut self, channel: ChannelId, bytes: usize) {
-        self.connections.reply(channel, credit::frame(bytes));
+    pub fn return_credit(&mut self, lane: LaneId, bytes: usize) {
+        self.connections.reply(lane, credit::frame(bytes));
     }
 
     /// Sends the answer that a request is waiting for, if it is waiting for one.
     #[inline]
-    pub fn acknowledge(&mut self, channel: ChannelId, header: &Header, outcome: Result<()>) {
+    pub fn acknowledge(&mut self, lane: LaneId, header: &Header, outcome: Result<()>) {
         if header.flags & ANY_ACK != 0 {
-            self.connections.reply(channel, outcome_frame(kind::ACK, 0, header.id, outcome));
+            self.connections.reply(lane, outcome_frame(kind::ACK, 0, header.id, outcome));
         }
     }
 
     #[inline]
-    fn acknowledge_arrival(
-        &mut self,
-        channel: ChannelId,
-        header: &mut Header,
-        outcome: Result<()>,
-    ) {
+    fn acknowledge_arrival(&mut self, lane: LaneId, header: &mut Header, outcome: Result<()>) {
         if header.flags & flag::ACK_ARRIVAL != 0 {
-            self.acknowledge(channel, header, outcome);
+            self.acknowledge(lane, header, outcome);
             header.flags &= !ANY_ACK;
         }
     }
@@ -146,23 +136,23 @@ impl Core {
     #[inline]
     fn land_whole(
         &mut self,
-        channel: Option<ChannelId>,
+        lane: Option<LaneId>,
         envelope: &Envelope,
         receive: Option<Receive>,
         bytes: SharedBytes<'_>,
     ) {
         let mut landed = Ok(());
-        if let Some(Receive { receipt, buffers }) = receive {
+        if let Some(Receive { rx_info, buffers }) = receive {
             landed = buffers.write_at(0, bytes).and_then(|()| buffers.settle());
             self.end_receive(
                 envelope,
-                receipt,
+                rx_info,
                 (buffers.start(), buffers.len()),
-                landed.map_err(|error| Problem::in_memory(error, &buffers)),
+                landed.map_err(|error| ErrorDetail::in_memory(error, &buffers)),
             );
         }
-        if let Some(channel) = channel {
-            self.acknowledge(channel, &envelope.header, landed);
+        if let Some(lane) = lane {
+            self.acknowledge(lane, &envelope.header, landed);
         }
     }
 
@@ -170,115 +160,119 @@ impl Core {
     #[inline(always)]
     fn keep(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         envelope: Envelope,
         contents: Contents,
-        stash: Stash,
-    ) -> ArrivalId {
-        let payload = if matches!(contents, Contents::Announced) { 0 } else { envelope.len };
+        bounce: BounceBuffer,
+    ) -> UnexpectedId {
+        let payload = if matches!(contents, Contents::AtSender) { 0 } else { envelope.len };
         self.stats.add_unexpected(payload);
-        let (place, sender) = (envelope.place(), self.connections.lifetime(channel));
+        let (place, sender) = (envelope.place(), self.connections.lifetime(lane));
         let (payload, arrived_at) = (payload as u32, self.last_tick);
-        let arrival = Arrival { envelope, sender, contents, payload, arrived_at, stash };
-        ArrivalId { place, node: self.inbox(place).unexpected.push(envelope.label(), arrival) }
-    }
-
-    /// Gives it with its channel, if that is still open.
-    #[inline(always)]
-    pub fn remove_arrival(&mut self, key: ArrivalId) -> (Arrival, Option<ChannelId>) {
-        let arrival = self.inbox(key.place).unexpected.remove(key.node);
-        let channel = self.connections.channel_of(arrival.sender);
-        self.stats.remove_unexpected(arrival.payload as usize);
-        self.release(channel, arrival.stash.len());
-        if let Some(channel) = channel {
-            self.note_match(channel, arrival.payload as usize);
+        let unexpected_msg =
+            UnexpectedMsg { envelope, sender, contents, payload, arrived_at, bounce };
+        UnexpectedId {
+            place,
+            node: self.match_queues(place).unexpected.push(envelope.label(), unexpected_msg),
         }
-        (arrival, channel)
     }
 
-    /// Gives an arrival to a receive, or with none drops it.
-    pub fn deliver(&mut self, key: ArrivalId, receive: Option<Receive>) {
-        let (Arrival { envelope, contents, stash, .. }, channel) = self.remove_arrival(key);
-        match (contents, channel) {
-            (Contents::Filling(filled), Some(channel)) => {
-                let mut transfer = Transfer::new(
-                    channel,
+    /// Gives it with its lane, if that is still open.
+    #[inline(always)]
+    pub fn remove_unexpected(&mut self, key: UnexpectedId) -> (UnexpectedMsg, Option<LaneId>) {
+        let unexpected_msg = self.match_queues(key.place).unexpected.remove(key.node);
+        let lane = self.connections.lane_of(unexpected_msg.sender);
+        self.stats.remove_unexpected(unexpected_msg.payload as usize);
+        self.release(lane, unexpected_msg.bounce.len());
+        if let Some(lane) = lane {
+            self.note_match(lane, unexpected_msg.payload as usize);
+        }
+        (unexpected_msg, lane)
+    }
+
+    /// Gives an unexpected message to a receive, or with none drops it.
+    pub fn deliver(&mut self, key: UnexpectedId, receive: Option<Receive>) {
+        let (UnexpectedMsg { envelope, contents, bounce, .. }, lane) = self.remove_unexpected(key);
+        match (contents, lane) {
+            (Contents::Filling(filled), Some(lane)) => {
+                let mut rndv = RndvOp::new(
+                    lane,
                     envelope.header,
-                    Landing::message(envelope, receive),
+                    Destination::message(envelope, receive),
                     envelope.len,
                 );
-                transfer.land((self.domain.regions(), &self.scope), stash[..filled].into());
-                self.follow(transfer);
+                rndv.land((self.domain.regions(), &self.scope), bounce[..filled].into());
+                self.follow(rndv);
             }
-            (Contents::Announced, Some(channel)) => {
-                self.connections[channel].announced.remove(&key);
-                let location = Announcement::decode(stash[..].into())
-                    .map_or(Location::Unsaid, |found| found.location);
-                self.start_fetch(channel, envelope, receive, location);
+            (Contents::AtSender, Some(lane)) => {
+                self.connections[lane].at_sender.remove(&key);
+                let location =
+                    Rts::decode(bounce[..].into()).map_or(Location::Unsaid, |found| found.location);
+                self.start_rndv(lane, envelope, receive, location);
             }
-            (Contents::Lost(problem), _) => {
-                if let Some(Receive { receipt, buffers }) = receive {
+            (Contents::Lost(detail), _) => {
+                if let Some(Receive { rx_info, buffers }) = receive {
                     self.end_receive(
                         &envelope,
-                        receipt,
+                        rx_info,
                         (buffers.start(), buffers.len()),
-                        Err(*problem),
+                        Err(*detail),
                     );
                 }
             }
-            // Only a whole message outlives its channel.
-            _ => self.land_whole(channel, &envelope, receive, stash[..].into()),
+            // Only a whole message outlives its lane.
+            _ => self.land_whole(lane, &envelope, receive, bounce[..].into()),
         }
-        self.stashes.give_back(stash);
+        self.bounces.give_back(bounce);
     }
 
-    fn start_fetch(
+    fn start_rndv(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         envelope: Envelope,
         receive: Option<Receive>,
         location: Location,
     ) {
         let len = receive.as_ref().map_or(0, |receive| receive.buffers.len().min(envelope.len));
-        let transfer = Transfer {
+        let rndv = RndvOp {
             location,
-            ..Transfer::new(channel, envelope.header, Landing::message(envelope, receive), len)
+            ..RndvOp::new(lane, envelope.header, Destination::message(envelope, receive), len)
         };
-        let transfer = self.transfers.insert(transfer) as u32;
+        let rndv = self.rndv_ops.insert(rndv) as u32;
         self.offer_to_held();
-        self.connections.schedule(channel).replies.push_back(Reply::Fetch { transfer });
+        self.connections.schedule(lane).replies.push_back(Reply::Rendezvous { rndv });
     }
 
     /// The next bytes of an unexpected message.
-    pub fn fill_arrival(
+    pub fn fill_unexpected(
         &mut self,
-        channel: ChannelId,
-        key: ArrivalId,
+        lane: LaneId,
+        key: UnexpectedId,
         bytes: SharedBytes<'_>,
     ) -> Checked {
-        let arrival = self.arrival_mut(key);
-        let Contents::Filling(filled) = &mut arrival.contents else {
+        let unexpected_msg = self.unexpected_msg_mut(key);
+        let Contents::Filling(filled) = &mut unexpected_msg.contents else {
             unreachable!("a followed arrival is filling")
         };
-        let room = arrival.stash.get_mut(*filled..*filled + bytes.len());
+        let room = unexpected_msg.bounce.get_mut(*filled..*filled + bytes.len());
         bytes.copy_plainly(room.ok_or(Violation("more bytes than it announced"))?);
         *filled += bytes.len();
-        if *filled == arrival.envelope.len {
-            arrival.contents = Contents::Whole;
-            let mut header = arrival.envelope.header;
-            self.connections[channel].following = None;
-            self.acknowledge_arrival(channel, &mut header, Ok(()));
-            self.arrival_mut(key).envelope.header = header;
+        if *filled == unexpected_msg.envelope.len {
+            unexpected_msg.contents = Contents::Whole;
+            let mut header = unexpected_msg.envelope.header;
+            self.connections[lane].following = None;
+            self.acknowledge_arrival(lane, &mut header, Ok(()));
+            self.unexpected_msg_mut(key).envelope.header = header;
         }
         Ok(())
     }
 
-    /// Gives up an arrival whose bytes will never come. No receive fails for it, unless it claimed it.
-    pub fn lose_arrival(&mut self, key: ArrivalId, problem: &Problem) {
+    /// Gives up an unexpected message whose bytes will never come. No receive fails for it, unless it claimed it.
+    pub fn lose_unexpected(&mut self, key: UnexpectedId, detail: &ErrorDetail) {
         if self.is_claimed(key) {
-            self.arrival_mut(key).contents = Contents::Lost(Box::new(problem.clone()));
+            self.unexpected_msg_mut(key).contents = Contents::Lost(Box::new(detail.clone()));
         } else {
-            self.remove_arrival(key);
+            self.remove_unexpected(key);
         }
     }
 }

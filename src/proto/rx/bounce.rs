@@ -12,12 +12,12 @@ const CLASSES: usize = 18 * SIZES_IN_OCTAVE;
 /// What an endpoint keeps allocated for reuse.
 const SPARE_BYTES: usize = 4 << 20;
 
-pub enum Stash {
+pub enum BounceBuffer {
     Inline([u8; INLINE], u8),
     Pooled(Box<[u8]>, usize),
 }
 
-impl Deref for Stash {
+impl Deref for BounceBuffer {
     type Target = [u8];
 
     #[inline]
@@ -29,7 +29,7 @@ impl Deref for Stash {
     }
 }
 
-impl DerefMut for Stash {
+impl DerefMut for BounceBuffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         match self {
@@ -55,20 +55,20 @@ fn class_of(len: usize) -> (usize, usize) {
 }
 
 #[derive(Default)]
-pub struct StashPool {
+pub struct BouncePool {
     /// By class, as far as any has been given back.
     spare: Vec<Vec<Box<[u8]>>>,
     spare_bytes: usize,
 }
 
-impl StashPool {
+impl BouncePool {
     /// Room for `len` bytes, holding whatever it held before.
     #[inline(always)]
-    pub fn take(&mut self, len: usize) -> Stash {
+    pub fn take(&mut self, len: usize) -> BounceBuffer {
         if len <= INLINE {
-            Stash::Inline([0; INLINE], len as u8)
+            BounceBuffer::Inline([0; INLINE], len as u8)
         } else {
-            Stash::Pooled(self.take_buffer(len), len)
+            BounceBuffer::Pooled(self.take_buffer(len), len)
         }
     }
 
@@ -80,15 +80,15 @@ impl StashPool {
     }
 
     #[inline]
-    pub fn copy(&mut self, bytes: SharedBytes<'_>) -> Stash {
-        let mut stash = self.take(bytes.len());
-        bytes.copy_to(&mut stash);
-        stash
+    pub fn copy(&mut self, bytes: SharedBytes<'_>) -> BounceBuffer {
+        let mut bounce = self.take(bytes.len());
+        bytes.copy_to(&mut bounce);
+        bounce
     }
 
     #[inline]
-    pub fn give_back(&mut self, stash: Stash) {
-        if let Stash::Pooled(bytes, _) = stash
+    pub fn give_back(&mut self, bounce: BounceBuffer) {
+        if let BounceBuffer::Pooled(bytes, _) = bounce
             && self.spare_bytes + bytes.len() <= SPARE_BYTES
             && let class @ ..CLASSES = class_of(bytes.len()).0
         {

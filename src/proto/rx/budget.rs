@@ -4,10 +4,10 @@
 //! link, with all that is behind it, until there is room or a receive for it. Nothing is dropped.
 #![forbid(unsafe_code)]
 
-use super::{Arrival, Envelope, Place, bounce};
+use super::{Envelope, Place, UnexpectedMsg, bounce};
 use crate::config::alert::alert;
 use crate::limits::PEER_OVERFLOW;
-use crate::link::api::{ChannelId, Checked, Header, NoRoom, Transport};
+use crate::link::api::{Checked, Header, LaneId, NoRoom, Transport};
 use crate::proto::conn::credit::RECORD_PAYLOAD;
 use crate::proto::engine::{Core, Engine, Settings};
 use crate::proto::matching::Pattern;
@@ -15,8 +15,8 @@ use crate::proto::wire::kind;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::memory;
 
-/// An arrival, with its entries in a list and an index.
-const RECORD_SIZE: usize = size_of::<Arrival>() + 48;
+/// An unexpected message, with its entries in a list and an index.
+const RECORD_SIZE: usize = size_of::<UnexpectedMsg>() + 48;
 /// Growth between checks that the process can have more memory.
 const STEP: usize = 1 << 20;
 /// What is left for the program and the rest of the library, and for each link's own buffer.
@@ -30,8 +30,8 @@ const WORTH_RETURNING: usize = 16 << 20;
 const RETURN_PERIOD: u64 = 2 * SECOND;
 
 #[inline(always)]
-pub fn cost_of(stash_len: usize) -> usize {
-    RECORD_SIZE + bounce::size_for(stash_len)
+pub fn cost_of(bounce_len: usize) -> usize {
+    RECORD_SIZE + bounce::size_for(bounce_len)
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,10 +57,10 @@ pub struct Budget {
     peak: usize,
     /// When all was last given back.
     returned_at: Option<u64>,
-    /// Whether either list has a channel.
+    /// Whether either list has a lane.
     is_tight: bool,
-    held: Vec<ChannelId>,
-    rationed: Vec<ChannelId>,
+    held: Vec<LaneId>,
+    rationed: Vec<LaneId>,
     pub review: Review,
     /// What a peek is looking for among the held messages.
     sought: Option<(Place, Pattern)>,
@@ -74,8 +74,8 @@ impl Budget {
         self.is_tight
     }
 
-    pub fn holds(&self, channel: ChannelId) -> bool {
-        self.held.contains(&channel)
+    pub fn holds(&self, lane: LaneId) -> bool {
+        self.held.contains(&lane)
     }
 
     #[cfg(any(test, fuzzing))]
@@ -83,10 +83,10 @@ impl Budget {
         self.used == 0 && self.orphaned == 0 && self.held.is_empty()
     }
 
-    /// A channel has ended, and left messages of this cost.
-    pub fn note_departure(&mut self, channel: ChannelId, cost: usize, settings: &Settings) {
-        self.held.retain(|&held| held != channel);
-        self.rationed.retain(|&rationed| rationed != channel);
+    /// A lane has ended, and left messages of this cost.
+    pub fn note_departure(&mut self, lane: LaneId, cost: usize, settings: &Settings) {
+        self.held.retain(|&held| held != lane);
+        self.rationed.retain(|&rationed| rationed != lane);
         self.orphaned += cost;
         self.set_marks(settings);
     }
@@ -98,7 +98,7 @@ impl Budget {
             true => 0,
             false => self.available.min(settings.unexpected_limit / 2),
         };
-        // Letting a held channel go on for one message at a time would cost more than the message.
+        // Letting a held lane go on for one message at a time would cost more than the message.
         let drop = if self.is_tight { (self.used / 8).min(STEP) } else { 4 * STEP };
         let is_last_drop_awaited = self.is_tight || self.peak >= WORTH_RETURNING;
         self.low_mark = self.used.saturating_sub(drop).max(is_last_drop_awaited.into());
@@ -108,26 +108,26 @@ impl Budget {
 impl Core {
     /// Charges for a message that is about to be kept.
     #[inline(always)]
-    pub fn admit(&mut self, channel: ChannelId, envelope: &Envelope, stash_len: usize) -> Checked {
-        let cost = cost_of(stash_len);
+    pub fn admit(&mut self, lane: LaneId, envelope: &Envelope, bounce_len: usize) -> Checked {
+        let cost = cost_of(bounce_len);
         if self.budget.used + cost > self.budget.high_mark {
-            self.find_room(channel, envelope, stash_len)?;
+            self.find_room(lane, envelope, bounce_len)?;
         }
         self.budget.used += cost;
-        self.connections[channel].unexpected += cost;
+        self.connections[lane].unexpected += cost;
         Ok(())
     }
 
-    pub fn awaits_answer(&self, channel: ChannelId) -> bool {
-        !self.connections[channel].is_at_rest()
-            || self.transfers.iter().any(|(_, transfer)| transfer.channel == channel)
+    pub fn awaits_answer(&self, lane: LaneId) -> bool {
+        !self.connections[lane].is_at_rest()
+            || self.rndv_ops.iter().any(|(_, rndv)| rndv.lane == lane)
     }
 
     #[cold]
-    fn find_room(&mut self, channel: ChannelId, envelope: &Envelope, stash_len: usize) -> Checked {
-        let extra = if self.awaits_answer(channel) { ALLOWANCE_FOR_ANSWERS } else { 0 };
+    fn find_room(&mut self, lane: LaneId, envelope: &Envelope, bounce_len: usize) -> Checked {
+        let extra = if self.awaits_answer(lane) { ALLOWANCE_FOR_ANSWERS } else { 0 };
         let (budget, settings) = (&mut self.budget, &self.settings);
-        let wanted = budget.used + cost_of(stash_len);
+        let wanted = budget.used + cost_of(bounce_len);
         // A third stays free for the program and for new peers. The lists grow by doubling.
         let margin = STEP
             + RESERVE
@@ -151,9 +151,9 @@ impl Core {
         };
         let shortage =
             shortage.filter(|_| budget.sought.take_if(is_sought).is_none() && budget.used > 0);
-        let connection = &mut self.connections[channel];
+        let connection = &mut self.connections[lane];
         if let Some(limit) = shortage {
-            budget.held.push(channel);
+            budget.held.push(lane);
             if !std::mem::replace(&mut budget.has_alerted, true) {
                 let (size, peer) = (budget.used >> 10, &self.peers[connection.peer].address);
                 alert(format_args!(
@@ -162,23 +162,23 @@ impl Core {
                 ));
             }
         } else if wanted > settings.unexpected_limit / 2
-            && stash_len > RECORD_PAYLOAD
+            && bounce_len > RECORD_PAYLOAD
             && !std::mem::replace(&mut connection.is_rationed, true)
         {
-            budget.rationed.push(channel);
-            self.connections.reply(channel, ration_frame(true));
+            budget.rationed.push(lane);
+            self.connections.reply(lane, ration_frame(true));
         }
         budget.peak = budget.peak.max(wanted);
         budget.set_marks(settings);
         shortage.map_or(Ok(()), |_| Err(NoRoom))
     }
 
-    /// For an arrival that is no longer kept. `channel` is its sender's, if that is still open.
+    /// For an unexpected message that is no longer kept. `lane` is its sender's, if that is still open.
     #[inline(always)]
-    pub fn release(&mut self, channel: Option<ChannelId>, stash_len: usize) {
-        let cost = cost_of(stash_len);
-        match channel {
-            Some(channel) => self.connections[channel].unexpected -= cost,
+    pub fn release(&mut self, lane: Option<LaneId>, bounce_len: usize) {
+        let cost = cost_of(bounce_len);
+        match lane {
+            Some(lane) => self.connections[lane].unexpected -= cost,
             None => self.budget.orphaned -= cost,
         }
         self.refund(cost);
@@ -215,7 +215,7 @@ impl Core {
         {
             budget.peak = budget.used;
             budget.returned_at = (budget.used == 0).then(clock::coarse);
-            self.places().for_each(|place| self.inbox(place).unexpected.release_memory());
+            self.places().for_each(|place| self.match_queues(place).unexpected.release_memory());
             memory::trim_heap();
         }
     }
@@ -235,18 +235,18 @@ impl<T: Transport> Engine<T> {
         // One that is refused again goes to the back.
         for _ in 0..self.core.budget.held.len() {
             let held = &mut self.core.budget.held;
-            let Some(channel) = (!held.is_empty()).then(|| held.remove(0)) else { break };
-            self.transport.resume(channel, &mut self.core);
-            if review == Review::Room && self.core.budget.held.last() == Some(&channel) {
+            let Some(lane) = (!held.is_empty()).then(|| held.remove(0)) else { break };
+            self.transport.resume(lane, &mut self.core);
+            if review == Review::Room && self.core.budget.held.last() == Some(&lane) {
                 break;
             }
         }
         let core = &mut self.core;
         core.budget.review = Review::None;
         if core.budget.used <= core.settings.unexpected_limit / 4 {
-            for channel in std::mem::take(&mut core.budget.rationed) {
-                core.connections[channel].is_rationed = false;
-                core.connections.reply(channel, ration_frame(false));
+            for lane in std::mem::take(&mut core.budget.rationed) {
+                core.connections[lane].is_rationed = false;
+                core.connections.reply(lane, ration_frame(false));
             }
         }
         core.return_memory();

@@ -7,8 +7,8 @@ pub mod budget;
 mod post;
 pub mod shared;
 
-use self::bounce::Stash;
-use super::completion::{Counted, Outcome, Problem};
+use self::bounce::BounceBuffer;
+use super::completion::{Counted, ErrorDetail, Outcome};
 use super::conn::Lifetime;
 use super::conn::peers::PeerId;
 use super::engine::Core;
@@ -19,32 +19,32 @@ use crate::abi::{FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI
 use crate::error::Error;
 use crate::link::api::Header;
 use crate::object::buffer::{BuffersMut, ContiguousMut};
-use crate::object::cq::{Completion, Failure};
+use crate::object::cq::{Completion, CqErrEntry};
 use crate::stats::Stamp;
 
 #[derive(Default)]
-pub struct Inbox {
+pub struct MatchQueues {
     pub posted: Posted<Receive, PlainReceive>,
     /// Those that a peek has claimed are hidden.
-    pub unexpected: Unexpected<Arrival>,
+    pub unexpected: Unexpected<UnexpectedMsg>,
 }
 
 /// Which inbox.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Place {
-    pub port: u16,
+    pub ctx: u16,
     pub queue: Queue,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct ArrivalId {
+pub struct UnexpectedId {
     pub place: Place,
     pub node: NodeId,
 }
 
 /// Who hears of a receive's end.
 #[derive(Clone, Copy)]
-pub struct Receipt {
+pub struct RxCompletionInfo {
     pub context: usize,
     pub is_reported: bool,
     /// See `DEFERRED`.
@@ -55,7 +55,7 @@ pub struct Receipt {
 }
 
 pub struct Receive {
-    pub receipt: Receipt,
+    pub rx_info: RxCompletionInfo,
     pub buffers: BuffersMut,
 }
 
@@ -72,7 +72,13 @@ impl From<PlainReceive> for Receive {
     #[inline(always)]
     fn from(PlainReceive { context, is_reported, posted_at, memory }: PlainReceive) -> Self {
         Self {
-            receipt: Receipt { context, is_reported, is_deferred: false, multi: None, posted_at },
+            rx_info: RxCompletionInfo {
+                context,
+                is_reported,
+                is_deferred: false,
+                multi: None,
+                posted_at,
+            },
             buffers: memory.into(),
         }
     }
@@ -99,7 +105,7 @@ pub struct Envelope {
 impl Envelope {
     #[inline(always)]
     pub fn place(&self) -> Place {
-        Place { port: self.header.context, queue: Queue::of(self.header.flags) }
+        Place { ctx: self.header.context, queue: Queue::of(self.header.flags) }
     }
 
     #[inline(always)]
@@ -112,14 +118,14 @@ pub enum Contents {
     Whole,
     /// This many bytes have come, and the rest follow.
     Filling(usize),
-    /// The bytes are at the sender, and the stash holds its announcement.
-    Announced,
+    /// The bytes are at the sender, and the bounce buffer holds its RTS.
+    AtSender,
     /// It was claimed, and then its sender failed.
-    Lost(Box<Problem>),
+    Lost(Box<ErrorDetail>),
 }
 
 /// A message that no receive has taken.
-pub struct Arrival {
+pub struct UnexpectedMsg {
     pub envelope: Envelope,
     /// The connection that it came on, which it may outlive.
     pub sender: Lifetime,
@@ -127,52 +133,53 @@ pub struct Arrival {
     /// What it cost its sender in credit.
     pub payload: u32,
     pub arrived_at: Stamp,
-    pub stash: Stash,
+    pub bounce: BounceBuffer,
 }
 
 impl Core {
     #[inline(always)]
-    pub fn inbox(&mut self, place: Place) -> &mut Inbox {
-        &mut self.receive_ports[usize::from(place.port)].inboxes[place.queue as usize]
+    pub fn match_queues(&mut self, place: Place) -> &mut MatchQueues {
+        &mut self.rx_contexts[usize::from(place.ctx)].queues[place.queue as usize]
     }
 
     #[inline(always)]
-    fn unexpected(&self, place: Place) -> &Unexpected<Arrival> {
-        &self.receive_ports[usize::from(place.port)].inboxes[place.queue as usize].unexpected
+    fn unexpected(&self, place: Place) -> &Unexpected<UnexpectedMsg> {
+        &self.rx_contexts[usize::from(place.ctx)].queues[place.queue as usize].unexpected
     }
 
     #[inline(always)]
-    pub fn arrival(&self, id: ArrivalId) -> &Arrival {
+    pub fn unexpected_msg(&self, id: UnexpectedId) -> &UnexpectedMsg {
         self.unexpected(id.place).get(id.node)
     }
 
     #[inline(always)]
-    pub fn arrival_mut(&mut self, id: ArrivalId) -> &mut Arrival {
-        self.inbox(id.place).unexpected.get_mut(id.node)
+    pub fn unexpected_msg_mut(&mut self, id: UnexpectedId) -> &mut UnexpectedMsg {
+        self.match_queues(id.place).unexpected.get_mut(id.node)
     }
 
-    pub fn is_claimed(&self, id: ArrivalId) -> bool {
+    pub fn is_claimed(&self, id: UnexpectedId) -> bool {
         self.unexpected(id.place).is_hidden(id.node)
     }
 
-    pub fn arrivals(&self) -> impl Iterator<Item = (ArrivalId, &Arrival)> {
+    pub fn unexpected_msgs(&self) -> impl Iterator<Item = (UnexpectedId, &UnexpectedMsg)> {
         self.places().flat_map(|place| {
             let own = self.unexpected(place).iter();
-            own.map(move |(node, arrival)| (ArrivalId { place, node }, arrival))
+            own.map(move |(node, unexpected_msg)| (UnexpectedId { place, node }, unexpected_msg))
         })
     }
 
-    /// The oldest unclaimed arrival that `pattern` accepts.
+    /// The oldest unclaimed message that `pattern` accepts.
     #[inline(always)]
-    pub fn find_arrival(&mut self, place: Place, pattern: Pattern) -> Option<ArrivalId> {
-        self.inbox(place).unexpected.find(pattern).map(|node| ArrivalId { place, node })
+    pub fn find_unexpected(&mut self, place: Place, pattern: Pattern) -> Option<UnexpectedId> {
+        self.match_queues(place).unexpected.find(pattern).map(|node| UnexpectedId { place, node })
     }
 
     /// Takes the receive, or the part of a multi-receive buffer, that a message goes to.
     #[inline(never)]
     pub fn take_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
         loop {
-            let Some(node) = self.inbox(envelope.place()).posted.find(envelope.label()) else {
+            let Some(node) = self.match_queues(envelope.place()).posted.find(envelope.label())
+            else {
                 self.membership.as_ref()?;
                 return self.take_shared_receive(envelope);
             };
@@ -185,20 +192,20 @@ impl Core {
     /// `None` if it was a multi-receive buffer with too little left, which is now released.
     pub fn take_from(&mut self, place: Place, node: NodeId, len: usize) -> Option<Receive> {
         let posted =
-            &mut self.receive_ports[usize::from(place.port)].inboxes[place.queue as usize].posted;
+            &mut self.rx_contexts[usize::from(place.ctx)].queues[place.queue as usize].posted;
         let whole = posted.get(node);
-        let Some(key) = whole.receipt.multi else { return Some(posted.remove(node)) };
-        let (multi, receipt) = (&mut self.multi_buffers[key as usize], whole.receipt);
+        let Some(key) = whole.rx_info.multi else { return Some(posted.remove(node)) };
+        let (multi, rx_info) = (&mut self.multi_buffers[key as usize], whole.rx_info);
         // The next buffer may hold what this one would truncate.
         if multi.used > 0 && len > whole.buffers.len() - multi.used {
             posted.remove(node);
-            if self.retire(receipt) != 0 {
+            if self.retire(rx_info) != 0 {
                 let release = Completion {
-                    context: receipt.context,
+                    context: rx_info.context,
                     flags: FI_MULTI_RECV,
                     ..Completion::default()
                 };
-                self.receive_ports[usize::from(place.port)].port.report(release);
+                self.rx_contexts[usize::from(place.ctx)].completer.report(release);
             }
             return None;
         }
@@ -210,12 +217,12 @@ impl Core {
             multi.is_retired = true;
             posted.remove(node);
         }
-        Some(Receive { receipt, buffers })
+        Some(Receive { rx_info, buffers })
     }
 
     /// For a receive that is no longer posted: `FI_MULTI_RECV` if that releases a buffer.
-    fn retire(&mut self, receipt: Receipt) -> u64 {
-        let Some(key) = receipt.multi else { return 0 };
+    fn retire(&mut self, rx_info: RxCompletionInfo) -> u64 {
+        let Some(key) = rx_info.multi else { return 0 };
         self.multi_buffers[key as usize].is_retired = true;
         self.release_if_done(key)
     }
@@ -253,39 +260,39 @@ impl Core {
     pub fn end_receive(
         &mut self,
         envelope: &Envelope,
-        receipt: Receipt,
+        rx_info: RxCompletionInfo,
         (buf, room): (usize, usize),
         outcome: Outcome,
     ) {
         let place = envelope.place();
         if outcome.is_err()
             || envelope.len > room
-            || receipt.multi.is_some()
-            || receipt.is_deferred
+            || rx_info.multi.is_some()
+            || rx_info.is_deferred
             || place.queue == Queue::Internal
             || self.settings.caps & FI_SOURCE_ERR != 0
         {
-            return self.end_unusual_receive(*envelope, receipt, (buf, room), outcome);
+            return self.end_unusual_receive(*envelope, rx_info, (buf, room), outcome);
         }
-        let completion = Completion { buf, ..self.describe(envelope, receipt.context) };
-        let port = &self.receive_ports[usize::from(place.port)].port;
-        if receipt.is_reported {
-            port.report(completion);
+        let completion = Completion { buf, ..self.describe(envelope, rx_info.context) };
+        let ctx = &self.rx_contexts[usize::from(place.ctx)].completer;
+        if rx_info.is_reported {
+            ctx.report(completion);
         }
-        port.count(Counted::Message, envelope.len);
+        ctx.count(Counted::Message, envelope.len);
     }
 
     #[inline(never)]
     fn end_unusual_receive(
         &mut self,
         envelope: Envelope,
-        receipt: Receipt,
+        rx_info: RxCompletionInfo,
         (buf, room): (usize, usize),
         outcome: Outcome,
     ) {
         let (place, overflow) = (envelope.place(), envelope.len.saturating_sub(room));
         if place.queue == Queue::Internal {
-            let outcome = outcome.map_err(|problem| problem.error);
+            let outcome = outcome.map_err(|detail| detail.error);
             let fitted = match envelope.header {
                 // The sender has met this error, and has nothing else to send.
                 Header { flags, data, .. } if flags & flag::HAS_DATA != 0 => {
@@ -294,73 +301,78 @@ impl Core {
                 _ if overflow > 0 => Err(Error::TRUNC),
                 _ => Ok(envelope.len),
             };
-            return self.report_internal(receipt.context, outcome.and(fitted));
+            return self.report_internal(rx_info.context, outcome.and(fitted));
         }
         let mut completion = Completion {
             buf,
             len: envelope.len - overflow,
-            ..self.describe(&envelope, receipt.context)
+            ..self.describe(&envelope, rx_info.context)
         };
-        if let Some(key) = receipt.multi {
+        if let Some(key) = rx_info.multi {
             completion.flags |= self.end_landing(key);
             // Empty messages use none of the buffer, so only this bounds their entries.
             self.needs_attention |=
-                self.receive_ports[usize::from(place.port)].port.is_backlogged();
+                self.rx_contexts[usize::from(place.ctx)].completer.is_backlogged();
         }
-        let (port, sender) =
-            (&self.receive_ports[usize::from(place.port)].port, &self.peers[envelope.peer].address);
+        let (ctx, sender) = (
+            &self.rx_contexts[usize::from(place.ctx)].completer,
+            &self.peers[envelope.peer].address,
+        );
         let failure = match outcome {
-            Err(problem) => problem.entry(Completion { len: 0, ..completion }),
+            Err(detail) => detail.entry(Completion { len: 0, ..completion }),
             Ok(()) if overflow > 0 => {
                 let text = format!(
                     "{sender}: its message of {} bytes met a buffer of {room}",
                     envelope.len
                 );
-                Failure { overflow, ..Problem { error: Error::TRUNC, text }.entry(completion) }
+                CqErrEntry {
+                    overflow,
+                    ..ErrorDetail { error: Error::TRUNC, text }.entry(completion)
+                }
             }
             Ok(())
                 if self.settings.caps & FI_SOURCE_ERR != 0
                     && completion.source == FI_ADDR_NOTAVAIL =>
             {
-                Failure {
+                CqErrEntry {
                     sender: Some(sender.clone()),
-                    ..Problem::from(Error::ADDRNOTAVAIL).entry(completion)
+                    ..ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion)
                 }
             }
-            Ok(()) if receipt.is_deferred => {
+            Ok(()) if rx_info.is_deferred => {
                 return self.end_deferred(Counted::Message, Ok(completion));
             }
             Ok(()) => {
-                if receipt.is_reported || completion.flags & FI_MULTI_RECV != 0 {
-                    port.report(completion);
+                if rx_info.is_reported || completion.flags & FI_MULTI_RECV != 0 {
+                    ctx.report(completion);
                 }
-                return port.count(Counted::Message, envelope.len);
+                return ctx.count(Counted::Message, envelope.len);
             }
         };
-        self.fail_receive(place.port, receipt.is_deferred, failure);
+        self.fail_receive(place.ctx, rx_info.is_deferred, failure);
     }
 
     /// Ends a posted receive that no message will come for.
-    pub fn fail_posted(&mut self, place: Place, node: NodeId, tag: u64, problem: Problem) {
-        let Receive { receipt, buffers } = self.inbox(place).posted.remove(node);
+    pub fn fail_posted(&mut self, place: Place, node: NodeId, tag: u64, detail: ErrorDetail) {
+        let Receive { rx_info, buffers } = self.match_queues(place).posted.remove(node);
         if place.queue == Queue::Internal {
-            return self.report_internal(receipt.context, Err(problem.error));
+            return self.report_internal(rx_info.context, Err(detail.error));
         }
-        let flags = FI_RECV | message_flags(place.queue) | self.retire(receipt);
+        let flags = FI_RECV | message_flags(place.queue) | self.retire(rx_info);
         let completion = Completion {
-            context: receipt.context,
+            context: rx_info.context,
             flags,
             buf: buffers.start(),
             tag,
             source: FI_ADDR_NOTAVAIL,
             ..Completion::default()
         };
-        self.fail_receive(place.port, receipt.is_deferred, problem.entry(completion));
+        self.fail_receive(place.ctx, rx_info.is_deferred, detail.entry(completion));
     }
 
     pub fn places(&self) -> impl Iterator<Item = Place> + use<> {
         let queues = [Queue::Untagged, Queue::Tagged, Queue::Internal];
-        (0..self.receive_ports.len() as u16)
-            .flat_map(move |port| queues.map(|queue| Place { port, queue }))
+        (0..self.rx_contexts.len() as u16)
+            .flat_map(move |ctx| queues.map(|queue| Place { ctx, queue }))
     }
 }

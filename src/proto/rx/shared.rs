@@ -5,7 +5,7 @@ use std::any::Any;
 
 use super::{Envelope, Receive};
 use crate::address::Address;
-use crate::proto::completion::Problem;
+use crate::proto::completion::ErrorDetail;
 use crate::proto::conn::peers::PeerId;
 use crate::proto::engine::Core;
 use crate::proto::wire::Queue;
@@ -49,11 +49,11 @@ impl Core {
         self.release_if_done(key)
     }
 
-    pub fn fail_shared_receives_from(&self, lost: PeerId, problem: &Problem) {
+    pub fn fail_shared_receives_from(&self, lost: PeerId, detail: &ErrorDetail) {
         let Some(shared) = &self.membership else { return };
         shared.in_pool(&mut |pool| {
             if let Some(lost) = pool.own_id_for(&self.peers[lost].address) {
-                pool.fail_receives(|_| true, Some(lost), problem);
+                pool.fail_receives(|_| true, Some(lost), detail);
             }
         });
     }

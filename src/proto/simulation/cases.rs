@@ -9,11 +9,11 @@ use crate::limits::{COMPLETION_BACKLOG, ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
 use crate::link::api::{Alarm, Header, Sink, Transport, Urgency};
 use crate::link::caps::LinkKind;
 use crate::link::framing;
-use crate::proto::request::{Queue, RemoteSegment, Transmit, Wanted};
+use crate::proto::request::{Queue, RecvRequest, RemoteSegment, TxRequest};
 
-const TO_NODE_0: Transmit = Transmit { port: 0, to: 0, context: 1, flags: 0, data: 0 };
-const ANYTHING: Wanted = Wanted {
-    port: 0,
+const TO_NODE_0: TxRequest = TxRequest { ctx: 0, to: 0, context: 1, flags: 0, data: 0 };
+const ANYTHING: RecvRequest = RecvRequest {
+    ctx: 0,
     queue: Queue::Untagged,
     from: FI_ADDR_UNSPEC,
     tag: 0,
@@ -36,22 +36,22 @@ fn a_peer_with_no_route_can_be_dialled_while_others_are_swept() {
     }
     let peer = node.engine.core.peers.at(&address_of(1));
     FakeLink::listen(&network, address_of(2)).connect(&address_of(0)).unwrap();
-    let channel = node.engine.dial(peer).ok().unwrap();
+    let lane = node.engine.connect_to(peer).ok().unwrap();
     let core = &node.engine.core;
-    assert_eq!(core.peers[core.connections[channel].peer].address, address_of(1));
+    assert_eq!(core.peers[core.connections[lane].peer].address, address_of(1));
 }
 
 #[test]
 fn a_peer_whose_bytes_are_landing_in_place_is_not_silent() {
     let (network, [mut receiver, mut sender]) = two_nodes();
     let [mut sent, mut received] = [1, 0].map(|byte| Memory(vec![byte; 100_000]));
-    receiver.receive(Wanted { from: 1, ..ANYTHING }, &mut received, 1);
+    receiver.receive(RecvRequest { from: 1, ..ANYTHING }, &mut received, 1);
     sender.send(TO_NODE_0, (Queue::Untagged, 0), &mut sent, 1).unwrap();
     network.weather.set(Weather { read_size: 1000, ..Weather::FAIR });
     for _ in 0..20 {
         receiver.engine.progress();
         receiver.engine.core.alarm(Alarm::Silence);
-        assert!(receiver.engine.core.doomed.is_empty());
+        assert!(receiver.engine.core.aborting.is_empty());
     }
 }
 
@@ -60,14 +60,14 @@ fn a_peer_whose_bytes_are_landing_in_place_is_not_silent() {
 fn a_sender_cannot_grow_a_full_queue_through_a_multi_receive_buffer() {
     let (_network, [mut receiver, mut sender]) = two_nodes();
     let mut memory = Memory(vec![0; 1000]);
-    receiver.receive(Wanted { flags: FI_MULTI_RECV, ..ANYTHING }, &mut memory, 1);
-    let port = &receiver.engine.core.receive_ports[0].port;
-    (0..COMPLETION_BACKLOG).for_each(|_| port.report(Default::default()));
-    let arrivals = [(); 2].map(|()| {
+    receiver.receive(RecvRequest { flags: FI_MULTI_RECV, ..ANYTHING }, &mut memory, 1);
+    let ctx = &receiver.engine.core.rx_contexts[0].completer;
+    (0..COMPLETION_BACKLOG).for_each(|_| ctx.report(Default::default()));
+    let unexpected_msgs = [(); 2].map(|()| {
         sender.send(TO_NODE_0, (Queue::Untagged, 0), &mut Memory::default(), 1).unwrap();
         receiver.engine.progress()
     });
-    assert_eq!(arrivals, [true, false]);
+    assert_eq!(unexpected_msgs, [true, false]);
 }
 
 #[test]
@@ -78,15 +78,15 @@ fn a_peer_that_reads_and_takes_no_answers_is_dropped_soon_after_its_limit() {
     let region = target.register(0, memory.lend(1), FI_REMOTE_READ);
     network.weather.set(Weather { capacity: 0, ..Weather::FAIR });
     let mut reader = FakeLink::listen(&network, address_of(2));
-    let channel = reader.connect(&address_of(0)).unwrap();
+    let lane = reader.connect(&address_of(0)).unwrap();
     let segment = RemoteSegment { address: 0, len: ORDERED_READ_SIZE, key: 0 }.encode();
     let prefix =
         framing::encode(&Header { kind: READ, tag: 1, ..Header::default() }, segment.len());
     let is_connected = [ONE_SIDED_IN_FLIGHT; 2].map(|reads| {
-        reader.write_raw(channel, &[&prefix[..], &segment].concat().repeat(reads));
-        reader.push(channel, Urgency::Now);
+        reader.write_raw(lane, &[&prefix[..], &segment].concat().repeat(reads));
+        reader.flush(lane, Urgency::Now);
         target.engine.progress();
-        target.engine.core.connections.get_mut(channel).is_some()
+        target.engine.core.connections.get_mut(lane).is_some()
     });
     assert_eq!(is_connected, [true, false]);
     region.close();

@@ -13,7 +13,7 @@ use crate::link::framing;
 use crate::object::atomic::{Kind, Operation};
 use crate::object::buffer::Buffers;
 use crate::object::domain::Domain;
-use crate::proto::request::{Queue, RemoteSegment, RemoteSegments, Transmit, Wanted, Work};
+use crate::proto::request::{Queue, RecvRequest, RemoteSegment, RemoteSegments, TxRequest, Work};
 
 const SIZES: [usize; 8] = [32, 100, 4096, 4097, 8192, 8193, 16 << 10, 20_000];
 const HUGE: [u64; 8] =
@@ -69,10 +69,10 @@ struct Program {
 }
 
 impl Program {
-    fn anything(&mut self, queue: Queue, flags: u64) -> Wanted {
+    fn anything(&mut self, queue: Queue, flags: u64) -> RecvRequest {
         self.last_context += 1;
         let context = self.last_context;
-        Wanted { port: 0, queue, from: FI_ADDR_UNSPEC, tag: 0, ignore: !0, context, flags }
+        RecvRequest { ctx: 0, queue, from: FI_ADDR_UNSPEC, tag: 0, ignore: !0, context, flags }
     }
 
     fn post(&mut self, script: &mut Script) {
@@ -82,7 +82,7 @@ impl Program {
         let (context, node, mut memory) = (wanted.context, &mut self.node, Memory(vec![0; len]));
         let flags =
             [0, FI_TRANSMIT_COMPLETE, FI_MATCH_COMPLETE, FI_FENCE][usize::from(choice >> 6)];
-        let request = Transmit { port: 0, to: 1, context, flags, data: 0 };
+        let request = TxRequest { ctx: 0, to: 1, context, flags, data: 0 };
         let (local, mut remote) = (memory.lend(pieces), RemoteSegments::default());
         remote.push(RemoteSegment { address: 0, len, key: 0 }).unwrap();
         let posted = match choice & 7 {
@@ -95,14 +95,16 @@ impl Program {
                 let work = Work::Atomic { operation, operand, compare, result: local, remote };
                 node.access(request, work, &mut memory)
             }
-            4 => node.engine.receive(&Wanted { flags: FI_MULTI_RECV, ..wanted }, memory.lend(1)),
+            4 => {
+                node.engine.receive(&RecvRequest { flags: FI_MULTI_RECV, ..wanted }, memory.lend(1))
+            }
             5 => {
                 let flags = if choice & 32 == 0 { FI_CLAIM } else { FI_DISCARD };
-                node.engine.peek(&Wanted { flags, ..wanted })
+                node.engine.peek(&RecvRequest { flags, ..wanted })
             }
             _ => {
                 let from = if choice & 32 == 0 { FI_ADDR_UNSPEC } else { 1 };
-                node.receive(Wanted { from, ..wanted }, &mut memory, pieces);
+                node.receive(RecvRequest { from, ..wanted }, &mut memory, pieces);
                 Ok(())
             }
         };
@@ -114,7 +116,10 @@ impl Program {
     fn receive_claimed(&mut self, len: usize) -> bool {
         let Some(&context) = self.node.engine.core.claimed.keys().min() else { return false };
         let (wanted, mut memory) = (self.anything(Queue::Tagged, 0), Memory(vec![0; len]));
-        self.node.engine.receive_claimed(&Wanted { context, ..wanted }, memory.lend(1)).unwrap();
+        self.node
+            .engine
+            .receive_claimed(&RecvRequest { context, ..wanted }, memory.lend(1))
+            .unwrap();
         self.lent.insert(context, (memory, false));
         true
     }
@@ -140,7 +145,7 @@ impl Program {
             self.node.engine.cancel(context);
         }
         let core = &mut self.node.engine.core;
-        for key in core.arrivals().map(|(key, _)| key).collect::<Vec<_>>() {
+        for key in core.unexpected_msgs().map(|(key, _)| key).collect::<Vec<_>>() {
             core.deliver(key, None);
         }
         self.read_queue();
@@ -167,14 +172,14 @@ pub fn frames(bytes: &[u8]) {
     });
     let mut program = Program { node, lent: HashMap::new(), last_context: 0 };
     let mut peer = FakeLink::listen(&network, address_of(1));
-    let mut channel = peer.connect(&address_of(0)).unwrap();
+    let mut lane = peer.connect(&address_of(0)).unwrap();
     while !script.0.is_empty() {
         let action = script.byte();
         match action % 16 {
-            0..7 => peer.write_raw(channel, &script.frame()),
+            0..7 => peer.write_raw(lane, &script.frame()),
             7 => {
                 let len = usize::from(script.byte()).min(script.0.len());
-                peer.write_raw(channel, script.0.split_off(..len).unwrap());
+                peer.write_raw(lane, script.0.split_off(..len).unwrap());
             }
             8..12 => program.post(&mut script),
             12 => network.weather.set(Weather {
@@ -194,10 +199,10 @@ pub fn frames(bytes: &[u8]) {
                     drop(peer);
                     peer = FakeLink::listen(&network, address_of(1));
                 }
-                channel = peer.connect(&address_of(0)).unwrap();
+                lane = peer.connect(&address_of(0)).unwrap();
             }
         }
-        peer.push(channel, Urgency::Now);
+        peer.flush(lane, Urgency::Now);
         program.node.engine.progress();
         program.read_queue();
     }

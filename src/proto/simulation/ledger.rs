@@ -8,7 +8,7 @@ use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULT
 use crate::error::Error;
 use crate::object::cq::Completion;
 use crate::object::region::Region;
-use crate::proto::request::{Queue, Wanted};
+use crate::proto::request::{Queue, RecvRequest};
 
 /// The only node that is ever cut off or killed. Nothing between the others may fail.
 pub const VICTIM: usize = 2;
@@ -33,7 +33,7 @@ pub struct Message {
     pub queue: Queue,
     pub tag: u64,
     pub len: usize,
-    /// Its sender was told that it has been matched, or will be unless the channel fails.
+    /// Its sender was told that it has been matched, or will be unless the lane fails.
     pub completes_on_match: bool,
     pub sent: Option<Result<(), Error>>,
     /// The receive or the peek that matched it.
@@ -51,8 +51,8 @@ pub struct Remote {
 
 pub enum Kind {
     Send,
-    Receive { wanted: Wanted, claimed: Option<usize> },
-    Peek(Wanted),
+    Receive { wanted: RecvRequest, claimed: Option<usize> },
+    Peek(RecvRequest),
     OneSided(Remote),
 }
 
@@ -70,7 +70,7 @@ pub struct Ledger {
     pub open: BTreeMap<usize, Operation>,
     pub messages: BTreeMap<usize, Message>,
     /// The node, the peek and the message of each claim that is yet to be received.
-    pub claims: Vec<(usize, Wanted, usize)>,
+    pub claims: Vec<(usize, RecvRequest, usize)>,
     pub has_had_trouble: bool,
     /// How often each kind of end was seen.
     pub ends: BTreeMap<String, usize>,
@@ -172,7 +172,7 @@ impl Ledger {
     }
 
     /// The message that an entry describes, which must be one that the receive accepts.
-    fn fitting(&self, node: usize, wanted: &Wanted, entry: &Completion) -> &Message {
+    fn fitting(&self, node: usize, wanted: &RecvRequest, entry: &Completion) -> &Message {
         let message = &self.messages[&(entry.data as usize)];
         assert_eq!((message.to, message.queue, message.tag), (node, wanted.queue, entry.tag));
         assert_eq!(message.tag & !wanted.ignore, wanted.tag & !wanted.ignore);
@@ -198,7 +198,7 @@ impl Ledger {
                 Some(Ok(())) if is_sure || (message.completes_on_match && message.to != VICTIM) => {
                     assert!(message.taken_by.is_some(), "message {serial} was lost");
                 }
-                // After a late cancel, a lost channel is reported this way too.
+                // After a late cancel, a lost lane is reported this way too.
                 Some(Err(Error::CANCELED)) if is_sure => assert_eq!(message.taken_by, None),
                 _ => {}
             }

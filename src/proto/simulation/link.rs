@@ -9,7 +9,7 @@ use slab::Slab;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::link::api::{
-    Alarm, ChannelId, Checked, FRAME_LIMIT, Fault, Header, Identity, NoRoom, PeerMemory, Sink,
+    Alarm, Checked, FRAME_LIMIT, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink,
     Source, Transport, Urgency,
 };
 use crate::link::caps::{self, LinkCaps, LinkKind};
@@ -19,10 +19,10 @@ use crate::sys::span::{Local, LocalMut, Span, cut};
 /// How every link behaves for now. The link itself makes no random choice.
 #[derive(Clone, Copy)]
 pub struct Weather {
-    /// Bytes that a poll takes from a channel, and that one piece of a stream holds.
+    /// Bytes that a poll takes from a lane, and that one piece of a stream holds.
     pub read_size: usize,
     pub piece_size: usize,
-    /// Unread bytes at which a channel is full.
+    /// Unread bytes at which a lane is full.
     pub capacity: usize,
     pub reads_in_place: bool,
     pub copies: Copies,
@@ -46,7 +46,7 @@ pub enum Copies {
     Pretended,
 }
 
-/// One direction of a channel.
+/// One direction of a lane.
 #[derive(Default)]
 struct Pipe {
     bytes: Vec<u8>,
@@ -54,7 +54,7 @@ struct Pipe {
     /// Only bytes that were pushed ever arrive.
     pushed: usize,
     /// What its reader is told after the last byte. No more bytes are added.
-    end: Option<Fault>,
+    end: Option<LaneError>,
     is_answered: bool,
     has_writer_left: bool,
     offer: u64,
@@ -92,18 +92,18 @@ impl Network {
         })
     }
 
-    /// Ends every channel of an address. `kept` says how many of the bytes in flight still arrive.
+    /// Ends every lane of an address. `kept` says how many of the bytes in flight still arrive.
     pub fn disconnect(&self, address: &Address, mut kept: impl FnMut(usize) -> usize) {
         let cables = self.cables.borrow();
         let own = cables.iter().filter(|cable| cable.ends.iter().any(|it| it.address == *address));
         for mut pipe in own.flat_map(|cable| &cable.pipes).map(RefCell::borrow_mut) {
             pipe.pushed = pipe.read + kept(pipe.pushed - pipe.read);
-            pipe.end.get_or_insert(Fault::hang_up(false));
+            pipe.end.get_or_insert(LaneError::hang_up(false));
         }
     }
 }
 
-struct Channel {
+struct Lane {
     network: Rc<Network>,
     cable: Rc<Cable>,
     side: usize,
@@ -113,7 +113,7 @@ struct Channel {
     last_ticket: u64,
 }
 
-impl Channel {
+impl Lane {
     fn outgoing(&self) -> &RefCell<Pipe> {
         &self.cable.pipes[self.side]
     }
@@ -127,7 +127,7 @@ impl Channel {
     }
 
     /// Delivers up to `most` bytes, and returns whether anything happened.
-    fn deliver(&mut self, id: ChannelId, most: usize, sink: &mut impl Sink) -> Checked<bool> {
+    fn deliver(&mut self, id: LaneId, most: usize, sink: &mut impl Sink) -> Checked<bool> {
         let opens = !self.is_open && self.outgoing().borrow().is_answered;
         if opens {
             self.is_open = true;
@@ -202,7 +202,7 @@ unsafe fn copy(from: &[Span], to: &[Span]) -> usize {
     done
 }
 
-impl PeerMemory for Channel {
+impl PeerMemory for Lane {
     fn read(&mut self, from: &[Span], to: &LocalMut<'_>) -> Result<()> {
         self.network.meanwhile.borrow()(&self.peer().address);
         // SAFETY: a simulated peer keeps all its memory allocated.
@@ -237,7 +237,7 @@ fn take_offer(pipe: &RefCell<Pipe>, ticket: u64) -> bool {
 pub struct FakeLink {
     network: Rc<Network>,
     identity: Identity,
-    channels: Slab<Channel>,
+    lanes: Slab<Lane>,
     /// How many of the network's cables it has looked at for callers.
     cables_seen: usize,
     /// Its remote peers are not told when it goes, as when a host loses power.
@@ -249,25 +249,18 @@ impl FakeLink {
         network.incarnations.update(|count| count + 1);
         let identity = Identity { address, incarnation: network.incarnations.get() };
         network.listeners.borrow_mut().push(identity.clone());
-        let (network, channels) = (network.clone(), Slab::new());
-        Self { network, identity, channels, cables_seen: 0, vanishes: false }
+        let (network, lanes) = (network.clone(), Slab::new());
+        Self { network, identity, lanes, cables_seen: 0, vanishes: false }
     }
 
-    fn add(&mut self, cable: Rc<Cable>, side: usize) -> ChannelId {
+    fn add(&mut self, cable: Rc<Cable>, side: usize) -> LaneId {
         let (network, kind, parser) = (self.network.clone(), cable.kind, Parser::default());
-        let channel = Channel {
-            network,
-            cable,
-            side,
-            parser,
-            is_open: false,
-            is_held: false,
-            last_ticket: 0,
-        };
-        ChannelId::new(kind, self.channels.insert(channel))
+        let lane =
+            Lane { network, cable, side, parser, is_open: false, is_held: false, last_ticket: 0 };
+        LaneId::new(kind, self.lanes.insert(lane))
     }
 
-    fn accept(&mut self) -> Option<ChannelId> {
+    fn accept(&mut self) -> Option<LaneId> {
         loop {
             let cable = self.network.cables.borrow().get(self.cables_seen)?.clone();
             self.cables_seen += 1;
@@ -278,22 +271,22 @@ impl FakeLink {
     }
 
     fn leave(&mut self, index: usize) {
-        let channel = self.channels.remove(index);
-        let mut pipe = channel.outgoing().borrow_mut();
+        let lane = self.lanes.remove(index);
+        let mut pipe = lane.outgoing().borrow_mut();
         pipe.has_writer_left = true;
-        if !self.vanishes || channel.cable.kind == LinkKind::Shm {
-            pipe.end.get_or_insert(Fault::hang_up(false));
+        if !self.vanishes || lane.cable.kind == LinkKind::Shm {
+            pipe.end.get_or_insert(LaneError::hang_up(false));
         }
     }
 
     fn serve(&mut self, index: usize, sink: &mut impl Sink) -> bool {
-        let Some(channel) = self.channels.get_mut(index) else { return false };
-        let id = ChannelId::new(channel.cable.kind, index);
-        let delivered = channel.deliver(id, self.network.weather.get().read_size, sink);
-        let pipe = channel.incoming().borrow();
+        let Some(lane) = self.lanes.get_mut(index) else { return false };
+        let id = LaneId::new(lane.cable.kind, index);
+        let delivered = lane.deliver(id, self.network.weather.get().read_size, sink);
+        let pipe = lane.incoming().borrow();
         let fault = match (delivered, &pipe.end) {
             (Err(violation), _) => violation.into(),
-            (Ok(worked), Some(fault)) if channel.is_held => {
+            (Ok(worked), Some(fault)) if lane.is_held => {
                 sink.hung_up(id, fault);
                 return worked;
             }
@@ -307,26 +300,26 @@ impl FakeLink {
     }
 
     /// Adds bytes that need not be a frame.
-    pub fn write_raw(&mut self, channel: ChannelId, bytes: &[u8]) {
-        self.channels[channel.index()].outgoing().borrow_mut().bytes.extend_from_slice(bytes);
+    pub fn write_raw(&mut self, lane: LaneId, bytes: &[u8]) {
+        self.lanes[lane.index()].outgoing().borrow_mut().bytes.extend_from_slice(bytes);
     }
 
     fn append(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
-        let pipe = self.channels[channel.index()].outgoing().borrow();
+        let pipe = self.lanes[lane.index()].outgoing().borrow();
         if pipe.bytes.len() - pipe.read >= self.network.weather.get().capacity {
             return Ok(false);
         }
         drop(pipe);
         let mut payload = vec![0; len];
         fill(&mut payload)?;
-        self.write_raw(channel, &framing::encode(header, len));
-        self.write_raw(channel, &payload);
+        self.write_raw(lane, &framing::encode(header, len));
+        self.write_raw(lane, &payload);
         Ok(true)
     }
 }
@@ -334,17 +327,17 @@ impl FakeLink {
 impl Drop for FakeLink {
     fn drop(&mut self) {
         while self.accept().is_some() {}
-        let indexes: Vec<usize> = self.channels.iter().map(|(index, _)| index).collect();
+        let indexes: Vec<usize> = self.lanes.iter().map(|(index, _)| index).collect();
         indexes.into_iter().for_each(|index| self.leave(index));
         self.network.listeners.borrow_mut().retain(|listener| *listener != self.identity);
     }
 }
 
 impl Transport for FakeLink {
-    fn connect(&mut self, to: &Address) -> std::result::Result<ChannelId, Fault> {
+    fn connect(&mut self, to: &Address) -> std::result::Result<LaneId, LaneError> {
         let kind = (self.network.kind_between)(&self.identity.address, to);
         let peer = self.network.listeners.borrow().iter().find(|it| it.address == *to).cloned();
-        let refusal = peer.is_none().then(|| Fault::new(Error::CONNREFUSED, "nobody listens"));
+        let refusal = peer.is_none().then(|| LaneError::new(Error::CONNREFUSED, "nobody listens"));
         if let Some(refusal) = refusal.clone().filter(|_| kind == LinkKind::Shm) {
             return Err(refusal);
         }
@@ -359,39 +352,39 @@ impl Transport for FakeLink {
         let before = self.cables_seen;
         self.look_for_callers(sink);
         let has_accepted = self.cables_seen != before;
-        (0..self.channels.capacity()).filter(|&index| self.serve(index, sink)).count() > 0
+        (0..self.lanes.capacity()).filter(|&index| self.serve(index, sink)).count() > 0
             || has_accepted
     }
 
     fn look_for_callers(&mut self, sink: &mut impl Sink) {
         while let Some(id) = self.accept() {
-            for pipe in &self.channels[id.index()].cable.pipes {
+            for pipe in &self.lanes[id.index()].cable.pipes {
                 pipe.borrow_mut().is_answered = true;
             }
             self.serve(id.index(), sink);
         }
     }
 
-    fn abort(&mut self, channel: ChannelId, fault: Fault, sink: &mut impl Sink) {
-        if channel.link() == LinkKind::Unconnected {
-            return sink.closed(channel, fault);
+    fn abort(&mut self, lane: LaneId, fault: LaneError, sink: &mut impl Sink) {
+        if lane.link() == LinkKind::Unconnected {
+            return sink.closed(lane, fault);
         }
-        while self.channels[channel.index()].deliver(channel, usize::MAX, sink) == Ok(true) {}
-        self.leave(channel.index());
-        sink.closed(channel, fault);
+        while self.lanes[lane.index()].deliver(lane, usize::MAX, sink) == Ok(true) {}
+        self.leave(lane.index());
+        sink.closed(lane, fault);
     }
 
-    fn resume(&mut self, id: ChannelId, sink: &mut impl Sink) {
-        let channel = &mut self.channels[id.index()];
-        match channel.parser.resume(|header, payload| sink.frame(id, header, payload.into())) {
-            Ok(()) => channel.is_held = false,
+    fn resume(&mut self, id: LaneId, sink: &mut impl Sink) {
+        let lane = &mut self.lanes[id.index()];
+        match lane.parser.resume(|header, payload| sink.frame(id, header, payload.into())) {
+            Ok(()) => lane.is_held = false,
             Err(NoRoom) => {}
             Err(violation) => self.abort(id, violation.into(), sink),
         }
     }
 
-    fn exhaust(&mut self, channel: ChannelId, sink: &mut impl Sink) {
-        while self.serve(channel.index(), sink) {}
+    fn exhaust(&mut self, lane: LaneId, sink: &mut impl Sink) {
+        while self.serve(lane.index(), sink) {}
     }
 
     /// Whoever drives the engine says when the time has passed.
@@ -399,52 +392,52 @@ impl Transport for FakeLink {
 
     fn write(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
         assert!(len <= FRAME_LIMIT);
-        self.append(channel, header, len, fill)
+        self.append(lane, header, len, fill)
     }
 
     fn write_stream(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         header: &Header,
         source: &impl Source,
         offset: usize,
         len: usize,
     ) -> Result<usize> {
         let len = len.min(self.network.weather.get().piece_size);
-        let written = self.append(channel, header, len, |to| source.read_at(offset, to))?;
+        let written = self.append(lane, header, len, |to| source.read_at(offset, to))?;
         Ok(if written { len } else { 0 })
     }
 
-    fn push(&mut self, channel: ChannelId, _urgency: Urgency) {
-        let mut pipe = self.channels[channel.index()].outgoing().borrow_mut();
+    fn flush(&mut self, lane: LaneId, _urgency: Urgency) {
+        let mut pipe = self.lanes[lane.index()].outgoing().borrow_mut();
         if pipe.end.is_none() {
             pipe.pushed = pipe.bytes.len();
         }
     }
 
-    fn caps(&mut self, channel: ChannelId) -> &'static LinkCaps {
+    fn caps(&mut self, lane: LaneId) -> &'static LinkCaps {
         // The simulation's transfers are all short.
         const LOCAL: LinkCaps =
             LinkCaps { eager_limit: 12 << 10, rma_am_limit: (64 << 10) - 1, ..caps::SHM };
-        if channel.link() == LinkKind::Shm { &LOCAL } else { &caps::TCP }
+        if lane.link() == LinkKind::Shm { &LOCAL } else { &caps::TCP }
     }
 
-    fn peer_memory(&mut self, channel: ChannelId) -> Option<&mut impl PeerMemory> {
-        (channel.link() == LinkKind::Shm).then(|| &mut self.channels[channel.index()])
+    fn peer_memory(&mut self, lane: LaneId) -> Option<&mut impl PeerMemory> {
+        (lane.link() == LinkKind::Shm).then(|| &mut self.lanes[lane.index()])
     }
 
-    fn while_attached<R>(&mut self, channel: ChannelId, copy: impl FnOnce() -> R) -> Option<R> {
-        let has_left = self.channels[channel.index()].incoming().borrow().has_writer_left;
-        (channel.link() == LinkKind::Shm && !has_left).then(copy)
+    fn while_attached<R>(&mut self, lane: LaneId, copy: impl FnOnce() -> R) -> Option<R> {
+        let has_left = self.lanes[lane.index()].incoming().borrow().has_writer_left;
+        (lane.link() == LinkKind::Shm && !has_left).then(copy)
     }
 
-    fn retract_offer(&mut self, channel: ChannelId, ticket: u64) -> bool {
-        take_offer(self.channels[channel.index()].incoming(), ticket)
+    fn retract_offer(&mut self, lane: LaneId, ticket: u64) -> bool {
+        take_offer(self.lanes[lane.index()].incoming(), ticket)
     }
 }

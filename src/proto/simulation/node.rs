@@ -17,7 +17,7 @@ use crate::object::fabric::Fabric;
 use crate::object::region::{Region, Registration};
 use crate::object::wait::WaitKind;
 use crate::proto::engine::{Engine, Settings};
-use crate::proto::request::{Access, Parts, Queue, Transmit, Wanted, Work};
+use crate::proto::request::{Access, Parts, Queue, RecvRequest, TxRequest, Work};
 use crate::provider::Provider;
 
 /// Node `n` has this address, and is `n` in every address vector.
@@ -85,8 +85,8 @@ impl Node {
         let settings = Settings {
             caps,
             order: u64::MAX,
-            transmit_ports: 1,
-            receive_ports: 1,
+            tx_contexts: 1,
+            rx_contexts: 1,
             peer_timeout: None,
             connect_timeout: Duration::ZERO,
             unexpected_limit: usize::MAX,
@@ -96,8 +96,8 @@ impl Node {
         let mut engine = Engine::new(Held::new(&domain), settings, Box::new(link));
         let core = &mut engine.core;
         core.peers.set_vector(Some(Held::new(&vector)));
-        for port in [&mut core.transmit_ports[0], &mut core.receive_ports[0].port] {
-            (port.queue, port.implied_flags) = (Some(Held::new(&queue)), FI_COMPLETION);
+        for ctx in [&mut core.tx_contexts[0], &mut core.rx_contexts[0].completer] {
+            (ctx.queue, ctx.implied_flags) = (Some(Held::new(&queue)), FI_COMPLETION);
         }
         Self { engine, queue, domain }
     }
@@ -111,12 +111,12 @@ impl Node {
     /// Tries the short path first, as the C calls do for one segment.
     pub fn send(
         &mut self,
-        request: Transmit,
+        request: TxRequest,
         (queue, tag): (Queue, u64),
         memory: &mut Memory,
         pieces: usize,
     ) -> Result<()> {
-        if pieces == 1 && self.engine.send_at_once(request, queue, tag, &memory.0) {
+        if pieces == 1 && self.engine.try_send(request, queue, tag, &memory.0) {
             return Ok(());
         }
         self.engine
@@ -124,7 +124,7 @@ impl Node {
     }
 
     /// As `send`, for a write, a read or a fetching atomic on `memory`.
-    pub fn access(&mut self, request: Transmit, work: Work, memory: &mut Memory) -> Result<()> {
+    pub fn access(&mut self, request: TxRequest, work: Work, memory: &mut Memory) -> Result<()> {
         let ((whole, result), none) = (memory.lend_whole(), Parts::default());
         let (access, remote, parts) = match &work {
             Work::Write { remote, .. } => (Access::Write, remote, Parts { source: whole, ..none }),
@@ -136,13 +136,13 @@ impl Node {
             Work::Message { .. } => unreachable!("a message is no access"),
         };
         match *remote.as_slice() {
-            [only] if self.engine.access_at_once(request, access, only, parts) => Ok(()),
+            [only] if self.engine.try_access(request, access, only, parts) => Ok(()),
             _ => self.engine.transmit(&request, work),
         }
     }
 
-    pub fn receive(&mut self, wanted: Wanted, memory: &mut Memory, pieces: usize) {
-        if pieces > 1 || !self.engine.receive_at_once(wanted, memory.lend_whole().1) {
+    pub fn receive(&mut self, wanted: RecvRequest, memory: &mut Memory, pieces: usize) {
+        if pieces > 1 || !self.engine.try_receive(wanted, memory.lend_whole().1) {
             self.engine.receive(&wanted, memory.lend(pieces)).unwrap();
         }
     }
@@ -159,16 +159,16 @@ impl Node {
     pub fn assert_empty(&self) {
         let core = &self.engine.core;
         let tables = [
-            ("outbound", core.outbound.len()),
-            ("briefs", core.briefs.len()),
-            ("transfers", core.transfers.len()),
-            ("arrivals", core.arrivals().count()),
+            ("outbound", core.tx_ops.len()),
+            ("briefs", core.short_rmas.len()),
+            ("transfers", core.rndv_ops.len()),
+            ("arrivals", core.unexpected_msgs().count()),
             ("claimed", core.claimed.len()),
             ("multi-receive buffers", core.multi_buffers.len()),
             ("posted", self.engine.receives_posted(0)),
             ("copies", core.copies.size()),
             ("budget", usize::from(!core.budget.is_unused())),
-            ("doomed", core.doomed.len()),
+            ("doomed", core.aborting.len()),
             ("scheduled", core.connections.scheduled.len()),
         ];
         tables.iter().for_each(|(table, len)| assert_eq!(*len, 0, "{table}"));

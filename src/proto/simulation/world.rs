@@ -15,7 +15,7 @@ use crate::limits::{ATOMIC_SIZE, INJECT_SIZE, IOV_LIMIT, UNMATCHED_BYTES};
 use crate::link::caps::LinkKind;
 use crate::object::atomic;
 use crate::object::buffer::Buffers;
-use crate::proto::request::{Queue, RemoteSegment, RemoteSegments, Transmit, Wanted, Work};
+use crate::proto::request::{Queue, RecvRequest, RemoteSegment, RemoteSegments, TxRequest, Work};
 use crate::stats::{Protocol, Way};
 
 const NODES: usize = 3;
@@ -121,7 +121,7 @@ impl World {
             | self.pick(&[0, FI_REMOTE_CQ_DATA, FI_MORE])
             | if self.random.u8(..40) == 0 { FI_FENCE } else { 0 };
         let request =
-            Transmit { port: 0, to: to as u64, context: serial, flags, data: serial as u64 };
+            TxRequest { ctx: 0, to: to as u64, context: serial, flags, data: serial as u64 };
         let mut memory = Memory(contents(serial, len).into());
         let posted = self.on(from, |node| node.send(request, (queue, tag), &mut memory, pieces));
         if flags & FI_INJECT != 0 {
@@ -135,21 +135,21 @@ impl World {
         }
     }
 
-    fn anything(&mut self, queue: Queue) -> Wanted {
+    fn anything(&mut self, queue: Queue) -> RecvRequest {
         let context = self.serial();
-        Wanted { port: 0, queue, from: FI_ADDR_UNSPEC, tag: 0, ignore: !0, context, flags: 0 }
+        RecvRequest { ctx: 0, queue, from: FI_ADDR_UNSPEC, tag: 0, ignore: !0, context, flags: 0 }
     }
 
-    fn something(&mut self) -> Wanted {
+    fn something(&mut self) -> RecvRequest {
         let from = self.pick(&[FI_ADDR_UNSPEC, FI_ADDR_UNSPEC, 0, 1, 2]);
         if self.random.u8(..3) == 0 {
-            return Wanted { from, ..self.anything(Queue::Untagged) };
+            return RecvRequest { from, ..self.anything(Queue::Untagged) };
         }
         let (tag, ignore) = (self.random.u64(..4), self.pick(&[0, 0, 1, 3]));
-        Wanted { from, tag, ignore, ..self.anything(Queue::Tagged) }
+        RecvRequest { from, tag, ignore, ..self.anything(Queue::Tagged) }
     }
 
-    fn receive(&mut self, node: usize, wanted: Wanted, len: usize) {
+    fn receive(&mut self, node: usize, wanted: RecvRequest, len: usize) {
         let pieces = if wanted.flags & FI_MULTI_RECV == 0 { self.pieces() } else { 1 };
         let mut memory = Memory(vec![0; len]);
         if self.on(node, |node| node.receive(wanted, &mut memory, pieces)).is_some() {
@@ -159,7 +159,8 @@ impl World {
     }
 
     fn peek(&mut self, node: usize) {
-        let wanted = Wanted { flags: self.pick(&[0, FI_CLAIM, FI_DISCARD]), ..self.something() };
+        let wanted =
+            RecvRequest { flags: self.pick(&[0, FI_CLAIM, FI_DISCARD]), ..self.something() };
         if self.on(node, |node| node.engine.peek(&wanted).unwrap()).is_some() {
             self.enter(wanted.context, node, None, Kind::Peek(wanted), Memory::default());
         }
@@ -204,7 +205,7 @@ impl World {
                 (Work::Atomic { operation, operand, compare, result, remote }, after, theirs)
             }
         };
-        let request = Transmit { port: 0, to: to as u64, context: serial, flags: 0, data: 0 };
+        let request = TxRequest { ctx: 0, to: to as u64, context: serial, flags: 0, data: 0 };
         let posted = self.on(from, |node| node.access(request, work, &mut memory));
         let remote = Remote { region, region_after, local_after: local_after.into(), refusal };
         self.enter(serial, from, Some(to), Kind::OneSided(remote), memory);
@@ -257,7 +258,7 @@ impl World {
                 self.receive(node, wanted, len);
             }
             320..335 => {
-                let wanted = Wanted { flags: FI_MULTI_RECV, ..self.something() };
+                let wanted = RecvRequest { flags: FI_MULTI_RECV, ..self.something() };
                 self.receive(node, wanted, LARGEST.min(4 * len));
             }
             335..375 => self.peek(node),
@@ -307,8 +308,10 @@ impl World {
             self.run_until_still();
             for node in 0..NODES {
                 let waiting: Option<Vec<_>> = self.on(node, |node| {
-                    let arrivals = node.engine.core.arrivals();
-                    arrivals.map(|(_, it)| (it.envelope.place().queue, it.envelope.len)).collect()
+                    let unexpected_msgs = node.engine.core.unexpected_msgs();
+                    unexpected_msgs
+                        .map(|(_, it)| (it.envelope.place().queue, it.envelope.len))
+                        .collect()
                 });
                 for (queue, len) in waiting.unwrap_or_default() {
                     let wanted = self.anything(queue);
@@ -350,7 +353,7 @@ fn every_operation_ends_once_with_the_right_bytes_or_a_justified_error() {
                     count("streamed", link.counts.get(Protocol::EagerMulti, Way::Sent).operations);
                 }
                 count("copied", stats.copied_directly);
-                count("shared", stats.copies_shared);
+                count("shared", stats.copies_split);
                 count("pulled", stats.pulled);
                 count("reconnected", stats.reconnects);
             });

@@ -4,16 +4,16 @@
 use std::time::{Duration, Instant};
 
 use crate::abi::FI_COMPLETION;
-use crate::link::api::{ChannelId, Transport};
+use crate::link::api::{LaneId, Transport};
 use crate::proto::engine::{Core, Engine};
 
 impl Core {
-    /// The channels on which a peer is pulling one of our messages.
-    pub fn pulled_channels(&self) -> Vec<ChannelId> {
-        let is_pulled = |&id: &u32| self.outbound[id as usize].is_pulled;
+    /// The lanes on which a peer is pulling one of our messages.
+    pub fn lanes_with_cts(&self) -> Vec<LaneId> {
+        let has_cts = |&id: &u32| self.tx_ops[id as usize].has_cts;
         let pulled =
-            self.connections.iter().filter(|(_, it)| self.operations_of(it).iter().any(is_pulled));
-        pulled.map(|(channel, _)| channel).collect()
+            self.connections.iter().filter(|(_, it)| self.operations_of(it).iter().any(has_cts));
+        pulled.map(|(lane, _)| lane).collect()
     }
 }
 
@@ -28,14 +28,14 @@ impl<T: Transport> Engine<T> {
 
     /// Whether a peer waits for a reply, or a send that the program cannot follow is still queued.
     fn owes_frames(&mut self) -> bool {
-        self.core.connections.channels().into_iter().any(|channel| {
-            let (core, connection) = (&self.core, &self.core.connections[channel]);
+        self.core.connections.lanes().into_iter().any(|lane| {
+            let (core, connection) = (&self.core, &self.core.connections[lane]);
             let is_unwatched =
-                |&id: &u32| core.outbound[id as usize].notice.flags & FI_COMPLETION == 0;
+                |&id: &u32| core.tx_ops[id as usize].tx_info.flags & FI_COMPLETION == 0;
             !connection.has_hung_up
                 && (!connection.replies.is_empty()
                     || connection.requests.iter().any(is_unwatched)
-                    || self.holds_inject(channel))
+                    || self.holds_inject(lane))
         })
     }
 }

@@ -7,17 +7,17 @@ pub mod post;
 mod progress;
 
 use self::inject::cost_of_copy;
-use super::completion::{Counted, Notice, Outcome, Problem};
+use super::completion::{Counted, ErrorDetail, Outcome, TxCompletionInfo};
 use super::conn::{Connection, Reply, Stream, StreamSource};
 use super::engine::Core;
 use super::request::{SILENT, Work};
 use super::rma::short::classify_atomic;
-use super::rndv::rdma::Exposure;
-use super::triggered::DEFERRED_PORT;
-use super::wire::{Queue, Share, flag, kind, outcome_of};
+use super::rndv::rdma::RemoteAccess;
+use super::triggered::DEFERRED_CTX;
+use super::wire::{Queue, Split, flag, kind, outcome_of};
 use crate::abi::{FI_MSG, FI_READ, FI_RMA, FI_SEND, FI_TAGGED, FI_WRITE};
 use crate::error::Error;
-use crate::link::api::{ChannelId, Checked, Header, Violation};
+use crate::link::api::{Checked, Header, LaneId, Violation};
 use crate::link::caps::LinkFlags;
 use crate::object::buffer::{Buffers, BuffersMut};
 use crate::object::cq::Completion;
@@ -35,19 +35,19 @@ pub enum Stage {
     Awaiting,
 }
 
-pub struct Outbound {
-    pub channel: ChannelId,
-    pub notice: Notice,
+pub struct TxOp {
+    pub lane: LaneId,
+    pub tx_info: TxCompletionInfo,
     /// The header of its first frame.
     pub header: Header,
     pub stage: Stage,
     pub moved: usize,
-    pub exposure: Exposure,
+    pub remote_access: RemoteAccess,
     pub work: Work,
     /// The payload of an inject, whose buffer is the program's again.
     pub copy: Option<Box<[u8]>>,
     /// The peer has asked for its bytes as a stream.
-    pub is_pulled: bool,
+    pub has_cts: bool,
     /// The connection's count of frames when it was accepted.
     pub follows: u64,
     /// Its neighbours among the connection's operations.
@@ -55,27 +55,27 @@ pub struct Outbound {
     newer: Option<u32>,
 }
 
-impl Outbound {
+impl TxOp {
     /// `Core::enlist` must follow.
     #[inline(always)]
     pub fn new(
-        channel: ChannelId,
-        notice: Notice,
+        lane: LaneId,
+        tx_info: TxCompletionInfo,
         header: Header,
         stage: Stage,
         (work, copy): (Work, Option<Box<[u8]>>),
     ) -> Self {
-        let (exposure, older, newer) = Default::default();
+        let (remote_access, older, newer) = Default::default();
         Self {
-            channel,
-            notice,
+            lane,
+            tx_info,
             header,
             stage,
             moved: 0,
-            exposure,
+            remote_access,
             work,
             copy,
-            is_pulled: false,
+            has_cts: false,
             follows: 0,
             older,
             newer,
@@ -94,13 +94,13 @@ impl Outbound {
 
     /// How an operation that has succeeded was moved. An eager message is counted as it leaves.
     fn protocol(&self) -> Option<Protocol> {
-        let by_card = self.window().is_some() && !self.is_pulled && self.moved == 0;
+        let by_card = self.remote_buffer().is_some() && !self.has_cts && self.moved == 0;
         let copied = |memory: &Buffers, cma, ipc| if memory.device().is_some() { ipc } else { cma };
         Some(match (&self.work, self.work.as_rma()) {
             (Work::Message { .. }, _) if !self.is_held_back() => return None,
             (Work::Message { .. }, _) if by_card => Protocol::RndvRead,
             (Work::Message { data, .. }, _)
-                if !self.is_pulled && self.channel.has(LinkFlags::SAME_HOST) =>
+                if !self.has_cts && self.lane.has(LinkFlags::SAME_HOST) =>
             {
                 copied(data, Protocol::RndvCma, Protocol::RndvIpc)
             }
@@ -115,7 +115,7 @@ impl Outbound {
 
     /// A message whose bytes wait here until the receiver wants them.
     pub fn is_held_back(&self) -> bool {
-        self.header.kind == kind::ANNOUNCE && self.header.flags & flag::FOLLOWS == 0
+        self.header.kind == kind::RTS && self.header.flags & flag::MULTI_FRAGMENT == 0
     }
 }
 
@@ -145,43 +145,53 @@ fn buffers_of(work: &Work) -> impl Iterator<Item = &Buffers> {
 
 impl Core {
     #[inline(always)]
-    pub fn report_success(&mut self, notice: Notice, class: (u64, Counted), len: usize) {
-        let Some(port) = self.transmit_ports.get(usize::from(notice.port)) else {
-            return self.report_unbound(notice, class, len);
+    pub fn report_success(&mut self, tx_info: TxCompletionInfo, class: (u64, Counted), len: usize) {
+        let Some(ctx) = self.tx_contexts.get(usize::from(tx_info.ctx)) else {
+            return self.report_unbound(tx_info, class, len);
         };
-        port.succeed(notice, class, len);
+        ctx.succeed(tx_info, class, len);
     }
 
     #[cold]
-    pub fn report_failure(&mut self, notice: Notice, work: &Work, mut problem: Problem) {
+    pub fn report_failure(
+        &mut self,
+        tx_info: TxCompletionInfo,
+        work: &Work,
+        mut detail: ErrorDetail,
+    ) {
         let (flags, counted) = classify(work);
         // What a peer says of a failure here is only its echo.
         if let Some(cause) = buffers_of(work).map(Buffers::take_cause).find(|it| !it.is_empty()) {
-            problem.text = cause;
+            detail.text = cause;
         }
         let tag = if let Work::Message { tag, .. } = work { *tag } else { 0 };
-        let failure = notice.amend(problem).entry(Completion {
-            context: notice.context,
+        let failure = tx_info.amend(detail).entry(Completion {
+            context: tx_info.context,
             flags,
             tag,
             ..Completion::default()
         });
-        match self.transmit_ports.get(usize::from(notice.port)) {
-            Some(port) => port.fail(Some(counted), failure),
-            None if notice.port == DEFERRED_PORT => self.end_deferred(counted, Err(failure)),
-            None => self.report_internal(notice.context, Err(failure.error)),
+        match self.tx_contexts.get(usize::from(tx_info.ctx)) {
+            Some(ctx) => ctx.fail(Some(counted), failure),
+            None if tx_info.ctx == DEFERRED_CTX => self.end_deferred(counted, Err(failure)),
+            None => self.report_internal(tx_info.context, Err(failure.error)),
         }
     }
 
     /// The success of an operation that belongs to no transmit context.
     #[inline(never)]
-    fn report_unbound(&mut self, notice: Notice, (flags, counted): (u64, Counted), len: usize) {
-        if notice.port != DEFERRED_PORT {
-            return self.report_internal(notice.context, Ok(len));
+    fn report_unbound(
+        &mut self,
+        tx_info: TxCompletionInfo,
+        (flags, counted): (u64, Counted),
+        len: usize,
+    ) {
+        if tx_info.ctx != DEFERRED_CTX {
+            return self.report_internal(tx_info.context, Ok(len));
         }
         self.end_deferred(
             counted,
-            Ok(Completion { context: notice.context, flags, len, ..Completion::default() }),
+            Ok(Completion { context: tx_info.context, flags, len, ..Completion::default() }),
         );
     }
 
@@ -194,19 +204,19 @@ impl Core {
     /// Makes an operation the newest of its connection.
     #[inline(always)]
     pub fn enlist(&mut self, id: u32) {
-        let operation = &mut self.outbound[id as usize];
-        let connection = &mut self.connections[operation.channel];
+        let operation = &mut self.tx_ops[id as usize];
+        let connection = &mut self.connections[operation.lane];
         let older = connection.newest.replace(id);
         (operation.older, operation.newer, operation.follows) =
             (older, None, connection.traffic.frames_sent);
         if let Some(older) = older {
-            self.outbound[older as usize].newer = Some(id);
+            self.tx_ops[older as usize].newer = Some(id);
         }
     }
 
     /// Oldest first.
     pub fn operations_of(&self, connection: &Connection) -> Vec<u32> {
-        let older = |&id: &u32| self.outbound[id as usize].older;
+        let older = |&id: &u32| self.tx_ops[id as usize].older;
         let mut all: Vec<_> = std::iter::successors(connection.newest, older).collect();
         all.reverse();
         all
@@ -214,15 +224,15 @@ impl Core {
 
     /// Takes an operation off the books, unreported. One that is queued must be out of its queue.
     #[inline(always)]
-    pub fn withdraw(&mut self, id: u32) -> Outbound {
-        let operation = self.outbound.remove(id as usize);
+    pub fn withdraw(&mut self, id: u32) -> TxOp {
+        let operation = self.tx_ops.remove(id as usize);
         operation.copy.iter().for_each(|copy| self.copies.remove(cost_of_copy(copy)));
-        if let Some(connection) = self.connections.get_mut(operation.channel) {
+        if let Some(connection) = self.connections.get_mut(operation.lane) {
             if let Some(older) = operation.older {
-                self.outbound[older as usize].newer = operation.newer;
+                self.tx_ops[older as usize].newer = operation.newer;
             }
             match operation.newer {
-                Some(newer) => self.outbound[newer as usize].older = operation.older,
+                Some(newer) => self.tx_ops[newer as usize].older = operation.older,
                 None => connection.newest = operation.older,
             }
             match &operation.work {
@@ -242,59 +252,59 @@ impl Core {
             }
             // A request may have been waiting for this one.
             if !connection.requests.is_empty() {
-                self.connections.schedule(operation.channel);
+                self.connections.schedule(operation.lane);
             }
         }
         operation
     }
 
-    pub fn end_outbound(&mut self, id: u32, outcome: Outcome) {
-        let operation = &mut self.outbound[id as usize];
+    pub fn end_tx_op(&mut self, id: u32, outcome: Outcome) {
+        let operation = &mut self.tx_ops[id as usize];
         if outcome.is_ok()
             && let Some(protocol) = operation.protocol()
-            && let Some(connection) = self.connections.get_mut(operation.channel)
+            && let Some(connection) = self.connections.get_mut(operation.lane)
         {
             let is_read = matches!(operation.work, Work::Read { .. });
             let way = if is_read { Way::Received } else { Way::Sent };
             connection.counts.add(protocol, way, operation.work.len());
         }
         // Before the program can hear that the buffer is its own again.
-        operation.exposure = Exposure::Hidden;
-        let Outbound { notice, work, .. } = &self.outbound[id as usize];
+        operation.remote_access = RemoteAccess::Hidden;
+        let TxOp { tx_info, work, .. } = &self.tx_ops[id as usize];
         match outcome {
-            Ok(()) => self.report_success(*notice, classify(work), work.len()),
-            Err(problem) => self.report_failure(*notice, &work.clone(), problem),
+            Ok(()) => self.report_success(*tx_info, classify(work), work.len()),
+            Err(detail) => self.report_failure(*tx_info, &work.clone(), detail),
         }
         self.withdraw(id);
     }
 
     /// The operation that a peer's answer names.
     #[inline]
-    pub fn awaiting(&mut self, channel: ChannelId, id: u32) -> Checked<&mut Outbound> {
-        let operation = self.outbound.get_mut(id as usize);
+    pub fn awaiting(&mut self, lane: LaneId, id: u32) -> Checked<&mut TxOp> {
+        let operation = self.tx_ops.get_mut(id as usize);
         let awaiting =
-            operation.filter(|found| found.channel == channel && found.stage == Stage::Awaiting);
+            operation.filter(|found| found.lane == lane && found.stage == Stage::Awaiting);
         let operation = awaiting.ok_or(Violation("an answer to nothing that we asked"))?;
-        let connection = &mut self.connections[channel];
+        let connection = &mut self.connections[lane];
         connection.confirmed = connection.confirmed.max(operation.follows);
         Ok(operation)
     }
 
     /// What an `ACK` with an error means.
     #[cold]
-    pub fn refusal(&self, channel: ChannelId, error: Error) -> Problem {
-        self.blame(channel, error, explain_refusal(error))
+    pub fn refusal(&self, lane: LaneId, error: Error) -> ErrorDetail {
+        self.blame(lane, error, explain_refusal(error))
     }
 
-    pub fn on_ack(&mut self, channel: ChannelId, header: &Header) -> Checked {
-        let operation = self.awaiting(channel, header.id)?;
+    pub fn on_ack(&mut self, lane: LaneId, header: &Header) -> Checked {
+        let operation = self.awaiting(lane, header.id)?;
         let outcome = outcome_of(header);
         let is_read = classify(&operation.work).1 == Counted::Read;
-        if outcome.is_ok() && is_read && operation.window().is_none() {
+        if outcome.is_ok() && is_read && operation.remote_buffer().is_none() {
             return Err(Violation("a read that succeeded with no bytes"));
         }
-        let outcome = outcome.map_err(|error| self.refusal(channel, error));
-        self.end_outbound(header.id, outcome);
+        let outcome = outcome.map_err(|error| self.refusal(lane, error));
+        self.end_tx_op(header.id, outcome);
         Ok(())
     }
 
@@ -302,12 +312,12 @@ impl Core {
     #[inline]
     pub fn on_result(
         &mut self,
-        channel: ChannelId,
+        lane: LaneId,
         id: u32,
         most: usize,
         land: impl FnOnce(&BuffersMut, usize) -> crate::error::Result<usize>,
     ) -> Checked {
-        let operation = self.awaiting(channel, id)?;
+        let operation = self.awaiting(lane, id)?;
         let (Work::Read { into, .. } | Work::Atomic { result: into, .. }) = &operation.work else {
             return Err(Violation("bytes for an operation that reads none"));
         };
@@ -327,23 +337,23 @@ impl Core {
             } else {
                 outcome_of(&operation.header)
             };
-            let outcome = copied.and_then(|()| into.settle()).map_err(Problem::from);
-            self.end_outbound(id, outcome);
+            let outcome = copied.and_then(|()| into.settle()).map_err(ErrorDetail::from);
+            self.end_tx_op(id, outcome);
         }
         Ok(())
     }
 
-    pub fn on_pull(&mut self, channel: ChannelId, header: &Header) -> Checked {
-        let operation = self.awaiting(channel, header.id)?;
+    pub fn on_cts(&mut self, lane: LaneId, header: &Header) -> Checked {
+        let operation = self.awaiting(lane, header.id)?;
         if !(operation.is_held_back() || operation.is_rdma_write())
             || header.data > operation.work.len() as u64
         {
             return Err(Violation("a request for bytes that we did not announce"));
         }
-        operation.is_pulled = true;
+        operation.has_cts = true;
         let stream = Stream {
             header: Header {
-                kind: kind::STREAM,
+                kind: kind::DATA,
                 flags: Header::STEADY,
                 id: header.tag as u32,
                 ..Header::default()
@@ -352,43 +362,34 @@ impl Core {
             sent: 0,
             len: header.data as usize,
         };
-        self.connections.schedule(channel).streams.push_back(stream);
+        self.connections.schedule(lane).streams.push_back(stream);
         Ok(())
     }
 
-    pub fn on_share(
-        &mut self,
-        channel: ChannelId,
-        header: &Header,
-        payload: SharedBytes<'_>,
-    ) -> Checked {
-        let (operation, share) = (self.awaiting(channel, header.id)?, Share::decode(payload)?);
+    pub fn on_split(&mut self, lane: LaneId, header: &Header, payload: SharedBytes<'_>) -> Checked {
+        let (operation, split) = (self.awaiting(lane, header.id)?, Split::decode(payload)?);
         if !operation.is_held_back()
-            || share.offset.saturating_add(share.len) > operation.work.len()
+            || split.offset.saturating_add(split.len) > operation.work.len()
         {
             return Err(Violation("a request for bytes that we did not announce"));
         }
-        self.connections
-            .schedule(channel)
-            .replies
-            .push_back(Reply::Share { offer: *header, share });
+        self.connections.schedule(lane).replies.push_back(Reply::Split { offer: *header, split });
         Ok(())
     }
 
     /// Ends a transmit operation that has not begun to leave. Returns whether there was one.
     pub fn cancel_transmit(&mut self, context: usize) -> bool {
-        let is_wanted = |operation: &Outbound| {
-            let Notice { port, context: own, .. } = operation.notice;
-            let is_inject = operation.notice.flags & SILENT != 0;
-            own == context && port < DEFERRED_PORT && operation.stage == Stage::Queued && !is_inject
+        let is_wanted = |operation: &TxOp| {
+            let TxCompletionInfo { ctx, context: own, .. } = operation.tx_info;
+            let is_inject = operation.tx_info.flags & SILENT != 0;
+            own == context && ctx < DEFERRED_CTX && operation.stage == Stage::Queued && !is_inject
         };
-        let Some((id, operation)) =
-            self.outbound.iter().find(|(_, operation)| is_wanted(operation))
+        let Some((id, operation)) = self.tx_ops.iter().find(|(_, operation)| is_wanted(operation))
         else {
             return false;
         };
-        self.connections[operation.channel].requests.retain(|&queued| queued != id as u32);
-        self.end_outbound(id as u32, Err(Error::CANCELED.into()));
+        self.connections[operation.lane].requests.retain(|&queued| queued != id as u32);
+        self.end_tx_op(id as u32, Err(Error::CANCELED.into()));
         true
     }
 }

@@ -18,7 +18,7 @@ pub mod link {
         use crate::sys::bytes::SharedBytes;
 
         pub const FRAME_LIMIT: usize = 192;
-        pub const TINY: usize = 32;
+        pub const INLINE_SIZE: usize = 32;
 
         pub type Header = [i64; 3];
         pub type Checked<T> = Result<T, Violation>;

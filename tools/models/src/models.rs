@@ -14,18 +14,18 @@ use crate::wake::{Attention, Doorbell, Signals};
 
 /// Loom runs its threads in turn on one real thread, so they can share an `Rc`.
 #[derive(Default)]
-struct Lane {
+struct Direction {
     ring: Ring,
     signals: Signals,
     /// For each line of payload, a cell that makes loom report a race on it.
     lines: RefCell<HashMap<usize, UnsafeCell<()>>>,
 }
 
-impl Lane {
+impl Direction {
     fn with(attention: Attention) -> Rc<Self> {
-        let lane = Rc::<Self>::default();
-        lane.signals.set_attention(attention);
-        lane
+        let direction = Rc::<Self>::default();
+        direction.signals.set_attention(attention);
+        direction
     }
 
     fn touch(&self, bytes: &[u8]) {
@@ -67,12 +67,12 @@ fn bounded(model: impl Fn() + Send + Sync + 'static) {
     builder.check(model);
 }
 
-fn stream(lane: &Rc<Lane>, lens: &'static [usize]) -> JoinHandle<()> {
-    let lane = lane.clone();
+fn stream(direction: &Rc<Direction>, lens: &'static [usize]) -> JoinHandle<()> {
+    let direction = direction.clone();
     spawn(move || {
         let mut producer = Producer::default();
         for (&len, number) in lens.iter().zip(1..) {
-            while !lane.write(&mut producer, number, len) {
+            while !direction.write(&mut producer, number, len) {
                 yield_now();
             }
         }
@@ -81,14 +81,16 @@ fn stream(lane: &Rc<Lane>, lens: &'static [usize]) -> JoinHandle<()> {
 
 fn arrive_intact(lens: &'static [usize]) {
     bounded(move || {
-        let (lane, mut consumer) = (Rc::<Lane>::default(), Consumer::default());
-        let producer = stream(&lane, lens);
+        let (direction, mut consumer) = (Rc::<Direction>::default(), Consumer::default());
+        let producer = stream(&direction, lens);
         for (&len, number) in lens.iter().zip(1..) {
-            lane.await_frame(&consumer);
-            let Ok((header, Payload::Here(payload))) = consumer.take(&lane.ring) else { panic!() };
-            lane.check((header, payload), number, len);
+            direction.await_frame(&consumer);
+            let Ok((header, Payload::Here(payload))) = consumer.take(&direction.ring) else {
+                panic!()
+            };
+            direction.check((header, payload), number, len);
             if consumer.owes_space() {
-                consumer.return_space(&lane.ring);
+                consumer.return_space(&direction.ring);
             }
         }
         producer.join().unwrap();
@@ -108,19 +110,19 @@ fn the_byte_ring_wraps_without_a_race() {
 #[test]
 fn a_run_takes_only_published_frames() {
     bounded(|| {
-        let (lane, mut consumer) = (Rc::<Lane>::default(), Consumer::default());
-        let (producer, mut taken) = (stream(&lane, &[8; 5]), 0);
+        let (direction, mut consumer) = (Rc::<Direction>::default(), Consumer::default());
+        let (producer, mut taken) = (stream(&direction, &[8; 5]), 0);
         while taken < 5 {
-            lane.await_frame(&consumer);
-            let mut run = Waiting(&mut consumer, &lane.ring);
+            direction.await_frame(&consumer);
+            let mut run = Waiting(&mut consumer, &direction.ring);
             assert_eq!(run.next_header(), [i64::from(taken) + 1; 3]);
             run.take_while(|&header, payload| {
                 taken += 1;
-                lane.check((header, payload), taken, 8);
+                direction.check((header, payload), taken, 8);
                 true
             });
             if consumer.owes_space() {
-                consumer.return_space(&lane.ring);
+                consumer.return_space(&direction.ring);
             }
         }
         producer.join().unwrap();
@@ -130,8 +132,8 @@ fn a_run_takes_only_published_frames() {
 #[test]
 fn a_chunk_is_filled_again_only_after_it_was_read() {
     loom::model(|| {
-        let (lane, chunk) = (Rc::<Lane>::default(), Rc::new(UnsafeCell::new(())));
-        let (theirs, lent) = (lane.clone(), chunk.clone());
+        let (direction, chunk) = (Rc::<Direction>::default(), Rc::new(UnsafeCell::new(())));
+        let (theirs, lent) = (direction.clone(), chunk.clone());
         let consumer = spawn(move || {
             let mut consumer = Consumer::default();
             theirs.await_frame(&consumer);
@@ -142,8 +144,8 @@ fn a_chunk_is_filled_again_only_after_it_was_read() {
         });
         let mut producer = Producer::default();
         chunk.with_mut(drop);
-        let frame = producer.write_pooled(&lane.ring, &[1; 3], 1000, 3);
-        while !producer.is_consumed(&lane.ring, frame) {
+        let frame = producer.write_pooled(&direction.ring, &[1; 3], 1000, 3);
+        while !producer.is_consumed(&direction.ring, frame) {
             yield_now();
         }
         chunk.with_mut(drop);
@@ -151,29 +153,30 @@ fn a_chunk_is_filled_again_only_after_it_was_read() {
     });
 }
 
-/// Writes a frame, follows it as `Channel::notify` does, and returns whether it woke the consumer.
-fn announce(lane: &Rc<Lane>, bell: &Rc<Doorbell>, bit: usize) -> JoinHandle<bool> {
-    let (lane, bell) = (lane.clone(), bell.clone());
+/// Writes a frame, follows it as `Lane::notify` does, and returns whether it woke the consumer.
+fn announce(direction: &Rc<Direction>, bell: &Rc<Doorbell>, bit: usize) -> JoinHandle<bool> {
+    let (direction, bell) = (direction.clone(), bell.clone());
     spawn(move || {
-        assert!(lane.write(&mut Producer::default(), 1, 0));
-        !lane.signals.is_polled() && lane.signals.announce(&bell, bit, &mut 0)
+        assert!(direction.write(&mut Producer::default(), 1, 0));
+        !direction.signals.is_polled() && direction.signals.announce(&bell, bit, &mut 0)
     })
 }
 
 /// As `Shm::fall_asleep`: whether the consumer goes on to sleep. It looks only at hot rings.
-fn falls_asleep(bell: &Doorbell, hot: Option<(&Lane, &Consumer)>) -> bool {
+fn falls_asleep(bell: &Doorbell, hot: Option<(&Direction, &Consumer)>) -> bool {
     bell.fall_asleep();
-    !bell.is_rung() && !hot.is_some_and(|(lane, consumer)| consumer.has_frame(&lane.ring))
+    !bell.is_rung() && !hot.is_some_and(|(direction, consumer)| consumer.has_frame(&direction.ring))
 }
 
 fn a_sleeper_is_woken(attention: Attention) {
     loom::model(move || {
-        let (lane, bell, consumer) = (Lane::with(attention), Rc::default(), Consumer::default());
-        let producer = announce(&lane, &bell, 0);
+        let (direction, bell, consumer) =
+            (Direction::with(attention), Rc::default(), Consumer::default());
+        let producer = announce(&direction, &bell, 0);
         if attention == Attention::Polled {
-            lane.signals.set_attention(Attention::Watched);
+            direction.signals.set_attention(Attention::Watched);
         }
-        let hot = (attention != Attention::Cold).then_some((&*lane, &consumer));
+        let hot = (attention != Attention::Cold).then_some((&*direction, &consumer));
         let sleeps = falls_asleep(&bell, hot);
         assert!(producer.join().unwrap() || !sleeps, "a wake-up was lost");
     });
@@ -200,31 +203,35 @@ fn withdrawing_polled_needs_a_grace_period() {
 #[test]
 fn one_producer_wakes_each_of_two_sleeps() {
     loom::model(|| {
-        let (lane, bell) = (Lane::with(Attention::Watched), Rc::<Doorbell>::default());
+        let (direction, bell) = (Direction::with(Attention::Watched), Rc::<Doorbell>::default());
         let mut consumer = Consumer::default();
-        assert!(falls_asleep(&bell, Some((&lane, &consumer))));
-        let (theirs, their_bell) = (lane.clone(), bell.clone());
+        assert!(falls_asleep(&bell, Some((&direction, &consumer))));
+        let (theirs, their_bell) = (direction.clone(), bell.clone());
         let mut producer = Producer::default();
         let mut last_nap = 0;
-        assert!(lane.write(&mut producer, 1, 0) && lane.signals.announce(&bell, 0, &mut last_nap));
+        assert!(
+            direction.write(&mut producer, 1, 0)
+                && direction.signals.announce(&bell, 0, &mut last_nap)
+        );
         let second = spawn(move || {
             theirs.write(&mut producer, 2, 0)
                 && theirs.signals.announce(&their_bell, 0, &mut last_nap)
         });
         bell.get_up();
-        consumer.take(&lane.ring).unwrap();
-        let sleeps = falls_asleep(&bell, Some((&lane, &consumer)));
+        consumer.take(&direction.ring).unwrap();
+        let sleeps = falls_asleep(&bell, Some((&direction, &consumer)));
         assert!(second.join().unwrap() || !sleeps, "a wake-up was lost");
     });
 }
 
-/// The first producer may be stopped before it sends its wake-up, or its channel may be gone.
+/// The first producer may be stopped before it sends its wake-up, or its lane may be gone.
 #[test]
 fn no_producer_leaves_the_waking_to_another() {
     loom::model(|| {
         let bell = Rc::<Doorbell>::default();
         assert!(falls_asleep(&bell, None));
-        let producers = [0, 1].map(|bit| announce(&Lane::with(Attention::Watched), &bell, bit));
+        let producers =
+            [0, 1].map(|bit| announce(&Direction::with(Attention::Watched), &bell, bit));
         assert_eq!(producers.map(|producer| producer.join().unwrap()), [true; 2]);
     });
 }
@@ -232,11 +239,12 @@ fn no_producer_leaves_the_waking_to_another() {
 #[test]
 fn whoever_answers_the_bell_sees_the_frames_that_rang_it() {
     loom::model(|| {
-        let (lanes, bell) = ([(); 2].map(|()| Lane::with(Attention::Cold)), Rc::default());
-        let producers = [0, 1].map(|bit| announce(&lanes[bit], &bell, bit));
+        let (directions, bell) =
+            ([(); 2].map(|()| Direction::with(Attention::Cold)), Rc::default());
+        let producers = [0, 1].map(|bit| announce(&directions[bit], &bell, bit));
         let answered = bell.answer();
-        for (bit, lane) in lanes.iter().enumerate() {
-            assert!(answered >> bit & 1 == 0 || Consumer::default().has_frame(&lane.ring));
+        for (bit, direction) in directions.iter().enumerate() {
+            assert!(answered >> bit & 1 == 0 || Consumer::default().has_frame(&direction.ring));
         }
         assert_eq!(producers.map(|producer| producer.join().unwrap()), [false; 2]);
         assert_eq!(answered ^ bell.answer(), 0b11);
@@ -246,10 +254,10 @@ fn whoever_answers_the_bell_sees_the_frames_that_rang_it() {
 #[test]
 fn a_ring_that_cools_loses_no_frame() {
     loom::model(|| {
-        let (lane, bell) = (Lane::with(Attention::Watched), Rc::<Doorbell>::default());
-        let producer = announce(&lane, &bell, 0);
-        lane.signals.set_attention(Attention::Cold);
-        let is_seen = Consumer::default().has_frame(&lane.ring);
+        let (direction, bell) = (Direction::with(Attention::Watched), Rc::<Doorbell>::default());
+        let producer = announce(&direction, &bell, 0);
+        direction.signals.set_attention(Attention::Cold);
+        let is_seen = Consumer::default().has_frame(&direction.ring);
         producer.join().unwrap();
         assert!(is_seen || bell.is_rung(), "a frame was left unannounced");
     });
@@ -258,10 +266,10 @@ fn a_ring_that_cools_loses_no_frame() {
 #[test]
 fn returned_space_wakes_a_producer_that_waits_for_it() {
     loom::model(|| {
-        let (lane, bell) = (Rc::<Lane>::default(), Rc::<Doorbell>::default());
+        let (direction, bell) = (Rc::<Direction>::default(), Rc::<Doorbell>::default());
         let mut producer = Producer::default();
-        while lane.write(&mut producer, 1, 0) {}
-        let (theirs, producers_bell) = (lane.clone(), bell.clone());
+        while direction.write(&mut producer, 1, 0) {}
+        let (theirs, producers_bell) = (direction.clone(), bell.clone());
         let consumer = spawn(move || {
             let mut consumer = Consumer::default();
             consumer.take(&theirs.ring).unwrap();
@@ -269,8 +277,8 @@ fn returned_space_wakes_a_producer_that_waits_for_it() {
             theirs.signals.take_space_request() && producers_bell.needs_waking(&mut 0)
         });
         bell.fall_asleep();
-        lane.signals.ask_for_space();
-        let sleeps = !producer.refresh(&lane.ring);
+        direction.signals.ask_for_space();
+        let sleeps = !producer.refresh(&direction.ring);
         assert!(consumer.join().unwrap() || !sleeps, "a wake-up was lost");
     });
 }

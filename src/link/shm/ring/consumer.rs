@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::{DATA, LINE, Place, Position, READ_AHEAD, RETURN_DATA, RETURN_SLOTS, Ring, Slot};
-use crate::link::api::{Checked, FRAME_LIMIT, Header, Run, TINY, Violation};
+use crate::link::api::{Checked, FRAME_LIMIT, Header, INLINE_SIZE, Run, Violation};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::cache;
 
@@ -29,8 +29,8 @@ impl Slot {
 
     #[inline(always)]
     fn inline(&self, len: usize) -> Option<SharedBytes<'_>> {
-        // SAFETY: the cell has `TINY` bytes, and only the producer borrows them mutably.
-        unsafe { SharedBytes::new(self.inline.get().cast(), TINY) }.get(0..len)
+        // SAFETY: the cell has `INLINE_SIZE` bytes, and only the producer borrows them mutably.
+        unsafe { SharedBytes::new(self.inline.get().cast(), INLINE_SIZE) }.get(0..len)
     }
 }
 
@@ -114,7 +114,7 @@ impl Consumer {
 
     /// After `has_frame`: passes the next frame, if it fits its slot and `take` takes it.
     #[inline(always)]
-    pub fn offer_tiny(
+    pub fn offer_inline(
         &mut self,
         ring: &Ring,
         mut take: impl FnMut(&Header, SharedBytes<'_>) -> bool,
@@ -173,7 +173,7 @@ impl Run for Waiting<'_> {
     fn take_while(&mut self, mut take: impl FnMut(&Header, SharedBytes<'_>) -> bool) {
         let (ring, Consumer { next, returned }) = (self.1, &mut *self.0);
         let end = returned.slots.wrapping_add(RETURN_SLOTS);
-        if ring.slot(next.slots).len() <= TINY {
+        if ring.slot(next.slots).len() <= INLINE_SIZE {
             next.slots = ring.visit(
                 next.slots,
                 end,
@@ -188,7 +188,7 @@ impl Run for Waiting<'_> {
             #[inline(always)]
             |slot| {
                 let (len, place) = (slot.len(), slot.place());
-                if len <= TINY || place.in_pool != 0 {
+                if len <= INLINE_SIZE || place.in_pool != 0 {
                     return false;
                 }
                 let Some((payload, after)) = ring.payload_at(place.at, len) else { return false };

@@ -9,7 +9,7 @@ mod producer;
 
 pub use self::consumer::{Consumer, Payload, Waiting};
 pub use self::producer::Producer;
-use crate::link::api::{FRAME_LIMIT, Header, TINY};
+use crate::link::api::{FRAME_LIMIT, Header, INLINE_SIZE};
 use crate::sys::sync::{AtomicU32, AtomicU64, UnsafeCell};
 
 /// The models need a ring that wraps after a few frames.
@@ -38,7 +38,7 @@ struct Slot {
     len: AtomicU32,
     header: UnsafeCell<Header>,
     /// The payload, or its `Place`.
-    inline: UnsafeCell<[u8; TINY]>,
+    inline: UnsafeCell<[u8; INLINE_SIZE]>,
 }
 
 #[derive(Clone, Copy)]

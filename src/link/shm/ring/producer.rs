@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::{DATA, LINE, Place, Position, READ_AHEAD, Ring, SLOTS, Slot};
 use crate::error::Result;
-use crate::link::api::{FRAME_LIMIT, Header, TINY};
+use crate::link::api::{FRAME_LIMIT, Header, INLINE_SIZE};
 use crate::sys::cache;
 use crate::sys::span::copy_bytes;
 
@@ -157,7 +157,7 @@ impl Producer {
     /// `write` for a payload that fits a slot, without looking whether more slots have come back.
     #[inline(always)]
     pub fn write_inline(&mut self, ring: &Ring, header: &Header, payload: &[u8]) -> bool {
-        if payload.len() > TINY || self.free_slots() == 0 {
+        if payload.len() > INLINE_SIZE || self.free_slots() == 0 {
             return false;
         }
         let slot = ring.slot(self.next.slots);
@@ -181,7 +181,7 @@ impl Producer {
             return Ok(false);
         }
         let slot = ring.slot(self.next.slots);
-        if len <= TINY {
+        if len <= INLINE_SIZE {
             // SAFETY: the consumer has returned this slot.
             fill(unsafe { &mut (&mut *slot.inline.get())[..len] })?;
         } else {
@@ -213,7 +213,7 @@ impl Producer {
 
     /// After `has_slot`: a frame whose payload is in a chunk of the pool. Returns its number.
     pub fn write_pooled(&mut self, ring: &Ring, header: &Header, len: usize, chunk: usize) -> u32 {
-        assert!(len > TINY);
+        assert!(len > INLINE_SIZE);
         let (number, slot) = (self.next.slots, ring.slot(self.next.slots));
         // SAFETY: the consumer has returned this slot.
         unsafe { slot.inline.get().cast::<Place>().write(Place { in_pool: 1, at: chunk as u32 }) };

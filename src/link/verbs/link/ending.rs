@@ -1,14 +1,14 @@
-//! How channels end, and the link with them.
+//! How lanes end, and the link with them.
 //!
-//! A channel fails in `fail`, from anywhere, and the engine hears of it only in `remove_failed`.
+//! A lane fails in `fail`, from anywhere, and the engine hears of it only in `remove_failed`.
 
-use super::{Channel, Link, channel_id};
+use super::{Lane, Link, lane_id};
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::api::{Fault, Header, Sink};
+use crate::link::api::{Header, LaneError, Sink};
 use crate::link::framing::GOODBYE;
 use crate::link::verbs::card::Side;
-use crate::link::verbs::connect::Dial;
+use crate::link::verbs::connect::Attempt;
 use crate::link::verbs::sender::Sender;
 use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
@@ -20,33 +20,33 @@ const MOST_RETIRED: usize = 32;
 const NO_PAIR: u32 = u32::MAX;
 
 impl Link {
-    /// Stops a channel at once. The first reason given is the one that is reported.
+    /// Stops a lane at once. The first reason given is the one that is reported.
     #[cold]
-    pub fn fail(&mut self, index: usize, fault: Fault) {
-        let channel = &mut self.channels[index];
-        if channel.fault.is_none() {
-            channel.fault = Some(fault);
-            channel.sender.as_mut().map(Sender::halt);
+    pub fn fail(&mut self, index: usize, fault: LaneError) {
+        let lane = &mut self.lanes[index];
+        if lane.fault.is_none() {
+            lane.fault = Some(fault);
+            lane.sender.as_mut().map(Sender::halt);
             self.failed.push(index);
             self.look_again_in(0);
         }
     }
 
     pub fn has_failed(&self, index: usize) -> bool {
-        self.channels[index].fault.is_some()
+        self.lanes[index].fault.is_some()
     }
 
-    /// Leaves a channel as it was before it had a connection.
+    /// Leaves a lane as it was before it had a connection.
     pub fn disconnect(&mut self, index: usize) {
-        let channel = &mut self.channels[index];
-        if let Some(mut sender) = channel.sender.take() {
-            if channel.fault.is_none() {
+        let lane = &mut self.lanes[index];
+        if let Some(mut sender) = lane.sender.take() {
+            if lane.fault.is_none() {
                 sender.halt();
             }
             self.by_pair.remove(&sender.pair.number());
             self.retired.push_back((sender, clock::now() + RETIREMENT));
         }
-        *channel = Channel { dial: channel.dial.take(), ..Channel::default() };
+        *lane = Lane { attempt: lane.attempt.take(), ..Lane::default() };
         self.busy.retain(|&busy| busy != index);
         self.look_again_in(RETIREMENT);
     }
@@ -57,23 +57,22 @@ impl Link {
         let failed = std::mem::take(&mut self.failed);
         self.receive(true, sink);
         for index in failed {
-            let channel = &mut self.channels[index];
-            let (fault, was_open) = (channel.fault.clone(), channel.is_open);
-            let held = std::mem::take(&mut channel.held);
+            let lane = &mut self.lanes[index];
+            let (fault, was_open) = (lane.fault.clone(), lane.is_open);
+            let held = std::mem::take(&mut lane.held);
             let fault =
-                fault.expect("a failed channel has its fault").lacking(channel.frames_not_taken());
+                fault.expect("a failed channel has its fault").lacking(lane.frames_not_taken());
             self.ended_jobs.retain(|job| job.0 != index);
             self.disconnect(index);
-            let id = channel_id(index);
+            let id = lane_id(index);
             if !held.is_empty() {
                 sink.hung_up(id, &fault);
                 let fault = Some(fault);
-                self.channels[index] =
-                    Channel { held, fault, is_stranded: true, ..Channel::default() };
+                self.lanes[index] = Lane { held, fault, is_stranded: true, ..Lane::default() };
                 continue;
             }
-            let dial = self.channels.remove(index).dial;
-            if let Some(peer) = dial.as_ref().and_then(Dial::expected) {
+            let attempt = self.lanes.remove(index).attempt;
+            if let Some(peer) = attempt.as_ref().and_then(Attempt::expected) {
                 log!(
                     Warn,
                     Provider::Verbs,
@@ -83,9 +82,9 @@ impl Link {
                     fault.cause
                 );
             }
-            match dial.as_ref().and_then(Dial::fallback) {
+            match attempt.as_ref().and_then(Attempt::fallback) {
                 Some(address) => self.fallbacks.push((id, address)),
-                _ if was_open || dial.is_some() => sink.closed(id, fault),
+                _ if was_open || attempt.is_some() => sink.closed(id, fault),
                 _ if fault.error == Error::CONNRESET => {}
                 _ => log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause),
             }
@@ -93,19 +92,19 @@ impl Link {
         self.destroy_retired(0);
     }
 
-    /// Ends a channel for the engine's own reason, and so with no other link to try.
-    pub fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
-        let channel = &mut self.channels[index];
-        channel.dial.as_mut().map(Dial::forget_fallback);
-        if channel.is_stranded {
-            self.channels.remove(index);
-            return sink.closed(channel_id(index), fault);
+    /// Ends a lane for the engine's own reason, and so with no other link to try.
+    pub fn abort(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
+        let lane = &mut self.lanes[index];
+        lane.attempt.as_mut().map(Attempt::forget_fallback);
+        if lane.is_stranded {
+            self.lanes.remove(index);
+            return sink.closed(lane_id(index), fault);
         }
-        // The engine counts on the channel's end, so nothing may be left waiting for room.
+        // The engine counts on the lane's end, so nothing may be left waiting for room.
         self.receive(true, sink);
-        let channel = &mut self.channels[index];
-        channel.is_ignored = true;
-        channel.held.clear();
+        let lane = &mut self.lanes[index];
+        lane.is_ignored = true;
+        lane.held.clear();
         self.fail(index, fault);
         self.remove_failed(sink);
     }
@@ -128,7 +127,7 @@ impl Link {
     }
 
     /// One round of closing: says goodbye on those of `silent` that have room, and drops what
-    /// comes, so that a peer which is closing too can finish. Returns the channels still owed.
+    /// comes, so that a peer which is closing too can finish. Returns the lanes still owed.
     pub fn part(&mut self, silent: &mut Vec<usize>) -> usize {
         self.take_frames(true, |_, _, _, _| {});
         silent.retain(|&index| {
@@ -138,11 +137,11 @@ impl Link {
         self.count_undelivered().max(silent.len())
     }
 
-    /// Stops listening and posting pieces, and returns the channels that are owed a goodbye.
+    /// Stops listening and posting pieces, and returns the lanes that are owed a goodbye.
     pub fn begin_closing(&mut self) -> Vec<usize> {
         self.listener.stop();
         self.busy.clear();
-        self.channels.iter().filter(|(_, it)| it.is_open).map(|(index, _)| index).collect()
+        self.lanes.iter().filter(|(_, it)| it.is_open).map(|(index, _)| index).collect()
     }
 
     /// Takes all memory from the card now: a lease or the exit handler may keep the link a while.
@@ -151,7 +150,7 @@ impl Link {
         for fd in [self.listener.manager.fd(), self.timer.raw()].into_iter().chain(events) {
             self.watchlist.remove(fd);
         }
-        self.channels.clear();
+        self.lanes.clear();
         self.by_pair.clear();
         self.retired.clear();
         self.queues = None;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::ending::RETIREMENT;
-use super::{Channel, Link};
+use super::{Lane, Link};
 use crate::sys::clock;
 
 impl Link {
@@ -17,7 +17,7 @@ impl Link {
     }
 
     pub fn plan_keepalive(&mut self) {
-        if let Some(period) = self.keepalive.filter(|_| !self.channels.is_empty()) {
+        if let Some(period) = self.keepalive.filter(|_| !self.lanes.is_empty()) {
             self.look_again_in(self.next_keepalive.checked_sub(clock::now()).unwrap_or(period));
         }
     }
@@ -27,7 +27,7 @@ impl Link {
         self.timer_due = None;
         let now = clock::now();
         self.destroy_retired(now);
-        self.redial_paused(now);
+        self.retry_paused(now);
         if let Some(period) = self.keepalive.filter(|_| now >= self.next_keepalive) {
             self.next_keepalive = now + period;
             // An idle connection would never notice that its peer's host has gone.
@@ -39,21 +39,21 @@ impl Link {
         self.plan_keepalive();
     }
 
-    /// The live channels whose peer's card may not have all that was sent. Asks it to say.
+    /// The live lanes whose peer's card may not have all that was sent. Asks it to say.
     pub fn count_undelivered(&mut self) -> usize {
         self.take_connection_events();
         self.reap_sends();
-        self.ask_for_receipts(|channel| {
-            channel.is_open && channel.sender.as_ref().is_some_and(|it| !it.has_delivered_all())
+        self.ask_for_receipts(|lane| {
+            lane.is_open && lane.sender.as_ref().is_some_and(|it| !it.has_delivered_all())
         })
     }
 
     /// Returns how many peers' cards were asked.
-    fn ask_for_receipts(&mut self, is_chosen: impl Fn(&Channel) -> bool) -> usize {
+    fn ask_for_receipts(&mut self, is_chosen: impl Fn(&Lane) -> bool) -> usize {
         let Some(queues) = &mut self.queues else { return 0 };
         let (mut asked, mut refused) = (0, Vec::new());
-        for (index, channel) in self.channels.iter_mut().filter(|(_, it)| is_chosen(it)) {
-            if let Some(sender) = channel.ready_sender() {
+        for (index, lane) in self.lanes.iter_mut().filter(|(_, it)| is_chosen(it)) {
+            if let Some(sender) = lane.ready_sender() {
                 sender.ask_for_receipt(queues);
                 asked += 1;
                 refused.extend(sender.fault.clone().map(|fault| (index, fault)));

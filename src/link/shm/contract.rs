@@ -1,15 +1,15 @@
-//! The link as `Links` sees it.
+//! The link as `LinkSet` sees it.
 #![forbid(unsafe_code)]
 
-use super::{Shm, channel_id};
+use super::{Shm, lane_id};
 use crate::error::Result;
-use crate::link::api::{Fault, Header, Sink, Source, Urgency};
+use crate::link::api::{Header, LaneError, Sink, Source, Urgency};
 use crate::link::caps::{self, LinkCaps};
-use crate::link::lanes::Link;
+use crate::link::contract::Link;
 
 impl Link for Shm {
     fn caps(&mut self, index: usize) -> &'static LinkCaps {
-        if self.channel(index).can_copy_directly() { &caps::SHM } else { &caps::SHM_WITHOUT_CMA }
+        if self.lane(index).can_copy_directly() { &caps::SHM } else { &caps::SHM_WITHOUT_CMA }
     }
 
     #[inline(always)]
@@ -20,12 +20,12 @@ impl Link for Shm {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
-        self.channel(index).write(header, len, fill)
+        self.lane(index).write(header, len, fill)
     }
 
     #[inline(always)]
-    fn push(&mut self, index: usize, _urgency: Urgency) {
-        self.channel(index).notify();
+    fn flush(&mut self, index: usize, _urgency: Urgency) {
+        self.lane(index).notify();
     }
 
     fn write_stream(
@@ -36,34 +36,34 @@ impl Link for Shm {
         offset: usize,
         len: usize,
     ) -> Result<usize> {
-        self.pool.stream(&self.home, (&mut self.channels, index), header, source, offset, len)
+        self.pool.stream(&self.home, (&mut self.lanes, index), header, source, offset, len)
     }
 
-    fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
-        let (id, channel) = (channel_id(index), &mut self.channels[index]);
-        if channel.introduce(id, sink) && !channel.is_held {
-            // The channel is ending for the reason given, whatever this finds.
-            let _ = channel.drain_both(id, sink);
+    fn abort(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
+        let (id, lane) = (lane_id(index), &mut self.lanes[index]);
+        if lane.introduce(id, sink) && !lane.is_held {
+            // The lane is ending for the reason given, whatever this finds.
+            let _ = lane.drain_both(id, sink);
         }
-        let fault = fault.lacking(channel.frames_not_taken());
+        let fault = fault.lacking(lane.frames_not_taken());
         self.remove(index, fault, sink);
     }
 
     fn resume(&mut self, index: usize, sink: &mut impl Sink) {
-        let channel = &mut self.channels[index];
-        channel.is_held = false;
-        match channel.fault.take() {
+        let lane = &mut self.lanes[index];
+        lane.is_held = false;
+        match lane.fault.take() {
             Some(fault) => self.finish(index, fault, sink),
             None => self.serve_ring(index, sink),
         }
     }
 
     fn has_eager_room(&mut self, index: usize, len: usize) -> bool {
-        self.pool.has_room(&mut self.channels, index, len)
+        self.pool.has_room(&mut self.lanes, index, len)
     }
 
     fn write_overflow(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
-        let is_written = self.channels[index].spill(header, payload);
+        let is_written = self.lanes[index].spill(header, payload);
         if is_written && !self.spilling.contains(&index) {
             self.spilling.push(index);
         }
@@ -75,14 +75,14 @@ impl Link for Shm {
     }
 
     fn wait_for_space(&mut self, index: usize) -> bool {
-        self.channel(index).wait_for_space()
+        self.lane(index).wait_for_space()
     }
 
     fn overflow_room(&mut self, index: usize) -> usize {
-        self.channel(index).spill_room()
+        self.lane(index).spill_room()
     }
 
     fn taken(&mut self, index: usize) -> u64 {
-        self.channel(index).taken_by_peer()
+        self.lane(index).taken_by_peer()
     }
 }

@@ -8,7 +8,7 @@ use super::burst::Burst;
 use super::origin;
 use super::wire::Wire;
 use crate::error::Error;
-use crate::link::api::{ChannelId, Fault, Header, NoRoom, Rejection, Sink, Urgency, copy_of};
+use crate::link::api::{Header, LaneError, LaneId, NoRoom, Rejection, Sink, Urgency, copy_of};
 use crate::link::framing::{GOODBYE, PREFIX_SIZE, Parser};
 use crate::link::handshake::Role;
 use crate::sys::clock;
@@ -27,7 +27,7 @@ const END_OF_INPUT: Error = Error::from_code(libc::EPIPE);
 pub enum Stop {
     /// A frame met `NoRoom`.
     Paused,
-    Ended(Fault),
+    Ended(LaneError),
 }
 
 impl From<Rejection> for Stop {
@@ -45,12 +45,12 @@ pub enum Input {
     Stranded,
 }
 
-pub struct Channel {
+pub struct Lane {
     pub wire: Arc<Wire>,
     parser: Parser,
     bytes_read: u64,
     burst: Burst,
-    /// The engine knows of it: we dialled, or the handshake is done.
+    /// The engine knows of it: we connected, or the handshake is done.
     pub known: bool,
     pub open: bool,
     pub input: Input,
@@ -58,7 +58,7 @@ pub struct Channel {
     is_translated: bool,
     /// The link's count of absences at the last long read.
     pub absences: u32,
-    /// It is in the list of channels with unsent bytes.
+    /// It is in the list of lanes with unsent bytes.
     pub held: bool,
     /// Health checks in a row that the other host left unanswered, while it is being checked.
     pub unanswered: Option<usize>,
@@ -69,13 +69,13 @@ pub struct Channel {
 
 /// Whether a read of `len` bytes ends a piece in the sender's own pages, and the sender has hung
 /// up: its program may have reused them. Dropping the bytes leaves the receive to fail with the
-/// channel, and the frames behind it to be delivered.
+/// lane, and the frames behind it to be delivered.
 #[inline]
 fn is_stale(wire: &Wire, (header, left): (Header, usize), len: usize) -> bool {
     header.flags & Header::STEADY != 0 && len >= left && wire.socket.has_hung_up()
 }
 
-impl Channel {
+impl Lane {
     pub fn new(wire: Wire, known: bool, remote_end: Option<SocketAddr>) -> Self {
         Self {
             remote_end,
@@ -109,20 +109,20 @@ impl Channel {
     }
 
     /// Goes on with the handshake, and tells the sink when it is done.
-    pub fn shake_hands(&mut self, id: ChannelId, sink: &mut impl Sink) -> Result<(), Fault> {
+    pub fn shake_hands(&mut self, id: LaneId, sink: &mut impl Sink) -> Result<(), LaneError> {
         let mut outbox = self.wire.lock();
-        outbox.read_greetings()?;
+        outbox.read_hellos()?;
         outbox.flush();
-        let Some(greeting) = outbox.handshake.greeting() else { return Ok(()) };
+        let Some(hello) = outbox.handshake.hello() else { return Ok(()) };
         (self.open, self.known) = (true, true);
         let Some(seen) = self.remote_end else {
-            sink.opened(id, &greeting.identity);
+            sink.opened(id, &hello.identity);
             return Ok(());
         };
-        self.is_translated = origin::is_translated(greeting, seen);
-        let peer = origin::identity(greeting, seen);
+        self.is_translated = origin::is_translated(hello, seen);
+        let peer = origin::identity(hello, seen);
         if outbox.handshake.role() == Role::Answerer
-            && let Some(origin) = origin::origin(greeting, seen)
+            && let Some(origin) = origin::origin(hello, seen)
         {
             sink.identify(id, &peer, origin);
         }
@@ -130,7 +130,7 @@ impl Channel {
         Ok(())
     }
 
-    /// See `Fault::missing`. Without a goodbye it counts on the peer's host: a process that leaves
+    /// See `LaneError::missing`. Without a goodbye it counts on the peer's host: a process that leaves
     /// input unread resets the connection.
     pub fn frames_not_taken(&self) -> u64 {
         let outbox = self.wire.lock();
@@ -148,12 +148,12 @@ impl Channel {
 
     pub fn say_goodbye(&self) {
         let mut outbox = self.wire.lock();
-        let data = outbox.greeting_bytes + self.bytes_read - self.parser.kept() as u64;
+        let data = outbox.hello_bytes + self.bytes_read - self.parser.kept() as u64;
         outbox.append_last(&Header { kind: GOODBYE, data, ..Header::default() });
         outbox.is_parting = true;
     }
 
-    pub fn resume(&mut self, id: ChannelId, sink: &mut impl Sink) -> Result<(), Stop> {
+    pub fn resume(&mut self, id: LaneId, sink: &mut impl Sink) -> Result<(), Stop> {
         Ok(self.parser.resume(|header, payload| sink.frame(id, header, payload.into()))?)
     }
 
@@ -161,7 +161,7 @@ impl Channel {
     #[inline(always)]
     pub fn read(
         &mut self,
-        id: ChannelId,
+        id: LaneId,
         scratch: &mut [u8],
         sink: &mut impl Sink,
     ) -> Result<usize, Stop> {
@@ -216,9 +216,9 @@ impl Channel {
     }
 
     #[cold]
-    fn explain_end(&self, error: Error) -> Fault {
+    fn explain_end(&self, error: Error) -> LaneError {
         if self.parser.goodbye().is_some() {
-            return Fault::hang_up(true).lacking(self.frames_not_taken());
+            return LaneError::hang_up(true).lacking(self.frames_not_taken());
         }
         let mut outbox = self.wire.lock();
         let explained = outbox.explain(error);

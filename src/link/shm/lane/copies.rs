@@ -1,26 +1,32 @@
-//! Direct copies to and from the peer's memory, and how a channel's end waits for them.
+//! Direct copies to and from the peer's memory, and how a lane's end waits for them.
 
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
-use super::Channel;
+use super::Lane;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
 use crate::link::api::PeerMemory;
 use crate::sys::clock;
 use crate::sys::span::{self, Local, LocalMut, Span};
 
-/// How long dropping a channel waits for a copy into our memory that the peer has begun.
+/// How long dropping a lane waits for a copy into our memory that the peer has begun.
 const COPY_PATIENCE: Duration = Duration::from_secs(10);
 
-impl Channel {
+impl Lane {
     pub fn can_copy_directly(&self) -> bool {
         self.pid.is_some()
     }
 
     pub fn retract_offer(&self, ticket: u64) -> bool {
-        self.lanes.incoming().control.0.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok()
+        self.directions
+            .incoming()
+            .control
+            .0
+            .offer
+            .compare_exchange(ticket, 0, SeqCst, SeqCst)
+            .is_ok()
     }
 
     /// The pid, unless the peer has died and it may now be another process's. No pid comes round
@@ -50,7 +56,7 @@ impl Channel {
 
     /// See `Transport::while_attached`.
     pub fn while_attached<R>(&self, copy: impl FnOnce() -> R) -> Option<R> {
-        let writing = &self.lanes.outgoing().control.0.writing;
+        let writing = &self.directions.outgoing().control.0.writing;
         writing.store(1, SeqCst);
         let result = (!self.was_dropped()).then(copy);
         // A peer that left meanwhile waits only so long.
@@ -62,11 +68,11 @@ impl Channel {
     /// Asked after a copy from the peer's memory: if it has left, the bytes may not be its message.
     fn was_dropped(&self) -> bool {
         fence(SeqCst);
-        self.lanes.incoming().control.0.dropped.load(Relaxed) != 0
+        self.directions.incoming().control.0.dropped.load(Relaxed) != 0
     }
 }
 
-impl PeerMemory for Channel {
+impl PeerMemory for Lane {
     fn read(&mut self, from: &[Span], to: &LocalMut<'_>) -> Result<()> {
         let outcome = span::read_process(self.live_pid()?, from, to);
         self.note_refusal(outcome)?;
@@ -83,13 +89,13 @@ impl PeerMemory for Channel {
 
     fn offer(&mut self) -> u64 {
         self.last_ticket += 1;
-        self.lanes.incoming().control.0.offer.store(self.last_ticket, Release);
+        self.directions.incoming().control.0.offer.store(self.last_ticket, Release);
         self.last_ticket
     }
 
     fn write_offered(&mut self, ticket: u64, from: &Local<'_>, to: &[Span]) -> Option<Result<()>> {
         let pid = self.live_pid().ok()?;
-        let control = &self.lanes.outgoing().control.0;
+        let control = &self.directions.outgoing().control.0;
         control.writing.store(1, SeqCst);
         let taken =
             ticket != 0 && control.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok();
@@ -100,14 +106,14 @@ impl PeerMemory for Channel {
     }
 }
 
-impl Drop for Channel {
+impl Drop for Lane {
     /// Afterwards the program may free its buffers, so the peer must be done with them.
     fn drop(&mut self) {
-        self.lanes.outgoing().control.0.dropped.store(1, SeqCst);
+        self.directions.outgoing().control.0.dropped.store(1, SeqCst);
         // Pairs with `was_dropped`. On aarch64 the program's later stores could otherwise come first.
         fence(SeqCst);
         let deadline = Instant::now() + COPY_PATIENCE;
-        while self.lanes.incoming().control.0.writing.load(SeqCst) == 1
+        while self.directions.incoming().control.0.writing.load(SeqCst) == 1
             && !self.socket.has_hung_up()
             && Instant::now() < deadline
         {

@@ -1,11 +1,11 @@
-//! What every link does with its own channels. `Links` passes `Transport`'s calls on to this.
+//! What every link does with its own lanes. `LinkSet` passes `Transport`'s calls on to this.
 #![forbid(unsafe_code)]
 
-use super::api::{Fault, Header, Sink, Source, Urgency};
+use super::api::{Header, LaneError, Sink, Source, Urgency};
 use super::caps::LinkCaps;
 use crate::error::Result;
 
-/// Each method is that of `Transport`, for the channel at `index`.
+/// Each method is that of `Transport`, for the lane at `index`.
 pub trait Link {
     fn caps(&mut self, index: usize) -> &'static LinkCaps;
 
@@ -26,17 +26,17 @@ pub trait Link {
         len: usize,
     ) -> Result<usize>;
 
-    fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink);
+    fn abort(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink);
 
     fn resume(&mut self, index: usize, sink: &mut impl Sink);
 
     /// Needless for a link that sends each frame as it is written.
-    fn push(&mut self, _index: usize, _urgency: Urgency) {}
+    fn flush(&mut self, _index: usize, _urgency: Urgency) {}
 
-    /// Needless for one whose channels share a queue, which keeps the order of arrival.
+    /// Needless for one whose lanes share a queue, which keeps the order of arrival.
     fn exhaust(&mut self, _index: usize, _sink: &mut impl Sink) {}
 
-    /// Has room on a full channel end a sleep. False if there is some already.
+    /// Has room on a full lane end a sleep. False if there is some already.
     fn wait_for_space(&mut self, _index: usize) -> bool {
         true
     }

@@ -18,7 +18,7 @@ use super::spill::{Reader, Writer};
 use super::stores::Stores;
 use super::wake::Attention;
 use crate::error::{Error, Result};
-use crate::link::api::{ChannelId, Checked, Fault, Header, Sink, Source, Violation};
+use crate::link::api::{Checked, Header, LaneError, LaneId, Sink, Source, Violation};
 use crate::sys::socket::Socket;
 
 /// Frames taken from one ring in one go, so that a flood does not starve the others.
@@ -33,8 +33,8 @@ pub enum Polled {
     Flowing,
 }
 
-pub struct Channel {
-    lanes: Lanes,
+pub struct Lane {
+    directions: Lanes,
     producer: Producer,
     consumer: Consumer,
     pub stores: Stores,
@@ -47,13 +47,13 @@ pub struct Channel {
     pub introduced: bool,
     pub remote: Option<Remote>,
     /// Found where it could not be reported, or while frames were waiting for room.
-    pub fault: Option<Fault>,
+    pub fault: Option<LaneError>,
     /// Nothing is delivered until `Transport::resume`.
     pub is_held: bool,
     /// Our descriptors are on their way, so what we write reaches the peer even if we end first.
     pub has_passed_memory: bool,
     spills: Option<(Writer, Reader)>,
-    /// The pool may keep it after the channel has ended.
+    /// The pool may keep it after the lane has ended.
     pub socket: Arc<Socket>,
     /// Set while direct copies work.
     pid: Option<i32>,
@@ -63,7 +63,7 @@ pub struct Channel {
     seen_alive_at: u64,
 }
 
-impl Channel {
+impl Lane {
     pub fn new(
         socket: Socket,
         (memory, has_passed_memory): (Memory, bool),
@@ -75,7 +75,7 @@ impl Channel {
             producer.pause();
         }
         Self {
-            lanes: Lanes::new(memory.pair, remote.is_none()),
+            directions: Lanes::new(memory.pair, remote.is_none()),
             spills: memory.spills,
             is_held: false,
             has_passed_memory,
@@ -99,7 +99,7 @@ impl Channel {
     /// Writes and announces a frame that fits one slot, if one is known to be free.
     #[inline(always)]
     pub fn send_inline(&mut self, header: &Header, payload: &[u8]) -> bool {
-        let written = self.producer.write_inline(&self.lanes.outgoing().ring, header, payload);
+        let written = self.producer.write_inline(&self.directions.outgoing().ring, header, payload);
         if written {
             self.notify();
         }
@@ -114,7 +114,7 @@ impl Channel {
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
         self.try_reopen();
-        self.producer.write(&self.lanes.outgoing().ring, header, len, fill)
+        self.producer.write(&self.directions.outgoing().ring, header, len, fill)
     }
 
     /// Writes and announces any frame whose payload is ready. False if the ring is full.
@@ -125,7 +125,7 @@ impl Channel {
             self.stores.copy(to, payload);
             Ok(())
         };
-        let ring = &self.lanes.outgoing().ring;
+        let ring = &self.directions.outgoing().ring;
         let written = self.producer.write(ring, header, payload.len(), fill) == Ok(true);
         if written {
             self.notify();
@@ -141,26 +141,26 @@ impl Channel {
         offset: usize,
     ) -> Result<bool> {
         let fill = |to: &mut [u8]| self.stores.fill(to, source, offset);
-        self.producer.write(&self.lanes.outgoing().ring, header, len, fill)
+        self.producer.write(&self.directions.outgoing().ring, header, len, fill)
     }
 
     pub fn has_slots(&mut self, count: u32) -> bool {
         self.try_reopen();
-        self.producer.has_slots(&self.lanes.outgoing().ring, count)
+        self.producer.has_slots(&self.directions.outgoing().ring, count)
     }
 
     pub fn write_pooled(&mut self, header: &Header, len: usize, chunk: usize) -> u32 {
-        self.producer.write_pooled(&self.lanes.outgoing().ring, header, len, chunk)
+        self.producer.write_pooled(&self.directions.outgoing().ring, header, len, chunk)
     }
 
     pub fn is_consumed(&self, frame: u32) -> bool {
-        self.producer.is_consumed(&self.lanes.outgoing().ring, frame)
+        self.producer.is_consumed(&self.directions.outgoing().ring, frame)
     }
 
     /// Makes sure that the peer will notice what has been written.
     #[inline(always)]
     pub fn notify(&mut self) {
-        if !self.lanes.outgoing().signals.is_polled() {
+        if !self.directions.outgoing().signals.is_polled() {
             self.announce();
         }
     }
@@ -177,7 +177,7 @@ impl Channel {
     fn announce(&mut self) {
         self.find_remote();
         if let Some(remote) = &self.remote
-            && self.lanes.outgoing().signals.announce(
+            && self.directions.outgoing().signals.announce(
                 &remote.home.bell,
                 remote.bell_bit,
                 &mut self.last_nap,
@@ -206,26 +206,28 @@ impl Channel {
         }
     }
 
-    /// Reads the socket, and returns the fault if the channel has ended.
-    pub fn check_socket(&mut self) -> Option<Fault> {
+    /// Reads the socket, and returns the fault if the lane has ended.
+    pub fn check_socket(&mut self) -> Option<LaneError> {
         self.read_answer();
         if self.remote.is_none() {
             return self.fault.take();
         }
         match self.socket.receive(&mut [0]) {
             Ok(1) | Err(Error::AGAIN) => None,
-            _ => Some(Fault::hang_up(self.lanes.incoming().control.0.orderly.load(Acquire) != 0)),
+            _ => Some(LaneError::hang_up(
+                self.directions.incoming().control.0.orderly.load(Acquire) != 0,
+            )),
         }
     }
 
     /// Tells the sink who the peer is, once that is known. No frame may be taken before.
     #[cold]
-    pub fn introduce(&mut self, id: ChannelId, sink: &mut impl Sink) -> bool {
+    pub fn introduce(&mut self, id: LaneId, sink: &mut impl Sink) -> bool {
         self.read_answer();
         if let Some(remote) = self.remote.as_ref().filter(|_| !self.introduced) {
             self.introduced = true;
             sink.opened(id, &remote.identity);
-            self.lanes.outgoing().control.0.attached.store(1, Release);
+            self.directions.outgoing().control.0.attached.store(1, Release);
             // The peer may be waiting to write until it sees that.
             self.return_space();
         }
@@ -233,7 +235,7 @@ impl Channel {
     }
 
     #[inline(always)]
-    fn check_introduced(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
+    fn check_introduced(&mut self, id: LaneId, sink: &mut impl Sink) -> Checked {
         if !self.introduced && !self.introduce(id, sink) {
             return Err(Violation("a frame before its greeting"));
         }
@@ -242,7 +244,7 @@ impl Channel {
 
     #[inline(always)]
     fn publish_taken(&self) {
-        self.lanes.incoming().taken.0.store(self.consumer.taken(), Relaxed);
+        self.directions.incoming().taken.0.store(self.consumer.taken(), Relaxed);
     }
 
     #[inline(always)]
@@ -258,7 +260,7 @@ impl Channel {
 
     #[inline(always)]
     pub fn end_burst(&mut self) {
-        self.producer.end_burst(&self.lanes.outgoing().ring);
+        self.producer.end_burst(&self.directions.outgoing().ring);
     }
 
     #[inline(always)]
@@ -280,7 +282,7 @@ impl Channel {
 
     #[inline(always)]
     pub fn incoming(&self) -> &Ring {
-        &self.lanes.incoming().ring
+        &self.directions.incoming().ring
     }
 
     #[inline(always)]
@@ -297,19 +299,19 @@ impl Channel {
 
     #[inline(always)]
     pub fn expect_reply(&mut self) -> Option<NonZeroUsize> {
-        self.producer.expect_reply(&self.lanes.outgoing().ring)
+        self.producer.expect_reply(&self.directions.outgoing().ring)
     }
 
     /// After `has_frame`. Only a chunk is returned at once, since its owner may have no other.
     /// Returning takes a fence, so after a lone frame any other space waits for the next poll.
     #[inline(never)]
-    pub fn deliver_next(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
+    pub fn deliver_next(&mut self, id: LaneId, sink: &mut impl Sink) -> Checked {
         let before = self.consumer;
-        let (header, payload) = self.consumer.take(&self.lanes.incoming().ring)?;
+        let (header, payload) = self.consumer.take(&self.directions.incoming().ring)?;
         let (payload, borrowed) = match payload {
             Payload::Here(payload) => (payload, false),
             Payload::Pooled { chunk, len } => {
-                let home = self.remote.as_ref().filter(|_| header.kind == Header::STREAM);
+                let home = self.remote.as_ref().filter(|_| header.kind == Header::DATA);
                 let payload = home.and_then(|remote| remote.home.chunk(chunk, len));
                 (payload.ok_or(Violation("a payload outside its pool"))?, true)
             }
@@ -334,18 +336,18 @@ impl Channel {
 
     /// After `has_frame`: delivers frames, and stops soon after `FRAMES_PER_POLL`.
     #[inline(always)]
-    pub fn drain(&mut self, id: ChannelId, sink: &mut impl Sink) -> Checked {
+    pub fn drain(&mut self, id: LaneId, sink: &mut impl Sink) -> Checked {
         self.check_introduced(id, sink)?;
         self.return_owed_space();
         let start = self.consumer.taken();
         loop {
             let before = self.consumer.taken();
-            sink.take_run(id, &mut Waiting(&mut self.consumer, &self.lanes.incoming().ring));
+            sink.take_run(id, &mut Waiting(&mut self.consumer, &self.directions.incoming().ring));
             if self.consumer.taken() == before {
                 self.deliver_next(id, sink)?;
             }
             self.return_owed_space();
-            let ring = &self.lanes.incoming().ring;
+            let ring = &self.directions.incoming().ring;
             if !self.consumer.has_frame(ring)
                 || self.consumer.taken().wrapping_sub(start) >= FRAMES_PER_POLL
             {
@@ -358,8 +360,8 @@ impl Channel {
 
     #[cold]
     fn return_space(&mut self) {
-        self.consumer.return_space(&self.lanes.incoming().ring);
-        if self.lanes.incoming().signals.take_space_request()
+        self.consumer.return_space(&self.directions.incoming().ring);
+        if self.directions.incoming().signals.take_space_request()
             && self
                 .remote
                 .as_ref()
@@ -371,15 +373,15 @@ impl Channel {
 
     /// Asks to be woken when the peer returns space. False if it has just done so.
     pub fn wait_for_space(&mut self) -> bool {
-        self.lanes.outgoing().signals.ask_for_space();
-        !self.try_reopen() && !self.producer.refresh(&self.lanes.outgoing().ring)
+        self.directions.outgoing().signals.ask_for_space();
+        !self.try_reopen() && !self.producer.refresh(&self.directions.outgoing().ring)
     }
 
     pub fn set_attention(&self, attention: Attention) {
-        self.lanes.incoming().signals.set_attention(attention);
+        self.directions.incoming().signals.set_attention(attention);
     }
 
     pub fn say_goodbye(&self) {
-        self.lanes.outgoing().control.0.orderly.store(1, Release);
+        self.directions.outgoing().control.0.orderly.store(1, Release);
     }
 }

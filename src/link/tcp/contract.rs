@@ -1,13 +1,13 @@
-//! The link as `Links` sees it.
+//! The link as `LinkSet` sees it.
 #![forbid(unsafe_code)]
 
-use super::channel::Input;
 use super::input::MOST_FINAL_READS;
-use super::{Tcp, channel_id};
+use super::lane::Input;
+use super::{Tcp, lane_id};
 use crate::error::Result;
-use crate::link::api::{Fault, Header, Sink, Source, Urgency};
+use crate::link::api::{Header, LaneError, Sink, Source, Urgency};
 use crate::link::caps::{self, LinkCaps};
-use crate::link::lanes::Link;
+use crate::link::contract::Link;
 
 /// On an idle connection, the round trip of a rendezvous costs more than lending saves up to here.
 const LONE_EAGER_LIMIT: usize = 512 << 10;
@@ -29,7 +29,7 @@ impl Link for Tcp {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
-        self.channels[index].wire.lock().append(header, len, fill)
+        self.lanes[index].wire.lock().append(header, len, fill)
     }
 
     fn write_stream(
@@ -40,45 +40,45 @@ impl Link for Tcp {
         offset: usize,
         len: usize,
     ) -> Result<usize> {
-        self.channels[index].wire.lock().stream(header, source, offset, len)
+        self.lanes[index].wire.lock().stream(header, source, offset, len)
     }
 
     #[inline(never)]
-    fn push(&mut self, index: usize, urgency: Urgency) {
-        let is_left = self.channels[index].push(urgency, self.polls);
+    fn flush(&mut self, index: usize, urgency: Urgency) {
+        let is_left = self.lanes[index].push(urgency, self.polls);
         self.note_push(index, is_left);
     }
 
-    fn abort(&mut self, index: usize, fault: Fault, sink: &mut impl Sink) {
-        let channel = &mut self.channels[index];
-        if channel.open && channel.input == Input::Flowing {
-            // The channel is ending for the reason given, whatever this read finds.
-            let _ = channel.read(channel_id(index), &mut self.scratch, sink);
+    fn abort(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
+        let lane = &mut self.lanes[index];
+        if lane.open && lane.input == Input::Flowing {
+            // The lane is ending for the reason given, whatever this read finds.
+            let _ = lane.read(lane_id(index), &mut self.scratch, sink);
         }
-        let fault = fault.lacking(channel.frames_not_taken());
+        let fault = fault.lacking(lane.frames_not_taken());
         self.remove(index, fault, sink);
     }
 
     fn overflow_room(&mut self, index: usize) -> usize {
-        self.channels[index].wire.lock().overflow_room()
+        self.lanes[index].wire.lock().overflow_room()
     }
 
     fn write_overflow(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
-        self.channels[index].wire.lock().append_overflow(header, payload)
+        self.lanes[index].wire.lock().append_overflow(header, payload)
     }
 
     fn insist(&mut self, index: usize) {
-        self.channels[index].wire.lock().owes_sends = true;
+        self.lanes[index].wire.lock().owes_sends = true;
     }
 
     fn taken(&mut self, index: usize) -> u64 {
-        let wire = &self.channels[index].wire;
+        let wire = &self.lanes[index].wire;
         wire.lock().bytes_sent.saturating_sub(wire.socket.unacknowledged() as u64)
     }
 
-    /// Has the watchlist report the channel when more can be written.
+    /// Has the watchlist report the lane when more can be written.
     fn wait_for_space(&mut self, index: usize) -> bool {
-        let wire = &self.channels[index].wire;
+        let wire = &self.lanes[index].wire;
         let outbox = wire.lock();
         if outbox.awaited_event() == libc::POLLOUT {
             wire.watch_output(true);
@@ -96,14 +96,14 @@ impl Link for Tcp {
     }
 
     fn resume(&mut self, index: usize, sink: &mut impl Sink) {
-        let channel = &mut self.channels[index];
-        if let Err(stop) = channel.resume(channel_id(index), sink) {
+        let lane = &mut self.lanes[index];
+        if let Err(stop) = lane.resume(lane_id(index), sink) {
             return self.stop(index, stop, sink);
         }
-        if std::mem::replace(&mut channel.input, Input::Flowing) == Input::Stranded {
+        if std::mem::replace(&mut lane.input, Input::Flowing) == Input::Stranded {
             self.watch_again(index);
         }
-        self.channels[index].wire.watch_input(true);
+        self.lanes[index].wire.watch_input(true);
         self.read(index, sink);
     }
 }
