@@ -7,7 +7,7 @@
 
 static struct fid_profile *profile_of(struct node *node)
 {
-	struct fid_profile *profile;
+	struct fid_profile *profile = NULL;
 	OK(fi_profile_open(&node->ep->fid, 0, &profile, NULL));
 	close_with_node(node, &profile->fid);
 	return profile;

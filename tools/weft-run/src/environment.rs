@@ -15,8 +15,10 @@ impl Environment {
         Self(env::vars_os().collect())
     }
 
-    /// Unsets those of the chosen variables that still hold what an outer weft-run suggested.
-    pub fn withdraw(&mut self, is_chosen: impl Fn(&str) -> bool) {
+    /// Unsets those of the chosen variables that still hold what an outer weft-run suggested, and
+    /// returns whether there were any.
+    pub fn withdraw(&mut self, is_chosen: impl Fn(&str) -> bool) -> bool {
+        let before = self.0.len();
         let suggestions = self.get(SUGGESTED).unwrap_or_default().to_string_lossy().into_owned();
         for suggestion in suggestions.split(' ') {
             if let Some((name, value)) = suggestion.split_once('=')
@@ -26,6 +28,7 @@ impl Environment {
                 self.0.remove(OsStr::new(name));
             }
         }
+        self.0.len() < before
     }
 
     /// An empty value counts as unset.

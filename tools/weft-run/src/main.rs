@@ -39,7 +39,7 @@ const OWN_TOOLS: [&str; 3] = ["fi_info", "fi_pingpong", "fi_strerror"];
 struct Options {
     is_local: bool,
     is_verbose: bool,
-    /// Open MPI 4 is starting one rank through us.
+    /// Open MPI is starting one rank through us.
     is_agent: bool,
 }
 

@@ -23,17 +23,16 @@ const ON_THE_BTL: Settings = &[
     ("mtl_ofi_priority", "1"),
     // Messages too, and long ones by one read rather than in pieces of 4 KiB.
     ("btl_ofi_mode", "2"),
-    ("btl_ofi_min_rdma_pipeline_size", "2147483647"),
 ];
 const ONE_SIDED: Settings = &[
     // Debian leaves ofi out, and these would come before it.
     ("btl", "^uct,openib,usnic"),
     ("osc", "^ucx"),
     // With its cache of registrations, one-sided calls abort or use keys that it has closed.
-    ("mpi_leave_pinned", "0"),
-    // Version 4's osc rdma crashes in a compare-and-swap on ofi. This has it take pt2pt, or vader.
+    // Without hooks it has none. `mpi_leave_pinned=0` would hang messages of 4 to 8 KiB.
+    ("memory", "^patcher"),
+    // Version 4's osc rdma crashes in a compare-and-swap on ofi. This has it take pt2pt.
     ("osc_rdma_priority", "1"),
-    ("btl_ofi_latency", "1000"),
 ];
 
 /// What the user has set: in their own file, in the environment, or with `--mca`.
@@ -92,7 +91,7 @@ pub fn forward(environment: &mut Environment, own_path: &Path) {
         environment.set(PATTERNS, format!("{usual},{own}"));
     }
 
-    // Version 4 starts each rank through an agent, which is this program again.
+    // Each rank starts through an agent, which is this program again.
     let mut needed = environment.variables();
     needed.retain(|(name, _)| FORWARDED.iter().any(|start| name.starts_with(start)));
     if has_space {
@@ -102,24 +101,30 @@ pub fn forward(environment: &mut Environment, own_path: &Path) {
         return environment.set("OMPI_MCA_mca_base_env_list_internal", names);
     }
     needed.iter().for_each(|(name, value)| environment.set(&format!("{PACKED}{name}"), value));
-    const AGENT: &str = "OMPI_MCA_orte_fork_agent";
-    let theirs = environment.get(AGENT).unwrap_or_default().to_string_lossy();
-    if !theirs.contains(AGENT_OPTION) {
-        environment
-            .set(AGENT, format!("{} {AGENT_OPTION} {theirs}", own_path.display()).trim_end());
+    for name in ["OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent"] {
+        let theirs = environment.get(name).unwrap_or_default().to_string_lossy();
+        if !theirs.contains(AGENT_OPTION) {
+            let agent = format!("{} {AGENT_OPTION} {theirs}", own_path.display());
+            environment.set(name, agent.trim_end());
+        }
     }
 }
 
 /// In the agent. A value that the user has passed with `-x` stays.
 pub fn prepare_rank(environment: &mut Environment) {
+    const MODE: &str = "OMPI_MCA_btl_ofi_mode";
     for (name, value) in environment.variables() {
         if let Some(name) = name.strip_prefix(PACKED).filter(|name| environment.get(name).is_none())
         {
             environment.set(name, value);
         }
     }
-    // pt2pt refuses MPI_THREAD_MULTIPLE, and a job on one host has no need of it.
     if environment.get("OMPI_COMM_WORLD_SIZE") == environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") {
+        // pt2pt refuses MPI_THREAD_MULTIPLE, and a job on one host has no need of it.
         environment.withdraw(|name| name == "OMPI_MCA_osc_rdma_priority");
+        // There, ranks read a dynamic window's keys while they change. Messages alone need none.
+        if environment.withdraw(|name| name == MODE) {
+            environment.set(MODE, "1");
+        }
     }
 }
