@@ -48,6 +48,14 @@ TEST(every_size_arrives_whole, .once = true, .quick = true)
 	check_sizes("::1", plain);
 }
 
+TEST(the_trace_has_their_calls, .once = true)
+{
+	setenv("FI_HOOK", "trace", 1);
+	capture_stderr();
+	check_sizes("127.0.0.1", plain);
+	CHECK_CONTAINS(captured_stderr(), "fi_sendv count=2 dest_addr=1 context=");
+}
+
 TEST(a_plain_socket_is_a_peer, .once = true)
 {
 	struct node *node = OPEN_NODE(AT("127.0.0.1"), .caps = FI_MSG | FI_SOURCE | FI_SOURCE_ERR,

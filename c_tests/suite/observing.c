@@ -129,6 +129,10 @@ TEST(the_trace_has_each_call_and_completion)
 	POST(fi_inject(a->ep, "hi", 2, b->addr));
 	AWAIT_ERROR(b, (void *)0xdef, FI_ETRUNC);
 	RETURNS(fi_tsendmsg(a->ep, NULL, 0), -FI_EINVAL);
+	/* A peek's memory may be left unset. */
+	receive.msg_iov = (void *)1;
+	POST(fi_trecvmsg(b->ep, &receive, FI_PEEK));
+	AWAIT_ERROR(b, receive.context, FI_ENOMSG);
 	const char *said = captured_stderr();
 	CHECK_CONTAINS(said, "fi_trecvmsg len=4 peer=any tag=0x70 ignore=0xf flags=0x0 context=0xabc\n");
 	CHECK_CONTAINS(said, "fi_tinject len=2 dest_addr=1 tag=0x71\n");

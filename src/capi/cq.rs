@@ -165,16 +165,16 @@ pub unsafe extern "C" fn read_blocking(
     pause.step(milliseconds, |waiting| {
         // SAFETY: the program passes an open handle.
         let queue = unsafe { Queue::get(queue) }?;
+        let is_traced = trace::is_on();
         macro_rules! read_as {
             ($entry:ty) => {{
                 // SAFETY: the program passes room for `count` entries of its format, and sources.
-                let deliver =
-                    unsafe { deliverer::<$entry>(trace::is_on(), entries, count, sources) }?;
+                let deliver = unsafe { deliverer::<$entry>(is_traced, entries, count, sources) }?;
                 ensure_may_block(queue.domain().provider(), "fi_cq_sread", queue.wait())?;
                 queue.read_blocking(count, threshold.addr(), waiting, deliver)
             }};
         }
-        let [_, by_message, by_data, by_tag] = &OPS[usize::from(trace::is_on())];
+        let [_, by_message, by_data, by_tag] = &OPS[usize::from(is_traced)];
         match queue.c().ops {
             ops if ops == by_message.table() => read_as!(fi_cq_msg_entry),
             ops if ops == by_data.table() => read_as!(fi_cq_data_entry),

@@ -123,7 +123,7 @@ fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
             .ok()
             .filter(|source| provider == Provider::Shm || source.iter().all(|at| at.ip().is_some()))
             .ok_or_else(|| invalid!(provider, Domain, "src_addr is no address"))?,
-        fallback: fallback::read(&info.src_addr),
+        fallback: fallback::claim(&info.src_addr),
         // SAFETY: the program has asked for the model in which it serialises every call.
         promise: is_serial.then(|| unsafe { OneAtATime::promised() }),
         has_automatic_progress: attr.data_progress == FI_PROGRESS_AUTO

@@ -375,6 +375,7 @@ impl Progress for Endpoint {
         if !wakers.iter().any(|known| Arc::ptr_eq(known, waker)) {
             wakers.push(waker.clone());
         }
+        engine.core.clock.note_sleep();
         engine.transport.fall_asleep(engine.core.connections.scheduled.iter().copied())
     }
 

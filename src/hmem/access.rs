@@ -89,7 +89,7 @@ impl Access {
             true => self.memory.mapping.as_deref().map_err(Failure::clone),
             false => Err(self.scope.refusal("mapped copies", Setting::MappedCopy)),
         };
-        mapped.or_else(|unmapped| Ok(self.memory.window(&self.scope).ok_or(unmapped)?))
+        mapped.or_else(|unmapped| self.memory.window(&self.scope).ok_or(unmapped))
     }
 
     /// Copies one piece of the range `whole`. What is written may land as late as `settle`.

@@ -3,7 +3,7 @@
 //! It travels in the padding of the endpoint's `sockaddr_in`, and is no part of who the peer is. So
 //! the process keeps it aside, and a name that has lost its padding still means the same peer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use crate::address::{Address, SOCKADDR_IN_SIZE};
@@ -14,26 +14,24 @@ const MARK: &[u8; 4] = b"weft";
 const MARK_AT: usize = 8;
 
 /// What is known of the way to a host's first address.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Reach {
+    #[default]
     Untried,
     Works,
     Fails,
 }
 
-struct Host {
-    fallback: Ipv4Addr,
-    ports: BTreeSet<u16>,
+/// All the hosts that have one first address. Usually there is only one.
+#[derive(Default)]
+struct Hosts {
+    /// The fallback of this host, if it is among them.
+    own: Option<Ipv4Addr>,
+    by_port: BTreeMap<u16, Ipv4Addr>,
     reach: Reach,
 }
 
-impl Host {
-    fn new(fallback: Ipv4Addr) -> Self {
-        Self { fallback, ports: BTreeSet::new(), reach: Reach::Untried }
-    }
-}
-
-static HOSTS: PthreadMutex<BTreeMap<IpAddr, Host>> = PthreadMutex::new(BTreeMap::new());
+static HOSTS: PthreadMutex<BTreeMap<IpAddr, Hosts>> = PthreadMutex::new(BTreeMap::new());
 
 fn is_ipv4(name: &[u8]) -> bool {
     name.len() == SOCKADDR_IN_SIZE && name[..2] == (libc::AF_INET as u16).to_ne_bytes()
@@ -51,54 +49,56 @@ pub fn read(name: &[u8]) -> Option<Ipv4Addr> {
     <[u8; 4]>::try_from(octets).ok().map(Ipv4Addr::from)
 }
 
+/// Notes that a name is this host's, before any peer's can be learnt. Returns its fallback.
+pub fn claim(name: &[u8]) -> Option<Ipv4Addr> {
+    let (own, fallback) = (Address::from_bytes(name).ok()?.ip()?, read(name)?);
+    HOSTS.with(|all| all.entry(own.ip()).or_default().own = Some(fallback));
+    Some(fallback)
+}
+
 /// Reads a name that the program has given, and keeps its fallback if it has one.
 ///
-/// Hosts may have one private address. The first that is heard of keeps it, and the endpoints of
-/// the others go by their fallbacks, or two of them with one port would be one peer.
+/// Hosts may have one private address. An endpoint that could then be taken for one on this host,
+/// or for another that is known, goes by its fallback.
 pub fn learn(name: &[u8]) -> Option<Address> {
     let address = Address::from_bytes(name).ok()?;
     let Some((endpoint, fallback)) = address.ip().zip(read(name)) else { return Some(address) };
-    HOSTS.with(|hosts| {
-        let host = hosts.entry(endpoint.ip()).or_insert_with(|| Host::new(fallback));
-        if host.fallback != fallback {
-            host.reach = Reach::Fails;
+    HOSTS.with(|all| {
+        let hosts = all.entry(endpoint.ip()).or_default();
+        let differs = |other: Option<&Ipv4Addr>| other.is_some_and(|&other| other != fallback);
+        if differs(hosts.own.as_ref()) || differs(hosts.by_port.get(&endpoint.port())) {
             return Some(Address::Ip((fallback, endpoint.port()).into()));
         }
-        host.ports.insert(endpoint.port());
+        if differs(hosts.by_port.values().next()) {
+            hosts.reach = Reach::Fails;
+        }
+        hosts.by_port.insert(endpoint.port(), fallback);
         Some(address)
     })
 }
 
 /// For an endpoint of this process.
 pub fn add(endpoint: SocketAddr, fallback: Ipv4Addr) {
-    HOSTS.with(|hosts| {
-        let host = hosts.entry(endpoint.ip()).or_insert_with(|| Host::new(fallback));
-        if host.fallback != fallback {
-            *host = Host::new(fallback);
-        }
-        host.ports.insert(endpoint.port());
+    HOSTS.with(|all| {
+        all.entry(endpoint.ip()).or_default().by_port.insert(endpoint.port(), fallback)
     });
 }
 
 pub fn remove(endpoint: SocketAddr) {
-    HOSTS.with(|hosts| {
-        hosts.get_mut(&endpoint.ip()).map(|host| host.ports.remove(&endpoint.port()))
-    });
+    HOSTS.with(|all| all.get_mut(&endpoint.ip())?.by_port.remove(&endpoint.port()));
 }
 
 pub fn of(endpoint: SocketAddr) -> Option<(Ipv4Addr, Reach)> {
-    HOSTS.with(|hosts| {
-        let host =
-            hosts.get(&endpoint.ip()).filter(|host| host.ports.contains(&endpoint.port()))?;
-        Some((host.fallback, host.reach))
+    HOSTS.with(|all| {
+        let hosts = all.get(&endpoint.ip())?;
+        Some((*hosts.by_port.get(&endpoint.port())?, hosts.reach))
     })
 }
 
-/// Records the first outcome of calling a host. Returns its fallback if this was that.
-pub fn settle(host: IpAddr, reach: Reach) -> Option<Ipv4Addr> {
-    HOSTS.with(|hosts| {
-        let host = hosts.get_mut(&host).filter(|host| host.reach == Reach::Untried)?;
-        host.reach = reach;
-        Some(host.fallback)
+/// Records the outcome of calling an address that has a fallback, and returns whether it is the first.
+pub fn settle(called: IpAddr, reach: Reach) -> bool {
+    HOSTS.with(|all| {
+        let is_open = |it: &&mut Hosts| it.reach == Reach::Untried && !it.by_port.is_empty();
+        all.get_mut(&called).filter(is_open).map(|hosts| hosts.reach = reach).is_some()
     })
 }

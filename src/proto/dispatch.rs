@@ -8,7 +8,6 @@ use crate::error::Result;
 use crate::link::api::{
     Alarm, Checked, Header, Identity, LaneError, LaneId, Origin, Run, Sink, Violation,
 };
-use crate::stats::Stamp;
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::LocalMut;
 
@@ -138,7 +137,7 @@ impl Sink for Core {
     }
 
     fn tick(&mut self) {
-        self.last_tick = Stamp::now();
+        self.clock.tick();
     }
 
     fn alarm(&mut self, alarm: Alarm) {

@@ -31,7 +31,7 @@ use crate::hmem::Scope;
 use crate::link::api::{Alarm, LaneError, LaneId, Transport};
 use crate::object::Held;
 use crate::object::domain::Domain;
-use crate::stats::{Stamp, Stats};
+use crate::stats::{Clock, Stats};
 
 /// What an endpoint was opened to do.
 #[derive(Clone, Copy)]
@@ -85,8 +85,7 @@ pub struct Core {
     pub aborting: Vec<(LaneId, LaneError)>,
     pub alarm_is_due: bool,
     pub stats: Stats,
-    /// When a poll last looked at the clock.
-    pub last_tick: Stamp,
+    pub clock: Clock,
     pub scope: Arc<Scope>,
     pub domain: Held<Domain>,
 }
@@ -142,7 +141,7 @@ impl<T: Transport> Engine<T> {
             aborting: Vec::new(),
             alarm_is_due: false,
             stats: Stats::default(),
-            last_tick: Stamp::now(),
+            clock: Clock::new(),
             scope: Scope::of_endpoint(domain.scope()),
             domain,
         };

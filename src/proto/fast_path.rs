@@ -23,7 +23,7 @@ use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
 use crate::link::api::{Header, INLINE_SIZE, LaneId, Run, Transport};
 use crate::object::buffer::ContiguousMut;
 use crate::object::cq::{Completion, CompletionQueue};
-use crate::stats::{Protocol, Way};
+use crate::stats::{Count, Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
 impl<T: Transport> Engine<T> {
@@ -87,9 +87,7 @@ impl<T: Transport> Engine<T> {
             return false;
         }
         connection.credit.spend(len);
-        connection.traffic.note(len);
-        connection.unanswered = connection.traffic.frames_sent;
-        connection.counts.add(Protocol::Eager, Way::Sent, len);
+        connection.traffic.note_fast_send(len);
         ctx.succeed(request.tx_info(), (FI_SEND | message_flags(queue), Counted::Message), len);
         true
     }
@@ -133,7 +131,7 @@ impl<T: Transport> Engine<T> {
             return false;
         }
         let (context, is_reported) = (recv.context, receive.completer.reports(recv.flags));
-        let posted_at = self.core.last_tick;
+        let posted_at = self.core.clock.stamp();
         // Each branch builds its own values. Shared ones would go through the stack, and reading
         // them back in wider pieces stalls for longer than the rest of the call takes.
         if !match_queues.unexpected.is_empty() {
@@ -323,7 +321,8 @@ impl Connection {
     /// Returns the credit that is now due.
     #[inline(always)]
     fn note_matches(&mut self, messages: usize, matched: usize) -> Option<usize> {
-        self.counts.add_many(Protocol::Eager, Way::Received, messages, matched);
+        let count = Count { operations: messages as u64, bytes: matched as u64 };
+        self.counts.add_many(Protocol::Eager, Way::Received, count);
         self.was_heard = true;
         self.credit.note_matches(matched)
     }

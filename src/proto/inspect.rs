@@ -14,7 +14,7 @@ use super::request::{Queue, Work};
 use super::rx::{Contents, Receive};
 use super::tx::{Stage, TxOp};
 use crate::link::caps::LinkKind;
-use crate::stats::{self, ByLink, Way};
+use crate::stats::{ByLink, Way};
 
 /// Of each kind of waiting thing. The endpoint's own record has their true numbers.
 const MOST_LISTED: usize = 1000;
@@ -51,7 +51,7 @@ impl Core {
     pub fn totals(&self) -> Box<ByLink> {
         let mut links = self.stats.ended.clone();
         for (lane, connection) in self.connections.iter() {
-            stats::add_connection(&mut *links, lane.link(), connection.traffic, &connection.counts);
+            connection.add_to(&mut links, lane);
         }
         links
     }
@@ -108,7 +108,7 @@ impl Core {
                 self.name_of(connection.peer),
                 lane.link().name(),
                 state_of(connection),
-                connection.counts.bytes(Way::Sent),
+                connection.all_counts().bytes(Way::Sent),
                 connection.counts.bytes(Way::Received),
                 connection.requests.len(),
                 connection.under_way,
@@ -125,7 +125,7 @@ impl Core {
             pattern.tag(),
             pattern.ignore(),
             receive.buffers.len(),
-            receive.rx_info.posted_at.age_in_seconds(),
+            self.clock.age_in_seconds(receive.rx_info.posted_at),
         )
     }
 
@@ -145,7 +145,7 @@ impl Core {
                 self.name_of(unexpected_msg.envelope.peer),
                 unexpected_msg.envelope.header.tag,
                 unexpected_msg.envelope.len,
-                unexpected_msg.arrived_at.age_in_seconds(),
+                self.clock.age_in_seconds(unexpected_msg.arrived_at),
             )
         })
     }

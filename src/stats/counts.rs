@@ -10,6 +10,18 @@ pub struct Count {
     pub bytes: u64,
 }
 
+impl Count {
+    #[inline(always)]
+    pub fn one(bytes: usize) -> Self {
+        Self { operations: 1, bytes: bytes as u64 }
+    }
+
+    pub fn since(self, earlier: Self) -> Self {
+        let operations = self.operations.saturating_sub(earlier.operations);
+        Self { operations, bytes: self.bytes.saturating_sub(earlier.bytes) }
+    }
+}
+
 /// Which way the program's bytes go: a read is received by the side that asks for it.
 #[derive(Clone, Copy)]
 pub enum Way {
@@ -27,12 +39,11 @@ pub struct Counts([[Count; 2]; Protocol::ALL.len()]);
 impl Counts {
     #[inline(always)]
     pub fn add(&mut self, protocol: Protocol, way: Way, bytes: usize) {
-        self.add_many(protocol, way, 1, bytes);
+        self.add_many(protocol, way, Count::one(bytes));
     }
 
     #[inline(always)]
-    pub fn add_many(&mut self, protocol: Protocol, way: Way, operations: usize, bytes: usize) {
-        let count = Count { operations: operations as u64, bytes: bytes as u64 };
+    pub fn add_many(&mut self, protocol: Protocol, way: Way, count: Count) {
         self.0[protocol as usize][way as usize] += count;
     }
 

@@ -8,40 +8,25 @@ pub mod trace;
 
 use std::fmt::Write;
 
-pub use self::age::Stamp;
-pub use self::counts::{Counts, Way};
+pub use self::age::{Clock, Stamp};
+pub use self::counts::{Count, Counts, Way};
 pub use self::protocol::Protocol;
 use crate::link::caps::LinkKind;
 
 #[derive(Clone, Copy, Default)]
-pub struct Traffic {
-    pub frames_sent: u64,
-    pub bytes_sent: u64,
-}
-
-impl Traffic {
-    #[inline(always)]
-    pub fn note(&mut self, len: usize) {
-        self.frames_sent += 1;
-        self.bytes_sent += len as u64;
-    }
-}
-
-#[derive(Clone, Copy, Default)]
 pub struct LinkStats {
     connections: u64,
-    traffic: Traffic,
+    frames: Count,
     pub counts: Counts,
 }
 
 /// By `LinkKind`.
 pub type ByLink = [LinkStats; LinkKind::ALL.len()];
 
-pub fn add_connection(links: &mut [LinkStats], link: LinkKind, traffic: Traffic, counts: &Counts) {
+pub fn add_connection(links: &mut [LinkStats], link: LinkKind, frames: Count, counts: &Counts) {
     let Some(total) = links.get_mut(link as usize) else { return };
     total.connections += 1;
-    total.traffic.frames_sent += traffic.frames_sent;
-    total.traffic.bytes_sent += traffic.bytes_sent;
+    total.frames += frames;
     total.counts += counts;
 }
 
@@ -96,11 +81,11 @@ impl Stats {
             links.iter().map(|link| link.counts.get(protocol, Way::Sent).operations).sum()
         };
         let used = LinkKind::ALL.into_iter().zip(links).filter(|(_, link)| link.connections > 0);
-        let by_link = used.flat_map(|(kind, LinkStats { connections, traffic, counts })| {
-            let (name, frames) = (kind.name(), traffic.frames_sent);
+        let by_link = used.flat_map(|(kind, LinkStats { connections, frames, counts })| {
+            let (name, Count { operations: frames, bytes: framed }) = (kind.name(), frames);
             let copies = [Protocol::RndvCma, Protocol::RndvIpc, Protocol::RmaCma, Protocol::RmaIpc];
             let copied: u64 = copies.iter().map(|&it| counts.get(it, Way::Sent).bytes).sum();
-            let bytes = traffic.bytes_sent + copied;
+            let bytes = framed + copied;
             let total = format!(
                 "link {name}: connections {connections}, frames sent {frames}, bytes sent {bytes}"
             );

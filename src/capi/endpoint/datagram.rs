@@ -64,7 +64,7 @@ static OPS: Longer<fi_ops_ep> = Longer::new(fi_ops_ep {
 
 static NAMING_OPS: fi_ops_cm =
     fi_ops_cm { setname: Some(set_name), getname: Some(get_name), ..naming::NO_OPS };
-static MESSAGE_OPS: fi_ops_msg = message::ops::<Unreliable>();
+pub(super) static MESSAGE_OPS: fi_ops_msg = message::ops::<Unreliable>();
 
 impl Unreliable {
     fn publish(
@@ -73,7 +73,7 @@ impl Unreliable {
         class: u32,
         context: *mut c_void,
     ) -> *mut fid_ep {
-        let c = fid_ep {
+        let mut c = fid_ep {
             fid: Handle::<Self>::fid(class, context),
             ops: OPS.table(),
             cm: table(&NAMING_OPS),
@@ -91,6 +91,7 @@ impl Unreliable {
             events: OnceLock::new(),
             transmits: OnceLock::new(),
         };
+        super::traced::apply(&mut c);
         Handle::publish(c, object)
     }
 

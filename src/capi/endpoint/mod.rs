@@ -75,13 +75,13 @@ pub unsafe fn open(
     context: *mut c_void,
 ) -> Result<*mut fid_ep> {
     // SAFETY: the caller's promise.
-    let info = unsafe { read_info(info, domain.api_version()) }?;
+    let mut info = unsafe { read_info(info, domain.api_version()) }?;
     if domain.provider() == Provider::Udp {
         return datagram::open_endpoint(domain, &info, context);
     }
     check_type(domain.provider(), info.ep.r#type)?;
     if info.ep.r#type == FI_EP_MSG {
-        return connected::open(domain, &info, context);
+        return connected::open(domain, &mut info, context);
     }
     let endpoint = open_engine(domain, &info, (1, 1))?;
     Ok(publish(Context::new(endpoint, &info, Some(0), Some(0)), FI_CLASS_EP, context))

@@ -92,19 +92,15 @@ impl Snapshot {
     /// Counts start again at `reset`.
     fn read(&self, reading: Reading, reset: &Self) -> u64 {
         let since = |link: LinkKind, protocol, way| {
-            [self, reset].map(|it| it.links[link as usize].counts.get(protocol, way))
+            let [now, then] =
+                [self, reset].map(|it| it.links[link as usize].counts.get(protocol, way));
+            now.since(then)
         };
         match reading {
             Reading::Unexpected => self.unexpected as u64,
             Reading::Connections => self.connections as u64,
-            Reading::Operations(link, protocol, way) => {
-                let [now, then] = since(link, protocol, way);
-                now.operations.saturating_sub(then.operations)
-            }
-            Reading::Bytes(link, protocol, way) => {
-                let [now, then] = since(link, protocol, way);
-                now.bytes.saturating_sub(then.bytes)
-            }
+            Reading::Operations(link, protocol, way) => since(link, protocol, way).operations,
+            Reading::Bytes(link, protocol, way) => since(link, protocol, way).bytes,
         }
     }
 }

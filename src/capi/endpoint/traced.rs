@@ -3,9 +3,9 @@
 
 use std::ffi::c_void;
 
-use super::{atomic, message, rma, tagged};
+use super::{Context, atomic, datagram, message, rma, tagged};
 use crate::abi::*;
-use crate::capi::handle::{array, or_else, table};
+use crate::capi::handle::{Handle, array, or_else, table};
 use crate::error::Error;
 use crate::limits::IOV_LIMIT;
 use crate::stats::trace::{self, Event, Phase};
@@ -25,7 +25,12 @@ pub fn apply(endpoint: &mut fid_ep) {
 trait Argument: Sized {
     /// # Safety
     /// It is valid as the call's manual says.
-    unsafe fn note(self, _name: &'static str, _event: &mut Event) {}
+    unsafe fn note(self, _name: &'static str, _event: &mut Event, _flags: u64) {}
+
+    /// Itself, if it is the call's flags.
+    fn as_flags(&self, _name: &str) -> u64 {
+        0
+    }
 }
 
 impl Argument for Ref {}
@@ -35,7 +40,7 @@ impl Argument for *const fi_ioc {}
 impl Argument for *mut fi_ioc {}
 
 impl Argument for Mut {
-    unsafe fn note(self, name: &'static str, event: &mut Event) {
+    unsafe fn note(self, name: &'static str, event: &mut Event, _flags: u64) {
         if name == "context" {
             event.context = self.addr();
         }
@@ -43,19 +48,23 @@ impl Argument for Mut {
 }
 
 impl Argument for usize {
-    unsafe fn note(self, name: &'static str, event: &mut Event) {
+    unsafe fn note(self, name: &'static str, event: &mut Event, _flags: u64) {
         event.add(name, self);
     }
 }
 
 impl Argument for u32 {
-    unsafe fn note(self, name: &'static str, event: &mut Event) {
+    unsafe fn note(self, name: &'static str, event: &mut Event, _flags: u64) {
         event.add(name, self);
     }
 }
 
 impl Argument for u64 {
-    unsafe fn note(self, name: &'static str, event: &mut Event) {
+    fn as_flags(&self, name: &str) -> u64 {
+        if name == "flags" { *self } else { 0 }
+    }
+
+    unsafe fn note(self, name: &'static str, event: &mut Event, _flags: u64) {
         match name {
             "src_addr" | "dest_addr" | "peer" if self == FI_ADDR_UNSPEC => event.add(name, "any"),
             "src_addr" | "dest_addr" | "peer" => event.add(name, self),
@@ -68,18 +77,19 @@ impl Argument for u64 {
 macro_rules! in_structure {
     ($type:ty, $size:ident as $unit:literal, [$($field:ident),*] $(, $remote:ident)?) => {
         impl Argument for *const $type {
-            unsafe fn note(self, _name: &'static str, event: &mut Event) {
-                // SAFETY: the caller's promise. A count that the call will refuse is not followed.
+            unsafe fn note(self, _name: &'static str, event: &mut Event, flags: u64) {
+                // SAFETY: the caller's promise. What the call refuses or ignores is not followed.
                 unsafe {
                     let Some(msg) = self.as_ref() else { return };
-                    let count = if msg.iov_count > IOV_LIMIT { 0 } else { msg.iov_count };
+                    let is_unread = msg.iov_count > IOV_LIMIT || flags & (FI_PEEK | FI_DISCARD) != 0;
+                    let count = if is_unread { 0 } else { msg.iov_count };
                     let sizes = array(msg.msg_iov, count).unwrap_or_default().iter();
                     event.add($unit, sizes.fold(0, |sum, it| it.$size.saturating_add(sum)));
-                    msg.addr.note("peer", event);
-                    $(msg.$field.note(stringify!($field), event);)*
+                    msg.addr.note("peer", event, 0);
+                    $(msg.$field.note(stringify!($field), event, 0);)*
                     $(if let Ok([first]) = array(msg.$remote, msg.rma_iov_count.min(1)) {
-                        first.addr.note("addr", event);
-                        first.key.note("key", event);
+                        first.addr.note("addr", event, 0);
+                        first.key.note("key", event, 0);
                     })?
                 }
             }
@@ -106,34 +116,48 @@ fn record(mut event: Event, call: &str, status: isize) {
 
 macro_rules! traced {
     (
-        $table:ident: $type:ident = $module:ident::OPS;
+        $table:ident: $type:ident = $module:ident::OPS $(or $datagram:path)?;
         $($slot:ident $call:literal ($($name:ident: $kind:ty),*);)*
     ) => {
         #[allow(clippy::needless_update, reason = "only some tables have other slots")]
-        static $table: $type = $type {
-            $($slot: Some({
-                unsafe extern "C" fn call(ep: *mut fid_ep, $($name: $kind),*) -> isize {
-                    let event = or_else(None, || {
-                        let mut event = Event::now($call);
-                        // SAFETY: the program passes what the call takes.
-                        $(unsafe { $name.note(stringify!($name), &mut event) };)*
-                        Ok(Some(event))
-                    });
-                    // SAFETY: likewise.
-                    let pass_on = |own: unsafe extern "C" fn(_, $($kind),*) -> _| unsafe { own(ep, $($name),*) };
-                    let status = $module::OPS.$slot.map_or(-Error::NOSYS.code() as isize, pass_on);
-                    or_else(None, || Ok(event.map(|event| record(event, $call, status))));
-                    status
-                }
-                call
-            }),)*
-            ..$module::OPS
+        static $table: $type = {
+            #[allow(unused_variables, reason = "only messages have a second table")]
+            fn own_table(ep: *mut fid_ep) -> &'static $type {
+                // SAFETY: the program passes an open handle.
+                $(if unsafe { Handle::<Context>::get(ep) }.is_err() {
+                    return &$datagram;
+                })?
+                &$module::OPS
+            }
+            $type {
+                $($slot: Some({
+                    unsafe extern "C" fn call(ep: *mut fid_ep, $($name: $kind),*) -> isize {
+                        let event = or_else(None, || {
+                            let mut event = Event::now($call);
+                            let flags = 0 $(| $name.as_flags(stringify!($name)))*;
+                            // SAFETY: the program passes what the call takes.
+                            $(unsafe { $name.note(stringify!($name), &mut event, flags) };)*
+                            Ok(Some(event))
+                        });
+                        // SAFETY: likewise.
+                        let pass_on = |own: unsafe extern "C" fn(_, $($kind),*) -> _| unsafe {
+                            own(ep, $($name),*)
+                        };
+                        let missing = -Error::NOSYS.code() as isize;
+                        let status = own_table(ep).$slot.map_or(missing, pass_on);
+                        or_else(None, || Ok(event.map(|event| record(event, $call, status))));
+                        status
+                    }
+                    call
+                }),)*
+                ..$module::OPS
+            }
         };
     };
 }
 
 traced! {
-    MESSAGE: fi_ops_msg = message::OPS;
+    MESSAGE: fi_ops_msg = message::OPS or datagram::MESSAGE_OPS;
     recv "fi_recv" (buf: Mut, len: usize, desc: Mut, src_addr: u64, context: Mut);
     recvv "fi_recvv" (iov: *const iovec, desc: Descs, count: usize, src_addr: u64, context: Mut);
     recvmsg "fi_recvmsg" (msg: *const fi_msg, flags: u64);

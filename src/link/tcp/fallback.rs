@@ -41,7 +41,7 @@ pub fn note_success(called: SocketAddr) {
 pub fn note_failure(called: SocketAddr, fault: &LaneError) {
     let is_cut_off = fault.ending == Ending::Unreached
         && ![Error::CONNREFUSED, Error::AGAIN].contains(&fault.error);
-    if is_cut_off && fallback::settle(called.ip(), Reach::Fails).is_some() {
+    if is_cut_off && fallback::settle(called.ip(), Reach::Fails) {
         alert_once(
             "the fastest interface does not reach every peer, so some use the default route's; \
              FI_TCP_IFACE chooses another",

@@ -122,11 +122,11 @@ impl<T: Transport> Engine<T> {
             Step::Wanted if !is_needless => connection.leaving.step = Step::None,
             Step::Wanted if !is_at_rest => self.core.plan_retry(lane, GRACE),
             Step::Wanted => {
-                connection.leaving.step = Step::Asked(connection.unanswered);
+                connection.leaving.step = Step::Asked(connection.traffic.unanswered());
                 self.core.connections.reply(lane, frame(ASK));
             }
             Step::Agreed(unanswered) => {
-                let is_unused = is_at_rest && connection.unanswered == unanswered;
+                let is_unused = is_at_rest && connection.traffic.unanswered() == unanswered;
                 if is_needless && is_unused && self.write_frame(lane, &frame(GOODBYE), &[]) {
                     self.transport.flush(lane, Urgency::Now);
                     self.core.connections[lane].leaving.is_done = true;

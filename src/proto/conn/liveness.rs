@@ -17,7 +17,6 @@ use crate::proto::engine::Core;
 use crate::proto::rndv::Destination;
 use crate::proto::rx::Place;
 use crate::proto::wire::Queue;
-use crate::stats;
 
 /// A peer is declared dead after this many looks in a row, each with a ping, find it silent.
 /// Counting looks rather than time means that our own absence never counts against it.
@@ -124,12 +123,7 @@ impl Core {
         {
             return self.carry_over(&connection, pause);
         }
-        stats::add_connection(
-            &mut *self.stats.ended,
-            lane.link(),
-            connection.traffic,
-            &connection.counts,
-        );
+        connection.add_to(&mut self.stats.ended, lane);
         if !connection.leaving.is_done {
             self.fail_connection(lane, &connection, fault, &detail);
         } else if connection.newest.is_some() {
@@ -192,8 +186,8 @@ impl Core {
     fn loss_of(&self, connection: &Connection, fault: &LaneError) -> Option<Box<LaneError>> {
         let failing = connection.newest.map_or(0, |id| self.tx_ops[id as usize].follows);
         let arrived =
-            connection.traffic.frames_sent.saturating_sub(fault.missing).max(connection.confirmed);
-        (connection.unanswered > arrived.max(failing)).then(|| {
+            connection.traffic.frames().saturating_sub(fault.missing).max(connection.confirmed);
+        (connection.traffic.unanswered() > arrived.max(failing)).then(|| {
             let cause = format!("{}, and sends that had completed may be lost", fault.cause);
             Box::new(LaneError::new(fault.error, cause))
         })

@@ -11,6 +11,7 @@ pub mod retries;
 pub mod routes;
 mod simultaneous;
 pub mod succession;
+pub mod traffic;
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
@@ -20,6 +21,7 @@ use hashbrown::HashSet;
 use self::credit::Credit;
 use self::leaving::Leaving;
 use self::peers::PeerId;
+use self::traffic::Traffic;
 use super::rma::copy::Offer;
 use super::rx::UnexpectedId;
 use super::rx::bounce::BounceBuffer;
@@ -27,7 +29,7 @@ use super::wire::{RemoteSegments, Split};
 use crate::hmem::Visit;
 use crate::limits::{ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
 use crate::link::api::{Checked, Header, LaneId, Violation};
-use crate::stats::{Counts, Traffic};
+use crate::stats::{self, ByLink, Counts, Protocol, Way};
 
 /// More than a peer that keeps to its limits can have us owe it.
 const MOST_OWED: usize = QUEUE_SIZE + 16 * ONE_SIDED_IN_FLIGHT;
@@ -87,10 +89,9 @@ pub struct Connection {
     pub is_scheduled: bool,
     pub credit: Credit,
     pub traffic: Traffic,
+    /// It lacks the sends of the fast path, which `all_counts` adds.
     pub counts: Counts,
-    /// The count of frames after the last send that completed with no answer, and the count up to
-    /// which they are known to have arrived.
-    pub unanswered: u64,
+    /// The count of frames up to which they are known to have arrived.
     pub confirmed: u64,
     /// The newest of its operations in `Core::tx_ops`, each of which leads to the one before.
     pub newest: Option<u32>,
@@ -138,7 +139,6 @@ impl Connection {
             credit: Credit::default(),
             traffic: Traffic::default(),
             counts: Counts::default(),
-            unanswered: 0,
             confirmed: 0,
             newest: None,
             requests: VecDeque::new(),
@@ -168,6 +168,17 @@ impl Connection {
     #[inline(always)]
     pub fn is_clear(&self) -> bool {
         self.requests.is_empty() && self.streamed_reads | self.rdma_writes == 0 && !self.is_parked
+    }
+
+    pub fn all_counts(&self) -> Counts {
+        let mut counts = self.counts;
+        counts.add_many(Protocol::Eager, Way::Sent, self.traffic.fast_sends());
+        counts
+    }
+
+    #[inline(never)]
+    pub fn add_to(&self, links: &mut ByLink, lane: LaneId) {
+        stats::add_connection(links, lane.link(), self.traffic.all(), &self.all_counts());
     }
 
     /// Whether none of our operations is using it.

@@ -26,7 +26,7 @@ impl Core {
     /// `tag` is the lane's count of frames once the ping has left.
     pub fn ping(&mut self, lane: LaneId, id: u32) {
         let connection = &self.connections[lane];
-        let tag = connection.traffic.frames_sent + connection.replies.len() as u64 + 1;
+        let tag = connection.traffic.frames() + connection.replies.len() as u64 + 1;
         self.connections.reply(lane, Header { kind: kind::PING, id, tag, ..Header::default() });
     }
 
@@ -56,7 +56,7 @@ impl Core {
         {
             return;
         }
-        if connection.is_at_rest() && connection.traffic.frames_sent == pong.tag {
+        if connection.is_at_rest() && connection.traffic.frames() == pong.tag {
             self.peers[connection.peer].lane = Some(other);
             self.plan_leaving(lane, Duration::ZERO);
         } else if pong.id < MOST_TRIES {

@@ -168,7 +168,7 @@ impl Core {
         let payload = if matches!(contents, Contents::AtSender) { 0 } else { envelope.len };
         self.stats.add_unexpected(payload);
         let (place, sender) = (envelope.place(), self.connections.lifetime(lane));
-        let (payload, arrived_at) = (payload as u32, self.last_tick);
+        let (payload, arrived_at) = (payload as u32, self.clock.stamp());
         let unexpected_msg =
             UnexpectedMsg { envelope, sender, contents, payload, arrived_at, bounce };
         UnexpectedId {

@@ -93,7 +93,7 @@ impl<T: Transport> Engine<T> {
             is_reported,
             is_deferred,
             multi: None,
-            posted_at: self.core.last_tick,
+            posted_at: self.core.clock.stamp(),
         }
     }
 

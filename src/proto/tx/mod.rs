@@ -208,7 +208,7 @@ impl Core {
         let connection = &mut self.connections[operation.lane];
         let older = connection.newest.replace(id);
         (operation.older, operation.newer, operation.follows) =
-            (older, None, connection.traffic.frames_sent);
+            (older, None, connection.traffic.frames());
         if let Some(older) = older {
             self.tx_ops[older as usize].newer = Some(id);
         }
@@ -240,7 +240,7 @@ impl Core {
                     connection.credit.regain(operation.eager_bytes());
                 }
                 Work::Message { .. } if !operation.expects_answer() => {
-                    connection.unanswered = connection.traffic.frames_sent;
+                    connection.traffic.note_unanswered();
                 }
                 Work::Message { .. } => {}
                 _ => connection.one_sided -= 1,

@@ -12,13 +12,14 @@ use crate::link::api::{Header, LaneId, Source, Transport, Urgency, copy_of};
 use crate::link::caps::LinkFlags;
 use crate::object::buffer::{Buffers, BuffersMut};
 use crate::proto::completion::TxCompletionInfo;
+use crate::proto::conn::traffic::Traffic;
 use crate::proto::conn::{Connection, Reply, StreamSource};
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::Work;
 use crate::proto::rma::copy::{locate, offer};
 use crate::proto::rx::bounce::BounceBuffer;
 use crate::proto::wire::{Location, Preface, Rts, flag, kind, outcome_frame};
-use crate::stats::{Protocol, Stats, Traffic, Way};
+use crate::stats::{Protocol, Stats, Way};
 use crate::sys::span::{Local, copy_bytes};
 
 /// Bytes streamed to one peer in one turn, so that the others and the program get theirs.
@@ -172,7 +173,7 @@ impl<T: Transport> Engine<T> {
 
     /// Returns whether anything left, and whether the connection needs another turn.
     fn progress_lane(&mut self, lane: LaneId, urgency: Urgency) -> (bool, bool) {
-        let start = self.core.connections[lane].traffic;
+        let start = self.core.connections[lane].traffic.all();
         let mut moved = false;
         let has_more = loop {
             let mut step = self.send_reply(lane);
@@ -195,7 +196,7 @@ impl<T: Transport> Engine<T> {
             {
                 break false;
             }
-            if connection.traffic.bytes_sent - start.bytes_sent >= STREAM_BUDGET as u64 {
+            if connection.traffic.all().since(start).bytes >= STREAM_BUDGET as u64 {
                 break true;
             }
         };
