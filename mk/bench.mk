@@ -1,4 +1,4 @@
-# docs/performance.md describes this target.
+# docs/benchmarking.md describes this target.
 
 .PHONY: bench
 
