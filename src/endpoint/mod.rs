@@ -138,7 +138,7 @@ impl Endpoint {
         change(self.state.lock().engine.as_mut().ok_or(Error::OPBADSTATE)?)
     }
 
-    /// Runs one of the engine's `_at_once` calls, which leave nothing for a sleeper to do.
+    /// Runs one of the engine's `try_` calls, which leave nothing for a sleeper to do.
     #[inline(always)]
     pub fn try_fast_path(&self, attempt: impl FnOnce(&mut Engine<LinkSet>) -> bool) -> bool {
         if !self.is_enabled() {

@@ -1,4 +1,4 @@
-//! Connected endpoints: an engine whose every operation goes over one lane, its line.
+//! Connected endpoints: an engine whose every operation goes over one lane.
 #![forbid(unsafe_code)]
 
 use std::net::SocketAddr;

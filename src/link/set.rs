@@ -237,7 +237,7 @@ impl LinkSet {
     }
 
     /// Tells the peers that this endpoint is closing, and delivers what it can until `deadline`.
-    /// `unfinished` has the lanes on which a peer is pulling a message.
+    /// `unfinished` has the lanes on which a peer has sent `CTS`.
     pub fn close(&mut self, deadline: Instant, unfinished: &[LaneId]) {
         self.watchlist.clear();
         if let Some(shm) = self.shm.take() {

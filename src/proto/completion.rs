@@ -1,6 +1,6 @@
 //! Transmit and receive contexts: where the end of each operation is reported.
 //!
-//! An ordinary endpoint has one port of each kind, a scalable one several.
+//! An ordinary endpoint has one context of each kind, a scalable one several.
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;

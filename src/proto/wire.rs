@@ -16,7 +16,7 @@ pub mod kind {
     pub const DATA: u8 = super::Header::DATA;
     /// A whole message.
     pub const EAGER: u8 = 2;
-    /// A message's `Rts`. Its bytes follow, or wait to be pulled or copied.
+    /// A message's `Rts`. Its bytes follow, or wait for `CTS` or a copy.
     pub const RTS: u8 = 3;
     /// Asks for `data` bytes of a rendezvous, as inbound transfer `tag`.
     pub const CTS: u8 = 4;

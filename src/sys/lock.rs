@@ -7,7 +7,7 @@
 //! A thread that was turned out may still write its seat once more, at any later time. So a seat
 //! changes hands only after its thread has come for the mutex, and there are several.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -55,6 +55,11 @@ const BY_MUTEX: u8 = 0;
 /// with each owner, until the turns cost far more than the barrier that ends them.
 const FIRST_PRICE: u16 = 128;
 const HIGHEST_PRICE: u16 = 4096;
+
+thread_local! {
+    /// The gate whose mutex this thread may hold although `holder` does not say so.
+    static IN_TRANSIT: Cell<*const Gate> = const { Cell::new(std::ptr::null()) };
+}
 
 #[repr(C)]
 struct Gate {
@@ -108,8 +113,10 @@ impl Gate {
             if self.is_held_here() {
                 thread::refuse_reentry();
             }
-            self.mutex.lock();
-            self.begin_turn();
+            self.in_transit(|| {
+                self.mutex.lock();
+                self.begin_turn();
+            });
         }
     }
 
@@ -119,17 +126,28 @@ impl Gate {
             self.way_in.store(seat as u8, Relaxed);
             return true;
         }
-        let is_locked = !self.is_held_here() && self.mutex.try_lock();
-        if is_locked {
-            self.begin_turn();
-        }
-        is_locked
+        !self.is_held_here()
+            && self.in_transit(|| self.mutex.try_lock().then(|| self.begin_turn()).is_some())
+    }
+
+    /// Changes the mutex and `holder`, between which a signal handler could otherwise wait for ever.
+    #[inline(always)]
+    fn in_transit<R>(&self, change: impl FnOnce() -> R) -> R {
+        let outer = IN_TRANSIT.replace(self);
+        compiler_fence(SeqCst);
+        let result = change();
+        compiler_fence(SeqCst);
+        IN_TRANSIT.set(outer);
+        result
     }
 
     /// Once every seat has been tried: only being inside keeps an owner out.
     fn is_held_here(&self) -> bool {
         let (me, owner) = (thread::identity(), self.owner.load(Relaxed));
-        owner == me || owner == SERIAL || self.holder.load(Relaxed) == me
+        owner == me
+            || owner == SERIAL
+            || self.holder.load(Relaxed) == me
+            || std::ptr::eq(IN_TRANSIT.get(), self)
     }
 
     fn begin_turn(&self) {
@@ -158,9 +176,11 @@ impl Gate {
                 if self.may_be_owned {
                     self.count_turn();
                 }
-                self.holder.store(NOBODY, Relaxed);
-                // SAFETY: the caller's promise.
-                unsafe { self.mutex.unlock() };
+                self.in_transit(|| {
+                    self.holder.store(NOBODY, Relaxed);
+                    // SAFETY: the caller's promise.
+                    unsafe { self.mutex.unlock() };
+                });
             }
             seat => self.leave_by(seat.into()),
         }
@@ -362,6 +382,16 @@ mod tests {
             assert_eq!(lock.gate.mutex.is_locked(), !barrier::is_offered());
         };
         std::thread::scope(|threads| drop(threads.spawn(take_over)));
+    }
+
+    #[test]
+    fn a_handler_between_the_mutex_and_its_holder_is_refused() {
+        let lock = Lock::<u64>::default();
+        lock.gate.in_transit(|| {
+            lock.gate.mutex.lock();
+            let handler = std::panic::AssertUnwindSafe(|| drop(lock.lock()));
+            assert!(std::panic::catch_unwind(handler).is_err());
+        });
     }
 
     #[test]

@@ -11,7 +11,7 @@ use crate::link::api::{Header, LaneId, Run, Sink};
 use crate::link::caps::LinkKind;
 use crate::sys::bytes::SharedBytes;
 
-/// Looks at the awaited ring between looks at the others, and how many of those make one stay.
+/// Looks at the awaited ring between looks at the others, and how many of those make one spin.
 /// It lasts a few microseconds.
 const LOOKS: usize = 32;
 const ROUNDS: usize = 96;

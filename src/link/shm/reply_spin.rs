@@ -1,13 +1,13 @@
-//! When a poll may stay for a reply, instead of returning empty to a program that only polls again.
+//! When a poll may spin for a reply, instead of returning empty to a program that only polls again.
 //!
 //! A reply is then seen as it lands, not up to one turn of the program's loop later. Staying would
 //! hold up a program that has more to send, or whose peer is slow or has no core. So the right to
-//! stay is earned by exchanges in which the program waited anyway, and lost by one stay in vain.
+//! spin is earned by exchanges in which the program waited anyway, and lost by one spin in vain.
 #![forbid(unsafe_code)]
 
-/// Stays until the program must show again that it waits.
+/// Spins until the program must show again that it waits.
 const SPINS: u16 = 128;
-/// The exchanges that earn them. The number doubles with each stay in vain.
+/// The exchanges that earn them. The number doubles with each spin in vain.
 const FEWEST_TO_EARN: u16 = 4;
 const MOST_TO_EARN: u16 = 4096;
 /// This many in a row that pay bring that number back down.
@@ -56,7 +56,7 @@ impl ReplySpin {
         }
     }
 
-    /// Whether the next poll should stay.
+    /// Whether the next poll should spin.
     #[inline(always)]
     pub fn is_due(&self) -> bool {
         self.is_due
@@ -78,7 +78,7 @@ impl ReplySpin {
 mod tests {
     use super::*;
 
-    /// Counts the stays in `rounds` of sends, each polled for twice, that end with a reply.
+    /// Counts the spins in `rounds` of sends, each polled for twice, that end with a reply.
     fn stays(spin: &mut ReplySpin, rounds: usize, sends: usize, is_prompt: bool) -> usize {
         let mut stays = 0;
         for _ in 0..rounds {

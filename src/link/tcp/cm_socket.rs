@@ -107,7 +107,7 @@ pub struct CmSocket {
     socket: Socket,
     handshake: Handshake,
     output: Vec<u8>,
-    /// Our statement, until the handshake lets it leave.
+    /// Our message, until the handshake lets it leave.
     unsaid: Vec<u8>,
     input: Vec<u8>,
 }
@@ -175,7 +175,7 @@ impl CmSocket {
         watchlist.watch_output(*fd, *token, !self.output.is_empty()).map_err(broken)
     }
 
-    /// Moves the exchange on, and gives the peer's statement once it is whole. Nothing after that
+    /// Moves the exchange on, and gives the peer's message once it is whole. Nothing after that
     /// is read.
     pub fn hear(&mut self) -> std::result::Result<Option<CmMessage>, LaneError> {
         loop {

@@ -86,7 +86,7 @@ fn wait_while(deadline: Option<Instant>, mut is_owed: impl FnMut() -> bool) -> b
 
 /// After the goodbyes: waits until `deadline`. The flusher takes over the wires that run out of time.
 ///
-/// The kernel may still hold pages of a message that is being pulled, and the program is about to
+/// The kernel may still hold pages of a rendezvous that is under way, and the program is about to
 /// have them back. So the wires marked as pulling end with a reset, which tells the peer not to
 /// trust what it reads from them.
 pub fn close(wires: Vec<(Arc<Wire>, bool)>, deadline: Instant) {

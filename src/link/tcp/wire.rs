@@ -278,7 +278,7 @@ impl Outbox<'_> {
             }
         }
         let mut len = left.min(STREAM_PIECE);
-        // The last piece completes an eager send. A pulled one waits for its answer.
+        // The last piece completes an eager send. A rendezvous waits for its answer.
         if len == left && header.flags & Header::STEADY == 0 && !self.has_room(len) {
             self.measure_room();
             if len > STREAM_TAIL && !self.has_room(len) {

@@ -49,7 +49,7 @@ impl MsgConn {
 }
 
 impl Core {
-    /// Whether this endpoint may have the lane. A connected one has only its line.
+    /// Whether this endpoint may have the lane. A connected one has only one.
     pub fn admits(&mut self, lane: LaneId, peer: &Identity) -> bool {
         let Some(msg_conn) = &mut self.msg_conn else { return true };
         if matches!(msg_conn.stage, Stage::Calling | Stage::Accepted(_)) {

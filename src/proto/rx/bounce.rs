@@ -39,7 +39,7 @@ impl DerefMut for BounceBuffer {
     }
 }
 
-/// The memory that a stash of `len` bytes takes beside itself.
+/// The memory that a bounce buffer of `len` bytes takes beside itself.
 #[inline(always)]
 pub fn size_for(len: usize) -> usize {
     if len <= INLINE { 0 } else { class_of(len).1 }

@@ -8,7 +8,7 @@ use crate::link::api::{LaneId, Transport};
 use crate::proto::engine::{Core, Engine};
 
 impl Core {
-    /// The lanes on which a peer is pulling one of our messages.
+    /// The lanes on which a peer has sent `CTS` for one of our messages.
     pub fn lanes_with_cts(&self) -> Vec<LaneId> {
         let has_cts = |&id: &u32| self.tx_ops[id as usize].has_cts;
         let pulled =

@@ -422,7 +422,7 @@ impl<T: Transport> Engine<T> {
                 }) if *own == lane && data.len() >= stream.len => {
                     transport.write_stream(lane, &stream.header, data, stream.sent, left)
                 }
-                // The receiver ended the operation while it was still pulling.
+                // The receiver ended the operation while its bytes were still leaving.
                 _ => Err(Error::PROTO),
             },
             StreamSource::Regions(segments, visit) => {
