@@ -116,6 +116,7 @@ struct fid_mr *register_buffer(struct assembly *assembly, void *buffer, size_t l
 		.mr_iov = &segment, .iov_count = 1, .access = access, .requested_key = key};
 	struct fid_mr *mr;
 	OK(fi_mr_regattr(assembly->domain, &attr, 0, &mr));
-	CHECK_EQ(fi_mr_key(mr), key);
+	if (!(assembly->info->domain_attr->mr_mode & FI_MR_PROV_KEY))
+		CHECK_EQ(fi_mr_key(mr), key);
 	return mr;
 }

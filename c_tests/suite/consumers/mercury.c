@@ -25,7 +25,7 @@ struct class {
 /* The server has never heard of a client: the request carries its address. */
 struct request {
 	struct name origin;
-	uint64_t key;
+	struct fi_rma_iov bulk;
 };
 
 static struct fi_info *find(const struct flavour *flavour, bool listens)
@@ -110,10 +110,10 @@ static void *post_for_requests(struct class *class)
 	return segment.iov_base;
 }
 
-static void move_bulk(struct class *class, bool pull, void *local, fi_addr_t client, uint64_t key)
+static void move_bulk(struct class *class, bool pull, void *local, fi_addr_t client,
+		      struct fi_rma_iov remote)
 {
 	struct iovec segment = {local, BULK};
-	struct fi_rma_iov remote = {0, BULK, key};
 	struct fi_msg_rma message = {&segment, NULL, 1, client, &remote, 1, local, 0};
 	POST(pull ? fi_readmsg(class->fi.ep, &message, FI_COMPLETION) :
 		    fi_writemsg(class->fi.ep, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE));
@@ -138,10 +138,10 @@ static void serve(struct peer parent, void *flavour)
 			posted = post_for_requests(&class);
 
 		fi_addr_t client = assembly_insert(&class.fi, request.origin);
-		move_bulk(&class, true, bulk, client, request.key);
+		move_bulk(&class, true, bulk, client, request.bulk);
 		CHECK_PATTERN(bulk, BULK, tag);
 		fill_pattern(bulk, BULK, tag + 1);
-		move_bulk(&class, false, bulk, client, request.key);
+		move_bulk(&class, false, bulk, client, request.bulk);
 		POST(fi_tsend(class.fi.ep, &tag, sizeof tag, NULL, client, tag, &tag));
 		finish(&class, &tag, FI_SEND);
 		OK(fi_av_remove(class.fi.av, &client, 1, 0));
@@ -175,7 +175,11 @@ static void call_server(const struct flavour *flavour)
 	char *bulk = pattern_of(BULK, 1);
 	struct fid_mr *mr =
 		register_buffer(&class.fi, bulk, BULK, FI_READ | FI_WRITE | REMOTE_ACCESS, BULK_KEY);
-	struct request request = {assembly_name(&class.fi), BULK_KEY};
+	/* As libfabric's does, verbs;ofi_rxm takes up the offer of its own keys and virtual addresses. */
+	int mode = class.fi.info->domain_attr->mr_mode;
+	CHECK_EQ(mode, flavour == &verbs ? FI_MR_VIRT_ADDR | FI_MR_PROV_KEY : 0);
+	struct request request = {assembly_name(&class.fi),
+				  {mode & FI_MR_VIRT_ADDR ? (uintptr_t)bulk : 0, BULK, fi_mr_key(mr)}};
 	for (uint64_t tag = 1, reply = 0; tag <= CALLS; tag++) {
 		OK(fi_trecv(class.fi.ep, &reply, sizeof reply, NULL, target, tag, 0, &reply));
 		POST(fi_senddata(class.fi.ep, &request, sizeof request, NULL, tag, target, &request));
