@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::Endpoint;
 use super::shared::SharedTransmit;
-use crate::abi::FI_COMPLETION;
 use crate::error::{Error, Result};
 use crate::object::Held;
 use crate::object::av::AddressVector;
@@ -52,11 +51,11 @@ impl Endpoint {
 
     pub fn bind_vector(self: &Arc<Self>, vector: &Arc<AddressVector>) -> Result<()> {
         self.check_domain(vector.domain())?;
-        self.configure(|engine| match engine.core.peers.vector() {
+        self.configure(|engine| match engine.core.vector() {
             Some(bound) if Arc::ptr_eq(bound.arc(), vector) => Ok(()),
             Some(_) => Err(Error::INVAL),
             None => {
-                engine.core.peers.set_vector(Some(Held::new(vector)));
+                engine.core.set_vector(Some(Held::new(vector)));
                 Ok(())
             }
         })?;
@@ -73,7 +72,7 @@ impl Endpoint {
     ) -> Result<()> {
         self.check_domain(queue.domain())?;
         let is_taken =
-            |core: &mut Core| sides.iter().any(|&side| core.completer(side).queue.is_some());
+            |core: &mut Core| sides.iter().any(|&side| core.completer(side).queue().is_some());
         self.configure(
             |engine| if is_taken(&mut engine.core) { Err(Error::INVAL) } else { Ok(()) },
         )?;
@@ -81,9 +80,7 @@ impl Endpoint {
         self.state.lock().bound.push(Bound::Completions(queue.clone()));
         self.configure(|engine| {
             for &side in sides {
-                let ctx = engine.core.completer(side);
-                (ctx.queue, ctx.implied_flags) =
-                    (Some(Held::new(queue)), if selective { 0 } else { FI_COMPLETION });
+                engine.core.completer(side).bind_queue(Some(Held::new(queue)), selective);
             }
             Ok(())
         })
@@ -107,11 +104,11 @@ impl Endpoint {
                 kinds
                     .into_iter()
                     .filter(move |(flag, _)| flags & flag != 0)
-                    .map(move |(_, kind)| (side, kind as usize))
+                    .map(move |(_, kind)| (side, kind))
             })
         };
         let is_taken = |core: &mut Core| {
-            slots().any(|(side, kind)| core.completer(side).counters[kind].is_some())
+            slots().any(|(side, kind)| core.completer(side).counter(kind).is_some())
         };
         self.configure(
             |engine| if is_taken(&mut engine.core) { Err(Error::INVAL) } else { Ok(()) },
@@ -120,7 +117,7 @@ impl Endpoint {
         self.state.lock().bound.push(Bound::Counter(counter.clone()));
         self.configure(|engine| {
             slots().for_each(|(side, kind)| {
-                engine.core.completer(side).counters[kind] = Some(Held::new(counter))
+                engine.core.completer(side).bind_counter(kind, Held::new(counter))
             });
             Ok(())
         })
@@ -145,20 +142,17 @@ impl Endpoint {
 
     /// Whether anything would tell the program how the operations of `side` end.
     pub fn is_observed(&self, side: Side) -> Result<bool> {
-        self.configure(|engine| {
-            let ctx = engine.core.completer(side);
-            Ok(ctx.queue.is_some() || ctx.counters.iter().any(Option::is_some))
-        })
+        self.configure(|engine| Ok(engine.core.completer(side).is_bound()))
     }
 
     pub fn min_multi_recv(&self, ctx: u16) -> Result<usize> {
-        self.configure(|engine| Ok(engine.core.rx_contexts[usize::from(ctx)].min_multi_recv))
+        self.configure(|engine| Ok(*engine.core.min_multi_recv(ctx)))
     }
 
     /// It holds for buffers posted from now on.
     pub fn set_min_multi_recv(&self, ctx: u16, size: usize) -> Result<()> {
         self.configure(|engine| {
-            engine.core.rx_contexts[usize::from(ctx)].min_multi_recv = size;
+            *engine.core.min_multi_recv(ctx) = size;
             Ok(())
         })
     }

@@ -17,7 +17,7 @@ use crate::object::buffer::{Buffers, BuffersMut};
 use crate::object::counter::Counter;
 use crate::object::cq::{Completion, CompletionQueue, CqErrEntry};
 use crate::object::domain::Domain;
-use crate::object::held::{Held, Holdable, Users, holdable};
+use crate::object::held::{Held, Users, holdable};
 use crate::object::progress::Progress;
 use crate::object::wait::Waitable;
 use crate::proto::completion::{Completer, Counted, ErrorDetail};
@@ -185,7 +185,13 @@ impl Datagram {
     }
 
     pub fn bind_vector(&self, vector: &Arc<AddressVector>) -> Result<()> {
-        self.bind(vector.domain(), |state| fill(vec![&mut state.vector], vector))
+        self.bind(vector.domain(), |state| {
+            state
+                .vector
+                .is_none()
+                .then(|| state.vector = Some(Held::new(vector)))
+                .ok_or(Error::INVAL)
+        })
     }
 
     pub fn bind_receives(&self, receives: &Arc<ReceiveQueue>) -> Result<()> {
@@ -197,18 +203,20 @@ impl Datagram {
 
     pub fn bind_queue(&self, queue: &Arc<CompletionQueue>, flags: u64) -> Result<()> {
         self.bind(queue.domain(), |state| {
-            fill(state.ports(flags).map(|port| &mut port.queue).collect(), queue)?;
-            let implied = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
-            state.ports(flags).for_each(|port| port.implied_flags = implied);
+            let is_selective = flags & FI_SELECTIVE_COMPLETION != 0;
+            state.check_free(flags, |port| port.queue().is_some())?;
+            state
+                .ports(flags)
+                .for_each(|port| port.bind_queue(Some(Held::new(queue)), is_selective));
             Ok(())
         })
     }
 
     pub fn bind_counter(&self, counter: &Arc<Counter>, flags: u64) -> Result<()> {
         self.bind(counter.domain(), |state| {
-            let slots =
-                state.ports(flags).map(|port| &mut port.counters[Counted::Message as usize]);
-            fill(slots.collect(), counter)
+            state.check_free(flags, |port| port.counter(Counted::Message).is_some())?;
+            state.ports(flags).for_each(|it| it.bind_counter(Counted::Message, Held::new(counter)));
+            Ok(())
         })
     }
 
@@ -217,8 +225,8 @@ impl Datagram {
     fn drivers(&self) -> (Vec<Held<CompletionQueue>>, Vec<Held<Counter>>) {
         let state = self.state.lock();
         let ports = [&state.transmit, &state.receive];
-        let counters = ports.iter().flat_map(|port| &port.counters).flatten();
-        (ports.iter().flat_map(|port| port.queue.clone()).collect(), counters.cloned().collect())
+        let counters = ports.iter().flat_map(|port| port.counters());
+        (ports.iter().flat_map(|port| port.queue().cloned()).collect(), counters.cloned().collect())
     }
 
     pub fn enable(self: &Arc<Self>) -> Result<()> {
@@ -231,9 +239,7 @@ impl Datagram {
                 0 => FI_SEND | FI_RECV,
                 named => named,
             };
-            let is_unobserved = |port: &mut Completer| {
-                port.queue.is_none() && port.counters.iter().all(Option::is_none)
-            };
+            let is_unobserved = |port: &mut Completer| !port.is_bound();
             if state.ports(used).any(is_unobserved) { Err(Error::NOCQ) } else { Ok(()) }
         })?;
         // No lock is held here: a queue holds its own while it drives the endpoint.
@@ -309,19 +315,14 @@ impl Datagram {
     }
 }
 
-/// Binds `object` to every one of `slots`, or to none if any is taken.
-fn fill<T: Holdable>(slots: Vec<&mut Option<Held<T>>>, object: &Arc<T>) -> Result<()> {
-    if slots.is_empty() {
-        return Err(Error::BADFLAGS);
-    }
-    if slots.iter().any(|slot| slot.is_some()) {
-        return Err(Error::INVAL);
-    }
-    slots.into_iter().for_each(|slot| *slot = Some(Held::new(object)));
-    Ok(())
-}
-
 impl State {
+    fn check_free(&mut self, flags: u64, is_taken: impl Fn(&Completer) -> bool) -> Result<()> {
+        if flags & (FI_SEND | FI_RECV) == 0 {
+            return Err(Error::BADFLAGS);
+        }
+        if self.ports(flags).any(|port| is_taken(port)) { Err(Error::INVAL) } else { Ok(()) }
+    }
+
     fn ports(&mut self, flags: u64) -> impl Iterator<Item = &mut Completer> {
         let sides = [(FI_SEND, &mut self.transmit), (FI_RECV, &mut self.receive)];
         sides.into_iter().filter_map(move |(side, port)| (flags & side != 0).then_some(port))

@@ -96,7 +96,7 @@ impl Endpoint {
         })?;
         let watchlist = links.watchlist().clone();
         let engine = Engine::new(Held::new(domain), settings, links);
-        let (scope, engine) = (engine.core.scope.clone(), Some(engine));
+        let (scope, engine) = (engine.core.scope().clone(), Some(engine));
         Ok(domain.enrol(Arc::new(Self {
             enabled_in: AtomicU32::new(0),
             state: Lock::new(
@@ -226,14 +226,14 @@ impl Endpoint {
 
     pub fn enable(self: &Arc<Self>) -> Result<()> {
         if !self.is_enabled() {
-            self.configure(|engine| match &engine.core.msg_conn {
-                Some(line) if !line.has_events() => Err(Error::NOEQ),
-                None if engine.core.peers.vector().is_none() => Err(Error::NOAV),
-                _ => self.join_shared_receive(&engine.core),
+            self.configure(|engine| match engine.core.has_msg_conn() {
+                true if !engine.core.msg_conn().has_events() => Err(Error::NOEQ),
+                false if engine.core.vector().is_none() => Err(Error::NOAV),
+                _ => self.join_shared_receive(&mut engine.core),
             })?;
             let own = Arc::downgrade(self);
             if let State { engine: Some(engine), listing, .. } = &mut *self.state.lock() {
-                engine.core.copies.register = Some(Box::new(|size| exiting::register(own, size)));
+                engine.core.on_first_queued_inject(Box::new(|size| exiting::register(own, size)));
                 *listing = Some(registry::Listing::of(engine));
             }
             self.enabled_in.store(self.opened_in, Release);
@@ -275,12 +275,12 @@ impl Endpoint {
             transport.address()
         );
         transport.close(deadline, &core.lanes_with_cts());
-        if self.domain.caps() & FI_HMEM != 0 {
+        let has_hmem = self.domain.caps() & FI_HMEM != 0;
+        if has_hmem {
             hmem::forget_imports();
-            core.stats.driver_calls = Some(hmem::driver_calls());
         }
         if settings::STATS.get() {
-            let summary = core.stats.summary(&core.totals(), &prefix);
+            let summary = core.summary(&prefix, has_hmem.then(hmem::driver_calls));
             let interface = format!("{prefix} domain {}\n", self.domain.name());
             let _ = std::io::stderr().write_all((summary + &interface).as_bytes());
         }
@@ -324,10 +324,7 @@ impl State {
     #[cold]
     fn review_sleep(&mut self) {
         let Some(engine) = &mut self.engine else { return };
-        if engine.transport.was_disturbed()
-            || !engine.core.connections.scheduled.is_empty()
-            || engine.core.needs_attention
-        {
+        if engine.transport.was_disturbed() || !engine.core.is_idle() {
             engine.transport.get_up();
             self.wakers.drain(..).for_each(|waker| waker.signal());
         }
@@ -347,7 +344,7 @@ impl Progress for Endpoint {
             return;
         }
         engine.progress();
-        if engine.core.msg_conn.is_some() {
+        if engine.core.has_msg_conn() {
             engine.tend_msg_conn();
         }
         if engine.transport.is_asleep() {
@@ -366,25 +363,21 @@ impl Progress for Endpoint {
         self.domain.triggers().arm(waker);
         let mut state = self.state.lock();
         let State { engine: Some(engine), wakers, .. } = &mut *state else { return true };
-        if (engine.core.needs_attention && !engine.attend())
-            || engine.progress_scheduled()
-            || engine.has_more_to_attend()
-        {
+        if !engine.settle() {
             return false;
         }
-        if engine.core.msg_conn.is_some() {
+        if engine.core.has_msg_conn() {
             engine.tend_msg_conn();
         }
         if !wakers.iter().any(|known| Arc::ptr_eq(known, waker)) {
             wakers.push(waker.clone());
         }
-        engine.core.clock.note_sleep();
-        engine.transport.fall_asleep(engine.core.connections.scheduled.iter().copied())
+        engine.transport.fall_asleep(engine.core.fall_asleep())
     }
 
     fn is_stalled(&self) -> bool {
-        let is_stalled = |it: &Engine<LinkSet>| it.core.needs_attention && it.core.is_backlogged();
-        self.is_enabled() && self.state.lock().engine.as_deref().is_some_and(is_stalled)
+        self.is_enabled()
+            && self.state.lock().engine.as_deref().is_some_and(|it| it.core.is_stalled())
     }
 
     fn watchlist(&self) -> &Arc<Watchlist> {

@@ -19,8 +19,6 @@ use crate::object::event_queue::{EventFailure, EventQueue, Subject};
 use crate::proto::completion::ErrorDetail;
 use crate::proto::conn::msg::{MsgConn, Stage};
 use crate::proto::engine::Engine;
-use crate::proto::request::SILENT;
-use crate::proto::tx::Stage as Sending;
 
 type Outcome<T> = std::result::Result<T, LaneError>;
 
@@ -143,14 +141,14 @@ impl Engine<LinkSet> {
         msg_conn.stage = Stage::Connected;
         msg_conn.report(FI_CONNECTED, data);
         if let Some(lane) = msg_conn.lane.filter(|_| msg_conn.fault.is_none()) {
-            self.core.peers.connect(self.core.connections[lane].peer);
+            self.core.route_to(lane);
         }
     }
 
     /// Ends every receive, and then reports the end: once, whatever its cause.
     fn end_msg_conn(&mut self, fault: &LaneError, rejection: Option<Vec<u8>>) {
         self.transport.stop_listening();
-        let (provider, msg_conn) = (self.core.domain.provider(), self.core.msg_conn());
+        let (provider, msg_conn) = (self.core.domain().provider(), self.core.msg_conn());
         let text = msg_conn.peer.as_ref().map_or_else(String::new, |peer| format!("{peer}: "));
         let text = text + &fault.cause;
         let error = if fault.is_orderly() { Error::CANCELED } else { fault.error };
@@ -189,25 +187,9 @@ impl Engine<LinkSet> {
         self.tend_msg_conn();
         self.flush_injects();
         self.transport.close(deadline, &self.core.lanes_with_cts());
-
-        // An inject that has left is complete, though its answer will never be read.
-        let core = &mut self.core;
-        let injected = core.tx_ops.iter().filter(|(_, operation)| {
-            operation.tx_info.flags & SILENT != 0 && operation.stage == Sending::Awaiting
-        });
-        for id in injected.map(|(id, _)| id as u32).collect::<Vec<_>>() {
-            core.end_tx_op(id, Ok(()));
-        }
-        let injected =
-            core.short_rmas.iter().filter(|(_, short)| short.tx_info.flags & SILENT != 0);
-        for key in injected.map(|(key, _)| key).collect::<Vec<_>>() {
-            core.end_short_rma(key, Ok(()));
-        }
         let fault = LaneError::new(Error::CANCELED, "fi_shutdown was called").with(Ending::Orderly);
-        for lane in core.connections.lanes() {
-            core.on_closed(lane, &fault);
-        }
-        if !matches!(core.msg_conn().stage, Stage::Ended(_)) {
+        self.core.close_all(&fault);
+        if !matches!(self.core.msg_conn().stage, Stage::Ended(_)) {
             self.end_msg_conn(&fault, None);
         }
         Ok(())
@@ -218,25 +200,15 @@ impl Endpoint {
     /// Makes a new endpoint a connected one, whose events are about `subject`.
     pub fn require_connection(&self, subject: Subject) {
         if let Some(engine) = &mut self.state.lock().engine {
-            engine.core.peers.ignore_addresses();
-            engine.core.msg_conn = Some(Box::new(MsgConn {
-                stage: Stage::Idle,
-                call: None,
-                lane: None,
-                incarnation: None,
-                fault: None,
-                peer: None,
-                subject,
-                events: None,
-            }));
+            engine.core.require_connection(subject);
         }
     }
 
     /// Has the queue of a connected endpoint drive it and hear of its connection.
     pub(super) fn report_connection_to(self: &Arc<Self>, queue: &Arc<EventQueue>) -> Result<()> {
-        match self
-            .configure(|engine| Ok(engine.core.msg_conn.as_deref().map(MsgConn::has_events)))?
-        {
+        match self.configure(|engine| {
+            Ok(engine.core.has_msg_conn().then(|| engine.core.msg_conn().has_events()))
+        })? {
             None => return Ok(()),
             Some(true) => return Err(Error::INVAL),
             Some(false) => queue.attach(self.clone())?,
@@ -249,7 +221,7 @@ impl Endpoint {
 
     fn on_msg_conn<R>(&self, change: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>) -> Result<R> {
         self.configure(|engine| {
-            if engine.core.msg_conn.is_some() { change(engine) } else { Err(Error::OPNOTSUPP) }
+            if engine.core.has_msg_conn() { change(engine) } else { Err(Error::OPNOTSUPP) }
         })
     }
 
@@ -260,7 +232,10 @@ impl Endpoint {
         start: impl FnOnce(&mut Engine<LinkSet>) -> Outcome<()>,
     ) -> Result<()> {
         self.post(|engine| {
-            let msg_conn = engine.core.msg_conn.as_mut().ok_or(Error::OPNOTSUPP)?;
+            if !engine.core.has_msg_conn() {
+                return Err(Error::OPNOTSUPP);
+            }
+            let msg_conn = engine.core.msg_conn();
             match msg_conn.stage {
                 Stage::Idle => (msg_conn.stage, msg_conn.peer) = (Stage::Calling, Some(peer)),
                 Stage::Calling | Stage::Accepted(_) | Stage::Choosing(_) => {
@@ -273,7 +248,7 @@ impl Endpoint {
                 engine.end_msg_conn(&fault, None);
             }
             // A thread that is asleep on the links has not asked the new lane to wake it.
-            engine.core.needs_attention = true;
+            engine.core.disturb();
             Ok(())
         })
     }

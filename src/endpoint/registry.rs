@@ -47,7 +47,7 @@ pub unsafe fn describe_other(shift: isize, out: &mut impl Write) -> fmt::Result 
         engines.iter().filter(|(_, entry)| entry.1 == generation).try_for_each(|(_, entry)| {
             // SAFETY: a listed engine is alive.
             let engine = unsafe { &*ptr::with_exposed_provenance::<Engine<LinkSet>>(entry.0) };
-            let (domain, address) = (&engine.core.domain, engine.transport.address());
+            let (domain, address) = (engine.core.domain(), engine.transport.address());
             let (provider, name) = (domain.provider(), domain.name());
             write!(out, "endpoint\taddress={address}\tprovider={provider}\tdomain={name}")?;
             engine.core.inspect(out)

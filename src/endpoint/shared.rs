@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::Endpoint;
 use super::binding::Bound;
-use crate::abi::{FI_COMPLETION, FI_PEEK};
+use crate::abi::FI_PEEK;
 use crate::address::Address;
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -25,10 +25,11 @@ use crate::object::buffer::BuffersMut;
 use crate::object::cq::CompletionQueue;
 use crate::object::domain::Domain;
 use crate::object::held::{Held, Users, holdable};
+use crate::object::progress::Side;
 use crate::proto::engine::{Core, Settings};
 use crate::proto::request::RecvRequest;
-use crate::proto::rx::shared::{SHARED_BUFFER, SharedRx};
-use crate::proto::rx::{Envelope, Place, Receive, UnexpectedId};
+use crate::proto::rx::shared::{Pool, SharedRx};
+use crate::proto::rx::{Envelope, Receive};
 
 /// Transmit queues take memory only for operations under way, so there is nothing to pool.
 pub struct SharedTransmit {
@@ -131,7 +132,7 @@ impl SharedReceive {
         let members: Vec<_> =
             self.roster.lock().members.iter().map(|member| member.endpoint.clone()).collect();
         let holds = |core: &mut Core| match recv.flags & FI_PEEK {
-            0 => core.claimed.contains_key(&recv.context),
+            0 => core.has_claimed(recv.context),
             _ => core.oldest_for(recv).is_some(),
         };
         let holder = members
@@ -144,11 +145,11 @@ impl SharedReceive {
         let queue = roster.members.iter().find_map(|member| member.queue.clone());
         let vector = roster.members.iter().find_map(|member| member.vector.clone());
         self.in_pool(|core| {
-            core.rx_contexts[0].completer.queue = queue;
-            if let (Some(vector), None) = (&vector, core.peers.vector()) {
+            core.completer(Side::Receive(0)).bind_queue(queue, true);
+            if let (Some(vector), None) = (&vector, core.vector()) {
                 vector.watch(Arc::downgrade(&self.pool) as _);
             }
-            core.peers.set_vector(vector);
+            core.set_vector(vector);
         });
     }
 }
@@ -156,22 +157,28 @@ impl SharedReceive {
 impl SharedRx for Membership {
     fn take_receive(&self, core: &mut Core, envelope: &Envelope) -> Option<Receive> {
         let mut roster = self.context.roster.lock();
-        core.serve_newest(&self.context, &mut roster);
-        let receive = core.take_from_pool(&self.context, envelope);
+        core.serve_newest(&*self.context, &mut roster.newest);
+        let receive = core.take_from_pool(&*self.context, envelope);
         if receive.is_none() {
             self.wait_for_turn(&mut roster);
         }
         receive
     }
 
-    fn in_pool(&self, work: &mut dyn FnMut(&mut Core)) {
-        self.context.in_pool(work);
+    fn pool(&self) -> &dyn Pool {
+        &*self.context
+    }
+}
+
+impl Pool for SharedReceive {
+    fn enter(&self, work: &mut dyn FnMut(&mut Core)) {
+        self.in_pool(work);
     }
 }
 
 impl Membership {
     fn of(core: &Core) -> Option<&Self> {
-        (core.membership.as_deref()? as &dyn Any).downcast_ref()
+        (core.membership()? as &dyn Any).downcast_ref()
     }
 
     fn wait_for_turn(&self, roster: &mut Roster) {
@@ -190,43 +197,11 @@ impl Core {
         let Some(membership) = Membership::of(self) else { return };
         membership.is_waiting.store(false, Relaxed);
         let mut roster = shared.roster.lock();
-        self.serve_newest(shared, &mut roster);
+        self.serve_newest(shared, &mut roster.newest);
         self.offer_to_held();
-        if self.places().any(|place| !self.match_queues(place).unexpected.is_empty()) {
+        if self.has_unexpected() {
             Membership::of(self).inspect(|own| own.wait_for_turn(&mut roster));
         }
-    }
-
-    fn oldest_for(&mut self, recv: &RecvRequest) -> Option<UnexpectedId> {
-        let pattern = self.pattern(recv).ok()?;
-        self.find_unexpected(Place { ctx: 0, queue: recv.queue }, pattern)
-    }
-
-    fn serve_newest(&mut self, shared: &SharedReceive, roster: &mut Roster) {
-        while let Some(key) = roster.newest.and_then(|recv| self.oldest_for(&recv)) {
-            let receive = self.take_from_pool(shared, &self.unexpected_msg(key).envelope);
-            if receive.as_ref().is_none_or(|receive| receive.rx_info.multi.is_none()) {
-                roster.newest = None;
-            }
-            if receive.is_some() {
-                self.deliver(key, receive);
-            }
-        }
-    }
-
-    fn take_from_pool(&self, shared: &SharedReceive, envelope: &Envelope) -> Option<Receive> {
-        let mut receive = shared.in_pool(|pool| {
-            let peer = pool.own_id_for(&self.peers[envelope.peer].address).unwrap_or_default();
-            pool.take_receive(&Envelope { peer, ..*envelope })
-        })?;
-        // The copy is this endpoint's work, so its GPU settings are the ones that count.
-        if let Some(device) = receive.buffers.device().map(|device| device.under(&self.scope)) {
-            receive.buffers = receive.buffers.with_device(Arc::new(device));
-        }
-        let rx_info = &mut receive.rx_info;
-        rx_info.is_reported |= self.rx_contexts[0].completer.implied_flags & FI_COMPLETION != 0;
-        rx_info.multi = rx_info.multi.map(|key| key | SHARED_BUFFER);
-        Some(receive)
     }
 }
 
@@ -250,25 +225,25 @@ impl Endpoint {
     pub fn bind_shared_receive(self: &Arc<Self>, context: &Arc<SharedReceive>) -> Result<()> {
         self.check_domain(context.pool.domain())?;
         self.configure(|engine| {
-            if engine.core.membership.is_some() {
+            if engine.core.membership().is_some() {
                 return Err(self.refuse_sharing("the endpoint already has one"));
             }
             let (context, own) = (Held::new(context), Arc::downgrade(self));
-            engine.core.membership =
-                Some(Arc::new(Membership { context, own, is_waiting: false.into() }));
+            let membership = Membership { context, own, is_waiting: false.into() };
+            engine.core.set_membership(Some(Arc::new(membership)));
             Ok(())
         })
     }
 
     /// Called on enabling, when the endpoint's queue and vector are known.
-    pub(super) fn join_shared_receive(self: &Arc<Self>, core: &Core) -> Result<()> {
+    pub(super) fn join_shared_receive(self: &Arc<Self>, core: &mut Core) -> Result<()> {
         let Some(shared) = core.shared_context() else { return Ok(()) };
-        let (mut roster, vector) = (shared.roster.lock(), core.peers.vector().cloned());
+        let (mut roster, vector) = (shared.roster.lock(), core.vector().cloned());
         let theirs = roster.members.iter().find_map(|member| member.vector.as_ref());
         if vector.as_ref().zip(theirs).is_some_and(|(own, it)| !Arc::ptr_eq(own.arc(), it.arc())) {
             return Err(self.refuse_sharing("its endpoints have different address vectors"));
         }
-        let queue = core.rx_contexts[0].completer.queue.clone();
+        let queue = core.completer(Side::Receive(0)).queue().cloned();
         roster.members.push(Member { endpoint: self.clone(), queue, vector });
         shared.use_first_members_objects(&roster);
         Ok(())
@@ -280,7 +255,7 @@ impl Endpoint {
         let Some(engine) = &mut state.engine else { return };
         let Some(shared) = engine.core.shared_context() else { return };
         engine.abandon_landings(0);
-        engine.core.membership = None;
+        engine.core.set_membership(None);
         let mut roster = shared.roster.lock();
         roster.members.retain(|member| !Arc::ptr_eq(&member.endpoint, self));
         shared.use_first_members_objects(&roster);

@@ -70,16 +70,6 @@ impl LaneId {
         }
     }
 
-    /// Stands for the lane to a peer that is to be tried again.
-    pub fn placeholder(peer: usize) -> Self {
-        Self::new(LinkKind::Unconnected, peer)
-    }
-
-    #[inline(always)]
-    pub fn is_placeholder(self) -> bool {
-        self.link() == LinkKind::Unconnected
-    }
-
     #[inline(always)]
     pub fn has(self, flag: LinkFlags) -> bool {
         self.link().flags().contains(flag)

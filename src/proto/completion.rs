@@ -7,10 +7,10 @@ use std::collections::VecDeque;
 
 use super::engine::Core;
 use super::request::{CANCELLED, SILENT};
-use super::rx::MatchQueues;
 use super::wire::Queue;
 use crate::abi::{
-    FI_COMPLETION, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_WRITE,
+    FI_COMPLETION, FI_MSG, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_TAGGED,
+    FI_WRITE,
 };
 use crate::error::{Error, Result};
 use crate::object::Held;
@@ -21,7 +21,6 @@ use crate::object::progress::Side;
 
 /// Stands for no transmit context: the operation is the library's own.
 pub const INTERNAL_CTX: u16 = u16::MAX;
-const DEFAULT_MIN_MULTI_RECV: usize = 64;
 
 /// The context and outcome of each of the library's own operations that has ended.
 pub type InternalCompletions = VecDeque<(usize, Result<usize>)>;
@@ -61,15 +60,48 @@ impl TxCompletionInfo {
     }
 }
 
+#[inline(always)]
+pub fn message_flags(queue: Queue) -> u64 {
+    if queue == Queue::Untagged { FI_MSG } else { FI_TAGGED }
+}
+
+/// The queue and the counters of one context.
 #[derive(Default)]
 pub struct Completer {
-    pub queue: Option<Held<CompletionQueue>>,
+    queue: Option<Held<CompletionQueue>>,
     /// `FI_COMPLETION`, unless the queue was bound for selective completion.
-    pub implied_flags: u64,
-    pub counters: [Option<Held<Counter>>; 3],
+    implied_flags: u64,
+    counters: [Option<Held<Counter>>; 3],
 }
 
 impl Completer {
+    pub fn bind_queue(&mut self, queue: Option<Held<CompletionQueue>>, is_selective: bool) {
+        (self.queue, self.implied_flags) = (queue, if is_selective { 0 } else { FI_COMPLETION });
+    }
+
+    pub fn bind_counter(&mut self, counted: Counted, counter: Held<Counter>) {
+        self.counters[counted as usize] = Some(counter);
+    }
+
+    #[inline(always)]
+    pub fn queue(&self) -> Option<&Held<CompletionQueue>> {
+        self.queue.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn counter(&self, counted: Counted) -> Option<&Held<Counter>> {
+        self.counters[counted as usize].as_ref()
+    }
+
+    pub fn counters(&self) -> impl Iterator<Item = &Held<Counter>> {
+        self.counters.iter().flatten()
+    }
+
+    /// Whether anything would tell the program how its operations end.
+    pub fn is_bound(&self) -> bool {
+        self.queue.is_some() || self.counters().next().is_some()
+    }
+
     /// Whether an operation with these flags has an entry when it succeeds.
     #[inline(always)]
     pub fn reports(&self, flags: u64) -> bool {
@@ -123,22 +155,6 @@ impl Completer {
     }
 }
 
-pub struct RxContext {
-    pub completer: Completer,
-    pub queues: [MatchQueues; Queue::COUNT],
-    pub min_multi_recv: usize,
-}
-
-impl Default for RxContext {
-    fn default() -> Self {
-        Self {
-            completer: Completer::default(),
-            queues: Default::default(),
-            min_multi_recv: DEFAULT_MIN_MULTI_RECV,
-        }
-    }
-}
-
 /// An error and the text of its entry. Empty text allocates nothing.
 #[derive(Clone)]
 pub struct ErrorDetail {
@@ -169,19 +185,25 @@ pub type Outcome = std::result::Result<(), ErrorDetail>;
 impl Core {
     pub fn completer(&mut self, side: Side) -> &mut Completer {
         match side {
-            Side::Transmit(index) => &mut self.tx_contexts[usize::from(index)],
-            Side::Receive(index) => &mut self.rx_contexts[usize::from(index)].completer,
+            Side::Transmit(ctx) => self.tx.completer(ctx),
+            Side::Receive(ctx) => self.rx.completer(ctx),
         }
+    }
+
+    pub fn completers(&self) -> impl Iterator<Item = &Completer> {
+        self.rx.completers().chain(self.tx.completers())
     }
 
     /// Lets go of every queue and counter, so that nothing more is reported.
     pub fn silence_completers(&mut self) {
-        for (_, operation) in &mut self.tx_ops {
-            let ctx = self.tx_contexts.get(usize::from(operation.tx_info.ctx));
-            operation.tx_info.flags |= ctx.map_or(0, |ctx| ctx.implied_flags);
-        }
-        self.deferred.iter_mut().for_each(|(_, deferred)| deferred.counter = None);
-        self.tx_contexts.fill_with(Completer::default);
-        self.rx_contexts.iter_mut().for_each(|receive| receive.completer = Completer::default());
+        self.tx.silence();
+        self.rx.silence();
+        self.deferred.silence();
+    }
+
+    #[inline(never)]
+    pub(super) fn report_internal(&mut self, context: usize, outcome: Result<usize>) {
+        self.internal.push_back((context, outcome));
+        self.needs_attention = true;
     }
 }

@@ -1,8 +1,9 @@
 //! Hands each frame and event from the transport to the code for it.
 #![forbid(unsafe_code)]
 
+use super::conn::ConnId;
 use super::engine::Core;
-use super::rma::short::SHORT_RMA;
+use super::tx::short::SHORT_RMA;
 use super::wire::{flag, kind};
 use crate::error::Result;
 use crate::link::api::{
@@ -15,70 +16,69 @@ impl Core {
     #[inline(never)]
     fn on_other_frame(
         &mut self,
-        lane: LaneId,
+        conn: ConnId,
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
         match header.kind {
             kind::READ | kind::WRITE | kind::ATOMIC
-                if self.succession.is_empty()
-                    && self.try_serve(lane, header, payload).is_some() => {}
+                if !self.must_hold(conn) && self.try_serve(conn, header, payload).is_some() => {}
             kind::ACK | kind::RESULT if header.id & SHORT_RMA != 0 => self
-                .on_short_rma_answer(lane, header, payload)
-                .or_else(|refusal| self.excuse(lane, header).ok_or(refusal))?,
+                .on_short_rma_answer(conn, header, payload)
+                .or_else(|refusal| self.excuse(conn, header).ok_or(refusal))?,
             _ => self
-                .on_general_frame(lane, header, payload)
-                .or_else(|refusal| self.excuse(lane, header).ok_or(refusal))?,
+                .on_general_frame(conn, header, payload)
+                .or_else(|refusal| self.excuse(conn, header).ok_or(refusal))?,
         }
-        let connection = &mut self.connections[lane];
-        connection.was_heard = true;
-        connection.check_debts()
+        let connection = &mut self.conns[conn];
+        connection.note_heard();
+        connection.tx.check_debts()
     }
 
     /// Our operations have failed already when a peer has hung up, so its answers find none.
     #[cold]
-    fn excuse(&self, lane: LaneId, header: &Header) -> Option<()> {
+    fn excuse(&self, conn: ConnId, header: &Header) -> Option<()> {
         let is_answer = match header.kind {
             kind::DATA => header.flags & flag::RESULT != 0,
             other => [kind::ACK, kind::RESULT, kind::CTS, kind::SPLIT, kind::RMA_COPY_DONE]
                 .contains(&other),
         };
-        (is_answer && self.connections[lane].has_hung_up).then_some(())
+        (is_answer && self.conns[conn].has_hung_up()).then_some(())
     }
 
     #[inline(never)]
     fn on_general_frame(
         &mut self,
-        lane: LaneId,
+        conn: ConnId,
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
         if kind::starts_request(header.kind) {
-            self.check_turn(lane)?;
+            self.check_turn(conn)?;
         }
         match header.kind {
-            kind::DATA => self.on_stream(lane, header, payload)?,
-            kind::RTS => self.on_rts(lane, header, payload)?,
-            kind::CTS => self.on_cts(lane, header)?,
-            kind::SPLIT => self.on_split(lane, header, payload)?,
-            kind::SPLIT_DONE => self.on_split_done(lane, header)?,
-            kind::ABORT => self.on_abort(lane, header)?,
-            kind::RMA_COPY => self.on_rma_copy(lane, header, payload)?,
-            kind::RMA_COPY_DONE => self.on_rma_copy_done(lane, header)?,
-            kind::ACK => self.on_ack(lane, header)?,
-            kind::WRITE => self.on_write(lane, header, payload)?,
-            kind::READ => self.on_read(lane, header, payload)?,
-            kind::ATOMIC => self.on_atomic(lane, header, payload)?,
-            kind::RDMA_WRITE | kind::RDMA_READ => self.on_rdma_request(lane, header, payload)?,
-            kind::RESULT => self.on_result(lane, header.id, payload.len(), |into, at| {
+            kind::DATA => self.on_stream(conn, header, payload)?,
+            kind::RTS => self.on_rts(conn, header, payload)?,
+            kind::CTS => self.on_cts(conn, header)?,
+            kind::SPLIT => self.on_split(conn, header, payload)?,
+            kind::SPLIT_DONE => self.on_split_done(conn, header)?,
+            kind::ABORT => self.on_abort(conn, header)?,
+            kind::RMA_COPY => self.on_rma_copy(conn, header, payload)?,
+            kind::RMA_COPY_DONE => self.on_rma_copy_done(conn, header)?,
+            kind::ACK => self.on_ack(conn, header)?,
+            kind::WRITE => self.on_write(conn, header, payload)?,
+            kind::READ => self.on_read(conn, header, payload)?,
+            kind::ATOMIC => self.on_atomic(conn, header, payload)?,
+            kind::RDMA_WRITE | kind::RDMA_READ => self.on_rdma_request(conn, header, payload)?,
+            kind::RESULT => self.on_result(conn, header.id, payload.len(), |into, at| {
                 into.write_at(at, payload).map(|()| payload.len())
             })?,
-            kind::CREDIT => self.connections[lane].credit.regain(header.data as usize),
-            kind::RATION => self.connections[lane].credit.set_rationed(header.tag != 0),
-            kind::LEAVE => self.on_leave(lane, header)?,
-            kind::SWITCH => self.on_switch(lane),
-            kind::PING => self.on_ping(lane, header),
-            kind::PONG => self.on_pong(lane, header),
+            kind::CREDIT => self.conns[conn].credit.regain(header.data as usize),
+            kind::RATION => self.conns[conn].credit.set_rationed(header.tag != 0),
+            kind::LEAVE => self.on_leave(conn, header)?,
+            kind::SWITCH => self.on_switch(conn),
+            kind::PING => self.on_ping(conn, header),
+            kind::PONG => self.on_pong(conn, header),
             _ => return Err(Violation("an unknown kind of frame")),
         }
         Ok(())
@@ -96,16 +96,17 @@ impl Sink for Core {
 
     #[inline(always)]
     fn take_run(&mut self, lane: LaneId, run: &mut impl Run) {
-        self.match_run(lane, run);
+        self.match_run(self.conns.on(lane), run);
     }
 
     #[inline(always)]
     fn frame(&mut self, lane: LaneId, header: &Header, payload: SharedBytes<'_>) -> Checked {
+        let conn = self.conns.on(lane);
         match header.kind {
-            _ if self.match_one(lane, header, payload).is_some() => Ok(()),
+            _ if self.match_one(conn, header, payload).is_some() => Ok(()),
             // Copies, so that the fast path's header never has to exist in memory.
-            kind::EAGER => self.on_message(lane, &{ *header }, payload),
-            _ => self.on_other_frame(lane, &{ *header }, payload),
+            kind::EAGER => self.on_message(conn, &{ *header }, payload),
+            _ => self.on_other_frame(conn, &{ *header }, payload),
         }
     }
 
@@ -116,24 +117,31 @@ impl Sink for Core {
         limit: usize,
         read: impl FnOnce(&LocalMut<'_>) -> usize,
     ) -> Checked<bool> {
-        self.on_stream_in_place(lane, header, limit, |memory| read(memory))
-            .or_else(|refusal| self.excuse(lane, header).map(|()| false).ok_or(refusal))
+        let conn = self.conns.on(lane);
+        self.on_stream_in_place(conn, header, limit, |memory| read(memory))
+            .or_else(|refusal| self.excuse(conn, header).map(|()| false).ok_or(refusal))
     }
 
     fn hung_up(&mut self, lane: LaneId, fault: &LaneError) {
-        self.on_hung_up(lane, fault);
+        self.on_hung_up(self.conns.on(lane), fault);
     }
 
     fn closed(&mut self, lane: LaneId, fault: LaneError) {
-        self.on_closed(lane, &fault);
+        match self.conns.on(lane) {
+            ConnId::NONE => {}
+            conn => self.on_closed(conn, &fault),
+        }
     }
 
     fn moved(&mut self, from: LaneId, to: LaneId) {
-        self.on_moved(from, to);
+        match self.conns.on(from) {
+            ConnId::NONE => {}
+            conn => self.on_moved(conn, to),
+        }
     }
 
     fn rdma_ended(&mut self, lane: LaneId, ticket: u32, outcome: Result<()>) {
-        self.on_rdma_ended(lane, ticket, outcome);
+        self.on_rdma_ended(self.conns.on(lane), ticket, outcome);
     }
 
     fn tick(&mut self) {
@@ -143,7 +151,7 @@ impl Sink for Core {
     fn alarm(&mut self, alarm: Alarm) {
         match alarm {
             Alarm::Silence => self.look_for_silent_peers(),
-            Alarm::Retry => (self.retries.is_due, self.needs_attention) = (true, true),
+            Alarm::Retry => self.on_retry_alarm(),
         }
     }
 }

@@ -1,35 +1,27 @@
 //! All that an endpoint remembers, and the loop that drives it.
 //!
-//! `Core` does no I/O: it takes frames and leaves work in each connection's queues. `Engine` adds
-//! the transport and empties those queues.
+//! `Core` never calls a link: it takes frames and leaves work in each connection's queues. `Engine`
+//! adds the transport and empties those queues.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use hashbrown::HashMap;
-use slab::Slab;
-
 use super::collective::Collectives;
-use super::completion::{Completer, InternalCompletions, RxContext};
-use super::conn::Connections;
-use super::conn::msg::MsgConn;
+use super::completion::{Completer, InternalCompletions};
 use super::conn::peers::Peers;
-use super::conn::retries::Retries;
-use super::conn::succession::Succession;
-use super::rma::short::ShortRma;
-use super::rndv::RndvOp;
+use super::conn::{ConnId, ConnManager, Conns};
+use super::rndv::RndvTable;
+use super::rx::RxQueue;
 use super::rx::bounce::BouncePool;
-use super::rx::budget::{Budget, Review};
-use super::rx::shared::SharedRx;
-use super::rx::{MultiBuffer, UnexpectedId};
-use super::triggered::DeferredCompletion;
-use super::tx::TxOp;
-use super::tx::inject::Copies;
+use super::triggered::Deferred;
+use super::tx::TxTable;
+use crate::address::Address;
 use crate::error::Error;
 use crate::hmem::Scope;
-use crate::link::api::{Alarm, LaneError, LaneId, Transport};
+use crate::link::api::{LaneError, LaneId, Transport};
 use crate::object::Held;
+use crate::object::av::AddressVector;
 use crate::object::domain::Domain;
 use crate::stats::{Clock, Stats};
 
@@ -50,55 +42,75 @@ pub struct Settings {
     pub orphan_limit: usize,
 }
 
+/// Each part keeps its fields to its own folder. A method that needs several parts is in the
+/// folder of the one whose state it changes, and calls the others' methods.
 pub struct Core {
-    pub connections: Connections,
-    pub peers: Peers,
-    pub tx_contexts: Box<[Completer]>,
-    pub rx_contexts: Box<[RxContext]>,
-    pub settings: Settings,
-    /// `Engine::attend` has work: ending `aborting` lanes, setting the alarm, a retry, a review of
-    /// the budget, a full queue, or a collective's next step.
-    pub needs_attention: bool,
-    /// Only a connected endpoint has one.
-    pub msg_conn: Option<Box<MsgConn>>,
-    pub membership: Option<Arc<dyn SharedRx>>,
-    pub budget: Budget,
-    pub retries: Retries,
-    pub succession: Succession,
-    pub has_alerted_loss: bool,
-    pub has_alerted_silence: bool,
-    pub tx_ops: Slab<TxOp>,
-    pub copies: Copies,
-    pub has_alerted_of_sends: bool,
-    /// The next transmit makes progress first.
-    pub owes_poll: bool,
-    pub short_rmas: Slab<ShortRma>,
-    pub rndv_ops: Slab<RndvOp>,
-    /// Unexpected messages that a peek has set aside, by the context that will come for them.
-    pub claimed: HashMap<usize, UnexpectedId>,
-    pub multi_buffers: Slab<MultiBuffer>,
-    pub bounces: BouncePool,
-    pub internal: InternalCompletions,
+    pub(super) conns: Conns,
+    pub(super) peers: Peers,
+    pub(super) cm: ConnManager,
+    pub(super) tx: TxTable,
+    pub(super) rx: RxQueue,
+    pub(super) rndv: RndvTable,
+    pub(super) deferred: Deferred,
     /// Made by the first join.
-    pub collectives: Option<Box<Collectives>>,
-    pub deferred: Slab<DeferredCompletion>,
-    pub aborting: Vec<(LaneId, LaneError)>,
-    pub alarm_is_due: bool,
-    pub stats: Stats,
-    pub clock: Clock,
-    pub scope: Arc<Scope>,
-    pub domain: Held<Domain>,
+    pub(super) collectives: Option<Box<Collectives>>,
+    pub(super) internal: InternalCompletions,
+    pub(super) bounces: BouncePool,
+    /// Some part has work for `Engine::attend`.
+    pub(super) needs_attention: bool,
+    pub(super) settings: Settings,
+    pub(super) stats: Stats,
+    pub(super) clock: Clock,
+    pub(super) scope: Arc<Scope>,
+    pub(super) domain: Held<Domain>,
 }
 
 impl Core {
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    /// The endpoint's GPU settings.
+    pub fn scope(&self) -> &Arc<Scope> {
+        &self.scope
+    }
+
+    pub fn vector(&self) -> Option<&Held<AddressVector>> {
+        self.peers.vector()
+    }
+
+    pub fn set_vector(&mut self, vector: Option<Held<AddressVector>>) {
+        self.peers.set_vector(vector);
+    }
+
+    pub(super) fn address_of(&self, conn: ConnId) -> &Address {
+        self.peers[self.conns[conn].peer()].address()
+    }
+
     /// Whether only input can give it something to do.
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
-        !self.needs_attention && self.connections.scheduled.is_empty()
+        !self.needs_attention && self.conns.scheduled().is_empty()
     }
 
-    pub fn is_backlogged(&self) -> bool {
-        self.rx_contexts.iter().any(|receive| receive.completer.is_backlogged())
+    /// Has a thread that sleeps on the links look again.
+    pub fn disturb(&mut self) {
+        self.needs_attention = true;
+    }
+
+    /// Whether peers' frames are waiting for the program to read a full queue.
+    pub fn is_stalled(&self) -> bool {
+        self.needs_attention && self.is_backlogged()
+    }
+
+    fn is_backlogged(&self) -> bool {
+        self.rx.completers().any(Completer::is_backlogged)
+    }
+
+    /// Notes that a thread is going to sleep, and gives the lanes on which it waits for space.
+    pub fn fall_asleep(&mut self) -> impl Iterator<Item = LaneId> {
+        self.clock.note_sleep();
+        self.conns.scheduled().iter().map(|&conn| self.conns[conn].lane())
     }
 }
 
@@ -113,40 +125,25 @@ impl<T: Transport> Engine<T> {
     pub fn new(domain: Held<Domain>, settings: Settings, transport: Box<T>) -> Box<Self> {
         let place = Box::new_uninit();
         let core = Core {
-            connections: Connections::default(),
+            conns: Conns::default(),
             peers: Peers::default(),
-            tx_contexts: (0..settings.tx_contexts).map(|_| Completer::default()).collect(),
-            rx_contexts: (0..settings.rx_contexts).map(|_| RxContext::default()).collect(),
-            settings,
-            needs_attention: false,
-            msg_conn: None,
-            membership: None,
-            budget: Budget::default(),
-            retries: Retries::default(),
-            succession: Succession::default(),
-            has_alerted_loss: false,
-            has_alerted_silence: false,
-            tx_ops: Slab::new(),
-            copies: Copies::default(),
-            has_alerted_of_sends: false,
-            owes_poll: false,
-            short_rmas: Slab::new(),
-            rndv_ops: Slab::new(),
-            claimed: HashMap::new(),
-            multi_buffers: Slab::new(),
-            bounces: BouncePool::default(),
-            internal: InternalCompletions::new(),
+            cm: ConnManager::default(),
+            tx: TxTable::new(settings.tx_contexts),
+            rx: RxQueue::new(settings.rx_contexts),
+            rndv: RndvTable::default(),
+            deferred: Deferred::default(),
             collectives: None,
-            deferred: Slab::new(),
-            aborting: Vec::new(),
-            alarm_is_due: false,
+            internal: InternalCompletions::new(),
+            bounces: BouncePool::default(),
+            needs_attention: false,
+            settings,
             stats: Stats::default(),
             clock: Clock::new(),
             scope: Scope::of_endpoint(domain.scope()),
             domain,
         };
         let mut engine = Box::write(place, Self { core, transport: *transport });
-        engine.set_alarm();
+        engine.set_silence_alarm();
         engine
     }
 
@@ -157,7 +154,7 @@ impl<T: Transport> Engine<T> {
             return false;
         }
         let mut worked = self.transport.poll(&mut self.core);
-        if !self.core.connections.scheduled.is_empty() {
+        if !self.core.conns.scheduled().is_empty() {
             worked |= self.progress_scheduled();
         }
         worked
@@ -165,14 +162,8 @@ impl<T: Transport> Engine<T> {
 
     /// Returns false while peers' writes have filled a completion queue: their frames then wait.
     #[cold]
-    pub fn attend(&mut self) -> bool {
-        while let Some((lane, fault)) = self.core.aborting.pop() {
-            self.transport.abort(lane, fault, &mut self.core);
-        }
-        if std::mem::take(&mut self.core.alarm_is_due) {
-            self.set_alarm();
-        }
-        self.run_retries();
+    fn attend(&mut self) -> bool {
+        self.attend_to_conns();
         if !self.core.is_backlogged() {
             self.review_succession();
             self.review_budget();
@@ -184,30 +175,47 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Attending makes progress, which may leave more to do.
-    pub fn has_more_to_attend(&self) -> bool {
-        self.core.alarm_is_due
-            || !self.core.aborting.is_empty()
-            || self.core.retries.is_due
-            || self.core.succession.is_due
-            || self.core.budget.review != Review::None
+    fn has_more_to_attend(&self) -> bool {
+        self.core.cm.has_work() || self.core.rx.has_work()
     }
 
-    fn set_alarm(&mut self) {
-        if let Some(period) = self.core.silence_period() {
-            self.transport.set_alarm(Alarm::Silence, period);
-        }
+    /// Does what needs no input. False if that is not all done, or has sent something.
+    pub fn settle(&mut self) -> bool {
+        (!self.core.needs_attention || self.attend())
+            && !self.progress_scheduled()
+            && !self.has_more_to_attend()
     }
 
     pub fn transmits_under_way(&self) -> usize {
-        self.core.tx_ops.len() + self.core.short_rmas.len()
+        self.core.tx.len()
     }
 
     pub fn receives_posted(&self, ctx: u16) -> usize {
-        self.core.rx_contexts[usize::from(ctx)]
-            .queues
-            .iter()
-            .map(|match_queues| match_queues.posted.len())
-            .sum()
+        self.core.rx.receives_posted(Some(ctx))
+    }
+
+    /// A transfer cannot be stopped half-way, and the program is about to have its memory back.
+    fn break_off(&mut self, conn: ConnId) {
+        let cause = "a context was closed in the middle of a transfer";
+        self.abort(conn, LaneError::new(Error::CANCELED, cause));
+    }
+
+    /// Ends whatever is landing in the memory of a receive context.
+    pub fn abandon_landings(&mut self, ctx: u16) {
+        let landing =
+            |core: &Core| core.rndv.receives().find(|it| it.1.place().ctx == ctx).map(|it| it.0);
+        while let Some(conn) = landing(&self.core) {
+            self.break_off(conn);
+        }
+    }
+
+    /// Ends whatever uses the memory of a transmit context.
+    pub fn abandon_transmits(&mut self, ctx: u16) {
+        for conn in self.core.abandon_transmits(ctx) {
+            if self.core.conns.get_mut(conn).is_some() {
+                self.break_off(conn);
+            }
+        }
     }
 
     /// Refuses an operation for now. The progress helps programs that retry without making any.

@@ -12,7 +12,6 @@ use super::engine::Core;
 use super::matching::{ANY_SOURCE, Pattern};
 use super::request::{Queue, Work};
 use super::rx::{Contents, Receive};
-use super::tx::{Stage, TxOp};
 use crate::link::caps::LinkKind;
 use crate::stats::{ByLink, Way};
 
@@ -28,21 +27,10 @@ fn queue_name(queue: Queue) -> &'static str {
 }
 
 fn state_of(connection: &Connection) -> &'static str {
-    match connection.incarnation {
-        _ if connection.has_hung_up => "gone",
-        Some(_) => "open",
-        None => "connecting",
-    }
-}
-
-impl TxOp {
-    fn state(&self) -> &'static str {
-        match self.stage {
-            Stage::Queued => "queued",
-            Stage::Streaming => "leaving",
-            Stage::Awaiting if self.is_held_back() && !self.has_cts => "awaiting a receive",
-            Stage::Offered | Stage::Awaiting => "awaiting an answer",
-        }
+    match connection.is_open() {
+        _ if connection.has_hung_up() => "gone",
+        true => "open",
+        false => "connecting",
     }
 }
 
@@ -50,36 +38,38 @@ impl Core {
     /// Of all its connections, ended or not.
     pub fn totals(&self) -> Box<ByLink> {
         let mut links = self.stats.ended.clone();
-        for (lane, connection) in self.connections.iter() {
-            connection.add_to(&mut links, lane);
-        }
+        self.conns.iter().for_each(|(_, connection)| connection.add_to(&mut links));
         links
     }
 
+    /// How many unexpected messages it has, and how many connections.
+    pub fn census(&self) -> (usize, usize) {
+        (self.stats.unexpected(), self.conns.len())
+    }
+
+    /// What `FI_STATS` prints, each line after `prefix`.
+    pub fn summary(&mut self, prefix: &str, driver_calls: Option<u64>) -> String {
+        self.stats.driver_calls = driver_calls;
+        self.stats.summary(&self.totals(), prefix)
+    }
+
     fn name_of(&self, peer: PeerId) -> String {
-        if peer == ANY_SOURCE { "any".into() } else { self.peers[peer].address.to_string() }
+        if peer == ANY_SOURCE { "any".into() } else { self.peers[peer].address().to_string() }
     }
 
     /// Writes a line for each thing: its kind, then `name=value` fields, all separated by tabs.
     /// It ends the endpoint's own line, which the caller has begun.
     pub fn inspect(&self, out: &mut impl Write) -> Result {
-        let queues = || {
-            let contexts = self.rx_contexts.iter();
-            contexts.flat_map(|ctx| self.places().map(|place| place.queue).zip(&ctx.queues))
-        };
         writeln!(
             out,
             "\treceives_posted={}\tmessages_unexpected={}\toperations_under_way={}",
-            queues().map(|(_, match_queues)| match_queues.posted.len()).sum::<usize>(),
+            self.rx.receives_posted(None),
             self.stats.unexpected(),
-            self.tx_ops.len() + self.short_rmas.len(),
+            self.tx.len(),
         )?;
         self.describe_traffic(out)?;
-        let posted = queues().flat_map(|(queue, match_queues)| {
-            match_queues
-                .posted
-                .map(move |pattern, receive| self.posted_line(queue, pattern, receive))
-        });
+        self.describe_peers(out)?;
+        let posted = self.rx.map_posted(|queue, pattern, it| self.posted_line(queue, pattern, it));
         posted.take(MOST_LISTED).try_for_each(|line| writeln!(out, "{line}"))?;
         self.describe_unexpected(out)?;
         self.describe_transmits(out)
@@ -100,19 +90,33 @@ impl Core {
                 )?;
             }
         }
-        self.connections.iter().try_for_each(|(lane, connection)| {
+        Ok(())
+    }
+
+    /// A peer has two connections after a simultaneous connect, and then one of them ends.
+    fn describe_peers(&self, out: &mut impl Write) -> Result {
+        self.conns.iter().try_for_each(|(conn, connection)| {
+            let peer = &self.peers[connection.peer()];
+            if peer.conn().or(peer.conns().first().copied()) != Some(conn) {
+                return Ok(());
+            }
+            let sum = |of: &dyn Fn(&Connection) -> u64| -> u64 {
+                peer.conns().iter().map(|&it| of(&self.conns[it])).fold(0, u64::wrapping_add)
+            };
+            let bytes =
+                |way| peer.ended_bytes(way).wrapping_add(sum(&|it| it.all_counts().bytes(way)));
             writeln!(
                 out,
                 "peers\taddress={}\tlink={}\tstate={}\tsent_bytes={}\treceived_bytes={}\t\
                  queued={}\towes_us={}\twe_owe={}",
-                self.name_of(connection.peer),
-                lane.link().name(),
+                peer.address(),
+                connection.lane().link().name(),
                 state_of(connection),
-                connection.all_counts().bytes(Way::Sent),
-                connection.counts.bytes(Way::Received),
-                connection.requests.len(),
-                connection.under_way,
-                connection.replies.len() + connection.streams.len(),
+                bytes(Way::Sent),
+                bytes(Way::Received),
+                sum(&|it| it.tx.queued() as u64),
+                sum(&|it| it.tx.under_way() as u64),
+                sum(&|it| it.tx.owed() as u64),
             )
         })
     }
@@ -125,14 +129,14 @@ impl Core {
             pattern.tag(),
             pattern.ignore(),
             receive.buffers.len(),
-            self.clock.age_in_seconds(receive.rx_info.posted_at),
+            self.clock.age_in_seconds(receive.posted_at()),
         )
     }
 
     fn describe_unexpected(&self, out: &mut impl Write) -> Result {
-        self.unexpected_msgs().take(MOST_LISTED).try_for_each(|(key, unexpected_msg)| {
+        self.rx.unexpected_msgs().take(MOST_LISTED).try_for_each(|(key, unexpected_msg)| {
             let state = match unexpected_msg.contents {
-                _ if self.is_claimed(key) => "claimed",
+                _ if self.rx.is_claimed(key) => "claimed",
                 Contents::Whole => "here",
                 Contents::Filling(_) => "arriving",
                 Contents::AtSender => "at the sender",
@@ -151,8 +155,8 @@ impl Core {
     }
 
     fn describe_transmits(&self, out: &mut impl Write) -> Result {
-        self.tx_ops.iter().take(MOST_LISTED).try_for_each(|(_, operation)| {
-            let (kind, tag) = match operation.work {
+        self.tx.describe().take(MOST_LISTED).try_for_each(|(conn, work, state)| {
+            let (kind, tag) = match work {
                 Work::Message { tag, .. } => ("send", format!("{tag:#x}")),
                 Work::Write { .. } => ("write", String::new()),
                 Work::Read { .. } => ("read", String::new()),
@@ -160,10 +164,9 @@ impl Core {
             };
             writeln!(
                 out,
-                "transmits\tkind={kind}\tto={}\ttag={tag}\tbytes={}\tstate={}",
-                self.name_of(self.connections[operation.lane].peer),
-                operation.work.len(),
-                operation.state(),
+                "transmits\tkind={kind}\tto={}\ttag={tag}\tbytes={}\tstate={state}",
+                self.address_of(conn),
+                work.len(),
             )
         })
     }

@@ -1,7 +1,7 @@
 //! What a caller asks of an endpoint.
 #![forbid(unsafe_code)]
 
-pub use super::rma::short::{Access, Parts};
+pub use super::tx::short::{Access, Parts};
 pub use super::wire::{Queue, RemoteSegment, RemoteSegments};
 use crate::limits::ORDERED_READ_SIZE;
 use crate::object::atomic::Operation;

@@ -3,10 +3,11 @@
 
 use std::sync::Arc;
 
-use super::completion::{Counted, ErrorDetail, TxCompletionInfo};
+use slab::Slab;
+
+use super::completion::{Counted, ErrorDetail, TxCompletionInfo, message_flags};
 use super::engine::{Core, Engine};
 use super::request::{DEFERRED, RecvRequest, TxRequest, Work};
-use super::tx::message_flags;
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_COMPLETION, FI_RECV};
 use crate::error::{Error, Result};
 use crate::link::api::Transport;
@@ -37,11 +38,28 @@ pub struct Deferral {
 }
 
 /// Who hears of the end of deferred work that has started.
-pub struct DeferredCompletion {
-    pub side: Side,
+struct DeferredCompletion {
+    side: Side,
     context: usize,
     is_reported: bool,
-    pub counter: Option<Held<Counter>>,
+    counter: Option<Held<Counter>>,
+}
+
+#[derive(Default)]
+pub struct Deferred(Slab<DeferredCompletion>);
+
+impl Deferred {
+    /// The transmit context that an operation was posted on.
+    pub fn context_of(&self, tx_info: TxCompletionInfo) -> u16 {
+        match (tx_info.ctx == DEFERRED_CTX).then(|| self.0[tx_info.context].side) {
+            Some(Side::Transmit(ctx)) => ctx,
+            _ => tx_info.ctx,
+        }
+    }
+
+    pub fn silence(&mut self) {
+        self.0.iter_mut().for_each(|(_, deferred)| deferred.counter = None);
+    }
 }
 
 impl Core {
@@ -72,7 +90,7 @@ impl Core {
         };
         let (is_reported, counter) =
             (flags & FI_COMPLETION != 0, deferral.completion_counter.clone());
-        *context = self.deferred.insert(DeferredCompletion {
+        *context = self.deferred.0.insert(DeferredCompletion {
             side,
             context: *context,
             is_reported,
@@ -118,9 +136,9 @@ impl Core {
     ) {
         let entry = *outcome.as_ref().unwrap_or_else(|failure| &failure.completion);
         let DeferredCompletion { side, context, is_reported, counter } =
-            self.deferred.remove(entry.context);
+            self.deferred.0.remove(entry.context);
         let (ctx, completion) = (self.completer(side), Completion { context, ..entry });
-        let own_counter = ctx.counters[counted as usize].as_ref().filter(|own| {
+        let own_counter = ctx.counter(counted).filter(|own| {
             is_reported && !counter.as_ref().is_some_and(|it| Arc::ptr_eq(it.arc(), own.arc()))
         });
         let counters = own_counter.into_iter().chain(&counter);
@@ -142,14 +160,14 @@ impl Core {
 impl<T: Transport> Engine<T> {
     /// Fails only with `FI_EAGAIN`. Any other refusal ends the operation, as its caller is gone.
     pub fn start_triggered(&mut self, call: &TriggeredOp) -> Result<()> {
-        let key = self.core.deferred.vacant_key();
+        let key = self.core.deferred.0.vacant_key();
         let outcome = match self.core.redirect(call) {
             Request::Transmit(request, work) => self.transmit(&request, *work),
             Request::Receive(recv, buffers) => self.receive(&recv, buffers),
         };
         let Err(error) = outcome else { return Ok(()) };
         if call.deferral.is_some() {
-            self.core.deferred.remove(key);
+            self.core.deferred.0.remove(key);
         }
         if error == Error::AGAIN {
             return outcome;

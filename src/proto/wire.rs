@@ -73,8 +73,6 @@ pub mod flag {
     /// The bytes come next, as a stream, ahead of the sender's next request.
     pub const MULTI_FRAGMENT: u8 = 1 << 5;
     pub const RESULT: u8 = 1 << 6;
-    /// The sender's own note that it is to try `RMA_COPY` first.
-    pub const OFFER: u8 = 1 << 7;
 }
 
 /// The most bytes that share a frame with their header.

@@ -79,7 +79,7 @@ pub unsafe fn join(own: &Context, hint: &fi_join_hint) -> Result<()> {
         log!(Warn, provider, EpCtrl, "cannot join: the endpoint or its domain lacks FI_COLLECTIVE");
         return Err(Error::OPNOTSUPP);
     }
-    let bound = endpoint.post(|engine| Ok(engine.core.peers.vector().cloned()))?;
+    let bound = endpoint.post(|engine| Ok(engine.core.vector().cloned()))?;
     if !bound.is_some_and(|bound| Arc::ptr_eq(bound.arc(), set.vector.arc())) {
         return Err(invalid!(provider, EpCtrl, "cannot join: the set is of another vector"));
     }

@@ -84,7 +84,7 @@ impl Snapshot {
     fn of(endpoint: &Weak<Endpoint>) -> Result<Self> {
         endpoint.upgrade().ok_or(Error::OPBADSTATE)?.configure(|engine| {
             let core = &engine.core;
-            let (unexpected, connections) = (core.stats.unexpected(), core.connections.len());
+            let (unexpected, connections) = core.census();
             Ok(Self { unexpected, connections, links: core.totals() })
         })
     }

@@ -193,7 +193,7 @@ impl<T: Transport> Engine<T> {
         (input, output): (Buffers, BuffersMut),
     ) -> Result<()> {
         let (shape, tag) = (task.shape(&group.membership)?, group.tag.ok_or(Error::OPBADSTATE)?);
-        let is_backlogged = self.core.tx_contexts[usize::from(request.ctx)].is_backlogged();
+        let is_backlogged = self.core.tx.completer(request.ctx).is_backlogged();
         if is_backlogged || self.collectives().unfinished >= QUEUE_SIZE {
             return Err(self.try_later());
         }

@@ -180,7 +180,7 @@ impl<T: Transport> Engine<T> {
         // Only a connection tells of a member's death. If none can be made, the receive fails.
         if !self.core.internal.range(ended..).any(|&(key, _)| key == context)
             && let Some((id, known)) = self.core.peers.known(peer)
-            && known.lane.is_none()
+            && known.conn().is_none()
         {
             let _ = self.connect_to(id);
         }
@@ -191,7 +191,7 @@ impl<T: Transport> Engine<T> {
         all.unfinished -= 1;
         match run.ending {
             Ending::Completion(TxRequest { ctx, context, flags, .. }) => {
-                let ctx = &self.core.tx_contexts[usize::from(ctx)];
+                let ctx = self.core.tx.completer(ctx);
                 let completion =
                     Completion { context, flags: FI_COLLECTIVE, ..Completion::default() };
                 if let Some(detail) = run.detail {

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use crate::address::Address;
 use crate::error::Error;
-use crate::link::api::{Checked, Ending, Header, LaneError, LaneId, Transport, Urgency, Violation};
+use crate::link::api::{Checked, Ending, Header, LaneError, Transport, Urgency, Violation};
+use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::wire::kind;
 
@@ -42,7 +43,7 @@ pub struct Leaving {
     step: Step,
     refusals: u8,
     /// One side has said goodbye.
-    pub is_done: bool,
+    pub(super) is_done: bool,
 }
 
 fn frame(step: u64) -> Header {
@@ -58,82 +59,86 @@ impl Core {
     pub fn forget_address(&mut self, fi_addr: u64, address: &Address) {
         self.peers.remove_route(fi_addr);
         if let Some(peer) = self.peers.find(address) {
-            for lane in self.peers[peer].lanes.clone() {
-                self.plan_leaving(lane, GRACE);
+            for conn in self.peers[peer].conns.clone() {
+                self.plan_leaving(conn, GRACE);
             }
-            self.retries.hasten_leaving(MOST_IN_GRACE);
+            self.cm.retries.hasten_leaving(MOST_IN_GRACE, &self.conns);
         }
         self.sweep_peers();
     }
 
-    pub fn plan_leaving(&mut self, lane: LaneId, delay: Duration) {
-        let leaving = &mut self.connections[lane].leaving;
-        if leaving.step == Step::None && !lane.is_placeholder() {
+    pub(super) fn plan_leaving(&mut self, conn: ConnId, delay: Duration) {
+        let has_lane = self.conns[conn].has_lane();
+        let leaving = &mut self.conns[conn].leaving;
+        if leaving.step == Step::None && has_lane {
             (leaving.step, leaving.refusals) = (Step::Wanted, 0);
-            self.plan_retry(lane, delay);
+            self.plan_retry(conn, delay);
         }
     }
 
-    fn is_needless(&self, lane: LaneId) -> bool {
-        let connection = &self.connections[lane];
+    fn is_needless(&self, conn: ConnId) -> bool {
+        let connection = &self.conns[conn];
         let peer = &self.peers[connection.peer];
-        !connection.has_hung_up && (!peer.is_routed || peer.lane != Some(lane))
+        !connection.has_hung_up && (!peer.is_routed || peer.conn != Some(conn))
     }
 
-    pub fn on_leave(&mut self, lane: LaneId, header: &Header) -> Checked {
-        let connection = &mut self.connections[lane];
+    pub fn on_leave(&mut self, conn: ConnId, header: &Header) -> Checked {
+        let connection = &mut self.conns[conn];
         match (header.tag, connection.leaving.step) {
             (ASK, _) if !connection.is_parked => {
-                connection.is_parked = connection.is_at_rest() && self.msg_conn.is_none();
+                connection.is_parked = connection.tx.is_at_rest() && self.cm.msg_conn.is_none();
                 let answer = if connection.is_parked { AGREE } else { REFUSE };
-                self.connections.reply(lane, frame(answer));
+                self.conns.reply(conn, frame(answer));
             }
             (AGREE, Step::Asked(unanswered)) => {
                 connection.leaving.step = Step::Agreed(unanswered);
-                self.plan_retry(lane, Duration::ZERO);
+                self.plan_retry(conn, Duration::ZERO);
             }
-            (REFUSE, Step::Asked(_)) => self.ask_again_later(lane),
-            (STAY, _) if connection.is_parked => self.connections.schedule(lane).is_parked = false,
+            (REFUSE, Step::Asked(_)) => self.ask_again_later(conn),
+            (STAY, _) if connection.is_parked => self.conns.schedule(conn).is_parked = false,
             (GOODBYE, _) if connection.is_parked => {
                 connection.leaving.is_done = true;
-                self.abort_later(lane, retirement());
+                self.abort_later(conn, retirement());
             }
             _ => return Err(Violation("a step of leaving that is out of place")),
         }
         Ok(())
     }
 
-    fn ask_again_later(&mut self, lane: LaneId) {
-        let leaving = &mut self.connections[lane].leaving;
+    fn ask_again_later(&mut self, conn: ConnId) {
+        let leaving = &mut self.conns[conn].leaving;
         (leaving.step, leaving.refusals) = (Step::None, leaving.refusals + 1);
         if leaving.refusals < MOST_REFUSALS {
             leaving.step = Step::Wanted;
-            self.plan_retry(lane, GRACE);
+            self.plan_retry(conn, GRACE);
         }
     }
 }
 
 impl<T: Transport> Engine<T> {
-    pub fn go_on_leaving(&mut self, lane: LaneId) {
-        let is_needless = self.core.is_needless(lane);
-        let connection = &mut self.core.connections[lane];
-        let is_at_rest = connection.is_at_rest() && connection.incarnation.is_some();
+    pub(super) fn go_on_leaving(&mut self, conn: ConnId) {
+        let is_needless = self.core.is_needless(conn);
+        let connection = &mut self.core.conns[conn];
+        let is_at_rest = connection.tx.is_at_rest() && connection.is_open();
         match connection.leaving.step {
             Step::Wanted if !is_needless => connection.leaving.step = Step::None,
-            Step::Wanted if !is_at_rest => self.core.plan_retry(lane, GRACE),
+            Step::Wanted if !is_at_rest => self.core.plan_retry(conn, GRACE),
             Step::Wanted => {
-                connection.leaving.step = Step::Asked(connection.traffic.unanswered());
-                self.core.connections.reply(lane, frame(ASK));
+                connection.leaving.step = Step::Asked(connection.out.traffic().unanswered());
+                self.core.conns.reply(conn, frame(ASK));
             }
             Step::Agreed(unanswered) => {
-                let is_unused = is_at_rest && connection.traffic.unanswered() == unanswered;
-                if is_needless && is_unused && self.write_frame(lane, &frame(GOODBYE), &[]) {
-                    self.transport.flush(lane, Urgency::Now);
-                    self.core.connections[lane].leaving.is_done = true;
-                    return self.transport.abort(lane, retirement(), &mut self.core);
+                let is_unused = is_at_rest && connection.out.traffic().unanswered() == unanswered;
+                if is_needless
+                    && is_unused
+                    && connection.out.write_frame(&mut self.transport, &frame(GOODBYE), &[])
+                {
+                    self.transport.flush(connection.lane(), Urgency::Now);
+                    connection.leaving.is_done = true;
+                    return self.abort(conn, retirement());
                 }
-                self.core.connections.reply(lane, frame(STAY));
-                self.core.ask_again_later(lane);
+                self.core.conns.reply(conn, frame(STAY));
+                self.core.ask_again_later(conn);
             }
             Step::None | Step::Asked(_) => {}
         }
@@ -141,19 +146,18 @@ impl<T: Transport> Engine<T> {
 
     /// For want of a descriptor, ends a needless lane whose peer has not answered. The peer takes
     /// that for a failure, and so reports whatever it has lost. False if there is no such lane.
-    pub fn drop_needless(&mut self) -> bool {
+    pub(super) fn drop_needless(&mut self) -> bool {
         let core = &self.core;
-        let found = core.connections.iter().find(|&(lane, connection)| {
+        let found = core.conns.iter().find(|&(conn, connection)| {
             connection.leaving.step != Step::None
-                && connection.following.is_none()
-                && connection.at_sender.is_empty()
-                && connection.streams.is_empty()
-                && !core.awaits_answer(lane)
-                && core.is_needless(lane)
-                && !core.budget.holds(lane)
+                && !connection.rx.expects_bytes()
+                && !connection.tx.is_streaming()
+                && !core.awaits_answer(conn)
+                && core.is_needless(conn)
+                && !core.rx.holds(conn)
         });
-        let Some((lane, _)) = found else { return false };
-        self.transport.abort(lane, retirement(), &mut self.core);
+        let Some((conn, _)) = found else { return false };
+        self.abort(conn, retirement());
         true
     }
 }

@@ -5,18 +5,20 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
+use super::Connection;
 use super::peers::PeerId;
-use super::{Connection, Following};
 use crate::config::alert::{alert, echo};
 use crate::config::launcher::{self, Milestone};
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::api::{Ending, Identity, LaneError, LaneId};
+use crate::link::api::LaneId;
+use crate::link::api::{Ending, Identity, LaneError};
 use crate::proto::completion::ErrorDetail;
+use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
-use crate::proto::rndv::Destination;
 use crate::proto::rx::Place;
 use crate::proto::wire::Queue;
+use crate::stats::Way;
 
 /// A peer is declared dead after this many looks in a row, each with a ping, find it silent.
 /// Counting looks rather than time means that our own absence never counts against it.
@@ -25,39 +27,40 @@ const SILENT_LOOKS: u32 = 4;
 const NAMED_LOSSES: u64 = 8;
 
 impl Core {
-    pub fn explain(&self, peer: PeerId, fault: &LaneError) -> ErrorDetail {
+    pub(super) fn explain(&self, peer: PeerId, fault: &LaneError) -> ErrorDetail {
         ErrorDetail {
             error: fault.error,
             text: format!("{}: {}", self.peers[peer].address, fault.cause),
         }
     }
 
-    /// An error that the peer on `lane` has reported.
+    /// An error that the peer on `conn` has reported.
     #[cold]
-    pub fn blame(&self, lane: LaneId, error: Error, cause: &'static str) -> ErrorDetail {
-        self.explain(self.connections[lane].peer, &LaneError::new(error, cause))
+    pub fn blame(&self, conn: ConnId, error: Error, cause: &'static str) -> ErrorDetail {
+        self.explain(self.conns[conn].peer, &LaneError::new(error, cause))
     }
 
-    pub fn abort_later(&mut self, lane: LaneId, fault: LaneError) {
-        if !self.aborting.iter().any(|(aborting, _)| *aborting == lane) {
-            self.aborting.push((lane, fault));
+    pub(super) fn abort_later(&mut self, conn: ConnId, fault: LaneError) {
+        if !self.cm.aborting.iter().any(|(aborting, _)| *aborting == conn) {
+            self.cm.aborting.push((conn, fault));
         }
         self.needs_attention = true;
     }
 
     pub fn on_opened(&mut self, lane: LaneId, identity: &Identity) {
-        if self.connections.get_mut(lane).is_none() {
+        let mut conn = self.conns.on(lane);
+        if conn == ConnId::NONE {
             let peer = self.peers.at(&identity.address);
-            self.add_caller(lane, peer);
+            conn = self.add_caller(lane, peer);
         }
         if !self.admits(lane, identity) {
             return self.abort_later(
-                lane,
+                conn,
                 LaneError::new(Error::ISCONN, "it called a connected endpoint"),
             );
         }
         launcher::note(Milestone::Sent);
-        let connection = &mut self.connections[lane];
+        let connection = &mut self.conns[conn];
         (connection.is_tentative, connection.was_heard) = (false, true);
         connection.incarnation = Some(identity.incarnation);
         let (peer, has_called) = (connection.peer, !connection.is_initiator);
@@ -71,92 +74,85 @@ impl Core {
         if let Some(loss) = known.unreported.take_if(|_| is_successor && has_called) {
             self.alert_loss(peer, &loss);
         }
-        self.find_place(lane);
+        self.find_place(conn);
         // Handshakes do not end in the order of the peer's lives, so a lane to another
         // incarnation is not ended here. The ping ends whichever leads nowhere.
-        for older in self.peers[peer].lanes.clone() {
-            let is_other = older != lane && !self.connections[older].has_hung_up;
-            let Some(incarnation) = self.connections[older].incarnation.filter(|_| is_other) else {
+        for older in self.peers[peer].conns.clone() {
+            let is_other = older != conn && !self.conns[older].has_hung_up;
+            let Some(incarnation) = self.conns[older].incarnation.filter(|_| is_other) else {
                 continue;
             };
-            self.probe_both(older, lane);
+            self.probe_both(older, conn);
             // A host that crashed and came back never hung up, and its new call is the better guess.
-            if incarnation != identity.incarnation && !self.connections[lane].is_initiator {
-                self.peers[peer].lane = Some(lane);
+            if incarnation != identity.incarnation && !self.conns[conn].is_initiator {
+                self.peers[peer].conn = Some(conn);
             }
         }
     }
 
     /// Our operations fail now. What the peer left is still to be delivered.
-    pub fn on_hung_up(&mut self, lane: LaneId, fault: &LaneError) {
-        let connection = &mut self.connections[lane];
+    pub fn on_hung_up(&mut self, conn: ConnId, fault: &LaneError) {
+        let connection = &mut self.conns[conn];
         if std::mem::replace(&mut connection.has_hung_up, true) {
             return;
         }
-        connection.requests.clear();
-        let (peer, at_sender) = (connection.peer, std::mem::take(&mut connection.at_sender));
-        let (detail, connection) = (self.explain(peer, fault), &self.connections[lane]);
-        let (operations, loss) = (self.operations_of(connection), self.loss_of(connection, fault));
-        self.report_loss(peer, self.connections[lane].incarnation, loss);
-        self.stop_using(peer, lane);
-        if self.msg_conn.is_some() {
+        let (peer, incarnation) = (connection.peer, connection.incarnation);
+        let (detail, loss) = (self.explain(peer, fault), self.loss_of(&self.conns[conn], fault));
+        self.report_loss(peer, incarnation, loss);
+        self.stop_using(peer, conn);
+        if self.cm.msg_conn.is_some() {
             self.peers.remove_route(0);
         }
-        self.fail_operations(lane, operations, true, &detail);
-        at_sender.into_iter().for_each(|key| self.lose_unexpected(key, &detail));
+        self.fail_transmits(conn, None, &detail);
+        self.lose_those_at_sender(conn, &detail);
     }
 
-    pub fn on_closed(&mut self, lane: LaneId, fault: &LaneError) {
-        let Some(connection) = self.connections.remove(lane) else { return };
+    pub fn on_closed(&mut self, conn: ConnId, fault: &LaneError) {
+        let connection = self.conns.remove(conn);
         let (peer, detail) = (connection.peer, self.explain(connection.peer, fault));
-        self.aborting.retain(|(aborting, _)| *aborting != lane);
-        self.retries.cancel(lane);
-        self.succession.note_end(lane, &mut self.needs_attention);
-        self.note_end_of_msg_conn(lane, fault);
-        self.peers[peer].lanes.retain(|&other| other != lane);
-        self.stop_using(peer, lane);
-        self.end_inbound(lane, &connection, &detail);
-        let is_real = !lane.is_placeholder();
-        if is_real
-            && connection.incarnation.is_none()
+        self.cm.aborting.retain(|(aborting, _)| *aborting != conn);
+        self.cm.retries.cancel(conn);
+        self.cm.succession.note_end(conn, &mut self.needs_attention);
+        self.note_end_of_msg_conn(connection.lane(), fault);
+        self.peers[peer].conns.retain(|&other| other != conn);
+        self.stop_using(peer, conn);
+        self.end_inbound(conn, &connection.rx, &detail);
+        if connection.has_lane()
+            && !connection.is_open()
             && let Some(pause) = self.pause_after(peer, fault)
         {
             return self.carry_over(&connection, pause);
         }
-        connection.add_to(&mut self.stats.ended, lane);
+        self.keep_counts(&connection);
         if !connection.leaving.is_done {
-            self.fail_connection(lane, &connection, fault, &detail);
-        } else if connection.newest.is_some() {
+            self.fail_connection(conn, &connection, fault, &detail);
+        } else if connection.tx.has_operations() {
             self.carry_over(&connection, Duration::ZERO);
         }
         self.sweep_peers();
     }
 
-    fn stop_using(&mut self, peer: PeerId, lane: LaneId) {
-        let peer = &mut self.peers[peer];
-        if peer.lane == Some(lane) {
-            let is_usable = |other: &LaneId| !self.connections[*other].has_hung_up;
-            peer.lane = peer.lanes.iter().copied().rfind(is_usable);
-            peer.lane.into_iter().for_each(|next| self.announce_switch(next));
+    #[inline(never)]
+    fn keep_counts(&mut self, ended: &Connection) {
+        ended.add_to(&mut self.stats.ended);
+        let (counts, bytes) = (ended.all_counts(), &mut self.peers[ended.peer].ended_bytes);
+        for (way, _) in Way::ALL {
+            bytes[way as usize] = bytes[way as usize].wrapping_add(counts.bytes(way));
         }
     }
 
-    /// Whole messages outlive their lane. Whatever else was on its way never comes.
-    fn end_inbound(&mut self, lane: LaneId, connection: &Connection, detail: &ErrorDetail) {
-        self.budget.note_departure(lane, connection.unexpected, &self.settings);
-        let own = self.rndv_ops.iter().filter(|(_, rndv)| rndv.lane == lane);
-        for key in own.map(|(key, _)| key as u32).collect::<Vec<_>>() {
-            self.end_rndv(key, Err(detail.clone()));
+    fn stop_using(&mut self, peer: PeerId, conn: ConnId) {
+        let peer = &mut self.peers[peer];
+        if peer.conn == Some(conn) {
+            let is_usable = |other: &ConnId| !self.conns[*other].has_hung_up;
+            peer.conn = peer.conns.iter().copied().rfind(is_usable);
+            peer.conn.into_iter().for_each(|next| self.announce_switch(next));
         }
-        if let Some(Following::UnexpectedMsg(key)) = connection.following {
-            self.lose_unexpected(key, detail);
-        }
-        connection.at_sender.iter().for_each(|&key| self.lose_unexpected(key, detail));
     }
 
     fn fail_connection(
         &mut self,
-        lane: LaneId,
+        conn: ConnId,
         connection: &Connection,
         fault: &LaneError,
         detail: &ErrorDetail,
@@ -167,27 +163,21 @@ impl Core {
             log!(Warn, self.domain.provider(), EpCtrl, "{}", detail.text);
         }
         // An inject is turned away until such a lane opens, and would try again for ever.
-        let is_inject_waiting = connection.has_refused_inject && connection.incarnation.is_none();
+        let is_inject_waiting = connection.tx.has_refused_inject() && !connection.is_open();
         let refusal = is_inject_waiting.then(|| Box::new(fault.clone().with(Ending::Unreached)));
         let loss = self.loss_of(connection, fault).filter(|_| !connection.has_hung_up);
         self.report_loss(connection.peer, connection.incarnation, loss);
         let peer = &mut self.peers[connection.peer];
         peer.unreported = peer.unreported.take().or(refusal);
-        self.fail_operations(
-            lane,
-            self.operations_of(connection),
-            connection.one_sided > 0,
-            detail,
-        );
+        self.fail_transmits(conn, Some(&connection.tx), detail);
         self.note_loss(connection.peer, fault, detail);
     }
 
     /// What the next operation must be told, if completed sends may be lost and no later one fails.
     fn loss_of(&self, connection: &Connection, fault: &LaneError) -> Option<Box<LaneError>> {
-        let failing = connection.newest.map_or(0, |id| self.tx_ops[id as usize].follows);
-        let arrived =
-            connection.traffic.frames().saturating_sub(fault.missing).max(connection.confirmed);
-        (connection.traffic.unanswered() > arrived.max(failing)).then(|| {
+        let traffic = connection.out.traffic();
+        let arrived = traffic.frames().saturating_sub(fault.missing);
+        (traffic.unanswered() > arrived.max(self.tx.accounted_for(&connection.tx))).then(|| {
             let cause = format!("{}, and sends that had completed may be lost", fault.cause);
             Box::new(LaneError::new(fault.error, cause))
         })
@@ -201,7 +191,7 @@ impl Core {
         loss: Option<Box<LaneError>>,
     ) {
         let Some(loss) = loss else { return };
-        let mut others = self.peers[peer].lanes.iter().map(|&it| &self.connections[it]);
+        let mut others = self.peers[peer].conns.iter().map(|&it| &self.conns[it]);
         if others.any(|other| !other.is_initiator && other.incarnation != incarnation) {
             self.alert_loss(peer, &loss);
         } else {
@@ -212,7 +202,7 @@ impl Core {
     /// Only once, because a server's clients may restart all day.
     fn alert_loss(&mut self, peer: PeerId, loss: &LaneError) {
         let text = self.explain(peer, loss).text;
-        if std::mem::replace(&mut self.has_alerted_loss, true) {
+        if std::mem::replace(&mut self.cm.has_alerted_loss, true) {
             log!(
                 Warn,
                 self.domain.provider(),
@@ -224,27 +214,11 @@ impl Core {
         }
     }
 
-    fn fail_operations(
-        &mut self,
-        lane: LaneId,
-        ids: Vec<u32>,
-        has_short_rmas: bool,
-        detail: &ErrorDetail,
-    ) {
-        ids.into_iter().for_each(|id| self.end_tx_op(id, Err(detail.clone())));
-        if has_short_rmas {
-            let own = self.short_rmas.iter().filter(|(_, short)| short.lane == lane);
-            for key in own.map(|(key, _)| key).collect::<Vec<_>>() {
-                self.end_short_rma(key, Err(detail.clone()));
-            }
-        }
-    }
-
     /// Fails the receives that name a peer which has vanished. They stay posted for one that closed
     /// its endpoint, or has not been heard of and may be yet to start.
     fn note_loss(&mut self, id: PeerId, fault: &LaneError, detail: &ErrorDetail) {
         let peer = &mut self.peers[id];
-        if !peer.lanes.is_empty() {
+        if !peer.conns.is_empty() {
             return;
         }
         let has_vanished =
@@ -265,7 +239,7 @@ impl Core {
         self.stats.peers_lost += 1;
         match self.stats.peers_lost {
             // A connected endpoint has an event for it.
-            _ if self.msg_conn.is_some() => {}
+            _ if self.cm.msg_conn.is_some() => {}
             ..NAMED_LOSSES => echo(format_args!("lost the peer {}", detail.text)),
             NAMED_LOSSES => echo(format_args!(
                 "lost the peer {}; FI_LOG_LEVEL=warn would name any more",
@@ -275,70 +249,43 @@ impl Core {
         }
     }
 
-    /// Fails the receives that are posted in the chosen places, or only those of them that name `from`.
-    pub fn fail_receives(
-        &mut self,
-        is_chosen: impl Fn(Place) -> bool,
-        from: Option<PeerId>,
-        detail: &ErrorDetail,
-    ) {
-        for place in self.places().filter(|&place| is_chosen(place)) {
-            let posted = self.match_queues(place).posted.iter();
-            let chosen =
-                posted.filter(|(_, pattern, _)| from.is_none_or(|it| it == pattern.source()));
-            for (node, tag) in
-                chosen.map(|(node, pattern, _)| (node, pattern.tag())).collect::<Vec<_>>()
-            {
-                self.fail_posted(place, node, tag, detail.clone());
-            }
-        }
-    }
-
     fn awaited_peers(&self) -> impl Iterator<Item = PeerId> {
-        let queues = self.rx_contexts.iter().flat_map(|ctx| &ctx.queues);
-        let posted = queues.flat_map(|match_queues| {
-            match_queues.posted.patterns().map(|pattern| pattern.source())
-        });
-        let landing = self.rndv_ops.iter().filter_map(|(_, rndv)| match &rndv.landing {
-            Destination::Receive(envelope, _) => Some(envelope.peer),
-            _ => None,
-        });
-        posted.chain(landing)
+        self.rx.posted_sources().chain(self.rndv.receives().map(|(_, envelope)| envelope.peer))
     }
 
     pub fn sweep_peers(&mut self) {
         if self.peers.is_due_for_sweep() {
             let senders =
-                self.unexpected_msgs().map(|(_, unexpected_msg)| unexpected_msg.envelope.peer);
+                self.rx.unexpected_msgs().map(|(_, unexpected_msg)| unexpected_msg.envelope.peer);
             let in_use: Vec<PeerId> = self.awaited_peers().chain(senders).collect();
             self.peers.sweep(in_use.into_iter());
         }
     }
 
-    pub fn silence_period(&self) -> Option<Duration> {
+    pub(super) fn silence_period(&self) -> Option<Duration> {
         self.settings.peer_timeout.map(|timeout| timeout / SILENT_LOOKS)
     }
 
     pub fn look_for_silent_peers(&mut self) {
-        (self.alarm_is_due, self.needs_attention) = (true, true);
+        (self.cm.alarm_is_due, self.needs_attention) = (true, true);
         let awaited: HashSet<PeerId> = self.awaited_peers().collect();
-        for lane in self.connections.lanes() {
-            let connection = &mut self.connections[lane];
+        for conn in self.conns.ids() {
+            let connection = &mut self.conns[conn];
             // A peer that we are not reading cannot be heard.
-            let owes = (!connection.is_at_rest() || awaited.contains(&connection.peer))
-                && !self.budget.holds(lane);
+            let owes = (!connection.tx.is_at_rest() || awaited.contains(&connection.peer))
+                && !self.rx.holds(conn);
             let is_silent = !std::mem::take(&mut connection.was_heard) && owes;
             connection.silent_looks = if is_silent { connection.silent_looks + 1 } else { 0 };
             if connection.silent_looks > SILENT_LOOKS {
                 self.abort_later(
-                    lane,
+                    conn,
                     LaneError::new(
                         Error::TIMEDOUT,
                         "it has been silent for longer than FI_PEER_TIMEOUT",
                     ),
                 );
-            } else if is_silent && !lane.is_placeholder() {
-                self.ping(lane, 0);
+            } else if is_silent && connection.has_lane() {
+                self.ping(conn, 0);
             }
         }
     }

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use super::Connection;
 use crate::address::Address;
 use crate::link::api::{Identity, LaneError, LaneId};
 use crate::link::{CmMessage, CmSocket};
@@ -49,9 +48,31 @@ impl MsgConn {
 }
 
 impl Core {
+    /// Makes a new endpoint a connected one, whose events are about `subject`.
+    pub fn require_connection(&mut self, subject: Subject) {
+        self.peers.ignore_addresses();
+        let (call, lane, incarnation, fault, peer, events) = Default::default();
+        let stage = Stage::Idle;
+        self.cm.msg_conn = Some(Box::new(MsgConn {
+            stage,
+            call,
+            lane,
+            incarnation,
+            fault,
+            peer,
+            subject,
+            events,
+        }));
+    }
+
+    #[inline(always)]
+    pub fn has_msg_conn(&self) -> bool {
+        self.cm.msg_conn.is_some()
+    }
+
     /// Whether this endpoint may have the lane. A connected one has only one.
-    pub fn admits(&mut self, lane: LaneId, peer: &Identity) -> bool {
-        let Some(msg_conn) = &mut self.msg_conn else { return true };
+    pub(super) fn admits(&mut self, lane: LaneId, peer: &Identity) -> bool {
+        let Some(msg_conn) = &mut self.cm.msg_conn else { return true };
         if matches!(msg_conn.stage, Stage::Calling | Stage::Accepted(_)) {
             msg_conn.lane.get_or_insert(lane);
         }
@@ -62,9 +83,9 @@ impl Core {
         is_own
     }
 
-    pub fn note_end_of_msg_conn(&mut self, lane: LaneId, fault: &LaneError) {
+    pub(super) fn note_end_of_msg_conn(&mut self, lane: LaneId, fault: &LaneError) {
         if let Some(msg_conn) =
-            self.msg_conn.as_mut().filter(|msg_conn| msg_conn.lane == Some(lane))
+            self.cm.msg_conn.as_mut().filter(|msg_conn| msg_conn.lane == Some(lane))
         {
             msg_conn.fault.get_or_insert_with(|| fault.clone());
             self.peers.remove_route(0);
@@ -72,7 +93,7 @@ impl Core {
     }
 
     pub fn msg_conn(&mut self) -> &mut MsgConn {
-        self.msg_conn.as_mut().expect("only a connected endpoint gets here")
+        self.cm.msg_conn.as_mut().expect("only a connected endpoint gets here")
     }
 
     pub fn adopt_lane(&mut self, lane: LaneId) {
@@ -80,7 +101,18 @@ impl Core {
         msg_conn.lane = Some(lane);
         let address = msg_conn.peer.clone().expect("a call has a peer");
         let peer = self.peers.at(&address);
-        self.add_connection(lane, Connection::new(peer, false));
+        self.add_caller(lane, peer);
+    }
+
+    /// Has every address name the peer on `lane`.
+    pub fn route_to(&mut self, lane: LaneId) {
+        self.peers.connect(self.conns[self.conns.on(lane)].peer);
+    }
+
+    /// Ends every connection, for a transport that has been closed.
+    pub fn close_all(&mut self, fault: &LaneError) {
+        self.complete_sent_injects();
+        self.conns.ids().into_iter().for_each(|conn| self.on_closed(conn, fault));
     }
 }
 

@@ -14,35 +14,68 @@ use super::routes::{RecentRoutes, Route};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_SOURCE};
 use crate::address::Address;
 use crate::error::{Error, Result};
-use crate::link::api::{LaneError, LaneId};
+use crate::link::api::LaneError;
 use crate::object::Held;
 use crate::object::av::AddressVector;
+use crate::proto::conn::ConnId;
 use crate::proto::matching::ANY_SOURCE;
+use crate::stats::Way;
 
 pub type PeerId = u32;
 const NO_PEER: PeerId = PeerId::MAX;
 const FEW_PEERS: usize = 64;
 
 pub struct Peer {
-    /// The one lane that carries our requests, which keeps them in order.
-    pub lane: Option<LaneId>,
+    /// The one connection that carries our requests, which keeps them in order.
+    pub(super) conn: Option<ConnId>,
     /// It vanished without closing, and has not been heard from since.
-    pub is_lost: bool,
+    pub(super) is_lost: bool,
     /// Two sides that connect to each other at the same moment have two.
-    pub lanes: Vec<LaneId>,
-    pub address: Address,
+    pub(super) conns: Vec<ConnId>,
+    pub(super) address: Address,
     /// The address that it states, until the program has chosen between that and `address`.
     alias: Option<Address>,
     /// The program has used its `fi_addr_t`, and has not removed it.
-    pub is_routed: bool,
-    /// That of its latest lane. With none, a refusal may mean that it is yet to start.
-    pub incarnation: Option<u64>,
+    pub(super) is_routed: bool,
+    /// That of its latest connection. With none, a refusal may mean that it is yet to start.
+    pub(super) incarnation: Option<u64>,
     /// Since when connects have failed.
-    pub absent_since: Option<Instant>,
+    pub(super) absent_since: Option<Instant>,
     /// What the next operation fails with: a loss, or a failed connect that an inject was waiting for.
-    pub unreported: Option<Box<LaneError>>,
+    pub(super) unreported: Option<Box<LaneError>>,
+    /// The program's bytes on its connections that have ended, by `Way`.
+    pub(super) ended_bytes: [u64; 2],
     /// What `FI_SOURCE` reports, and the generation of the address vector that said so.
     source: Option<(u64, u64)>,
+}
+
+impl Peer {
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// The connection that its next request takes, unless that must fail or make one.
+    #[inline(always)]
+    pub fn ready_conn(&self) -> Option<ConnId> {
+        self.conn.filter(|_| self.unreported.is_none())
+    }
+
+    pub fn conn(&self) -> Option<ConnId> {
+        self.conn
+    }
+
+    pub fn conns(&self) -> &[ConnId] {
+        &self.conns
+    }
+
+    pub fn ended_bytes(&self, way: Way) -> u64 {
+        self.ended_bytes[way as usize]
+    }
+
+    #[inline(always)]
+    pub fn is_lost(&self) -> bool {
+        self.is_lost
+    }
 }
 
 #[derive(Default)]
@@ -116,13 +149,13 @@ impl Peers {
 
     #[inline(never)]
     fn find_route(&mut self, fi_addr: u64) -> Option<Route> {
-        let (peer, lane) = match self.known(fi_addr) {
-            Some((id, peer)) if !peer.is_lost && peer.unreported.is_none() => (id, peer.lane),
+        let (peer, conn) = match self.known(fi_addr) {
+            Some((id, peer)) if !peer.is_lost && peer.unreported.is_none() => (id, peer.conn),
             _ if fi_addr == FI_ADDR_UNSPEC => (ANY_SOURCE, None),
             _ => return None,
         };
-        let lane = lane.unwrap_or(LaneId::NONE);
-        let route = Route { peer, lane, context: self.context_of(fi_addr) };
+        let conn = conn.unwrap_or(ConnId::NONE);
+        let route = Route { peer, conn, context: self.context_of(fi_addr) };
         self.recent.insert(fi_addr, route);
         Some(route)
     }
@@ -185,7 +218,7 @@ impl Peers {
         };
         let mut claimants = self.by_alias.get(address).into_iter().flatten().filter(is_claimant);
         let (Some(&id), None) = (claimants.next(), claimants.next()) else { return };
-        let is_in_use = |it: PeerId| self[it].is_routed || !self[it].lanes.is_empty();
+        let is_in_use = |it: PeerId| self[it].is_routed || !self[it].conns.is_empty();
         if self.find(address).is_some_and(is_in_use) {
             return;
         }
@@ -200,15 +233,16 @@ impl Peers {
         *self.by_address.entry(address.clone()).or_insert_with(|| {
             let address = address.clone();
             let peer = Peer {
-                lane: None,
+                conn: None,
                 is_lost: false,
-                lanes: Vec::new(),
+                conns: Vec::new(),
                 address,
                 alias: None,
                 is_routed: false,
                 incarnation: None,
                 absent_since: None,
                 unreported: None,
+                ended_bytes: [0; 2],
                 source: None,
             };
             self.peers.insert(peer) as PeerId
@@ -242,7 +276,7 @@ impl Peers {
         self.peers.len() > 2 * self.kept_last_time + FEW_PEERS + self.routes.len() / FEW_PEERS
     }
 
-    /// Forgets each peer that has no route and no lane and is not among `in_use`.
+    /// Forgets each peer that has no route and no connection and is not among `in_use`.
     pub fn sweep(&mut self, in_use: impl Iterator<Item = PeerId>) {
         let mut keep = vec![false; self.peers.capacity()];
         for id in in_use.chain(self.routes.iter().copied()) {
@@ -251,7 +285,7 @@ impl Peers {
             }
         }
         self.peers.retain(|id, peer| {
-            keep[id] || !peer.lanes.is_empty() || (peer.is_routed && peer.unreported.is_some())
+            keep[id] || !peer.conns.is_empty() || (peer.is_routed && peer.unreported.is_some())
         });
         self.by_address.retain(|_, id| self.peers.contains(*id as usize));
         self.by_alias.retain(|alias, ids| {

@@ -1,56 +1,63 @@
-//! Lanes that the engine comes back to later: placeholders to connect, and needless ones to end.
+//! Connections that the engine comes back to later: those with no lane yet, and needless ones.
 #![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
 
-use crate::link::api::{Alarm, LaneId, Transport};
+use super::Conns;
+use crate::link::api::{Alarm, Transport};
+use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 
 #[derive(Default)]
 pub struct Retries {
-    planned: Vec<(Instant, LaneId)>,
+    planned: Vec<(Instant, ConnId)>,
     /// Something may be due, or the alarm needs setting.
-    pub is_due: bool,
+    pub(super) is_due: bool,
 }
 
 impl Retries {
-    pub fn cancel(&mut self, lane: LaneId) {
-        self.planned.retain(|&(_, planned)| planned != lane);
+    pub fn cancel(&mut self, conn: ConnId) {
+        self.planned.retain(|&(_, planned)| planned != conn);
     }
 
-    /// Brings forward the ends of needless lanes, if there are more than `most` of them.
-    pub fn hasten_leaving(&mut self, most: usize) {
-        let is_real = |lane: &LaneId| !lane.is_placeholder();
-        if self.planned.iter().filter(|(_, lane)| is_real(lane)).count() > most {
+    /// Brings forward the ends of needless connections, if there are more than `most` of them.
+    pub fn hasten_leaving(&mut self, most: usize, conns: &Conns) {
+        let is_leaving = |conn: ConnId| conns[conn].has_lane();
+        if self.planned.iter().filter(|it| is_leaving(it.1)).count() > most {
             let now = Instant::now();
-            self.planned.iter_mut().filter(|(_, it)| is_real(it)).for_each(|(due, _)| *due = now);
+            self.planned.iter_mut().filter(|it| is_leaving(it.1)).for_each(|(due, _)| *due = now);
         }
     }
 }
 
 impl Core {
-    pub fn plan_retry(&mut self, lane: LaneId, delay: Duration) {
-        self.retries.cancel(lane);
-        self.retries.planned.push((Instant::now() + delay, lane));
-        (self.retries.is_due, self.needs_attention) = (true, true);
+    pub fn on_retry_alarm(&mut self) {
+        (self.cm.retries.is_due, self.needs_attention) = (true, true);
+    }
+
+    pub(super) fn plan_retry(&mut self, conn: ConnId, delay: Duration) {
+        self.cm.retries.cancel(conn);
+        self.cm.retries.planned.push((Instant::now() + delay, conn));
+        self.on_retry_alarm();
     }
 }
 
 impl<T: Transport> Engine<T> {
-    pub fn run_retries(&mut self) {
-        if !self.core.retries.is_due {
+    pub(super) fn run_retries(&mut self) {
+        if !self.core.cm.retries.is_due {
             return;
         }
         let now = Instant::now();
-        // One at a time, because each may end other lanes, whose ids are then reused.
-        while let Some(place) = self.core.retries.planned.iter().position(|&(due, _)| due < now) {
-            match self.core.retries.planned.swap_remove(place).1 {
-                lane if lane.is_placeholder() => self.reconnect(lane),
-                lane => self.go_on_leaving(lane),
+        // One at a time, because each may end other connections, whose ids are then reused.
+        while let Some(place) = self.core.cm.retries.planned.iter().position(|&(due, _)| due < now)
+        {
+            match self.core.cm.retries.planned.swap_remove(place).1 {
+                conn if self.core.conns[conn].has_lane() => self.go_on_leaving(conn),
+                conn => self.reconnect(conn),
             }
         }
-        self.core.retries.is_due = false;
-        if let Some(due) = self.core.retries.planned.iter().map(|&(due, _)| due).min() {
+        self.core.cm.retries.is_due = false;
+        if let Some(due) = self.core.cm.retries.planned.iter().map(|&(due, _)| due).min() {
             self.transport.set_alarm(Alarm::Retry, due.saturating_duration_since(now));
         }
     }

@@ -2,15 +2,15 @@
 #![forbid(unsafe_code)]
 
 use super::peers::PeerId;
-use crate::link::api::LaneId;
+use crate::proto::conn::ConnId;
 
 const PLACES: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Route {
     pub peer: PeerId,
-    /// `LaneId::NONE` until the peer has one.
-    pub lane: LaneId,
+    /// `ConnId::NONE` until the peer has one.
+    pub conn: ConnId,
     pub context: u16,
 }
 
@@ -19,7 +19,7 @@ pub struct RecentRoutes([(u64, Route); PLACES]);
 
 impl Default for RecentRoutes {
     fn default() -> Self {
-        let unused = Route { peer: 0, lane: LaneId::NONE, context: 0 };
+        let unused = Route { peer: 0, conn: ConnId::NONE, context: 0 };
         // An empty place holds an address that belongs in another.
         Self(std::array::from_fn(|place| (place as u64 + 1, unused)))
     }
@@ -54,7 +54,7 @@ mod tests {
         assert!((0..200).chain([u64::MAX]).all(|fi_addr| routes.get(fi_addr).is_none()));
         let shares_its_place = 5 + PLACES as u64;
         for (fi_addr, peer) in [(5, 1), (shares_its_place, 2)] {
-            routes.insert(fi_addr, Route { peer, lane: LaneId::NONE, context: 0 });
+            routes.insert(fi_addr, Route { peer, conn: ConnId::NONE, context: 0 });
         }
         let peer_at = |fi_addr| routes.get(fi_addr).map(|route| route.peer);
         assert_eq!((peer_at(5), peer_at(shares_its_place)), (None, Some(2)));

@@ -7,8 +7,9 @@
 
 use std::time::Duration;
 
-use crate::link::api::{Header, LaneId};
+use crate::link::api::Header;
 use crate::link::caps::LinkFlags;
+use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
 use crate::proto::wire::kind;
 
@@ -17,50 +18,51 @@ const MOST_TRIES: u32 = 64;
 
 impl Core {
     /// Until the answer, no send on `older` counts as delivered without an answer of its own.
-    pub fn probe_both(&mut self, older: LaneId, newer: LaneId) {
-        self.connections[older].is_tentative |= !older.has(LinkFlags::SAME_HOST);
+    pub(super) fn probe_both(&mut self, older: ConnId, newer: ConnId) {
+        let connection = &mut self.conns[older];
+        connection.is_tentative |= !connection.lane().has(LinkFlags::SAME_HOST);
         self.ping(older, 0);
         self.ping(newer, 0);
     }
 
     /// `tag` is the lane's count of frames once the ping has left.
-    pub fn ping(&mut self, lane: LaneId, id: u32) {
-        let connection = &self.connections[lane];
-        let tag = connection.traffic.frames() + connection.replies.len() as u64 + 1;
-        self.connections.reply(lane, Header { kind: kind::PING, id, tag, ..Header::default() });
+    pub(super) fn ping(&mut self, conn: ConnId, id: u32) {
+        let connection = &self.conns[conn];
+        let tag = connection.out.traffic().frames() + connection.tx.replies() as u64 + 1;
+        self.conns.reply(conn, Header { kind: kind::PING, id, tag, ..Header::default() });
     }
 
-    pub fn on_ping(&mut self, lane: LaneId, ping: &Header) {
-        let data = self.connections[lane].incarnation.unwrap_or(0);
-        self.connections.reply(lane, Header { kind: kind::PONG, data, ..*ping });
+    pub fn on_ping(&mut self, conn: ConnId, ping: &Header) {
+        let data = self.conns[conn].incarnation.unwrap_or(0);
+        self.conns.reply(conn, Header { kind: kind::PONG, data, ..*ping });
     }
 
-    pub fn on_pong(&mut self, lane: LaneId, header: &Header) {
-        self.connections[lane].is_tentative = false;
-        self.leave_crossed(lane, header);
+    pub fn on_pong(&mut self, conn: ConnId, header: &Header) {
+        self.conns[conn].is_tentative = false;
+        self.leave_crossed(conn, header);
     }
 
-    /// Once the peer has read all that we sent on `lane`, nothing on the other can overtake it.
-    fn leave_crossed(&mut self, lane: LaneId, pong: &Header) {
-        let connection = &self.connections[lane];
+    /// Once the peer has read all that we sent on `conn`, nothing on the other can overtake it.
+    fn leave_crossed(&mut self, conn: ConnId, pong: &Header) {
+        let connection = &self.conns[conn];
         let peer = &self.peers[connection.peer];
-        let &[first, second] = &peer.lanes[..] else { return };
-        let other = if first == lane { second } else { first };
+        let &[first, second] = &peer.conns[..] else { return };
+        let other = if first == conn { second } else { first };
         // The incarnations decide which side moves. They are equal for a lane to ourselves.
-        if peer.lane != Some(lane)
+        if peer.conn != Some(conn)
             || !connection.is_initiator
-            || lane.has(LinkFlags::RDMA)
-            || self.connections[other].has_hung_up
+            || connection.lane().has(LinkFlags::RDMA)
+            || self.conns[other].has_hung_up
             || connection.incarnation <= Some(pong.data)
-            || self.connections[other].incarnation != connection.incarnation
+            || self.conns[other].incarnation != connection.incarnation
         {
             return;
         }
-        if connection.is_at_rest() && connection.traffic.frames() == pong.tag {
-            self.peers[connection.peer].lane = Some(other);
-            self.plan_leaving(lane, Duration::ZERO);
+        if connection.tx.is_at_rest() && connection.out.traffic().frames() == pong.tag {
+            self.peers[connection.peer].conn = Some(other);
+            self.plan_leaving(conn, Duration::ZERO);
         } else if pong.id < MOST_TRIES {
-            self.ping(lane, pong.id + 1);
+            self.ping(conn, pong.id + 1);
         }
     }
 }

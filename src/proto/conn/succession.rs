@@ -3,13 +3,14 @@
 #![forbid(unsafe_code)]
 
 use super::Lifetime;
-use crate::link::api::{Checked, Header, LaneId, NoRoom, Transport};
+use crate::link::api::{Checked, Header, NoRoom, Transport};
 use crate::link::caps::LinkFlags;
+use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::wire::kind;
 
 struct Follower {
-    lane: LaneId,
+    conn: ConnId,
     older: Vec<Lifetime>,
     /// Its link is holding a frame.
     is_held: bool,
@@ -20,42 +21,38 @@ struct Follower {
 #[derive(Default)]
 pub struct Succession {
     followers: Vec<Follower>,
-    pub is_due: bool,
+    pub(super) is_due: bool,
 }
 
 impl Succession {
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.followers.is_empty()
-    }
-
-    pub fn note_end(&mut self, lane: LaneId, needs_attention: &mut bool) {
-        self.followers.retain(|follower| follower.lane != lane);
+    pub fn note_end(&mut self, conn: ConnId, needs_attention: &mut bool) {
+        self.followers.retain(|follower| follower.conn != conn);
         self.is_due |= !self.followers.is_empty();
         *needs_attention |= self.is_due;
     }
 }
 
 impl Core {
-    fn put_behind(&mut self, lane: LaneId, older: LaneId) {
-        let own = self.connections.lifetime(lane);
-        if self.succession.followers.iter().any(|it| it.lane == older && it.older.contains(&own)) {
+    fn put_behind(&mut self, conn: ConnId, older: ConnId) {
+        let own = self.conns.lifetime(conn);
+        if self.cm.succession.followers.iter().any(|it| it.conn == older && it.older.contains(&own))
+        {
             return;
         }
-        let older = self.connections.lifetime(older);
-        let follower = self.follower(lane);
+        let older = self.conns.lifetime(older);
+        let follower = self.follower(conn);
         if !follower.older.contains(&older) {
             follower.older.push(older);
         }
     }
 
-    fn follower(&mut self, lane: LaneId) -> &mut Follower {
-        self.connections[lane].is_behind = true;
-        (self.succession.is_due, self.needs_attention) = (true, true);
-        let followers = &mut self.succession.followers;
-        let place = followers.iter().position(|it| it.lane == lane).unwrap_or_else(|| {
+    fn follower(&mut self, conn: ConnId) -> &mut Follower {
+        self.conns[conn].is_behind = true;
+        (self.cm.succession.is_due, self.needs_attention) = (true, true);
+        let followers = &mut self.cm.succession.followers;
+        let place = followers.iter().position(|it| it.conn == conn).unwrap_or_else(|| {
             followers.push(Follower {
-                lane,
+                conn,
                 older: Vec::new(),
                 is_held: false,
                 awaits_callers: false,
@@ -66,54 +63,57 @@ impl Core {
     }
 
     #[cold]
-    pub fn on_switch(&mut self, lane: LaneId) {
-        self.follower(lane).awaits_callers = true;
-        self.put_behind_others(lane);
+    pub fn on_switch(&mut self, conn: ConnId) {
+        self.follower(conn).awaits_callers = true;
+        self.put_behind_others(conn);
     }
 
     /// For a lane that has just opened.
-    pub fn find_place(&mut self, lane: LaneId) {
-        let waiting = self.succession.followers.iter().filter(|it| it.awaits_callers);
-        for follower in waiting.map(|it| it.lane).collect::<Vec<_>>() {
+    pub(super) fn find_place(&mut self, conn: ConnId) {
+        let waiting = self.cm.succession.followers.iter().filter(|it| it.awaits_callers);
+        for follower in waiting.map(|it| it.conn).collect::<Vec<_>>() {
             self.put_behind_others(follower);
         }
-        self.put_behind_others(lane);
+        self.put_behind_others(conn);
     }
 
     /// A new lane goes behind as it opens. One that is left from a simultaneous connect must be told to.
-    pub fn announce_switch(&mut self, next: LaneId) {
-        if self.connections[next].incarnation.is_some() {
-            self.connections.reply(next, Header { kind: kind::SWITCH, ..Header::default() });
+    pub(super) fn announce_switch(&mut self, next: ConnId) {
+        if self.conns[next].incarnation.is_some() {
+            self.conns.reply(next, Header { kind: kind::SWITCH, ..Header::default() });
             // The fast path would overtake it. The answer to the ping opens that again.
-            self.connections[next].is_tentative = true;
+            self.conns[next].is_tentative = true;
             self.ping(next, 0);
         }
     }
 
-    fn put_behind_others(&mut self, lane: LaneId) {
-        let (peer, life) = (self.connections[lane].peer, self.connections[lane].incarnation);
-        for other in self.peers[peer].lanes.clone() {
-            let other_life = self.connections[other].incarnation;
+    fn put_behind_others(&mut self, conn: ConnId) {
+        let (peer, life) = (self.conns[conn].peer, self.conns[conn].incarnation);
+        for other in self.peers[peer].conns.clone() {
+            let other_life = self.conns[other].incarnation;
             // The answer to our connect may be unread, with frames and a reset behind it.
-            let is_unread = other_life.is_none() && other.has(LinkFlags::OPENS_LATE);
-            if other != lane && (other_life == life || is_unread) {
-                self.put_behind(lane, other);
+            let is_unread =
+                other_life.is_none() && self.conns[other].lane().has(LinkFlags::OPENS_LATE);
+            if other != conn && (other_life == life || is_unread) {
+                self.put_behind(conn, other);
             }
         }
     }
 
+    /// Whether the connection's requests must wait for those of an older one.
     #[inline(always)]
-    pub fn check_turn(&mut self, lane: LaneId) -> Checked {
-        if !self.succession.is_empty() && self.connections[lane].is_behind {
-            self.hold_follower(lane)
-        } else {
-            Ok(())
-        }
+    pub fn must_hold(&self, conn: ConnId) -> bool {
+        !self.cm.succession.followers.is_empty() && self.conns[conn].is_behind
+    }
+
+    #[inline(always)]
+    pub fn check_turn(&mut self, conn: ConnId) -> Checked {
+        if self.must_hold(conn) { self.hold_follower(conn) } else { Ok(()) }
     }
 
     #[cold]
-    fn hold_follower(&mut self, lane: LaneId) -> Checked {
-        let own = self.succession.followers.iter_mut().filter(|it| it.lane == lane);
+    fn hold_follower(&mut self, conn: ConnId) -> Checked {
+        let own = self.cm.succession.followers.iter_mut().filter(|it| it.conn == conn);
         own.for_each(|follower| follower.is_held = true);
         Err(NoRoom)
     }
@@ -121,31 +121,31 @@ impl Core {
 
 impl<T: Transport> Engine<T> {
     pub fn review_succession(&mut self) {
-        if !std::mem::take(&mut self.core.succession.is_due) {
+        if !std::mem::take(&mut self.core.cm.succession.is_due) {
             return;
         }
-        if self.core.succession.followers.iter().any(|it| it.awaits_callers) {
+        if self.core.cm.succession.followers.iter().any(|it| it.awaits_callers) {
             self.transport.look_for_callers(&mut self.core);
-            self.core.succession.followers.iter_mut().for_each(|it| it.awaits_callers = false);
+            self.core.cm.succession.followers.iter_mut().for_each(|it| it.awaits_callers = false);
         }
-        let followers = self.core.succession.followers.iter();
+        let followers = self.core.cm.succession.followers.iter();
         for older in followers.flat_map(|it| it.older.clone()).collect::<Vec<_>>() {
-            if let Some(older) = self.core.connections.lane_of(older) {
-                self.transport.exhaust(older, &mut self.core);
+            if let Some(older) = self.core.conns.live(older) {
+                self.transport.exhaust(self.core.conns[older].lane(), &mut self.core);
             }
         }
         // An older lane that is alive was made at the same moment, and has no claim to go first.
         let may_go = |core: &Core, follower: &Follower| {
-            let older = follower.older.iter().filter_map(|&it| core.connections.lane_of(it));
-            older.map(|it| &core.connections[it]).all(|it| !it.has_hung_up && !it.is_behind)
+            let older = follower.older.iter().filter_map(|&it| core.conns.live(it));
+            older.map(|it| &core.conns[it]).all(|it| !it.has_hung_up && !it.is_behind)
         };
         while let Some(place) =
-            self.core.succession.followers.iter().position(|it| may_go(&self.core, it))
+            self.core.cm.succession.followers.iter().position(|it| may_go(&self.core, it))
         {
-            let Follower { lane, is_held, .. } = self.core.succession.followers.remove(place);
-            self.core.connections[lane].is_behind = false;
+            let Follower { conn, is_held, .. } = self.core.cm.succession.followers.remove(place);
+            self.core.conns[conn].is_behind = false;
             if is_held {
-                self.transport.resume(lane, &mut self.core);
+                self.transport.resume(self.core.conns[conn].lane(), &mut self.core);
             }
         }
     }

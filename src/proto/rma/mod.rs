@@ -1,5 +1,5 @@
-//! Reads, writes and atomics, where they differ from messages.
+//! The target's side of reads, writes and atomics. It keeps no state of its own.
 
 pub mod copy;
-pub mod short;
+mod fast_path;
 mod target;

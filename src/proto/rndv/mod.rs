@@ -1,47 +1,38 @@
 //! Inbound bytes that take more than one frame, and have somewhere to go.
+//!
+//! Every mover ends in `Core::note_moved`, and falls back from there to a stream.
 #![forbid(unsafe_code)]
 
-mod cma;
-pub mod ipc;
-pub mod rdma;
+mod copy;
+pub mod mover;
+mod rdma;
+mod stream;
 
-use std::sync::Arc;
+use slab::Slab;
 
+use self::mover::Moved;
 use super::completion::{ErrorDetail, Outcome};
-use super::conn::Following;
-use super::engine::Core;
-use super::rx::{Envelope, Receive};
-use super::wire::{Location, RemoteSegments, flag, kind, outcome_frame, outcome_of};
-use crate::abi::FI_REMOTE_WRITE;
+use super::conn::ConnId;
+use super::engine::{Core, Engine};
+use super::rx::{Envelope, Following, Receive};
+use super::tx::queue::Reply;
+use super::wire::{Location, Queue, RemoteSegments, kind, outcome_frame};
 use crate::error::{Error, Result};
-use crate::hmem::{Scope, Visit};
-use crate::link::api::{Checked, Header, LaneId, Violation};
-use crate::object::buffer::BuffersMut;
-use crate::object::region::Regions;
+use crate::hmem::Visit;
+use crate::link::api::{Checked, Header, Transport, Violation};
 use crate::stats::{Protocol, Way};
-use crate::sys::bytes::SharedBytes;
-use crate::sys::span::LocalMut;
 
-/// The domain's regions, and the GPU settings of the endpoint that reaches them.
-type Reach<'a> = (&'a Regions, &'a Arc<Scope>);
-
-pub enum Destination {
+enum Destination {
     Receive(Envelope, Receive),
     /// Checked anew for each piece, so that closing a region ends the write.
     Regions(RemoteSegments, Visit),
     Nowhere,
 }
 
-impl Destination {
-    pub fn message(envelope: Envelope, receive: Option<Receive>) -> Self {
-        receive.map_or(Self::Nowhere, |receive| Self::Receive(envelope, receive))
-    }
-}
-
 /// Which frames may name a transfer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Awaits {
-    /// None: it is the one that follows, or is yet to be fetched.
+    /// None: it is the one that follows, or is yet to be started.
     Nothing,
     Stream,
     SendersPart,
@@ -49,202 +40,201 @@ pub enum Awaits {
     Card,
 }
 
-pub struct RndvOp {
-    pub lane: LaneId,
+struct RndvOp {
+    conn: ConnId,
     /// The header of the request.
-    pub header: Header,
-    pub landing: Destination,
-    pub len: usize,
-    pub received: usize,
+    header: Header,
+    landing: Destination,
+    len: usize,
+    received: usize,
     /// After an error the rest of the bytes are dropped.
-    pub outcome: Result<()>,
+    outcome: Result<()>,
+    is_own_part_refused: bool,
     /// `fi_cancel` came too late to stop it.
-    pub is_cancelled: bool,
-    pub awaits: Awaits,
-    pub location: Location,
+    is_cancelled: bool,
+    awaits: Awaits,
+    location: Location,
 }
 
 impl RndvOp {
-    pub fn new(lane: LaneId, header: Header, landing: Destination, len: usize) -> Self {
+    fn new(conn: ConnId, header: Header, landing: Destination, len: usize) -> Self {
+        let (received, is_own_part_refused, is_cancelled) = Default::default();
+        let (outcome, awaits, location) = (Ok(()), Awaits::Nothing, Location::Unsaid);
         Self {
-            lane,
+            conn,
             header,
             landing,
             len,
-            received: 0,
-            outcome: Ok(()),
-            is_cancelled: false,
-            awaits: Awaits::Nothing,
-            location: Location::Unsaid,
+            received,
+            outcome,
+            is_own_part_refused,
+            is_cancelled,
+            awaits,
+            location,
         }
     }
 
-    /// Calls `use_it` with the memory that the next bytes go to, and their place in it.
-    fn with_memory<R>(
-        &self,
-        (regions, scope): Reach,
-        use_it: impl FnOnce(&BuffersMut, usize) -> R,
-    ) -> Option<Result<R>> {
-        self.outcome.ok()?;
-        match &self.landing {
-            Destination::Receive(_, receive) if self.received < receive.buffers.len() => {
-                Some(Ok(use_it(&receive.buffers, self.received)))
-            }
-            Destination::Regions(segments, visit) => segments.at(self.received).map(|segment| {
-                regions.access(
-                    segment.key,
-                    segment.address,
-                    segment.len,
-                    FI_REMOTE_WRITE,
-                    (scope, visit),
-                    |_, memory| use_it(&memory, 0),
-                )
-            }),
+    /// With no receive, the message is dropped.
+    fn message(conn: ConnId, envelope: Envelope, receive: Option<Receive>, len: usize) -> Self {
+        let landing = receive.map_or(Destination::Nowhere, |it| Destination::Receive(envelope, it));
+        Self::new(conn, envelope.header, landing, len)
+    }
+}
+
+#[derive(Default)]
+pub struct RndvTable {
+    ops: Slab<RndvOp>,
+}
+
+impl RndvTable {
+    /// The messages that are landing in receives.
+    pub fn receives(&self) -> impl Iterator<Item = (ConnId, &Envelope)> {
+        self.ops.iter().filter_map(|(_, rndv)| match &rndv.landing {
+            Destination::Receive(envelope, _) => Some((rndv.conn, envelope)),
             _ => None,
-        }
+        })
     }
 
-    pub fn land(&mut self, regions: Reach, mut bytes: SharedBytes<'_>) {
-        while !bytes.is_empty() {
-            let write = |memory: &BuffersMut, at: usize| {
-                memory.write_at(at, bytes)?;
+    pub fn uses(&self, conn: ConnId) -> bool {
+        self.ops.iter().any(|(_, rndv)| rndv.conn == conn)
+    }
 
-                Ok(bytes.len().min(memory.len() - at))
-            };
-            let written = self.with_memory(regions, write).map_or(Ok(bytes.len()), Result::flatten);
-            self.outcome = self.outcome.and(written.map(drop));
-            let written = written.unwrap_or(bytes.len());
-            self.received += written;
-            bytes = bytes.split_at(written).1;
-        }
+    /// Has a receive that can no longer be stopped count as cancelled if it fails.
+    pub fn cancel_late(&mut self, context: usize) -> bool {
+        let found = self.ops.iter_mut().find(|(_, rndv)| {
+            matches!(&rndv.landing, Destination::Receive(envelope, receive)
+                if receive.has_context(context) && envelope.place().queue != Queue::Internal)
+        });
+        found.map(|(_, rndv)| rndv.is_cancelled = true).is_some()
+    }
+
+    fn awaiting(&mut self, conn: ConnId, key: u32, awaits: Awaits) -> Checked<&mut RndvOp> {
+        let rndv = self.ops.get_mut(key as usize);
+        let rndv = rndv.filter(|rndv| rndv.conn == conn && rndv.awaits == awaits);
+        rndv.ok_or(Violation("bytes that we did not ask for"))
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn is_unused(&self) -> bool {
+        self.ops.is_empty()
+    }
+}
+
+impl<T: Transport> Engine<T> {
+    /// Gets the bytes, in the way that their location allows.
+    pub fn move_rndv(&mut self, key: u32) {
+        let rndv = &self.core.rndv.ops[key as usize];
+        let moved = match &rndv.location {
+            _ if rndv.len == 0 => return self.core.end_rndv(key, Ok(())),
+            Location::Unsaid => Moved::Refused,
+            Location::Host(_) | Location::Device(_) => self.copy_rndv(key),
+            Location::Registered(theirs) => {
+                (self.transport.rdma(self.core.conns[rndv.conn].lane()))
+                    .map_or(Moved::Refused, |rdma| self.core.start_rdma(rdma, key, theirs))
+            }
+        };
+        self.core.note_moved(key, moved);
     }
 }
 
 impl Core {
-    /// Has the bytes that follow the peer's latest request go to `rndv`.
-    pub fn follow(&mut self, rndv: RndvOp) {
-        let connection = &mut self.connections[rndv.lane];
-        connection.following = Some(Following::RndvOp(self.rndv_ops.insert(rndv) as u32));
-    }
-
-    fn count_inbound(&mut self, key: u32, protocol: Protocol) {
-        let RndvOp { lane, len, .. } = self.rndv_ops[key as usize];
-        self.connections[lane].counts.add(protocol, Way::Received, len);
-    }
-
-    pub fn rndv_awaiting(
+    /// For a matched message whose bytes are at its sender.
+    pub fn start_rndv(
         &mut self,
-        lane: LaneId,
-        key: u32,
-        awaits: Awaits,
-    ) -> Checked<&mut RndvOp> {
-        let rndv = self.rndv_ops.get_mut(key as usize);
-        let rndv = rndv.filter(|rndv| rndv.lane == lane && rndv.awaits == awaits);
-        rndv.ok_or(Violation("bytes that we did not ask for"))
+        conn: ConnId,
+        envelope: Envelope,
+        receive: Option<Receive>,
+        location: Location,
+    ) {
+        let len = receive.as_ref().map_or(0, |receive| receive.buffers.len().min(envelope.len));
+        self.queue_rndv(RndvOp { location, ..RndvOp::message(conn, envelope, receive, len) });
+        self.offer_to_held();
     }
 
-    /// What a `DATA` or `ABORT` frame is for, unless that is a read.
-    fn stream_target(&mut self, lane: LaneId, header: &Header) -> Checked<Following> {
-        if header.flags & flag::MULTI_FRAGMENT != 0 {
-            return self.connections[lane]
-                .following
-                .ok_or(Violation("a stream that is out of place"));
-        }
-        self.rndv_awaiting(lane, header.id, Awaits::Stream)?;
-        Ok(Following::RndvOp(header.id))
+    /// A `Sink` cannot call the transport, so `move_rndv` runs in the connection's next turn.
+    fn queue_rndv(&mut self, rndv: RndvOp) {
+        let queue = &mut self.conns.schedule(rndv.conn).tx;
+        queue.owe(Reply::Rendezvous(self.rndv.ops.insert(rndv) as u32));
     }
 
-    /// Lets `land` add up to `most` bytes to a transfer, and ends the transfer with its last.
-    fn advance<R>(
+    /// For a matched message whose bytes follow its `RTS`. Those in `first` have come already.
+    pub fn follow_message(
         &mut self,
-        key: u32,
-        most: usize,
-        land: impl FnOnce(&mut RndvOp, Reach) -> R,
-    ) -> Checked<R> {
-        let rndv = &mut self.rndv_ops[key as usize];
-        if most > rndv.len - rndv.received {
-            return Err(Violation("more bytes than it announced"));
-        }
-        let result = land(rndv, (self.domain.regions(), &self.scope));
-        if rndv.received == rndv.len {
-            match (rndv.outcome, rndv.header.kind, rndv.header.flags & flag::MULTI_FRAGMENT) {
-                (Ok(()), kind::RTS, 0) => self.count_inbound(key, Protocol::RndvStream),
-                // An eager message was counted at its first frame.
-                (Err(_), ..) | (_, kind::RTS, _) => {}
-                _ => self.count_inbound(key, Protocol::RmaAm),
+        conn: ConnId,
+        envelope: Envelope,
+        receive: Option<Receive>,
+        first: &[u8],
+    ) {
+        let mut rndv = RndvOp::message(conn, envelope, receive, envelope.len);
+        rndv.land((self.domain.regions(), &self.scope), first.into());
+        self.follow(rndv);
+    }
+
+    /// For a write whose bytes follow. They are dropped unless it is `allowed`.
+    pub fn follow_write(
+        &mut self,
+        conn: ConnId,
+        header: Header,
+        to: RemoteSegments,
+        allowed: Result<()>,
+    ) {
+        let (len, landing) = (to.len(), Destination::Regions(to, Visit::default()));
+        self.follow(RndvOp { outcome: allowed, ..RndvOp::new(conn, header, landing, len) });
+    }
+
+    fn follow(&mut self, rndv: RndvOp) {
+        let connection = &mut self.conns[rndv.conn];
+        connection.rx.follow(Following::RndvOp(self.rndv.ops.insert(rndv) as u32));
+    }
+
+    fn note_moved(&mut self, key: u32, moved: Moved) {
+        let rndv = &mut self.rndv.ops[key as usize];
+        let RndvOp { conn, header, len, .. } = *rndv;
+        let is_read = header.kind == kind::RDMA_READ;
+        match moved {
+            Moved::Started(awaits) => rndv.awaits = awaits,
+            Moved::Failed(error) => {
+                rndv.outcome = Err(error);
+                self.end_rndv(key, Ok(()));
             }
-            self.end_rndv(key, Ok(()));
-        }
-        Ok(result)
-    }
-
-    pub fn on_stream(&mut self, lane: LaneId, header: &Header, bytes: SharedBytes<'_>) -> Checked {
-        if header.flags & flag::RESULT != 0 {
-            return self.on_result(lane, header.id, bytes.len(), |into, at| {
-                into.write_at(at, bytes).map(|()| bytes.len())
-            });
-        }
-        match self.stream_target(lane, header)? {
-            Following::UnexpectedMsg(key) => self.fill_unexpected(lane, key, bytes),
-            Following::RndvOp(key) => {
-                self.advance(key, bytes.len(), |rndv, regions| rndv.land(regions, bytes))
+            Moved::Done(protocol) if is_read => {
+                self.rndv.ops.remove(key as usize);
+                self.note_remote_read(conn, &header, protocol, len);
+                self.answer(conn, &header, Ok(()));
             }
-        }
-    }
-
-    /// See `Sink::stream_in_place`.
-    pub fn on_stream_in_place(
-        &mut self,
-        lane: LaneId,
-        header: &Header,
-        limit: usize,
-        read: impl FnOnce(&LocalMut<'_>) -> usize,
-    ) -> Checked<bool> {
-        self.connections[lane].was_heard = true;
-        let read_into = |memory: &BuffersMut, at: usize| {
-            memory.host_iovecs_mut(at, limit).map(|memory| read(&memory))
-        };
-        if header.flags & flag::RESULT != 0 {
-            let mut landed = None;
-            self.on_result(lane, header.id, limit, |into, at| {
-                landed = read_into(into, at);
-                Ok(landed.unwrap_or(0))
-            })?;
-            return Ok(landed.is_some());
-        }
-        let Following::RndvOp(key) = self.stream_target(lane, header)? else {
-            return Ok(false);
-        };
-        self.advance(key, limit, |rndv, regions| {
-            let landed = rndv.with_memory(regions, read_into).and_then(Result::ok).flatten();
-            rndv.received += landed.unwrap_or(0);
-            landed.is_some()
-        })
-    }
-
-    pub fn on_abort(&mut self, lane: LaneId, header: &Header) -> Checked {
-        let error = outcome_of(header).err().ok_or(Violation("an abort with no error"))?;
-        let cause = match error {
-            Error::CONNRESET => "it closed its endpoint or exited in the middle of the message",
-            _ => "it could not read its own buffer",
-        };
-        let detail = self.blame(lane, error, cause);
-        match self.stream_target(lane, header)? {
-            Following::RndvOp(key) => self.end_rndv(key, Err(detail)),
-            Following::UnexpectedMsg(key) => {
-                self.connections[lane].following = None;
-                let request = self.unexpected_msg(key).envelope.header;
-                self.acknowledge(lane, &request, Err(error));
-                self.lose_unexpected(key, &detail);
+            Moved::Done(protocol) => {
+                let is_copy = matches!(protocol, Protocol::RndvCma | Protocol::RndvIpc);
+                self.stats.copied_directly += u64::from(is_copy);
+                self.conns[conn].counts.add(protocol, Way::Received, len);
+                self.end_rndv(key, Ok(()));
+            }
+            Moved::Refused if is_read => {
+                if let Destination::Regions(from, _) = self.rndv.ops.remove(key as usize).landing {
+                    self.stream_result(conn, &header, from);
+                }
+            }
+            Moved::Refused => {
+                rndv.awaits = Awaits::Stream;
+                self.stats.pulled += 1;
+                let (id, tag, data) = (header.id, key.into(), len as u64);
+                self.conns
+                    .reply(conn, Header { kind: kind::CTS, id, tag, data, ..Header::default() });
             }
         }
-        Ok(())
     }
 
-    /// Reports a transfer here and, while its lane is open, to its sender.
-    pub fn end_rndv(&mut self, key: u32, outcome: Outcome) {
-        let RndvOp { lane, header, landing, outcome: landed, is_cancelled, .. } =
-            self.rndv_ops.remove(key as usize);
+    /// Fails every transfer of a connection that has ended.
+    pub fn fail_rndvs(&mut self, conn: ConnId, detail: &ErrorDetail) {
+        let own = self.rndv.ops.iter().filter(|(_, rndv)| rndv.conn == conn);
+        for key in own.map(|(key, _)| key as u32).collect::<Vec<_>>() {
+            self.end_rndv(key, Err(detail.clone()));
+        }
+    }
+
+    /// Reports a transfer here and, while its connection is open, to its sender.
+    fn end_rndv(&mut self, key: u32, outcome: Outcome) {
+        let RndvOp { conn, header, landing, outcome: landed, is_cancelled, .. } =
+            self.rndv.ops.remove(key as usize);
         let outcome = outcome.and(match &landing {
             Destination::Receive(_, Receive { buffers, .. }) => {
                 landed.and(buffers.settle()).map_err(|error| ErrorDetail::in_memory(error, buffers))
@@ -253,16 +243,16 @@ impl Core {
             Destination::Nowhere => landed.map_err(ErrorDetail::from),
         });
         let answer = outcome.as_ref().map_err(|detail| detail.error).copied();
-        if let Some(connection) = self.connections.get_mut(lane) {
-            connection.following.take_if(|following| *following == Following::RndvOp(key));
+        if let Some(connection) = self.conns.get_mut(conn) {
+            connection.rx.stop_following(Following::RndvOp(key));
             match &landing {
                 Destination::Regions(segments, _) => {
-                    self.connections.reply(lane, outcome_frame(kind::ACK, 0, header.id, answer));
+                    self.conns.reply(conn, outcome_frame(kind::ACK, 0, header.id, answer));
                     if answer.is_ok() {
-                        self.note_remote_write(lane, &header, segments);
+                        self.note_remote_write(conn, &header, segments);
                     }
                 }
-                _ => self.acknowledge(lane, &header, answer),
+                _ => self.acknowledge(conn, &header, answer),
             }
         }
         if let Destination::Receive(envelope, Receive { rx_info, buffers }) = landing {

@@ -2,13 +2,13 @@
 #![forbid(unsafe_code)]
 
 use super::bounce::BounceBuffer;
-use super::{Contents, Envelope, Receive, UnexpectedId, UnexpectedMsg};
+use super::{Contents, Envelope, Following, Receive, RecvState, UnexpectedId, UnexpectedMsg};
 use crate::error::Result;
-use crate::link::api::{Checked, Header, LaneId, Violation};
+use crate::link::api::{Checked, Header, Violation};
 use crate::proto::completion::ErrorDetail;
-use crate::proto::conn::{Following, Reply, credit};
+use crate::proto::conn::ConnId;
+use crate::proto::conn::credit;
 use crate::proto::engine::Core;
-use crate::proto::rndv::{Destination, RndvOp};
 use crate::proto::wire::{Location, Rts, flag, kind, outcome_frame};
 use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
@@ -19,115 +19,101 @@ const MOST_FOLLOWING: usize = 1 << 20;
 
 impl Core {
     #[inline(always)]
-    fn envelope(&mut self, lane: LaneId, header: &Header, len: usize) -> Checked<Envelope> {
-        self.check_context(header)?;
-        let connection = &mut self.connections[lane];
-        connection.was_heard = true;
-        Ok(Envelope { header: *header, len, peer: connection.peer })
-    }
-
-    #[inline(always)]
-    pub fn check_context(&self, header: &Header) -> Checked {
-        if usize::from(header.context) >= self.rx_contexts.len() {
-            return Err(Violation("it named a receive context that this endpoint does not have"));
-        }
-        Ok(())
+    fn envelope(&mut self, conn: ConnId, header: &Header, len: usize) -> Checked<Envelope> {
+        self.rx.check_context(header)?;
+        let connection = &mut self.conns[conn];
+        connection.note_heard();
+        Ok(Envelope { header: *header, len, peer: connection.peer() })
     }
 
     #[inline(never)]
     pub fn on_message(
         &mut self,
-        lane: LaneId,
+        conn: ConnId,
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
-        self.check_turn(lane)?;
-        let mut envelope = self.envelope(lane, header, payload.len())?;
+        self.check_turn(conn)?;
+        let mut envelope = self.envelope(conn, header, payload.len())?;
         if let Some(receive) = self.take_receive(&envelope) {
-            self.note_match(lane, payload.len());
-            self.land_whole(Some(lane), &envelope, Some(receive), payload);
+            self.note_match(conn, payload.len());
+            self.land_whole(Some(conn), &envelope, Some(receive), payload);
         } else {
-            self.admit(lane, &envelope, payload.len())?;
-            self.acknowledge_arrival(lane, &mut envelope.header, Ok(()));
+            self.admit(conn, &envelope, payload.len())?;
+            self.acknowledge_arrival(conn, &mut envelope.header, Ok(()));
             // Filled in its place: moving bytes that were just copied stalls.
             let room = self.bounces.take(payload.len());
-            let key = self.keep(lane, envelope, Contents::Whole, room);
-            payload.copy_to(&mut self.unexpected_msg_mut(key).bounce);
+            let key = self.keep(conn, envelope, Contents::Whole, room);
+            payload.copy_to(&mut self.rx.unexpected_msg_mut(key).bounce);
         }
-        let connection = &mut self.connections[lane];
+        let connection = &mut self.conns[conn];
         connection.counts.add(Protocol::Eager, Way::Received, payload.len());
-        connection.check_debts()
+        connection.tx.check_debts()
     }
 
-    pub fn on_rts(&mut self, lane: LaneId, header: &Header, payload: SharedBytes<'_>) -> Checked {
+    pub fn on_rts(&mut self, conn: ConnId, header: &Header, payload: SharedBytes<'_>) -> Checked {
         // A copy, because it is read again when a receive comes.
         let bounce = self.bounces.copy(payload);
         let Rts { len, location } = Rts::decode(bounce[..].into())?;
         let (envelope, follows) =
-            (self.envelope(lane, header, len)?, header.flags & flag::MULTI_FRAGMENT != 0);
-        if follows
-            && (len == 0 || len > MOST_FOLLOWING || self.connections[lane].following.is_some())
+            (self.envelope(conn, header, len)?, header.flags & flag::MULTI_FRAGMENT != 0);
+        if follows && (len == 0 || len > MOST_FOLLOWING || self.conns[conn].rx.following.is_some())
         {
             return Err(Violation("a stream that is out of place"));
         }
         match (self.take_receive(&envelope), follows) {
             (None, false) => {
-                self.admit(lane, &envelope, bounce.len())?;
-                let key = self.keep(lane, envelope, Contents::AtSender, bounce);
-                self.connections[lane].at_sender.insert(key);
+                self.admit(conn, &envelope, bounce.len())?;
+                let key = self.keep(conn, envelope, Contents::AtSender, bounce);
+                self.conns[conn].rx.at_sender.insert(key);
                 return Ok(());
             }
             (None, true) => {
-                self.admit(lane, &envelope, len)?;
+                self.admit(conn, &envelope, len)?;
                 let room = self.bounces.take(len);
-                let key = self.keep(lane, envelope, Contents::Filling(0), room);
-                self.connections[lane].following = Some(Following::UnexpectedMsg(key));
+                let key = self.keep(conn, envelope, Contents::Filling(0), room);
+                self.conns[conn].rx.following = Some(Following::UnexpectedMsg(key));
             }
             (Some(receive), false) => {
-                self.note_match(lane, 0);
-                self.start_rndv(lane, envelope, Some(receive), location);
+                self.note_match(conn, 0);
+                self.start_rndv(conn, envelope, Some(receive), location);
             }
             (Some(receive), true) => {
-                self.note_match(lane, len);
-                self.follow(RndvOp::new(
-                    lane,
-                    *header,
-                    Destination::message(envelope, Some(receive)),
-                    len,
-                ));
+                self.note_match(conn, len);
+                self.follow_message(conn, envelope, Some(receive), &[]);
             }
         }
         if follows {
-            self.connections[lane].counts.add(Protocol::EagerMulti, Way::Received, len);
+            self.conns[conn].counts.add(Protocol::EagerMulti, Way::Received, len);
         }
         self.bounces.give_back(bounce);
         Ok(())
     }
 
     #[inline(always)]
-    fn note_match(&mut self, lane: LaneId, payload: usize) {
-        if let Some(bytes) = self.connections[lane].credit.note_matches(payload) {
-            self.return_credit(lane, bytes);
+    fn note_match(&mut self, conn: ConnId, payload: usize) {
+        if let Some(bytes) = self.conns[conn].credit.note_matches(payload) {
+            self.return_credit(conn, bytes);
         }
     }
 
     #[cold]
-    pub fn return_credit(&mut self, lane: LaneId, bytes: usize) {
-        self.connections.reply(lane, credit::frame(bytes));
+    pub(super) fn return_credit(&mut self, conn: ConnId, bytes: usize) {
+        self.conns.reply(conn, credit::frame(bytes));
     }
 
     /// Sends the answer that a request is waiting for, if it is waiting for one.
     #[inline]
-    pub fn acknowledge(&mut self, lane: LaneId, header: &Header, outcome: Result<()>) {
+    pub fn acknowledge(&mut self, conn: ConnId, header: &Header, outcome: Result<()>) {
         if header.flags & ANY_ACK != 0 {
-            self.connections.reply(lane, outcome_frame(kind::ACK, 0, header.id, outcome));
+            self.conns.reply(conn, outcome_frame(kind::ACK, 0, header.id, outcome));
         }
     }
 
     #[inline]
-    fn acknowledge_arrival(&mut self, lane: LaneId, header: &mut Header, outcome: Result<()>) {
+    fn acknowledge_arrival(&mut self, conn: ConnId, header: &mut Header, outcome: Result<()>) {
         if header.flags & flag::ACK_ARRIVAL != 0 {
-            self.acknowledge(lane, header, outcome);
+            self.acknowledge(conn, header, outcome);
             header.flags &= !ANY_ACK;
         }
     }
@@ -136,7 +122,7 @@ impl Core {
     #[inline]
     fn land_whole(
         &mut self,
-        lane: Option<LaneId>,
+        conn: Option<ConnId>,
         envelope: &Envelope,
         receive: Option<Receive>,
         bytes: SharedBytes<'_>,
@@ -151,8 +137,8 @@ impl Core {
                 landed.map_err(|error| ErrorDetail::in_memory(error, &buffers)),
             );
         }
-        if let Some(lane) = lane {
-            self.acknowledge(lane, &envelope.header, landed);
+        if let Some(conn) = conn {
+            self.acknowledge(conn, &envelope.header, landed);
         }
     }
 
@@ -160,55 +146,48 @@ impl Core {
     #[inline(always)]
     fn keep(
         &mut self,
-        lane: LaneId,
+        conn: ConnId,
         envelope: Envelope,
         contents: Contents,
         bounce: BounceBuffer,
     ) -> UnexpectedId {
         let payload = if matches!(contents, Contents::AtSender) { 0 } else { envelope.len };
         self.stats.add_unexpected(payload);
-        let (place, sender) = (envelope.place(), self.connections.lifetime(lane));
+        let (place, sender) = (envelope.place(), self.conns.lifetime(conn));
         let (payload, arrived_at) = (payload as u32, self.clock.stamp());
         let unexpected_msg =
             UnexpectedMsg { envelope, sender, contents, payload, arrived_at, bounce };
         UnexpectedId {
             place,
-            node: self.match_queues(place).unexpected.push(envelope.label(), unexpected_msg),
+            node: self.rx.match_queues(place).unexpected.push(envelope.label(), unexpected_msg),
         }
     }
 
-    /// Gives it with its lane, if that is still open.
+    /// Gives it with its connection, if that is still open.
     #[inline(always)]
-    pub fn remove_unexpected(&mut self, key: UnexpectedId) -> (UnexpectedMsg, Option<LaneId>) {
-        let unexpected_msg = self.match_queues(key.place).unexpected.remove(key.node);
-        let lane = self.connections.lane_of(unexpected_msg.sender);
+    fn remove_unexpected(&mut self, key: UnexpectedId) -> (UnexpectedMsg, Option<ConnId>) {
+        let unexpected_msg = self.rx.match_queues(key.place).unexpected.remove(key.node);
+        let conn = self.conns.live(unexpected_msg.sender);
         self.stats.remove_unexpected(unexpected_msg.payload as usize);
-        self.release(lane, unexpected_msg.bounce.len());
-        if let Some(lane) = lane {
-            self.note_match(lane, unexpected_msg.payload as usize);
+        self.release(conn, unexpected_msg.bounce.len());
+        if let Some(conn) = conn {
+            self.note_match(conn, unexpected_msg.payload as usize);
         }
-        (unexpected_msg, lane)
+        (unexpected_msg, conn)
     }
 
     /// Gives an unexpected message to a receive, or with none drops it.
     pub fn deliver(&mut self, key: UnexpectedId, receive: Option<Receive>) {
-        let (UnexpectedMsg { envelope, contents, bounce, .. }, lane) = self.remove_unexpected(key);
-        match (contents, lane) {
-            (Contents::Filling(filled), Some(lane)) => {
-                let mut rndv = RndvOp::new(
-                    lane,
-                    envelope.header,
-                    Destination::message(envelope, receive),
-                    envelope.len,
-                );
-                rndv.land((self.domain.regions(), &self.scope), bounce[..filled].into());
-                self.follow(rndv);
+        let (UnexpectedMsg { envelope, contents, bounce, .. }, conn) = self.remove_unexpected(key);
+        match (contents, conn) {
+            (Contents::Filling(filled), Some(conn)) => {
+                self.follow_message(conn, envelope, receive, &bounce[..filled]);
             }
-            (Contents::AtSender, Some(lane)) => {
-                self.connections[lane].at_sender.remove(&key);
+            (Contents::AtSender, Some(conn)) => {
+                self.conns[conn].rx.at_sender.remove(&key);
                 let location =
                     Rts::decode(bounce[..].into()).map_or(Location::Unsaid, |found| found.location);
-                self.start_rndv(lane, envelope, receive, location);
+                self.start_rndv(conn, envelope, receive, location);
             }
             (Contents::Lost(detail), _) => {
                 if let Some(Receive { rx_info, buffers }) = receive {
@@ -220,37 +199,20 @@ impl Core {
                     );
                 }
             }
-            // Only a whole message outlives its lane.
-            _ => self.land_whole(lane, &envelope, receive, bounce[..].into()),
+            // Only a whole message outlives its connection.
+            _ => self.land_whole(conn, &envelope, receive, bounce[..].into()),
         }
         self.bounces.give_back(bounce);
-    }
-
-    fn start_rndv(
-        &mut self,
-        lane: LaneId,
-        envelope: Envelope,
-        receive: Option<Receive>,
-        location: Location,
-    ) {
-        let len = receive.as_ref().map_or(0, |receive| receive.buffers.len().min(envelope.len));
-        let rndv = RndvOp {
-            location,
-            ..RndvOp::new(lane, envelope.header, Destination::message(envelope, receive), len)
-        };
-        let rndv = self.rndv_ops.insert(rndv) as u32;
-        self.offer_to_held();
-        self.connections.schedule(lane).replies.push_back(Reply::Rendezvous { rndv });
     }
 
     /// The next bytes of an unexpected message.
     pub fn fill_unexpected(
         &mut self,
-        lane: LaneId,
+        conn: ConnId,
         key: UnexpectedId,
         bytes: SharedBytes<'_>,
     ) -> Checked {
-        let unexpected_msg = self.unexpected_msg_mut(key);
+        let unexpected_msg = self.rx.unexpected_msg_mut(key);
         let Contents::Filling(filled) = &mut unexpected_msg.contents else {
             unreachable!("a followed arrival is filling")
         };
@@ -260,17 +222,41 @@ impl Core {
         if *filled == unexpected_msg.envelope.len {
             unexpected_msg.contents = Contents::Whole;
             let mut header = unexpected_msg.envelope.header;
-            self.connections[lane].following = None;
-            self.acknowledge_arrival(lane, &mut header, Ok(()));
-            self.unexpected_msg_mut(key).envelope.header = header;
+            self.conns[conn].rx.following = None;
+            self.acknowledge_arrival(conn, &mut header, Ok(()));
+            self.rx.unexpected_msg_mut(key).envelope.header = header;
         }
         Ok(())
     }
 
+    /// The rest of an unexpected message will not follow.
+    pub fn abort_unexpected(&mut self, conn: ConnId, key: UnexpectedId, detail: &ErrorDetail) {
+        self.conns[conn].rx.following = None;
+        let request = self.rx.unexpected_msg(key).envelope.header;
+        self.acknowledge(conn, &request, Err(detail.error));
+        self.lose_unexpected(key, detail);
+    }
+
+    /// For a peer that has hung up.
+    pub fn lose_those_at_sender(&mut self, conn: ConnId, detail: &ErrorDetail) {
+        let at_sender = std::mem::take(&mut self.conns[conn].rx.at_sender);
+        at_sender.into_iter().for_each(|key| self.lose_unexpected(key, detail));
+    }
+
+    /// Whole messages outlive their connection. Whatever else was on its way never comes.
+    pub fn end_inbound(&mut self, conn: ConnId, ended: &RecvState, detail: &ErrorDetail) {
+        self.rx.budget.note_departure(conn, ended.cost, &self.settings);
+        self.fail_rndvs(conn, detail);
+        if let Some(Following::UnexpectedMsg(key)) = ended.following {
+            self.lose_unexpected(key, detail);
+        }
+        ended.at_sender.iter().for_each(|&key| self.lose_unexpected(key, detail));
+    }
+
     /// Gives up an unexpected message whose bytes will never come. No receive fails for it, unless it claimed it.
-    pub fn lose_unexpected(&mut self, key: UnexpectedId, detail: &ErrorDetail) {
-        if self.is_claimed(key) {
-            self.unexpected_msg_mut(key).contents = Contents::Lost(Box::new(detail.clone()));
+    fn lose_unexpected(&mut self, key: UnexpectedId, detail: &ErrorDetail) {
+        if self.rx.is_claimed(key) {
+            self.rx.unexpected_msg_mut(key).contents = Contents::Lost(Box::new(detail.clone()));
         } else {
             self.remove_unexpected(key);
         }

@@ -4,10 +4,11 @@
 //! link, with all that is behind it, until there is room or a receive for it. Nothing is dropped.
 #![forbid(unsafe_code)]
 
-use super::{Envelope, Place, UnexpectedMsg, bounce};
+use super::{Envelope, Place, RxQueue, UnexpectedMsg, bounce};
 use crate::config::alert::alert;
 use crate::limits::PEER_OVERFLOW;
-use crate::link::api::{Checked, Header, LaneId, NoRoom, Transport};
+use crate::link::api::{Checked, Header, NoRoom, Transport};
+use crate::proto::conn::ConnId;
 use crate::proto::conn::credit::RECORD_PAYLOAD;
 use crate::proto::engine::{Core, Engine, Settings};
 use crate::proto::matching::Pattern;
@@ -35,7 +36,7 @@ pub fn cost_of(bounce_len: usize) -> usize {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Review {
+enum Review {
     #[default]
     None,
     /// Memory has come free.
@@ -57,36 +58,43 @@ pub struct Budget {
     peak: usize,
     /// When all was last given back.
     returned_at: Option<u64>,
-    /// Whether either list has a lane.
+    /// Whether either list has a connection.
     is_tight: bool,
-    held: Vec<LaneId>,
-    rationed: Vec<LaneId>,
-    pub review: Review,
+    held: Vec<ConnId>,
+    rationed: Vec<ConnId>,
+    review: Review,
     /// What a peek is looking for among the held messages.
     sought: Option<(Place, Pattern)>,
     has_alerted: bool,
 }
 
-impl Budget {
+impl RxQueue {
     /// Whether a peer is waiting for this endpoint's program to receive.
     #[inline(always)]
     pub fn is_tight(&self) -> bool {
-        self.is_tight
+        self.budget.is_tight
     }
 
-    pub fn holds(&self, lane: LaneId) -> bool {
-        self.held.contains(&lane)
+    /// Whether a frame of that connection is waiting for room.
+    pub fn holds(&self, conn: ConnId) -> bool {
+        self.budget.held.contains(&conn)
     }
 
+    pub fn has_work(&self) -> bool {
+        self.budget.review != Review::None
+    }
+}
+
+impl Budget {
     #[cfg(any(test, fuzzing))]
     pub fn is_unused(&self) -> bool {
         self.used == 0 && self.orphaned == 0 && self.held.is_empty()
     }
 
-    /// A lane has ended, and left messages of this cost.
-    pub fn note_departure(&mut self, lane: LaneId, cost: usize, settings: &Settings) {
-        self.held.retain(|&held| held != lane);
-        self.rationed.retain(|&rationed| rationed != lane);
+    /// A connection has ended, and left messages of this cost.
+    pub fn note_departure(&mut self, conn: ConnId, cost: usize, settings: &Settings) {
+        self.held.retain(|&held| held != conn);
+        self.rationed.retain(|&rationed| rationed != conn);
         self.orphaned += cost;
         self.set_marks(settings);
     }
@@ -98,7 +106,7 @@ impl Budget {
             true => 0,
             false => self.available.min(settings.unexpected_limit / 2),
         };
-        // Letting a held lane go on for one message at a time would cost more than the message.
+        // Letting a held sender go on for one message at a time would cost more than the message.
         let drop = if self.is_tight { (self.used / 8).min(STEP) } else { 4 * STEP };
         let is_last_drop_awaited = self.is_tight || self.peak >= WORTH_RETURNING;
         self.low_mark = self.used.saturating_sub(drop).max(is_last_drop_awaited.into());
@@ -108,31 +116,35 @@ impl Budget {
 impl Core {
     /// Charges for a message that is about to be kept.
     #[inline(always)]
-    pub fn admit(&mut self, lane: LaneId, envelope: &Envelope, bounce_len: usize) -> Checked {
+    pub(super) fn admit(
+        &mut self,
+        conn: ConnId,
+        envelope: &Envelope,
+        bounce_len: usize,
+    ) -> Checked {
         let cost = cost_of(bounce_len);
-        if self.budget.used + cost > self.budget.high_mark {
-            self.find_room(lane, envelope, bounce_len)?;
+        if self.rx.budget.used + cost > self.rx.budget.high_mark {
+            self.find_room(conn, envelope, bounce_len)?;
         }
-        self.budget.used += cost;
-        self.connections[lane].unexpected += cost;
+        self.rx.budget.used += cost;
+        self.conns[conn].rx.cost += cost;
         Ok(())
     }
 
-    pub fn awaits_answer(&self, lane: LaneId) -> bool {
-        !self.connections[lane].is_at_rest()
-            || self.rndv_ops.iter().any(|(_, rndv)| rndv.lane == lane)
+    pub fn awaits_answer(&self, conn: ConnId) -> bool {
+        !self.conns[conn].tx.is_at_rest() || self.rndv.uses(conn)
     }
 
     #[cold]
-    fn find_room(&mut self, lane: LaneId, envelope: &Envelope, bounce_len: usize) -> Checked {
-        let extra = if self.awaits_answer(lane) { ALLOWANCE_FOR_ANSWERS } else { 0 };
-        let (budget, settings) = (&mut self.budget, &self.settings);
+    fn find_room(&mut self, conn: ConnId, envelope: &Envelope, bounce_len: usize) -> Checked {
+        let extra = if self.awaits_answer(conn) { ALLOWANCE_FOR_ANSWERS } else { 0 };
+        let (budget, settings) = (&mut self.rx.budget, &self.settings);
         let wanted = budget.used + cost_of(bounce_len);
         // A third stays free for the program and for new peers. The lists grow by doubling.
         let margin = STEP
             + RESERVE
             + budget.used / 2
-            + self.connections.len() * RESERVE_FOR_A_PEER
+            + self.conns.len() * RESERVE_FOR_A_PEER
             + self.stats.unexpected() * 2 * RECORD_SIZE;
         let shortage = if budget.orphaned > settings.orphan_limit.saturating_add(extra) {
             Some("FI_ORPHAN_LIMIT")
@@ -151,11 +163,11 @@ impl Core {
         };
         let shortage =
             shortage.filter(|_| budget.sought.take_if(is_sought).is_none() && budget.used > 0);
-        let connection = &mut self.connections[lane];
+        let connection = &mut self.conns[conn];
         if let Some(limit) = shortage {
-            budget.held.push(lane);
+            budget.held.push(conn);
             if !std::mem::replace(&mut budget.has_alerted, true) {
-                let (size, peer) = (budget.used >> 10, &self.peers[connection.peer].address);
+                let (size, peer) = (budget.used >> 10, self.peers[connection.peer()].address());
                 alert(format_args!(
                     "{size} KiB of messages that no receive has matched fill {limit}: \
                      {peer} and other senders wait until some are received"
@@ -163,32 +175,32 @@ impl Core {
             }
         } else if wanted > settings.unexpected_limit / 2
             && bounce_len > RECORD_PAYLOAD
-            && !std::mem::replace(&mut connection.is_rationed, true)
+            && !std::mem::replace(&mut connection.rx.is_rationed, true)
         {
-            budget.rationed.push(lane);
-            self.connections.reply(lane, ration_frame(true));
+            budget.rationed.push(conn);
+            self.conns.reply(conn, ration_frame(true));
         }
         budget.peak = budget.peak.max(wanted);
         budget.set_marks(settings);
         shortage.map_or(Ok(()), |_| Err(NoRoom))
     }
 
-    /// For an unexpected message that is no longer kept. `lane` is its sender's, if that is still open.
+    /// For an unexpected message that is no longer kept. `conn` is its sender's, if that is still open.
     #[inline(always)]
-    pub fn release(&mut self, lane: Option<LaneId>, bounce_len: usize) {
+    pub(super) fn release(&mut self, conn: Option<ConnId>, bounce_len: usize) {
         let cost = cost_of(bounce_len);
-        match lane {
-            Some(lane) => self.connections[lane].unexpected -= cost,
-            None => self.budget.orphaned -= cost,
+        match conn {
+            Some(conn) => self.conns[conn].rx.cost -= cost,
+            None => self.rx.budget.orphaned -= cost,
         }
         self.refund(cost);
     }
 
     /// The endpoint's part of `release`.
     #[inline(always)]
-    pub fn refund(&mut self, cost: usize) {
-        self.budget.used -= cost;
-        if self.budget.used < self.budget.low_mark {
+    pub(super) fn refund(&mut self, cost: usize) {
+        self.rx.budget.used -= cost;
+        if self.rx.budget.used < self.rx.budget.low_mark {
             self.plan_review(Review::Room);
         }
     }
@@ -196,26 +208,28 @@ impl Core {
     /// After a receive has been posted, or something has begun to wait for an answer.
     #[inline]
     pub fn offer_to_held(&mut self) {
-        if !self.budget.held.is_empty() {
+        if !self.rx.budget.held.is_empty() {
             self.plan_review(Review::Receives);
         }
     }
 
     #[cold]
     fn plan_review(&mut self, review: Review) {
-        self.budget.review = self.budget.review.max(review);
+        self.rx.budget.review = self.rx.budget.review.max(review);
         self.needs_attention = true;
     }
 
     fn return_memory(&mut self) {
-        let budget = &mut self.budget;
+        let budget = &mut self.rx.budget;
         if budget.peak >= WORTH_RETURNING
             && (budget.used == 0 || budget.peak / 4 >= budget.used.max(WORTH_RETURNING))
             && budget.returned_at.is_none_or(|then| clock::coarse() - then > RETURN_PERIOD)
         {
             budget.peak = budget.used;
             budget.returned_at = (budget.used == 0).then(clock::coarse);
-            self.places().for_each(|place| self.match_queues(place).unexpected.release_memory());
+            self.rx
+                .places()
+                .for_each(|place| self.rx.match_queues(place).unexpected.release_memory());
             memory::trim_heap();
         }
     }
@@ -228,38 +242,38 @@ fn ration_frame(is_rationed: bool) -> Header {
 impl<T: Transport> Engine<T> {
     /// Lets senders go on, as far as room or receives allow.
     pub fn review_budget(&mut self) {
-        let review = self.core.budget.review;
+        let review = self.core.rx.budget.review;
         if review == Review::None {
             return;
         }
         // One that is refused again goes to the back.
-        for _ in 0..self.core.budget.held.len() {
-            let held = &mut self.core.budget.held;
-            let Some(lane) = (!held.is_empty()).then(|| held.remove(0)) else { break };
-            self.transport.resume(lane, &mut self.core);
-            if review == Review::Room && self.core.budget.held.last() == Some(&lane) {
+        for _ in 0..self.core.rx.budget.held.len() {
+            let held = &mut self.core.rx.budget.held;
+            let Some(conn) = (!held.is_empty()).then(|| held.remove(0)) else { break };
+            self.transport.resume(self.core.conns[conn].lane(), &mut self.core);
+            if review == Review::Room && self.core.rx.budget.held.last() == Some(&conn) {
                 break;
             }
         }
         let core = &mut self.core;
-        core.budget.review = Review::None;
-        if core.budget.used <= core.settings.unexpected_limit / 4 {
-            for lane in std::mem::take(&mut core.budget.rationed) {
-                core.connections[lane].is_rationed = false;
-                core.connections.reply(lane, ration_frame(false));
+        core.rx.budget.review = Review::None;
+        if core.rx.budget.used <= core.settings.unexpected_limit / 4 {
+            for conn in std::mem::take(&mut core.rx.budget.rationed) {
+                core.conns[conn].rx.is_rationed = false;
+                core.conns.reply(conn, ration_frame(false));
             }
         }
         core.return_memory();
-        core.budget.set_marks(&core.settings);
+        core.rx.budget.set_marks(&core.settings);
     }
 
     /// Takes in a held message that a peek is looking for, although there is no room.
-    pub fn seek_held(&mut self, place: Place, pattern: Pattern) {
-        if !self.core.budget.held.is_empty() {
-            (self.core.budget.sought, self.core.budget.review) =
+    pub(super) fn seek_held(&mut self, place: Place, pattern: Pattern) {
+        if !self.core.rx.budget.held.is_empty() {
+            (self.core.rx.budget.sought, self.core.rx.budget.review) =
                 (Some((place, pattern)), Review::Receives);
             self.review_budget();
-            self.core.budget.sought = None;
+            self.core.rx.budget.sought = None;
         }
     }
 }

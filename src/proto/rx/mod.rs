@@ -1,35 +1,50 @@
-//! Posted receives and unexpected messages, and how a receive ends.
+//! Posted receives and unexpected messages.
 #![forbid(unsafe_code)]
 
 mod arrive;
 pub mod bounce;
-pub mod budget;
+mod budget;
+mod ending;
+mod fast_path;
 mod post;
 pub mod shared;
 
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
+use slab::Slab;
+
 use self::bounce::BounceBuffer;
-use super::completion::{Counted, ErrorDetail, Outcome};
+use self::budget::Budget;
+use self::shared::SharedRx;
+use super::completion::{Completer, ErrorDetail};
 use super::conn::Lifetime;
 use super::conn::peers::PeerId;
 use super::engine::Core;
 use super::matching::{Label, NodeId, Pattern, Posted, Unexpected};
-use super::tx::message_flags;
-use super::wire::{Queue, flag};
-use crate::abi::{FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR};
-use crate::error::Error;
-use crate::link::api::Header;
+use super::wire::Queue;
+use crate::abi::FI_MULTI_RECV;
+use crate::link::api::{Checked, Header, Violation};
 use crate::object::buffer::{BuffersMut, ContiguousMut};
-use crate::object::cq::{Completion, CqErrEntry};
+use crate::object::cq::Completion;
 use crate::stats::Stamp;
 
+const DEFAULT_MIN_MULTI_RECV: usize = 64;
+
 #[derive(Default)]
-pub struct MatchQueues {
-    pub posted: Posted<Receive, PlainReceive>,
+struct MatchQueues {
+    posted: Posted<Receive, PlainReceive>,
     /// Those that a peek has claimed are hidden.
-    pub unexpected: Unexpected<UnexpectedMsg>,
+    unexpected: Unexpected<UnexpectedMsg>,
 }
 
-/// Which inbox.
+struct RxContext {
+    completer: Completer,
+    queues: [MatchQueues; Queue::COUNT],
+    min_multi_recv: usize,
+}
+
+/// Which `MatchQueues`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Place {
     pub ctx: u16,
@@ -45,13 +60,13 @@ pub struct UnexpectedId {
 /// Who hears of a receive's end.
 #[derive(Clone, Copy)]
 pub struct RxCompletionInfo {
-    pub context: usize,
-    pub is_reported: bool,
+    context: usize,
+    is_reported: bool,
     /// See `DEFERRED`.
-    pub is_deferred: bool,
+    is_deferred: bool,
     /// The key of the `MultiBuffer` that it is, or is part of.
-    pub multi: Option<u32>,
-    pub posted_at: Stamp,
+    multi: Option<u32>,
+    posted_at: Stamp,
 }
 
 pub struct Receive {
@@ -59,13 +74,24 @@ pub struct Receive {
     pub buffers: BuffersMut,
 }
 
+impl Receive {
+    /// Whether `fi_cancel` of that context means this one.
+    pub fn has_context(&self, context: usize) -> bool {
+        self.rx_info.context == context && !self.rx_info.is_deferred
+    }
+
+    pub fn posted_at(&self) -> Stamp {
+        self.rx_info.posted_at
+    }
+}
+
 /// A receive for one message, into one piece of host memory.
 #[derive(Clone, Copy)]
-pub struct PlainReceive {
-    pub context: usize,
-    pub is_reported: bool,
-    pub posted_at: Stamp,
-    pub memory: ContiguousMut<'static>,
+struct PlainReceive {
+    context: usize,
+    is_reported: bool,
+    posted_at: Stamp,
+    memory: ContiguousMut<'static>,
 }
 
 impl From<PlainReceive> for Receive {
@@ -85,13 +111,13 @@ impl From<PlainReceive> for Receive {
 }
 
 /// A buffer that takes one message after another.
-pub struct MultiBuffer {
-    pub used: usize,
-    pub min_free: usize,
+struct MultiBuffer {
+    used: usize,
+    min_free: usize,
     /// Messages that have their place in it and have not ended.
-    pub landing: usize,
+    landing: usize,
     /// It takes no more, and is released with the last of those.
-    pub is_retired: bool,
+    is_retired: bool,
 }
 
 /// All that is known of a message but its bytes.
@@ -128,23 +154,127 @@ pub enum Contents {
 pub struct UnexpectedMsg {
     pub envelope: Envelope,
     /// The connection that it came on, which it may outlive.
-    pub sender: Lifetime,
+    sender: Lifetime,
     pub contents: Contents,
     /// What it cost its sender in credit.
-    pub payload: u32,
+    payload: u32,
     pub arrived_at: Stamp,
-    pub bounce: BounceBuffer,
+    bounce: BounceBuffer,
 }
 
-impl Core {
+/// Where the bytes that follow the peer's latest request go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Following {
+    UnexpectedMsg(UnexpectedId),
+    RndvOp(u32),
+}
+
+/// What a connection has brought, or is bringing.
+#[derive(Default)]
+pub struct RecvState {
+    following: Option<Following>,
+    /// What its unexpected messages cost, and those of them whose bytes are at the peer.
+    cost: usize,
+    at_sender: HashSet<UnexpectedId>,
+    /// The peer has been told that we are short of memory.
+    is_rationed: bool,
+}
+
+impl RecvState {
+    pub fn following(&self) -> Option<Following> {
+        self.following
+    }
+
+    pub fn follow(&mut self, target: Following) {
+        self.following = Some(target);
+    }
+
+    pub fn stop_following(&mut self, target: Following) {
+        self.following.take_if(|following| *following == target);
+    }
+
+    /// Whether part of a message that has been announced is yet to come.
+    pub fn expects_bytes(&self) -> bool {
+        self.following.is_some() || !self.at_sender.is_empty()
+    }
+}
+
+pub struct RxQueue {
+    contexts: Box<[RxContext]>,
+    /// Unexpected messages that a peek has set aside, by the context that will come for them.
+    claimed: HashMap<usize, UnexpectedId>,
+    multi_buffers: Slab<MultiBuffer>,
+    budget: Budget,
+    membership: Option<Arc<dyn SharedRx>>,
+}
+
+impl RxQueue {
+    pub fn new(contexts: usize) -> Self {
+        let context = |_| {
+            let (completer, queues) = Default::default();
+            RxContext { completer, queues, min_multi_recv: DEFAULT_MIN_MULTI_RECV }
+        };
+        let (claimed, multi_buffers, budget, membership) = Default::default();
+        let contexts = (0..contexts).map(context).collect();
+        Self { contexts, claimed, multi_buffers, budget, membership }
+    }
+
     #[inline(always)]
-    pub fn match_queues(&mut self, place: Place) -> &mut MatchQueues {
-        &mut self.rx_contexts[usize::from(place.ctx)].queues[place.queue as usize]
+    pub fn check_context(&self, header: &Header) -> Checked {
+        let refusal = Violation("it named a receive context that this endpoint does not have");
+        self.try_completer(header.context).map(drop).ok_or(refusal)
+    }
+
+    #[inline(always)]
+    pub fn try_completer(&self, ctx: u16) -> Option<&Completer> {
+        Some(&self.contexts.get(usize::from(ctx))?.completer)
+    }
+
+    #[inline(always)]
+    pub fn completer(&mut self, ctx: u16) -> &mut Completer {
+        &mut self.contexts[usize::from(ctx)].completer
+    }
+
+    pub fn completers(&self) -> impl Iterator<Item = &Completer> {
+        self.contexts.iter().map(|context| &context.completer)
+    }
+
+    /// Lets go of every queue and counter.
+    pub fn silence(&mut self) {
+        self.contexts.iter_mut().for_each(|context| context.completer = Completer::default());
+    }
+
+    fn all_queues(&self) -> impl Iterator<Item = (Place, &MatchQueues)> {
+        self.places().zip(self.contexts.iter().flat_map(|context| &context.queues))
+    }
+
+    pub fn receives_posted(&self, ctx: Option<u16>) -> usize {
+        let chosen = self.all_queues().filter(|(place, _)| ctx.is_none_or(|it| it == place.ctx));
+        chosen.map(|(_, queues)| queues.posted.len()).sum()
+    }
+
+    pub fn posted_sources(&self) -> impl Iterator<Item = PeerId> {
+        self.all_queues().flat_map(|(_, queues)| queues.posted.patterns().map(Pattern::source))
+    }
+
+    /// What `look` makes of each posted receive.
+    pub fn map_posted<R>(
+        &self,
+        look: impl Fn(Queue, &Pattern, &Receive) -> R + Copy,
+    ) -> impl Iterator<Item = R> {
+        self.all_queues().flat_map(move |(place, queues)| {
+            queues.posted.map(move |pattern, receive| look(place.queue, pattern, receive))
+        })
+    }
+
+    #[inline(always)]
+    fn match_queues(&mut self, place: Place) -> &mut MatchQueues {
+        &mut self.contexts[usize::from(place.ctx)].queues[place.queue as usize]
     }
 
     #[inline(always)]
     fn unexpected(&self, place: Place) -> &Unexpected<UnexpectedMsg> {
-        &self.rx_contexts[usize::from(place.ctx)].queues[place.queue as usize].unexpected
+        &self.contexts[usize::from(place.ctx)].queues[place.queue as usize].unexpected
     }
 
     #[inline(always)]
@@ -153,7 +283,7 @@ impl Core {
     }
 
     #[inline(always)]
-    pub fn unexpected_msg_mut(&mut self, id: UnexpectedId) -> &mut UnexpectedMsg {
+    fn unexpected_msg_mut(&mut self, id: UnexpectedId) -> &mut UnexpectedMsg {
         self.match_queues(id.place).unexpected.get_mut(id.node)
     }
 
@@ -174,25 +304,9 @@ impl Core {
         self.match_queues(place).unexpected.find(pattern).map(|node| UnexpectedId { place, node })
     }
 
-    /// Takes the receive, or the part of a multi-receive buffer, that a message goes to.
-    #[inline(never)]
-    pub fn take_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
-        loop {
-            let Some(node) = self.match_queues(envelope.place()).posted.find(envelope.label())
-            else {
-                self.membership.as_ref()?;
-                return self.take_shared_receive(envelope);
-            };
-            if let Some(receive) = self.take_from(envelope.place(), node, envelope.len) {
-                return Some(receive);
-            }
-        }
-    }
-
     /// `None` if it was a multi-receive buffer with too little left, which is now released.
-    pub fn take_from(&mut self, place: Place, node: NodeId, len: usize) -> Option<Receive> {
-        let posted =
-            &mut self.rx_contexts[usize::from(place.ctx)].queues[place.queue as usize].posted;
+    fn take_from(&mut self, place: Place, node: NodeId, len: usize) -> Option<Receive> {
+        let posted = &mut self.contexts[usize::from(place.ctx)].queues[place.queue as usize].posted;
         let whole = posted.get(node);
         let Some(key) = whole.rx_info.multi else { return Some(posted.remove(node)) };
         let (multi, rx_info) = (&mut self.multi_buffers[key as usize], whole.rx_info);
@@ -205,7 +319,7 @@ impl Core {
                     flags: FI_MULTI_RECV,
                     ..Completion::default()
                 };
-                self.rx_contexts[usize::from(place.ctx)].completer.report(release);
+                self.contexts[usize::from(place.ctx)].completer.report(release);
             }
             return None;
         }
@@ -227,7 +341,7 @@ impl Core {
         self.release_if_done(key)
     }
 
-    pub fn release_if_done(&mut self, key: u32) -> u64 {
+    fn release_if_done(&mut self, key: u32) -> u64 {
         let multi = &self.multi_buffers[key as usize];
         if !multi.is_retired || multi.landing > 0 {
             return 0;
@@ -236,143 +350,41 @@ impl Core {
         FI_MULTI_RECV
     }
 
-    /// The entry that describes a message, for a receive or a peek.
-    #[inline(always)]
-    pub fn describe(&mut self, envelope: &Envelope, context: usize) -> Completion {
-        let header = &envelope.header;
-        let has_data = header.flags & flag::HAS_DATA != 0;
-        let source = self.peers.source(envelope.peer, self.settings.caps);
-        Completion {
-            context,
-            flags: FI_RECV
-                | message_flags(envelope.place().queue)
-                | if has_data { FI_REMOTE_CQ_DATA } else { 0 },
-            len: envelope.len,
-            buf: 0,
-            data: header.data,
-            tag: header.tag,
-            source,
-        }
-    }
-
-    /// Ends a receive whose memory starts at `buf` and has room for `room` bytes.
-    #[inline(always)]
-    pub fn end_receive(
-        &mut self,
-        envelope: &Envelope,
-        rx_info: RxCompletionInfo,
-        (buf, room): (usize, usize),
-        outcome: Outcome,
-    ) {
-        let place = envelope.place();
-        if outcome.is_err()
-            || envelope.len > room
-            || rx_info.multi.is_some()
-            || rx_info.is_deferred
-            || place.queue == Queue::Internal
-            || self.settings.caps & FI_SOURCE_ERR != 0
-        {
-            return self.end_unusual_receive(*envelope, rx_info, (buf, room), outcome);
-        }
-        let completion = Completion { buf, ..self.describe(envelope, rx_info.context) };
-        let ctx = &self.rx_contexts[usize::from(place.ctx)].completer;
-        if rx_info.is_reported {
-            ctx.report(completion);
-        }
-        ctx.count(Counted::Message, envelope.len);
-    }
-
-    #[inline(never)]
-    fn end_unusual_receive(
-        &mut self,
-        envelope: Envelope,
-        rx_info: RxCompletionInfo,
-        (buf, room): (usize, usize),
-        outcome: Outcome,
-    ) {
-        let (place, overflow) = (envelope.place(), envelope.len.saturating_sub(room));
-        if place.queue == Queue::Internal {
-            let outcome = outcome.map_err(|detail| detail.error);
-            let fitted = match envelope.header {
-                // The sender has met this error, and has nothing else to send.
-                Header { flags, data, .. } if flags & flag::HAS_DATA != 0 => {
-                    Err(Error::from_code(data as i32))
-                }
-                _ if overflow > 0 => Err(Error::TRUNC),
-                _ => Ok(envelope.len),
-            };
-            return self.report_internal(rx_info.context, outcome.and(fitted));
-        }
-        let mut completion = Completion {
-            buf,
-            len: envelope.len - overflow,
-            ..self.describe(&envelope, rx_info.context)
-        };
-        if let Some(key) = rx_info.multi {
-            completion.flags |= self.end_landing(key);
-            // Empty messages use none of the buffer, so only this bounds their entries.
-            self.needs_attention |=
-                self.rx_contexts[usize::from(place.ctx)].completer.is_backlogged();
-        }
-        let (ctx, sender) = (
-            &self.rx_contexts[usize::from(place.ctx)].completer,
-            &self.peers[envelope.peer].address,
-        );
-        let failure = match outcome {
-            Err(detail) => detail.entry(Completion { len: 0, ..completion }),
-            Ok(()) if overflow > 0 => {
-                let text = format!(
-                    "{sender}: its message of {} bytes met a buffer of {room}",
-                    envelope.len
-                );
-                CqErrEntry {
-                    overflow,
-                    ..ErrorDetail { error: Error::TRUNC, text }.entry(completion)
-                }
-            }
-            Ok(())
-                if self.settings.caps & FI_SOURCE_ERR != 0
-                    && completion.source == FI_ADDR_NOTAVAIL =>
-            {
-                CqErrEntry {
-                    sender: Some(sender.clone()),
-                    ..ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion)
-                }
-            }
-            Ok(()) if rx_info.is_deferred => {
-                return self.end_deferred(Counted::Message, Ok(completion));
-            }
-            Ok(()) => {
-                if rx_info.is_reported || completion.flags & FI_MULTI_RECV != 0 {
-                    ctx.report(completion);
-                }
-                return ctx.count(Counted::Message, envelope.len);
-            }
-        };
-        self.fail_receive(place.ctx, rx_info.is_deferred, failure);
-    }
-
-    /// Ends a posted receive that no message will come for.
-    pub fn fail_posted(&mut self, place: Place, node: NodeId, tag: u64, detail: ErrorDetail) {
-        let Receive { rx_info, buffers } = self.match_queues(place).posted.remove(node);
-        if place.queue == Queue::Internal {
-            return self.report_internal(rx_info.context, Err(detail.error));
-        }
-        let flags = FI_RECV | message_flags(place.queue) | self.retire(rx_info);
-        let completion = Completion {
-            context: rx_info.context,
-            flags,
-            buf: buffers.start(),
-            tag,
-            source: FI_ADDR_NOTAVAIL,
-            ..Completion::default()
-        };
-        self.fail_receive(place.ctx, rx_info.is_deferred, detail.entry(completion));
-    }
-
     pub fn places(&self) -> impl Iterator<Item = Place> + use<> {
         let queues = [Queue::Untagged, Queue::Tagged, Queue::Internal];
-        (0..self.rx_contexts.len() as u16)
+        (0..self.contexts.len() as u16)
             .flat_map(move |ctx| queues.map(|queue| Place { ctx, queue }))
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn first_claim(&self) -> Option<usize> {
+        self.claimed.keys().min().copied()
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn is_unused(&self) -> bool {
+        let lens = [self.unexpected_msgs().count(), self.receives_posted(None), self.claimed.len()];
+        lens == [0; 3] && self.multi_buffers.is_empty() && self.budget.is_unused()
+    }
+}
+
+impl Core {
+    pub fn min_multi_recv(&mut self, ctx: u16) -> &mut usize {
+        &mut self.rx.contexts[usize::from(ctx)].min_multi_recv
+    }
+
+    /// Takes the receive, or the part of a multi-receive buffer, that a message goes to.
+    #[inline(never)]
+    fn take_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
+        loop {
+            let Some(node) = self.rx.match_queues(envelope.place()).posted.find(envelope.label())
+            else {
+                self.rx.membership.as_ref()?;
+                return self.take_shared_receive(envelope);
+            };
+            if let Some(receive) = self.rx.take_from(envelope.place(), node, envelope.len) {
+                return Some(receive);
+            }
+        }
     }
 }

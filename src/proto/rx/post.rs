@@ -8,12 +8,11 @@ use crate::limits::QUEUE_SIZE;
 use crate::link::api::Transport;
 use crate::object::buffer::BuffersMut;
 use crate::object::cq::Completion;
-use crate::proto::completion::ErrorDetail;
+use crate::proto::completion::{ErrorDetail, message_flags};
 use crate::proto::conn::peers::PeerId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::matching::{ANY_SOURCE, Pattern};
 use crate::proto::request::{DEFERRED, Queue, RecvRequest};
-use crate::proto::tx::message_flags;
 
 impl RecvRequest {
     #[inline(always)]
@@ -27,7 +26,7 @@ impl<T: Transport> Engine<T> {
     pub fn receive(&mut self, recv: &RecvRequest, buffers: BuffersMut) -> Result<()> {
         let (pattern, place, mut rx_info) =
             (self.core.pattern(recv)?, recv.place(), self.rx_info(recv));
-        let ctx = &self.core.rx_contexts[usize::from(place.ctx)];
+        let ctx = &self.core.rx.contexts[usize::from(place.ctx)];
         if ctx.completer.is_backlogged()
             || ctx.queues[place.queue as usize].posted.len() >= QUEUE_SIZE
         {
@@ -40,12 +39,12 @@ impl<T: Transport> Engine<T> {
                 landing: 0,
                 is_retired: false,
             };
-            rx_info.multi = Some(self.core.multi_buffers.insert(multi) as u32);
+            rx_info.multi = Some(self.core.rx.multi_buffers.insert(multi) as u32);
             self.receive_many(place, pattern, Receive { rx_info, buffers });
-        } else if let Some(key) = self.core.find_unexpected(place, pattern) {
+        } else if let Some(key) = self.core.rx.find_unexpected(place, pattern) {
             self.core.deliver(key, Some(Receive { rx_info, buffers }));
         } else {
-            self.core.match_queues(place).posted.push(pattern, Receive { rx_info, buffers });
+            self.core.rx.match_queues(place).posted.push(pattern, Receive { rx_info, buffers });
             self.core.offer_to_held();
         }
         self.follow_up(pattern.source());
@@ -54,13 +53,13 @@ impl<T: Transport> Engine<T> {
 
     fn receive_many(&mut self, place: Place, pattern: Pattern, receive: Receive) {
         let key = receive.rx_info.multi.map_or(usize::MAX, |key| key as usize);
-        let node = self.core.match_queues(place).posted.push(pattern, receive);
-        while self.core.multi_buffers.get(key).is_some_and(|multi| !multi.is_retired)
-            && let Some(unexpected_msg) = self.core.find_unexpected(place, pattern)
-            && let Some(part) = self.core.take_from(
+        let node = self.core.rx.match_queues(place).posted.push(pattern, receive);
+        while self.core.rx.multi_buffers.get(key).is_some_and(|multi| !multi.is_retired)
+            && let Some(unexpected_msg) = self.core.rx.find_unexpected(place, pattern)
+            && let Some(part) = self.core.rx.take_from(
                 place,
                 node,
-                self.core.unexpected_msg(unexpected_msg).envelope.len,
+                self.core.rx.unexpected_msg(unexpected_msg).envelope.len,
             )
         {
             self.core.deliver(unexpected_msg, Some(part));
@@ -73,12 +72,12 @@ impl<T: Transport> Engine<T> {
     #[inline]
     fn follow_up(&mut self, source: PeerId) {
         if source != ANY_SOURCE
-            && self.core.peers[source].is_lost
-            && self.core.peers[source].lane.is_none()
+            && self.core.peers[source].is_lost()
+            && self.core.peers[source].conn().is_none()
         {
             let _ = self.connect_to(source);
         }
-        if !self.core.connections.scheduled.is_empty() {
+        if !self.core.conns.scheduled().is_empty() {
             self.progress_scheduled();
         }
     }
@@ -86,7 +85,7 @@ impl<T: Transport> Engine<T> {
     #[inline]
     fn rx_info(&self, recv: &RecvRequest) -> RxCompletionInfo {
         let is_reported =
-            self.core.rx_contexts[usize::from(recv.ctx)].completer.reports(recv.flags);
+            self.core.rx.contexts[usize::from(recv.ctx)].completer.reports(recv.flags);
         let is_deferred = recv.flags & DEFERRED != 0;
         RxCompletionInfo {
             context: recv.context,
@@ -100,14 +99,14 @@ impl<T: Transport> Engine<T> {
     /// Reports the oldest message that fits. `FI_CLAIM` sets it aside, and `FI_DISCARD` drops it.
     pub fn peek(&mut self, recv: &RecvRequest) -> Result<()> {
         let is_claim = recv.flags & FI_CLAIM != 0;
-        if is_claim && (recv.context == 0 || self.core.claimed.contains_key(&recv.context)) {
+        if is_claim && (recv.context == 0 || self.core.rx.claimed.contains_key(&recv.context)) {
             return Err(Error::INVAL);
         }
         let (pattern, core) = (self.core.pattern(recv)?, &mut self.core);
-        if core.rx_contexts[usize::from(recv.ctx)].completer.is_backlogged() {
+        if core.rx.contexts[usize::from(recv.ctx)].completer.is_backlogged() {
             return Err(Error::AGAIN);
         }
-        let Some(key) = core.find_unexpected(recv.place(), pattern) else {
+        let Some(key) = core.rx.find_unexpected(recv.place(), pattern) else {
             let flags = FI_RECV | message_flags(recv.queue);
             let miss = Completion {
                 context: recv.context,
@@ -116,7 +115,7 @@ impl<T: Transport> Engine<T> {
                 source: FI_ADDR_NOTAVAIL,
                 ..Completion::default()
             };
-            core.rx_contexts[usize::from(recv.ctx)]
+            core.rx.contexts[usize::from(recv.ctx)]
                 .completer
                 .fail(None, ErrorDetail::from(Error::NOMSG).entry(miss));
             // For the next peek. MPICH counts on finding only what its last progress has seen.
@@ -128,8 +127,8 @@ impl<T: Transport> Engine<T> {
         if recv.flags & FI_DISCARD != 0 {
             self.core.deliver(key, None);
         } else if is_claim {
-            self.core.match_queues(key.place).unexpected.hide(key.node);
-            self.core.claimed.insert(recv.context, key);
+            self.core.rx.match_queues(key.place).unexpected.hide(key.node);
+            self.core.rx.claimed.insert(recv.context, key);
         }
         self.follow_up(ANY_SOURCE);
         Ok(())
@@ -137,14 +136,14 @@ impl<T: Transport> Engine<T> {
 
     /// A peek's answer is its entry, so selective completion does not suppress it.
     fn report_message(&mut self, recv: &RecvRequest, key: UnexpectedId) {
-        let envelope = self.core.unexpected_msg(key).envelope;
+        let envelope = self.core.rx.unexpected_msg(key).envelope;
         let completion = self.core.describe(&envelope, recv.context);
-        self.core.rx_contexts[usize::from(recv.ctx)].completer.report(completion);
+        self.core.rx.contexts[usize::from(recv.ctx)].completer.report(completion);
     }
 
     /// Receives, or with `FI_DISCARD` drops, the message that a peek claimed for this context.
     pub fn receive_claimed(&mut self, recv: &RecvRequest, buffers: BuffersMut) -> Result<()> {
-        let key = self.core.claimed.remove(&recv.context).ok_or(Error::INVAL)?;
+        let key = self.core.rx.claimed.remove(&recv.context).ok_or(Error::INVAL)?;
         if recv.flags & FI_DISCARD != 0 {
             self.report_message(recv, key);
             self.core.deliver(key, None);
@@ -156,26 +155,33 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Ends one operation with this context, if there is one that has not begun.
+    ///
+    /// One that has begun may still succeed. If it fails instead, or has failed unread, its error is
+    /// `FI_ECANCELED`: Mercury ignores any other of an operation that it has cancelled, and hangs.
     pub fn cancel(&mut self, context: usize) {
-        for place in self.core.places().filter(|place| place.queue != Queue::Internal) {
-            let found = self.core.match_queues(place).posted.iter().find(|(_, _, receive)| {
-                receive.rx_info.context == context && !receive.rx_info.is_deferred
-            });
+        for place in self.core.rx.places().filter(|place| place.queue != Queue::Internal) {
+            let found = self
+                .core
+                .rx
+                .match_queues(place)
+                .posted
+                .iter()
+                .find(|(_, _, receive)| receive.has_context(context));
             if let Some((node, tag)) = found.map(|(node, pattern, _)| (node, pattern.tag())) {
                 return self.core.fail_posted(place, node, tag, Error::CANCELED.into());
             }
         }
         if self.core.cancel_transmit(context) {
             self.follow_up(ANY_SOURCE);
-        } else {
-            self.core.cancel_late(context);
+        } else if !self.core.tx.cancel_late(context) && !self.core.rndv.cancel_late(context) {
+            self.core.completers().flat_map(|it| it.queue()).any(|it| it.cancel_failure(context));
         }
     }
 }
 
 impl Core {
     #[inline]
-    pub fn pattern(&mut self, recv: &RecvRequest) -> Result<Pattern> {
+    pub(super) fn pattern(&mut self, recv: &RecvRequest) -> Result<Pattern> {
         let source =
             if recv.from == FI_ADDR_UNSPEC { ANY_SOURCE } else { self.peers.resolve(recv.from)? };
         Ok(Pattern::new(recv.tag, recv.ignore, source))

@@ -36,9 +36,9 @@ fn a_peer_with_no_route_can_be_dialled_while_others_are_swept() {
     }
     let peer = node.engine.core.peers.at(&address_of(1));
     FakeLink::listen(&network, address_of(2)).connect(&address_of(0)).unwrap();
-    let lane = node.engine.connect_to(peer).ok().unwrap();
+    let conn = node.engine.connect_to(peer).ok().unwrap();
     let core = &node.engine.core;
-    assert_eq!(core.peers[core.connections[lane].peer].address, address_of(1));
+    assert_eq!(*core.address_of(conn), address_of(1));
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn a_peer_whose_bytes_are_landing_in_place_is_not_silent() {
     for _ in 0..20 {
         receiver.engine.progress();
         receiver.engine.core.alarm(Alarm::Silence);
-        assert!(receiver.engine.core.aborting.is_empty());
+        assert!(!receiver.engine.core.cm.is_aborting());
     }
 }
 
@@ -61,7 +61,7 @@ fn a_sender_cannot_grow_a_full_queue_through_a_multi_receive_buffer() {
     let (_network, [mut receiver, mut sender]) = two_nodes();
     let mut memory = Memory(vec![0; 1000]);
     receiver.receive(RecvRequest { flags: FI_MULTI_RECV, ..ANYTHING }, &mut memory, 1);
-    let ctx = &receiver.engine.core.rx_contexts[0].completer;
+    let ctx = receiver.engine.core.rx.completer(0);
     (0..COMPLETION_BACKLOG).for_each(|_| ctx.report(Default::default()));
     let unexpected_msgs = [(); 2].map(|()| {
         sender.send(TO_NODE_0, (Queue::Untagged, 0), &mut Memory::default(), 1).unwrap();
@@ -86,7 +86,7 @@ fn a_peer_that_reads_and_takes_no_answers_is_dropped_soon_after_its_limit() {
         reader.write_raw(lane, &[&prefix[..], &segment].concat().repeat(reads));
         reader.flush(lane, Urgency::Now);
         target.engine.progress();
-        target.engine.core.connections.get_mut(lane).is_some()
+        target.engine.core.conns.len() == 1
     });
     assert_eq!(is_connected, [true, false]);
     region.close();

@@ -114,7 +114,7 @@ impl Program {
     }
 
     fn receive_claimed(&mut self, len: usize) -> bool {
-        let Some(&context) = self.node.engine.core.claimed.keys().min() else { return false };
+        let Some(context) = self.node.engine.core.rx.first_claim() else { return false };
         let (wanted, mut memory) = (self.anything(Queue::Tagged, 0), Memory(vec![0; len]));
         self.node
             .engine
@@ -145,7 +145,7 @@ impl Program {
             self.node.engine.cancel(context);
         }
         let core = &mut self.node.engine.core;
-        for key in core.unexpected_msgs().map(|(key, _)| key).collect::<Vec<_>>() {
+        for key in core.rx.unexpected_msgs().map(|(key, _)| key).collect::<Vec<_>>() {
             core.deliver(key, None);
         }
         self.read_queue();

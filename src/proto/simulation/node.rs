@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::link::{FakeLink, Network};
-use crate::abi::FI_COMPLETION;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::object::Held;
@@ -14,6 +13,7 @@ use crate::object::buffer::{Buffers, BuffersMut, Contiguous, ContiguousMut};
 use crate::object::cq::{Completion, CompletionQueue};
 use crate::object::domain::{Domain, DomainSettings};
 use crate::object::fabric::Fabric;
+use crate::object::progress::Side;
 use crate::object::region::{Region, Registration};
 use crate::object::wait::WaitKind;
 use crate::proto::engine::{Engine, Settings};
@@ -96,8 +96,8 @@ impl Node {
         let mut engine = Engine::new(Held::new(&domain), settings, Box::new(link));
         let core = &mut engine.core;
         core.peers.set_vector(Some(Held::new(&vector)));
-        for ctx in [&mut core.tx_contexts[0], &mut core.rx_contexts[0].completer] {
-            (ctx.queue, ctx.implied_flags) = (Some(Held::new(&queue)), FI_COMPLETION);
+        for side in [Side::Transmit(0), Side::Receive(0)] {
+            core.completer(side).bind_queue(Some(Held::new(&queue)), false);
         }
         Self { engine, queue, domain }
     }
@@ -158,26 +158,10 @@ impl Node {
     /// For when every operation has ended and every message has been taken.
     pub fn assert_empty(&self) {
         let core = &self.engine.core;
-        let tables = [
-            ("outbound", core.tx_ops.len()),
-            ("briefs", core.short_rmas.len()),
-            ("transfers", core.rndv_ops.len()),
-            ("arrivals", core.unexpected_msgs().count()),
-            ("claimed", core.claimed.len()),
-            ("multi-receive buffers", core.multi_buffers.len()),
-            ("posted", self.engine.receives_posted(0)),
-            ("copies", core.copies.size()),
-            ("budget", usize::from(!core.budget.is_unused())),
-            ("doomed", core.aborting.len()),
-            ("scheduled", core.connections.scheduled.len()),
-        ];
-        tables.iter().for_each(|(table, len)| assert_eq!(*len, 0, "{table}"));
-        for (_, connection) in core.connections.iter() {
-            let queued =
-                [connection.requests.len(), connection.replies.len(), connection.streams.len()];
-            let counts = [connection.under_way, connection.streamed_reads, connection.one_sided];
-            assert_eq!((queued, counts), ([0; 3], [0; 3]));
-            assert!(connection.following.is_none() && connection.newest.is_none());
-        }
+        assert!(core.tx.is_unused(), "a transmit operation is left");
+        assert!(core.rx.is_unused(), "a receive, a message or its memory is left");
+        assert!(core.rndv.is_unused(), "a rendezvous is left");
+        assert!(!core.cm.is_aborting() && core.conns.scheduled().is_empty());
+        assert!(core.conns.iter().all(|(_, it)| it.tx.is_unused() && !it.rx.expects_bytes()));
     }
 }

@@ -308,7 +308,7 @@ impl World {
             self.run_until_still();
             for node in 0..NODES {
                 let waiting: Option<Vec<_>> = self.on(node, |node| {
-                    let unexpected_msgs = node.engine.core.unexpected_msgs();
+                    let unexpected_msgs = node.engine.core.rx.unexpected_msgs();
                     unexpected_msgs
                         .map(|(_, it)| (it.envelope.place().queue, it.envelope.len))
                         .collect()

@@ -1,7 +1,7 @@
 //! Accepting transmit operations.
 #![forbid(unsafe_code)]
 
-use super::inject::{copy_payload, cost_of_copy};
+use super::first_frame::copy_payload;
 use super::{Stage, TxOp};
 use crate::abi::{
     FI_DELIVERY_COMPLETE, FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA,
@@ -10,17 +10,17 @@ use crate::abi::{
 use crate::config::alert::alert;
 use crate::error::{Error, Result};
 use crate::limits::{INJECT_SIZE, ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
-use crate::link::api::{Header, LaneId, Transport, Urgency};
+use crate::link::api::{Header, Transport, Urgency};
 use crate::link::caps::LinkFlags;
-use crate::proto::completion::{Completer, ErrorDetail, TxCompletionInfo};
-use crate::proto::conn::peers::{Peer, PeerId};
+use crate::proto::completion::{Completer, TxCompletionInfo};
+use crate::proto::conn::ConnId;
 use crate::proto::engine::Engine;
 use crate::proto::request::{SILENT, TxRequest, Work};
 use crate::proto::select::{self, Memory};
 use crate::proto::wire::{SMALL, flag, kind};
 use crate::stats::Protocol;
 
-pub const ARRIVAL_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+pub(super) const ARRIVAL_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 /// What a send that waits for its receive counts against `FI_UNEXPECTED_LIMIT` at the sender, and
 /// how many may wait however low that is.
 const HELD_BACK_COST: usize = 2 << 10;
@@ -55,23 +55,23 @@ impl<T: Transport> Engine<T> {
 
     /// With `is_late`, an inject may wait in the queue as a copy.
     #[inline(never)]
-    pub fn accept(&mut self, request: &TxRequest, work: Work, is_late: bool) -> Result<()> {
+    pub(super) fn accept(&mut self, request: &TxRequest, work: Work, is_late: bool) -> Result<()> {
         let inject = request.flags & FI_INJECT != 0 && !matches!(work, Work::Read { .. });
         if inject && work.len() > INJECT_SIZE {
             return Err(Error::MSGSIZE);
         }
-        if std::mem::take(&mut self.core.owes_poll) {
+        if std::mem::take(&mut self.core.tx.owes_poll) {
             self.poll_now();
         }
         let peer = self.core.peers.resolve(request.to)?;
-        let ctx = self.core.tx_contexts.get(usize::from(request.ctx));
+        let ctx = self.core.tx.contexts.get(usize::from(request.ctx));
         let is_backlogged =
             request.flags & SILENT == 0 && ctx.is_some_and(Completer::is_backlogged);
-        if is_backlogged || self.core.tx_ops.len() >= QUEUE_SIZE {
+        if is_backlogged || self.core.tx.ops.len() >= QUEUE_SIZE {
             return Err(self.try_later());
         }
-        let lane = match self.lane_to(peer) {
-            Ok(lane) => lane,
+        let conn = match self.conn_to(peer) {
+            Ok(conn) => conn,
             Err(detail) if request.flags & SILENT != 0 => return Err(detail.error),
             Err(detail) => {
                 self.core.report_failure(request.tx_info(), &work, detail);
@@ -79,7 +79,7 @@ impl<T: Transport> Engine<T> {
             }
         };
         // A lane that has not opened may be made again.
-        let needs_copy = inject && (is_late || self.core.connections[lane].incarnation.is_none());
+        let needs_copy = inject && (is_late || !self.core.conns[conn].is_open());
         let copy = match needs_copy.then(|| copy_payload(&work)).transpose() {
             Ok(copy) => copy,
             Err(error) => {
@@ -87,53 +87,69 @@ impl<T: Transport> Engine<T> {
                 return Ok(());
             }
         };
-        let Some(mut header) = self.plan(lane, request, &work) else {
+        let Some((mut header, protocol)) = self.plan(conn, request, &work) else {
             return Err(self.try_later());
         };
-        let id = self.core.tx_ops.vacant_key() as u32;
-        header.id = id;
-        let (tx_info, connection) = (request.tx_info(), &self.core.connections[lane]);
-        self.core.owes_poll =
-            connection.is_tentative && connection.under_way % TENTATIVE_RUN == TENTATIVE_RUN - 1;
-        // With nothing in its way, the first frame leaves before any bookkeeping.
-        let is_next = connection.requests.is_empty()
-            && !connection.is_parked
-            && (!connection.is_tentative || connection.replies.is_empty())
+        let (core, tx_info) = (&mut self.core, request.tx_info());
+        let connection = &mut core.conns[conn];
+        core.tx.owes_poll = connection.is_tentative()
+            && connection.tx.under_way % TENTATIVE_RUN == TENTATIVE_RUN - 1;
+        let is_next = connection.tx.requests.is_empty()
+            && !connection.is_parked()
+            && (!connection.is_tentative() || connection.tx.replies.is_empty())
             && copy.is_none()
-            && !lane.has(LinkFlags::RDMA)
-            && !self.must_wait(lane, tx_info, &work);
-        let parts = (&mut self.transport, &mut self.core.connections[lane], &mut self.core.stats);
-        let started =
-            if is_next { Self::start(parts, lane, &header, (&work, None)) } else { Ok(None) };
-        let stage = started.unwrap_or(None).unwrap_or(Stage::Queued);
+            && !connection.lane().has(LinkFlags::RDMA)
+            && !connection.tx.must_wait(core.settings.order, tx_info, &work);
+        copy.iter().for_each(|copy| core.tx.copies.add(copy));
+        let id = core.tx.ops.vacant_key() as u32;
+        header.id = id;
+        let (stage, (moved, remote_access, has_cts, follows, older, newer)) =
+            (Stage::Queued, Default::default());
+        let operation = core.tx.ops.vacant_entry().insert(TxOp {
+            conn,
+            tx_info,
+            header,
+            protocol,
+            stage,
+            moved,
+            remote_access,
+            work,
+            copy,
+            has_cts,
+            follows,
+            older,
+            newer,
+        });
+        // With nothing in its way, the first frame leaves before the rest of the bookkeeping.
+        let started = match is_next {
+            true => operation.start(&mut self.transport, connection, &mut core.stats),
+            false => Ok(false),
+        };
+        let (stage, expects_answer) = (operation.stage, operation.expects_answer());
         if matches!(stage, Stage::Awaiting | Stage::Offered) {
-            self.transport.flush(lane, request.urgency());
+            self.transport.flush(connection.lane(), request.urgency());
         }
-        copy.iter().for_each(|copy| self.core.copies.add(cost_of_copy(copy)));
-        let operation = TxOp::new(lane, tx_info, header, stage, (work, copy));
-        let expects_answer = operation.expects_answer();
-        self.core.tx_ops.insert(operation);
-        self.core.enlist(id);
+        core.tx.enlist(id, connection);
         if expects_answer {
-            self.core.offer_to_held();
+            core.offer_to_held();
         }
         match (started, stage) {
             (Err(error), _) => self.core.end_tx_op(id, Err(error.into())),
             (_, Stage::Awaiting) if expects_answer => {}
             (_, Stage::Awaiting) => self.core.end_tx_op(id, Ok(())),
             _ => {
-                self.core.connections[lane].requests.push_back(id);
-                if !self.core.connections[lane].is_parked {
-                    self.progress_now(lane, request.urgency());
+                self.core.conns[conn].tx.requests.push_back(id);
+                if !self.core.conns[conn].is_parked() {
+                    self.progress_now(conn, request.urgency());
                 }
                 // The program may reuse an inject's buffer and never call again.
-                let connection = &mut self.core.connections[lane];
+                let connection = &mut self.core.conns[conn];
                 if inject
                     && !is_late
-                    && connection.requests.pop_back_if(|last| *last == id).is_some()
+                    && connection.tx.requests.pop_back_if(|last| *last == id).is_some()
                 {
-                    let work = self.core.withdraw(id).work;
-                    return self.inject_late(lane, request, work);
+                    let work = self.core.tx.withdraw(id, &mut self.core.conns).work;
+                    return self.inject_late(conn, request, work);
                 }
             }
         }
@@ -145,29 +161,11 @@ impl<T: Transport> Engine<T> {
         self.progress();
     }
 
-    /// It fails once if earlier sends to the peer may have been lost and nothing has said so.
-    #[inline]
-    fn lane_to(&mut self, id: PeerId) -> std::result::Result<LaneId, ErrorDetail> {
-        match &self.core.peers[id] {
-            Peer { lane: Some(lane), unreported: None, .. } => Ok(*lane),
-            _ => self.find_lane(id),
-        }
-    }
-
-    #[cold]
-    fn find_lane(&mut self, id: PeerId) -> std::result::Result<LaneId, ErrorDetail> {
-        let unreported = self.core.peers[id].unreported.take();
-        match unreported {
-            Some(fault) => Err(self.core.explain(id, &fault)),
-            None => self.connect_to(id),
-        }
-    }
-
     #[cold]
     fn may_hold_back_more(&mut self) -> bool {
-        let (count, core) = (self.core.tx_ops.len(), &mut self.core);
+        let (count, core) = (self.core.tx.ops.len(), &mut self.core);
         let may = count < core.settings.unexpected_limit / HELD_BACK_COST;
-        if !may && !std::mem::replace(&mut core.has_alerted_of_sends, true) {
+        if !may && !std::mem::replace(&mut core.tx.has_alerted_of_sends, true) {
             alert(format_args!(
                 "{count} sends are waiting for their receives, and more must wait to be posted \
                  (FI_UNEXPECTED_LIMIT)"
@@ -176,12 +174,17 @@ impl<T: Transport> Engine<T> {
         may
     }
 
-    /// Chooses an operation's first frame and charges it to the connection. `None` if a limit is
-    /// in the way.
+    /// Chooses an operation's first frame and protocol, and charges it to the connection. `None` if
+    /// a limit is in the way.
     #[inline]
-    fn plan(&mut self, lane: LaneId, request: &TxRequest, work: &Work) -> Option<Header> {
-        let (connection, len) = (&mut self.core.connections[lane], work.len());
-        let context = self.core.peers.context_of(request.to);
+    fn plan(
+        &mut self,
+        conn: ConnId,
+        request: &TxRequest,
+        work: &Work,
+    ) -> Option<(Header, Protocol)> {
+        let (connection, len) = (&mut self.core.conns[conn], work.len());
+        let (context, lane) = (self.core.peers.context_of(request.to), connection.lane());
         let (kind, tag) = match work {
             Work::Message { queue, tag, data } => {
                 let inject = request.flags & FI_INJECT != 0;
@@ -193,7 +196,7 @@ impl<T: Transport> Engine<T> {
                     // message is eager only if nothing is queued before it and the link agrees.
                     Protocol::RndvCma | Protocol::RndvStream => {
                         connection.is_clear()
-                            && connection.streams.is_empty()
+                            && connection.tx.streams.is_empty()
                             && request.flags & FI_FENCE == 0
                             && connection.credit.can_spare(len)
                             && self.transport.has_eager_room(lane, len)
@@ -201,12 +204,12 @@ impl<T: Transport> Engine<T> {
                     _ => false,
                 } && connection.credit.allows_payload(len, inject);
                 if !eager
-                    && self.core.tx_ops.len() >= FEWEST_HELD_BACK
+                    && self.core.tx.ops.len() >= FEWEST_HELD_BACK
                     && !self.may_hold_back_more()
                 {
                     return None;
                 }
-                let connection = &mut self.core.connections[lane];
+                let connection = &mut self.core.conns[conn];
                 connection.credit.spend(if eager { len } else { 0 });
                 let whole = eager && len <= SMALL;
                 let mut header =
@@ -215,10 +218,11 @@ impl<T: Transport> Engine<T> {
                     *queue as u8 | if eager && !whole { flag::MULTI_FRAGMENT } else { 0 };
                 if !eager || request.flags & FI_MATCH_COMPLETE != 0 {
                     header.flags |= flag::ACK_MATCH;
-                } else if request.flags & ARRIVAL_LEVELS != 0 || connection.is_tentative {
+                } else if request.flags & ARRIVAL_LEVELS != 0 || connection.is_tentative() {
                     header.flags |= flag::ACK_ARRIVAL;
                 }
-                return Some(header);
+                // `TxOp::announce` settles what a message that is not whole takes.
+                return Some((header, if whole { Protocol::Eager } else { Protocol::RndvStream }));
             }
             Work::Write { remote, .. } => (kind::WRITE, remote.as_slice().len() as u64),
             Work::Read { remote, .. } => (kind::READ, remote.as_slice().len() as u64),
@@ -226,23 +230,23 @@ impl<T: Transport> Engine<T> {
                 (kind::ATOMIC, remote.as_slice().len() as u64 | u64::from(operation.encode()) << 32)
             }
         };
-        if connection.one_sided >= ONE_SIDED_IN_FLIGHT {
+        if connection.tx.one_sided >= ONE_SIDED_IN_FLIGHT {
             return None;
         }
-        connection.one_sided += 1;
+        connection.tx.one_sided += 1;
         let mut header = request.header(kind, context, tag);
         if kind == kind::WRITE && len > SMALL {
             header.flags |= flag::MULTI_FRAGMENT;
         }
         if let Some((buffers, remote)) = work.as_rma()
             && let caps = self.transport.caps(lane)
-            && let Protocol::RmaCma | Protocol::RmaIpc =
+            && let copy @ (Protocol::RmaCma | Protocol::RmaIpc) =
                 select::for_rma(caps, Memory::of(buffers), len)
             && remote.as_slice().len() == 1
             && request.flags & FI_INJECT == 0
         {
-            header.flags |= flag::OFFER;
+            return Some((header, copy));
         }
-        Some(header)
+        Some((header, Protocol::RmaAm))
     }
 }

@@ -1,26 +1,25 @@
 //! Moving each connection's replies, requests and streams onto its lane.
 #![forbid(unsafe_code)]
 
-use super::inject::cost_of_copy;
-use super::{Stage, TxOp};
+use super::Stage;
+use super::queue::{Reply, SendQueue, StreamSource};
 use crate::abi::{
-    FI_FENCE, FI_ORDER_ATOMIC_RAR, FI_ORDER_ATOMIC_WAR, FI_ORDER_RAR, FI_ORDER_RMA_RAR,
-    FI_ORDER_RMA_WAR, FI_ORDER_SAR, FI_ORDER_WAR, FI_REMOTE_READ,
+    FI_FENCE, FI_ORDER_ATOMIC_RAR, FI_ORDER_ATOMIC_WAR, FI_ORDER_RAR, FI_ORDER_RAW,
+    FI_ORDER_RMA_RAR, FI_ORDER_RMA_RAW, FI_ORDER_RMA_WAR, FI_ORDER_RMA_WAW, FI_ORDER_SAR,
+    FI_ORDER_WAR, FI_ORDER_WAW, FI_REMOTE_READ,
 };
 use crate::error::{Error, Result};
-use crate::link::api::{Header, LaneId, Source, Transport, Urgency, copy_of};
+use crate::link::api::{Header, Source, Transport, Urgency};
 use crate::link::caps::LinkFlags;
 use crate::object::buffer::{Buffers, BuffersMut};
 use crate::proto::completion::TxCompletionInfo;
-use crate::proto::conn::traffic::Traffic;
-use crate::proto::conn::{Connection, Reply, StreamSource};
+use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::Work;
-use crate::proto::rma::copy::{locate, offer};
 use crate::proto::rx::bounce::BounceBuffer;
-use crate::proto::wire::{Location, Preface, Rts, flag, kind, outcome_frame};
-use crate::stats::{Protocol, Stats, Way};
-use crate::sys::span::{Local, copy_bytes};
+use crate::proto::wire::{flag, kind, outcome_frame};
+use crate::stats::Protocol;
+use crate::sys::span::Local;
 
 /// Bytes streamed to one peer in one turn, so that the others and the program get theirs.
 const STREAM_BUDGET: usize = 2 << 20;
@@ -30,10 +29,11 @@ const ORDERS_AFTER_READ: u64 = FI_ORDER_RAR
     | FI_ORDER_RMA_WAR
     | FI_ORDER_ATOMIC_RAR
     | FI_ORDER_ATOMIC_WAR;
+const ORDERS_AFTER_WRITE: u64 = FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW;
 
 /// How an attempt to send one thing went.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Step {
+enum Step {
     Moved,
     /// There is nothing that may leave.
     Idle,
@@ -45,56 +45,19 @@ fn result_frame(id: u32) -> Header {
     Header { kind: kind::RESULT, id, ..Header::default() }
 }
 
-#[inline(always)]
-fn write_counted(
-    (transport, traffic): (&mut impl Transport, &mut Traffic),
-    lane: LaneId,
-    header: &Header,
-    payload: &[u8],
-) -> bool {
-    let written = transport.write(lane, header, payload.len(), copy_of(payload)) == Ok(true);
-    if written {
-        traffic.note(payload.len());
+impl SendQueue {
+    /// Whether a request must let earlier ones end first. The target reads a large range bit by
+    /// bit, so what came later could otherwise be seen to overtake it.
+    #[inline]
+    pub(super) fn must_wait(&self, orders: u64, tx_info: TxCompletionInfo, work: &Work) -> bool {
+        let order = match work {
+            Work::Message { .. } => FI_ORDER_SAR,
+            _ if work.is_streamed_read() => 0,
+            _ => ORDERS_AFTER_READ,
+        };
+        (tx_info.flags & FI_FENCE != 0 && self.under_way > 0)
+            || (self.streamed_reads > 0 && orders & order != 0)
     }
-    written
-}
-
-/// The length of a payload made of `preface` and `parts`, and what fills it.
-#[inline(always)]
-fn gather(
-    preface: Preface,
-    parts: [Option<&Buffers>; 2],
-) -> (usize, impl FnOnce(&mut [u8]) -> Result<()>) {
-    let len = preface.len() + parts.iter().flatten().map(|part| part.len()).sum::<usize>();
-    let fill = move |to: &mut [u8]| {
-        copy_bytes(to, &preface);
-        let mut at = preface.len();
-        for part in parts.iter().flatten() {
-            part.read_at(0, &mut to[at..at + part.len()])?;
-            at += part.len();
-        }
-        Ok(())
-    };
-    (len, fill)
-}
-
-/// What the frame holds of an operation that fits in one.
-#[inline(always)]
-fn whole_frame(work: &Work) -> (Preface, [Option<&Buffers>; 2]) {
-    match work {
-        Work::Message { data, .. } => (Preface::new(), [Some(data), None]),
-        Work::Write { data, remote } => (remote.encode(), [Some(data), None]),
-        Work::Read { remote, .. } => (remote.encode(), [None, None]),
-        Work::Atomic { operand, compare, remote, .. } => {
-            (remote.encode(), [Some(operand), Some(compare)])
-        }
-    }
-}
-
-/// `gather`, for an operation that fits in one frame.
-pub fn first_frame(work: &Work) -> (usize, impl FnOnce(&mut [u8]) -> Result<()>) {
-    let (preface, parts) = whole_frame(work);
-    gather(preface, parts)
 }
 
 impl Source for Buffers {
@@ -117,18 +80,17 @@ impl<T: Transport> Engine<T> {
     pub fn progress_scheduled(&mut self) -> bool {
         let mut moved = false;
         let mut place = 0;
-        while let Some(&lane) = self.core.connections.scheduled.get(place) {
-            let (has_moved, has_more) = if self.send_lone_reply(lane) {
+        while let Some(&conn) = self.core.conns.scheduled().get(place) {
+            let (has_moved, has_more) = if self.send_lone_reply(conn) {
                 (true, false)
             } else {
-                self.progress_lane(lane, Urgency::Now)
+                self.progress_conn(conn, Urgency::Now)
             };
             moved |= has_moved;
             if has_more {
                 place += 1;
             } else {
-                self.core.connections[lane].is_scheduled = false;
-                self.core.connections.scheduled.swap_remove(place);
+                self.core.conns.unschedule(place);
             }
         }
         moved
@@ -136,111 +98,106 @@ impl<T: Transport> Engine<T> {
 
     /// The usual turn, which a peer is timing: one answer and nothing else to send.
     #[inline(always)]
-    fn send_lone_reply(&mut self, lane: LaneId) -> bool {
-        let connection = &mut self.core.connections[lane];
-        if connection.replies.len() != 1
-            || !connection.requests.is_empty()
-            || !connection.streams.is_empty()
+    fn send_lone_reply(&mut self, conn: ConnId) -> bool {
+        let connection = &mut self.core.conns[conn];
+        if connection.tx.replies.len() != 1
+            || !connection.tx.requests.is_empty()
+            || !connection.tx.streams.is_empty()
         {
             return false;
         }
-        let (header, payload) = match &connection.replies[0] {
+        let (header, payload) = match &connection.tx.replies[0] {
             Reply::Frame(header) => (*header, &[][..]),
             Reply::Result { id, bytes: bytes @ BounceBuffer::Inline(..) } => {
                 (result_frame(*id), &bytes[..])
             }
             _ => return false,
         };
-        let sent = self.transport.send(lane, header, payload, Urgency::Now);
+        let send = |lane| self.transport.send(lane, header, payload, Urgency::Now);
+        let sent = connection.out.send_reply(payload.len(), send);
         if sent {
-            connection.traffic.note(payload.len());
-            connection.replies.pop_front();
+            connection.tx.replies.pop_front();
         }
         sent
     }
 
     #[inline]
-    pub fn progress_now(&mut self, lane: LaneId, urgency: Urgency) {
-        let (moved, has_more) = self.progress_lane(lane, urgency);
+    pub(super) fn progress_now(&mut self, conn: ConnId, urgency: Urgency) {
+        let (moved, has_more) = self.progress_conn(conn, urgency);
         if !moved {
             // The first frame of the request may have left before this.
-            self.transport.flush(lane, urgency);
+            self.transport.flush(self.core.conns[conn].lane(), urgency);
         }
         if has_more {
-            self.core.connections.schedule(lane);
+            self.core.conns.schedule(conn);
         }
     }
 
     /// Returns whether anything left, and whether the connection needs another turn.
-    fn progress_lane(&mut self, lane: LaneId, urgency: Urgency) -> (bool, bool) {
-        let start = self.core.connections[lane].traffic.all();
+    fn progress_conn(&mut self, conn: ConnId, urgency: Urgency) -> (bool, bool) {
+        let start = self.core.conns[conn].out.traffic().all();
         let mut moved = false;
         let has_more = loop {
-            let mut step = self.send_reply(lane);
+            let mut step = self.send_reply(conn);
             if step == Step::Idle {
-                step = self.send_request(lane);
+                step = self.send_request(conn);
                 // A piece of each in turn, so that neither starves the other.
-                if step != Step::Blocked && !self.core.connections[lane].streams.is_empty() {
+                if step != Step::Blocked && !self.core.conns[conn].tx.streams.is_empty() {
                     moved |= step == Step::Moved;
-                    step = self.send_stream_piece(lane);
+                    step = self.send_stream_piece(conn);
                 }
             }
             if step != Step::Moved {
                 break step == Step::Blocked;
             }
             moved = true;
-            let connection = &self.core.connections[lane];
-            if connection.requests.is_empty()
-                && connection.replies.is_empty()
-                && connection.streams.is_empty()
+            let connection = &self.core.conns[conn];
+            if connection.tx.requests.is_empty()
+                && connection.tx.replies.is_empty()
+                && connection.tx.streams.is_empty()
             {
                 break false;
             }
-            if connection.traffic.all().since(start).bytes >= STREAM_BUDGET as u64 {
+            if connection.out.traffic().all().since(start).bytes >= STREAM_BUDGET as u64 {
                 break true;
             }
         };
         if moved {
-            self.transport.flush(lane, urgency);
+            self.transport.flush(self.core.conns[conn].lane(), urgency);
         }
         (moved, has_more)
     }
 
-    /// Writes a frame whose payload is ready. False if the lane is full.
     #[inline(always)]
-    pub fn write_frame(&mut self, lane: LaneId, header: &Header, payload: &[u8]) -> bool {
-        let traffic = &mut self.core.connections[lane].traffic;
-        write_counted((&mut self.transport, traffic), lane, header, payload)
-    }
-
-    #[inline(always)]
-    fn write_reply(&mut self, lane: LaneId, header: &Header, payload: &[u8]) -> bool {
-        self.write_frame(lane, header, payload) || self.overflow_reply(lane, header, payload)
+    fn write_reply(&mut self, conn: ConnId, header: &Header, payload: &[u8]) -> bool {
+        self.core.conns[conn].out.write_frame(&mut self.transport, header, payload)
+            || self.overflow_reply(conn, header, payload)
     }
 
     #[inline]
-    fn send_reply(&mut self, lane: LaneId) -> Step {
-        let Some(reply) = self.core.connections[lane].replies.pop_front() else {
+    fn send_reply(&mut self, conn: ConnId) -> Step {
+        let Some(reply) = self.core.conns[conn].tx.replies.pop_front() else {
             return Step::Idle;
         };
         let written = match &reply {
-            Reply::Frame(header) => self.write_reply(lane, header, &[]),
-            Reply::Result { id, bytes } => self.write_reply(lane, &result_frame(*id), bytes),
-            Reply::Rendezvous { rndv } => {
-                self.move_rndv(lane, *rndv);
+            Reply::Frame(header) => self.write_reply(conn, header, &[]),
+            Reply::Result { id, bytes } => self.write_reply(conn, &result_frame(*id), bytes),
+            Reply::Rendezvous(key) => {
+                self.move_rndv(*key);
                 true
             }
             Reply::RmaCopy(offer) => {
-                self.take_offer(lane, offer);
+                self.take_offer(conn, offer);
                 true
             }
             Reply::Split { offer, split } => {
-                self.copy_split(lane, offer, split);
+                let done = self.copy_split(conn, offer, split).map(Reply::Frame);
+                done.into_iter().for_each(|done| self.core.conns[conn].tx.replies.push_front(done));
                 true
             }
         };
         if !written {
-            self.core.connections[lane].replies.push_front(reply);
+            self.core.conns[conn].tx.replies.push_front(reply);
             return Step::Blocked;
         }
         if let Reply::Result { bytes, .. } = reply {
@@ -249,54 +206,47 @@ impl<T: Transport> Engine<T> {
         Step::Moved
     }
 
-    /// Whether a request must let earlier ones end first. The target reads a large range bit by
-    /// bit, so what came later could otherwise be seen to overtake it.
     #[inline]
-    pub fn must_wait(&self, lane: LaneId, tx_info: TxCompletionInfo, work: &Work) -> bool {
-        let connection = &self.core.connections[lane];
-        let order = match work {
-            Work::Message { .. } => FI_ORDER_SAR,
-            _ if work.is_streamed_read() => 0,
-            _ => ORDERS_AFTER_READ,
-        };
-        (tx_info.flags & FI_FENCE != 0 && connection.under_way > 0)
-            || (connection.streamed_reads > 0 && self.core.settings.order & order != 0)
-    }
-
-    #[inline]
-    fn send_request(&mut self, lane: LaneId) -> Step {
-        let Some(&id) = self.core.connections[lane].requests.front() else { return Step::Idle };
-        if self.core.connections[lane].is_parked
-            || (lane.has(LinkFlags::RDMA) && self.waits_for_rdma(lane, id))
+    fn send_request(&mut self, conn: ConnId) -> Step {
+        let connection = &self.core.conns[conn];
+        let Some(&id) = connection.tx.requests.front() else { return Step::Idle };
+        if connection.is_parked()
+            || (connection.lane().has(LinkFlags::RDMA) && self.waits_for_rdma(conn, id))
         {
             return Step::Idle;
         }
-        let operation = &self.core.tx_ops[id as usize];
+        let (operation, queue) = (&self.core.tx.ops[id as usize], &self.core.conns[conn].tx);
         let sent = match operation.stage {
-            Stage::Queued if self.must_wait(lane, operation.tx_info, &operation.work) => {
+            Stage::Queued
+                if queue.must_wait(
+                    self.core.settings.order,
+                    operation.tx_info,
+                    &operation.work,
+                ) =>
+            {
                 return Step::Idle;
             }
-            Stage::Queued => match self.start_request(lane, id) {
-                Ok(false) if self.divert_to_overflow(lane, id) => self.start_request(lane, id),
+            Stage::Queued => match self.start_request(conn, id) {
+                Ok(false) if self.divert_to_overflow(conn, id) => self.start_request(conn, id),
                 started => started,
             },
             Stage::Offered => return Step::Idle,
-            _ => self.continue_request(lane, id),
+            _ => self.continue_request(conn, id),
         };
-        let operation = &mut self.core.tx_ops[id as usize];
+        let operation = &mut self.core.tx.ops[id as usize];
         match sent {
             Ok(false) => return Step::Blocked,
             Ok(true) if matches!(operation.stage, Stage::Streaming | Stage::Offered) => {
                 return Step::Moved;
             }
-            _ => self.core.connections[lane].requests.pop_front(),
+            _ => self.core.conns[conn].tx.requests.pop_front(),
         };
         if let (Err(error), Stage::Streaming) = (sent, operation.stage) {
             // The peer must hear that the rest will not come, and an answer that it owes says so too.
             operation.stage = Stage::Awaiting;
             self.core
-                .connections
-                .reply(lane, outcome_frame(kind::ABORT, flag::MULTI_FRAGMENT, 0, Err(error)));
+                .conns
+                .reply(conn, outcome_frame(kind::ABORT, flag::MULTI_FRAGMENT, 0, Err(error)));
         }
         if operation.stage == Stage::Queued || !operation.expects_answer() {
             self.core.end_tx_op(id, sent.map(drop).map_err(Into::into));
@@ -304,123 +254,63 @@ impl<T: Transport> Engine<T> {
         Step::Moved
     }
 
-    /// False if the lane is full.
-    fn start_request(&mut self, lane: LaneId, id: u32) -> Result<bool> {
-        if self.core.tx_ops[id as usize].remote_buffer().is_some() {
-            return Ok(self.start_exposed(lane, id));
+    /// Prepares the request that is to leave next, and returns whether a write is in its way. The
+    /// target serves what comes after such a write while its card is still fetching the bytes, so
+    /// only RDMA may go ahead, and only if the program has not asked for an order.
+    #[inline(never)]
+    fn waits_for_rdma(&mut self, conn: ConnId, id: u32) -> bool {
+        let (operation, connection) = (&mut self.core.tx.ops[id as usize], &self.core.conns[conn]);
+        if operation.stage != Stage::Queued {
+            return false;
         }
-        let Core { tx_ops, connections, stats, copies, .. } = &mut self.core;
-        let (operation, connection) = (&mut tx_ops[id as usize], &mut connections[lane]);
-        let stage = Self::start(
-            (&mut self.transport, connection, stats),
-            lane,
-            &operation.header,
-            (&operation.work, operation.copy.as_deref()),
-        )?;
-        if stage.is_some()
-            && let Some(copy) = &operation.copy
-        {
-            // Until the lane has opened, the frame may have to be written again to another.
-            if connection.incarnation.is_some() {
-                copies.remove(cost_of_copy(copy));
-                operation.copy = None;
-            } else {
-                self.transport.insist(lane);
-            }
-        }
-        operation.stage = stage.unwrap_or(Stage::Queued);
-        Ok(stage.is_some())
+        operation.consider_rdma(&mut self.transport, connection.lane());
+        let may_pass = operation.protocol == Protocol::RmaRdma
+            && self.core.settings.order & ORDERS_AFTER_WRITE == 0;
+        connection.tx.rdma_writes > 0 && !may_pass
     }
 
-    /// Writes a request's first frame, and returns its new stage; `None` if the lane is full.
-    #[inline(always)]
-    pub fn start(
-        (transport, connection, stats): (&mut T, &mut Connection, &mut Stats),
-        lane: LaneId,
-        header: &Header,
-        (work, copy): (&Work, Option<&[u8]>),
-    ) -> Result<Option<Stage>> {
-        if header.flags & flag::OFFER != 0
-            && let Some(is_written) = offer((transport, connection), lane, header, work)
-        {
-            return Ok(is_written.then_some(Stage::Offered));
-        }
-        let follows = header.flags & flag::MULTI_FRAGMENT != 0;
-        let (preface, parts) = match work {
-            Work::Message { data, .. } if header.kind != kind::EAGER => {
-                let location = if follows { None } else { locate(transport, lane, data) };
-                let location = location.unwrap_or(Location::Unsaid);
-                (Rts { len: data.len(), location }.encode(), [None, None])
+    /// False if the lane is full.
+    fn start_request(&mut self, conn: ConnId, id: u32) -> Result<bool> {
+        let Core { tx, conns, stats, .. } = &mut self.core;
+        let (operation, connection) = (&mut tx.ops[id as usize], &mut conns[conn]);
+        let has_started = operation.start(&mut self.transport, connection, stats)?;
+        if has_started && let Some(copy) = &operation.copy {
+            // Until the lane has opened, the frame may have to be written again to another.
+            if connection.is_open() {
+                tx.copies.remove(copy);
+                operation.copy = None;
+            } else {
+                self.transport.insist(connection.lane());
             }
-            Work::Write { remote, .. } if follows => (remote.encode(), [None, None]),
-            _ => whole_frame(work),
-        };
-        let (len, fill) = gather(preface, parts);
-        let is_written = match copy {
-            Some(copy) => Self::write_anyhow(transport, lane, header, copy),
-            None => transport.write(lane, header, len, fill)?,
-        };
-        if !is_written {
-            return Ok(None);
         }
-        match work {
-            Work::Message { data, .. } if header.kind == kind::EAGER || follows => {
-                let protocol = if follows { Protocol::EagerMulti } else { Protocol::Eager };
-                connection.counts.add(protocol, Way::Sent, data.len());
-            }
-            Work::Message { .. } => stats.rndv_sends += 1,
-            Work::Write { .. } => stats.writes += 1,
-            Work::Read { .. } => stats.reads += 1,
-            Work::Atomic { .. } => stats.atomics += 1,
-        }
-        connection.traffic.note(len);
-        if lane.has(LinkFlags::COALESCES) {
-            // Alone, it would cost a system call and a segment.
-            let Connection { credit, traffic, .. } = connection;
-            credit.return_early(|frame| write_counted((transport, traffic), lane, frame, &[]));
-        }
-        connection.under_way += 1;
-        connection.streamed_reads += usize::from(work.is_streamed_read());
-        Ok(Some(if follows { Stage::Streaming } else { Stage::Awaiting }))
+        Ok(has_started)
     }
 
     /// Writes the next piece of the bytes that follow a request. False if the lane is full.
-    fn continue_request(&mut self, lane: LaneId, id: u32) -> Result<bool> {
-        let operation = &mut self.core.tx_ops[id as usize];
+    fn continue_request(&mut self, conn: ConnId, id: u32) -> Result<bool> {
+        let operation = &mut self.core.tx.ops[id as usize];
         let (Work::Message { data, .. } | Work::Write { data, .. }) = &operation.work else {
             unreachable!("only messages and writes have bytes that follow");
         };
         let header = Header { kind: kind::DATA, flags: flag::MULTI_FRAGMENT, ..Header::default() };
-        let sent = self.transport.write_stream(
-            lane,
-            &header,
-            data,
-            operation.moved,
-            data.len() - operation.moved,
-        )?;
-        if sent > 0 {
-            self.core.connections[lane].traffic.note(sent);
-            operation.moved += sent;
-            if operation.moved == data.len() {
-                operation.stage = Stage::Awaiting;
-            }
+        let (out, rest) = (&mut self.core.conns[conn].out, operation.moved..data.len());
+        let sent = out.write_data(&mut self.transport, &header, data, rest)?;
+        operation.moved += sent;
+        if operation.moved == data.len() {
+            operation.stage = Stage::Awaiting;
         }
         Ok(sent > 0)
     }
 
-    fn send_stream_piece(&mut self, lane: LaneId) -> Step {
+    fn send_stream_piece(&mut self, conn: ConnId) -> Step {
         let (core, transport) = (&mut self.core, &mut self.transport);
-        let connection = &mut core.connections[lane];
-        let Some(stream) = connection.streams.front_mut() else { return Step::Idle };
-        let left = stream.len - stream.sent;
+        let connection = &mut core.conns[conn];
+        let Some(stream) = connection.tx.streams.front_mut() else { return Step::Idle };
+        let (out, rest) = (&mut connection.out, stream.sent..stream.len);
         let sent = match &stream.from {
-            StreamSource::Message(id) => match core.tx_ops.get(*id as usize) {
-                Some(TxOp {
-                    lane: own,
-                    work: Work::Message { data, .. } | Work::Write { data, .. },
-                    ..
-                }) if *own == lane && data.len() >= stream.len => {
-                    transport.write_stream(lane, &stream.header, data, stream.sent, left)
+            StreamSource::Message(id) => match core.tx.payload(conn, *id) {
+                Some(data) if data.len() >= stream.len => {
+                    out.write_data(transport, &stream.header, data, rest)
                 }
                 // The receiver ended the operation while its bytes were still leaving.
                 _ => Err(Error::PROTO),
@@ -428,7 +318,7 @@ impl<T: Transport> Engine<T> {
             StreamSource::Regions(segments, visit) => {
                 segments.at(stream.sent).map_or(Err(Error::PROTO), |segment| {
                     let read = |_: &_, memory: BuffersMut| {
-                        transport.write_stream(lane, &stream.header, &*memory, 0, segment.len)
+                        out.write_data(transport, &stream.header, &*memory, 0..segment.len)
                     };
                     core.domain.regions().access(
                         segment.key,
@@ -442,24 +332,21 @@ impl<T: Transport> Engine<T> {
             }
         };
         match sent {
-            Ok(0) if left > 0 => return Step::Blocked,
-            Ok(sent) => {
-                connection.traffic.note(sent);
-                stream.sent += sent;
-            }
+            Ok(0) if stream.sent < stream.len => return Step::Blocked,
+            Ok(sent) => stream.sent += sent,
             Err(_) => stream.sent = stream.len,
         }
-        if let Some(stream) = connection.streams.pop_front_if(|stream| stream.sent == stream.len) {
+        if let Some(stream) = connection.tx.streams.pop_front_if(|stream| stream.sent == stream.len)
+        {
             let is_read = matches!(stream.from, StreamSource::Regions(..));
             match sent {
                 Ok(_) if is_read => {
-                    core.note_remote_read(lane, &stream.header, Protocol::RmaAm, stream.len)
+                    core.note_remote_read(conn, &stream.header, Protocol::RmaAm, stream.len)
                 }
                 Ok(_) => {}
                 Err(error) => {
                     let kind = if is_read { kind::ACK } else { kind::ABORT };
-                    core.connections
-                        .reply(lane, outcome_frame(kind, 0, stream.header.id, Err(error)));
+                    core.conns.reply(conn, outcome_frame(kind, 0, stream.header.id, Err(error)));
                 }
             }
         }

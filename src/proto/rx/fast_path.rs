@@ -1,97 +1,27 @@
-//! The commonest small send, receive and match, in as few instructions as they can take.
+//! The commonest small receive and match, in as few instructions as they can take.
 //!
 //! Each function does nothing, and says so, in a case that the general code must take.
 //! They do no more than that code would. `scripts/suites/fast-path` holds them to a budget.
 #![forbid(unsafe_code)]
 
-use super::completion::Counted;
-use super::conn::Connection;
-use super::conn::peers::PeerId;
-use super::conn::routes::Route;
-use super::engine::{Core, Engine};
-use super::matching::{Label, Pattern, Posted};
-use super::request::{Queue, RecvRequest, SILENT, TxRequest};
-use super::rx::{Contents, Place, PlainReceive, Receive, UnexpectedMsg, budget};
-use super::tx::message_flags;
-use super::tx::post::ARRIVAL_LEVELS;
-use super::wire::{SMALL, flag, kind};
-use crate::abi::{
-    FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SEND,
-    FI_SOURCE_ERR, FI_TRIGGER,
-};
-use crate::limits::{INJECT_SIZE, QUEUE_SIZE};
-use crate::link::api::{Header, INLINE_SIZE, LaneId, Run, Transport};
+use super::{Contents, Place, PlainReceive, Receive, UnexpectedMsg, budget};
+use crate::abi::{FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR, FI_TRIGGER};
+use crate::limits::QUEUE_SIZE;
+use crate::link::api::{Header, Run, Transport};
 use crate::object::buffer::ContiguousMut;
 use crate::object::cq::{Completion, CompletionQueue};
+use crate::proto::completion::{Counted, message_flags};
+use crate::proto::conn::peers::PeerId;
+use crate::proto::conn::routes::Route;
+use crate::proto::conn::{ConnId, Connection};
+use crate::proto::engine::{Core, Engine};
+use crate::proto::matching::{Label, Pattern, Posted};
+use crate::proto::request::{Queue, RecvRequest};
+use crate::proto::wire::{flag, kind};
 use crate::stats::{Count, Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
 impl<T: Transport> Engine<T> {
-    /// A small message that needs no answer, on a connection with nothing waiting.
-    #[inline(always)]
-    pub fn try_send(&mut self, request: TxRequest, queue: Queue, tag: u64, bytes: &[u8]) -> bool {
-        let route = self.core.peers.route(request.to);
-        let send = |transport: &mut T, lane, header| {
-            transport.send(lane, header, bytes, request.urgency())
-        };
-        self.send_by(route, request, (queue, tag, bytes.len()), send)
-    }
-
-    /// The commonest case of `try_send`, which calls nothing on its way.
-    #[inline(always)]
-    pub fn try_send_inline(
-        &mut self,
-        request: TxRequest,
-        queue: Queue,
-        tag: u64,
-        bytes: &[u8],
-    ) -> bool {
-        self.transport.prepare_to_send();
-        bytes.len() <= INLINE_SIZE
-            && self.send_by(
-                self.core.peers.recent_route(request.to),
-                request,
-                (queue, tag, bytes.len()),
-                #[inline(always)]
-                |transport, lane, header| transport.try_send_inline(lane, header, bytes),
-            )
-    }
-
-    #[inline(always)]
-    fn send_by(
-        &mut self,
-        route: Option<Route>,
-        request: TxRequest,
-        (queue, tag, len): (Queue, u64, usize),
-        send: impl FnOnce(&mut T, LaneId, Header) -> bool,
-    ) -> bool {
-        let (core, inject) = (&mut self.core, request.flags & FI_INJECT != 0);
-        let Some(Route { lane, context, .. }) = route else { return false };
-        let (Some(connection), Some(ctx)) =
-            (core.connections.get_mut(lane), core.tx_contexts.get(usize::from(request.ctx)))
-        else {
-            return false;
-        };
-        if len > if inject { INJECT_SIZE } else { SMALL }
-            || request.flags & (FI_FENCE | FI_TRIGGER | FI_MATCH_COMPLETE | ARRIVAL_LEVELS) != 0
-            || connection.is_tentative
-            || !connection.is_clear()
-            || !connection.credit.allows_payload(len, inject)
-            || (request.flags & SILENT == 0 && ctx.is_backlogged())
-        {
-            return false;
-        }
-        let mut header = request.header(kind::EAGER, context, tag);
-        header.flags |= queue as u8;
-        if !send(&mut self.transport, lane, header) {
-            return false;
-        }
-        connection.credit.spend(len);
-        connection.traffic.note_fast_send(len);
-        ctx.succeed(request.tx_info(), (FI_SEND | message_flags(queue), Counted::Message), len);
-        true
-    }
-
     /// A receive for one message.
     #[inline(always)]
     pub fn try_receive(&mut self, recv: RecvRequest, memory: ContiguousMut<'static>) -> bool {
@@ -117,7 +47,8 @@ impl<T: Transport> Engine<T> {
         memory: ContiguousMut<'static>,
     ) -> bool {
         let Some(Route { peer: source, .. }) = route else { return false };
-        let Some(receive) = self.core.rx_contexts.get_mut(usize::from(recv.ctx)) else {
+        let is_tight = self.core.rx.is_tight();
+        let Some(receive) = self.core.rx.contexts.get_mut(usize::from(recv.ctx)) else {
             return false;
         };
         let match_queues = &mut receive.queues[recv.queue as usize];
@@ -126,7 +57,7 @@ impl<T: Transport> Engine<T> {
             || recv.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
             || match_queues.posted.len() >= QUEUE_SIZE
             || receive.completer.is_backlogged()
-            || self.core.budget.is_tight()
+            || is_tight
         {
             return false;
         }
@@ -153,18 +84,18 @@ impl Core {
     /// `try_receive` when messages are waiting: one that matches must be whole and need no answer.
     #[inline(never)]
     fn take_waiting(&mut self, place: Place, pattern: Pattern, plain: PlainReceive) -> bool {
-        let Some(key) = self.find_unexpected(place, pattern) else {
-            self.match_queues(place).posted.push_plain(pattern, plain);
+        let Some(key) = self.rx.find_unexpected(place, pattern) else {
+            self.rx.match_queues(place).posted.push_plain(pattern, plain);
             return true;
         };
         let match_queues =
-            &mut self.rx_contexts[usize::from(place.ctx)].queues[place.queue as usize];
+            &mut self.rx.contexts[usize::from(place.ctx)].queues[place.queue as usize];
         let UnexpectedMsg { envelope, sender, contents: Contents::Whole, bounce, .. } =
             match_queues.unexpected.get(key.node)
         else {
             return false;
         };
-        let Some(connection) = self.connections.during(*sender) else { return false };
+        let Some(connection) = self.conns.during(*sender) else { return false };
         if envelope.len > plain.memory.len()
             || envelope.header.flags & flag::ACK_MATCH != 0
             || !connection.credit.note_matches_unless_due(envelope.len)
@@ -172,7 +103,7 @@ impl Core {
             return false;
         }
         let cost = budget::cost_of(envelope.len);
-        connection.unexpected -= cost;
+        connection.rx.cost -= cost;
         plain.memory.write(bounce[..].into());
         let UnexpectedMsg { envelope, bounce, .. } = match_queues.unexpected.remove(key.node);
         self.stats.remove_unexpected(envelope.len);
@@ -185,55 +116,55 @@ impl Core {
 
     /// `None` unless the frame is a whole message that needs no answer, and a plain receive waits.
     #[inline(always)]
-    fn path_for(&mut self, lane: LaneId, header: &Header) -> Option<Path<'_>> {
+    fn path_for(&mut self, conn: ConnId, header: &Header) -> Option<Path<'_>> {
         if header.kind != kind::EAGER
             || header.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
             || self.settings.caps & FI_SOURCE_ERR != 0
         {
             return None;
         }
-        let connection = self.connections.get_mut(lane).filter(|it| !it.is_behind)?;
-        let receive = self.rx_contexts.get_mut(usize::from(header.context))?;
+        let connection = self.conns.get_mut(conn).filter(|it| !it.is_behind())?;
+        let receive = self.rx.contexts.get_mut(usize::from(header.context))?;
         let is_tagged = header.flags & Queue::Tagged as u8 != 0;
         let queue = if is_tagged { Queue::Tagged } else { Queue::Untagged };
         let posted = &mut receive.queues[queue as usize].posted;
-        if receive.completer.counters[Counted::Message as usize].is_some() || !posted.has_plain() {
+        if receive.completer.counter(Counted::Message).is_some() || !posted.has_plain() {
             return None;
         }
         let data_flag = if header.flags & flag::HAS_DATA != 0 { FI_REMOTE_CQ_DATA } else { 0 };
         let sender = Sender {
             flags: FI_RECV | message_flags(queue) | data_flag,
-            peer: connection.peer,
-            source: self.peers.source(connection.peer, self.settings.caps),
+            peer: connection.peer(),
+            source: self.peers.source(connection.peer(), self.settings.caps),
         };
-        Some(Path { connection, posted, completions: receive.completer.queue.as_ref()?, sender })
+        Some(Path { connection, posted, completions: receive.completer.queue()?, sender })
     }
 
     /// Takes a message, if it fits the receive that is next in line.
     #[inline(always)]
     pub fn match_one(
         &mut self,
-        lane: LaneId,
+        conn: ConnId,
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Option<()> {
-        let Path { connection, posted, completions, sender } = self.path_for(lane, header)?;
+        let Path { connection, posted, completions, sender } = self.path_for(conn, header)?;
         let fits = |plain: &PlainReceive| payload.len() <= plain.memory.len();
         let plain = posted.take_first(Label { tag: header.tag, source: sender.peer }, fits)?;
         if let Some(completion) = sender.land(header, payload, &plain) {
             completions.push(completion);
         }
         if let Some(bytes) = connection.note_matches(1, payload.len()) {
-            self.return_credit(lane, bytes);
+            self.return_credit(conn, bytes);
         }
         Some(())
     }
 
     /// `match_one` for as many messages of one kind as it can. Their path is looked up once.
     #[inline(always)]
-    pub fn match_run<R: Run>(&mut self, lane: LaneId, run: &mut R) {
+    pub fn match_run<R: Run>(&mut self, conn: ConnId, run: &mut R) {
         let first = run.next_header();
-        let Some(Path { connection, posted, completions, sender }) = self.path_for(lane, &first)
+        let Some(Path { connection, posted, completions, sender }) = self.path_for(conn, &first)
         else {
             return;
         };
@@ -274,7 +205,7 @@ impl Core {
         if messages > 0
             && let Some(bytes) = connection.note_matches(messages, matched)
         {
-            self.return_credit(lane, bytes);
+            self.return_credit(conn, bytes);
         }
     }
 }
@@ -323,7 +254,7 @@ impl Connection {
     fn note_matches(&mut self, messages: usize, matched: usize) -> Option<usize> {
         let count = Count { operations: messages as u64, bytes: matched as u64 };
         self.counts.add_many(Protocol::Eager, Way::Received, count);
-        self.was_heard = true;
+        self.note_heard();
         self.credit.note_matches(matched)
     }
 }

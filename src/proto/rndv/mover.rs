@@ -1,0 +1,105 @@
+//! Moving bytes between our memory and a peer's with no frame: how one side says where they lie,
+//! and how the other reaches a range of them.
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::AsFd;
+
+use super::Awaits;
+use crate::error::Error;
+use crate::hmem::{NicAccess, Way};
+use crate::link::api::{LaneId, PeerMemory, Transport};
+use crate::link::caps::LinkFlags;
+use crate::link::rdma::Rdma;
+use crate::mem::{Backing, Grant, Mover, Registrations, Sge};
+use crate::object::buffer::{Buffers, Lent};
+use crate::proto::wire::{Location, RemoteSegment, RemoteSegments};
+use crate::stats::Protocol;
+use crate::sys::span::{Spans, cut};
+
+/// What has become of a range, whichever way it was to move.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Moved {
+    Done(Protocol),
+    Started(Awaits),
+    /// Any mover may say so at any moment, and a stream always works.
+    Refused,
+    Failed(Error),
+}
+
+impl Moved {
+    /// Of two ranges together.
+    pub fn and(self, next: impl FnOnce() -> Self) -> Self {
+        if matches!(self, Self::Done(_)) { next() } else { self }
+    }
+}
+
+/// Where a local peer can copy all of `buffers` from, or to.
+pub fn locate(transport: &mut impl Transport, lane: LaneId, buffers: &Buffers) -> Location {
+    let location = match buffers.host_iovecs(0, buffers.len()) {
+        Some(memory) => transport
+            .peer_memory(lane)
+            .map(|_| Location::Host(memory.spans().iter().copied().collect())),
+        None => (buffers.on_one_device().filter(|_| lane.has(LinkFlags::SAME_HOST)))
+            .and_then(|(device, buffer)| device.describe(buffer))
+            .map(|description| Location::Device(Box::new(description))),
+    };
+    location.unwrap_or(Location::Unsaid)
+}
+
+/// Copies `range` between our memory and what a local peer has located, by CMA or by IPC.
+pub fn copy_range(
+    transport: &mut impl Transport,
+    lane: LaneId,
+    ours: Lent<'_>,
+    theirs: &Location,
+    range: Range<usize>,
+    [by_cma, by_ipc]: [Protocol; 2],
+) -> Moved {
+    let (start, len) = (range.start, range.len());
+    match theirs {
+        Location::Host(theirs) => {
+            let theirs: Spans = cut(theirs, start, len).collect();
+            let copied = transport.peer_memory(lane).and_then(|peer| match ours {
+                Lent::ToRead(from) => Some(peer.write_to(&from.host_iovecs(start, len)?, &theirs)),
+                Lent::ToWrite(to) => Some(peer.read(&theirs, &to.host_iovecs_mut(start, len)?)),
+            });
+            if copied == Some(Ok(())) { Moved::Done(by_cma) } else { Moved::Refused }
+        }
+        // Only while the peer is there: once it has closed, its program may reuse the buffer.
+        Location::Device(theirs) if start == 0 => {
+            let way = if matches!(ours, Lent::ToRead(_)) { Way::ToPeer } else { Way::FromPeer };
+            let copied = ours.slice(0, len).on_one_device().and_then(|(device, ours)| {
+                transport.while_attached(lane, || device.copy_peer(ours, way, theirs))
+            });
+            match copied {
+                Some(Ok(true)) => Moved::Done(by_ipc),
+                Some(Err(error)) => Moved::Failed(error),
+                _ => Moved::Refused,
+            }
+        }
+        _ => Moved::Refused,
+    }
+}
+
+pub(super) fn register(rdma: &dyn Rdma, memory: Lent<'_>, mover: Mover) -> Option<Registrations> {
+    let register_one =
+        |grant: Grant| match memory.device().and_then(|it| it.nic_access(grant.span())) {
+            None => rdma.register(grant, Backing::Host),
+            Some(NicAccess::PeerMemory) => rdma.register(grant, Backing::PeerMemory),
+            Some(NicAccess::Dmabuf { fd, offset }) => rdma
+                .register(grant, Backing::Dmabuf(fd.as_fd(), offset))
+                .or_else(|| rdma.register(grant, Backing::PeerMemory)),
+            Some(NicAccess::Never) => None,
+        };
+    memory.grants(mover).map(register_one).collect()
+}
+
+/// Registers memory for a peer's card, and gives its rkeys.
+pub fn expose(rdma: &dyn Rdma, memory: Lent<'_>) -> Option<(RemoteSegments, Registrations)> {
+    let (mut rkeys, registered) = (RemoteSegments::default(), register(rdma, memory, Mover::Peer)?);
+    for Sge { address, len, key } in registered.iter().map(|part| part.remote()) {
+        rkeys.push(RemoteSegment { address, len, key: key.into() }).ok()?;
+    }
+    Some((rkeys, registered))
+}

@@ -1,0 +1,149 @@
+//! What a peer says of our operations.
+#![forbid(unsafe_code)]
+
+use super::queue::{Reply, Stream, StreamSource};
+use super::{Stage, TxOp, classify};
+use crate::error::Error;
+use crate::link::api::{Checked, Header, Violation};
+use crate::object::buffer::BuffersMut;
+use crate::proto::completion::{Counted, ErrorDetail};
+use crate::proto::conn::ConnId;
+use crate::proto::engine::Core;
+use crate::proto::request::Work;
+use crate::proto::rma::copy::DECLINED;
+use crate::proto::wire::{Split, flag, kind, outcome_of};
+use crate::stats::Protocol;
+use crate::sys::bytes::SharedBytes;
+
+impl Core {
+    /// The operation that a peer's answer names.
+    #[inline]
+    fn awaiting(&mut self, conn: ConnId, id: u32) -> Checked<&mut TxOp> {
+        let operation = self.tx.ops.get_mut(id as usize);
+        let awaiting =
+            operation.filter(|found| found.conn == conn && found.stage == Stage::Awaiting);
+        let operation = awaiting.ok_or(Violation("an answer to nothing that we asked"))?;
+        let connection = &mut self.conns[conn];
+        connection.tx.confirmed = connection.tx.confirmed.max(operation.follows);
+        Ok(operation)
+    }
+
+    /// What an `ACK` with an error means.
+    #[cold]
+    pub(super) fn refusal(&self, conn: ConnId, error: Error) -> ErrorDetail {
+        self.blame(conn, error, explain_refusal(error))
+    }
+
+    pub fn on_ack(&mut self, conn: ConnId, header: &Header) -> Checked {
+        let operation = self.awaiting(conn, header.id)?;
+        let outcome = outcome_of(header);
+        let is_read = classify(&operation.work).1 == Counted::Read;
+        if outcome.is_ok() && is_read && operation.remote_buffer().is_none() {
+            return Err(Violation("a read that succeeded with no bytes"));
+        }
+        let outcome = outcome.map_err(|error| self.refusal(conn, error));
+        self.end_tx_op(header.id, outcome);
+        Ok(())
+    }
+
+    /// A read's or a fetching atomic's bytes: the `len` that `land` puts at the given place.
+    #[inline]
+    pub fn on_result(
+        &mut self,
+        conn: ConnId,
+        id: u32,
+        most: usize,
+        land: impl FnOnce(&BuffersMut, usize) -> crate::error::Result<usize>,
+    ) -> Checked {
+        let operation = self.awaiting(conn, id)?;
+        let (Work::Read { into, .. } | Work::Atomic { result: into, .. }) = &operation.work else {
+            return Err(Violation("bytes for an operation that reads none"));
+        };
+        if most > into.len() - operation.moved {
+            return Err(Violation("more bytes than we asked for"));
+        }
+        // An RDMA read comes this way when the target's card cannot have its memory.
+        operation.protocol = Protocol::RmaAm;
+        let landed = land(into, operation.moved);
+        operation.moved += landed.unwrap_or(most);
+        // A failed copy is remembered in the header, which has left, until the stream has ended.
+        if let Err(error) = landed {
+            operation.header.data = error.code() as u64;
+            operation.header.flags |= flag::RESULT;
+        }
+        if operation.moved == into.len() {
+            let copied = if operation.header.flags & flag::RESULT == 0 {
+                Ok(())
+            } else {
+                outcome_of(&operation.header)
+            };
+            let outcome = copied.and_then(|()| into.settle()).map_err(ErrorDetail::from);
+            self.end_tx_op(id, outcome);
+        }
+        Ok(())
+    }
+
+    pub fn on_cts(&mut self, conn: ConnId, header: &Header) -> Checked {
+        let operation = self.awaiting(conn, header.id)?;
+        if !(operation.is_held_back() || operation.is_rdma_write())
+            || header.data > operation.work.len() as u64
+        {
+            return Err(Violation("a request for bytes that we did not announce"));
+        }
+        operation.has_cts = true;
+        operation.protocol = operation.streamed_protocol();
+        let stream = Stream {
+            header: Header {
+                kind: kind::DATA,
+                flags: Header::STEADY,
+                id: header.tag as u32,
+                ..Header::default()
+            },
+            from: StreamSource::Message(header.id),
+            sent: 0,
+            len: header.data as usize,
+        };
+        self.conns.schedule(conn).tx.streams.push_back(stream);
+        Ok(())
+    }
+
+    pub fn on_split(&mut self, conn: ConnId, header: &Header, payload: SharedBytes<'_>) -> Checked {
+        let (operation, split) = (self.awaiting(conn, header.id)?, Split::decode(payload)?);
+        if !operation.is_held_back()
+            || split.offset.saturating_add(split.len) > operation.work.len()
+        {
+            return Err(Violation("a request for bytes that we did not announce"));
+        }
+        self.conns.schedule(conn).tx.owe(Reply::Split { offer: *header, split });
+        Ok(())
+    }
+
+    pub fn on_rma_copy_done(&mut self, conn: ConnId, header: &Header) -> Checked {
+        let (queue, id) = (&mut self.conns.schedule(conn).tx, header.id);
+        let first = queue.requests.front().filter(|&&first| first == id);
+        let operation = first.map(|_| &mut self.tx.ops[id as usize]);
+        let operation = operation.filter(|operation| operation.stage == Stage::Offered);
+        let operation = operation.ok_or(Violation("an answer to nothing that we offered"))?;
+        let outcome = outcome_of(header);
+        if outcome == Err(DECLINED) {
+            queue.note_end(operation);
+            (operation.stage, operation.protocol) = (Stage::Queued, Protocol::RmaAm);
+            return Ok(());
+        }
+        queue.requests.pop_front();
+        let is_read = matches!(operation.work, Work::Read { .. });
+        *(if is_read { &mut self.stats.reads } else { &mut self.stats.writes }) += 1;
+        let outcome = outcome.map_err(|error| self.blame(conn, error, "its device copy failed"));
+        self.end_tx_op(id, outcome);
+        Ok(())
+    }
+}
+
+fn explain_refusal(error: Error) -> &'static str {
+    match error {
+        Error::NOKEY => "it has no memory region with that key",
+        Error::ACCES => "the access is outside its memory region, or the region does not allow it",
+        Error::PERM => "its GPU settings forbid the copy",
+        _ => "it could not carry out the operation",
+    }
+}

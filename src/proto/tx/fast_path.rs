@@ -1,0 +1,82 @@
+//! The commonest small send. It does nothing, and says so, in a case that `post` must take.
+#![forbid(unsafe_code)]
+
+use super::post::ARRIVAL_LEVELS;
+use crate::abi::{FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_SEND, FI_TRIGGER};
+use crate::limits::INJECT_SIZE;
+use crate::link::api::{Header, INLINE_SIZE, LaneId, Transport};
+use crate::proto::completion::{Counted, message_flags};
+use crate::proto::conn::routes::Route;
+use crate::proto::engine::Engine;
+use crate::proto::request::{Queue, SILENT, TxRequest};
+use crate::proto::wire::{SMALL, kind};
+
+impl<T: Transport> Engine<T> {
+    /// A small message that needs no answer, on a connection with nothing waiting.
+    #[inline(always)]
+    pub fn try_send(&mut self, request: TxRequest, queue: Queue, tag: u64, bytes: &[u8]) -> bool {
+        let route = self.core.peers.route(request.to);
+        let send = |transport: &mut T, lane, header| {
+            transport.send(lane, header, bytes, request.urgency())
+        };
+        self.send_by(route, request, (queue, tag, bytes.len()), send)
+    }
+
+    /// The commonest case of `try_send`, which calls nothing on its way.
+    #[inline(always)]
+    pub fn try_send_inline(
+        &mut self,
+        request: TxRequest,
+        queue: Queue,
+        tag: u64,
+        bytes: &[u8],
+    ) -> bool {
+        self.transport.prepare_to_send();
+        bytes.len() <= INLINE_SIZE
+            && self.send_by(
+                self.core.peers.recent_route(request.to),
+                request,
+                (queue, tag, bytes.len()),
+                #[inline(always)]
+                |transport, lane, header| transport.try_send_inline(lane, header, bytes),
+            )
+    }
+
+    #[inline(always)]
+    fn send_by(
+        &mut self,
+        route: Option<Route>,
+        request: TxRequest,
+        (queue, tag, len): (Queue, u64, usize),
+        send: impl FnOnce(&mut T, LaneId, Header) -> bool,
+    ) -> bool {
+        let (core, inject) = (&mut self.core, request.flags & FI_INJECT != 0);
+        let Some(Route { conn, context, .. }) = route else { return false };
+        let (Some(connection), Some(ctx)) =
+            (core.conns.get_mut(conn), core.tx.contexts.get(usize::from(request.ctx)))
+        else {
+            return false;
+        };
+        if len > if inject { INJECT_SIZE } else { SMALL }
+            || request.flags & (FI_FENCE | FI_TRIGGER | FI_MATCH_COMPLETE | ARRIVAL_LEVELS) != 0
+            || connection.is_tentative()
+            || !connection.is_clear()
+            || !connection.credit.allows_payload(len, inject)
+            || (request.flags & SILENT == 0 && ctx.is_backlogged())
+        {
+            return false;
+        }
+        let mut header = request.header(kind::EAGER, context, tag);
+        header.flags |= queue as u8;
+        if !connection.out.send_eager(
+            len,
+            #[inline(always)]
+            |lane| send(&mut self.transport, lane, header),
+        ) {
+            return false;
+        }
+        connection.credit.spend(len);
+        ctx.succeed(request.tx_info(), (FI_SEND | message_flags(queue), Counted::Message), len);
+        true
+    }
+}
