@@ -61,6 +61,10 @@ void limit_locked_memory(size_t limit)
 void fail_at(const char *where, const char *format, ...)
 {
 	va_list arguments;
+	struct rlimit limit;
+	/* Getting standard error back takes descriptors, which the case may have given up. */
+	if (!getrlimit(RLIMIT_NOFILE, &limit))
+		setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 	if (real_stderr >= 0)
 		fputs(captured_stderr(), stderr);
 	fflush(stdout);
