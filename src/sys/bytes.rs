@@ -95,14 +95,21 @@ impl<'a> SharedBytes<'a> {
             to[last..last + N].copy_from_slice(&from.split_at(last).1.first::<N>());
         }
         let to = &mut to[..self.len];
-        match self.len {
-            8..=16 => both_ends::<8>(to, self),
-            17..=32 => both_ends::<16>(to, self),
-            4..=7 => both_ends::<4>(to, self),
-            2..=3 => both_ends::<2>(to, self),
-            1 => [to[0]] = self.first(),
-            0 => {}
-            _ => copier::copy(to, self),
+        // As comparisons, so that a caller who knows a bound has no call compiled in.
+        if self.len >= 8 {
+            if self.len <= 16 {
+                both_ends::<8>(to, self);
+            } else if self.len <= 32 {
+                both_ends::<16>(to, self);
+            } else {
+                copier::copy(to, self);
+            }
+        } else if self.len >= 4 {
+            both_ends::<4>(to, self);
+        } else if self.len >= 2 {
+            both_ends::<2>(to, self);
+        } else if self.len == 1 {
+            [to[0]] = self.first();
         }
     }
 

@@ -21,15 +21,21 @@ const PREPARED_BURST_BYTES: u32 = 8 << 10;
 const PREPARED_PAYLOAD: usize = 512;
 const PREPARED_REPLY: u32 = 2 << 10;
 
+/// Stores that wait for a slot's line hold up all later ones, so a frame takes as few as it can.
 impl Slot {
     /// Once the consumer has returned the slot.
     #[inline(always)]
-    fn publish(&self, stamp: u32, header: &Header, len: usize) {
-        // SAFETY: the slot is the producer's until the stamp is stored.
-        unsafe { self.header.get().write(*header) };
-        self.len.store(len as u32, Release);
+    fn set_header(&self, header: &Header) {
+        let ([c0, c1], [i0, i1, i2, i3]) = (header.context.to_ne_bytes(), header.id.to_ne_bytes());
+        let first = u64::from_ne_bytes([header.kind, header.flags, c0, c1, i0, i1, i2, i3]);
+        // SAFETY: the slot is the producer's until it is published, and a `Header` is three words.
+        unsafe { self.header.get().cast::<[u64; 3]>().write([first, header.tag, header.data]) };
+    }
+
+    #[inline(always)]
+    fn publish(&self, stamp: u32, len: usize) {
         // Pairs with the load in `Ring::has_frame_at`.
-        self.stamp.store(stamp, Release);
+        self.seal.store(u64::from(stamp) | (len as u64) << 32, Release);
     }
 }
 
@@ -162,9 +168,10 @@ impl Producer {
         }
         let slot = ring.slot(self.next.slots);
         let stamp = self.advance(slot);
+        slot.set_header(header);
         // SAFETY: the consumer has returned this slot.
         copy_bytes(unsafe { &mut *slot.inline.get() }, payload);
-        slot.publish(stamp, header, payload.len());
+        slot.publish(stamp, payload.len());
         true
     }
 
@@ -196,7 +203,8 @@ impl Producer {
             }
             self.next.bytes = end;
         }
-        slot.publish(self.advance(slot), header, len);
+        slot.set_header(header);
+        slot.publish(self.advance(slot), len);
         Ok(true)
     }
 
@@ -217,7 +225,8 @@ impl Producer {
         let (number, slot) = (self.next.slots, ring.slot(self.next.slots));
         // SAFETY: the consumer has returned this slot.
         unsafe { slot.inline.get().cast::<Place>().write(Place { in_pool: 1, at: chunk as u32 }) };
-        slot.publish(self.advance(slot), header, len);
+        slot.set_header(header);
+        slot.publish(self.advance(slot), len);
         number
     }
 
