@@ -124,17 +124,14 @@ impl Endpoint {
         self.enabled_in.load(Acquire) == fork::generation()
     }
 
-    /// Refuses a forked child.
-    pub fn check_process(&self) -> Result<()> {
-        if self.opened_in == fork::generation() { Ok(()) } else { Err(Error::OPBADSTATE) }
-    }
-
     /// Runs a control operation, whether or not the endpoint is enabled.
     pub fn configure<R>(
         &self,
         change: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>,
     ) -> Result<R> {
-        self.check_process()?;
+        if self.opened_in != fork::generation() {
+            return Err(Error::OPBADSTATE);
+        }
         change(self.state.lock().engine.as_mut().ok_or(Error::OPBADSTATE)?)
     }
 

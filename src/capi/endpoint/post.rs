@@ -27,19 +27,6 @@ pub unsafe fn on(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<()>) -> 
     posted(|| call(unsafe { Handle::<Context>::get(ep).map_err(|error| refusal(ep, error)) }?))
 }
 
-/// `on`, for `Context::send` and `Context::receive`. Their fast paths ask whether the endpoint is
-/// enabled in this process, so one look for a fork is enough.
-///
-/// # Safety
-/// As for `on`.
-#[inline(always)]
-pub unsafe fn on_message(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<()>) -> isize {
-    // SAFETY: the caller's promise.
-    let own =
-        unsafe { Handle::<Context>::get_even_if_inherited(ep).map_err(|error| refusal(ep, error)) };
-    posted(|| call(own?))
-}
-
 /// A datagram endpoint has these tables for the calls that it lacks.
 ///
 /// # Safety
@@ -153,7 +140,6 @@ impl Context {
         {
             return Ok(());
         }
-        self.endpoint.check_process()?;
         // SAFETY: the caller's promise.
         unsafe {
             self.post_transmit(*request, Work::Message { queue, tag, data: self.buffers(*memory)? })
@@ -217,7 +203,6 @@ impl Context {
         {
             return Ok(());
         }
-        self.endpoint.check_process()?;
         if search == FI_DISCARD {
             return Err(invalid!(
                 self.provider(),
