@@ -248,6 +248,10 @@ impl Sleeper {
         if waiting.was_interrupted() {
             return Poll::Ready(Err(Error::INTR));
         }
+        // It has only just polled and found nothing.
+        if waiting.replace_failed_sleep() {
+            return Poll::Pending;
+        }
         let mut awake_since = None;
         loop {
             sources.progress();

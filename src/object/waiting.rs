@@ -8,7 +8,10 @@ use std::time::{Duration, Instant};
 use super::sleeper::Leading;
 use crate::config::audit::warn_once;
 use crate::error::{Error, Result};
-use crate::sys::poll::{EventFd, at_most_a_nap, wait_any};
+use crate::sys::poll::{EventFd, wait_any};
+
+/// Of a wait that cannot sleep on its descriptors. Each turn polls and arms every source.
+const POLLING_PERIOD: Duration = Duration::from_millis(25);
 
 /// A sleep until a descriptor is readable, or for `timeout`.
 #[derive(Default)]
@@ -70,7 +73,8 @@ impl Waiting {
     }
 
     pub fn woke(&mut self, outcome: Result<()>) {
-        (self.nap, self.failure) = (None, outcome.err());
+        let had_descriptors = self.nap.take().is_some_and(|nap| !nap.awaited.is_empty());
+        self.failure = outcome.err().filter(|&error| had_descriptors || error == Error::INTR);
     }
 
     /// For a call that has no way to report a signal handler's interruption.
@@ -92,15 +96,18 @@ impl Waiting {
         Some(self.deadline.get_or_insert(now + timeout).saturating_duration_since(now))
     }
 
+    /// Asks for a short sleep on no descriptor, if the last one failed. The failure may last, as
+    /// under a descriptor limit lower than the number awaited.
+    pub(super) fn replace_failed_sleep(&mut self) -> bool {
+        let Some(error) = self.failure.take() else { return false };
+        warn_once(vec![format!(
+            "cannot sleep on descriptors, so waits poll instead (see ulimit -n): {error}"
+        )]);
+        self.ask_for(Nap { timeout: Some(POLLING_PERIOD), ..Nap::default() });
+        true
+    }
+
     pub(super) fn ask_for(&mut self, mut nap: Nap) {
-        // The failure may last, as under a descriptor limit lower than the number awaited.
-        if let Some(error) = self.failure.take() {
-            warn_once(vec![format!(
-                "cannot sleep on descriptors, so waits poll instead (see ulimit -n): {error}"
-            )]);
-            nap.awaited.clear();
-            nap.timeout = Some(at_most_a_nap(nap.timeout));
-        }
         nap.timeout = nap.timeout.into_iter().chain(self.time_left(Instant::now())).min();
         self.nap = Some(nap);
     }
