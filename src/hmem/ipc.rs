@@ -192,4 +192,17 @@ mod tests {
             assert_eq!(Description::decode(&Description { range, ..good.clone() }.encode()), None);
         }
     }
+
+    #[test]
+    fn the_bytes_on_the_wire_are_fixed() {
+        let description = Description {
+            owner: 1,
+            allocation_id: 2,
+            allocation: 3..6,
+            range: 4..5,
+            handle: [7; _],
+        };
+        let words = [1, 2, 3, 6, 4, 5].map(|low| [low, 0, 0, 0, 0, 0, 0, 0]);
+        assert_eq!(description.encode()[..], [words.as_flattened(), &[7; 64]].concat());
+    }
 }

@@ -174,4 +174,12 @@ mod tests {
         let prefix = encode(&Header { kind: 2, ..Header::default() }, FRAME_LIMIT + 1);
         assert!(Parser::default().parse(&prefix, |_, _| Ok(())).is_err());
     }
+
+    #[test]
+    fn the_bytes_on_the_wire_are_fixed() {
+        let header = Header { kind: 1, flags: 2, context: 3, id: 4, tag: 5, data: 6 };
+        let bytes = b"\x07\0\0\0\x01\x02\x03\0\x04\0\0\0\x05\0\0\0\0\0\0\0\x06\0\0\0\0\0\0\0";
+        assert_eq!(&encode(&header, 7), bytes);
+        assert_eq!(decode(bytes), (header, 7));
+    }
 }

@@ -194,4 +194,16 @@ mod tests {
         assert!(cause(b"WEFT\x63\x00").contains("wire version 99"));
         assert!(cause(&Refusal::Resources.encode()).contains("ulimit -n"));
     }
+
+    #[test]
+    fn the_bytes_on_the_wire_are_fixed() {
+        let mut hello = sample();
+        hello.identity.address = Address::Ip(([10, 0, 0, 1], 0x1234).into());
+        let start = b"WEFT\x03\0\0\x05\x09\0\0\0\0\0\0\0";
+        let address = b"\x02\0\x12\x34\x0a\0\0\x01";
+        let bytes = [&start[..], &[1; 16], &[2; 32], &[3; 32], address, &[0; 88]].concat();
+        assert_eq!(hello.encode()[..], bytes);
+        assert_eq!(Refusal::User.encode()[..], [&b"WEFT\x03\0\x04"[..], &[0; 185]].concat());
+        assert_eq!(preamble()[..PREAMBLE_SIZE], *b"WEFT\x03\0\0");
+    }
 }

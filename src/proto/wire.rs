@@ -323,3 +323,16 @@ impl RemoteSegments {
         Ok((segments, bytes))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bytes_on_the_wire_are_fixed() {
+        let segment = RemoteSegment { address: 1, len: 2, key: 3 };
+        let bytes = b"\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0";
+        assert_eq!(&segment.encode(), bytes);
+        assert_eq!(RemoteSegment::decode(bytes[..].into()).unwrap().0, segment);
+    }
+}

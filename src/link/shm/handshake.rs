@@ -54,12 +54,16 @@ pub fn greet(socket: &Socket, hello: Hello, fds: &[&Fd]) -> Result<bool> {
         Err(error) if is_over_allowance(error) => {}
         sent => return sent.map(|_| true),
     }
+    socket.send(&Hello { whereabouts: name_files(fds)?, ..hello }.encode()).map(|_| false)
+}
+
+fn name_files(fds: &[&Fd]) -> Result<Whereabouts> {
     let mut whereabouts = Whereabouts::default();
     for (words, fd) in whereabouts.as_chunks_mut::<8>().0.chunks_mut(2).zip(fds) {
         let FileName { number, inode } = FileName::of(fd)?;
         words.copy_from_slice(&[number, inode].map(u64::to_le_bytes));
     }
-    socket.send(&Hello { whereabouts, ..hello }.encode()).map(|_| false)
+    Ok(whereabouts)
 }
 
 /// Opens the files that a hello names.
@@ -113,5 +117,19 @@ impl Remote {
             let (identity, bell_bit) = (hello.identity, hello.detail.into());
             return Ok(Some((Self { identity, home, bell_bit }, fds)));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bytes_on_the_wire_are_fixed() {
+        use std::os::unix::fs::MetadataExt;
+        let fd = shared::create_file(c"named", 1).unwrap();
+        let inode = std::fs::metadata(format!("/proc/self/fd/{}", fd.raw())).unwrap().ino();
+        let words = [fd.raw() as u64, inode, 0, 0].map(u64::to_le_bytes);
+        assert_eq!(name_files(&[&fd]).unwrap(), words.as_flattened());
     }
 }

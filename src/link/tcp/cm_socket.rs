@@ -222,4 +222,11 @@ mod tests {
         assert!(CmMessage::decode(&bytes.repeat(2)).is_err(), "what follows is not its data");
         assert!(CmMessage::decode(b"CAT").is_err());
     }
+
+    #[test]
+    fn the_bytes_on_the_wire_are_fixed() {
+        let message = CmMessage { incarnation: 9, ..CmMessage::new(CmKind::Reject, b"no") };
+        let start = b"CALL\x04\0\x02\0\x09\0\0\0\0\0\0\0no";
+        assert_eq!(message.encode(), [&start[..], &[0; 254]].concat());
+    }
 }
