@@ -97,6 +97,13 @@ impl From<io::Error> for Error {
     }
 }
 
+impl From<rustix::io::Errno> for Error {
+    #[inline]
+    fn from(error: rustix::io::Errno) -> Self {
+        Self::from_code(error.raw_os_error())
+    }
+}
+
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.name() {

@@ -36,8 +36,6 @@ SHIELDED(int, close, (int fd), fd)
 SHIELDED(int, connect, (int fd, const void *name, socklen_t len), fd, name, len)
 SHIELDED(int, epoll_wait, (int fd, struct epoll_event *events, int count, int milliseconds),
          fd, events, count, milliseconds)
-SHIELDED(int, eventfd_read, (int fd, uint64_t *count), fd, count)
-SHIELDED(int, eventfd_write, (int fd, uint64_t count), fd, count)
 SHIELDED(int, getaddrinfo,
          (const char *node, const char *service, const struct addrinfo *hints,
           struct addrinfo **found),

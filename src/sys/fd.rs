@@ -1,6 +1,6 @@
 //! An owned descriptor that a forked child does not keep.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 
 use super::fork::{self, Descriptors};
 use crate::error::{Error, Result};
@@ -12,18 +12,15 @@ pub struct Fd {
 }
 
 impl Fd {
-    /// Owns what `open` returns.
-    ///
-    /// # Safety
-    /// `open` returns a new close-on-exec descriptor that nothing else owns, or -1 with `errno` set.
-    pub unsafe fn open(open: impl FnOnce() -> RawFd) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        fork::with_descriptors(|all| check(open()).map(|raw| unsafe { Self::adopt(raw, all) }))
+    /// Owns what `open` returns, which must be close-on-exec.
+    pub fn open<E: Into<Error>>(
+        open: impl FnOnce() -> std::result::Result<OwnedFd, E>,
+    ) -> Result<Self> {
+        fork::with_descriptors(|all| open().map(|fd| Self::adopt(fd, all)).map_err(E::into))
     }
 
-    /// # Safety
-    /// `raw` is open, and nothing else owns it.
-    pub(super) unsafe fn adopt(raw: RawFd, descriptors: &mut Descriptors) -> Self {
+    pub(super) fn adopt(fd: OwnedFd, descriptors: &mut Descriptors) -> Self {
+        let raw = fd.into_raw_fd();
         descriptors.mark(raw, true);
         Self { raw, generation: fork::generation() }
     }
@@ -32,6 +29,18 @@ impl Fd {
     #[inline]
     pub fn raw(&self) -> RawFd {
         if self.generation == fork::generation() { self.raw } else { -1 }
+    }
+}
+
+impl AsFd for Fd {
+    /// In a forked child it is no file, and every call fails with `EBADF`.
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self.raw() {
+            -1 => rustix::fs::ABS,
+            // SAFETY: this value keeps the descriptor open.
+            raw => unsafe { BorrowedFd::borrow_raw(raw) },
+        }
     }
 }
 

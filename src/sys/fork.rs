@@ -1,7 +1,6 @@
 //! What a forked child must not share with its parent: descriptors and process-wide state.
 
 use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -29,13 +28,8 @@ pub fn epoch() -> u32 {
 
 /// False where it cannot be told.
 pub fn is_only_thread() -> bool {
-    let mut status = MaybeUninit::<libc::stat>::uninit();
-    // SAFETY: `stat` fills `status` when it succeeds.
-    unsafe {
-        // The folder has two links, and one for each thread.
-        libc::stat(c"/proc/self/task".as_ptr(), status.as_mut_ptr()) == 0
-            && status.assume_init().st_nlink == 3
-    }
+    // The folder has two links, and one for each thread.
+    rustix::fs::stat(c"/proc/self/task").is_ok_and(|status| status.st_nlink == 3)
 }
 
 /// Which descriptor numbers are the library's.

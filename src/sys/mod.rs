@@ -1,4 +1,7 @@
 //! Small safe wrappers over the operating system.
+//!
+//! System calls go through `rustix` where it makes them safe. Those that map memory stay on libc,
+//! where sanitizers and the registration caches of MPI libraries watch them.
 
 pub mod barrier;
 pub mod bytes;

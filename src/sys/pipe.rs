@@ -3,6 +3,8 @@
 use std::mem::MaybeUninit;
 use std::ptr;
 
+use rustix::pipe::{self, PipeFlags, SpliceFlags};
+
 use super::fd::{Fd, check};
 use super::fork;
 use super::socket::Socket;
@@ -17,20 +19,17 @@ pub struct Pipe {
 impl Pipe {
     pub fn new() -> Result<Self> {
         fork::with_descriptors(|descriptors| {
-            let mut ends = [0; 2];
-            // SAFETY: the call fills the two descriptors.
-            check(unsafe { libc::pipe2(ends.as_mut_ptr(), libc::O_CLOEXEC | libc::O_NONBLOCK) })?;
-            // SAFETY: they are new.
-            let [output, input] = ends.map(|end| unsafe { Fd::adopt(end, descriptors) });
-            Ok(Self { output, input })
+            let (output, input) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+            Ok(Self {
+                output: Fd::adopt(output, descriptors),
+                input: Fd::adopt(input, descriptors),
+            })
         })
     }
 
     /// Growing fails where the user's pipes already hold as many pages as the system allows.
     pub fn set_capacity(&self, capacity: usize) -> Result<()> {
-        // SAFETY: the call takes only integers.
-        check(unsafe { libc::fcntl(self.input.raw(), libc::F_SETPIPE_SZ, capacity as i32) })
-            .map(drop)
+        Ok(pipe::fcntl_setpipe_size(&self.input, capacity).map(drop)?)
     }
 
     /// Puts references to as much of `memory` as fits in the pipe. Whoever reads those bytes in
@@ -54,35 +53,26 @@ impl Pipe {
     pub fn send_to(&self, socket: &Socket, len: usize, more: bool) -> Result<usize> {
         let [mut sigpipe, mut before, mut pending] = [MaybeUninit::<libc::sigset_t>::zeroed(); 3];
         let no_wait = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: the sets are zeroed, and live through every call; the rest are integers.
+        let flags =
+            SpliceFlags::NONBLOCK | if more { SpliceFlags::MORE } else { SpliceFlags::empty() };
+        // SAFETY: the sets are zeroed, and live through every call.
         unsafe {
             libc::sigaddset(sigpipe.as_mut_ptr(), libc::SIGPIPE);
             libc::pthread_sigmask(libc::SIG_BLOCK, sigpipe.as_ptr(), before.as_mut_ptr());
             if libc::sigismember(before.as_ptr(), libc::SIGPIPE) == 1 {
                 libc::sigpending(pending.as_mut_ptr());
             }
-            let (from, to) = (self.output.raw(), socket.raw());
-            let sent = check(libc::splice(
-                from,
-                ptr::null_mut(),
-                to,
-                ptr::null_mut(),
-                len,
-                libc::SPLICE_F_NONBLOCK | if more { libc::SPLICE_F_MORE } else { 0 },
-            ));
-            if sent != Ok(len as isize) && libc::sigismember(pending.as_ptr(), libc::SIGPIPE) == 0 {
+            let sent = pipe::splice(&self.output, None, socket.fd(), None, len, flags);
+            if sent != Ok(len) && libc::sigismember(pending.as_ptr(), libc::SIGPIPE) == 0 {
                 libc::sigtimedwait(sigpipe.as_ptr(), ptr::null_mut(), &no_wait);
             }
             libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-            sent.map(|len| len as usize)
+            Ok(sent?)
         }
     }
 
     /// Empties the pipe, which holds exactly as many bytes as `to`.
     pub fn take_back(&self, to: &mut [u8]) -> Result<()> {
-        // SAFETY: the kernel writes only the given bytes.
-        let read =
-            check(unsafe { libc::read(self.output.raw(), to.as_mut_ptr().cast(), to.len()) })?;
-        if read as usize == to.len() { Ok(()) } else { Err(Error::IO) }
+        if rustix::io::read(&self.output, &mut *to)? == to.len() { Ok(()) } else { Err(Error::IO) }
     }
 }

@@ -7,6 +7,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
+use rustix::event::epoll::{self, Event, EventFlags};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::fd::{Fd, check};
 use crate::error::{Error, Result};
@@ -23,8 +26,7 @@ pub struct Epoll(Fd);
 
 impl Epoll {
     pub fn new() -> Result<Self> {
-        // SAFETY: the call takes only integers, and the descriptor is new.
-        unsafe { Fd::open(|| libc::epoll_create1(libc::EPOLL_CLOEXEC)) }.map(Self)
+        Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC)).map(Self)
     }
 
     pub fn raw(&self) -> RawFd {
@@ -46,6 +48,7 @@ impl Epoll {
         let _ = self.control(libc::EPOLL_CTL_DEL, fd, 0, 0);
     }
 
+    /// On libc, as members are bare numbers, which `rustix` does not take.
     fn control(&self, operation: i32, fd: RawFd, events: i32, token: u64) -> Result<()> {
         let mut event = libc::epoll_event { events: events as u32, u64: token };
         // SAFETY: `event` lives through the call.
@@ -54,22 +57,10 @@ impl Epoll {
 
     /// Members that are ready now. Never blocks.
     pub fn ready(&self) -> Ready {
-        let mut events = [MaybeUninit::<libc::epoll_event>::uninit(); EVENTS_PER_CALL];
-        // SAFETY: the kernel fills as many events as it returns. The raw call is no cancellation point.
-        let filled = unsafe {
-            let (buffer, no_mask) = (events.as_mut_ptr(), ptr::null::<libc::sigset_t>());
-            let count = libc::syscall(
-                libc::SYS_epoll_pwait,
-                self.raw(),
-                buffer,
-                EVENTS_PER_CALL,
-                0,
-                no_mask,
-                0usize,
-            );
-            std::slice::from_raw_parts(buffer.cast::<libc::epoll_event>(), count.max(0) as usize)
-        };
-        filled.iter().map(|event| (event.u64, event.events & libc::EPOLLOUT as u32 != 0)).collect()
+        let mut events = [MaybeUninit::uninit(); EVENTS_PER_CALL];
+        let filled = epoll::wait(&self.0, &mut events, Some(&Timespec::default()));
+        let filled = filled.map(|(filled, _)| filled).unwrap_or_default().iter();
+        filled.map(|&Event { data, flags }| (data.u64(), flags.contains(EventFlags::OUT))).collect()
     }
 }
 
@@ -78,8 +69,7 @@ pub struct EventFd(Fd);
 
 impl EventFd {
     pub fn new() -> Result<Self> {
-        // SAFETY: the call takes only integers, and the descriptor is new.
-        unsafe { Fd::open(|| libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) }.map(Self)
+        Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)).map(Self)
     }
 
     pub fn raw(&self) -> RawFd {
@@ -87,13 +77,13 @@ impl EventFd {
     }
 
     pub fn signal(&self) {
-        // SAFETY: the call takes only integers. It fails only when the count is already huge.
-        unsafe { libc::eventfd_write(self.raw(), 1) };
+        // It fails only when the count is already huge.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
     /// Returns whether it had been signalled.
     pub fn clear(&self) -> bool {
-        take_count(&self.0) > 0
+        take_count(&self.0)
     }
 }
 
@@ -118,9 +108,8 @@ pub struct Timer(Fd);
 
 impl Timer {
     pub fn new() -> Result<Self> {
-        let flags = libc::TFD_CLOEXEC | libc::TFD_NONBLOCK;
-        // SAFETY: the call takes only integers, and the descriptor is new.
-        unsafe { Fd::open(|| libc::timerfd_create(libc::CLOCK_MONOTONIC, flags)) }.map(Self)
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        Fd::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags)).map(Self)
     }
 
     pub fn raw(&self) -> RawFd {
@@ -129,10 +118,8 @@ impl Timer {
 
     /// Expires once, after `delay`.
     pub fn start(&self, delay: Duration) {
-        let times =
-            libc::itimerspec { it_interval: timespec(Duration::ZERO), it_value: timespec(delay) };
-        // SAFETY: `times` lives through the call, and the old value is not asked for.
-        unsafe { libc::timerfd_settime(self.raw(), 0, &times, ptr::null_mut()) };
+        let times = Itimerspec { it_interval: Timespec::default(), it_value: timespec(delay) };
+        let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &times);
     }
 
     pub fn clear(&self) {
@@ -140,25 +127,26 @@ impl Timer {
     }
 }
 
-fn take_count(fd: &Fd) -> u64 {
-    let mut count = 0;
-    // SAFETY: `count` is a valid output. With nothing to read the call fails, harmlessly.
-    unsafe { libc::eventfd_read(fd.raw(), &mut count) };
-    count
+/// Returns whether there was one: reading a count of zero fails.
+fn take_count(fd: &Fd) -> bool {
+    rustix::io::read(fd, &mut [0; size_of::<u64>()]).is_ok()
 }
 
-fn timespec(time: Duration) -> libc::timespec {
-    let tv_sec = time.as_secs().min(i32::MAX as u64) as libc::time_t;
-    libc::timespec { tv_sec, tv_nsec: time.subsec_nanos().into() }
+fn timespec(time: Duration) -> Timespec {
+    let tv_sec = time.as_secs().min(i32::MAX as u64) as i64;
+    Timespec { tv_sec, tv_nsec: time.subsec_nanos().into() }
 }
 
+/// libc's type, which `cancellation.c` sleeps on too.
 pub fn interest(fd: RawFd, events: i16) -> libc::pollfd {
     libc::pollfd { fd, events, revents: 0 }
 }
 
 /// Whether any became ready in time. `None` waits without limit; a signal gives `FI_EINTR`.
 pub fn wait_any(fds: &mut [libc::pollfd], timeout: Option<Duration>) -> Result<bool> {
-    let timeout = timeout.map(timespec);
+    let timeout = timeout
+        .map(timespec)
+        .map(|Timespec { tv_sec, tv_nsec }| libc::timespec { tv_sec, tv_nsec });
     let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
     // SAFETY: the array and the timeout live through the call.
     let ready = unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, timeout, ptr::null()) };

@@ -1,12 +1,13 @@
 //! Unpredictable bytes from the kernel.
+#![forbid(unsafe_code)]
 
-use super::fd::check;
+use rustix::rand::{GetRandomFlags, getrandom};
+
 use crate::error::Result;
 
 pub fn bytes<const N: usize>() -> Result<[u8; N]> {
     const { assert!(N <= 256, "only reads up to this size are never cut short") };
     let mut bytes = [0; N];
-    // SAFETY: the kernel writes only the given bytes.
-    check(unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), N, 0) })?;
+    getrandom(&mut bytes, GetRandomFlags::empty())?;
     Ok(bytes)
 }

@@ -1,12 +1,13 @@
 //! Memory shared with another process: a sealed `memfd`, which leaves no file behind.
 
-use std::ffi::{CStr, CString};
-use std::mem::{MaybeUninit, size_of};
+use std::ffi::CStr;
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::{self, NonNull};
 
-use super::fd::{Fd, check};
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
+
+use super::fd::Fd;
 use super::{fork, rlimit};
 use crate::error::{Error, Result};
 
@@ -19,33 +20,16 @@ pub unsafe trait Plain {}
 /// Zeroed memory that cannot change its size. It fails with `EFBIG` past `ulimit -f`.
 pub fn create_file(name: &CStr, len: usize) -> Result<Fd> {
     rlimit::check_file_size(len)?;
-    let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
-    // SAFETY: `name` is a C string, and the descriptor is new.
-    let fd = unsafe { Fd::open(|| libc::memfd_create(name.as_ptr(), flags)) }?;
-    let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
-    // SAFETY: the calls take only integers.
-    unsafe {
-        check(libc::ftruncate(fd.raw(), len as _))?;
-        check(libc::fcntl(fd.raw(), libc::F_ADD_SEALS, seals))?;
-    }
+    let fd = Fd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+    fs::ftruncate(&fd, len as u64)?;
+    fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(fd)
-}
-
-fn status_of(fd: &Fd) -> Result<libc::stat> {
-    let mut status = MaybeUninit::uninit();
-    // SAFETY: `fstat` fills `status` when it succeeds.
-    unsafe { check(libc::fstat(fd.raw(), status.as_mut_ptr())).map(|_| status.assume_init()) }
 }
 
 /// The size of a file that cannot shrink.
 pub fn sealed_size(fd: &Fd) -> Result<usize> {
-    // SAFETY: the call takes only integers.
-    let seals = check(unsafe { libc::fcntl(fd.raw(), libc::F_GET_SEALS) })?;
-    if seals & libc::F_SEAL_SHRINK == 0 {
-        Err(Error::PROTO)
-    } else {
-        Ok(status_of(fd)?.st_size as usize)
-    }
+    let is_sealed = fs::fcntl_get_seals(fd)?.contains(SealFlags::SHRINK);
+    if is_sealed { Ok(fs::fstat(fd)?.st_size as usize) } else { Err(Error::PROTO) }
 }
 
 /// How another process of this user finds one of our files in `/proc`.
@@ -57,7 +41,7 @@ pub struct FileName {
 
 impl FileName {
     pub fn of(fd: &Fd) -> Result<Self> {
-        Ok(Self { number: fd.raw() as u64, inode: status_of(fd)?.st_ino })
+        Ok(Self { number: fd.raw() as u64, inode: fs::fstat(fd)?.st_ino })
     }
 
     pub fn open_in(self, pid: i32) -> Result<Fd> {
@@ -66,11 +50,9 @@ impl FileName {
         if !std::fs::metadata(&path).is_ok_and(|it| it.is_file() && it.ino() == self.inode) {
             return Err(Error::NOENT);
         }
-        let (path, flags) =
-            (CString::new(path).or(Err(Error::INVAL))?, libc::O_RDWR | libc::O_CLOEXEC);
-        // SAFETY: `path` is a C string, and the descriptor is new.
-        let fd = unsafe { Fd::open(|| libc::open(path.as_ptr(), flags)) }?;
-        if status_of(&fd)?.st_ino == self.inode { Ok(fd) } else { Err(Error::NOENT) }
+        let flags = OFlags::RDWR | OFlags::CLOEXEC;
+        let fd = Fd::open(|| fs::openat(fs::CWD, &path, flags, Mode::empty()))?;
+        if fs::fstat(&fd)?.st_ino == self.inode { Ok(fd) } else { Err(Error::NOENT) }
     }
 }
 

@@ -1,37 +1,45 @@
 //! Non-blocking sockets. No call raises SIGPIPE or is a cancellation point.
 
-use std::mem::{MaybeUninit, size_of};
-use std::os::fd::RawFd;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
+pub use rustix::net::Shutdown;
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrAny, SocketFlags,
+};
 
 use super::fd::{Fd, check};
 use super::span::{Local, LocalMut, Span};
 use super::{fork, poll};
+use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::IOV_LIMIT;
 
-const CREATE_FLAGS: i32 = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
+const CREATE_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
 const MOST_PASSED: usize = 2;
+const RIGHTS_SIZE: usize = rustix::cmsg_space!(ScmRights(MOST_PASSED));
 
 pub type PassedFds = ArrayVec<Fd, MOST_PASSED>;
 
 #[derive(Debug)]
 pub struct Socket(Fd);
 
-#[repr(C)]
-struct Rights {
-    header: libc::cmsghdr,
-    fds: [RawFd; MOST_PASSED],
-}
-
 impl Socket {
+    /// This, `bind` and `connect` are libc's, so that a preloaded library can redirect them.
     pub fn new(family: i32, kind: i32) -> Result<Self> {
+        let kind = kind | CREATE_FLAGS.bits() as i32;
         // SAFETY: the call takes only integers, and the descriptor is new.
-        unsafe { Fd::open(|| libc::socket(family, kind | CREATE_FLAGS, 0)) }.map(Self)
+        Fd::open(|| unsafe {
+            check(libc::socket(family, kind, 0)).map(|fd| OwnedFd::from_raw_fd(fd))
+        })
+        .map(Self)
     }
 
     #[inline]
@@ -62,35 +70,23 @@ impl Socket {
     }
 
     pub fn listen(&self) -> Result<()> {
-        // SAFETY: the call takes only integers. The kernel caps the backlog at its own limit.
-        check(unsafe { libc::listen(self.raw(), i32::MAX) }).map(drop)
+        // The kernel caps the backlog at its own limit.
+        Ok(net::listen(&self.0, i32::MAX)?)
     }
 
     pub fn accept(&self) -> Result<Self> {
-        // SAFETY: the peer's address is not asked for, and the descriptor is new.
-        unsafe {
-            Fd::open(|| libc::accept4(self.raw(), ptr::null_mut(), ptr::null_mut(), CREATE_FLAGS))
-        }
-        .map(Self)
+        Fd::open(|| net::accept_with(&self.0, CREATE_FLAGS)).map(Self)
     }
 
-    /// The bytes of the `sockaddr` that `call` (`getsockname` or `getpeername`) gives.
-    fn name(&self, call: libc::c_long) -> Result<[u8; 128]> {
-        let mut name = [0u8; 128];
-        let mut len = name.len() as libc::socklen_t;
-        // SAFETY: the kernel writes at most `len` bytes.
-        check(unsafe { libc::syscall(call, self.raw(), name.as_mut_ptr(), &raw mut len) })?;
-        Ok(name)
+    pub fn own_address(&self) -> Result<Address> {
+        ip_address(net::getsockname(&self.0)?)
     }
 
-    pub fn own_name(&self) -> Result<[u8; 128]> {
-        self.name(libc::SYS_getsockname)
+    pub fn peer_address(&self) -> Result<Address> {
+        ip_address(net::getpeername(&self.0)?.ok_or(Error::INVAL)?)
     }
 
-    pub fn peer_name(&self) -> Result<[u8; 128]> {
-        self.name(libc::SYS_getpeername)
-    }
-
+    /// Options are on libc: `rustix` lacks several of them, and cannot hold a peer's pid of zero.
     pub fn set_option(&self, level: i32, name: i32, value: i32) -> Result<()> {
         let (value, len) = (ptr::from_ref(&value).cast(), size_of::<i32>() as _);
         // SAFETY: `value` lives through the call.
@@ -117,11 +113,14 @@ impl Socket {
         if peer.uid == user { Ok((peer.pid > 0).then_some(peer.pid)) } else { Err(Error::ACCES) }
     }
 
+    fn tcp_info(&self) -> Result<libc::tcp_info> {
+        // SAFETY: `tcp_info` is all integers.
+        unsafe { self.option(libc::IPPROTO_TCP, libc::TCP_INFO) }
+    }
+
     /// Whether the kernel is repeating itself and the other host has said nothing for a second.
     pub fn is_unanswered(&self) -> bool {
-        // SAFETY: `tcp_info` is all integers.
-        let info = unsafe { self.option::<libc::tcp_info>(libc::IPPROTO_TCP, libc::TCP_INFO) };
-        info.is_ok_and(|info| {
+        self.tcp_info().is_ok_and(|info| {
             // One probe of a closed window may be lost or ignored, and the next be minutes away.
             (info.tcpi_retransmits > 0 || info.tcpi_probes > 1) && info.tcpi_last_ack_recv >= 1000
         })
@@ -132,29 +131,20 @@ impl Socket {
         const TCP_ESTABLISHED: u8 = 1;
         const TCP_SYN_SENT: u8 = 2;
         // `poll` refuses to work under a descriptor limit of zero.
-        poll::probe(self.raw(), libc::POLLRDHUP).unwrap_or_else(|_| {
-            // SAFETY: `tcp_info` is all integers.
-            match unsafe { self.option::<libc::tcp_info>(libc::IPPROTO_TCP, libc::TCP_INFO) } {
-                Ok(info) => !matches!(info.tcpi_state, TCP_ESTABLISHED | TCP_SYN_SENT),
-                Err(_) => self.receive_with(&mut [0], libc::MSG_PEEK) == Ok(0),
-            }
+        poll::probe(self.raw(), libc::POLLRDHUP).unwrap_or_else(|_| match self.tcp_info() {
+            Ok(info) => !matches!(info.tcpi_state, TCP_ESTABLISHED | TCP_SYN_SENT),
+            Err(_) => matches!(net::recv(&self.0, &mut [0], RecvFlags::PEEK), Ok((0, _))),
         })
     }
 
     /// Zero if it is not known.
     pub fn round_trip(&self) -> Duration {
-        // SAFETY: `tcp_info` is all integers.
-        let info = unsafe { self.option::<libc::tcp_info>(libc::IPPROTO_TCP, libc::TCP_INFO) };
-        Duration::from_micros(info.map_or(0, |info| info.tcpi_rtt.into()))
+        Duration::from_micros(self.tcp_info().map_or(0, |info| info.tcpi_rtt.into()))
     }
 
     /// Takes the error with which a connection has failed, if it has.
     pub fn take_error(&self) -> Result<()> {
-        // SAFETY: any bytes are an integer.
-        match unsafe { self.option::<i32>(libc::SOL_SOCKET, libc::SO_ERROR) }? {
-            0 => Ok(()),
-            code => Err(Error::from_code(code)),
-        }
+        Ok(net::sockopt::socket_error(&self.0)??)
     }
 
     /// The size of the send buffer, and how much of it is in use, with the kernel's overheads.
@@ -176,19 +166,9 @@ impl Socket {
 
     /// Drops the input that has come on a tcp connection.
     pub fn discard_input(&self) {
+        let (call, nowhere, most) = (libc::SYS_recvfrom, ptr::null_mut::<u8>(), i32::MAX as usize);
         // SAFETY: with this flag, tcp writes to no buffer.
-        unsafe {
-            let (nowhere, most) = (ptr::null_mut::<u8>(), i32::MAX as usize);
-            libc::syscall(
-                libc::SYS_recvfrom,
-                self.raw(),
-                nowhere,
-                most,
-                libc::MSG_TRUNC,
-                0usize,
-                0usize,
-            )
-        };
+        unsafe { libc::syscall(call, self.raw(), nowhere, most, libc::MSG_TRUNC, 0usize, 0usize) };
     }
 
     /// Ends a tcp connection now, dropping whatever is still queued in either direction.
@@ -197,50 +177,25 @@ impl Socket {
         let _ = self.connect(&[0; size_of::<libc::sockaddr>()]);
     }
 
-    pub fn shutdown(&self, directions: i32) {
-        // SAFETY: the call takes only integers. It fails only if there is nothing to shut down.
-        unsafe { libc::shutdown(self.raw(), directions) };
+    pub fn shutdown(&self, directions: Shutdown) {
+        // It fails only if there is nothing to shut down.
+        let _ = net::shutdown(&self.0, directions);
     }
 
     #[inline]
     pub fn send(&self, bytes: &[u8]) -> Result<usize> {
-        self.send_with(bytes, SEND_FLAGS)
+        Ok(net::send(&self.0, bytes, SEND_FLAGS)?)
     }
 
     /// Lets a short last segment wait for the next send.
     pub fn send_more(&self, bytes: &[u8]) -> Result<usize> {
-        self.send_with(bytes, SEND_FLAGS | libc::MSG_MORE)
-    }
-
-    #[inline]
-    fn send_with(&self, bytes: &[u8], flags: i32) -> Result<usize> {
-        // SAFETY: the kernel reads only the given bytes.
-        transferred(unsafe {
-            libc::syscall(
-                libc::SYS_sendto,
-                self.raw(),
-                bytes.as_ptr(),
-                bytes.len(),
-                flags,
-                0usize,
-                0usize,
-            )
-        })
+        Ok(net::send(&self.0, bytes, SEND_FLAGS | SendFlags::MORE)?)
     }
 
     /// Zero means that the peer has closed.
     #[inline]
     pub fn receive(&self, bytes: &mut [u8]) -> Result<usize> {
-        self.receive_with(bytes, 0)
-    }
-
-    #[inline]
-    fn receive_with(&self, bytes: &mut [u8], flags: i32) -> Result<usize> {
-        let (start, len) = (bytes.as_mut_ptr(), bytes.len());
-        // SAFETY: the kernel writes only the given bytes.
-        transferred(unsafe {
-            libc::syscall(libc::SYS_recvfrom, self.raw(), start, len, flags, 0usize, 0usize)
-        })
+        Ok(net::recv(&self.0, bytes, RecvFlags::empty())?.0)
     }
 
     pub fn send_gathered(&self, first: &[u8], rest: &Local<'_>) -> Result<usize> {
@@ -256,7 +211,7 @@ impl Socket {
             message.msg_namelen = address.len() as _;
         }
         // SAFETY: the kernel only reads the two slices and the `Local`.
-        unsafe { self.exchange(libc::SYS_sendmsg, &mut message, SEND_FLAGS) }
+        unsafe { self.exchange(libc::SYS_sendmsg, &mut message, SEND_FLAGS.bits() as i32) }
     }
 
     /// Takes one datagram. Gives its whole length, even if it was cut, and its sender's `sockaddr`.
@@ -280,33 +235,35 @@ impl Socket {
 
     /// Sends one packet with one or two descriptors.
     pub fn send_with_fds(&self, bytes: &[u8], fds: &[&Fd]) -> Result<usize> {
-        let spans = [Span { start: bytes.as_ptr().expose_provenance(), len: bytes.len() }];
-        let mut rights = Rights::empty();
-        rights.header.cmsg_len = (size_of::<libc::cmsghdr>() + fds.len() * size_of::<RawFd>()) as _;
-        rights.header.cmsg_level = libc::SOL_SOCKET;
-        rights.header.cmsg_type = libc::SCM_RIGHTS;
-        rights.fds.iter_mut().zip(fds).for_each(|(slot, fd)| *slot = fd.raw());
-        // SAFETY: the span and the control data live through the call.
-        unsafe { self.exchange(libc::SYS_sendmsg, &mut rights.attach(message(&spans)), SEND_FLAGS) }
+        let fds: ArrayVec<_, MOST_PASSED> = fds.iter().map(|fd| fd.as_fd()).collect();
+        let mut space = [MaybeUninit::uninit(); RIGHTS_SIZE];
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        rights.push(SendAncillaryMessage::ScmRights(&fds));
+        Ok(net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut rights, SEND_FLAGS)?)
     }
 
     /// Receives one packet. `FI_EMFILE` when there was no room for its descriptors.
     pub fn receive_with_fds(&self, bytes: &mut [u8]) -> Result<(usize, PassedFds)> {
-        let spans = [Span { start: bytes.as_mut_ptr().expose_provenance(), len: bytes.len() }];
-        let mut rights = Rights::empty();
-        let mut message = rights.attach(message(&spans));
-        let (len, fds) = fork::with_descriptors(|descriptors| {
-            // SAFETY: the span and the control data live through the call.
-            let len =
-                unsafe { self.exchange(libc::SYS_recvmsg, &mut message, libc::MSG_CMSG_CLOEXEC) };
-            let passed = rights.header.cmsg_len.saturating_sub(size_of::<libc::cmsghdr>() as _);
-            let fds = rights.fds.iter().take(passed / size_of::<RawFd>());
-            // SAFETY: the kernel has just made these descriptors.
-            (len, fds.map(|&fd| unsafe { Fd::adopt(fd, descriptors) }).collect::<PassedFds>())
-        });
-        if message.msg_flags & libc::MSG_CTRUNC != 0 { Err(Error::MFILE) } else { Ok((len?, fds)) }
+        let mut space = [MaybeUninit::uninit(); RIGHTS_SIZE];
+        let (mut rights, bytes) = (RecvAncillaryBuffer::new(&mut space), IoSliceMut::new(bytes));
+        fork::with_descriptors(|descriptors| {
+            let packet = net::recvmsg(&self.0, &mut [bytes], &mut rights, RecvFlags::CMSG_CLOEXEC)?;
+            let passed = match rights.drain().next() {
+                Some(RecvAncillaryMessage::ScmRights(passed)) => Some(passed),
+                _ => None,
+            };
+            // The buffer's slack for alignment may let in more than were asked for.
+            let is_too_many = passed.as_ref().is_some_and(|passed| passed.len() > MOST_PASSED);
+            if is_too_many || packet.flags.contains(ReturnFlags::CTRUNC) {
+                return Err(Error::MFILE);
+            }
+            let fds = passed.into_iter().flatten().map(|fd| Fd::adopt(fd, descriptors));
+            Ok((packet.bytes, fds.collect()))
+        })
     }
 
+    /// `rustix` takes slices, which the program's memory must not become: it may be unmapped.
+    ///
     /// # Safety
     /// Everything that `message` points to is valid for what `call` does with it.
     unsafe fn exchange(
@@ -316,7 +273,8 @@ impl Socket {
         flags: i32,
     ) -> Result<usize> {
         // SAFETY: the caller's promise.
-        transferred(unsafe { libc::syscall(call, self.raw(), ptr::from_mut(message), flags) })
+        Ok(check(unsafe { libc::syscall(call, self.raw(), ptr::from_mut(message), flags) })?
+            as usize)
     }
 }
 
@@ -326,17 +284,9 @@ impl From<Fd> for Socket {
     }
 }
 
-impl Rights {
-    fn empty() -> Self {
-        // SAFETY: the structure is all integers.
-        unsafe { std::mem::zeroed() }
-    }
-
-    fn attach(&mut self, mut message: libc::msghdr) -> libc::msghdr {
-        message.msg_control = ptr::from_mut(self).cast();
-        message.msg_controllen = size_of::<Self>() as _;
-        message
-    }
+fn ip_address(name: SocketAddrAny) -> Result<Address> {
+    // Reading it back drops a flow label and a needless scope, as for any other address.
+    Address::from_bytes(&Address::Ip(SocketAddr::try_from(name)?).to_bytes())
 }
 
 fn joined(first: *const [u8], rest: &[Span]) -> ArrayVec<Span, { IOV_LIMIT + 1 }> {
@@ -352,7 +302,29 @@ fn message(spans: &[Span]) -> libc::msghdr {
     message
 }
 
-#[inline]
-fn transferred(result: libc::c_long) -> Result<usize> {
-    check(result).map(|len| len as usize)
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn a_packet_with_too_many_descriptors_is_refused_and_they_are_closed() {
+        let pair =
+            |kind| net::socketpair(net::AddressFamily::UNIX, kind, CREATE_FLAGS, None).unwrap();
+        let (sender, receiver) = pair(net::SocketType::SEQPACKET);
+        let receiver = Socket(Fd::open(|| Result::Ok(receiver)).unwrap());
+        for count in 0..8 {
+            let (passed, witness) = pair(net::SocketType::STREAM);
+            let (fds, mut space) = (vec![passed.as_fd(); count], [MaybeUninit::uninit(); 64]);
+            let mut rights = SendAncillaryBuffer::new(&mut space);
+            assert!(rights.push(SendAncillaryMessage::ScmRights(&fds)));
+            net::sendmsg(&sender, &[IoSlice::new(b"x")], &mut rights, SEND_FLAGS).unwrap();
+            drop(passed);
+            let received = receiver.receive_with_fds(&mut [0]).map(|(_, fds)| fds.len());
+            assert_eq!(received, if count <= MOST_PASSED { Ok(count) } else { Err(Error::MFILE) });
+            let hung_up = poll::wait_readable(witness.as_raw_fd(), Some(Duration::from_secs(30)));
+            assert_eq!(hung_up, Ok(true));
+        }
+    }
 }

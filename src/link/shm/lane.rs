@@ -19,7 +19,7 @@ use super::stores::Stores;
 use super::wake::Attention;
 use crate::error::{Error, Result};
 use crate::link::api::{Checked, Header, LaneError, LaneId, Sink, Source, Violation};
-use crate::sys::socket::Socket;
+use crate::sys::socket::{Shutdown, Socket};
 
 /// Frames taken from one ring in one go, so that a flood does not starve the others.
 const FRAMES_PER_POLL: u32 = 256;
@@ -199,7 +199,7 @@ impl Lane {
                 Err(fault) => {
                     // The peer then hangs up, which has the fault reported. Ending our own input would
                     // look as if it had, while it may still read what we have lent it.
-                    self.socket.shutdown(libc::SHUT_WR);
+                    self.socket.shutdown(Shutdown::Write);
                     self.fault = Some(fault);
                 }
             }

@@ -9,7 +9,7 @@ use super::layout::{CHUNK_SIZE, CHUNKS, Home};
 use crate::error::Result;
 use crate::link::api::{Header, Source};
 use crate::sys::copier::Copier;
-use crate::sys::socket::Socket;
+use crate::sys::socket::{Shutdown, Socket};
 
 /// What a lane's own ring carries at a time. Shorter streams need no chunk, and a stalled peer
 /// that holds every chunk only slows the others down.
@@ -158,7 +158,7 @@ impl Pool {
             }
         }
         if unread.len() > 0 {
-            ending.socket.shutdown(libc::SHUT_WR);
+            ending.socket.shutdown(Shutdown::Write);
             self.abandoned.push((unread, ending.socket.clone()));
         }
         self.collect_abandoned();

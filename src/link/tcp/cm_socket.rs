@@ -141,11 +141,11 @@ impl CmSocket {
     }
 
     pub fn own_address(&self) -> Result<Address> {
-        Address::from_bytes(&self.socket.own_name()?)
+        self.socket.own_address()
     }
 
     pub fn peer_address(&self) -> Result<Address> {
-        Address::from_bytes(&self.socket.peer_name()?)
+        self.socket.peer_address()
     }
 
     /// The address that the peer gave as its own, which differs behind address translation.

@@ -17,6 +17,7 @@ use crate::link::framing::PREFIX_SIZE;
 use crate::link::linger_time;
 use crate::sys::exit::at_exit;
 use crate::sys::fork::PerProcess;
+use crate::sys::socket::Shutdown;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
 
@@ -54,7 +55,7 @@ pub fn advance(wire: &Wire, outbox: &mut Outbox<'_>) -> bool {
         // A peer that is closing too must be able to finish its own sending.
         wire.socket.discard_input();
         if outbox.unsent() == 0 {
-            wire.socket.shutdown(libc::SHUT_WR);
+            wire.socket.shutdown(Shutdown::Write);
         }
     }
     let has_dropped_sends = outbox.owes_sends

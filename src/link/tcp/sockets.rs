@@ -16,11 +16,11 @@ fn new_socket(address: SocketAddr) -> Result<Socket> {
 }
 
 pub fn own_end(socket: &Socket) -> Result<SocketAddr> {
-    Address::from_bytes(&socket.own_name()?)?.ip().ok_or(Error::INVAL)
+    socket.own_address()?.ip().ok_or(Error::INVAL)
 }
 
 pub fn remote_end(socket: &Socket) -> Result<SocketAddr> {
-    Address::from_bytes(&socket.peer_name()?)?.ip().ok_or(Error::INVAL)
+    socket.peer_address()?.ip().ok_or(Error::INVAL)
 }
 
 pub fn tune(socket: &Socket, keepalive_seconds: usize) -> Result<()> {

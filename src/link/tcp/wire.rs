@@ -21,7 +21,7 @@ use crate::link::api::{Ending, Header, Identity, LaneError, Source};
 use crate::link::framing::{self, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Role, Secret};
 use crate::link::hello::HELLO_SIZE;
-use crate::sys::socket::Socket;
+use crate::sys::socket::{Shutdown, Socket};
 use crate::sys::watchlist::Watchlist;
 use crate::sys::{poll, random};
 
@@ -404,7 +404,7 @@ impl Outbox<'_> {
 
     /// Stops all sending. The socket then reads as closed, once what has arrived is read.
     pub fn fail(&mut self, fault: LaneError) {
-        self.wire.socket.shutdown(libc::SHUT_RDWR);
+        self.wire.socket.shutdown(Shutdown::Both);
         self.stop(fault);
     }
 

@@ -4,6 +4,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::card::Card;
+use rustix::process::{Resource, getrlimit};
+
 use crate::error::{Error, Result};
 use crate::link::api::FRAME_LIMIT;
 use crate::link::framing::PREFIX_SIZE;
@@ -102,8 +104,5 @@ impl Slots {
 
 /// What `ulimit -l` says, in bytes.
 pub fn locked_memory_limit() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is a valid output.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    limit.rlim_cur as usize
+    getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| limit as usize)
 }
