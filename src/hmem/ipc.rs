@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::driver::{Context, Driver, IpcHandle};
 use super::failure::Outcome;
@@ -29,35 +31,38 @@ pub struct Description {
     handle: IpcHandle,
 }
 
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Wire {
+    owner: U64,
+    allocation_id: U64,
+    allocation: [U64; 2],
+    range: [U64; 2],
+    handle: IpcHandle,
+}
+
 impl Description {
-    const WORDS: usize = 6;
-    pub const SIZE: usize = Self::WORDS * 8 + size_of::<IpcHandle>();
+    pub const SIZE: usize = size_of::<Wire>();
 
     pub(super) fn len(&self) -> usize {
         self.range.len()
     }
 
     pub fn encode(&self) -> [u8; Self::SIZE] {
-        let Self { allocation, range, .. } = self;
-        let addresses =
-            [allocation.start, allocation.end, range.start, range.end].map(|a| a as u64);
-        let words = [self.owner, self.allocation_id].into_iter().chain(addresses);
-        let mut bytes = words.flat_map(u64::to_le_bytes).chain(self.handle);
-        std::array::from_fn(|_| bytes.next().unwrap_or_default())
+        let ends = |range: &Range<usize>| [range.start, range.end].map(|at| U64::new(at as u64));
+        let (owner, allocation_id) = (self.owner.into(), self.allocation_id.into());
+        let (allocation, range) = (ends(&self.allocation), ends(&self.range));
+        transmute!(Wire { owner, allocation_id, allocation, range, handle: self.handle })
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (words, handle) = bytes.split_at_checked(Self::WORDS * 8)?;
-        let word = |index: usize| u64::from_le_bytes(words.as_chunks().0[index]);
-        let range_at = |index| word(index) as usize..word(index + 1) as usize;
-        let (allocation, range, handle) = (range_at(2), range_at(4), handle.try_into().ok()?);
-        [allocation.start, range.start, range.end, allocation.end].is_sorted().then(|| Self {
-            owner: word(0),
-            allocation_id: word(1),
-            allocation,
-            range,
-            handle,
-        })
+        let Wire { owner, allocation_id, allocation, range, handle } =
+            Wire::read_from_bytes(bytes).ok()?;
+        let between = |[start, end]: [U64; 2]| start.get() as usize..end.get() as usize;
+        let (owner, allocation_id) = (owner.get(), allocation_id.get());
+        let (allocation, range) = (between(allocation), between(range));
+        let is_inside = [allocation.start, range.start, range.end, allocation.end].is_sorted();
+        is_inside.then_some(Self { owner, allocation_id, allocation, range, handle })
     }
 
     /// Whether the two are of the same addresses, in whole or in part.

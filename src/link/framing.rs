@@ -1,39 +1,39 @@
 //! Frames on a byte stream: a fixed prefix with the payload's length, then the payload.
 #![forbid(unsafe_code)]
 
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, IntoBytes, transmute};
+
 use super::api::{Checked, FRAME_LIMIT, Header, NoRoom, Violation};
 
-pub const PREFIX_SIZE: usize = 28;
+pub const PREFIX_SIZE: usize = size_of::<Prefix>();
 /// The kind of the last frame of an endpoint that closes. On tcp, `data` is the bytes that it took.
 pub const GOODBYE: u8 = Header::RESERVED;
 
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Prefix {
+    len: U32,
+    kind: u8,
+    flags: u8,
+    context: U16,
+    id: U32,
+    tag: U64,
+    data: U64,
+}
+
 #[inline]
 pub fn encode(header: &Header, len: usize) -> [u8; PREFIX_SIZE] {
-    let mut bytes = [0; PREFIX_SIZE];
-    bytes[..4].copy_from_slice(&(len as u32).to_le_bytes());
-    bytes[4] = header.kind;
-    bytes[5] = header.flags;
-    bytes[6..8].copy_from_slice(&header.context.to_le_bytes());
-    bytes[8..12].copy_from_slice(&header.id.to_le_bytes());
-    bytes[12..20].copy_from_slice(&header.tag.to_le_bytes());
-    bytes[20..].copy_from_slice(&header.data.to_le_bytes());
-    bytes
+    let Header { kind, flags, context, id, tag, data } = *header;
+    let (context, id, tag, data) = (context.into(), id.into(), tag.into(), data.into());
+    transmute!(Prefix { len: U32::new(len as u32), kind, flags, context, id, tag, data })
 }
 
 #[inline]
 pub fn decode(bytes: &[u8; PREFIX_SIZE]) -> (Header, usize) {
-    fn field<const N: usize>(bytes: &[u8; PREFIX_SIZE], at: usize) -> [u8; N] {
-        std::array::from_fn(|index| bytes[at + index])
-    }
-    let header = Header {
-        kind: bytes[4],
-        flags: bytes[5],
-        context: u16::from_le_bytes(field(bytes, 6)),
-        id: u32::from_le_bytes(field(bytes, 8)),
-        tag: u64::from_le_bytes(field(bytes, 12)),
-        data: u64::from_le_bytes(field(bytes, 20)),
-    };
-    (header, u32::from_le_bytes(field(bytes, 0)) as usize)
+    let Prefix { len, kind, flags, context, id, tag, data } = transmute!(*bytes);
+    let (context, id, tag, data) = (context.get(), id.get(), tag.get(), data.get());
+    (Header { kind, flags, context, id, tag, data }, len.get() as usize)
 }
 
 /// What one connection remembers between reads. It owns no buffer while it is between frames.

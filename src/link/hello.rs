@@ -1,6 +1,11 @@
 //! The first thing that each side of a lane says.
 #![forbid(unsafe_code)]
 
+use std::mem::offset_of;
+
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
+
 use super::api::{Identity, LaneError, Violation};
 use crate::address::Address;
 use crate::error::Error;
@@ -10,24 +15,30 @@ use crate::limits::ADDRESS_SIZE;
 pub const WIRE_VERSION: u16 = 3;
 const MAGIC: &[u8; 4] = b"WEFT";
 
-const VERSION_AT: usize = 4;
-const REFUSAL_AT: usize = 6;
-const DETAIL_AT: usize = 7;
-const INCARNATION_AT: usize = 8;
-const NONCE_AT: usize = 16;
-const PROOF_AT: usize = 32;
-const WHEREABOUTS_AT: usize = 64;
-const ADDRESS_AT: usize = 96;
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Wire {
+    magic: [u8; 4],
+    version: U16,
+    refusal: u8,
+    detail: u8,
+    incarnation: U64,
+    nonce: Nonce,
+    proof: Proof,
+    whereabouts: Whereabouts,
+    address: [u8; ADDRESS_SIZE],
+}
+
 /// Up to here, a hello says only what speaks and whether it refuses.
-pub const PREAMBLE_SIZE: usize = DETAIL_AT;
-pub const HELLO_SIZE: usize = ADDRESS_AT + ADDRESS_SIZE;
+pub const PREAMBLE_SIZE: usize = offset_of!(Wire, detail);
+pub const HELLO_SIZE: usize = size_of::<Wire>();
 
 /// The error that `Refusal::Enquiry` is read as.
 pub const ENQUIRY: Error = Error::NOMSG;
 
-pub type Nonce = [u8; PROOF_AT - NONCE_AT];
-pub type Proof = [u8; WHEREABOUTS_AT - PROOF_AT];
-pub type Whereabouts = [u8; ADDRESS_AT - WHEREABOUTS_AT];
+pub type Nonce = [u8; 16];
+pub type Proof = [u8; 32];
+pub type Whereabouts = [u8; 32];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
@@ -64,9 +75,7 @@ impl Refusal {
     }
 
     pub fn encode(self) -> [u8; HELLO_SIZE] {
-        let mut bytes = preamble();
-        bytes[REFUSAL_AT] = self as u8;
-        bytes
+        transmute!(Wire { refusal: self as u8, ..blank() })
     }
 
     fn explain(code: u8) -> LaneError {
@@ -104,15 +113,12 @@ pub fn another_user() -> LaneError {
     )
 }
 
-pub fn preamble() -> [u8; HELLO_SIZE] {
-    let mut bytes = [0; HELLO_SIZE];
-    bytes[..VERSION_AT].copy_from_slice(MAGIC);
-    bytes[VERSION_AT..REFUSAL_AT].copy_from_slice(&WIRE_VERSION.to_le_bytes());
-    bytes
+fn blank() -> Wire {
+    Wire { magic: *MAGIC, version: WIRE_VERSION.into(), ..Wire::new_zeroed() }
 }
 
-fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
+pub fn preamble() -> [u8; HELLO_SIZE] {
+    transmute!(blank())
 }
 
 impl Hello {
@@ -127,15 +133,11 @@ impl Hello {
     }
 
     pub fn encode(&self) -> [u8; HELLO_SIZE] {
-        let mut bytes = preamble();
-        let address = self.identity.address.to_bytes();
-        bytes[DETAIL_AT] = self.detail;
-        bytes[INCARNATION_AT..NONCE_AT].copy_from_slice(&self.identity.incarnation.to_le_bytes());
-        bytes[NONCE_AT..PROOF_AT].copy_from_slice(&self.nonce);
-        bytes[PROOF_AT..WHEREABOUTS_AT].copy_from_slice(&self.proof);
-        bytes[WHEREABOUTS_AT..ADDRESS_AT].copy_from_slice(&self.whereabouts);
-        bytes[ADDRESS_AT..][..address.len()].copy_from_slice(&address);
-        bytes
+        let Self { ref identity, detail, nonce, proof, whereabouts } = *self;
+        let (incarnation, address) = (identity.incarnation.into(), identity.address.to_bytes());
+        let mut wire = Wire { detail, incarnation, nonce, proof, whereabouts, ..blank() };
+        wire.address[..address.len()].copy_from_slice(&address);
+        transmute!(wire)
     }
 
     /// `None` while `bytes` is the start of a hello. A stranger is known by its first wrong byte.
@@ -145,27 +147,22 @@ impl Hello {
                 "it does not speak Weft's protocol (stock libfabric?); both ends must run Weft";
             return Err(LaneError::new(Error::PROTO, cause));
         }
-        let version = field(bytes, VERSION_AT).map_or(WIRE_VERSION, u16::from_le_bytes);
-        if version != WIRE_VERSION {
+        if let Some(rest) = bytes.strip_prefix(MAGIC)
+            && let Ok((version, _)) = U16::read_from_prefix(rest)
+            && version != WIRE_VERSION
+        {
             let cause = format!("it speaks wire version {version} and this library {WIRE_VERSION}");
             return Err(LaneError::new(Error::PROTO, cause));
         }
-        let (Some(incarnation), Some(nonce), Some(proof), Some(whereabouts), Some(address)) = (
-            field(bytes, INCARNATION_AT),
-            field(bytes, NONCE_AT),
-            field(bytes, PROOF_AT),
-            field(bytes, WHEREABOUTS_AT),
-            field::<ADDRESS_SIZE>(bytes, ADDRESS_AT),
-        ) else {
-            return Ok(None);
-        };
-        if bytes[REFUSAL_AT] != 0 {
-            return Err(Refusal::explain(bytes[REFUSAL_AT]));
+        let Ok((wire, _)) = Wire::read_from_prefix(bytes) else { return Ok(None) };
+        let Wire { refusal, detail, incarnation, nonce, proof, whereabouts, address, .. } = wire;
+        if refusal != 0 {
+            return Err(Refusal::explain(refusal));
         }
         let address =
             Address::from_bytes(&address).or(Err(Violation("a greeting with no address")))?;
-        let identity = Identity { address, incarnation: u64::from_le_bytes(incarnation) };
-        Ok(Some(Self { identity, detail: bytes[DETAIL_AT], nonce, proof, whereabouts }))
+        let identity = Identity { address, incarnation: incarnation.get() };
+        Ok(Some(Self { identity, detail, nonce, proof, whereabouts }))
     }
 }
 

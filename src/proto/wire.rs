@@ -2,6 +2,8 @@
 #![forbid(unsafe_code)]
 
 use arrayvec::ArrayVec;
+use zerocopy::little_endian::U64;
+use zerocopy::transmute_mut;
 
 use crate::error::{Error, Result};
 use crate::hmem::Description;
@@ -244,9 +246,9 @@ impl RemoteSegment {
     /// Word by word: copying words that were just written in wider pieces stalls.
     #[inline(always)]
     pub fn encode_into(self, to: &mut [u8]) {
-        to[..8].copy_from_slice(&self.address.to_le_bytes());
-        to[8..16].copy_from_slice(&(self.len as u64).to_le_bytes());
-        to[16..SEGMENT_SIZE].copy_from_slice(&self.key.to_le_bytes());
+        let to = to.first_chunk_mut::<SEGMENT_SIZE>().expect("a segment fits");
+        let [address, len, key]: &mut [U64; 3] = transmute_mut!(to);
+        (*address, *len, *key) = (self.address.into(), U64::new(self.len as u64), self.key.into());
     }
 
     /// The segment at the start of `bytes`, and the rest.

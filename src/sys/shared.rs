@@ -6,6 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::fd::Fd;
 use super::{fork, rlimit};
@@ -33,26 +35,27 @@ pub fn sealed_size(fd: &Fd) -> Result<usize> {
 }
 
 /// How another process of this user finds one of our files in `/proc`.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes)]
+#[repr(C)]
 pub struct FileName {
-    pub number: u64,
-    pub inode: u64,
+    number: U64,
+    inode: U64,
 }
 
 impl FileName {
     pub fn of(fd: &Fd) -> Result<Self> {
-        Ok(Self { number: fd.raw() as u64, inode: fs::fstat(fd)?.st_ino })
+        Ok(Self { number: U64::new(fd.raw() as u64), inode: fs::fstat(fd)?.st_ino.into() })
     }
 
     pub fn open_in(self, pid: i32) -> Result<Fd> {
         let path = format!("/proc/{pid}/fd/{}", self.number);
         // The number may have come to mean a device, for which opening is not harmless.
-        if !std::fs::metadata(&path).is_ok_and(|it| it.is_file() && it.ino() == self.inode) {
+        if !std::fs::metadata(&path).is_ok_and(|it| it.is_file() && it.ino() == self.inode.get()) {
             return Err(Error::NOENT);
         }
         let flags = OFlags::RDWR | OFlags::CLOEXEC;
         let fd = Fd::open(|| fs::openat(fs::CWD, &path, flags, Mode::empty()))?;
-        if fs::fstat(&fd)?.st_ino == self.inode { Ok(fd) } else { Err(Error::NOENT) }
+        if fs::fstat(&fd)?.st_ino == self.inode.get() { Ok(fd) } else { Err(Error::NOENT) }
     }
 }
 

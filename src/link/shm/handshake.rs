@@ -5,6 +5,8 @@
 //! the peer to open in `/proc`. In case it cannot, the descriptors follow when there is room.
 #![forbid(unsafe_code)]
 
+use zerocopy::transmute;
+
 use super::layout::{Home, Pair};
 use super::spill::{Reader, Writer};
 use crate::error::{Error, Result};
@@ -58,22 +60,22 @@ pub fn greet(socket: &Socket, hello: Hello, fds: &[&Fd]) -> Result<bool> {
 }
 
 fn name_files(fds: &[&Fd]) -> Result<Whereabouts> {
-    let mut whereabouts = Whereabouts::default();
-    for (words, fd) in whereabouts.as_chunks_mut::<8>().0.chunks_mut(2).zip(fds) {
-        let FileName { number, inode } = FileName::of(fd)?;
-        words.copy_from_slice(&[number, inode].map(u64::to_le_bytes));
+    let mut names = [FileName::default(); 2];
+    for (name, fd) in names.iter_mut().zip(fds) {
+        *name = FileName::of(fd)?;
     }
-    Ok(whereabouts)
+    Ok(transmute!(names))
 }
 
 /// Opens the files that a hello names.
 fn fetch(socket: &Socket, whereabouts: &Whereabouts) -> Result<PassedFds> {
     let pid = socket.own_users_peer()?.ok_or(Error::NOENT)?;
-    let names = whereabouts.as_chunks::<8>().0.chunks(2).map(|words| FileName {
-        number: u64::from_le_bytes(words[0]),
-        inode: u64::from_le_bytes(words[1]),
-    });
-    names.filter(|&name| name != FileName::default()).map(|name| name.open_in(pid)).collect()
+    let names: [FileName; 2] = transmute!(*whereabouts);
+    names
+        .into_iter()
+        .filter(|&name| name != FileName::default())
+        .map(|name| name.open_in(pid))
+        .collect()
 }
 
 /// The peer, once it has greeted us.

@@ -7,6 +7,9 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 use super::origin;
 use super::sockets::{own_end, tune};
 use crate::address::Address;
@@ -21,11 +24,17 @@ use crate::sys::socket::Socket;
 use crate::sys::watchlist::Watchlist;
 
 const MAGIC: &[u8; 4] = b"CALL";
-const WORD_AT: usize = 4;
-const LEN_AT: usize = 6;
-const INCARNATION_AT: usize = 8;
-const DATA_AT: usize = 16;
-const CM_MESSAGE_SIZE: usize = DATA_AT + CONNECTION_DATA_SIZE;
+const CM_MESSAGE_SIZE: usize = size_of::<Wire>();
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Wire {
+    magic: [u8; 4],
+    word: U16,
+    len: U16,
+    incarnation: U64,
+    data: [u8; CONNECTION_DATA_SIZE],
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CmKind {
@@ -55,12 +64,11 @@ impl CmMessage {
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
-        let (word, len) = (self.word as u16, self.data.len() as u16);
-        let (word, len) = (word.to_le_bytes(), len.to_le_bytes());
-        let mut bytes =
-            [&MAGIC[..], &word, &len, &self.incarnation.to_le_bytes(), &self.data].concat();
-        bytes.resize(CM_MESSAGE_SIZE, 0);
-        bytes
+        let (word, len) = (U16::new(self.word as u16), U16::new(self.data.len() as u16));
+        let mut wire =
+            Wire { magic: *MAGIC, word, len, incarnation: self.incarnation.into(), data: [0; _] };
+        wire.data[..self.data.len()].copy_from_slice(&self.data);
+        wire.as_bytes().to_vec()
     }
 
     /// `None` while `bytes` is the start of one.
@@ -68,23 +76,13 @@ impl CmMessage {
         if bytes.iter().zip(MAGIC).any(|(byte, magic)| byte != magic) {
             return Err(LaneError::new(Error::PROTO, "it is an unconnected endpoint"));
         }
-        if bytes.len() < CM_MESSAGE_SIZE {
-            return Ok(None);
-        }
-        let number = |from: usize, to: usize| {
-            bytes[from..to].iter().rfold(0, |number, &byte| number << 8 | u64::from(byte))
-        };
-        let words = [
-            CmKind::Request,
-            CmKind::AcceptHere,
-            CmKind::AcceptElsewhere,
-            CmKind::Reject,
-            CmKind::Busy,
-        ];
-        let word = words.into_iter().find(|&word| word as u64 == number(WORD_AT, LEN_AT));
-        let data = bytes[DATA_AT..CM_MESSAGE_SIZE].get(..number(LEN_AT, INCARNATION_AT) as usize);
+        let Ok((wire, _)) = Wire::read_from_prefix(bytes) else { return Ok(None) };
+        use CmKind::*;
+        let words = [Request, AcceptHere, AcceptElsewhere, Reject, Busy];
+        let word = words.into_iter().find(|&word| wire.word == word as u16);
+        let data = wire.data.get(..wire.len.into());
         let (word, data) = word.zip(data).ok_or(Violation("a malformed connection message"))?;
-        Ok(Some(Self { word, incarnation: number(INCARNATION_AT, DATA_AT), data: data.to_vec() }))
+        Ok(Some(Self { word, incarnation: wire.incarnation.get(), data: data.to_vec() }))
     }
 }
 
@@ -217,7 +215,7 @@ mod tests {
             assert_eq!(CmMessage::decode(&bytes[..len]), Ok(None));
         }
         assert_eq!(CmMessage::decode(&bytes), Ok(Some(message)));
-        bytes[LEN_AT + 1] = 1;
+        bytes[std::mem::offset_of!(Wire, len) + 1] = 1;
         assert!(CmMessage::decode(&bytes).is_err());
         assert!(CmMessage::decode(&bytes.repeat(2)).is_err(), "what follows is not its data");
         assert!(CmMessage::decode(b"CAT").is_err());
