@@ -211,8 +211,10 @@ impl<T: Transport> Engine<T> {
 
     /// Ends whatever uses the memory of a transmit context.
     pub fn abandon_transmits(&mut self, ctx: u16) {
-        for conn in self.core.abandon_transmits(ctx) {
-            if self.core.conns.get_mut(conn).is_some() {
+        let busy = self.core.abandon_transmits(ctx);
+        // An abort may open another connection, under the id of one that has ended.
+        for own in busy.into_iter().map(|it| self.core.conns.lifetime(it)).collect::<Vec<_>>() {
+            if let Some(conn) = self.core.conns.live(own) {
                 self.break_off(conn);
             }
         }

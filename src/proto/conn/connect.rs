@@ -3,8 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::Connection;
 use super::peers::PeerId;
+use super::{Connection, Lifetime};
 use crate::config::alert::alert;
 use crate::config::log::log;
 use crate::error::Error;
@@ -48,17 +48,22 @@ impl<T: Transport> Engine<T> {
             return Ok(conn);
         }
         let conn = self.core.park(peer);
-        self.connect(conn).map(|()| conn).map_err(|fault| {
+        let own = self.core.conns.lifetime(conn);
+        if let Err(fault) = self.connect(conn) {
             let detail = self.core.explain(peer, &fault);
             self.core.on_closed(conn, &fault);
-            detail
+            return Err(detail);
+        }
+        self.core.conns.live(own).ok_or_else(|| ErrorDetail {
+            error: Error::CONNRESET,
+            text: format!("{address}: it called, and its connection ended at once"),
         })
     }
 
     pub(super) fn reconnect(&mut self, conn: ConnId) {
         let own = self.core.conns.lifetime(conn);
         self.transport.look_for_callers(&mut self.core);
-        if self.core.conns.during(own).is_some_and(|connection| !connection.has_lane())
+        if self.core.awaits_lane(own)
             && let Err(fault) = self.connect(conn)
         {
             self.core.on_closed(conn, &fault);
@@ -67,11 +72,15 @@ impl<T: Transport> Engine<T> {
 
     /// Gives a connection its lane, or plans another try.
     fn connect(&mut self, conn: ConnId) -> Result<(), LaneError> {
-        let peer = self.core.conns[conn].peer;
+        let (peer, own) = (self.core.conns[conn].peer, self.core.conns.lifetime(conn));
         let address = self.core.peers[peer].address.clone();
         let mut made = self.transport.connect(&address);
         while made.as_ref().is_err_and(|fault| fault.error == Error::MFILE) && self.drop_needless()
         {
+            // Ending one lane may deliver the hello of another, from this very peer.
+            if !self.core.awaits_lane(own) {
+                return Ok(());
+            }
             made = self.transport.connect(&address);
         }
         match made {
@@ -89,6 +98,10 @@ impl<T: Transport> Engine<T> {
 }
 
 impl Core {
+    fn awaits_lane(&self, own: Lifetime) -> bool {
+        self.conns.live(own).is_some_and(|conn| !self.conns[conn].has_lane())
+    }
+
     fn add_connection(&mut self, peer: PeerId) -> ConnId {
         let conn = self.conns.insert(Box::default());
         self.conns[conn].peer = peer;
