@@ -11,7 +11,7 @@ use std::fmt::Write;
 pub use self::age::{Clock, Stamp};
 pub use self::counts::{Count, Counts, Way};
 pub use self::protocol::Protocol;
-use crate::link::caps::LinkKind;
+use crate::link::caps::{LinkFlags, LinkKind};
 
 #[derive(Clone, Copy, Default)]
 pub struct LinkStats {
@@ -81,6 +81,7 @@ impl Stats {
             links.iter().map(|link| link.counts.get(protocol, Way::Sent).operations).sum()
         };
         let used = LinkKind::ALL.into_iter().zip(links).filter(|(_, link)| link.connections > 0);
+        let has_rdma = used.clone().any(|(kind, _)| kind.caps().flags.contains(LinkFlags::RDMA));
         let by_link = used.flat_map(|(kind, LinkStats { connections, frames, counts })| {
             let (name, Count { operations: frames, bytes: framed }) = (kind.name(), frames);
             let copies = [Protocol::RndvCma, Protocol::RndvIpc, Protocol::RmaCma, Protocol::RmaIpc];
@@ -120,7 +121,7 @@ impl Stats {
             ),
         ];
         let device = self.driver_calls.map(|calls| format!("CUDA calls in this process: {calls}"));
-        let rdma = (links[LinkKind::Verbs as usize].connections > 0).then(|| {
+        let rdma = has_rdma.then(|| {
             format!(
                 "moved by RDMA with no copy: transfers {}, bytes {}",
                 self.rdma_transfers, self.rdma_bytes
