@@ -51,9 +51,10 @@ impl Header {
 pub struct LaneId(u32);
 
 impl LaneId {
-    /// No lane has this id.
+    /// No lane has this id. It has no flags, takes no frames, and any call on it is harmless.
     pub const NONE: Self = Self(u32::MAX);
-    const LINK_BITS: u32 = 2;
+    /// They leave a value over for no link.
+    const LINK_BITS: u32 = LinkKind::ALL.len().ilog2() + 1;
 
     #[inline(always)]
     pub fn new(link: LinkKind, index: usize) -> Self {
@@ -62,12 +63,7 @@ impl LaneId {
 
     #[inline(always)]
     pub fn link(self) -> LinkKind {
-        match self.0 & ((1 << Self::LINK_BITS) - 1) {
-            0 => LinkKind::Shm,
-            1 => LinkKind::Tcp,
-            2 => LinkKind::Verbs,
-            _ => LinkKind::Unconnected,
-        }
+        LinkKind::decode(self.0 & ((1 << Self::LINK_BITS) - 1))
     }
 
     /// Stands for the lane to a peer that is to be tried again.
@@ -82,7 +78,7 @@ impl LaneId {
 
     #[inline(always)]
     pub fn has(self, flag: LinkFlags) -> bool {
-        self.link().flags().contains(flag)
+        self.link().flags(self.index()).contains(flag)
     }
 
     /// Its place among its own link's lanes.
@@ -95,6 +91,15 @@ impl LaneId {
     #[inline(always)]
     pub fn slot(self) -> usize {
         self.0 as usize
+    }
+
+    /// Names a descriptor in the watchlist. `role` and the index are for its link to interpret.
+    pub(super) const fn token(self, role: u8) -> u64 {
+        (self.0 as u64) << u8::BITS | role as u64
+    }
+
+    pub(super) fn of_token(token: u64) -> (Self, u8) {
+        (Self((token >> u8::BITS) as u32), token as u8)
     }
 }
 
@@ -378,7 +383,7 @@ pub trait Transport {
     }
 
     /// The peer's memory, while this process can copy to and from it.
-    fn peer_memory(&mut self, lane: LaneId) -> Option<&mut impl PeerMemory>;
+    fn peer_memory(&mut self, lane: LaneId) -> Option<&mut dyn PeerMemory>;
 
     /// Runs `copy`, which uses memory that a local peer named, and has that peer's closing wait for
     /// it. `None` if the peer is not local, or has left and so may have reused the memory.

@@ -1,6 +1,8 @@
 //! What each link says of itself. The engine chooses by this, and never by a link's name.
 #![forbid(unsafe_code)]
 
+pub use super::list::LinkKind;
+
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct LinkFlags: u8 {
@@ -19,39 +21,6 @@ bitflags::bitflags! {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LinkKind {
-    Shm,
-    Tcp,
-    Verbs,
-    /// No link: see `LaneId::placeholder`.
-    Unconnected,
-}
-
-impl LinkKind {
-    /// The real ones.
-    pub const ALL: [Self; 3] = [Self::Shm, Self::Tcp, Self::Verbs];
-
-    pub fn name(self) -> &'static str {
-        self.caps().name
-    }
-
-    #[inline(always)]
-    pub const fn flags(self) -> LinkFlags {
-        self.caps().flags
-    }
-
-    #[inline(always)]
-    pub const fn caps(self) -> &'static LinkCaps {
-        match self {
-            Self::Shm => &SHM,
-            Self::Tcp => &TCP,
-            Self::Verbs => &VERBS,
-            Self::Unconnected => &PLAIN,
-        }
-    }
-}
-
 /// Each limit is the largest size in bytes at which the simpler protocol was the cheaper.
 pub struct LinkCaps {
     pub name: &'static str,
@@ -64,36 +33,19 @@ pub struct LinkCaps {
     pub device_limit: usize,
 }
 
-const PLAIN: LinkCaps = LinkCaps {
-    name: "none",
-    flags: LinkFlags::empty(),
-    eager_limit: 256 << 10,
-    rma_am_limit: usize::MAX,
-    device_limit: usize::MAX,
-};
+impl LinkCaps {
+    /// A link that only carries frames.
+    pub const PLAIN: Self = Self {
+        name: "none",
+        flags: LinkFlags::empty(),
+        eager_limit: 256 << 10,
+        rma_am_limit: usize::MAX,
+        device_limit: usize::MAX,
+    };
 
-/// A stream uses both cores and is quicker than CMA, but past 4 MiB it takes several calls at each
-/// end, and CMA takes one at the target.
-pub const SHM: LinkCaps = LinkCaps {
-    name: "shm",
-    flags: LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW).union(LinkFlags::CMA),
-    eager_limit: 20 << 10,
-    rma_am_limit: 4 << 20,
-    device_limit: 16 << 10,
-};
-
-/// A rendezvous then saves no copy.
-pub const SHM_WITHOUT_CMA: LinkCaps =
-    LinkCaps { flags: SHM.flags.difference(LinkFlags::CMA), eager_limit: PLAIN.eager_limit, ..SHM };
-
-pub const TCP: LinkCaps =
-    LinkCaps { name: "tcp", flags: LinkFlags::COALESCES.union(LinkFlags::OPENS_LATE), ..PLAIN };
-
-/// Registering memory costs more than copying 64 KiB of it.
-pub const VERBS: LinkCaps = LinkCaps {
-    name: "verbs",
-    flags: LinkFlags::RDMA,
-    eager_limit: 64 << 10,
-    rma_am_limit: 64 << 10,
-    device_limit: 16 << 10,
-};
+    /// A rendezvous then saves no copy.
+    pub const fn without_cma(&self) -> Self {
+        let flags = self.flags.difference(LinkFlags::CMA);
+        Self { flags, eager_limit: Self::PLAIN.eager_limit, ..*self }
+    }
+}

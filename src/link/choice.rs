@@ -30,3 +30,9 @@ pub struct LinkChoice {
     /// Where an endpoint on that interface listens too.
     pub fallback: Option<Ipv4Addr>,
 }
+
+impl LinkChoice {
+    pub fn has_many_peers(&self) -> bool {
+        self.listens == Listens::ToAnyone && (self.shm || self.tcp || self.verbs)
+    }
+}

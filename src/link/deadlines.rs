@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::token::Token;
+use super::api::LaneId;
 use crate::error::Result;
 use crate::sys::clock;
 use crate::sys::poll::Timer;
@@ -48,6 +48,8 @@ pub struct WakeUp {
 }
 
 impl WakeUp {
+    pub const TOKEN: u64 = LaneId::NONE.token(0);
+
     pub fn covers(&self, deadline: Deadline) -> bool {
         self.at <= deadline
     }
@@ -60,7 +62,7 @@ impl WakeUp {
             Some(timer) => timer,
             None => {
                 let timer = Timer::new()?;
-                watchlist.add(timer.raw(), Token::Alarm.encode())?;
+                watchlist.add(timer.raw(), Self::TOKEN)?;
                 self.timer.insert(timer)
             }
         };

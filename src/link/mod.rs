@@ -1,4 +1,5 @@
-//! Links move frames to a peer, reliably and in order. `api` is the contract.
+//! Links move frames to a peer, reliably and in order. `api` is what the engine sees of them,
+//! and `contract` what each must do.
 
 pub mod api;
 pub mod caps;
@@ -9,6 +10,7 @@ pub mod fallback;
 pub mod framing;
 mod handshake;
 mod hello;
+mod list;
 mod listener;
 pub mod pace;
 pub mod rdma;
@@ -17,7 +19,6 @@ mod recorder;
 mod set;
 mod shm;
 mod tcp;
-mod token;
 pub mod udp;
 pub mod verbs;
 

@@ -105,7 +105,11 @@ pub fn table() -> String {
 mod tests {
     use super::Protocol::*;
     use super::*;
-    use crate::link::caps::{SHM, SHM_WITHOUT_CMA, TCP, VERBS};
+
+    const SHM: &LinkCaps = LinkKind::Shm.caps();
+    const SHM_WITHOUT_CMA: &LinkCaps = &SHM.without_cma();
+    const TCP: &LinkCaps = LinkKind::Tcp.caps();
+    const VERBS: &LinkCaps = LinkKind::Verbs.caps();
 
     const fn past(kibibytes: usize) -> usize {
         (kibibytes << 10) + 1
@@ -114,29 +118,29 @@ mod tests {
     #[test]
     fn each_message_takes_its_protocol() {
         for (link, memory, limit, rendezvous) in [
-            (&SHM, Memory::Host, 20, RndvCma),
-            (&SHM, Memory::Device, 16, RndvIpc),
-            (&SHM_WITHOUT_CMA, Memory::Host, 256, RndvStream),
-            (&TCP, Memory::Host, 256, RndvStream),
-            (&TCP, Memory::Device, 256, RndvStream),
-            (&VERBS, Memory::Host, 64, RndvRead),
-            (&VERBS, Memory::Device, 16, RndvRead),
+            (SHM, Memory::Host, 20, RndvCma),
+            (SHM, Memory::Device, 16, RndvIpc),
+            (SHM_WITHOUT_CMA, Memory::Host, 256, RndvStream),
+            (TCP, Memory::Host, 256, RndvStream),
+            (TCP, Memory::Device, 256, RndvStream),
+            (VERBS, Memory::Host, 64, RndvRead),
+            (VERBS, Memory::Device, 16, RndvRead),
         ] {
             let expected = [(0, Eager), (past(8), EagerMulti), (past(limit), rendezvous)];
             assert_eq!(ranges(link, |len| for_message(link, memory, len)), expected);
         }
-        assert_eq!(for_message(&SHM, Memory::PeerToPeer, 1), RndvIpc);
+        assert_eq!(for_message(SHM, Memory::PeerToPeer, 1), RndvIpc);
     }
 
     #[test]
     fn each_write_takes_its_protocol() {
         for (link, memory, large) in [
-            (&SHM, Memory::Host, Some((past(4096), RmaCma))),
-            (&SHM, Memory::Device, Some((past(16), RmaIpc))),
-            (&SHM_WITHOUT_CMA, Memory::Host, None),
-            (&TCP, Memory::Device, None),
-            (&VERBS, Memory::Host, Some((past(64), RmaRdma))),
-            (&VERBS, Memory::Device, Some((past(16), RmaRdma))),
+            (SHM, Memory::Host, Some((past(4096), RmaCma))),
+            (SHM, Memory::Device, Some((past(16), RmaIpc))),
+            (SHM_WITHOUT_CMA, Memory::Host, None),
+            (TCP, Memory::Device, None),
+            (VERBS, Memory::Host, Some((past(64), RmaRdma))),
+            (VERBS, Memory::Device, Some((past(16), RmaRdma))),
         ] {
             let expected: Vec<_> = [(0, RmaAm)].into_iter().chain(large).collect();
             assert_eq!(ranges(link, |len| for_rma(link, memory, len)), expected);

@@ -14,9 +14,11 @@ use crate::error::Error;
 use crate::link::api::{Identity, LaneError, LaneId};
 use crate::link::handshake::Role;
 use crate::link::tcp::{self, CmKind, CmMessage, CmSocket};
-use crate::link::token::Token;
 use crate::link::verbs::Verbs;
 use crate::provider::Provider;
+
+/// No link serves it: the endpoint attends to its call.
+const CALL: u64 = LaneId::NONE.token(1);
 
 fn failed(error: Error) -> LaneError {
     LaneError::os("cannot connect", error)
@@ -26,9 +28,10 @@ impl LinkSet {
     /// Asks a passive endpoint for a connection. The watchlist then reports the call too.
     pub fn call(&mut self, to: SocketAddr, data: &[u8]) -> Result<CmSocket, LaneError> {
         self.open_shm().map_err(failed)?;
-        self.verbs.iter_mut().for_each(Verbs::expect_one_peer);
+        self.links.verbs.iter_mut().for_each(Verbs::expect_one_peer);
         // Without tcp the socket only arranges a verbs lane, whose ports are not tcp's.
-        let socket = tcp::connect_from(self.tcp.as_mut().and_then(|tcp| tcp.reserved.take()), to)?;
+        let socket =
+            tcp::connect_from(self.links.tcp.as_mut().and_then(|tcp| tcp.reserved.take()), to)?;
         let mut call = CmSocket::new(socket, Role::Caller, &self.identity, &self.choice.secret)
             .map_err(failed)?;
         self.watch(&mut call)?;
@@ -38,30 +41,35 @@ impl LinkSet {
 
     /// Has the watchlist report a call.
     pub fn watch(&self, call: &mut CmSocket) -> Result<(), LaneError> {
-        call.watch(&self.watchlist, Token::Call.encode()).map_err(failed)
+        call.watch(&self.watchlist, CALL).map_err(failed)
     }
 
     /// A lane to a caller that is sure to serve better than its socket, if there is one.
     pub fn find_direct(&mut self, call: &mut CmSocket) -> Result<Option<LaneId>, LaneError> {
         call.hear()?;
-        self.verbs.iter_mut().for_each(Verbs::expect_one_peer);
-        match (&mut self.verbs, &self.tcp, call.stated_address()) {
-            (Some(verbs), None, Some(to)) => verbs.connect(to, None).map(Some),
+        self.links.verbs.iter_mut().for_each(Verbs::expect_one_peer);
+        match (&mut self.links.verbs, &self.links.tcp, call.stated_address()) {
+            (Some(verbs), None, Some(to)) => {
+                let refusal =
+                    || LaneError::new(Error::HOSTUNREACH, "no link reaches such an address");
+                verbs.attempt(to.ip().ok_or_else(refusal)?, None).map(Some)
+            }
             _ => Ok(self.connect_back(call)),
         }
     }
 
     /// Asks a caller for its verbs address. False if this endpoint could not use one.
     pub fn ask_for_device(&mut self, call: &mut CmSocket) -> Result<bool, LaneError> {
-        if self.verbs.is_some() {
+        if self.links.verbs.is_some() {
             call.say(&CmMessage::new(CmKind::Request, &[]))?;
         }
-        Ok(self.verbs.is_some())
+        Ok(self.links.verbs.is_some())
     }
 
     /// The caller's reply to being asked: its verbs address, or nothing.
     pub fn name_device(&self) -> CmMessage {
-        let address = self.verbs.as_ref().map(|verbs| Address::Ip(verbs.address()).to_bytes());
+        let address =
+            self.links.verbs.as_ref().map(|verbs| Address::Ip(verbs.address()).to_bytes());
         let message = CmMessage::new(CmKind::Request, &address.unwrap_or_default());
         CmMessage { incarnation: self.identity.incarnation, ..message }
     }
@@ -71,7 +79,7 @@ impl LinkSet {
     pub fn try_device(&mut self, caller: &Address, reply: &CmMessage) -> Option<LaneId> {
         let to = Address::from_bytes(&reply.data).ok()?.ip()?;
         let peer = Identity { address: caller.clone(), incarnation: reply.incarnation };
-        let attempt = self.verbs.as_mut()?.connect_to_device(to, peer);
+        let attempt = self.links.verbs.as_mut()?.connect_to_device(to, peer);
         let warn = |fault: &LaneError| {
             log!(Warn, Provider::Verbs, EpCtrl, "using tcp for {caller}: {}", fault.cause)
         };
@@ -79,7 +87,7 @@ impl LinkSet {
     }
 
     pub fn is_trying_device(&self) -> bool {
-        self.verbs.as_ref().is_some_and(Verbs::has_lanes)
+        self.links.verbs.as_ref().is_some_and(Verbs::has_lanes)
     }
 
     /// Tells the caller that its connection is `direct`, or else the call's own socket. If it is
@@ -108,7 +116,7 @@ impl LinkSet {
         // Behind address translation, the address that it states may be somebody else's here.
         let to = call.peer_address().ok().filter(|seen| Some(seen) == call.stated_address())?;
         self.open_shm().ok()?;
-        self.shm.as_mut()?.connect(&to).ok()
+        self.links.shm.as_mut()?.attempt(&to).ok()
     }
 
     /// Makes a lane of a call that was accepted on its own socket.
@@ -118,25 +126,25 @@ impl LinkSet {
 
     /// The accepting side greets first, so that it can send without hearing from the caller again.
     fn adopt(&mut self, call: CmSocket, role: Role) -> Result<LaneId, LaneError> {
-        let tcp = self.tcp.as_mut().ok_or(failed(Error::OPNOTSUPP))?;
+        let tcp = self.links.tcp.as_mut().ok_or(failed(Error::OPNOTSUPP))?;
         tcp.adopt(call.into_socket(), role).map_err(failed)
     }
 
     /// The socket that carries a connected endpoint's traffic, or is going to.
     pub fn socket(&self) -> Option<RawFd> {
-        self.tcp.as_ref()?.only_socket()
+        self.links.tcp.as_ref()?.only_socket()
     }
 
     /// Takes no more lanes, and frees the address.
     pub fn stop_listening(&mut self) {
-        if let Some(tcp) = &mut self.tcp {
+        if let Some(tcp) = &mut self.links.tcp {
             tcp.reserved = None;
         }
-        if let Some(shm) = &mut self.shm {
+        if let Some(shm) = &mut self.links.shm {
             shm.stop_listening();
         }
-        self.shm.take_if(|shm| !shm.has_lanes());
-        if let Some(verbs) = &mut self.verbs {
+        self.links.shm.take_if(|shm| !shm.has_lanes());
+        if let Some(verbs) = &mut self.links.verbs {
             verbs.stop_listening();
         }
     }

@@ -5,16 +5,15 @@ use std::sync::Arc;
 
 use super::{LinkSet, Sleep};
 use crate::address::Address;
-use crate::config::log::{Core, log};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::link::api::Identity;
 use crate::link::choice::{LinkChoice, Listens};
+use crate::link::contract::{Link, Opening};
 use crate::link::deadlines::WakeUp;
+use crate::link::list::{LinkKind, Links, each_link};
 use crate::link::listener;
 use crate::link::pace::Pace;
 use crate::link::shm::Shm;
-use crate::link::tcp::{self, Tcp};
-use crate::link::verbs::Verbs;
 use crate::sys::watchlist::Watchlist;
 use crate::sys::{interfaces, random};
 
@@ -22,13 +21,9 @@ impl LinkSet {
     /// Starts listening. An IP address with port 0 is given a port.
     pub fn open(wanted: &Address, choice: LinkChoice) -> Result<Box<Self>> {
         listener::keep_spare_descriptor();
-        let has_many_peers =
-            choice.listens == Listens::ToAnyone && (choice.shm || choice.tcp || choice.verbs);
-        Self::listen(
-            wanted,
-            choice,
-            if has_many_peers { Watchlist::long()? } else { Watchlist::short() },
-        )
+        let watchlist =
+            if choice.has_many_peers() { Watchlist::long()? } else { Watchlist::short() };
+        Self::listen(wanted, choice, watchlist)
     }
 
     #[inline(never)]
@@ -38,61 +33,35 @@ impl LinkSet {
         watchlist: Arc<Watchlist>,
     ) -> Result<Box<Self>> {
         let incarnation = u64::from_ne_bytes(random::bytes()?);
-        let mut identity =
-            Identity { address: wanted.clone().named_by(choice.interface), incarnation };
-        let mut tcp = None;
-        if choice.tcp {
-            let mut bound = wanted.ip().ok_or(Error::INVAL)?;
-            let socket = match choice.listens {
-                Listens::ToAnyone => Some(tcp::listen(&mut bound)?),
-                Listens::ForAnswer => Some(tcp::reserve(&mut bound)?),
-                Listens::Never => None,
-            };
-            identity.address = Address::Ip(bound).named_by(choice.interface);
-            let mut link = Tcp::new(bound, &identity, choice.secret.clone(), &watchlist);
-            match (socket, choice.listens) {
-                (Some(socket), Listens::ToAnyone) => {
-                    link.listen_on(socket)?;
-                    let is_usual = choice.interface.is_some_and(|it| it.ip() == bound.ip());
-                    link.listen_at_fallback(choice.fallback.filter(|_| is_usual));
-                }
-                (socket, _) => link.reserved = socket,
-            }
-            tcp = Some(link);
-        }
-        let verbs = match choice.verbs {
-            true => Verbs::open(&mut identity, &choice, &watchlist)?,
-            false => None,
-        };
-        if let Some((tcp, verbs)) = tcp.as_mut().zip(verbs.as_ref()) {
-            tcp.referral = Some(Identity { address: Address::Ip(verbs.address()), ..identity });
-        }
-        let wants_shm = choice.shm;
-        let mut links = Box::new(Self {
-            shm: None,
-            tcp,
-            verbs,
+        let mut set = Box::new(Self {
+            links: Links::default(),
             pace: Pace::default(),
             sleep: Sleep::Awake,
             watchlist,
             alarms: Default::default(),
             wake_up: WakeUp::default(),
-            identity,
+            identity: Identity { address: wanted.clone().named_by(choice.interface), incarnation },
             choice,
         });
-        links.choose_shm(wants_shm)?;
-        Ok(links)
+        for kind in LinkKind::ALL.into_iter().rev() {
+            let Self { links, identity, choice, watchlist, .. } = &mut *set;
+            links.open(kind, Opening { wanted, identity, choice, watchlist })?;
+        }
+        if let Links { tcp: Some(tcp), verbs: Some(verbs), .. } = &mut set.links {
+            tcp.referral = Some(Identity { address: Address::Ip(verbs.address()), ..set.identity });
+        }
+        Ok(set)
     }
 
     /// Its links and interfaces, for a user to read.
     pub fn describe(&self) -> String {
-        let verbs = self.verbs.as_ref().map(|verbs| verbs.address().ip());
-        let tcp = self.tcp.as_ref().and(self.address().ip()).map(|own| own.ip());
-        let links = [("shm", self.choice.shm), ("verbs", verbs.is_some()), ("tcp", tcp.is_some())];
-        let links: Vec<_> = links.iter().filter(|link| link.1).map(|link| link.0).collect();
+        let is_shm_to_come = self.choice.shm && self.links.shm.is_none();
+        let mut links = Vec::from_iter(is_shm_to_come.then_some((Shm::CAPS.name, None)));
+        each_link!(self.as_ref(), link => links.push(link.describe()));
+        let (names, own): (Vec<_>, Vec<_>) = links.into_iter().unzip();
         let mut used = interfaces::list().unwrap_or_default();
-        used.retain(|at| [verbs, tcp].contains(&Some(at.address.ip())));
-        format!("links {}, interfaces {}", links.join(" and "), interfaces::listing(used.iter()))
+        used.retain(|at| own.contains(&Some(at.address.ip())));
+        format!("links {}, interfaces {}", names.join(" and "), interfaces::listing(used.iter()))
     }
 
     /// Before there is any lane: listens at another address instead.
@@ -105,26 +74,22 @@ impl LinkSet {
         Ok(())
     }
 
+    pub fn has_shm(&self) -> bool {
+        self.choice.shm
+    }
+
     /// Before there is any lane: adds or removes the shm link.
     pub fn choose_shm(&mut self, wanted: bool) -> Result<()> {
         self.choice.shm = wanted;
         if !wanted {
-            self.shm = None;
+            self.links.shm = None;
         }
-        // A connected endpoint would hold its descriptors for nothing until it connects.
         if self.choice.listens == Listens::ToAnyone { self.open_shm() } else { Ok(()) }
     }
 
     pub(super) fn open_shm(&mut self) -> Result<()> {
-        if !self.choice.shm || self.shm.is_some() {
-            return Ok(());
-        }
-        match Shm::new(&self.identity, self.choice.listens != Listens::Never, &self.watchlist) {
-            Err(error) if self.tcp.is_some() && !listener::is_out_of_descriptors(error) => {
-                log!(Warn, Core, EpCtrl, "no shared memory, so local peers use tcp too: {error}");
-                self.choice.shm = false;
-            }
-            shm => self.shm = Some(shm?),
+        if self.links.shm.is_none() {
+            self.links.shm = Shm::start(&self.identity, &mut self.choice, &self.watchlist)?;
         }
         Ok(())
     }

@@ -10,15 +10,14 @@ use super::handshake::{self, Memory, Remote};
 use super::lane::Lane;
 use super::name::SocketName;
 use super::wake::BELL_BITS;
-use super::{Shm, lane_id};
+use super::{CALLER, LANE, Shm, lane_id};
 use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
-use crate::link::api::{Ending, LaneError, LaneId, Sink, Violation};
-use crate::link::deadlines::Deadline;
+use crate::link::api::{Ending, LaneError, Sink, Violation};
+use crate::link::contract::Connected;
 use crate::link::hello::{Hello, Refusal, another_user};
 use crate::link::listener::{self, ACCEPTS_PER_POLL};
-use crate::link::token::Token;
 use crate::sys::clock;
 use crate::sys::fd::Fd;
 use crate::sys::socket::Socket;
@@ -61,7 +60,7 @@ impl Shm {
 
     fn add(&mut self, lane: Lane, rings: Option<Fd>) -> Result<usize> {
         let index = self.lanes.vacant_key();
-        self.watchlist.add(lane.socket.raw(), Token::ShmLane(index).encode())?;
+        self.watchlist.add(lane.socket.raw(), lane_id(index).token(LANE))?;
         if !lane.has_passed_memory {
             self.unpassed.push(Unpassed { index, rings });
             self.next_passing.set(PASSING_PERIOD);
@@ -71,7 +70,7 @@ impl Shm {
         Ok(index)
     }
 
-    pub fn connect(&mut self, to: &Address) -> std::result::Result<LaneId, LaneError> {
+    pub fn attempt(&mut self, to: &Address) -> Connected {
         let name = SocketName::of(to, self.directory.as_deref()).map_err(explain_connecting)?;
         self.forget_passed();
         if self.unpassed.iter().filter(|it| it.rings.is_some()).count() >= MOST_UNPASSED {
@@ -101,12 +100,8 @@ impl Shm {
         }
     }
 
-    pub fn deadline(&self) -> Deadline {
-        self.next_passing
-    }
-
     /// Tries again to pass the descriptors that the peers have not opened by themselves.
-    pub fn meet_deadline(&mut self) {
+    pub(super) fn pass_again(&mut self) {
         if !self.next_passing.take_if_due() {
             return;
         }
@@ -157,7 +152,7 @@ impl Shm {
                 continue;
             };
             let index = self.callers.vacant_key();
-            match self.watchlist.add(socket.raw(), Token::ShmCaller(index).encode()) {
+            match self.watchlist.add(socket.raw(), lane_id(index).token(CALLER)) {
                 Err(error) => refuse(&socket, &LaneError::os("cannot watch its socket", error)),
                 Ok(()) => {
                     let pid = pid.filter(|_| self.direct_copies);

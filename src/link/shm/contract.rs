@@ -1,15 +1,150 @@
 //! The link as `LinkSet` sees it.
 #![forbid(unsafe_code)]
 
-use super::{Shm, lane_id};
+use std::time::Instant;
+
+use super::wake::Attention;
+use super::{CALLER, COLD_AFTER, COOLING_AFTER, LISTENER, SLEEPY_TICKS, Shm, lane_id};
+use crate::address::Address;
 use crate::error::Result;
-use crate::link::api::{Header, LaneError, Sink, Source, Urgency};
-use crate::link::caps::{self, LinkCaps};
-use crate::link::contract::Link;
+use crate::link::api::{Header, LaneError, LaneId, PeerMemory, Sink, Source, Urgency};
+use crate::link::caps::{LinkCaps, LinkFlags};
+use crate::link::choice::Listens;
+use crate::link::contract::{Connected, Event, Link, Opening};
+use crate::link::deadlines::Deadline;
+use crate::sys::{cache, clock};
+
+/// How long a producer's store may take to be seen, for an endpoint that is about to sleep.
+const STORE_VISIBLE_WITHIN: u64 = 100 * clock::MICROSECOND;
 
 impl Link for Shm {
+    /// A stream uses both cores and is quicker than CMA, but past 4 MiB it takes several calls at
+    /// each end, and CMA takes one at the target.
+    const CAPS: &'static LinkCaps = &LinkCaps {
+        name: "shm",
+        flags: LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW).union(LinkFlags::CMA),
+        eager_limit: 20 << 10,
+        rma_am_limit: 4 << 20,
+        device_limit: 16 << 10,
+    };
+
+    fn open(Opening { identity, choice, watchlist, .. }: Opening<'_>) -> Result<Option<Self>> {
+        // A connected endpoint would hold its descriptors for nothing until it connects.
+        let is_due = choice.listens == Listens::ToAnyone;
+        if is_due { Self::start(identity, choice, watchlist) } else { Ok(None) }
+    }
+
+    fn connect(&mut self, to: &Address) -> Option<Connected> {
+        Some(self.attempt(to))
+    }
+
+    fn close(self, _deadline: Instant, _unfinished: &[LaneId]) {
+        self.lanes.iter().for_each(|(_, lane)| lane.say_goodbye());
+    }
+
+    #[inline(always)]
+    fn is_warm(&self) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.poll_rings(sink)
+    }
+
+    fn on_event(&mut self, Event { role, index, .. }: Event, sink: &mut impl Sink) -> bool {
+        match role {
+            LISTENER => return self.accept(sink),
+            CALLER => self.serve_caller(index, sink),
+            _ => self.serve_socket(index, sink),
+        }
+        false
+    }
+
+    fn tick(&mut self, is_armed: bool, sink: &mut impl Sink) {
+        if is_armed {
+            return;
+        }
+        if self.sleepy_ticks > 0 {
+            self.sleepy_ticks -= 1;
+            if self.sleepy_ticks == 0 {
+                self.renew_attention();
+            }
+        }
+        self.pool.collect_abandoned();
+        self.overflow_used();
+        // A program that seldom polls gets all that is waiting, not just the first frame.
+        for index in self.hot.clone() {
+            self.serve_ring(index, sink);
+        }
+        let lanes = &mut self.lanes;
+        self.hot.retain(|&mut index| {
+            let lane = &mut lanes[index];
+            let quiet = lane.quiet_ticks.map_or(COLD_AFTER, |quiet| quiet.saturating_add(1));
+            if quiet == COOLING_AFTER {
+                lane.set_attention(Attention::Cold);
+            }
+            lane.quiet_ticks = (quiet < COLD_AFTER || lane.has_frame()).then_some(quiet);
+            lane.quiet_ticks.is_some()
+        });
+        // So that no frame depends on the timing argument above, or on a peer ringing the right bit.
+        self.next_to_sweep = (self.next_to_sweep + 1) % self.lanes.capacity().max(1);
+        self.serve_ring(self.next_to_sweep, sink);
+    }
+
+    fn arm(&mut self) -> bool {
+        if std::mem::replace(&mut self.sleepy_ticks, SLEEPY_TICKS) == 0 && !self.hot.is_empty() {
+            self.renew_attention();
+            let visible_at = clock::now() + STORE_VISIBLE_WITHIN;
+            while clock::now() < visible_at {
+                std::hint::spin_loop();
+            }
+        }
+        self.home.bell.fall_asleep();
+        !self.has_input()
+    }
+
+    fn disarm(&self) {
+        self.home.bell.get_up();
+    }
+
+    /// A peer that shares our cache has taken the line back since `Producer::expect_reply`.
+    #[inline(always)]
+    fn prepare_to_send(&mut self) {
+        if let Some(slot) = self.reply_slot {
+            self.reply_slot = None;
+            cache::prefetch_for_writing(std::ptr::without_provenance::<u8>(slot.get()));
+        }
+    }
+
+    /// Spills that have been read give their memory back first.
+    fn overflow_used(&mut self) -> usize {
+        self.spilling.retain(|&index| !self.lanes[index].try_clear_spill());
+        self.spilling.iter().map(|&index| self.lanes[index].spilled()).sum()
+    }
+
+    fn deadline(&self) -> Deadline {
+        self.next_passing
+    }
+
+    fn meet_deadline(&mut self, _sink: &mut impl Sink) {
+        self.pass_again();
+    }
+
     fn caps(&mut self, index: usize) -> &'static LinkCaps {
-        if self.lane(index).can_copy_directly() { &caps::SHM } else { &caps::SHM_WITHOUT_CMA }
+        const WITHOUT_CMA: LinkCaps = Shm::CAPS.without_cma();
+        if self.lane(index).can_copy_directly() { Self::CAPS } else { &WITHOUT_CMA }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, index: usize, header: &Header, payload: &[u8], _urgency: Urgency) -> bool {
+        let lane = self.lane(index);
+        lane.send_inline(header, payload) || lane.send(&Header { ..*header }, payload)
+    }
+
+    #[inline(always)]
+    fn try_send_inline(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
+        self.lane(index).send_inline(header, payload)
     }
 
     #[inline(always)]
@@ -84,5 +219,18 @@ impl Link for Shm {
 
     fn taken(&mut self, index: usize) -> u64 {
         self.lane(index).taken_by_peer()
+    }
+
+    fn peer_memory(&mut self, index: usize) -> Option<&mut dyn PeerMemory> {
+        let lane = self.lane(index);
+        if lane.can_copy_directly() { Some(lane) } else { None }
+    }
+
+    fn while_attached<R>(&mut self, index: usize, copy: impl FnOnce() -> R) -> Option<R> {
+        self.lane(index).while_attached(copy)
+    }
+
+    fn retract_offer(&mut self, index: usize, ticket: u64) -> bool {
+        self.lane(index).retract_offer(ticket)
     }
 }

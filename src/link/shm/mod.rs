@@ -36,14 +36,15 @@ use self::reply_spin::ReplySpin;
 use self::wake::{Attention, BELL_BITS};
 use super::api::{Checked, Identity, LaneError, LaneId, NoRoom, Rejection, Sink};
 use super::caps::LinkKind;
+use super::choice::{LinkChoice, Listens};
 use super::deadlines::Deadline;
-use super::token::Token;
+use super::listener;
+use crate::config::log::{Core, log};
 use crate::config::settings;
 use crate::error::Result;
 use crate::sys::fd::Fd;
 use crate::sys::shared::Mapping;
 use crate::sys::watchlist::Watchlist;
-use crate::sys::{cache, clock};
 
 /// Enough for a full spill of empty frames.
 const MOST_FINAL_DRAINS: usize = 1 << 13;
@@ -52,10 +53,13 @@ const HOT_RINGS: usize = 16;
 /// issued before the first is visible long before the second.
 const COOLING_AFTER: u8 = 3;
 const COLD_AFTER: u8 = 5;
-/// The same wait, for an endpoint that is about to sleep for the first time.
-const STORE_VISIBLE_WITHIN: u64 = 100 * clock::MICROSECOND;
 /// Ticks without sleep after which producers are spared their fence again.
 const SLEEPY_TICKS: u8 = 25;
+
+/// The roles of its sockets.
+const LISTENER: u8 = 0;
+const CALLER: u8 = 1;
+const LANE: u8 = 2;
 
 pub struct Shm {
     lanes: Slab<Lane>,
@@ -91,13 +95,32 @@ fn lane_id(index: usize) -> LaneId {
 }
 
 impl Shm {
-    pub fn new(identity: &Identity, listens: bool, watchlist: &Arc<Watchlist>) -> Result<Self> {
+    /// Opens the link now, if it is chosen. Beside tcp it is optional.
+    pub fn start(
+        identity: &Identity,
+        choice: &mut LinkChoice,
+        watchlist: &Arc<Watchlist>,
+    ) -> Result<Option<Self>> {
+        if !choice.shm {
+            return Ok(None);
+        }
+        match Self::new(identity, choice.listens != Listens::Never, watchlist) {
+            Err(error) if choice.tcp && !listener::is_out_of_descriptors(error) => {
+                log!(Warn, Core, EpCtrl, "no shared memory, so local peers use tcp too: {error}");
+                choice.shm = false;
+                Ok(None)
+            }
+            shm => shm.map(Some),
+        }
+    }
+
+    fn new(identity: &Identity, listens: bool, watchlist: &Arc<Watchlist>) -> Result<Self> {
         let directory = settings::SHM_DIR.get().map(PathBuf::from);
         let name = SocketName::of(&identity.address, directory.as_deref())?;
         let listening = listens.then(|| name.listen()).transpose()?;
         let (home, home_fd) = Mapping::create(c"weft-endpoint")?;
         if let Some(listening) = &listening {
-            watchlist.add(listening.socket.raw(), Token::ShmListener.encode())?;
+            watchlist.add(listening.socket.raw(), lane_id(0).token(LISTENER))?;
         }
         Ok(Self {
             lanes: Slab::new(),
@@ -126,21 +149,6 @@ impl Shm {
     #[inline(always)]
     pub fn lane(&mut self, index: usize) -> &mut Lane {
         &mut self.lanes[index]
-    }
-
-    /// A peer that shares our cache has taken the line back since `Producer::expect_reply`.
-    #[inline(always)]
-    pub fn prepare_to_send(&mut self) {
-        if let Some(slot) = self.reply_slot {
-            self.reply_slot = None;
-            cache::prefetch_for_writing(std::ptr::without_provenance::<u8>(slot.get()));
-        }
-    }
-
-    /// The memory that the spills take, after those that have been read have given theirs back.
-    pub fn spilled(&mut self) -> usize {
-        self.spilling.retain(|&index| !self.lanes[index].try_clear_spill());
-        self.spilling.iter().map(|&index| self.lanes[index].spilled()).sum()
     }
 
     /// Handles an answer, a wake-up or a hang-up.
@@ -203,7 +211,7 @@ impl Shm {
     }
 
     #[inline(always)]
-    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+    fn poll_rings(&mut self, sink: &mut impl Sink) -> bool {
         let (mut worked, mut has_sent) = (false, false);
         let mut place = 0;
         while let Some(&index) = self.hot.get(place) {
@@ -312,48 +320,6 @@ impl Shm {
         }
     }
 
-    /// Called at most once for each tick of the coarse clock, and never while asleep.
-    pub fn tick(&mut self, sink: &mut impl Sink) {
-        if self.sleepy_ticks > 0 {
-            self.sleepy_ticks -= 1;
-            if self.sleepy_ticks == 0 {
-                self.renew_attention();
-            }
-        }
-        self.pool.collect_abandoned();
-        self.spilled();
-        // A program that seldom polls gets all that is waiting, not just the first frame.
-        for index in self.hot.clone() {
-            self.serve_ring(index, sink);
-        }
-        let lanes = &mut self.lanes;
-        self.hot.retain(|&mut index| {
-            let lane = &mut lanes[index];
-            let quiet = lane.quiet_ticks.map_or(COLD_AFTER, |quiet| quiet.saturating_add(1));
-            if quiet == COOLING_AFTER {
-                lane.set_attention(Attention::Cold);
-            }
-            lane.quiet_ticks = (quiet < COLD_AFTER || lane.has_frame()).then_some(quiet);
-            lane.quiet_ticks.is_some()
-        });
-        // So that no frame depends on the timing argument above, or on a peer ringing the right bit.
-        self.next_to_sweep = (self.next_to_sweep + 1) % self.lanes.capacity().max(1);
-        self.serve_ring(self.next_to_sweep, sink);
-    }
-
-    /// Has peers wake us from now on. False if there are frames already.
-    pub fn fall_asleep(&mut self) -> bool {
-        if std::mem::replace(&mut self.sleepy_ticks, SLEEPY_TICKS) == 0 && !self.hot.is_empty() {
-            self.renew_attention();
-            let visible_at = clock::now() + STORE_VISIBLE_WITHIN;
-            while clock::now() < visible_at {
-                std::hint::spin_loop();
-            }
-        }
-        self.home.bell.fall_asleep();
-        !self.has_input()
-    }
-
     #[inline(always)]
     fn has_input(&self) -> bool {
         self.home.bell.is_rung() || self.any_hot(Lane::has_frame)
@@ -368,13 +334,5 @@ impl Shm {
             }
         }
         false
-    }
-
-    pub fn get_up(&self) {
-        self.home.bell.get_up();
-    }
-
-    pub fn say_goodbye(&self) {
-        self.lanes.iter().for_each(|(_, lane)| lane.say_goodbye());
     }
 }

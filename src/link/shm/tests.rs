@@ -32,7 +32,7 @@ fn star() -> (Shm, [Shm; 2]) {
         Shm::new(&Identity { address, incarnation: 1 }, true, &watchlist).unwrap()
     });
     let peers = [first, second].map(|mut peer| {
-        peer.connect(&centre.identity.address).unwrap();
+        peer.attempt(&centre.identity.address).unwrap();
         centre.accept(&mut Recorder::default());
         peer
     });
@@ -62,7 +62,7 @@ fn it_never_reads_bytes_that_were_meant_for_another() {
     let mut received = Recorder::default();
     slow.serve_socket(0, &mut received);
     assert!(received.0 == [1; CHUNK_SIZE] && slow.lanes.is_empty());
-    centre.tick(&mut Recorder::default());
+    centre.tick(false, &mut Recorder::default());
     assert_eq!(centre.pool.abandoned(), 0, "the chunk has come back");
 }
 
@@ -80,7 +80,7 @@ fn it_leaves_half_of_the_pool_to_the_others() {
 #[test]
 fn it_does_not_use_up_the_wake_up_of_another() {
     let (mut centre, mut peers) = star();
-    assert!(centre.fall_asleep());
+    assert!(centre.arm());
     give_up(&mut centre, 0);
     for peer in &mut peers {
         assert!(centre.watchlist.ready().is_empty());

@@ -1,20 +1,151 @@
 //! The link as `LinkSet` sees it.
 #![forbid(unsafe_code)]
 
+use std::net::IpAddr;
+use std::time::Instant;
+
 use super::input::MOST_FINAL_READS;
 use super::lane::Input;
-use super::{Tcp, lane_id};
-use crate::error::Result;
-use crate::link::api::{Header, LaneError, Sink, Source, Urgency};
-use crate::link::caps::{self, LinkCaps};
-use crate::link::contract::Link;
+use super::{LISTENER, Tcp, lane_id, lender, linger, sockets};
+use crate::address::Address;
+use crate::error::{Error, Result};
+use crate::link::api::{Header, LaneError, LaneId, Sink, Source, Urgency};
+use crate::link::caps::{LinkCaps, LinkFlags};
+use crate::link::choice::Listens;
+use crate::link::contract::{Connected, Event, Link, Opening};
+use crate::link::deadlines::Deadline;
+use crate::link::pace::Pace;
 
+/// Reads in a row from one socket after which it is read directly, without asking epoll.
+const BUSY_AFTER: u32 = 3;
+/// And after which it leaves the watchlist, whose bookkeeping delays each arrival.
+const UNLISTED_AFTER: u32 = 64;
+/// Polls between looks at the other sockets, while one is read directly.
+const BUSY_SOCKET_POLLS: u32 = 16;
 /// On an idle connection, the round trip of a rendezvous costs more than lending saves up to here.
 const LONE_EAGER_LIMIT: usize = 512 << 10;
 
 impl Link for Tcp {
-    fn caps(&mut self, _index: usize) -> &'static LinkCaps {
-        &caps::TCP
+    const CAPS: &'static LinkCaps = &LinkCaps {
+        name: "tcp",
+        flags: LinkFlags::COALESCES.union(LinkFlags::OPENS_LATE),
+        ..LinkCaps::PLAIN
+    };
+
+    fn open(Opening { wanted, identity, choice, watchlist }: Opening<'_>) -> Result<Option<Self>> {
+        if !choice.tcp {
+            return Ok(None);
+        }
+        let mut bound = wanted.ip().ok_or(Error::INVAL)?;
+        let socket = match choice.listens {
+            Listens::ToAnyone => Some(sockets::listen(&mut bound)?),
+            Listens::ForAnswer => Some(sockets::reserve(&mut bound)?),
+            Listens::Never => None,
+        };
+        identity.address = Address::Ip(bound).named_by(choice.interface);
+        let mut link = Self::new(bound, identity, choice.secret.clone(), watchlist);
+        match (socket, choice.listens) {
+            (Some(socket), Listens::ToAnyone) => {
+                link.listen_on(socket)?;
+                let is_usual = choice.interface.is_some_and(|it| it.ip() == bound.ip());
+                link.listen_at_fallback(choice.fallback.filter(|_| is_usual));
+            }
+            (socket, _) => link.reserved = socket,
+        }
+        Ok(Some(link))
+    }
+
+    fn connect(&mut self, to: &Address) -> Option<Connected> {
+        Some(self.attempt(to.ip()?))
+    }
+
+    fn close(self, deadline: Instant, unfinished: &[LaneId]) {
+        drop(self.listeners);
+        let known = self.lanes.into_iter().filter(|(_, lane)| lane.known);
+        let wires = known.map(|(index, lane)| {
+            lane.say_goodbye();
+            (lane.wire, unfinished.contains(&lane_id(index)))
+        });
+        lender::close_idle_pipes();
+        linger::close(wires.collect(), deadline);
+    }
+
+    /// Whether there has been traffic lately, so that more is likely.
+    #[inline(always)]
+    fn is_warm(&self) -> bool {
+        self.warm_ticks > 0
+    }
+
+    /// Sends what was held back and reads the busy socket.
+    #[inline(never)]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.flush_held();
+        if self.streak < BUSY_AFTER {
+            return false;
+        }
+        if self.streak >= UNLISTED_AFTER && !std::mem::replace(&mut self.unlisted, true) {
+            self.watchlist.remove(self.lanes[self.latest].wire.socket.raw());
+        }
+        self.read(self.latest, sink)
+    }
+
+    fn tick(&mut self, _is_armed: bool, _sink: &mut impl Sink) {
+        self.note_presence();
+        self.warm_ticks = self.warm_ticks.saturating_sub(1);
+        if !self.is_warm() {
+            self.end_streak();
+        }
+    }
+
+    fn arm(&mut self) -> bool {
+        self.last_present = None;
+        self.end_streak();
+        self.flush_held();
+        true
+    }
+
+    /// The bytes that no socket has taken yet.
+    fn overflow_used(&mut self) -> usize {
+        self.held.iter().map(|&index| self.lanes[index].wire.lock().unsent()).sum()
+    }
+
+    /// With no time limit a check only tidies up, which is worth no wake-up.
+    fn deadline(&self) -> Deadline {
+        if self.keepalive_seconds > 0 || self.has_unwatched {
+            self.next_check
+        } else {
+            Deadline::NEVER
+        }
+    }
+
+    fn meet_deadline(&mut self, sink: &mut impl Sink) {
+        self.check_health(sink);
+    }
+
+    /// A poll that has found something returns at once, unless every poll does.
+    #[inline(always)]
+    fn needs_events(&self, worked: bool, pace: &Pace) -> bool {
+        match worked {
+            false => self.streak < BUSY_AFTER || pace.every(BUSY_SOCKET_POLLS),
+            true => pace.every(4 * BUSY_SOCKET_POLLS),
+        }
+    }
+
+    fn on_event(&mut self, event: Event, sink: &mut impl Sink) -> bool {
+        if event.role == LISTENER {
+            return self.accept(sink);
+        }
+        self.serve(event.index, event.is_writable, sink);
+        false
+    }
+
+    fn describe(&self) -> (&'static str, Option<IpAddr>) {
+        (Self::CAPS.name, self.identity.address.ip().map(|own| own.ip()))
+    }
+
+    #[inline(always)]
+    fn send(&mut self, index: usize, header: &Header, payload: &[u8], urgency: Urgency) -> bool {
+        self.send_whole(index, &Header { ..*header }, payload, urgency)
     }
 
     fn has_eager_room(&mut self, _index: usize, len: usize) -> bool {

@@ -8,7 +8,6 @@ use crate::config::alert::alert_once;
 use crate::error::Error;
 use crate::link::api::{Ending, LaneError};
 use crate::link::fallback::{self, Reach};
-use crate::link::token::Token;
 use crate::sys::interfaces::source_for;
 
 /// Repeats of the first packet to an address that may be out of reach: about seven seconds.
@@ -55,9 +54,8 @@ impl Tcp {
         fallback::remove(self.bound);
         let Some(spare) = spare else { return };
         if let Ok(listener) = listen(&mut (spare, self.bound.port()).into())
-            && self.watchlist.add(listener.raw(), Token::TcpListener.encode()).is_ok()
+            && self.listen_on(listener).is_ok()
         {
-            self.listeners.push(listener);
             fallback::add(self.bound, spare);
         }
     }

@@ -7,7 +7,6 @@ use super::Tcp;
 use crate::error::Error;
 use crate::link::api::{LaneError, Sink};
 use crate::link::contract::Link;
-use crate::link::deadlines::Deadline;
 
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 
@@ -19,18 +18,9 @@ impl Tcp {
         self.checked.push(index);
     }
 
-    /// With no time limit a check only tidies up, which is worth no wake-up.
-    pub fn deadline(&self) -> Deadline {
-        if self.keepalive_seconds > 0 || self.has_unwatched {
-            self.next_check
-        } else {
-            Deadline::NEVER
-        }
-    }
-
     /// Keepalive does not run while data is in flight, and the kernel's own timeout for that case
     /// also ends connections to a peer that is merely not reading. So this looks for itself.
-    pub fn meet_deadline(&mut self, sink: &mut impl Sink) {
+    pub(super) fn check_health(&mut self, sink: &mut impl Sink) {
         if !self.next_check.take_if_due() {
             return;
         }

@@ -23,7 +23,6 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Instant;
 
 use slab::Slab;
 
@@ -31,16 +30,16 @@ pub use self::cm_listener::CmListener;
 pub use self::cm_socket::{CmKind, CmMessage, CmSocket};
 use self::lane::{Input, Lane, SCRATCH_SIZE};
 use self::linger::Patience;
-pub use self::sockets::{connect_from, listen, reserve};
+pub use self::sockets::connect_from;
+use self::sockets::listen;
 use self::wire::Wire;
 use super::api::{Header, Identity, LaneError, LaneId, Sink, Urgency};
 use super::caps::LinkKind;
-use super::contract::Link;
+use super::contract::{Connected, Link};
 use super::deadlines::Deadline;
 use super::handshake::{Role, Secret};
 use super::hello::{ENQUIRY, Hello, Refusal};
 use super::listener::{self, ACCEPTS_PER_POLL};
-use super::token::Token;
 use crate::config::log::{Core, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
@@ -49,16 +48,16 @@ use crate::sys::poll;
 use crate::sys::socket::Socket;
 use crate::sys::watchlist::Watchlist;
 
-/// Reads in a row from one socket after which it is read directly, without asking epoll.
-const BUSY_AFTER: u32 = 3;
-/// And after which it leaves the watchlist, whose bookkeeping delays each arrival.
-const UNLISTED_AFTER: u32 = 64;
 /// Ticks after the last traffic for which sockets are looked at in every poll.
 const WARM_TICKS: u8 = 3;
 /// Callers that have not finished the handshake: this many are kept for any time, more for
 /// `CALLER_PATIENCE`, and none that is a second old when descriptors run out.
 const PATIENT_CALLERS: usize = 64;
 const CALLER_PATIENCE: u64 = 10 * SECOND;
+
+/// The roles of its sockets.
+const LISTENER: u8 = 0;
+const LANE: u8 = 1;
 
 pub struct Tcp {
     lanes: Slab<Lane>,
@@ -99,7 +98,7 @@ fn lane_id(index: usize) -> LaneId {
 }
 
 impl Tcp {
-    pub fn new(
+    fn new(
         bound: SocketAddr,
         identity: &Identity,
         secret: Secret,
@@ -132,8 +131,8 @@ impl Tcp {
         }
     }
 
-    pub fn listen_on(&mut self, listener: Socket) -> Result<()> {
-        self.watchlist.add(listener.raw(), Token::TcpListener.encode())?;
+    fn listen_on(&mut self, listener: Socket) -> Result<()> {
+        self.watchlist.add(listener.raw(), lane_id(0).token(LISTENER))?;
         self.listeners.push(listener);
         Ok(())
     }
@@ -142,7 +141,7 @@ impl Tcp {
     fn add(&mut self, socket: Socket, role: Role, to: Option<SocketAddr>) -> Result<usize> {
         sockets::tune(&socket, self.keepalive_seconds)?;
         let remote_end = to.or_else(|| sockets::remote_end(&socket).ok());
-        let token = Token::TcpLane(self.lanes.vacant_key()).encode();
+        let token = lane_id(self.lanes.vacant_key()).token(LANE);
         let wire =
             Wire::new(socket, role, (&self.identity, &self.secret), (&self.watchlist, token))?;
         let lane = Lane::new(wire, role == Role::Caller, remote_end);
@@ -151,7 +150,7 @@ impl Tcp {
         Ok(self.lanes.insert(lane))
     }
 
-    pub fn connect(&mut self, to: SocketAddr) -> std::result::Result<LaneId, LaneError> {
+    pub fn attempt(&mut self, to: SocketAddr) -> Connected {
         let (socket, to) = sockets::attempt(self.bound, to)?;
         let index = self.add(socket, Role::Caller, Some(to)).map_err(LaneError::connecting)?;
         self.flush(index, Urgency::Now);
@@ -182,7 +181,7 @@ impl Tcp {
     }
 
     /// Returns whether more callers may be waiting.
-    pub fn accept(&mut self, sink: &mut impl Sink) -> bool {
+    fn accept(&mut self, sink: &mut impl Sink) -> bool {
         (0..self.listeners.len()).filter(|&which| self.accept_from(which, sink)).count() > 0
     }
 
@@ -232,14 +231,9 @@ impl Tcp {
         dismissed
     }
 
-    /// The bytes that no socket has taken yet.
-    pub fn backlog(&self) -> usize {
-        self.held.iter().map(|&index| self.lanes[index].wire.lock().unsent()).sum()
-    }
-
     /// `write` and `push` in one turn of the lane's lock.
     #[inline(never)]
-    pub fn send(
+    fn send_whole(
         &mut self,
         index: usize,
         header: &Header,
@@ -262,31 +256,7 @@ impl Tcp {
         }
     }
 
-    /// Whether there has been traffic lately, so that more is likely.
-    #[inline(always)]
-    pub fn is_warm(&self) -> bool {
-        self.warm_ticks > 0
-    }
-
-    /// Whether `poll` reads the socket that most input comes on.
-    pub fn has_busy_socket(&self) -> bool {
-        self.streak >= BUSY_AFTER
-    }
-
-    /// Sends what was held back and reads the busy socket.
-    #[inline(never)]
-    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        self.flush_held();
-        if !self.has_busy_socket() {
-            return false;
-        }
-        if self.streak >= UNLISTED_AFTER && !std::mem::replace(&mut self.unlisted, true) {
-            self.watchlist.remove(self.lanes[self.latest].wire.socket.raw());
-        }
-        self.read(self.latest, sink)
-    }
-
-    pub fn flush_held(&mut self) {
+    fn flush_held(&mut self) {
         self.polls += 1;
         let lanes = &mut self.lanes;
         self.held.retain(|&index| {
@@ -307,7 +277,7 @@ impl Tcp {
     /// Puts a socket back in the watchlist.
     fn watch_again(&mut self, index: usize) {
         let wire = &self.lanes[index].wire;
-        if let Err(error) = self.watchlist.add(wire.socket.raw(), Token::TcpLane(index).encode()) {
+        if let Err(error) = self.watchlist.add(wire.socket.raw(), lane_id(index).token(LANE)) {
             // Unwatched, it would hang for ever. The next health check removes it.
             wire.lock().fail(LaneError::os("cannot watch its socket", error));
             self.has_unwatched = true;
@@ -316,7 +286,7 @@ impl Tcp {
     }
 
     /// Handles what the watchlist reported for a lane, and returns whether it has read anything.
-    pub fn serve(&mut self, index: usize, writable: bool, sink: &mut impl Sink) -> bool {
+    fn serve(&mut self, index: usize, writable: bool, sink: &mut impl Sink) -> bool {
         let Some(lane) = self.lanes.get_mut(index) else { return false };
         if writable {
             lane.wire.watch_output(false);
@@ -373,31 +343,5 @@ impl Tcp {
         if lane.known {
             sink.closed(lane_id(index), fault);
         }
-    }
-
-    pub fn tick(&mut self) {
-        self.note_presence();
-        self.warm_ticks = self.warm_ticks.saturating_sub(1);
-        if !self.is_warm() {
-            self.end_streak();
-        }
-    }
-
-    pub fn fall_asleep(&mut self) {
-        self.last_present = None;
-        self.end_streak();
-        self.flush_held();
-    }
-
-    /// See `LinkSet::close`.
-    pub fn close(self, deadline: Instant, unfinished: &[LaneId]) {
-        drop(self.listeners);
-        let known = self.lanes.into_iter().filter(|(_, lane)| lane.known);
-        let wires = known.map(|(index, lane)| {
-            lane.say_goodbye();
-            (lane.wire, unfinished.contains(&lane_id(index)))
-        });
-        lender::close_idle_pipes();
-        linger::close(wires.collect(), deadline);
     }
 }

@@ -12,14 +12,13 @@ use super::link::{Lane, Link};
 use super::manager::{Event, Id, Manager, Step};
 use super::queues::Queues;
 use super::sender::Sender;
-use super::{Outcome, blame_descriptors, shortage};
+use super::{COMPLETIONS, ENQUIRY, Outcome, blame_descriptors, lane_id, shortage};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::link::api::{Identity, LaneError, Violation};
 use crate::link::handshake::{Handshake, Role};
 use crate::link::hello::{self, HELLO_SIZE, Hello, PREAMBLE_SIZE, Refusal};
-use crate::link::token::Token;
 use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::random;
@@ -141,7 +140,7 @@ impl Link {
         let (mut enquiry, mut id) = (None, None);
         let fallback = socket.as_ref().map(|_| to);
         if let Some(socket) = socket {
-            let token = Token::VerbsEnquiry(index).encode();
+            let token = lane_id(index).token(ENQUIRY);
             let watched = self.watchlist.add(socket.raw(), token);
             let watched =
                 watched.and_then(|()| self.watchlist.watch_output(socket.raw(), token, true));
@@ -188,7 +187,7 @@ impl Link {
         let Some(attempt) = attempt else { return };
         let Some(enquiry) = &mut attempt.enquiry else { return };
         let (answer, socket) = (enquiry.advance(), enquiry.socket.raw());
-        let token = Token::VerbsEnquiry(index).encode();
+        let token = lane_id(index).token(ENQUIRY);
         let watched = self.watchlist.watch_output(socket, token, !enquiry.is_sent);
         let watched = watched.map_err(|error| LaneError::os("cannot watch a socket", error));
         let Some(answer) = watched.and(answer).transpose() else { return };
@@ -229,7 +228,7 @@ impl Link {
                 let queues =
                     Queues::new(*open_card, port, *has_one_peer).map_err(blame_descriptors)?;
                 let added =
-                    self.watchlist.add(queues.card.event_fd(), Token::VerbsCompletions.encode());
+                    self.watchlist.add(queues.card.event_fd(), lane_id(0).token(COMPLETIONS));
                 added.map_err(|error| LaneError::os("cannot watch the RDMA device", error))?;
                 queues
             }

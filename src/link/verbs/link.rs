@@ -12,6 +12,7 @@ use slab::Slab;
 
 use super::card::{Completion, Side};
 use super::connect::{Attempt, Listener};
+use super::lane_id;
 use super::manager::Id;
 use super::queues::Queues;
 use super::sender::Sender;
@@ -19,7 +20,6 @@ use super::slots::Slot;
 use crate::config::log::log;
 use crate::error::Result;
 use crate::link::api::{Header, Identity, LaneError, LaneId, NoRoom, Sink, Violation};
-use crate::link::caps::LinkKind;
 use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Secret};
 use crate::provider::Provider;
@@ -102,10 +102,6 @@ pub struct Link {
     pub identity: Identity,
     pub secret: Secret,
     pub watchlist: Arc<Watchlist>,
-}
-
-fn lane_id(index: usize) -> LaneId {
-    LaneId::new(LinkKind::Verbs, index)
 }
 
 impl Link {

@@ -15,7 +15,7 @@ mod queues;
 mod sender;
 mod slots;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Instant;
@@ -27,12 +27,11 @@ pub use self::devices::usable_interfaces;
 use self::lease::JobLease;
 use self::link::Link;
 use super::api::{Header, Identity, LaneError, LaneId, Sink, Source};
-use super::caps::{self, LinkCaps, LinkKind};
-use super::choice::{LinkChoice, Listens};
-use super::contract;
+use super::caps::{LinkCaps, LinkFlags, LinkKind};
+use super::choice::Listens;
+use super::contract::{self, Connected, Event, Opening};
 use super::framing::PREFIX_SIZE;
 use super::rdma::{Job, Rdma};
-use super::token::Token;
 use crate::address::Address;
 use crate::config::log::log;
 use crate::config::settings;
@@ -42,7 +41,6 @@ use crate::provider::Provider;
 use crate::sys::cancel::{self, Shield};
 use crate::sys::poll::EventFd;
 use crate::sys::socket::Socket;
-use crate::sys::watchlist::Watchlist;
 
 type Outcome<T> = std::result::Result<T, LaneError>;
 
@@ -50,6 +48,16 @@ type Outcome<T> = std::result::Result<T, LaneError>;
 const STREAM_PIECE: usize = (8 << 10) - PREFIX_SIZE;
 /// Ticks after the last traffic for which the completion queues are read in every poll.
 const WARM_TICKS: u8 = 3;
+
+/// The roles of its descriptors.
+const CONNECTIONS: u8 = 0;
+const COMPLETIONS: u8 = 1;
+const ENQUIRY: u8 = 2;
+const HEALTH: u8 = 3;
+
+fn lane_id(index: usize) -> LaneId {
+    LaneId::new(LinkKind::Verbs, index)
+}
 
 /// A failure to get something from the card, which most often comes of the locked-memory limit.
 fn shortage(doing: &str, error: Error) -> LaneError {
@@ -98,6 +106,9 @@ pub struct Verbs {
     link: Arc<Mutex<Link>>,
     /// While it is 0, a completion raises an event.
     warm_ticks: u8,
+    /// Lanes that failed before they opened, and whose end the sink has not heard of. Each must
+    /// go on over tcp before this link makes another.
+    pub fallbacks: Vec<(LaneId, SocketAddr)>,
 }
 
 /// The link, while `pthread_cancel` cannot act in rdma-core.
@@ -125,12 +136,61 @@ impl Verbs {
         Locked { _shield: cancel::shield(), link: self.link.lock() }
     }
 
-    /// Starts listening. Alone, the link gives the endpoint its port. Beside tcp it is optional.
-    pub fn open(
-        identity: &mut Identity,
-        choice: &LinkChoice,
-        watchlist: &Arc<Watchlist>,
-    ) -> Result<Option<Self>> {
+    /// For a call that may end lanes: brings their fallbacks out, so that a look takes no lock.
+    #[inline]
+    fn ending_lanes<R>(&mut self, call: impl FnOnce(&mut Link) -> R) -> R {
+        let mut link = Locked { _shield: cancel::shield(), link: self.link.lock() };
+        let result = call(&mut link);
+        self.fallbacks.append(&mut link.fallbacks);
+        result
+    }
+
+    /// With an `enquiry`, `to` is the tcp address that this socket is calling.
+    pub fn attempt(&mut self, to: SocketAddr, enquiry: Option<Socket>) -> Connected {
+        self.lock().attempt(to, enquiry).map(lane_id)
+    }
+
+    /// Connects to the verbs address that `peer`, who is known by another, has given.
+    pub fn connect_to_device(&mut self, to: SocketAddr, peer: Identity) -> Outcome<LaneId> {
+        let mut link = self.lock();
+        let index = link.attempt(to, None)?;
+        link.lanes[index].attempt.iter_mut().for_each(|attempt| attempt.expect(peer.clone()));
+        Ok(lane_id(index))
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.lock().listener.address
+    }
+
+    pub fn has_lanes(&self) -> bool {
+        !self.lock().lanes.is_empty()
+    }
+
+    /// Before there is any lane: says that there will be only one, which needs fewer buffers.
+    pub fn expect_one_peer(&mut self) {
+        self.lock().listener.has_one_peer = true;
+    }
+
+    pub fn stop_listening(&mut self) {
+        self.lock().listener.stop();
+    }
+}
+
+impl contract::Link for Verbs {
+    /// Registering memory costs more than copying 64 KiB of it.
+    const CAPS: &'static LinkCaps = &LinkCaps {
+        name: "verbs",
+        flags: LinkFlags::RDMA,
+        eager_limit: 64 << 10,
+        rma_am_limit: 64 << 10,
+        device_limit: 16 << 10,
+    };
+
+    /// Alone, the link gives the endpoint its port. Beside tcp it is optional.
+    fn open(Opening { identity, choice, watchlist, .. }: Opening<'_>) -> Result<Option<Self>> {
+        if !choice.verbs {
+            return Ok(None);
+        }
         let _shield = cancel::shield();
         let mut wanted = identity.address.ip().ok_or(Error::INVAL)?;
         let only_connects = choice.listens == Listens::Never;
@@ -159,103 +219,15 @@ impl Verbs {
             watchlist,
             settings::TCP_KEEPALIVE.get(),
         )?;
-        watchlist.add(link.listener.manager.fd(), Token::VerbsConnections.encode())?;
-        watchlist.add(link.timer.raw(), Token::VerbsHealth.encode())?;
+        watchlist.add(link.listener.manager.fd(), lane_id(0).token(CONNECTIONS))?;
+        watchlist.add(link.timer.raw(), lane_id(0).token(HEALTH))?;
         let link = Arc::new(Mutex::new(link));
         lease::deliver_at_exit(&link, super::linger_time());
-        Ok(Some(Self { link, warm_ticks: 0 }))
-    }
-
-    /// With an `enquiry`, `to` is the address that this socket is calling: see `take_fallbacks`.
-    pub fn connect(&mut self, to: &Address, enquiry: Option<Socket>) -> Outcome<LaneId> {
-        let to =
-            to.ip().ok_or(LaneError::new(Error::HOSTUNREACH, "no link reaches such an address"))?;
-        self.lock().attempt(to, enquiry).map(|index| LaneId::new(LinkKind::Verbs, index))
-    }
-
-    /// Connects to the verbs address that `peer`, who is known by another, has given.
-    pub fn connect_to_device(&mut self, to: SocketAddr, peer: Identity) -> Outcome<LaneId> {
-        let mut link = self.lock();
-        let index = link.attempt(to, None)?;
-        link.lanes[index].attempt.iter_mut().for_each(|attempt| attempt.expect(peer.clone()));
-        Ok(LaneId::new(LinkKind::Verbs, index))
-    }
-
-    /// Lanes that failed before they opened, and whose end the sink has not heard of. Each must
-    /// go on over tcp before this link makes another.
-    pub fn take_fallbacks(&mut self) -> Vec<(LaneId, SocketAddr)> {
-        std::mem::take(&mut self.lock().fallbacks)
-    }
-
-    pub fn address(&self) -> SocketAddr {
-        self.lock().listener.address
-    }
-
-    pub fn has_lanes(&self) -> bool {
-        !self.lock().lanes.is_empty()
-    }
-
-    /// Before there is any lane: says that there will be only one, which needs fewer buffers.
-    pub fn expect_one_peer(&mut self) {
-        self.lock().listener.has_one_peer = true;
-    }
-
-    pub fn stop_listening(&mut self) {
-        self.lock().listener.stop();
-    }
-
-    pub fn is_open(&self, index: usize) -> bool {
-        self.lock().lanes[index].is_open
-    }
-
-    #[inline(always)]
-    pub fn is_warm(&self) -> bool {
-        self.warm_ticks > 0
-    }
-
-    #[inline(never)]
-    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let worked = self.lock().poll(sink);
-        if worked {
-            self.warm_ticks = WARM_TICKS;
-        }
-        worked
-    }
-
-    /// Handles what the watchlist reported for one of the link's descriptors.
-    #[inline(never)]
-    pub fn serve(&mut self, token: Token, sink: &mut impl Sink) {
-        let mut link = self.lock();
-        match token {
-            Token::VerbsConnections => link.take_connection_events(),
-            Token::VerbsEnquiry(index) => link.serve_enquiry(index),
-            Token::VerbsHealth => link.check_health(),
-            _ => link.queues.iter().for_each(|queues| queues.card.take_events()),
-        }
-        link.poll(sink);
-        drop(link);
-        self.warm_ticks = WARM_TICKS;
-    }
-
-    pub fn tick(&mut self) {
-        if self.is_warm() {
-            let mut link = self.lock();
-            link.queues.iter_mut().for_each(|queues| queues.may_grow = true);
-            let is_cooling = self.warm_ticks > 1 || link.arm();
-            drop(link);
-            self.warm_ticks -= u8::from(is_cooling);
-        }
-    }
-
-    /// False if there is something to do already.
-    pub fn fall_asleep(&mut self) -> bool {
-        let is_quiet = self.lock().arm();
-        self.warm_ticks = if is_quiet { 0 } else { WARM_TICKS };
-        is_quiet
+        Ok(Some(Self { link, warm_ticks: 0, fallbacks: Vec::new() }))
     }
 
     /// Says goodbye on every connection, and waits until `deadline` for what is undelivered.
-    pub fn close(self, deadline: Instant) {
+    fn close(self, deadline: Instant, _unfinished: &[LaneId]) {
         let mut silent = self.lock().begin_closing();
         loop {
             let late = self.lock().part(&mut silent);
@@ -274,11 +246,73 @@ impl Verbs {
             std::thread::sleep(lease::PAUSE);
         }
     }
-}
 
-impl contract::Link for Verbs {
-    fn caps(&mut self, _index: usize) -> &'static LinkCaps {
-        &caps::VERBS
+    #[inline(always)]
+    fn is_warm(&self) -> bool {
+        self.warm_ticks > 0
+    }
+
+    #[inline(never)]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let worked = self.ending_lanes(|link| link.poll(sink));
+        if worked {
+            self.warm_ticks = WARM_TICKS;
+        }
+        worked
+    }
+
+    #[inline(never)]
+    fn on_event(&mut self, event: Event, sink: &mut impl Sink) -> bool {
+        self.ending_lanes(|link| {
+            match event.role {
+                CONNECTIONS => link.take_connection_events(),
+                ENQUIRY => link.serve_enquiry(event.index),
+                HEALTH => link.check_health(),
+                _ => link.queues.iter().for_each(|queues| queues.card.take_events()),
+            }
+            link.poll(sink)
+        });
+        self.warm_ticks = WARM_TICKS;
+        false
+    }
+
+    fn look_for_callers(&mut self, sink: &mut impl Sink) {
+        if self.is_warm() {
+            self.poll(sink);
+        }
+    }
+
+    #[inline(always)]
+    fn has_fallbacks(&self) -> bool {
+        !self.fallbacks.is_empty()
+    }
+
+    fn tick(&mut self, _is_armed: bool, _sink: &mut impl Sink) {
+        if self.is_warm() {
+            let mut link = self.lock();
+            link.queues.iter_mut().for_each(|queues| queues.may_grow = true);
+            let is_cooling = self.warm_ticks > 1 || link.arm();
+            drop(link);
+            self.warm_ticks -= u8::from(is_cooling);
+        }
+    }
+
+    fn arm(&mut self) -> bool {
+        let is_quiet = self.lock().arm();
+        self.warm_ticks = if is_quiet { 0 } else { WARM_TICKS };
+        is_quiet
+    }
+
+    fn connect(&mut self, to: &Address) -> Option<Connected> {
+        Some(self.attempt(to.ip()?, None))
+    }
+
+    fn describe(&self) -> (&'static str, Option<IpAddr>) {
+        (Self::CAPS.name, Some(self.address().ip()))
+    }
+
+    fn rdma(&self, index: usize) -> Option<&dyn Rdma> {
+        self.lock().lanes[index].is_open.then_some(self)
     }
 
     /// Out of line, like all that `LinkSet` calls here, to keep it out of the other links' way.
@@ -307,7 +341,7 @@ impl contract::Link for Verbs {
     }
 
     fn abort(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
-        self.lock().abort(index, fault, sink);
+        self.ending_lanes(|link| link.abort(index, fault, sink));
     }
 
     fn resume(&mut self, index: usize, sink: &mut impl Sink) {

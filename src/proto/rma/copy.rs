@@ -7,7 +7,7 @@
 use crate::abi::{FI_REMOTE_READ, FI_REMOTE_WRITE};
 use crate::error::{Error, Result};
 use crate::hmem::Visit;
-use crate::link::api::{Checked, Header, LaneId, PeerMemory, Transport, Violation};
+use crate::link::api::{Checked, Header, LaneId, Transport, Violation};
 use crate::object::buffer::{Buffers, BuffersMut, Lent};
 use crate::proto::conn::{Connection, Reply};
 use crate::proto::engine::{Core, Engine};

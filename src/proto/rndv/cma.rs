@@ -3,7 +3,7 @@
 
 use super::{Awaits, Destination};
 use crate::error::{Error, Result};
-use crate::link::api::{Checked, Header, LaneId, PeerMemory, Transport, Urgency};
+use crate::link::api::{Checked, Header, LaneId, Transport, Urgency};
 use crate::object::buffer::BuffersMut;
 use crate::proto::conn::Reply;
 use crate::proto::engine::{Core, Engine};

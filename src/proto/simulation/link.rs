@@ -12,7 +12,7 @@ use crate::link::api::{
     Alarm, Checked, FRAME_LIMIT, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink,
     Source, Transport, Urgency,
 };
-use crate::link::caps::{self, LinkCaps, LinkKind};
+use crate::link::caps::{LinkCaps, LinkKind};
 use crate::link::framing::{self, Parser};
 use crate::sys::span::{Local, LocalMut, Span, cut};
 
@@ -423,13 +423,16 @@ impl Transport for FakeLink {
 
     fn caps(&mut self, lane: LaneId) -> &'static LinkCaps {
         // The simulation's transfers are all short.
-        const LOCAL: LinkCaps =
-            LinkCaps { eager_limit: 12 << 10, rma_am_limit: (64 << 10) - 1, ..caps::SHM };
-        if lane.link() == LinkKind::Shm { &LOCAL } else { &caps::TCP }
+        const LOCAL: LinkCaps = LinkCaps {
+            eager_limit: 12 << 10,
+            rma_am_limit: (64 << 10) - 1,
+            ..*LinkKind::Shm.caps()
+        };
+        if lane.link() == LinkKind::Shm { &LOCAL } else { LinkKind::Tcp.caps() }
     }
 
-    fn peer_memory(&mut self, lane: LaneId) -> Option<&mut impl PeerMemory> {
-        (lane.link() == LinkKind::Shm).then(|| &mut self.lanes[lane.index()])
+    fn peer_memory(&mut self, lane: LaneId) -> Option<&mut dyn PeerMemory> {
+        (lane.link() == LinkKind::Shm).then(|| &mut self.lanes[lane.index()] as _)
     }
 
     fn while_attached<R>(&mut self, lane: LaneId, copy: impl FnOnce() -> R) -> Option<R> {

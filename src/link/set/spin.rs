@@ -1,0 +1,36 @@
+//! Waiting a moment for a reply on shm, at no other link's expense.
+#![forbid(unsafe_code)]
+
+use super::LinkSet;
+use crate::link::api::Sink;
+use crate::link::caps::LinkFlags;
+use crate::link::contract::Link;
+use crate::link::list::each_link;
+use crate::link::shm::Shm;
+
+impl LinkSet {
+    /// Whether the program is likely to be waiting for a local peer's reply that is about to come.
+    #[inline(always)]
+    pub fn expects_reply(&self) -> bool {
+        self.links.shm.as_ref().is_some_and(Shm::expects_reply)
+    }
+
+    /// After `expects_reply`: waits a moment for it, unless that would keep another link waiting.
+    /// True if the sink has taken it.
+    #[inline(always)]
+    pub fn spin_for_reply(&mut self, sink: &mut impl Sink) -> bool {
+        let mut is_busy = self.is_asleep();
+        each_link!(self.as_ref(), link => is_busy = is_busy || is_remote_and_warm(link));
+        let is_taken =
+            !is_busy && self.links.shm.as_mut().is_some_and(|it| it.spin_for_reply(sink));
+        if is_taken {
+            self.pace.note_work();
+        }
+        is_taken
+    }
+}
+
+#[inline(always)]
+fn is_remote_and_warm<L: Link>(link: &L) -> bool {
+    !L::CAPS.flags.contains(LinkFlags::SAME_HOST) && link.is_warm()
+}
