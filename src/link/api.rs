@@ -335,79 +335,48 @@ pub trait Transport {
     ) -> Result<usize>;
 
     /// The bytes that `write_overflow` would take. Zero for a link that has no overflow.
-    fn overflow_room(&mut self, _lane: LaneId) -> usize {
-        0
-    }
+    fn overflow_room(&mut self, lane: LaneId) -> usize;
 
     /// Takes a frame although the lane is full. Like any other, it needs no call after `flush`.
-    fn write_overflow(&mut self, _lane: LaneId, _header: &Header, _payload: &[u8]) -> bool {
-        false
-    }
+    fn write_overflow(&mut self, lane: LaneId, header: &Header, payload: &[u8]) -> bool;
 
     /// What has been written includes a completed send, which an exit must wait for.
-    fn insist(&mut self, _lane: LaneId) {}
+    fn insist(&mut self, lane: LaneId);
 
     /// A number that changes while the peer of a full lane is taking frames.
-    fn taken(&mut self, _lane: LaneId) -> u64 {
-        0
-    }
+    fn taken(&mut self, lane: LaneId) -> u64;
 
     /// Follows every run of writes. From then on they arrive with no further call.
     fn flush(&mut self, lane: LaneId, urgency: Urgency);
 
     /// `write` and `flush` in one, for a payload that is ready. False if the lane is full.
-    fn send(&mut self, lane: LaneId, header: Header, payload: &[u8], urgency: Urgency) -> bool {
-        write_and_flush(self, lane, &header, payload, urgency)
-    }
+    fn send(&mut self, lane: LaneId, header: Header, payload: &[u8], urgency: Urgency) -> bool;
 
     /// `send` for a `INLINE_SIZE` payload, if this link can do that in a few instructions just now.
-    fn try_send_inline(&mut self, _lane: LaneId, _header: Header, _payload: &[u8]) -> bool {
-        false
-    }
+    fn try_send_inline(&mut self, lane: LaneId, header: Header, payload: &[u8]) -> bool;
 
     /// A hint that `try_send_inline` is about to be called.
-    fn prepare_to_send(&mut self) {}
+    fn prepare_to_send(&mut self);
 
     /// They change if the kernel begins to refuse CMA.
     fn caps(&mut self, lane: LaneId) -> &'static LinkCaps;
 
     /// Whether a message past the eager limit is cheaper sent eagerly just now, and would leave the
     /// receiver no more dependent on the sender's next call than a rendezvous.
-    fn has_eager_room(&mut self, _lane: LaneId, _len: usize) -> bool {
-        false
-    }
+    fn has_eager_room(&mut self, lane: LaneId, len: usize) -> bool;
 
     /// The card behind an open lane.
-    fn rdma(&self, _lane: LaneId) -> Option<&dyn Rdma> {
-        None
-    }
+    fn rdma(&self, lane: LaneId) -> Option<&dyn Rdma>;
 
     /// The peer's memory, while this process can copy to and from it.
     fn peer_memory(&mut self, lane: LaneId) -> Option<&mut dyn PeerMemory>;
 
     /// Runs `copy`, which uses memory that a local peer named, and has that peer's closing wait for
     /// it. `None` if the peer is not local, or has left and so may have reused the memory.
-    fn while_attached<R>(&mut self, _lane: LaneId, _copy: impl FnOnce() -> R) -> Option<R> {
-        None
-    }
+    fn while_attached<R>(&mut self, lane: LaneId, copy: impl FnOnce() -> R) -> Option<R>;
 
     /// False if the peer has taken the offer up. It works after direct copies have stopped working.
     fn retract_offer(&mut self, lane: LaneId, ticket: u64) -> bool;
-}
-
-#[inline(never)]
-pub fn write_and_flush(
-    transport: &mut (impl Transport + ?Sized),
-    lane: LaneId,
-    header: &Header,
-    payload: &[u8],
-    urgency: Urgency,
-) -> bool {
-    let written = transport.write(lane, header, payload.len(), copy_of(payload)) == Ok(true);
-    if written {
-        transport.flush(lane, urgency);
-    }
-    written
 }
 
 /// What fills a frame with bytes that are ready.

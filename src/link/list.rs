@@ -87,6 +87,7 @@ links! {
     shm::Shm,
     verbs::Verbs,
     tcp::Tcp,
+    #[cfg(any(test, fuzzing))] sim::Sim,
 }
 
 impl LinkKind {

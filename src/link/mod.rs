@@ -18,6 +18,8 @@ pub mod rdma;
 mod recorder;
 mod set;
 mod shm;
+#[cfg(any(test, fuzzing))]
+pub mod sim;
 mod tcp;
 pub mod udp;
 pub mod verbs;

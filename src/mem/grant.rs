@@ -12,7 +12,6 @@ pub enum Mover {
 
 /// Memory that a card may use in one way.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "only a card reads the usage"))]
 pub struct Grant {
     span: Span,
     usage: Usage,
@@ -30,7 +29,7 @@ impl Grant {
         self.span
     }
 
-    #[cfg(feature = "verbs")]
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card asks"))]
     pub fn usage(self) -> Usage {
         self.usage
     }

@@ -1,14 +1,13 @@
 //! Single histories that random ones seldom or never reach.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
-use super::link::{FakeLink, Network, Weather};
-use super::node::{Memory, Node, address_of};
+use super::node::{Memory, Node, address_of, bare_peer};
 use crate::abi::{FI_ADDR_UNSPEC, FI_MULTI_RECV, FI_REMOTE_READ};
 use crate::limits::{COMPLETION_BACKLOG, ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
-use crate::link::api::{Alarm, Header, Sink, Transport, Urgency};
-use crate::link::caps::LinkKind;
+use crate::link::api::{Alarm, Header, Sink};
 use crate::link::framing;
+use crate::link::sim::{Medium, Network, Weather};
 use crate::proto::request::{Queue, RecvRequest, RemoteSegment, TxRequest};
 
 const TO_NODE_0: TxRequest = TxRequest { ctx: 0, to: 0, context: 1, flags: 0, data: 0 };
@@ -22,20 +21,20 @@ const ANYTHING: RecvRequest = RecvRequest {
     flags: 0,
 };
 
-fn two_nodes() -> (Rc<Network>, [Node; 2]) {
-    let network = Network::new(|_, _| LinkKind::Tcp);
-    let nodes = [0, 1].map(|own| Node::start(&network, own, 2, 0));
+fn two_nodes() -> (Arc<Network>, [Node; 2]) {
+    let network = Network::new(|_, _| Medium::Stream);
+    let nodes = [0, 1].map(|own| Node::start(own, 2, 0));
     (network, nodes)
 }
 
 #[test]
 fn a_peer_with_no_route_can_be_dialled_while_others_are_swept() {
-    let (network, [mut node, _other]) = two_nodes();
+    let (_network, [mut node, _other]) = two_nodes();
     for idle in 2..200 {
         node.engine.core.peers.at(&address_of(idle));
     }
     let peer = node.engine.core.peers.at(&address_of(1));
-    FakeLink::listen(&network, address_of(2)).connect(&address_of(0)).unwrap();
+    bare_peer(2).call(&address_of(0)).unwrap();
     let lane = node.engine.connect_to(peer).ok().unwrap();
     let core = &node.engine.core;
     assert_eq!(core.peers[core.connections[lane].peer].address, address_of(1));
@@ -47,7 +46,7 @@ fn a_peer_whose_bytes_are_landing_in_place_is_not_silent() {
     let [mut sent, mut received] = [1, 0].map(|byte| Memory(vec![byte; 100_000]));
     receiver.receive(RecvRequest { from: 1, ..ANYTHING }, &mut received, 1);
     sender.send(TO_NODE_0, (Queue::Untagged, 0), &mut sent, 1).unwrap();
-    network.weather.set(Weather { read_size: 1000, ..Weather::FAIR });
+    network.set_weather(Weather { read_size: 1000, ..Weather::FAIR });
     for _ in 0..20 {
         receiver.engine.progress();
         receiver.engine.core.alarm(Alarm::Silence);
@@ -76,15 +75,14 @@ fn a_peer_that_reads_and_takes_no_answers_is_dropped_soon_after_its_limit() {
     let (network, [mut target, _]) = two_nodes();
     let mut memory = Memory(vec![0; ORDERED_READ_SIZE]);
     let region = target.register(0, memory.lend(1), FI_REMOTE_READ);
-    network.weather.set(Weather { capacity: 0, ..Weather::FAIR });
-    let mut reader = FakeLink::listen(&network, address_of(2));
-    let lane = reader.connect(&address_of(0)).unwrap();
+    network.set_weather(Weather { capacity: 0, ..Weather::FAIR });
+    let mut reader = bare_peer(2);
+    let lane = reader.call(&address_of(0)).unwrap();
     let segment = RemoteSegment { address: 0, len: ORDERED_READ_SIZE, key: 0 }.encode();
     let prefix =
         framing::encode(&Header { kind: READ, tag: 1, ..Header::default() }, segment.len());
     let is_connected = [ONE_SIDED_IN_FLIGHT; 2].map(|reads| {
-        reader.write_raw(lane, &[&prefix[..], &segment].concat().repeat(reads));
-        reader.flush(lane, Urgency::Now);
+        reader.send_raw(lane, &[&prefix[..], &segment].concat().repeat(reads));
         target.engine.progress();
         target.engine.core.connections.get_mut(lane).is_some()
     });

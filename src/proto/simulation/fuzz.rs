@@ -4,12 +4,11 @@ use std::sync::{Arc, LazyLock};
 
 use hashbrown::HashMap;
 
-use super::link::{Copies, FakeLink, Network, Weather};
-use super::node::{Memory, Node, address_of, new_domain};
+use super::node::{Memory, Node, address_of, bare_peer, new_domain};
 use crate::abi::*;
-use crate::link::api::{Alarm, Header, Sink, Transport, Urgency};
-use crate::link::caps::LinkKind;
+use crate::link::api::{Alarm, Header, Sink};
 use crate::link::framing;
+use crate::link::sim::{Copies, Medium, Network, Weather};
 use crate::object::atomic::{Kind, Operation};
 use crate::object::buffer::Buffers;
 use crate::object::domain::Domain;
@@ -157,12 +156,15 @@ impl Program {
 pub fn frames(bytes: &[u8]) {
     let mut script = Script(bytes);
     let mode = script.byte();
-    let network =
-        Network::new(move |_, _| if mode & 1 == 0 { LinkKind::Tcp } else { LinkKind::Shm });
+    let network = Network::new(move |_, _| match mode & 9 {
+        0 => Medium::Stream,
+        8 => Medium::Rdma,
+        _ => Medium::Local,
+    });
     let fair = Weather { copies: Copies::Pretended, ..Weather::FAIR };
-    network.weather.set(fair);
+    network.set_weather(fair);
     let caps = if mode & 2 == 0 { 0 } else { FI_SOURCE | FI_RMA_EVENT };
-    let mut node = Node::start_in(DOMAIN.clone(), &network, 0, 2, caps);
+    let mut node = Node::start_in(DOMAIN.clone(), 0, 2, caps);
     if mode & 4 != 0 {
         node.engine.core.settings.unexpected_limit = 10_000;
     }
@@ -171,22 +173,23 @@ pub fn frames(bytes: &[u8]) {
         Some((node.register(key, memory.lend(key as usize + 1), rights), memory))
     });
     let mut program = Program { node, lent: HashMap::new(), last_context: 0 };
-    let mut peer = FakeLink::listen(&network, address_of(1));
-    let mut lane = peer.connect(&address_of(0)).unwrap();
+    let mut peer = bare_peer(1);
+    let mut lane = peer.call(&address_of(0)).unwrap();
     while !script.0.is_empty() {
         let action = script.byte();
         match action % 16 {
-            0..7 => peer.write_raw(lane, &script.frame()),
+            0..7 => peer.send_raw(lane, &script.frame()),
             7 => {
                 let len = usize::from(script.byte()).min(script.0.len());
-                peer.write_raw(lane, script.0.split_off(..len).unwrap());
+                peer.send_raw(lane, script.0.split_off(..len).unwrap());
             }
             8..12 => program.post(&mut script),
-            12 => network.weather.set(Weather {
+            12 => network.set_weather(Weather {
                 read_size: script.size() + 1,
                 capacity: if action & 16 == 0 { fair.capacity } else { 0 },
                 reads_in_place: action & 32 == 0,
                 copies: if action & 64 == 0 { Copies::Pretended } else { Copies::Refused },
+                registrations: if action & 128 == 0 { usize::MAX } else { 1 },
                 ..fair
             }),
             13 if action & 16 == 0 => program.node.engine.cancel(script.size()),
@@ -195,18 +198,16 @@ pub fn frames(bytes: &[u8]) {
             14 => drop(regions[0].take().inspect(|(region, _)| region.close())),
             _ => {
                 if action & 16 != 0 {
-                    peer.vanishes = action & 32 != 0;
-                    drop(peer);
-                    peer = FakeLink::listen(&network, address_of(1));
+                    network.kill(peer, action & 32 != 0);
+                    peer = bare_peer(1);
                 }
-                lane = peer.connect(&address_of(0)).unwrap();
+                lane = peer.call(&address_of(0)).unwrap();
             }
         }
-        peer.flush(lane, Urgency::Now);
         program.node.engine.progress();
         program.read_queue();
     }
-    network.weather.set(fair);
+    network.set_weather(fair);
     network.disconnect(&address_of(0), |len| len);
     drop(peer);
     program.wind_down();

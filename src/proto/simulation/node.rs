@@ -1,13 +1,13 @@
 //! An engine with the objects that a program would bind to it, and the memory that it is lent.
 
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::link::{FakeLink, Network};
 use crate::abi::FI_COMPLETION;
 use crate::address::Address;
 use crate::error::{Error, Result};
+use crate::link::sim::Sim;
+use crate::link::{LinkChoice, LinkSet};
 use crate::object::Held;
 use crate::object::av::AddressVector;
 use crate::object::buffer::{Buffers, BuffersMut, Contiguous, ContiguousMut};
@@ -23,6 +23,11 @@ use crate::provider::Provider;
 /// Node `n` has this address, and is `n` in every address vector.
 pub fn address_of(node: usize) -> Address {
     Address::Token(node as u64)
+}
+
+/// A peer with no engine, for saying what an engine would not.
+pub fn bare_peer(node: usize) -> Sim {
+    Sim::listen(address_of(node)).expect("this thread has a network")
 }
 
 /// Bytes to lend. Whoever lends them keeps this value until the operation has ended.
@@ -60,23 +65,18 @@ pub fn new_domain() -> Arc<Domain> {
 }
 
 pub struct Node {
-    pub engine: Box<Engine<FakeLink>>,
+    pub engine: Box<Engine<LinkSet>>,
     queue: Arc<CompletionQueue>,
     domain: Arc<Domain>,
 }
 
 impl Node {
-    pub fn start(network: &Rc<Network>, own: usize, nodes: usize, caps: u64) -> Self {
-        Self::start_in(new_domain(), network, own, nodes, caps)
+    /// On this thread's `Network`.
+    pub fn start(own: usize, nodes: usize, caps: u64) -> Self {
+        Self::start_in(new_domain(), own, nodes, caps)
     }
 
-    pub fn start_in(
-        domain: Arc<Domain>,
-        network: &Rc<Network>,
-        own: usize,
-        nodes: usize,
-        caps: u64,
-    ) -> Self {
+    pub fn start_in(domain: Arc<Domain>, own: usize, nodes: usize, caps: u64) -> Self {
         let vector = Arc::new(AddressVector::open(&domain, None, 0, 0).unwrap());
         for node in 0..nodes {
             assert_eq!(vector.insert(address_of(node), None), Ok(node as u64));
@@ -92,8 +92,9 @@ impl Node {
             unexpected_limit: usize::MAX,
             orphan_limit: usize::MAX,
         };
-        let link = FakeLink::listen(network, address_of(own));
-        let mut engine = Engine::new(Held::new(&domain), settings, Box::new(link));
+        let mut links = LinkSet::open(&address_of(own), LinkChoice::default()).unwrap();
+        links.pace.is_timeless = true;
+        let mut engine = Engine::new(Held::new(&domain), settings, links);
         let core = &mut engine.core;
         core.peers.set_vector(Some(Held::new(&vector)));
         for ctx in [&mut core.tx_contexts[0], &mut core.rx_contexts[0].completer] {

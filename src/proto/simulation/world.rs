@@ -1,18 +1,19 @@
 //! Three engines under random work and random weather. One seed is one exact history.
 
-use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
+use parking_lot::Mutex;
 
 use super::ledger::{Kind, LARGEST, Ledger, Message, Operation, Remote, VICTIM, contents};
-use super::link::{Copies, Network, Weather};
 use super::node::{Memory, Node, address_of};
 use crate::abi::*;
 use crate::error::{Error, Result};
 use crate::limits::{ATOMIC_SIZE, INJECT_SIZE, IOV_LIMIT, UNMATCHED_BYTES};
-use crate::link::caps::LinkKind;
+use crate::link::sim::{Copies, Medium, Network, Weather};
 use crate::object::atomic;
 use crate::object::buffer::Buffers;
 use crate::proto::request::{Queue, RecvRequest, RemoteSegment, RemoteSegments, TxRequest, Work};
@@ -20,16 +21,16 @@ use crate::stats::{Protocol, Way};
 
 const NODES: usize = 3;
 const STEPS: usize = 500;
-const SEEDS: u64 = 100;
+const SEEDS: u64 = 150;
 
 /// `None` while the node is dead.
-type Nodes = [RefCell<Option<Node>>; NODES];
+type Nodes = [Mutex<Option<Node>>; NODES];
 
 struct World {
     random: Rng,
-    network: Rc<Network>,
-    nodes: Rc<Nodes>,
-    senders_help: Rc<Cell<bool>>,
+    network: Arc<Network>,
+    nodes: Arc<Nodes>,
+    senders_help: Arc<AtomicBool>,
     ledger: Ledger,
     last_serial: usize,
 }
@@ -37,19 +38,22 @@ struct World {
 impl World {
     fn new(seed: u64) -> Self {
         let node_at = |address: &_| (0..NODES).find(|&node| address_of(node) == *address).unwrap();
+        let remote = if seed % 3 == 2 { Medium::Rdma } else { Medium::Stream };
         let network = Network::new(move |from, to| {
             let is_local = seed >> (1 + node_at(from) + node_at(to)) & 1 != 0;
-            if is_local { LinkKind::Shm } else { LinkKind::Tcp }
+            if is_local { Medium::Local } else { remote }
         });
-        let (nodes, senders_help) = (Rc::<Nodes>::default(), Rc::new(Cell::new(false)));
-        let (others, helps) = (Rc::downgrade(&nodes), senders_help.clone());
-        *network.meanwhile.borrow_mut() = Box::new(move |sender| {
-            if helps.get()
-                && let Ok(mut node) = others.upgrade().unwrap()[node_at(sender)].try_borrow_mut()
-                && let Some(node) = &mut *node
-            {
-                node.engine.progress();
-            }
+        let (nodes, senders_help) = (Arc::<Nodes>::default(), Arc::<AtomicBool>::default());
+        let (others, helps) = (Arc::downgrade(&nodes), senders_help.clone());
+        network.meanwhile.get_or_init(|| {
+            Box::new(move |sender| {
+                if helps.load(Relaxed)
+                    && let Some(mut node) = others.upgrade().unwrap()[node_at(sender)].try_lock()
+                    && let Some(node) = &mut *node
+                {
+                    node.engine.progress();
+                }
+            })
         });
         let (random, ledger) = (Rng::with_seed(seed), Ledger::default());
         let mut world = Self { random, network, nodes, senders_help, ledger, last_serial: 0 };
@@ -59,12 +63,12 @@ impl World {
 
     fn start(&mut self, node: usize) {
         let caps = self.pick(&[0, FI_SOURCE]);
-        *self.nodes[node].borrow_mut() = Some(Node::start(&self.network, node, NODES, caps));
+        *self.nodes[node].lock() = Some(Node::start(node, NODES, caps));
     }
 
     /// Calls into a node that is alive.
     fn on<R>(&self, node: usize, call: impl FnOnce(&mut Node) -> R) -> Option<R> {
-        self.nodes[node].borrow_mut().as_mut().map(call)
+        self.nodes[node].lock().as_mut().map(call)
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -226,9 +230,10 @@ impl World {
             capacity: self.pick(&[0, 1, 20_000, 1 << 20, 1 << 20]),
             reads_in_place: self.random.bool(),
             copies: self.pick(&[Copies::Made, Copies::Made, Copies::Refused]),
+            registrations: self.pick(&[0, 2, usize::MAX, usize::MAX]),
         };
-        self.network.weather.set(weather);
-        self.senders_help.set(self.random.u8(..4) != 0);
+        self.network.set_weather(weather);
+        self.senders_help.store(self.random.u8(..4) != 0, Relaxed);
     }
 
     fn make_trouble(&mut self) {
@@ -239,7 +244,7 @@ impl World {
         if self.random.bool() {
             return self.network.disconnect(&address_of(VICTIM), |len| self.random.usize(..=len));
         }
-        self.nodes[VICTIM].take().unwrap().engine.transport.vanishes = self.random.bool();
+        self.network.kill(self.nodes[VICTIM].lock().take(), self.random.bool());
         self.ledger.claims.retain(|claim| claim.0 != VICTIM);
         let own = self.ledger.open.iter().filter(|(_, operation)| operation.node == VICTIM);
         for serial in own.map(|(&serial, _)| serial).collect::<Vec<_>>() {
@@ -295,7 +300,7 @@ impl World {
 
     /// Takes every message, and cancels the receives that are left.
     fn wind_down(&mut self) {
-        self.network.weather.set(Weather::FAIR);
+        self.network.set_weather(Weather::FAIR);
         if self.ledger.has_had_trouble {
             // As keepalive would find a host that has vanished.
             self.network.disconnect(&address_of(VICTIM), |len| len);
@@ -351,6 +356,9 @@ fn every_operation_ends_once_with_the_right_bytes_or_a_justified_error() {
                 let stats = &node.engine.core.stats;
                 for link in node.engine.core.totals().iter() {
                     count("streamed", link.counts.get(Protocol::EagerMulti, Way::Sent).operations);
+                    for (protocol, name) in Protocol::ALL {
+                        count(name, link.counts.get(protocol, Way::Received).operations);
+                    }
                 }
                 count("copied", stats.copied_directly);
                 count("shared", stats.copies_split);
@@ -358,11 +366,13 @@ fn every_operation_ends_once_with_the_right_bytes_or_a_justified_error() {
                 count("reconnected", stats.reconnects);
             });
         }
+        assert_eq!(world.network.registrations(), 0, "memory is still registered");
         world.ledger.ends.iter().for_each(|(end, &times)| count(end, times as u64));
     }
     println!("{seen:#?}");
     // A simulation that never gets to a path would pass whatever that path did.
     let paths = ["streamed", "copied", "shared", "pulled", "reconnected", "peek None"];
+    let protocols = [Protocol::RndvRead, Protocol::RmaRdma, Protocol::RmaCma].map(Protocol::name);
     let failures = [
         ("send", Error::CANCELED),
         ("send", Error::CONNRESET),
@@ -374,7 +384,7 @@ fn every_operation_ends_once_with_the_right_bytes_or_a_justified_error() {
         ("one-sided", Error::CONNRESET),
     ];
     let failures = failures.map(|(name, error)| format!("{name} {:?}", Some(error)));
-    for path in paths.into_iter().chain(failures.iter().map(String::as_str)) {
+    for path in paths.into_iter().chain(protocols).chain(failures.iter().map(String::as_str)) {
         assert!(chosen.is_some() || seen.get(path) > Some(&0), "no history has {path}");
     }
 }
