@@ -19,19 +19,12 @@ pub struct Pace {
     empty_polls: u32,
     last_tick: u64,
     crowded: bool,
-    /// The clock never moves on, so that a simulated history does not depend on its speed.
-    #[cfg(any(test, fuzzing))]
-    pub is_timeless: bool,
 }
 
 impl Pace {
     /// Counts a poll, and returns whether the coarse clock has moved on.
     #[inline(always)]
     pub fn count(&mut self, worked: bool) -> bool {
-        #[cfg(any(test, fuzzing))]
-        if self.is_timeless {
-            return false;
-        }
         self.polls = self.polls.wrapping_add(1);
         self.empty_polls = if worked { 0 } else { self.empty_polls.wrapping_add(1) };
         // An empty poll has time to spare, and may be the program's only call for a long while.

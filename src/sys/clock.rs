@@ -31,8 +31,19 @@ pub fn after_stores() -> u64 {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+thread_local! {
+    /// While it is set, this thread's `now` moves only by being read, and `coarse` stands still.
+    pub static SIMULATED: std::cell::Cell<Option<u64>> = const { std::cell::Cell::new(None) };
+}
+
 #[inline]
 fn read(clock: libc::clockid_t) -> u64 {
+    #[cfg(any(test, fuzzing))]
+    if let Some(time) = SIMULATED.get() {
+        SIMULATED.set(Some(time + 25 * MICROSECOND));
+        return if clock == libc::CLOCK_MONOTONIC { time } else { SECOND };
+    }
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is a valid output.
     unsafe { libc::clock_gettime(clock, &mut time) };

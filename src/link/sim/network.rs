@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::card::Keys;
 use crate::address::Address;
 use crate::link::api::{Identity, LaneError};
+use crate::sys::clock;
 
 /// How every lane behaves for now. The link itself makes no random choice.
 #[derive(Clone, Copy)]
@@ -98,7 +99,7 @@ thread_local! {
 }
 
 impl Network {
-    /// While it lasts, every endpoint that this thread opens is on it.
+    /// While it lasts, every endpoint that this thread opens is on it, and time is simulated.
     pub fn new(
         between: impl Fn(&Address, &Address) -> Medium + Send + Sync + 'static,
     ) -> Arc<Self> {
@@ -112,6 +113,7 @@ impl Network {
             hides_ends: Mutex::default(),
         });
         CURRENT.set(Arc::downgrade(&network));
+        clock::SIMULATED.set(Some(clock::SECOND));
         network
     }
 
@@ -146,5 +148,11 @@ impl Network {
         *self.hides_ends.lock() = vanishes;
         drop(endpoint);
         *self.hides_ends.lock() = false;
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        clock::SIMULATED.set(None);
     }
 }

@@ -1,14 +1,15 @@
 //! Lanes that the engine comes back to later: placeholders to connect, and needless ones to end.
 #![forbid(unsafe_code)]
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::link::api::{Alarm, LaneId, Transport};
 use crate::proto::engine::{Core, Engine};
+use crate::sys::clock;
 
 #[derive(Default)]
 pub struct Retries {
-    planned: Vec<(Instant, LaneId)>,
+    planned: Vec<(u64, LaneId)>,
     /// Something may be due, or the alarm needs setting.
     pub is_due: bool,
 }
@@ -22,7 +23,7 @@ impl Retries {
     pub fn hasten_leaving(&mut self, most: usize) {
         let is_real = |lane: &LaneId| !lane.is_placeholder();
         if self.planned.iter().filter(|(_, lane)| is_real(lane)).count() > most {
-            let now = Instant::now();
+            let now = clock::now();
             self.planned.iter_mut().filter(|(_, it)| is_real(it)).for_each(|(due, _)| *due = now);
         }
     }
@@ -31,7 +32,7 @@ impl Retries {
 impl Core {
     pub fn plan_retry(&mut self, lane: LaneId, delay: Duration) {
         self.retries.cancel(lane);
-        self.retries.planned.push((Instant::now() + delay, lane));
+        self.retries.planned.push((clock::now() + delay.as_nanos() as u64, lane));
         (self.retries.is_due, self.needs_attention) = (true, true);
     }
 }
@@ -41,7 +42,7 @@ impl<T: Transport> Engine<T> {
         if !self.core.retries.is_due {
             return;
         }
-        let now = Instant::now();
+        let now = clock::now();
         // One at a time, because each may end other lanes, whose ids are then reused.
         while let Some(place) = self.core.retries.planned.iter().position(|&(due, _)| due < now) {
             match self.core.retries.planned.swap_remove(place).1 {
@@ -51,7 +52,7 @@ impl<T: Transport> Engine<T> {
         }
         self.core.retries.is_due = false;
         if let Some(due) = self.core.retries.planned.iter().map(|&(due, _)| due).min() {
-            self.transport.set_alarm(Alarm::Retry, due.saturating_duration_since(now));
+            self.transport.set_alarm(Alarm::Retry, Duration::from_nanos(due.saturating_sub(now)));
         }
     }
 }

@@ -92,8 +92,7 @@ impl Node {
             unexpected_limit: usize::MAX,
             orphan_limit: usize::MAX,
         };
-        let mut links = LinkSet::open(&address_of(own), LinkChoice::default()).unwrap();
-        links.pace.is_timeless = true;
+        let links = LinkSet::open(&address_of(own), LinkChoice::default()).unwrap();
         let mut engine = Engine::new(Held::new(&domain), settings, links);
         let core = &mut engine.core;
         core.peers.set_vector(Some(Held::new(&vector)));

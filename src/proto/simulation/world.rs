@@ -335,6 +335,18 @@ impl World {
     }
 }
 
+#[test]
+fn a_seed_is_one_exact_history() {
+    for seed in 0..6 {
+        let [first, second] = [(); 2].map(|()| {
+            let mut world = World::new(seed);
+            (0..STEPS).for_each(|_| world.step(seed & 1 != 0));
+            (world.ledger.ends.clone(), crate::sys::clock::now())
+        });
+        assert_eq!(first, second);
+    }
+}
+
 /// `WEFT_SIMULATION_SEEDS=FIRST..END` runs other histories.
 #[test]
 fn every_operation_ends_once_with_the_right_bytes_or_a_justified_error() {
