@@ -21,10 +21,73 @@ bitflags::bitflags! {
     }
 }
 
-/// Each limit is the largest size in bytes at which the simpler protocol was the cheaper.
+/// The time that a protocol takes to deliver a transfer.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub fixed_ns: usize,
+    pub ps_per_byte: usize,
+}
+
+/// "Direct" is by CMA, by IPC or by the card. A protocol that has no rival needs no cost.
+#[derive(Clone, Copy)]
+pub struct Costs {
+    pub eager: Option<Cost>,
+    pub rndv_stream: Option<Cost>,
+    pub rndv_direct: Option<Cost>,
+    pub rma_am: Option<Cost>,
+    pub rma_direct: Option<Cost>,
+    pub device_staged: Option<Cost>,
+    pub device_direct: Option<Cost>,
+}
+
+impl Costs {
+    pub const NONE: Self = Self {
+        eager: None,
+        rndv_stream: None,
+        rndv_direct: None,
+        rma_am: None,
+        rma_direct: None,
+        device_staged: None,
+        device_direct: None,
+    };
+
+    /// Estimates, not measured. Staging takes a driver call at each end and copies through the
+    /// host; a direct move first opens a handle or registers, and then runs at the bus's speed.
+    pub const DEVICE: Self = Self {
+        device_staged: Some(Cost { fixed_ns: 10_000, ps_per_byte: 500 }),
+        device_direct: Some(Cost { fixed_ns: 20_000, ps_per_byte: 50 }),
+        ..Self::NONE
+    };
+}
+
+/// Sizes past which the simpler protocol is not used, however cheap it is.
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub eager: usize,
+    pub rma_am: usize,
+}
+
+impl Bounds {
+    /// An unexpected eager message takes the receiver's memory, and a second copy.
+    pub const RECEIVER_MEMORY: Self = Self { eager: 256 << 10, rma_am: usize::MAX };
+}
+
+/// The size up to which `simple` is the cheaper. Costs are rough, so it is a power of two.
+const fn crossover(simple: Option<Cost>, other: Option<Cost>, bound: usize) -> usize {
+    let (Some(simple), Some(other)) = (simple, other) else { return bound };
+    let head_start = other.fixed_ns.saturating_sub(simple.fixed_ns) * 1000;
+    match head_start.checked_div(simple.ps_per_byte.saturating_sub(other.ps_per_byte)) {
+        Some(0) => 0,
+        Some(size) if 1 << size.ilog2() < bound => 1 << size.ilog2(),
+        _ => bound,
+    }
+}
+
+/// Its limits are worked out at compile time, so that a send only compares sizes.
 pub struct LinkCaps {
     pub name: &'static str,
     pub flags: LinkFlags,
+    costs: Costs,
     /// Above it, a message in host memory takes a rendezvous.
     pub eager_limit: usize,
     /// Above it, a write or a read is done by CMA or by the card.
@@ -35,17 +98,24 @@ pub struct LinkCaps {
 
 impl LinkCaps {
     /// A link that only carries frames.
-    pub const PLAIN: Self = Self {
-        name: "none",
-        flags: LinkFlags::empty(),
-        eager_limit: 256 << 10,
-        rma_am_limit: usize::MAX,
-        device_limit: usize::MAX,
-    };
+    pub const PLAIN: Self =
+        Self::new("none", LinkFlags::empty(), Costs::NONE, Bounds::RECEIVER_MEMORY);
 
-    /// A rendezvous then saves no copy.
+    pub const fn new(name: &'static str, flags: LinkFlags, costs: Costs, bounds: Bounds) -> Self {
+        let rndv = if costs.rndv_direct.is_some() { costs.rndv_direct } else { costs.rndv_stream };
+        Self {
+            name,
+            flags,
+            costs,
+            eager_limit: crossover(costs.eager, rndv, bounds.eager),
+            rma_am_limit: crossover(costs.rma_am, costs.rma_direct, bounds.rma_am),
+            device_limit: crossover(costs.device_staged, costs.device_direct, usize::MAX),
+        }
+    }
+
+    /// A rendezvous then needs its sender too, so only the receiver's memory bounds eager sends.
     pub const fn without_cma(&self) -> Self {
-        let flags = self.flags.difference(LinkFlags::CMA);
-        Self { flags, eager_limit: Self::PLAIN.eager_limit, ..*self }
+        let costs = Costs { rndv_direct: None, rma_direct: None, ..self.costs };
+        Self::new(self.name, self.flags.difference(LinkFlags::CMA), costs, Bounds::RECEIVER_MEMORY)
     }
 }

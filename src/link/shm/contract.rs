@@ -8,7 +8,7 @@ use super::{CALLER, COLD_AFTER, COOLING_AFTER, LISTENER, SLEEPY_TICKS, Shm, lane
 use crate::address::Address;
 use crate::error::Result;
 use crate::link::api::{Header, LaneError, LaneId, PeerMemory, Sink, Source, Urgency};
-use crate::link::caps::{LinkCaps, LinkFlags};
+use crate::link::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags};
 use crate::link::choice::Listens;
 use crate::link::contract::{Connected, Event, Link, Opening};
 use crate::link::deadlines::Deadline;
@@ -17,16 +17,28 @@ use crate::sys::{cache, clock};
 /// How long a producer's store may take to be seen, for an endpoint that is about to sleep.
 const STORE_VISIBLE_WITHIN: u64 = 100 * clock::MICROSECOND;
 
+/// Host memory was measured by ping-pong on two cores of a virtual Ice Lake Xeon: messages of 9 to
+/// 256 KiB, and RMA of 16 KiB to 1 MiB. Frames were the quicker throughout, so the bounds decide.
+const COSTS: Costs = Costs {
+    eager: Some(Cost { fixed_ns: 2400, ps_per_byte: 143 }),
+    rndv_stream: Some(Cost { fixed_ns: 3300, ps_per_byte: 143 }),
+    rndv_direct: Some(Cost { fixed_ns: 3800, ps_per_byte: 166 }),
+    rma_am: Some(Cost { fixed_ns: 2650, ps_per_byte: 172 }),
+    rma_direct: Some(Cost { fixed_ns: 3200, ps_per_byte: 248 }),
+    ..Costs::DEVICE
+};
+
+/// CMA needs only one side to be running. A longer message may find no room for its frames, and a
+/// longer write or read takes several calls at each end.
+const WITHOUT_THE_PEER: Bounds = Bounds { eager: 20 << 10, rma_am: 4 << 20 };
+
 impl Link for Shm {
-    /// A stream uses both cores and is quicker than CMA, but past 4 MiB it takes several calls at
-    /// each end, and CMA takes one at the target.
-    const CAPS: &'static LinkCaps = &LinkCaps {
-        name: "shm",
-        flags: LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW).union(LinkFlags::CMA),
-        eager_limit: 20 << 10,
-        rma_am_limit: 4 << 20,
-        device_limit: 16 << 10,
-    };
+    const CAPS: &'static LinkCaps = &LinkCaps::new(
+        "shm",
+        LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW).union(LinkFlags::CMA),
+        COSTS,
+        WITHOUT_THE_PEER,
+    );
 
     fn open(Opening { identity, choice, watchlist, .. }: Opening<'_>) -> Result<Option<Self>> {
         // A connected endpoint would hold its descriptors for nothing until it connects.

@@ -17,21 +17,25 @@ pub use self::network::{Copies, Medium, Network, Weather};
 use super::api::{
     FRAME_LIMIT, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink, Source, Urgency,
 };
-use super::caps::{LinkCaps, LinkFlags, LinkKind};
+use super::caps::{Bounds, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::contract::{Connected, Event, Link, Opening};
 use super::rdma::Rdma;
 use crate::address::Address;
 use crate::error::{Error, Result};
 
-const fn short(flags: LinkFlags) -> LinkCaps {
-    LinkCaps { flags, eager_limit: 12 << 10, rma_am_limit: (64 << 10) - 1, ..*Sim::CAPS }
+const fn caps(flags: LinkFlags, eager: usize, rma_am: usize) -> LinkCaps {
+    LinkCaps::new("sim", flags, Costs::NONE, Bounds { eager, rma_am })
 }
 
 /// By `Medium`, which is a lane's index modulo their number. The simulation's transfers are short.
-static MEDIA: [LinkCaps; 3] = [
-    LinkCaps { flags: LinkFlags::COALESCES.union(LinkFlags::OPENS_LATE), ..*Sim::CAPS },
-    short(LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW).union(LinkFlags::CMA)),
-    LinkCaps { rma_am_limit: 12 << 10, ..short(LinkFlags::RDMA) },
+const MEDIA: &[LinkCaps; 3] = &[
+    caps(LinkFlags::COALESCES.union(LinkFlags::OPENS_LATE), 256 << 10, usize::MAX),
+    caps(
+        LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW).union(LinkFlags::CMA),
+        12 << 10,
+        (64 << 10) - 1,
+    ),
+    caps(LinkFlags::RDMA, 12 << 10, 12 << 10),
 ];
 
 pub struct Sim {
@@ -120,7 +124,7 @@ impl Drop for Sim {
 }
 
 impl Link for Sim {
-    const CAPS: &'static LinkCaps = &LinkCaps { name: "sim", ..LinkCaps::PLAIN };
+    const CAPS: &'static LinkCaps = &MEDIA[0];
 
     /// It replaces the random incarnation, on which a history would depend.
     fn open(Opening { identity, .. }: Opening<'_>) -> Result<Option<Self>> {

@@ -10,7 +10,7 @@ use super::{LISTENER, Tcp, lane_id, lender, linger, sockets};
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::link::api::{Header, LaneError, LaneId, Sink, Source, Urgency};
-use crate::link::caps::{LinkCaps, LinkFlags};
+use crate::link::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags};
 use crate::link::choice::Listens;
 use crate::link::contract::{Connected, Event, Link, Opening};
 use crate::link::deadlines::Deadline;
@@ -25,12 +25,21 @@ const BUSY_SOCKET_POLLS: u32 = 16;
 /// On an idle connection, the round trip of a rendezvous costs more than lending saves up to here.
 const LONE_EAGER_LIMIT: usize = 512 << 10;
 
+/// Measured by ping-pong of 64 KiB to 1 MiB, on two cores of a virtual Ice Lake Xeon with an MTU of
+/// 1500 and no real network. Eager was the quicker throughout, so the bound decides.
+const COSTS: Costs = Costs {
+    eager: Some(Cost { fixed_ns: 5650, ps_per_byte: 336 }),
+    rndv_stream: Some(Cost { fixed_ns: 31_700, ps_per_byte: 367 }),
+    ..Costs::NONE
+};
+
 impl Link for Tcp {
-    const CAPS: &'static LinkCaps = &LinkCaps {
-        name: "tcp",
-        flags: LinkFlags::COALESCES.union(LinkFlags::OPENS_LATE),
-        ..LinkCaps::PLAIN
-    };
+    const CAPS: &'static LinkCaps = &LinkCaps::new(
+        "tcp",
+        LinkFlags::COALESCES.union(LinkFlags::OPENS_LATE),
+        COSTS,
+        Bounds::RECEIVER_MEMORY,
+    );
 
     fn open(Opening { wanted, identity, choice, watchlist }: Opening<'_>) -> Result<Option<Self>> {
         if !choice.tcp {

@@ -27,7 +27,7 @@ pub use self::devices::usable_interfaces;
 use self::lease::JobLease;
 use self::link::Link;
 use super::api::{Header, Identity, LaneError, LaneId, Sink, Source};
-use super::caps::{LinkCaps, LinkFlags, LinkKind};
+use super::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::choice::Listens;
 use super::contract::{self, Connected, Event, Opening};
 use super::framing::PREFIX_SIZE;
@@ -176,15 +176,16 @@ impl Verbs {
     }
 }
 
+/// Estimates, not measured: 80 ps a byte on a 100 Gb/s wire, to which frames add a copy at each end
+/// and RDMA a registration at each end.
+const FRAMES: Option<Cost> = Some(Cost { fixed_ns: 2000, ps_per_byte: 280 });
+const RDMA: Option<Cost> = Some(Cost { fixed_ns: 17_000, ps_per_byte: 80 });
+const COSTS: Costs =
+    Costs { eager: FRAMES, rndv_direct: RDMA, rma_am: FRAMES, rma_direct: RDMA, ..Costs::DEVICE };
+
 impl contract::Link for Verbs {
-    /// Registering memory costs more than copying 64 KiB of it.
-    const CAPS: &'static LinkCaps = &LinkCaps {
-        name: "verbs",
-        flags: LinkFlags::RDMA,
-        eager_limit: 64 << 10,
-        rma_am_limit: 64 << 10,
-        device_limit: 16 << 10,
-    };
+    const CAPS: &'static LinkCaps =
+        &LinkCaps::new("verbs", LinkFlags::RDMA, COSTS, Bounds::RECEIVER_MEMORY);
 
     /// Alone, the link gives the endpoint its port. Beside tcp it is optional.
     fn open(Opening { identity, choice, watchlist, .. }: Opening<'_>) -> Result<Option<Self>> {
