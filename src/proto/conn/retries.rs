@@ -1,16 +1,17 @@
 //! Connections that the engine comes back to later: those with no lane yet, and needless ones.
 #![forbid(unsafe_code)]
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Conns;
 use crate::link::api::{Alarm, Transport};
 use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
+use crate::sys::clock;
 
 #[derive(Default)]
 pub struct Retries {
-    planned: Vec<(Instant, ConnId)>,
+    planned: Vec<(u64, ConnId)>,
     /// Something may be due, or the alarm needs setting.
     pub(super) is_due: bool,
 }
@@ -24,7 +25,7 @@ impl Retries {
     pub fn hasten_leaving(&mut self, most: usize, conns: &Conns) {
         let is_leaving = |conn: ConnId| conns[conn].has_lane();
         if self.planned.iter().filter(|it| is_leaving(it.1)).count() > most {
-            let now = Instant::now();
+            let now = clock::now();
             self.planned.iter_mut().filter(|it| is_leaving(it.1)).for_each(|(due, _)| *due = now);
         }
     }
@@ -37,7 +38,7 @@ impl Core {
 
     pub(super) fn plan_retry(&mut self, conn: ConnId, delay: Duration) {
         self.cm.retries.cancel(conn);
-        self.cm.retries.planned.push((Instant::now() + delay, conn));
+        self.cm.retries.planned.push((clock::now() + delay.as_nanos() as u64, conn));
         self.on_retry_alarm();
     }
 }
@@ -47,7 +48,7 @@ impl<T: Transport> Engine<T> {
         if !self.core.cm.retries.is_due {
             return;
         }
-        let now = Instant::now();
+        let now = clock::now();
         // One at a time, because each may end other connections, whose ids are then reused.
         while let Some(place) = self.core.cm.retries.planned.iter().position(|&(due, _)| due < now)
         {
@@ -58,7 +59,7 @@ impl<T: Transport> Engine<T> {
         }
         self.core.cm.retries.is_due = false;
         if let Some(due) = self.core.cm.retries.planned.iter().map(|&(due, _)| due).min() {
-            self.transport.set_alarm(Alarm::Retry, due.saturating_duration_since(now));
+            self.transport.set_alarm(Alarm::Retry, Duration::from_nanos(due.saturating_sub(now)));
         }
     }
 }
