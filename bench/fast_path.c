@@ -6,9 +6,12 @@
  * polls. So one thread drives both endpoints, and the program moves that clock itself: the counts
  * do not depend on the machine's load.
  *
- *   -b BYTES  the size of a message
+ *   -b BYTES  the size of a message, write or read: up to 4 KiB without -o
  *   -c        complete the sends too: fi_tsend, not fi_tinject
  *   -k TICKS  let the clock tick this often in the steady part
+ *   -o NAME   in place of the ping-pong, with both ends polled in turn and without -k:
+ *               expected, unexpected    a message sent after or before its receive is posted
+ *               write, read, fetch-add  an operation on the peer's memory
  *   -s        ask for FI_THREAD_SAFE
  *   -t own    two threads in one domain, each with endpoints of its own
  *   -t same   two threads that take long turns on the same endpoints
@@ -17,6 +20,8 @@
  *   -v        before the steady part, another thread makes a control call
  */
 #include <pthread.h>
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_rma.h>
 #include <stdatomic.h>
 #include <sys/syscall.h>
 
@@ -25,6 +30,8 @@
 /* Long enough for the first return of credits, which allocates its queue. */
 enum { WARM_UP = 20000, WARM_UP_TICKS = 50, SETTLE = 5000 };
 enum { TICK_NS = 4000000, LARGEST = 4096 };
+/* An operation of -o costs more, so it has this many times fewer rounds before the steady part. */
+enum { BRIEFER = 20 };
 
 static _Atomic long allocations, ticks, coarse_readings;
 static size_t size = 8;
@@ -81,6 +88,95 @@ static inline void pass(struct end *from, struct end *to, fi_addr_t source, fi_a
 	check_stamp(in, size, round);
 }
 
+/* The buffers of -o. `target` is where the bytes of a message land, and is also registered. */
+static char *origin, *target;
+static struct fid_mr *region;
+static uint64_t target_address, target_key;
+
+static void await_both(struct end *from, struct end *to, long receives)
+{
+	while (!from->completed || to->completed < receives) {
+		progress(to);
+		progress(from);
+	}
+	from->completed--;
+	to->completed -= receives;
+}
+
+static void pass_expected(struct end *from, struct end *to, fi_addr_t source, fi_addr_t peer,
+			  long round)
+{
+	stamp(origin, size, round);
+	OK(fi_trecv(to->ep, target, size, NULL, source, 1, 0, target));
+	OK(fi_tsend(from->ep, origin, size, NULL, peer, 1, origin));
+	await_both(from, to, 1);
+	check_stamp(target, size, round);
+}
+
+static void pass_unexpected(struct end *from, struct end *to, fi_addr_t source, fi_addr_t peer,
+			    long round)
+{
+	stamp(origin, size, round);
+	OK(fi_tsend(from->ep, origin, size, NULL, peer, 1, origin));
+	progress(to);
+	OK(fi_trecv(to->ep, target, size, NULL, source, 1, 0, target));
+	await_both(from, to, 1);
+	check_stamp(target, size, round);
+}
+
+static void pass_write(struct end *from, struct end *to, fi_addr_t source, fi_addr_t peer,
+		       long round)
+{
+	(void)source;
+	stamp(origin, size, round);
+	OK(fi_write(from->ep, origin, size, NULL, peer, target_address, target_key, origin));
+	await_both(from, to, 0);
+	check_stamp(target, size, round);
+}
+
+static void pass_read(struct end *from, struct end *to, fi_addr_t source, fi_addr_t peer,
+		      long round)
+{
+	(void)source;
+	stamp(target, size, round);
+	OK(fi_read(from->ep, origin, size, NULL, peer, target_address, target_key, origin));
+	await_both(from, to, 0);
+	check_stamp(origin, size, round);
+}
+
+static void pass_fetch_add(struct end *from, struct end *to, fi_addr_t source, fi_addr_t peer,
+			   long round)
+{
+	(void)source;
+	uint64_t one = 1, fetched, *sum = (uint64_t *)target;
+	*sum = round;
+	OK(fi_fetch_atomic(from->ep, &one, 1, NULL, &fetched, NULL, peer, target_address, target_key,
+			   FI_UINT64, FI_SUM, origin));
+	await_both(from, to, 0);
+	if (fetched != (uint64_t)round || *sum != fetched + 1)
+		DIE("wrong sum");
+}
+
+static const struct operation {
+	const char *name;
+	uint64_t caps;
+	void (*pass)(struct end *from, struct end *to, fi_addr_t source, fi_addr_t peer, long round);
+} OPERATIONS[] = {
+	{"expected", 0, pass_expected},
+	{"unexpected", 0, pass_unexpected},
+	{"write", FI_RMA, pass_write},
+	{"read", FI_RMA, pass_read},
+	{"fetch-add", FI_ATOMIC, pass_fetch_add},
+}, *operation;
+
+static void operate(struct couple *couple, long count)
+{
+	for (long i = 0; i < count; i++) {
+		operation->pass(&couple->a, &couple->b, couple->to_a, couple->to_b, 2 * i);
+		operation->pass(&couple->b, &couple->a, couple->to_b, couple->to_a, 2 * i + 1);
+	}
+}
+
 static void ping_pong(struct couple *couple, long count, long tick_count)
 {
 	long until_tick = tick_count ? 1 : LONG_MAX;
@@ -97,7 +193,10 @@ static void ping_pong(struct couple *couple, long count, long tick_count)
 /* Not static, and never inlined or cloned, so that a profiler finds it by name. */
 __attribute__((noipa)) void steady(struct couple *couple)
 {
-	ping_pong(couple, round_trips, steady_ticks);
+	if (operation)
+		operate(couple, round_trips);
+	else
+		ping_pong(couple, round_trips, steady_ticks);
 }
 
 static void warm_up(struct couple *couple)
@@ -107,12 +206,18 @@ static void warm_up(struct couple *couple)
 	size = LARGEST;
 	ping_pong(couple, (1 << 20) / LARGEST, 0);
 	size = chosen;
-	ping_pong(couple, WARM_UP, WARM_UP_TICKS);
+	if (!operation)
+		ping_pong(couple, WARM_UP, WARM_UP_TICKS);
+	for (int tick = 0; operation && tick < WARM_UP_TICKS; tick++, ticks++)
+		operate(couple, WARM_UP / BRIEFER / WARM_UP_TICKS);
 }
 
 static void settle(struct couple *couple)
 {
-	ping_pong(couple, SETTLE, 0);
+	if (operation)
+		operate(couple, SETTLE / BRIEFER);
+	else
+		ping_pong(couple, SETTLE, 0);
 }
 
 static void mark(const char *text)
@@ -186,10 +291,31 @@ static void unify_control(void)
 	OK(fi_av_open(site.domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &site.av, NULL));
 }
 
-static void usage(void)
+static void prepare_buffers(void)
 {
-	DIE("usage: fast_path [-b BYTES] [-c] [-k TICKS] [-s] [-t own|same|mixed] [-u] [-v] PROVIDER "
-	    "ROUND_TRIPS");
+	origin = filled_pages(size, 0);
+	target = filled_pages(size, 0);
+	if (!operation->caps)
+		return;
+	OK(fi_mr_reg(site.domain, target, size, FI_REMOTE_READ | FI_REMOTE_WRITE, 0,
+		     0, 0, &region, NULL));
+	target_key = fi_mr_key(region);
+	if (site.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR)
+		target_address = (uintptr_t)target;
+}
+
+static _Noreturn void usage(void)
+{
+	DIE("usage: fast_path [-b BYTES] [-c] [-k TICKS] [-o NAME] [-s] [-t own|same|mixed] [-u] [-v] "
+	    "PROVIDER ROUND_TRIPS");
+}
+
+static const struct operation *operation_named(const char *name)
+{
+	for (size_t i = 0; i < sizeof OPERATIONS / sizeof *OPERATIONS; i++)
+		if (is(name, OPERATIONS[i].name))
+			return &OPERATIONS[i];
+	usage();
 }
 
 int main(int argc, char **argv)
@@ -197,11 +323,12 @@ int main(int argc, char **argv)
 	enum fi_threading threading = FI_THREAD_DOMAIN;
 	int couple_count = 1;
 	bool is_mixed = false, is_unified = false;
-	for (int option; (option = getopt(argc, argv, "b:ck:st:uv")) != -1;) {
+	for (int option; (option = getopt(argc, argv, "b:ck:o:st:uv")) != -1;) {
 		switch (option) {
 		case 'b': size = strtoul(optarg, NULL, 0); break;
 		case 'c': completes_sends = true; break;
 		case 'k': steady_ticks = atol(optarg); break;
+		case 'o': operation = operation_named(optarg); break;
 		case 's': threading = FI_THREAD_SAFE; break;
 		case 't':
 			threads = 2;
@@ -214,15 +341,17 @@ int main(int argc, char **argv)
 		}
 	}
 	if (argc - optind != 2 || (round_trips = atol(argv[optind + 1])) < 1 || size < 1 ||
-	    size > LARGEST)
+	    (operation ? steady_ticks != 0 : size > LARGEST))
 		usage();
 
 	if (is_mixed)
 		steady_turns = round_trips, round_trips = 1;
 
-	site = open_site(argv[optind], TAGGED_CAPS, threading);
+	site = open_site(argv[optind], TAGGED_CAPS | (operation ? operation->caps : 0), threading);
 	if (is_unified)
 		unify_control();
+	if (operation)
+		prepare_buffers();
 	struct couple couples[2];
 	pthread_t second;
 	prove_library();
@@ -236,6 +365,8 @@ int main(int argc, char **argv)
 		OK(pthread_join(second, NULL));
 	for (int i = 0; i < couple_count; i++)
 		close_couple(&couples[i]);
+	if (region)
+		OK(fi_close(&region->fid));
 	close_site(&site);
 	return EXIT_SUCCESS;
 }
