@@ -8,20 +8,14 @@ use super::lane::Lane;
 use super::layout::{CHUNK_SIZE, CHUNKS, Home};
 use crate::error::Result;
 use crate::link::api::{Header, Source};
-use crate::sys::copier::Copier;
 use crate::sys::socket::Socket;
 
 /// What a lane's own ring carries at a time. Shorter streams need no chunk, and a stalled peer
 /// that holds every chunk only slows the others down.
 const RING_PIECE: usize = 8 << 10;
-/// A stream of up to this many pieces is short. It is quicker than a direct copy, whose system calls
+/// A stream of up to this many chunks is short. It is quicker than a direct copy, whose system calls
 /// it does without.
-const SHORT_PIECES: usize = 8;
-
-/// A smaller piece lets the receiver start sooner, which gains less than starting a string copy costs.
-fn short_piece() -> usize {
-    if Copier::usual() == Copier::String { CHUNK_SIZE } else { CHUNK_SIZE / 2 }
-}
+const SHORT_CHUNKS: usize = 8;
 
 /// A set of chunks.
 #[derive(Clone, Copy, Default)]
@@ -99,8 +93,7 @@ impl Pool {
             return Ok(if is_written { RING_PIECE } else { 0 });
         }
         let chunk = self.unavailable().next_absent(self.next);
-        let piece = short_piece();
-        let len = len.min(if offset + len <= SHORT_PIECES * piece { piece } else { CHUNK_SIZE });
+        let len = len.min(CHUNK_SIZE);
         let fill = |to: &mut [u8]| lanes[index].stores.fill(&mut to[..len], source, offset);
         // SAFETY: this pool lends `home`'s chunks, and this one has come back.
         unsafe { home.fill_chunk(chunk, fill) }?;
@@ -114,10 +107,10 @@ impl Pool {
 
     /// Whether a short stream, and a frame before it, would all leave now.
     pub fn has_room(&mut self, lanes: &mut Slab<Lane>, index: usize, len: usize) -> bool {
-        let pieces = len.div_ceil(short_piece());
-        pieces <= SHORT_PIECES
-            && lanes[index].has_slots(pieces as u32 + 1)
-            && self.can_lend(pieces, lanes, index)
+        let chunks = len.div_ceil(CHUNK_SIZE);
+        chunks <= SHORT_CHUNKS
+            && lanes[index].has_slots(chunks as u32 + 1)
+            && self.can_lend(chunks, lanes, index)
     }
 
     fn unavailable(&self) -> Chunks {
