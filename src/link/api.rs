@@ -260,11 +260,6 @@ pub trait Run {
 pub trait Source {
     fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()>;
     fn host_iovecs(&self, offset: usize, len: usize) -> Option<Local<'_>>;
-
-    /// Those bytes, if they are in one piece of host memory.
-    fn host_bytes(&self, _offset: usize, _len: usize) -> Option<&[u8]> {
-        None
-    }
 }
 
 /// When written frames must leave.

@@ -14,23 +14,6 @@ pub fn coarse() -> u64 {
     read(libc::CLOCK_MONOTONIC_COARSE)
 }
 
-/// A count for comparing short spans on one core, read once all earlier stores have left it.
-pub fn after_stores() -> u64 {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has these instructions.
-    unsafe {
-        use std::arch::x86_64::{_mm_lfence, _mm_mfence, _rdtsc};
-        _mm_mfence();
-        _mm_lfence();
-        _rdtsc()
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    {
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-        now()
-    }
-}
-
 #[inline]
 fn read(clock: libc::clockid_t) -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };

@@ -15,10 +15,10 @@ use super::layout::Lanes;
 use super::pool::Chunks;
 use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use super::spill::{Reader, Writer};
-use super::stores::Stores;
 use super::wake::Attention;
 use crate::error::{Error, Result};
 use crate::link::api::{Checked, Header, LaneError, LaneId, Sink, Source, Violation};
+use crate::sys::copier;
 use crate::sys::socket::Socket;
 
 /// Frames taken from one ring in one go, so that a flood does not starve the others.
@@ -37,7 +37,6 @@ pub struct Lane {
     directions: Lanes,
     producer: Producer,
     consumer: Consumer,
-    pub stores: Stores,
     pub borrowed: Chunks,
     /// The last poll found a frame, or the next frame is for `drain` for another reason.
     is_flowing: bool,
@@ -81,7 +80,6 @@ impl Lane {
             has_passed_memory,
             producer,
             consumer: Consumer::default(),
-            stores: Stores::default(),
             borrowed: Chunks::default(),
             is_flowing: true,
             quiet_ticks: None,
@@ -122,7 +120,7 @@ impl Lane {
     pub fn send(&mut self, header: &Header, payload: &[u8]) -> bool {
         self.try_reopen();
         let fill = |to: &mut [u8]| {
-            self.stores.copy(to, payload);
+            copier::copy(to, payload.into());
             Ok(())
         };
         let ring = &self.directions.outgoing().ring;
@@ -140,7 +138,7 @@ impl Lane {
         source: &impl Source,
         offset: usize,
     ) -> Result<bool> {
-        let fill = |to: &mut [u8]| self.stores.fill(to, source, offset);
+        let fill = |to: &mut [u8]| source.read_at(offset, to);
         self.producer.write(&self.directions.outgoing().ring, header, len, fill)
     }
 

@@ -15,7 +15,6 @@ mod reply;
 mod reply_spin;
 mod ring;
 mod spill;
-mod stores;
 #[cfg(test)]
 mod tests;
 mod wake;

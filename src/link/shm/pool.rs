@@ -94,7 +94,7 @@ impl Pool {
         }
         let chunk = self.unavailable().next_absent(self.next);
         let len = len.min(CHUNK_SIZE);
-        let fill = |to: &mut [u8]| lanes[index].stores.fill(&mut to[..len], source, offset);
+        let fill = |to: &mut [u8]| source.read_at(offset, &mut to[..len]);
         // SAFETY: this pool lends `home`'s chunks, and this one has come back.
         unsafe { home.fill_chunk(chunk, fill) }?;
         let frame = lanes[index].write_pooled(header, len, chunk);

@@ -68,10 +68,6 @@ impl Source for Buffers {
     fn host_iovecs(&self, offset: usize, len: usize) -> Option<Local<'_>> {
         self.host_iovecs(offset, len)
     }
-
-    fn host_bytes(&self, offset: usize, len: usize) -> Option<&[u8]> {
-        self.host_bytes(offset, len)
-    }
 }
 
 impl<T: Transport> Engine<T> {
