@@ -23,10 +23,6 @@ pub struct Chunks(u32);
 
 const _: () = assert!(CHUNKS == u32::BITS as usize);
 
-/// The rest are never touched, which keeps 64 busy processes within 256 MiB.
-pub const USED_CHUNKS: usize = 24;
-const NEVER_LENT: Chunks = Chunks(u32::MAX << USED_CHUNKS);
-
 impl Chunks {
     fn len(self) -> usize {
         self.0.count_ones() as usize
@@ -115,7 +111,7 @@ impl Pool {
 
     fn unavailable(&self) -> Chunks {
         let abandoned = self.abandoned.iter().fold(0, |all, (chunks, _)| all | chunks.0);
-        Chunks(NEVER_LENT.0 | self.open.0 | abandoned)
+        Chunks(self.open.0 | abandoned)
     }
 
     /// A lane gets at most half of what the others have left, in case its peer has stalled.

@@ -1,7 +1,6 @@
 //! What a peer that is still running does to an endpoint that has given it up.
 
 use super::layout::{CHUNK_SIZE, CHUNKS};
-use super::pool::USED_CHUNKS;
 use super::*;
 use crate::address::Address;
 use crate::error::Error;
@@ -74,7 +73,7 @@ fn it_leaves_half_of_the_pool_to_the_others() {
         let mut stream = || centre.write_stream(index, &header, &Filled(1), 0, 1 << 20).unwrap();
         (0..CHUNKS).filter(|_| stream() == CHUNK_SIZE).count()
     });
-    assert_eq!(chunks_taken, [USED_CHUNKS / 2, USED_CHUNKS / 4]);
+    assert_eq!(chunks_taken, [CHUNKS / 2, CHUNKS / 4]);
 }
 
 #[test]
