@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::mover::{Moved, copy_range};
 use super::{Awaits, Destination};
-use crate::link::api::{Checked, Header, PeerMemory, Transport, Urgency};
+use crate::link::api::{Checked, Header, Transport, Urgency};
 use crate::object::buffer::Lent;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
@@ -33,7 +33,7 @@ impl<T: Transport> Engine<T> {
         if len >= SPLIT_FROM
             && matches!(rndv.location, Location::Host(_))
             && let Some(memory) = into.host_iovecs_mut(own, len - own)
-            && let Some(ticket) = transport.peer_memory(lane).map(PeerMemory::offer)
+            && let Some(ticket) = transport.peer_memory(lane).map(|peer| peer.offer())
         {
             let destination = memory.spans().iter().copied().collect();
             let split = Split { offset: own, len: len - own, destination }.encode();

@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use super::Awaits;
 use crate::error::Error;
 use crate::hmem::{NicAccess, Way};
-use crate::link::api::{LaneId, PeerMemory, Transport};
+use crate::link::api::{LaneId, Transport};
 use crate::link::caps::LinkFlags;
 use crate::link::rdma::Rdma;
 use crate::mem::{Backing, Grant, Mover, Registrations, Sge};
