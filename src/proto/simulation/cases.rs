@@ -89,3 +89,23 @@ fn a_peer_that_reads_and_takes_no_answers_is_dropped_soon_after_its_limit() {
     assert_eq!(is_connected, [true, false]);
     region.close();
 }
+
+#[test]
+fn a_peer_has_one_line_that_keeps_the_bytes_of_an_ended_connection() {
+    let (_network, [mut node, mut peer]) = two_nodes();
+    let mut sent = Memory(vec![0; 8]);
+    peer.send(TO_NODE_0, (Queue::Untagged, 0), &mut sent, 1).unwrap();
+    let mut second = bare_peer(1);
+    second.call(&address_of(0)).unwrap();
+    let mut look = || {
+        while node.engine.progress() {}
+        let mut text = String::new();
+        node.engine.core.inspect(&mut text).unwrap();
+        let lines: Vec<_> = text.lines().filter(|line| line.starts_with("peers")).collect();
+        assert!(matches!(lines[..], [only] if only.contains("received_bytes=8\t")), "{text}");
+        node.engine.core.conns.len()
+    };
+    assert_eq!(look(), 2);
+    drop(peer);
+    assert_eq!(look(), 1);
+}
