@@ -175,7 +175,8 @@ pub struct RecvState {
     following: Option<Following>,
     /// What its unexpected messages cost, and those of them whose bytes are at the peer.
     cost: usize,
-    at_sender: HashSet<UnexpectedId>,
+    /// A fixed order keeps the simulation repeatable. The keys are our own.
+    at_sender: HashSet<UnexpectedId, foldhash::fast::FixedState>,
     /// The peer has been told that we are short of memory.
     is_rationed: bool,
 }
