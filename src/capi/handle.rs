@@ -50,17 +50,27 @@ impl<T: Object> Handle<T> {
     /// `handle` is NULL or points to a `fid` that stays open for `'a`.
     #[inline(always)]
     pub unsafe fn get<'a, P>(handle: *const P) -> Result<&'a Self> {
+        // SAFETY: the caller's promise.
+        let own = unsafe { Self::get_even_if_inherited(handle) }?;
+        if !T::SURVIVES_FORKS && own.epoch != fork::epoch() {
+            return Err(inherited());
+        }
+        Ok(own)
+    }
+
+    /// `get`, for a caller that looks for a fork itself before it takes any lock.
+    ///
+    /// # Safety
+    /// As for `get`.
+    #[inline(always)]
+    pub unsafe fn get_even_if_inherited<'a, P>(handle: *const P) -> Result<&'a Self> {
         let fid = handle.cast::<fid>();
         // SAFETY: the caller promises a live `fid`, and only a `Handle<T>` has this table.
         unsafe {
             if fid.is_null() || !std::ptr::eq((*fid).ops, T::ops()) {
                 return Err(Error::INVAL);
             }
-            let own = &*handle.cast::<Self>();
-            if !T::SURVIVES_FORKS && own.epoch != fork::epoch() {
-                return Err(inherited());
-            }
-            Ok(own)
+            Ok(&*handle.cast::<Self>())
         }
     }
 

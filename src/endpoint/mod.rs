@@ -124,14 +124,17 @@ impl Endpoint {
         self.enabled_in.load(Acquire) == fork::generation()
     }
 
+    /// Refuses a forked child.
+    pub fn check_process(&self) -> Result<()> {
+        if self.opened_in == fork::generation() { Ok(()) } else { Err(Error::OPBADSTATE) }
+    }
+
     /// Runs a control operation, whether or not the endpoint is enabled.
     pub fn configure<R>(
         &self,
         change: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>,
     ) -> Result<R> {
-        if self.opened_in != fork::generation() {
-            return Err(Error::OPBADSTATE);
-        }
+        self.check_process()?;
         change(self.state.lock().engine.as_mut().ok_or(Error::OPBADSTATE)?)
     }
 

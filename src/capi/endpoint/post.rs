@@ -27,6 +27,19 @@ pub unsafe fn on(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<()>) -> 
     posted(|| call(unsafe { Handle::<Context>::get(ep).map_err(|error| refusal(ep, error)) }?))
 }
 
+/// `on`, for `Context::send` and `Context::receive`. Their fast paths ask whether the endpoint is
+/// enabled in this process, so one look for a fork is enough.
+///
+/// # Safety
+/// As for `on`.
+#[inline(always)]
+pub unsafe fn on_message(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<()>) -> isize {
+    // SAFETY: the caller's promise.
+    let own =
+        unsafe { Handle::<Context>::get_even_if_inherited(ep).map_err(|error| refusal(ep, error)) };
+    posted(|| call(own?))
+}
+
 /// A datagram endpoint has these tables for the calls that it lacks.
 ///
 /// # Safety
@@ -140,6 +153,7 @@ impl Context {
         {
             return Ok(());
         }
+        self.endpoint.check_process()?;
         // SAFETY: the caller's promise.
         unsafe {
             self.post_transmit(*request, Work::Message { queue, tag, data: self.buffers(*memory)? })
@@ -203,6 +217,7 @@ impl Context {
         {
             return Ok(());
         }
+        self.endpoint.check_process()?;
         if search == FI_DISCARD {
             return Err(invalid!(
                 self.provider(),

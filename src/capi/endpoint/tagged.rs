@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use super::call::Call;
 use super::memory::Memory;
-use super::post::on;
+use super::post::on_message;
 use crate::abi::*;
 use crate::capi::handle::input;
 use crate::proto::request::Queue;
@@ -35,7 +35,7 @@ unsafe extern "C" fn recv(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on_message(ep, |own| {
             own.receive(
                 (Queue::Tagged, tag, ignore),
                 from,
@@ -59,7 +59,7 @@ unsafe extern "C" fn recvv(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on_message(ep, |own| {
             own.receive(
                 (Queue::Tagged, tag, ignore),
                 from,
@@ -74,7 +74,7 @@ unsafe extern "C" fn recvv(
 unsafe extern "C" fn recvmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on_message(ep, |own| {
             let msg = input(msg)?;
             let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
             own.receive(
@@ -99,7 +99,7 @@ unsafe extern "C" fn send(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on_message(ep, |own| {
             own.send(Call::plain(to, context), Queue::Tagged, tag, Memory::single(buf, len, desc))
         })
     }
@@ -116,7 +116,7 @@ unsafe extern "C" fn sendv(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on_message(ep, |own| {
             own.send(Call::plain(to, context), Queue::Tagged, tag, Memory::vector(iov, desc, count))
         })
     }
@@ -125,7 +125,7 @@ unsafe extern "C" fn sendv(
 unsafe extern "C" fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on_message(ep, |own| {
             let msg = input(msg)?;
             let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
             own.send(
@@ -147,7 +147,7 @@ unsafe extern "C" fn inject(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on_message(ep, |own| {
             own.send(
                 Call::inject(to, None),
                 Queue::Tagged,
@@ -170,7 +170,7 @@ unsafe extern "C" fn senddata(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on_message(ep, |own| {
             own.send(
                 Call::with_data(to, context, data),
                 Queue::Tagged,
@@ -191,7 +191,7 @@ unsafe extern "C" fn injectdata(
 ) -> ssize_t {
     // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
     unsafe {
-        on(ep, |own| {
+        on_message(ep, |own| {
             own.send(
                 Call::inject(to, Some(data)),
                 Queue::Tagged,
