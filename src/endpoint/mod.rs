@@ -41,7 +41,7 @@ use crate::sys::{fork, random};
 
 struct State {
     /// `None` once the endpoint is closed. It is too large to move about on a small stack.
-    engine: Option<Box<Engine<LinkSet>>>,
+    engine: Option<Box<Engine>>,
     /// Of the threads that may be asleep on the links.
     wakers: Vec<Arc<EventFd>>,
     /// Queues that this endpoint holds, and whatever else it must leave when it closes.
@@ -130,17 +130,14 @@ impl Endpoint {
     }
 
     /// Runs a control operation, whether or not the endpoint is enabled.
-    pub fn configure<R>(
-        &self,
-        change: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>,
-    ) -> Result<R> {
+    pub fn configure<R>(&self, change: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
         self.check_process()?;
         change(self.state.lock().engine.as_mut().ok_or(Error::OPBADSTATE)?)
     }
 
     /// Runs one of the engine's `try_` calls, which leave nothing for a sleeper to do.
     #[inline(always)]
-    pub fn try_fast_path(&self, attempt: impl FnOnce(&mut Engine<LinkSet>) -> bool) -> bool {
+    pub fn try_fast_path(&self, attempt: impl FnOnce(&mut Engine) -> bool) -> bool {
         if !self.is_enabled() {
             return false;
         }
@@ -152,7 +149,7 @@ impl Endpoint {
 
     /// `try_fast_path`, unless other threads use the endpoint too.
     #[inline(always)]
-    pub fn try_unopposed(&self, attempt: impl FnOnce(&mut Engine<LinkSet>) -> bool) -> bool {
+    pub fn try_unopposed(&self, attempt: impl FnOnce(&mut Engine) -> bool) -> bool {
         if self.is_enabled()
             && let Some(mut state) = self.state.lock_unopposed()
             && let Some(engine) = &mut state.engine
@@ -164,7 +161,7 @@ impl Endpoint {
 
     /// Runs any data operation.
     #[inline(always)]
-    pub fn post<R>(&self, operation: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>) -> Result<R> {
+    pub fn post<R>(&self, operation: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
         if !self.is_enabled() {
             return Err(Error::OPBADSTATE);
         }
@@ -310,7 +307,7 @@ fn link_choice(domain: &Domain, auth_key: &[u8]) -> Result<LinkChoice> {
     Ok(LinkChoice { shm, tcp, verbs, secret, listens, interface, fallback })
 }
 
-impl Engine<LinkSet> {
+impl Engine {
     /// True if that has done all of a poll's work. The poll before it has seen to the clock.
     #[inline(never)]
     fn spin_for_reply(&mut self) -> bool {

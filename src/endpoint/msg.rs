@@ -12,9 +12,9 @@ use crate::abi::{FI_CONNECTED, FI_SHUTDOWN};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::error::{Error, Result};
-use crate::link::api::{Ending, LaneError, LaneId, Transport, Violation};
+use crate::link::api::{Ending, LaneError, LaneId, Violation};
 use crate::link::caps::LinkFlags;
-use crate::link::{self, CmKind, CmMessage, CmSocket, LinkSet};
+use crate::link::{self, CmKind, CmMessage, CmSocket};
 use crate::object::event_queue::{EventFailure, EventQueue, Subject};
 use crate::proto::completion::ErrorDetail;
 use crate::proto::conn::msg::{MsgConn, Stage};
@@ -22,7 +22,7 @@ use crate::proto::engine::Engine;
 
 type Outcome<T> = std::result::Result<T, LaneError>;
 
-impl Engine<LinkSet> {
+impl Engine {
     /// Moves the connection on, and reports what has become of it.
     #[inline(never)]
     pub(super) fn tend_msg_conn(&mut self) {
@@ -219,7 +219,7 @@ impl Endpoint {
         })
     }
 
-    fn on_msg_conn<R>(&self, change: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>) -> Result<R> {
+    fn on_msg_conn<R>(&self, change: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
         self.configure(|engine| {
             if engine.core.has_msg_conn() { change(engine) } else { Err(Error::OPNOTSUPP) }
         })
@@ -229,7 +229,7 @@ impl Endpoint {
     fn start_msg_conn(
         &self,
         peer: Address,
-        start: impl FnOnce(&mut Engine<LinkSet>) -> Outcome<()>,
+        start: impl FnOnce(&mut Engine) -> Outcome<()>,
     ) -> Result<()> {
         self.post(|engine| {
             if !engine.core.has_msg_conn() {

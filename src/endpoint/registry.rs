@@ -6,7 +6,6 @@ use std::ptr;
 
 use slab::Slab;
 
-use crate::link::LinkSet;
 use crate::proto::engine::Engine;
 use crate::sys::fork;
 use crate::sys::pthread_mutex::PthreadMutex;
@@ -18,7 +17,7 @@ static ENGINES: PthreadMutex<Slab<(usize, u32)>> = PthreadMutex::new(Slab::new()
 pub struct Listing(usize);
 
 impl Listing {
-    pub fn of(engine: &Engine<LinkSet>) -> Self {
+    pub fn of(engine: &Engine) -> Self {
         let entry = (ptr::from_ref(engine).expose_provenance(), fork::generation());
         Self(ENGINES.with(|engines| engines.insert(entry)))
     }
@@ -46,7 +45,7 @@ pub unsafe fn describe_other(shift: isize, out: &mut impl Write) -> fmt::Result 
     engines.with(|engines| {
         engines.iter().filter(|(_, entry)| entry.1 == generation).try_for_each(|(_, entry)| {
             // SAFETY: a listed engine is alive.
-            let engine = unsafe { &*ptr::with_exposed_provenance::<Engine<LinkSet>>(entry.0) };
+            let engine = unsafe { &*ptr::with_exposed_provenance::<Engine>(entry.0) };
             let (domain, address) = (engine.core.domain(), engine.transport.address());
             let (provider, name) = (domain.provider(), domain.name());
             write!(out, "endpoint\taddress={address}\tprovider={provider}\tdomain={name}")?;

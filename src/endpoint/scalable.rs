@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::Endpoint;
 use super::binding::Bound;
 use crate::error::{Error, Result};
-use crate::link::{self, LinkSet};
+use crate::link;
 use crate::object::progress::{Progress, Side};
 use crate::proto::completion::Completer;
 use crate::proto::engine::Engine;
@@ -26,7 +26,7 @@ impl Completer {
     }
 }
 
-impl Engine<LinkSet> {
+impl Engine {
     /// Gives back what the context was bound to.
     fn close_side(&mut self, side: Side) -> Completer {
         if let Side::Transmit(_) = side {

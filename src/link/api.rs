@@ -2,10 +2,8 @@
 #![forbid(unsafe_code)]
 
 use std::borrow::Cow;
-use std::time::Duration;
 
-use super::caps::{LinkCaps, LinkFlags, LinkKind};
-use super::rdma::Rdma;
+use super::caps::{LinkFlags, LinkKind};
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::ATOMIC_SIZE;
@@ -63,7 +61,12 @@ impl LaneId {
 
     #[inline(always)]
     pub fn link(self) -> LinkKind {
-        LinkKind::decode(self.0 & ((1 << Self::LINK_BITS) - 1))
+        LinkKind::decode(self.link_code())
+    }
+
+    #[inline(always)]
+    pub(super) fn link_code(self) -> u32 {
+        self.0 & ((1 << Self::LINK_BITS) - 1)
     }
 
     #[inline(always)]
@@ -181,7 +184,7 @@ impl LaneError {
 pub enum Rejection {
     /// Something that a correct peer never sends. It costs the peer its lane.
     Violation(&'static str),
-    /// The link keeps the frame, and delivers nothing on its lane until `Transport::resume`.
+    /// The link keeps the frame, and delivers nothing on its lane until `LinkSet::resume`.
     NoRoom,
 }
 
@@ -245,7 +248,7 @@ pub trait Sink {
     /// The coarse clock has moved on.
     fn tick(&mut self) {}
 
-    /// The time given to `Transport::set_alarm` has passed.
+    /// The time given to `LinkSet::set_alarm` has passed.
     fn alarm(&mut self, alarm: Alarm);
 }
 
@@ -275,93 +278,6 @@ pub enum Urgency {
     Soon,
     /// The program has said that more is coming.
     Later,
-}
-
-/// Reliable, ordered lanes. A lane stays valid until `Sink::closed`.
-pub trait Transport {
-    /// The peer may yet refuse the lane, until `Sink::opened`.
-    fn connect(&mut self, to: &Address) -> std::result::Result<LaneId, LaneError>;
-
-    /// Delivers what has arrived, and returns whether anything happened.
-    fn poll(&mut self, sink: &mut impl Sink) -> bool;
-
-    /// Accepts waiting connections now, in case one makes connecting needless.
-    fn look_for_callers(&mut self, sink: &mut impl Sink);
-
-    /// Ends a lane, after delivering what has already arrived on it.
-    fn abort(&mut self, lane: LaneId, fault: LaneError, sink: &mut impl Sink);
-
-    /// Offers the frame that met `NoRoom` again, and goes on if it is taken.
-    fn resume(&mut self, lane: LaneId, sink: &mut impl Sink);
-
-    /// Delivers all that has arrived on a lane, and its end if that has come.
-    fn exhaust(&mut self, lane: LaneId, sink: &mut impl Sink);
-
-    /// It holds unless that alarm is set for sooner already.
-    fn set_alarm(&mut self, alarm: Alarm, delay: Duration);
-
-    /// Takes a whole frame of up to `FRAME_LIMIT` bytes, or returns false because it is full.
-    fn write(
-        &mut self,
-        lane: LaneId,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool>;
-
-    /// Takes some of `len` bytes from `offset`, and returns how many: none when it is full.
-    fn write_stream(
-        &mut self,
-        lane: LaneId,
-        header: &Header,
-        source: &impl Source,
-        offset: usize,
-        len: usize,
-    ) -> Result<usize>;
-
-    /// The bytes that `write_overflow` would take. Zero for a link that has no overflow.
-    fn overflow_room(&mut self, lane: LaneId) -> usize;
-
-    /// Takes a frame although the lane is full. Like any other, it needs no call after `flush`.
-    fn write_overflow(&mut self, lane: LaneId, header: &Header, payload: &[u8]) -> bool;
-
-    /// What has been written includes a completed send, which an exit must wait for.
-    fn insist(&mut self, lane: LaneId);
-
-    /// A number that changes while the peer of a full lane is taking frames.
-    fn taken(&mut self, lane: LaneId) -> u64;
-
-    /// Follows every run of writes. From then on they arrive with no further call.
-    fn flush(&mut self, lane: LaneId, urgency: Urgency);
-
-    /// `write` and `flush` in one, for a payload that is ready. False if the lane is full.
-    fn send(&mut self, lane: LaneId, header: Header, payload: &[u8], urgency: Urgency) -> bool;
-
-    /// `send` for a `INLINE_SIZE` payload, if this link can do that in a few instructions just now.
-    fn try_send_inline(&mut self, lane: LaneId, header: Header, payload: &[u8]) -> bool;
-
-    /// A hint that `try_send_inline` is about to be called.
-    fn prepare_to_send(&mut self);
-
-    /// They change if the kernel begins to refuse CMA.
-    fn caps(&mut self, lane: LaneId) -> &'static LinkCaps;
-
-    /// Whether a message past the eager limit is cheaper sent eagerly just now, and would leave the
-    /// receiver no more dependent on the sender's next call than a rendezvous.
-    fn has_eager_room(&mut self, lane: LaneId, len: usize) -> bool;
-
-    /// The card behind an open lane.
-    fn rdma(&self, lane: LaneId) -> Option<&dyn Rdma>;
-
-    /// The peer's memory, while this process can copy to and from it.
-    fn peer_memory(&mut self, lane: LaneId) -> Option<&mut dyn PeerMemory>;
-
-    /// Runs `copy`, which uses memory that a local peer named, and has that peer's closing wait for
-    /// it. `None` if the peer is not local, or has left and so may have reused the memory.
-    fn while_attached<R>(&mut self, lane: LaneId, copy: impl FnOnce() -> R) -> Option<R>;
-
-    /// False if the peer has taken the offer up. It works after direct copies have stopped working.
-    fn retract_offer(&mut self, lane: LaneId, ticket: u64) -> bool;
 }
 
 /// What fills a frame with bytes that are ready.

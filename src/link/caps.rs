@@ -14,9 +14,9 @@ bitflags::bitflags! {
         const COALESCES = 1 << 2;
         /// Frames leave before the peer's host has answered, and its answer may wait unread.
         const OPENS_LATE = 1 << 3;
-        /// `Transport::rdma` may give a card.
+        /// `LinkSet::rdma` may give a card.
         const RDMA = 1 << 4;
-        /// The peer can copy this process's memory. Only `Transport::caps` knows if it still can.
+        /// The peer can copy this process's memory. Only `LinkSet::caps` knows if it still can.
         const CMA = 1 << 5;
     }
 }

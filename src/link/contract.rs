@@ -1,4 +1,4 @@
-//! What every link does. `LinkSet` passes `Transport`'s calls on to this.
+//! What every link does. `LinkSet` passes the engine's calls on to this.
 #![forbid(unsafe_code)]
 
 use std::net::IpAddr;
@@ -32,7 +32,7 @@ pub struct Event {
     pub is_writable: bool,
 }
 
-/// A method with an `index` is that of `Transport`, for the lane at that index.
+/// A method with an `index` is that of `LinkSet`, for the lane at that index.
 pub trait Link: Sized {
     const CAPS: &'static LinkCaps;
 

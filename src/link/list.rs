@@ -64,11 +64,11 @@ macro_rules! links {
             };
         }
 
-        /// `$body` for the link of one kind. With a chain of tests, the first link takes only one.
+        /// `$body` for the link whose kind has that code. With a chain of tests, the first link takes only one.
         macro_rules! on_link {
-            ($set:ident.$get:ident($kind:expr), $link:ident => $body:expr, $otherwise:expr) => {
+            ($set:ident.$get:ident($code:expr), $link:ident => $body:expr, $otherwise:expr) => {
                 'found: {
-                    $($(#[$cfg])? if $kind == $crate::link::list::LinkKind::$Link
+                    $($(#[$cfg])? if $code == $crate::link::list::LinkKind::$Link as u32
                         && let Some($link) = $set.links.$module.$get()
                     {
                         break 'found $body;

@@ -1,4 +1,4 @@
-//! What a link with a network card adds to `Transport`: moving bytes with no copy.
+//! What a link with a network card adds to `LinkSet`: moving bytes with no copy.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;

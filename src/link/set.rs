@@ -1,4 +1,4 @@
-//! The links of one endpoint, behind one `Transport`.
+//! The links of one endpoint, as the engine sees them.
 #![forbid(unsafe_code)]
 
 mod cm;
@@ -9,12 +9,10 @@ mod spin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::api::{
-    Alarm, Header, Identity, LaneError, LaneId, PeerMemory, Sink, Source, Transport, Urgency,
-};
+use super::api::{Alarm, Header, Identity, LaneError, LaneId, PeerMemory, Sink, Source, Urgency};
 use super::caps::LinkCaps;
 use super::choice::LinkChoice;
-use super::contract::{Connected, Event, Link};
+use super::contract::{Event, Link};
 use super::deadlines::{Deadline, WakeUp};
 use super::list::{Links, each_link, on_link};
 use super::pace::Pace;
@@ -58,7 +56,7 @@ pub struct LinkSet {
 macro_rules! on_lane {
     ($set:ident, $lane:ident.$method:ident($($argument:expr),*), $otherwise:expr) => {
         on_link!(
-            $set.as_mut($lane.link()),
+            $set.as_mut($lane.link_code()),
             link => Link::$method(link, $lane.index(), $($argument),*),
             $otherwise
         )
@@ -132,7 +130,7 @@ impl LinkSet {
             let (lane, role) = LaneId::of_token(token);
             let event = Event { role, index: lane.index(), is_writable };
             may_have_callers |=
-                on_link!(self.as_mut(lane.link()), link => link.on_event(event, sink), false);
+                on_link!(self.as_mut(lane.link_code()), link => link.on_event(event, sink), false);
             self.fall_back(sink);
         }
         if !ready.is_empty() {
@@ -158,13 +156,11 @@ impl LinkSet {
     }
 }
 
-impl Transport for LinkSet {
-    fn connect(&mut self, to: &Address) -> Connected {
-        self.connect_by_preference(to)
-    }
-
+/// Reliable, ordered lanes. A lane stays valid until `Sink::closed`.
+impl LinkSet {
+    /// Delivers what has arrived, and returns whether anything happened.
     #[inline(always)]
-    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let (mut worked, mut look) = (false, false);
         each_link!(self.as_mut(), link => if link.is_warm() {
             worked |= link.poll(sink);
@@ -178,7 +174,7 @@ impl Transport for LinkSet {
             self.tick(sink);
             look = true;
         }
-        if look || self.pace.should_look_at_quiet_sockets() {
+        if look || (!worked && self.pace.should_look_at_quiet_sockets()) {
             if worked {
                 self.note_event();
             }
@@ -187,11 +183,13 @@ impl Transport for LinkSet {
         worked
     }
 
-    fn retract_offer(&mut self, lane: LaneId, ticket: u64) -> bool {
+    /// False if the peer has taken the offer up. It works after direct copies have stopped working.
+    pub fn retract_offer(&mut self, lane: LaneId, ticket: u64) -> bool {
         on_lane!(self, lane.retract_offer(ticket), true)
     }
 
-    fn look_for_callers(&mut self, sink: &mut impl Sink) {
+    /// Accepts waiting connections now, in case one makes connecting needless.
+    pub fn look_for_callers(&mut self, sink: &mut impl Sink) {
         each_link!(self.as_mut(), link => link.look_for_callers(sink));
         self.fall_back(sink);
         for _ in 0..CALLER_ROUNDS {
@@ -201,45 +199,54 @@ impl Transport for LinkSet {
         }
     }
 
-    fn abort(&mut self, lane: LaneId, fault: LaneError, sink: &mut impl Sink) {
+    /// Ends a lane, after delivering what has already arrived on it.
+    pub fn abort(&mut self, lane: LaneId, fault: LaneError, sink: &mut impl Sink) {
         on_lane!(self, lane.abort(fault, sink), sink.closed(lane, fault));
         self.fall_back(sink);
     }
 
-    fn resume(&mut self, lane: LaneId, sink: &mut impl Sink) {
+    /// Offers the frame that met `NoRoom` again, and goes on if it is taken.
+    pub fn resume(&mut self, lane: LaneId, sink: &mut impl Sink) {
         on_lane!(self, lane.resume(sink), ());
         self.note_event();
     }
 
-    fn exhaust(&mut self, lane: LaneId, sink: &mut impl Sink) {
+    /// Delivers all that has arrived on a lane, and its end if that has come.
+    pub fn exhaust(&mut self, lane: LaneId, sink: &mut impl Sink) {
         on_lane!(self, lane.exhaust(sink), ());
         self.note_event();
     }
 
-    fn set_alarm(&mut self, alarm: Alarm, delay: Duration) {
+    /// It holds unless that alarm is set for sooner already.
+    pub fn set_alarm(&mut self, alarm: Alarm, delay: Duration) {
         self.alarms[alarm as usize].set(delay);
     }
 
-    fn overflow_room(&mut self, lane: LaneId) -> usize {
+    /// The bytes that `write_overflow` would take. Zero for a link that has no overflow.
+    pub fn overflow_room(&mut self, lane: LaneId) -> usize {
         let (own, mut used) = (on_lane!(self, lane.overflow_room(), 0), 0);
         each_link!(self.as_mut(), link => used += link.overflow_used());
         own.min(ENDPOINT_OVERFLOW.saturating_sub(used))
     }
 
-    fn write_overflow(&mut self, lane: LaneId, header: &Header, payload: &[u8]) -> bool {
+    /// Takes a frame although the lane is full. Like any other, it needs no call after `flush`.
+    pub fn write_overflow(&mut self, lane: LaneId, header: &Header, payload: &[u8]) -> bool {
         on_lane!(self, lane.write_overflow(header, payload), false)
     }
 
-    fn insist(&mut self, lane: LaneId) {
+    /// What has been written includes a completed send, which an exit must wait for.
+    pub fn insist(&mut self, lane: LaneId) {
         on_lane!(self, lane.insist(), ());
     }
 
-    fn taken(&mut self, lane: LaneId) -> u64 {
+    /// A number that changes while the peer of a full lane is taking frames.
+    pub fn taken(&mut self, lane: LaneId) -> u64 {
         on_lane!(self, lane.taken(), 0)
     }
 
+    /// Takes a whole frame of up to `FRAME_LIMIT` bytes, or returns false because it is full.
     #[inline(always)]
-    fn write(
+    pub fn write(
         &mut self,
         lane: LaneId,
         header: &Header,
@@ -249,7 +256,8 @@ impl Transport for LinkSet {
         on_lane!(self, lane.write(header, len, fill), Ok(false))
     }
 
-    fn write_stream(
+    /// Takes some of `len` bytes from `offset`, and returns how many: none when it is full.
+    pub fn write_stream(
         &mut self,
         lane: LaneId,
         header: &Header,
@@ -260,43 +268,54 @@ impl Transport for LinkSet {
         on_lane!(self, lane.write_stream(header, source, offset, len), Ok(0))
     }
 
+    /// Follows every run of writes. From then on they arrive with no further call.
     #[inline(always)]
-    fn flush(&mut self, lane: LaneId, urgency: Urgency) {
+    pub fn flush(&mut self, lane: LaneId, urgency: Urgency) {
         on_lane!(self, lane.flush(urgency), ());
     }
 
+    /// `write` and `flush` in one, for a payload that is ready. False if the lane is full.
     #[inline(always)]
-    fn send(&mut self, lane: LaneId, header: Header, payload: &[u8], urgency: Urgency) -> bool {
+    pub fn send(&mut self, lane: LaneId, header: Header, payload: &[u8], urgency: Urgency) -> bool {
         on_lane!(self, lane.send(&header, payload, urgency), false)
     }
 
+    /// `send` for a `INLINE_SIZE` payload, if this link can do that in a few instructions just now.
     #[inline(always)]
-    fn try_send_inline(&mut self, lane: LaneId, header: Header, payload: &[u8]) -> bool {
+    pub fn try_send_inline(&mut self, lane: LaneId, header: Header, payload: &[u8]) -> bool {
         on_lane!(self, lane.try_send_inline(&header, payload), false)
     }
 
+    /// A hint that `try_send_inline` is about to be called.
     #[inline(always)]
-    fn prepare_to_send(&mut self) {
+    pub fn prepare_to_send(&mut self) {
         each_link!(self.as_mut(), link => link.prepare_to_send());
     }
 
-    fn rdma(&self, lane: LaneId) -> Option<&dyn Rdma> {
-        on_link!(self.as_ref(lane.link()), link => link.rdma(lane.index()), None)
+    /// The card behind an open lane.
+    pub fn rdma(&self, lane: LaneId) -> Option<&dyn Rdma> {
+        on_link!(self.as_ref(lane.link_code()), link => link.rdma(lane.index()), None)
     }
 
-    fn caps(&mut self, lane: LaneId) -> &'static LinkCaps {
+    /// They change if the kernel begins to refuse CMA.
+    pub fn caps(&mut self, lane: LaneId) -> &'static LinkCaps {
         on_lane!(self, lane.caps(), &LinkCaps::PLAIN)
     }
 
-    fn has_eager_room(&mut self, lane: LaneId, len: usize) -> bool {
+    /// Whether a message past the eager limit is cheaper sent eagerly just now, and would leave the
+    /// receiver no more dependent on the sender's next call than a rendezvous.
+    pub fn has_eager_room(&mut self, lane: LaneId, len: usize) -> bool {
         on_lane!(self, lane.has_eager_room(len), false)
     }
 
-    fn while_attached<R>(&mut self, lane: LaneId, copy: impl FnOnce() -> R) -> Option<R> {
+    /// Runs `copy`, which uses memory that a local peer named, and has that peer's closing wait for
+    /// it. `None` if the peer is not local, or has left and so may have reused the memory.
+    pub fn while_attached<R>(&mut self, lane: LaneId, copy: impl FnOnce() -> R) -> Option<R> {
         on_lane!(self, lane.while_attached(copy), None)
     }
 
-    fn peer_memory(&mut self, lane: LaneId) -> Option<&mut dyn PeerMemory> {
+    /// The peer's memory, while this process can copy to and from it.
+    pub fn peer_memory(&mut self, lane: LaneId) -> Option<&mut dyn PeerMemory> {
         on_lane!(self, lane.peer_memory(), None)
     }
 }

@@ -30,8 +30,9 @@ impl Contiguous<'_> {
     /// The program lends the memory for reading, for the value's lifetime.
     #[inline(always)]
     pub unsafe fn new(start: *const libc::c_void, len: usize) -> Result<Self> {
-        if start.is_null() && len > 0 {
-            return Err(Error::INVAL);
+        if start.is_null() {
+            crate::sys::lock::unlikely();
+            return if len == 0 { Ok(Self::default()) } else { Err(Error::INVAL) };
         }
         if len > MAX_MESSAGE_SIZE {
             return Err(Error::MSGSIZE);

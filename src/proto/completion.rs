@@ -105,7 +105,7 @@ impl Completer {
     /// Whether an operation with these flags has an entry when it succeeds.
     #[inline(always)]
     pub fn reports(&self, flags: u64) -> bool {
-        (flags | self.implied_flags) & (FI_COMPLETION | SILENT) == FI_COMPLETION
+        flags & SILENT == 0 && (flags | self.implied_flags) & FI_COMPLETION != 0
     }
 
     /// Whether the program must read its queue before it adds more to it.

@@ -19,7 +19,8 @@ use super::tx::TxTable;
 use crate::address::Address;
 use crate::error::Error;
 use crate::hmem::Scope;
-use crate::link::api::{LaneError, LaneId, Transport};
+use crate::link::LinkSet;
+use crate::link::api::{LaneError, LaneId};
 use crate::object::Held;
 use crate::object::av::AddressVector;
 use crate::object::domain::Domain;
@@ -114,15 +115,15 @@ impl Core {
     }
 }
 
-pub struct Engine<T> {
+pub struct Engine {
     pub core: Core,
-    pub transport: T,
+    pub transport: LinkSet,
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     #[inline(never)]
     #[expect(clippy::boxed_local, reason = "a small stack has no room for copies")]
-    pub fn new(domain: Held<Domain>, settings: Settings, transport: Box<T>) -> Box<Self> {
+    pub fn new(domain: Held<Domain>, settings: Settings, transport: Box<LinkSet>) -> Box<Self> {
         let place = Box::new_uninit();
         let core = Core {
             conns: Conns::default(),

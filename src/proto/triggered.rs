@@ -10,7 +10,6 @@ use super::engine::{Core, Engine};
 use super::request::{DEFERRED, RecvRequest, TxRequest, Work};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_COMPLETION, FI_RECV};
 use crate::error::{Error, Result};
-use crate::link::api::Transport;
 use crate::object::Held;
 use crate::object::buffer::BuffersMut;
 use crate::object::counter::Counter;
@@ -157,7 +156,7 @@ impl Core {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Fails only with `FI_EAGAIN`. Any other refusal ends the operation, as its caller is gone.
     pub fn start_triggered(&mut self, call: &TriggeredOp) -> Result<()> {
         let key = self.core.deferred.0.vacant_key();

@@ -215,9 +215,10 @@ impl Gate {
     }
 }
 
+/// Marks a branch as rare.
 #[cold]
 #[inline(always)]
-fn unlikely() {}
+pub fn unlikely() {}
 
 pub struct Lock<T> {
     gate: Gate,

@@ -13,7 +13,6 @@ use crate::capi::unsupported::fid_ops;
 use crate::endpoint::{SharedReceive, SharedTransmit};
 use crate::error::Result;
 use crate::info::Info;
-use crate::link::LinkSet;
 use crate::object::domain::Domain;
 use crate::proto::engine::Engine;
 
@@ -71,10 +70,7 @@ pub unsafe extern "C" fn fi_srx_context(
 
 impl Context {
     /// As `Endpoint::post`, and also where receives may be posted without enabling.
-    pub fn on_receives<R>(
-        &self,
-        work: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>,
-    ) -> Result<R> {
+    pub fn on_receives<R>(&self, work: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
         match self.role {
             Role::SharedReceive(_) => self.endpoint.configure(work),
             Role::Connected { .. } if !self.endpoint.is_enabled() => self.endpoint.configure(work),

@@ -10,7 +10,8 @@ use crate::link::contract::{Connected, Link};
 use crate::link::list::on_link;
 
 impl LinkSet {
-    pub(super) fn connect_by_preference(&mut self, to: &Address) -> Connected {
+    /// The peer may yet refuse the lane, until `Sink::opened`.
+    pub fn connect(&mut self, to: &Address) -> Connected {
         let mut refusal = LaneError::new(Error::HOSTUNREACH, "no link reaches such an address");
         for kind in LinkKind::ALL {
             let is_local = kind.caps().flags.contains(LinkFlags::SAME_HOST);
@@ -36,7 +37,7 @@ impl LinkSet {
                 let (verbs, to) = self.links.verbs.as_mut().zip(to.ip())?;
                 Some(tcp.enquire(to).and_then(|socket| verbs.attempt(to, Some(socket))))
             }
-            _ => on_link!(self.as_mut(kind), link => link.connect(to), None),
+            _ => on_link!(self.as_mut(kind as u32), link => link.connect(to), None),
         }
     }
 

@@ -47,7 +47,7 @@ pub struct Lane {
     pub remote: Option<Remote>,
     /// Found where it could not be reported, or while frames were waiting for room.
     pub fault: Option<LaneError>,
-    /// Nothing is delivered until `Transport::resume`.
+    /// Nothing is delivered until `LinkSet::resume`.
     pub is_held: bool,
     /// Our descriptors are on their way, so what we write reaches the peer even if we end first.
     pub has_passed_memory: bool,

@@ -39,7 +39,7 @@ impl From<Rejection> for Stop {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Input {
     Flowing,
-    /// It is not read until `Transport::resume`.
+    /// It is not read until `LinkSet::resume`.
     Paused,
     /// And the peer has hung up, so the socket is out of the watchlist.
     Stranded,

@@ -239,7 +239,7 @@ impl Outbox<'_> {
         if self.fault.is_some() { 0 } else { PEER_OVERFLOW.saturating_sub(self.frames.len()) }
     }
 
-    /// See `Transport::write_overflow`.
+    /// See `LinkSet::write_overflow`.
     pub fn append_overflow(&mut self, header: &Header, payload: &[u8]) -> bool {
         let len = PREFIX_SIZE + payload.len();
         if self.overflow_room() < len || self.frames.try_reserve(len).is_err() {

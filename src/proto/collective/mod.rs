@@ -26,7 +26,6 @@ use crate::address::Address;
 use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::limits::{INJECT_SIZE, MAX_MESSAGE_SIZE, QUEUE_SIZE};
-use crate::link::api::Transport;
 use crate::object::Held;
 use crate::object::atomic::{Datatype, Operator};
 use crate::object::av::AddressVector;
@@ -140,7 +139,7 @@ impl Collectives {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     fn collectives(&mut self) -> &mut Collectives {
         self.core.collectives.get_or_insert_default()
     }

@@ -11,7 +11,6 @@ use super::workspace::Workspace;
 use super::{Collectives, Ending, Membership, Task};
 use crate::abi::{FI_COLLECTIVE, FI_JOIN_COMPLETE, FI_REMOTE_CQ_DATA};
 use crate::error::{Error, Result};
-use crate::link::api::Transport;
 use crate::object::buffer::{Buffers, BuffersMut};
 use crate::object::cq::Completion;
 use crate::object::event_queue::{Event, EventFailure};
@@ -87,7 +86,7 @@ impl Run {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Moves every collective as far as it can go. Returns whether one needs another call even if
     /// nothing completes.
     pub fn advance_collectives(&mut self) -> bool {

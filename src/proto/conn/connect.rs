@@ -9,7 +9,7 @@ use crate::config::alert::alert;
 use crate::config::log::log;
 use crate::error::Error;
 use crate::link::api::LaneId;
-use crate::link::api::{Ending, Identity, LaneError, Origin, Transport};
+use crate::link::api::{Ending, Identity, LaneError, Origin};
 use crate::proto::completion::ErrorDetail;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
@@ -20,7 +20,7 @@ const SILENT_LISTENER_PATIENCE: Duration = Duration::from_secs(15 * 60);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// The connection for a request. It fails once if earlier sends to the peer may have been lost
     /// and nothing has said so.
     #[inline]

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::address::Address;
 use crate::error::Error;
-use crate::link::api::{Checked, Ending, Header, LaneError, Transport, Urgency, Violation};
+use crate::link::api::{Checked, Ending, Header, LaneError, Urgency, Violation};
 use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::wire::kind;
@@ -115,7 +115,7 @@ impl Core {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     pub(super) fn go_on_leaving(&mut self, conn: ConnId) {
         let is_needless = self.core.is_needless(conn);
         let connection = &mut self.core.conns[conn];

@@ -25,7 +25,7 @@ use self::writer::Writer;
 use super::engine::Engine;
 use super::rx::RecvState;
 use super::tx::queue::SendQueue;
-use crate::link::api::{Alarm, LaneError, LaneId, Transport};
+use crate::link::api::{Alarm, LaneError, LaneId};
 use crate::stats::{self, ByLink, Counts, Protocol, Way};
 
 /// An ordered exchange with a peer. An answer goes back on the connection of its request.
@@ -150,7 +150,7 @@ impl ConnManager {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Ends a connection, after delivering what has already arrived on it.
     pub fn abort(&mut self, conn: ConnId, fault: LaneError) {
         match self.core.conns[conn].lane() {

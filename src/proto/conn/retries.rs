@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::Conns;
-use crate::link::api::{Alarm, Transport};
+use crate::link::api::Alarm;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::sys::clock;
@@ -43,7 +43,7 @@ impl Core {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     pub(super) fn run_retries(&mut self) {
         if !self.core.cm.retries.is_due {
             return;

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use super::Lifetime;
-use crate::link::api::{Checked, Header, NoRoom, Transport};
+use crate::link::api::{Checked, Header, NoRoom};
 use crate::link::caps::LinkFlags;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
@@ -119,7 +119,7 @@ impl Core {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     pub fn review_succession(&mut self) {
         if !std::mem::take(&mut self.core.cm.succession.is_due) {
             return;

@@ -3,11 +3,11 @@
 
 use std::ops::{Index, IndexMut};
 
-use slab::Slab;
-
 use super::Connection;
 use crate::link::api::{Header, LaneId};
 use crate::proto::tx::queue::Reply;
+
+const ENDED: &str = "no id outlives its connection";
 
 /// It stays the same when the connection changes its lane, and is reused once that has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +27,9 @@ pub struct Lifetime {
 
 #[derive(Default)]
 pub struct Conns {
-    table: Slab<Box<Connection>>,
+    /// Not a `Slab`, whose lookup takes twice the instructions.
+    table: Vec<Option<Box<Connection>>>,
+    free: Vec<ConnId>,
     by_lane: Vec<ConnId>,
     /// Those that may have something to send.
     scheduled: Vec<ConnId>,
@@ -38,7 +40,10 @@ impl Conns {
     pub(super) fn insert(&mut self, mut connection: Box<Connection>) -> ConnId {
         self.lives = self.lives.wrapping_add(1);
         connection.life = self.lives;
-        ConnId(self.table.insert(connection) as u32)
+        let conn = self.free.pop().unwrap_or(ConnId(self.table.len() as u32));
+        self.table.resize_with(self.table.len().max(conn.0 as usize + 1), || None);
+        self.table[conn.0 as usize] = Some(connection);
+        conn
     }
 
     /// Has `lane` carry the connection from now on.
@@ -59,7 +64,8 @@ impl Conns {
     pub(super) fn remove(&mut self, conn: ConnId) -> Box<Connection> {
         self.scheduled.retain(|&scheduled| scheduled != conn);
         self.forget_lane(conn);
-        self.table.remove(conn.0 as usize)
+        self.free.push(conn);
+        self.table[conn.0 as usize].take().expect(ENDED)
     }
 
     /// `ConnId::NONE` for a lane that the engine has not been told of.
@@ -69,7 +75,7 @@ impl Conns {
     }
 
     pub fn len(&self) -> usize {
-        self.table.len()
+        self.table.len() - self.free.len()
     }
 
     #[inline(always)]
@@ -80,7 +86,7 @@ impl Conns {
     /// Its id, while it lasts.
     #[inline(always)]
     pub fn live(&self, Lifetime { conn, life }: Lifetime) -> Option<ConnId> {
-        (self.table.get(conn.0 as usize)?.life == life).then_some(conn)
+        (self.table[conn.0 as usize].as_ref()?.life == life).then_some(conn)
     }
 
     #[inline(always)]
@@ -90,11 +96,11 @@ impl Conns {
 
     #[inline(always)]
     pub fn get_mut(&mut self, conn: ConnId) -> Option<&mut Connection> {
-        Some(self.table.get_mut(conn.0 as usize)?)
+        self.table.get_mut(conn.0 as usize)?.as_deref_mut()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (ConnId, &Connection)> {
-        self.table.iter().map(|(key, connection)| (ConnId(key as u32), &**connection))
+        (0..).zip(&self.table).filter_map(|(key, it)| Some((ConnId(key), it.as_deref()?)))
     }
 
     /// A copy, for a loop that changes the connections.
@@ -110,7 +116,7 @@ impl Conns {
     /// Has the connection's queues looked at before the present call returns.
     #[inline(always)]
     pub fn schedule(&mut self, conn: ConnId) -> &mut Connection {
-        let connection = &mut *self.table[conn.0 as usize];
+        let connection = self.table[conn.0 as usize].as_deref_mut().expect(ENDED);
         if !std::mem::replace(&mut connection.is_scheduled, true) {
             self.scheduled.push(conn);
         }
@@ -135,13 +141,13 @@ impl Index<ConnId> for Conns {
 
     #[inline(always)]
     fn index(&self, conn: ConnId) -> &Connection {
-        &self.table[conn.0 as usize]
+        self.table[conn.0 as usize].as_ref().expect(ENDED)
     }
 }
 
 impl IndexMut<ConnId> for Conns {
     #[inline(always)]
     fn index_mut(&mut self, conn: ConnId) -> &mut Connection {
-        &mut self.table[conn.0 as usize]
+        self.get_mut(conn).expect(ENDED)
     }
 }

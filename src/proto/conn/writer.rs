@@ -4,7 +4,8 @@
 use std::ops::Range;
 
 use crate::error::Result;
-use crate::link::api::{Header, LaneId, Source, Transport, copy_of};
+use crate::link::LinkSet;
+use crate::link::api::{Header, LaneId, Source, copy_of};
 use crate::stats::Count;
 
 /// Each write gives false, or no bytes, when the lane is full.
@@ -50,7 +51,7 @@ impl Writer {
     #[inline(always)]
     pub fn write(
         &mut self,
-        transport: &mut impl Transport,
+        transport: &mut LinkSet,
         header: &Header,
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
@@ -61,7 +62,7 @@ impl Writer {
     #[inline(always)]
     pub fn write_frame(
         &mut self,
-        transport: &mut impl Transport,
+        transport: &mut LinkSet,
         header: &Header,
         payload: &[u8],
     ) -> bool {
@@ -71,7 +72,7 @@ impl Writer {
     /// `write_frame`, or else to the lane's overflow.
     pub fn write_anyhow(
         &mut self,
-        transport: &mut impl Transport,
+        transport: &mut LinkSet,
         header: &Header,
         payload: &[u8],
     ) -> bool {
@@ -83,7 +84,7 @@ impl Writer {
     /// Writes the start of `range` as `DATA`, and returns how many bytes that was.
     pub fn write_data(
         &mut self,
-        transport: &mut impl Transport,
+        transport: &mut LinkSet,
         header: &Header,
         source: &impl Source,
         range: Range<usize>,

@@ -7,7 +7,7 @@
 use crate::abi::{FI_REMOTE_READ, FI_REMOTE_WRITE};
 use crate::error::Error;
 use crate::hmem::Visit;
-use crate::link::api::{Checked, Header, Transport, Violation};
+use crate::link::api::{Checked, Header, Violation};
 use crate::object::buffer::{BuffersMut, Lent};
 use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
@@ -27,7 +27,7 @@ pub struct Offer {
     theirs: Location,
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Does the copy that a peer offers, or declines: the usual way then reports any refusal.
     pub fn take_offer(&mut self, conn: ConnId, Offer { header, target, theirs }: &Offer) {
         let (core, is_read) = (&mut self.core, header.flags & flag::RESULT != 0);

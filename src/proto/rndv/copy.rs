@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use super::mover::{Moved, copy_range};
 use super::{Awaits, Destination};
-use crate::link::api::{Checked, Header, Transport, Urgency};
+use crate::link::LinkSet;
+use crate::link::api::{Checked, Header, Urgency};
 use crate::object::buffer::Lent;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
@@ -17,13 +18,13 @@ const SPLIT_FROM: usize = 24 << 10;
 const UNEVEN_FROM: usize = 128 << 10;
 const PAGE: usize = 4 << 10;
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     pub(super) fn copy_rndv(&mut self, key: u32) -> Moved {
         let rndv = &mut self.core.rndv.ops[key as usize];
         let Destination::Receive(_, receive) = &rndv.landing else { return Moved::Refused };
         let (connection, transport) = (&mut self.core.conns[rndv.conn], &mut self.transport);
         let (lane, len, into) = (connection.lane(), rndv.len, &receive.buffers);
-        let copy = |transport: &mut T, range: Range<usize>| {
+        let copy = |transport: &mut LinkSet, range: Range<usize>| {
             let protocols = [Protocol::RndvCma, Protocol::RndvIpc];
             copy_range(transport, lane, Lent::ToWrite(into), &rndv.location, range, protocols)
         };

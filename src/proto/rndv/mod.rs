@@ -19,7 +19,7 @@ use super::tx::queue::Reply;
 use super::wire::{Location, Queue, RemoteSegments, kind, outcome_frame};
 use crate::error::{Error, Result};
 use crate::hmem::Visit;
-use crate::link::api::{Checked, Header, Transport, Violation};
+use crate::link::api::{Checked, Header, Violation};
 use crate::stats::{Protocol, Way};
 
 enum Destination {
@@ -120,7 +120,7 @@ impl RndvTable {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Gets the bytes, in the way that their location allows.
     pub fn move_rndv(&mut self, key: u32) {
         let rndv = &self.core.rndv.ops[key as usize];

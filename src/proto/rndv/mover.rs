@@ -8,7 +8,8 @@ use std::os::fd::AsFd;
 use super::Awaits;
 use crate::error::Error;
 use crate::hmem::{NicAccess, Way};
-use crate::link::api::{LaneId, Transport};
+use crate::link::LinkSet;
+use crate::link::api::LaneId;
 use crate::link::caps::LinkFlags;
 use crate::link::rdma::Rdma;
 use crate::mem::{Backing, Grant, Mover, Registrations, Sge};
@@ -35,7 +36,7 @@ impl Moved {
 }
 
 /// Where a local peer can copy all of `buffers` from, or to.
-pub fn locate(transport: &mut impl Transport, lane: LaneId, buffers: &Buffers) -> Location {
+pub fn locate(transport: &mut LinkSet, lane: LaneId, buffers: &Buffers) -> Location {
     let location = match buffers.host_iovecs(0, buffers.len()) {
         Some(memory) => transport
             .peer_memory(lane)
@@ -49,7 +50,7 @@ pub fn locate(transport: &mut impl Transport, lane: LaneId, buffers: &Buffers) -
 
 /// Copies `range` between our memory and what a local peer has located, by CMA or by IPC.
 pub fn copy_range(
-    transport: &mut impl Transport,
+    transport: &mut LinkSet,
     lane: LaneId,
     ours: Lent<'_>,
     theirs: &Location,

@@ -20,7 +20,7 @@ pub enum BounceBuffer {
 impl Deref for BounceBuffer {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         match self {
             Self::Inline(bytes, len) => &bytes[..usize::from(*len)],
@@ -30,7 +30,7 @@ impl Deref for BounceBuffer {
 }
 
 impl DerefMut for BounceBuffer {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
         match self {
             Self::Inline(bytes, len) => &mut bytes[..usize::from(*len)],

@@ -7,7 +7,7 @@
 use super::{Envelope, Place, RxQueue, UnexpectedMsg, bounce};
 use crate::config::alert::alert;
 use crate::limits::PEER_OVERFLOW;
-use crate::link::api::{Checked, Header, NoRoom, Transport};
+use crate::link::api::{Checked, Header, NoRoom};
 use crate::proto::conn::ConnId;
 use crate::proto::conn::credit::RECORD_PAYLOAD;
 use crate::proto::engine::{Core, Engine, Settings};
@@ -239,7 +239,7 @@ fn ration_frame(is_rationed: bool) -> Header {
     Header { kind: kind::RATION, tag: is_rationed.into(), ..Header::default() }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Lets senders go on, as far as room or receives allow.
     pub fn review_budget(&mut self) {
         let review = self.core.rx.budget.review;

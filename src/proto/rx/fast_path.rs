@@ -7,7 +7,7 @@
 use super::{Contents, Place, PlainReceive, Receive, UnexpectedMsg, budget};
 use crate::abi::{FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR, FI_TRIGGER};
 use crate::limits::QUEUE_SIZE;
-use crate::link::api::{Header, Run, Transport};
+use crate::link::api::{Header, Run};
 use crate::object::buffer::ContiguousMut;
 use crate::object::cq::{Completion, CompletionQueue};
 use crate::proto::completion::{Counted, message_flags};
@@ -21,7 +21,7 @@ use crate::proto::wire::{flag, kind};
 use crate::stats::{Count, Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// A receive for one message.
     #[inline(always)]
     pub fn try_receive(&mut self, recv: RecvRequest, memory: ContiguousMut<'static>) -> bool {
@@ -47,17 +47,17 @@ impl<T: Transport> Engine<T> {
         memory: ContiguousMut<'static>,
     ) -> bool {
         let Some(Route { peer: source, .. }) = route else { return false };
-        let is_tight = self.core.rx.is_tight();
+        if recv.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0 || self.core.rx.is_tight() {
+            return false;
+        }
         let Some(receive) = self.core.rx.contexts.get_mut(usize::from(recv.ctx)) else {
             return false;
         };
         let match_queues = &mut receive.queues[recv.queue as usize];
         if (CALLS_NOTHING
             && !(match_queues.unexpected.is_empty() && match_queues.posted.has_room()))
-            || recv.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
             || match_queues.posted.len() >= QUEUE_SIZE
             || receive.completer.is_backlogged()
-            || is_tight
         {
             return false;
         }

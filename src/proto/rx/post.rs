@@ -5,7 +5,6 @@ use super::{MultiBuffer, Place, Receive, RxCompletionInfo, UnexpectedId};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULTI_RECV, FI_RECV};
 use crate::error::{Error, Result};
 use crate::limits::QUEUE_SIZE;
-use crate::link::api::Transport;
 use crate::object::buffer::BuffersMut;
 use crate::object::cq::Completion;
 use crate::proto::completion::{ErrorDetail, message_flags};
@@ -21,7 +20,7 @@ impl RecvRequest {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     #[inline(never)]
     pub fn receive(&mut self, recv: &RecvRequest, buffers: BuffersMut) -> Result<()> {
         let (pattern, place, mut rx_info) =

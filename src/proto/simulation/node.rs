@@ -65,7 +65,7 @@ pub fn new_domain() -> Arc<Domain> {
 }
 
 pub struct Node {
-    pub engine: Box<Engine<LinkSet>>,
+    pub engine: Box<Engine>,
     queue: Arc<CompletionQueue>,
     domain: Arc<Domain>,
 }

@@ -7,7 +7,7 @@ use super::queue::SendQueue;
 use super::{Stage, TxOp, TxTable};
 use crate::abi::FI_COMPLETION;
 use crate::error::Error;
-use crate::link::api::{LaneId, Transport};
+use crate::link::api::LaneId;
 use crate::proto::completion::{Completer, ErrorDetail, TxCompletionInfo};
 use crate::proto::conn::{ConnId, Conns};
 use crate::proto::engine::{Core, Engine};
@@ -145,7 +145,7 @@ impl Core {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     pub fn deliver_owed_frames(&mut self, deadline: Instant) {
         while self.owes_frames() && Instant::now() < deadline {
             if !self.progress() {

@@ -4,19 +4,20 @@
 use super::post::ARRIVAL_LEVELS;
 use crate::abi::{FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_SEND, FI_TRIGGER};
 use crate::limits::INJECT_SIZE;
-use crate::link::api::{Header, INLINE_SIZE, LaneId, Transport};
+use crate::link::LinkSet;
+use crate::link::api::{Header, INLINE_SIZE, LaneId};
 use crate::proto::completion::{Counted, message_flags};
 use crate::proto::conn::routes::Route;
 use crate::proto::engine::Engine;
 use crate::proto::request::{Queue, SILENT, TxRequest};
 use crate::proto::wire::{SMALL, kind};
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// A small message that needs no answer, on a connection with nothing waiting.
     #[inline(always)]
     pub fn try_send(&mut self, request: TxRequest, queue: Queue, tag: u64, bytes: &[u8]) -> bool {
         let route = self.core.peers.route(request.to);
-        let send = |transport: &mut T, lane, header| {
+        let send = |transport: &mut LinkSet, lane, header| {
             transport.send(lane, header, bytes, request.urgency())
         };
         self.send_by(route, request, (queue, tag, bytes.len()), send)
@@ -48,7 +49,7 @@ impl<T: Transport> Engine<T> {
         route: Option<Route>,
         request: TxRequest,
         (queue, tag, len): (Queue, u64, usize),
-        send: impl FnOnce(&mut T, LaneId, Header) -> bool,
+        send: impl FnOnce(&mut LinkSet, LaneId, Header) -> bool,
     ) -> bool {
         let (core, inject) = (&mut self.core, request.flags & FI_INJECT != 0);
         let Some(Route { conn, context, .. }) = route else { return false };

@@ -3,7 +3,8 @@
 
 use super::{Stage, TxOp};
 use crate::error::Result;
-use crate::link::api::{Header, LaneId, Transport};
+use crate::link::LinkSet;
+use crate::link::api::{Header, LaneId};
 use crate::link::caps::LinkFlags;
 use crate::mem::Registrations;
 use crate::object::buffer::{Buffers, Lent};
@@ -80,7 +81,7 @@ impl TxOp {
 
     /// Registers its buffer if it is to go by RDMA. That waits until it is next to leave, so that
     /// a long queue pins no memory.
-    pub(super) fn consider_rdma(&mut self, transport: &mut impl Transport, lane: LaneId) {
+    pub(super) fn consider_rdma(&mut self, transport: &mut LinkSet, lane: LaneId) {
         let (memory, kind) = match &self.work {
             Work::Message { data, .. } if self.is_held_back() => (Lent::ToRead(data), kind::RTS),
             Work::Write { data, .. } => (Lent::ToRead(data), kind::RDMA_WRITE),
@@ -105,11 +106,7 @@ impl TxOp {
     /// The frame of an operation whose bytes are not in it, which says where they lie if the peer
     /// can get them itself. This settles the protocol.
     #[inline(never)]
-    fn announce(
-        &mut self,
-        transport: &mut impl Transport,
-        connection: &Connection,
-    ) -> (Header, Preface) {
+    fn announce(&mut self, transport: &mut LinkSet, connection: &Connection) -> (Header, Preface) {
         let (lane, exposed) = (connection.lane(), self.remote_buffer());
         let Some((buffers, remote)) = self.work.as_rma() else {
             let Work::Message { data, .. } = &self.work else { unreachable!("an atomic is whole") };
@@ -149,7 +146,7 @@ impl TxOp {
     #[inline(always)]
     pub(super) fn start(
         &mut self,
-        transport: &mut impl Transport,
+        transport: &mut LinkSet,
         connection: &mut Connection,
         stats: &mut Stats,
     ) -> Result<bool> {

@@ -15,7 +15,7 @@ use super::{Stage, TxOp};
 use crate::config::alert::alert;
 use crate::error::{Error, Result};
 use crate::limits::INJECT_SIZE;
-use crate::link::api::{Alarm, Header, Transport, Urgency};
+use crate::link::api::{Alarm, Header, Urgency};
 use crate::link::caps::LinkFlags;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
@@ -66,7 +66,7 @@ impl Core {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     #[cold]
     pub(super) fn inject_late(
         &mut self,

@@ -10,7 +10,7 @@ use crate::abi::{
 use crate::config::alert::alert;
 use crate::error::{Error, Result};
 use crate::limits::{INJECT_SIZE, ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
-use crate::link::api::{Header, Transport, Urgency};
+use crate::link::api::{Header, Urgency};
 use crate::link::caps::LinkFlags;
 use crate::proto::completion::{Completer, TxCompletionInfo};
 use crate::proto::conn::ConnId;
@@ -46,7 +46,7 @@ impl TxRequest {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Accepts any transmit operation. Once it has, the operation ends exactly once.
     #[inline(always)]
     pub fn transmit(&mut self, request: &TxRequest, work: Work) -> Result<()> {

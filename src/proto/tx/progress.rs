@@ -9,7 +9,7 @@ use crate::abi::{
     FI_ORDER_WAR, FI_ORDER_WAW, FI_REMOTE_READ,
 };
 use crate::error::{Error, Result};
-use crate::link::api::{Header, Source, Transport, Urgency};
+use crate::link::api::{Header, Source, Urgency};
 use crate::link::caps::LinkFlags;
 use crate::object::buffer::{Buffers, BuffersMut};
 use crate::proto::completion::TxCompletionInfo;
@@ -70,7 +70,7 @@ impl Source for Buffers {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Gives every scheduled connection a turn, and returns whether anything left.
     #[inline(never)]
     pub fn progress_scheduled(&mut self) -> bool {

@@ -65,7 +65,7 @@ pub struct SendQueue {
     /// The count of frames up to which they are known to have arrived.
     pub(super) confirmed: u64,
     pub(super) has_refused_inject: bool,
-    /// `Transport::taken` when the lane was last found full, and since when it has had that value.
+    /// `LinkSet::taken` when the lane was last found full, and since when it has had that value.
     pub(super) stall: Option<(u64, u64)>,
     audits: u32,
 }

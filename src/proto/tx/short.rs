@@ -6,7 +6,7 @@
 
 use crate::abi::{FI_ATOMIC, FI_FENCE, FI_READ, FI_RMA, FI_TRIGGER, FI_WRITE};
 use crate::limits::{ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
-use crate::link::api::{Checked, Header, Transport, Violation};
+use crate::link::api::{Checked, Header, Violation};
 use crate::object::atomic::{Kind, Operation};
 use crate::object::buffer::{Contiguous, ContiguousMut};
 use crate::object::cq::Completion;
@@ -47,7 +47,7 @@ pub(super) struct ShortRma {
     pub result: ContiguousMut<'static>,
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Returns false, having done nothing, unless the access can leave now.
     #[inline(always)]
     pub fn try_access(
@@ -93,6 +93,7 @@ impl<T: Transport> Engine<T> {
         let mut header = request.header(kind, context, 1 | u64::from(code) << 32);
         header.id = core.tx.short_rmas.vacant_key() as u32 | SHORT_RMA;
         let len = SEGMENT_SIZE + parts.source.len() + parts.compare.len();
+        let lane = connection.lane();
         let written = connection.out.write(
             &mut self.transport,
             &header,
@@ -109,7 +110,7 @@ impl<T: Transport> Engine<T> {
         if written != Ok(true) {
             return false;
         }
-        self.transport.flush(connection.lane(), request.urgency());
+        self.transport.flush(lane, request.urgency());
         *count += 1;
         connection.tx.one_sided += 1;
         connection.tx.under_way += 1;

@@ -54,7 +54,7 @@ impl Lane {
         outcome
     }
 
-    /// See `Transport::while_attached`.
+    /// See `LinkSet::while_attached`.
     pub fn while_attached<R>(&self, copy: impl FnOnce() -> R) -> Option<R> {
         let writing = &self.directions.outgoing().control.0.writing;
         writing.store(1, SeqCst);

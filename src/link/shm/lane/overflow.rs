@@ -60,7 +60,7 @@ impl Lane {
         true
     }
 
-    /// See `Transport::taken`.
+    /// See `LinkSet::taken`.
     pub fn taken_by_peer(&self) -> u64 {
         let direction = self.directions.outgoing();
         direction.spill.read().wrapping_add(direction.ring.frames_returned().into())
