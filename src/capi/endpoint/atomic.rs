@@ -4,9 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::atomic_operands::{Remote, Values, atomic, atomic_message};
+use super::atomic_operands::Values::{Absent, Many, One};
+use super::atomic_operands::{Remote, atomic, atomic_message};
 use super::call::Call;
 use super::context::Context;
+use super::entry::data_calls;
 use super::post::on;
 use crate::abi::*;
 use crate::capi::handle::{Handle, input, output, status};
@@ -33,280 +35,86 @@ pub static OPS: fi_ops_atomic = fi_ops_atomic {
     compwritevalid: Some(compwritevalid),
 };
 
-unsafe extern "C" fn write(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    count: usize,
-    desc: *mut c_void,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: fi_datatype,
-    op: fi_op,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let values = [Values::One(buf, count, desc), Values::Absent, Values::Absent];
-            atomic(
-                own,
-                (Kind::Write, datatype, op),
-                Call::plain(peer, context),
-                values,
-                Remote::At(address, key),
-            )
-        })
-    }
-}
+data_calls! {
+    static TRACED: fi_ops_atomic = OPS;
 
-unsafe extern "C" fn writev(
-    ep: *mut fid_ep,
-    iov: *const fi_ioc,
-    desc: *mut *mut c_void,
-    count: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: fi_datatype,
-    op: fi_op,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let values = [Values::Many(iov, desc, count), Values::Absent, Values::Absent];
-            atomic(
-                own,
-                (Kind::Write, datatype, op),
-                Call::plain(peer, context),
-                values,
-                Remote::At(address, key),
-            )
-        })
+    "fi_atomic" fn write(own: &Context, buf: *const c_void, count: usize, desc: *mut c_void,
+        dest_addr: fi_addr_t, addr: u64, key: u64, datatype: fi_datatype, op: fi_op,
+        context: *mut c_void) {
+        let values = [One(buf, count, desc), Absent, Absent];
+        let call = Call::plain(dest_addr, context);
+        atomic(own, (Kind::Write, datatype, op), call, values, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn writemsg(ep: *mut fid_ep, msg: *const fi_msg_atomic, flags: u64) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            atomic_message(own, Kind::Write, input(msg)?, flags, [Values::Absent, Values::Absent])
-        })
+    "fi_atomicv" fn writev(own: &Context, iov: *const fi_ioc, desc: *mut *mut c_void, count: usize,
+        dest_addr: fi_addr_t, addr: u64, key: u64, datatype: fi_datatype, op: fi_op,
+        context: *mut c_void) {
+        let values = [Many(iov, desc, count), Absent, Absent];
+        let call = Call::plain(dest_addr, context);
+        atomic(own, (Kind::Write, datatype, op), call, values, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn inject(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    count: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: fi_datatype,
-    op: fi_op,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let values = [Values::One(buf, count, null_mut()), Values::Absent, Values::Absent];
-            atomic(
-                own,
-                (Kind::Write, datatype, op),
-                Call::inject(peer, None),
-                values,
-                Remote::At(address, key),
-            )
-        })
+    "fi_atomicmsg" fn writemsg(own: &Context, msg: *const fi_msg_atomic, flags: u64) {
+        atomic_message(own, Kind::Write, input(msg)?, flags, [Absent, Absent])
     }
-}
 
-unsafe extern "C" fn readwrite(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    count: usize,
-    desc: *mut c_void,
-    result: *mut c_void,
-    result_desc: *mut c_void,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: fi_datatype,
-    op: fi_op,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let values = [
-                Values::One(buf, count, desc),
-                Values::Absent,
-                Values::One(result, count, result_desc),
-            ];
-            atomic(
-                own,
-                (Kind::Fetch, datatype, op),
-                Call::plain(peer, context),
-                values,
-                Remote::At(address, key),
-            )
-        })
+    "fi_inject_atomic" fn inject(own: &Context, buf: *const c_void, count: usize,
+        dest_addr: fi_addr_t, addr: u64, key: u64, datatype: fi_datatype, op: fi_op) {
+        let values = [One(buf, count, null_mut()), Absent, Absent];
+        let call = Call::inject(dest_addr, None);
+        atomic(own, (Kind::Write, datatype, op), call, values, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn readwritev(
-    ep: *mut fid_ep,
-    iov: *const fi_ioc,
-    desc: *mut *mut c_void,
-    count: usize,
-    resultv: *mut fi_ioc,
-    result_desc: *mut *mut c_void,
-    result_count: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: fi_datatype,
-    op: fi_op,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let values = [
-                Values::Many(iov, desc, count),
-                Values::Absent,
-                Values::Many(resultv, result_desc, result_count),
-            ];
-            atomic(
-                own,
-                (Kind::Fetch, datatype, op),
-                Call::plain(peer, context),
-                values,
-                Remote::At(address, key),
-            )
-        })
+    "fi_fetch_atomic" fn readwrite(own: &Context, buf: *const c_void, count: usize,
+        desc: *mut c_void, result: *mut c_void, result_desc: *mut c_void, dest_addr: fi_addr_t,
+        addr: u64, key: u64, datatype: fi_datatype, op: fi_op, context: *mut c_void) {
+        let values = [One(buf, count, desc), Absent, One(result, count, result_desc)];
+        let call = Call::plain(dest_addr, context);
+        atomic(own, (Kind::Fetch, datatype, op), call, values, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn readwritemsg(
-    ep: *mut fid_ep,
-    msg: *const fi_msg_atomic,
-    resultv: *mut fi_ioc,
-    result_desc: *mut *mut c_void,
-    result_count: usize,
-    flags: u64,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            atomic_message(
-                own,
-                Kind::Fetch,
-                input(msg)?,
-                flags,
-                [Values::Absent, Values::Many(resultv, result_desc, result_count)],
-            )
-        })
+    "fi_fetch_atomicv" fn readwritev(own: &Context, iov: *const fi_ioc, desc: *mut *mut c_void,
+        count: usize, resultv: *mut fi_ioc, result_desc: *mut *mut c_void, result_count: usize,
+        dest_addr: fi_addr_t, addr: u64, key: u64, datatype: fi_datatype, op: fi_op,
+        context: *mut c_void) {
+        let values = [Many(iov, desc, count), Absent, Many(resultv, result_desc, result_count)];
+        let call = Call::plain(dest_addr, context);
+        atomic(own, (Kind::Fetch, datatype, op), call, values, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn compwrite(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    count: usize,
-    desc: *mut c_void,
-    compare: *const c_void,
-    compare_desc: *mut c_void,
-    result: *mut c_void,
-    result_desc: *mut c_void,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: fi_datatype,
-    op: fi_op,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let values = [
-                Values::One(buf, count, desc),
-                Values::One(compare, count, compare_desc),
-                Values::One(result, count, result_desc),
-            ];
-            atomic(
-                own,
-                (Kind::Compare, datatype, op),
-                Call::plain(peer, context),
-                values,
-                Remote::At(address, key),
-            )
-        })
+    "fi_fetch_atomicmsg" fn readwritemsg(own: &Context, msg: *const fi_msg_atomic,
+        resultv: *mut fi_ioc, result_desc: *mut *mut c_void, result_count: usize, flags: u64) {
+        let result = Many(resultv, result_desc, result_count);
+        atomic_message(own, Kind::Fetch, input(msg)?, flags, [Absent, result])
     }
-}
 
-unsafe extern "C" fn compwritev(
-    ep: *mut fid_ep,
-    iov: *const fi_ioc,
-    desc: *mut *mut c_void,
-    count: usize,
-    comparev: *const fi_ioc,
-    compare_desc: *mut *mut c_void,
-    compare_count: usize,
-    resultv: *mut fi_ioc,
-    result_desc: *mut *mut c_void,
-    result_count: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: fi_datatype,
-    op: fi_op,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let values = [
-                Values::Many(iov, desc, count),
-                Values::Many(comparev, compare_desc, compare_count),
-                Values::Many(resultv, result_desc, result_count),
-            ];
-            atomic(
-                own,
-                (Kind::Compare, datatype, op),
-                Call::plain(peer, context),
-                values,
-                Remote::At(address, key),
-            )
-        })
+    "fi_compare_atomic" fn compwrite(own: &Context, buf: *const c_void, count: usize,
+        desc: *mut c_void, compare: *const c_void, compare_desc: *mut c_void, result: *mut c_void,
+        result_desc: *mut c_void, dest_addr: fi_addr_t, addr: u64, key: u64, datatype: fi_datatype,
+        op: fi_op, context: *mut c_void) {
+        let compare = One(compare, count, compare_desc);
+        let values = [One(buf, count, desc), compare, One(result, count, result_desc)];
+        let call = Call::plain(dest_addr, context);
+        atomic(own, (Kind::Compare, datatype, op), call, values, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn compwritemsg(
-    ep: *mut fid_ep,
-    msg: *const fi_msg_atomic,
-    comparev: *const fi_ioc,
-    compare_desc: *mut *mut c_void,
-    compare_count: usize,
-    resultv: *mut fi_ioc,
-    result_desc: *mut *mut c_void,
-    result_count: usize,
-    flags: u64,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            atomic_message(
-                own,
-                Kind::Compare,
-                input(msg)?,
-                flags,
-                [
-                    Values::Many(comparev, compare_desc, compare_count),
-                    Values::Many(resultv, result_desc, result_count),
-                ],
-            )
-        })
+    "fi_compare_atomicv" fn compwritev(own: &Context, iov: *const fi_ioc, desc: *mut *mut c_void,
+        count: usize, comparev: *const fi_ioc, compare_desc: *mut *mut c_void, compare_count: usize,
+        resultv: *mut fi_ioc, result_desc: *mut *mut c_void, result_count: usize,
+        dest_addr: fi_addr_t, addr: u64, key: u64, datatype: fi_datatype, op: fi_op,
+        context: *mut c_void) {
+        let compare = Many(comparev, compare_desc, compare_count);
+        let values = [Many(iov, desc, count), compare, Many(resultv, result_desc, result_count)];
+        let call = Call::plain(dest_addr, context);
+        atomic(own, (Kind::Compare, datatype, op), call, values, Remote::At(addr, key))
+    }
+
+    "fi_compare_atomicmsg" fn compwritemsg(own: &Context, msg: *const fi_msg_atomic,
+        comparev: *const fi_ioc, compare_desc: *mut *mut c_void, compare_count: usize,
+        resultv: *mut fi_ioc, result_desc: *mut *mut c_void, result_count: usize, flags: u64) {
+        let compare = Many(comparev, compare_desc, compare_count);
+        let result = Many(resultv, result_desc, result_count);
+        atomic_message(own, Kind::Compare, input(msg)?, flags, [compare, result])
     }
 }
 

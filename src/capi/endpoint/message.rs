@@ -5,6 +5,8 @@ use std::ptr::null_mut;
 
 use super::call::Call;
 use super::context::Context;
+use super::datagram;
+use super::entry::data_calls;
 use super::memory::Memory;
 use crate::abi::*;
 use crate::capi::handle::{Handle, Object, input, posted};
@@ -73,140 +75,53 @@ pub const fn ops<T: Messaging>() -> fi_ops_msg {
     }
 }
 
-unsafe extern "C" fn recv<T: Messaging>(
-    ep: *mut fid_ep,
-    buf: *mut c_void,
-    len: usize,
-    desc: *mut c_void,
-    from: fi_addr_t,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on::<T>(ep, |own| own.receive_message(from, context, None, Memory::single(buf, len, desc)))
-    }
-}
+data_calls! {
+    static TRACED: fi_ops_msg = OPS or datagram::MESSAGE_OPS;
 
-unsafe extern "C" fn recvv<T: Messaging>(
-    ep: *mut fid_ep,
-    iov: *const iovec,
-    desc: *mut *mut c_void,
-    count: usize,
-    from: fi_addr_t,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on::<T>(ep, |own| {
-            own.receive_message(from, context, None, Memory::vector(iov, desc, count))
-        })
+    "fi_recv" fn recv<T: Messaging>(own: &T, buf: *mut c_void, len: usize, desc: *mut c_void,
+        src_addr: fi_addr_t, context: *mut c_void) {
+        own.receive_message(src_addr, context, None, Memory::single(buf, len, desc))
     }
-}
 
-unsafe extern "C" fn recvmsg<T: Messaging>(
-    ep: *mut fid_ep,
-    msg: *const fi_msg,
-    flags: u64,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on::<T>(ep, |own| {
-            let msg = input(msg)?;
-            let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
-            own.receive_message(msg.addr, msg.context, Some(flags), memory)
-        })
+    "fi_recvv" fn recvv<T: Messaging>(own: &T, iov: *const iovec, desc: *mut *mut c_void,
+        count: usize, src_addr: fi_addr_t, context: *mut c_void) {
+        own.receive_message(src_addr, context, None, Memory::vector(iov, desc, count))
     }
-}
 
-unsafe extern "C" fn send<T: Messaging>(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    desc: *mut c_void,
-    to: fi_addr_t,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on::<T>(ep, |own| {
-            own.send_message(Call::plain(to, context), Memory::single(buf, len, desc))
-        })
+    "fi_recvmsg" fn recvmsg<T: Messaging>(own: &T, msg: *const fi_msg, flags: u64) {
+        let msg = input(msg)?;
+        let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
+        own.receive_message(msg.addr, msg.context, Some(flags), memory)
     }
-}
 
-unsafe extern "C" fn sendv<T: Messaging>(
-    ep: *mut fid_ep,
-    iov: *const iovec,
-    desc: *mut *mut c_void,
-    count: usize,
-    to: fi_addr_t,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on::<T>(ep, |own| {
-            own.send_message(Call::plain(to, context), Memory::vector(iov, desc, count))
-        })
+    "fi_send" fn send<T: Messaging>(own: &T, buf: *const c_void, len: usize, desc: *mut c_void,
+        dest_addr: fi_addr_t, context: *mut c_void) {
+        own.send_message(Call::plain(dest_addr, context), Memory::single(buf, len, desc))
     }
-}
 
-unsafe extern "C" fn sendmsg<T: Messaging>(
-    ep: *mut fid_ep,
-    msg: *const fi_msg,
-    flags: u64,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on::<T>(ep, |own| {
-            let msg = input(msg)?;
-            let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
-            own.send_message(Call::given(msg.addr, msg.context, msg.data, flags), memory)
-        })
+    "fi_sendv" fn sendv<T: Messaging>(own: &T, iov: *const iovec, desc: *mut *mut c_void,
+        count: usize, dest_addr: fi_addr_t, context: *mut c_void) {
+        own.send_message(Call::plain(dest_addr, context), Memory::vector(iov, desc, count))
     }
-}
 
-unsafe extern "C" fn inject<T: Messaging>(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    to: fi_addr_t,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on::<T>(ep, |own| {
-            own.send_message(Call::inject(to, None), Memory::single(buf, len, null_mut()))
-        })
+    "fi_sendmsg" fn sendmsg<T: Messaging>(own: &T, msg: *const fi_msg, flags: u64) {
+        let msg = input(msg)?;
+        let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
+        own.send_message(Call::given(msg.addr, msg.context, msg.data, flags), memory)
     }
-}
 
-unsafe extern "C" fn senddata<T: Messaging>(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    desc: *mut c_void,
-    data: u64,
-    to: fi_addr_t,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on::<T>(ep, |own| {
-            own.send_message(Call::with_data(to, context, data), Memory::single(buf, len, desc))
-        })
+    "fi_inject" fn inject<T: Messaging>(own: &T, buf: *const c_void, len: usize,
+        dest_addr: fi_addr_t) {
+        own.send_message(Call::inject(dest_addr, None), Memory::single(buf, len, null_mut()))
     }
-}
 
-unsafe extern "C" fn injectdata<T: Messaging>(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    data: u64,
-    to: fi_addr_t,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on::<T>(ep, |own| {
-            own.send_message(Call::inject(to, Some(data)), Memory::single(buf, len, null_mut()))
-        })
+    "fi_senddata" fn senddata<T: Messaging>(own: &T, buf: *const c_void, len: usize,
+        desc: *mut c_void, data: u64, dest_addr: fi_addr_t, context: *mut c_void) {
+        own.send_message(Call::with_data(dest_addr, context, data), Memory::single(buf, len, desc))
+    }
+
+    "fi_injectdata" fn injectdata<T: Messaging>(own: &T, buf: *const c_void, len: usize, data: u64,
+        dest_addr: fi_addr_t) {
+        own.send_message(Call::inject(dest_addr, Some(data)), Memory::single(buf, len, null_mut()))
     }
 }

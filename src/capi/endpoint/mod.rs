@@ -7,6 +7,7 @@ pub mod collective;
 mod connected;
 mod context;
 pub mod datagram;
+mod entry;
 mod memory;
 mod message;
 mod naming;

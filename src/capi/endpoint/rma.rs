@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use super::call::Call;
 use super::context::Context;
+use super::entry::data_calls;
 use super::memory::Memory;
 use super::post::on;
 use crate::abi::*;
@@ -118,204 +119,63 @@ unsafe fn transfer_any(
     }
 }
 
-unsafe extern "C" fn read(
-    ep: *mut fid_ep,
-    buf: *mut c_void,
-    len: usize,
-    desc: *mut c_void,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            transfer(
-                own,
-                FI_READ,
-                Call::plain(peer, context),
-                Memory::single(buf, len, desc),
-                Remote::At(address, key),
-            )
-        })
-    }
-}
+data_calls! {
+    static TRACED: fi_ops_rma = OPS;
 
-unsafe extern "C" fn readv(
-    ep: *mut fid_ep,
-    iov: *const iovec,
-    desc: *mut *mut c_void,
-    count: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            transfer(
-                own,
-                FI_READ,
-                Call::plain(peer, context),
-                Memory::vector(iov, desc, count),
-                Remote::At(address, key),
-            )
-        })
+    "fi_read" fn read(own: &Context, buf: *mut c_void, len: usize, desc: *mut c_void,
+        src_addr: fi_addr_t, addr: u64, key: u64, context: *mut c_void) {
+        let memory = Memory::single(buf, len, desc);
+        transfer(own, FI_READ, Call::plain(src_addr, context), memory, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn readmsg(ep: *mut fid_ep, msg: *const fi_msg_rma, flags: u64) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let msg = input(msg)?;
-            let call = Call::given(msg.addr, msg.context, msg.data, flags);
-            let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
-            transfer(
-                own,
-                FI_READ,
-                call,
-                memory,
-                Remote::List(array(msg.rma_iov, msg.rma_iov_count)?),
-            )
-        })
+    "fi_readv" fn readv(own: &Context, iov: *const iovec, desc: *mut *mut c_void, count: usize,
+        src_addr: fi_addr_t, addr: u64, key: u64, context: *mut c_void) {
+        let memory = Memory::vector(iov, desc, count);
+        transfer(own, FI_READ, Call::plain(src_addr, context), memory, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn write(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    desc: *mut c_void,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            transfer(
-                own,
-                FI_WRITE,
-                Call::plain(peer, context),
-                Memory::single(buf, len, desc),
-                Remote::At(address, key),
-            )
-        })
+    "fi_readmsg" fn readmsg(own: &Context, msg: *const fi_msg_rma, flags: u64) {
+        let msg = input(msg)?;
+        let call = Call::given(msg.addr, msg.context, msg.data, flags);
+        let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
+        transfer(own, FI_READ, call, memory, Remote::List(array(msg.rma_iov, msg.rma_iov_count)?))
     }
-}
 
-unsafe extern "C" fn writev(
-    ep: *mut fid_ep,
-    iov: *const iovec,
-    desc: *mut *mut c_void,
-    count: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            transfer(
-                own,
-                FI_WRITE,
-                Call::plain(peer, context),
-                Memory::vector(iov, desc, count),
-                Remote::At(address, key),
-            )
-        })
+    "fi_write" fn write(own: &Context, buf: *const c_void, len: usize, desc: *mut c_void,
+        dest_addr: fi_addr_t, addr: u64, key: u64, context: *mut c_void) {
+        let memory = Memory::single(buf, len, desc);
+        transfer(own, FI_WRITE, Call::plain(dest_addr, context), memory, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn writemsg(ep: *mut fid_ep, msg: *const fi_msg_rma, flags: u64) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let msg = input(msg)?;
-            let call = Call::given(msg.addr, msg.context, msg.data, flags);
-            let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
-            transfer(
-                own,
-                FI_WRITE,
-                call,
-                memory,
-                Remote::List(array(msg.rma_iov, msg.rma_iov_count)?),
-            )
-        })
+    "fi_writev" fn writev(own: &Context, iov: *const iovec, desc: *mut *mut c_void, count: usize,
+        dest_addr: fi_addr_t, addr: u64, key: u64, context: *mut c_void) {
+        let memory = Memory::vector(iov, desc, count);
+        transfer(own, FI_WRITE, Call::plain(dest_addr, context), memory, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn inject(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            transfer(
-                own,
-                FI_WRITE,
-                Call::inject(peer, None),
-                Memory::single(buf, len, null_mut()),
-                Remote::At(address, key),
-            )
-        })
+    "fi_writemsg" fn writemsg(own: &Context, msg: *const fi_msg_rma, flags: u64) {
+        let msg = input(msg)?;
+        let call = Call::given(msg.addr, msg.context, msg.data, flags);
+        let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
+        transfer(own, FI_WRITE, call, memory, Remote::List(array(msg.rma_iov, msg.rma_iov_count)?))
     }
-}
 
-unsafe extern "C" fn writedata(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    desc: *mut c_void,
-    data: u64,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            transfer(
-                own,
-                FI_WRITE,
-                Call::with_data(peer, context, data),
-                Memory::single(buf, len, desc),
-                Remote::At(address, key),
-            )
-        })
+    "fi_inject_write" fn inject(own: &Context, buf: *const c_void, len: usize, dest_addr: fi_addr_t,
+        addr: u64, key: u64) {
+        let memory = Memory::single(buf, len, null_mut());
+        transfer(own, FI_WRITE, Call::inject(dest_addr, None), memory, Remote::At(addr, key))
     }
-}
 
-unsafe extern "C" fn injectdata(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    data: u64,
-    peer: fi_addr_t,
-    address: u64,
-    key: u64,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            transfer(
-                own,
-                FI_WRITE,
-                Call::inject(peer, Some(data)),
-                Memory::single(buf, len, null_mut()),
-                Remote::At(address, key),
-            )
-        })
+    "fi_writedata" fn writedata(own: &Context, buf: *const c_void, len: usize, desc: *mut c_void,
+        data: u64, dest_addr: fi_addr_t, addr: u64, key: u64, context: *mut c_void) {
+        let call = Call::with_data(dest_addr, context, data);
+        let memory = Memory::single(buf, len, desc);
+        transfer(own, FI_WRITE, call, memory, Remote::At(addr, key))
+    }
+
+    "fi_inject_writedata" fn injectdata(own: &Context, buf: *const c_void, len: usize, data: u64,
+        dest_addr: fi_addr_t, addr: u64, key: u64) {
+        let memory = Memory::single(buf, len, null_mut());
+        transfer(own, FI_WRITE, Call::inject(dest_addr, Some(data)), memory, Remote::At(addr, key))
     }
 }

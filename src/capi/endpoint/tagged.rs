@@ -4,6 +4,8 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use super::call::Call;
+use super::context::Context;
+use super::entry::data_calls;
 use super::memory::Memory;
 use super::post::on;
 use crate::abi::*;
@@ -23,181 +25,62 @@ pub static OPS: fi_ops_tagged = fi_ops_tagged {
     injectdata: Some(injectdata),
 };
 
-unsafe extern "C" fn recv(
-    ep: *mut fid_ep,
-    buf: *mut c_void,
-    len: usize,
-    desc: *mut c_void,
-    from: fi_addr_t,
-    tag: u64,
-    ignore: u64,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            own.receive(
-                (Queue::Tagged, tag, ignore),
-                from,
-                context,
-                None,
-                Memory::single(buf, len, desc),
-            )
-        })
-    }
-}
+data_calls! {
+    static TRACED: fi_ops_tagged = OPS;
 
-unsafe extern "C" fn recvv(
-    ep: *mut fid_ep,
-    iov: *const iovec,
-    desc: *mut *mut c_void,
-    count: usize,
-    from: fi_addr_t,
-    tag: u64,
-    ignore: u64,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            own.receive(
-                (Queue::Tagged, tag, ignore),
-                from,
-                context,
-                None,
-                Memory::vector(iov, desc, count),
-            )
-        })
+    "fi_trecv" fn recv(own: &Context, buf: *mut c_void, len: usize, desc: *mut c_void,
+        src_addr: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) {
+        let memory = Memory::single(buf, len, desc);
+        own.receive((Queue::Tagged, tag, ignore), src_addr, context, None, memory)
     }
-}
 
-unsafe extern "C" fn recvmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let msg = input(msg)?;
-            let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
-            own.receive(
-                (Queue::Tagged, msg.tag, msg.ignore),
-                msg.addr,
-                msg.context,
-                Some(flags),
-                memory,
-            )
-        })
+    "fi_trecvv" fn recvv(own: &Context, iov: *const iovec, desc: *mut *mut c_void, count: usize,
+        src_addr: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) {
+        let memory = Memory::vector(iov, desc, count);
+        own.receive((Queue::Tagged, tag, ignore), src_addr, context, None, memory)
     }
-}
 
-unsafe extern "C" fn send(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    desc: *mut c_void,
-    to: fi_addr_t,
-    tag: u64,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            own.send(Call::plain(to, context), Queue::Tagged, tag, Memory::single(buf, len, desc))
-        })
+    "fi_trecvmsg" fn recvmsg(own: &Context, msg: *const fi_msg_tagged, flags: u64) {
+        let msg = input(msg)?;
+        let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
+        let wanted = (Queue::Tagged, msg.tag, msg.ignore);
+        own.receive(wanted, msg.addr, msg.context, Some(flags), memory)
     }
-}
 
-unsafe extern "C" fn sendv(
-    ep: *mut fid_ep,
-    iov: *const iovec,
-    desc: *mut *mut c_void,
-    count: usize,
-    to: fi_addr_t,
-    tag: u64,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            own.send(Call::plain(to, context), Queue::Tagged, tag, Memory::vector(iov, desc, count))
-        })
+    "fi_tsend" fn send(own: &Context, buf: *const c_void, len: usize, desc: *mut c_void,
+        dest_addr: fi_addr_t, tag: u64, context: *mut c_void) {
+        let memory = Memory::single(buf, len, desc);
+        own.send(Call::plain(dest_addr, context), Queue::Tagged, tag, memory)
     }
-}
 
-unsafe extern "C" fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            let msg = input(msg)?;
-            let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
-            own.send(
-                Call::given(msg.addr, msg.context, msg.data, flags),
-                Queue::Tagged,
-                msg.tag,
-                memory,
-            )
-        })
+    "fi_tsendv" fn sendv(own: &Context, iov: *const iovec, desc: *mut *mut c_void, count: usize,
+        dest_addr: fi_addr_t, tag: u64, context: *mut c_void) {
+        let memory = Memory::vector(iov, desc, count);
+        own.send(Call::plain(dest_addr, context), Queue::Tagged, tag, memory)
     }
-}
 
-unsafe extern "C" fn inject(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    to: fi_addr_t,
-    tag: u64,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            own.send(
-                Call::inject(to, None),
-                Queue::Tagged,
-                tag,
-                Memory::single(buf, len, null_mut()),
-            )
-        })
+    "fi_tsendmsg" fn sendmsg(own: &Context, msg: *const fi_msg_tagged, flags: u64) {
+        let msg = input(msg)?;
+        let memory = Memory::vector(msg.msg_iov, msg.desc, msg.iov_count);
+        let call = Call::given(msg.addr, msg.context, msg.data, flags);
+        own.send(call, Queue::Tagged, msg.tag, memory)
     }
-}
 
-unsafe extern "C" fn senddata(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    desc: *mut c_void,
-    data: u64,
-    to: fi_addr_t,
-    tag: u64,
-    context: *mut c_void,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            own.send(
-                Call::with_data(to, context, data),
-                Queue::Tagged,
-                tag,
-                Memory::single(buf, len, desc),
-            )
-        })
+    "fi_tinject" fn inject(own: &Context, buf: *const c_void, len: usize, dest_addr: fi_addr_t,
+        tag: u64) {
+        let memory = Memory::single(buf, len, null_mut());
+        own.send(Call::inject(dest_addr, None), Queue::Tagged, tag, memory)
     }
-}
 
-unsafe extern "C" fn injectdata(
-    ep: *mut fid_ep,
-    buf: *const c_void,
-    len: usize,
-    data: u64,
-    to: fi_addr_t,
-    tag: u64,
-) -> ssize_t {
-    // SAFETY: the program passes an open handle, and lends the memory until the operation ends.
-    unsafe {
-        on(ep, |own| {
-            own.send(
-                Call::inject(to, Some(data)),
-                Queue::Tagged,
-                tag,
-                Memory::single(buf, len, null_mut()),
-            )
-        })
+    "fi_tsenddata" fn senddata(own: &Context, buf: *const c_void, len: usize, desc: *mut c_void,
+        data: u64, dest_addr: fi_addr_t, tag: u64, context: *mut c_void) {
+        let memory = Memory::single(buf, len, desc);
+        own.send(Call::with_data(dest_addr, context, data), Queue::Tagged, tag, memory)
+    }
+
+    "fi_tinjectdata" fn injectdata(own: &Context, buf: *const c_void, len: usize, data: u64,
+        dest_addr: fi_addr_t, tag: u64) {
+        let memory = Memory::single(buf, len, null_mut());
+        own.send(Call::inject(dest_addr, Some(data)), Queue::Tagged, tag, memory)
     }
 }

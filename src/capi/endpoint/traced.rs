@@ -3,26 +3,22 @@
 
 use std::ffi::c_void;
 
-use super::{Context, atomic, datagram, message, rma, tagged};
+use super::{atomic, message, rma, tagged};
 use crate::abi::*;
-use crate::capi::handle::{Handle, array, or_else, table};
+use crate::capi::handle::{array, or_else, table};
 use crate::error::Error;
 use crate::limits::IOV_LIMIT;
 use crate::stats::trace::{self, Event, Phase};
 
-type Mut = *mut c_void;
-type Ref = *const c_void;
-type Descs = *mut *mut c_void;
-
 pub fn apply(endpoint: &mut fid_ep) {
     if trace::is_on() {
-        (endpoint.msg, endpoint.tagged) = (table(&MESSAGE), table(&TAGGED));
-        (endpoint.rma, endpoint.atomic) = (table(&RMA), table(&ATOMIC));
+        (endpoint.msg, endpoint.tagged) = (table(&message::TRACED), table(&tagged::TRACED));
+        (endpoint.rma, endpoint.atomic) = (table(&rma::TRACED), table(&atomic::TRACED));
     }
 }
 
 /// What the trace says of an argument.
-trait Argument: Sized {
+pub trait Argument: Sized {
     /// # Safety
     /// It is valid as the call's manual says.
     unsafe fn note(self, _name: &'static str, _event: &mut Event, _flags: u64) {}
@@ -33,13 +29,13 @@ trait Argument: Sized {
     }
 }
 
-impl Argument for Ref {}
-impl Argument for Descs {}
+impl Argument for *const c_void {}
+impl Argument for *mut *mut c_void {}
 impl Argument for *const iovec {}
 impl Argument for *const fi_ioc {}
 impl Argument for *mut fi_ioc {}
 
-impl Argument for Mut {
+impl Argument for *mut c_void {
     unsafe fn note(self, name: &'static str, event: &mut Event, _flags: u64) {
         if name == "context" {
             event.context = self.addr();
@@ -114,122 +110,19 @@ fn record(mut event: Event, call: &str, status: isize) {
     }
 }
 
-macro_rules! traced {
-    (
-        $table:ident: $type:ident = $module:ident::OPS $(or $datagram:path)?;
-        $($slot:ident $call:literal ($($name:ident: $kind:ty),*);)*
-    ) => {
-        #[allow(clippy::needless_update, reason = "only some tables have other slots")]
-        static $table: $type = {
-            #[allow(unused_variables, reason = "only messages have a second table")]
-            fn own_table(ep: *mut fid_ep) -> &'static $type {
-                // SAFETY: the program passes an open handle.
-                $(if unsafe { Handle::<Context>::get(ep) }.is_err() {
-                    return &$datagram;
-                })?
-                &$module::OPS
-            }
-            $type {
-                $($slot: Some({
-                    unsafe extern "C" fn call(ep: *mut fid_ep, $($name: $kind),*) -> isize {
-                        let event = or_else(None, || {
-                            let mut event = Event::now($call);
-                            let flags = 0 $(| $name.as_flags(stringify!($name)))*;
-                            // SAFETY: the program passes what the call takes.
-                            $(unsafe { $name.note(stringify!($name), &mut event, flags) };)*
-                            Ok(Some(event))
-                        });
-                        // SAFETY: likewise.
-                        let pass_on = |own: unsafe extern "C" fn(_, $($kind),*) -> _| unsafe {
-                            own(ep, $($name),*)
-                        };
-                        let missing = -Error::NOSYS.code() as isize;
-                        let status = own_table(ep).$slot.map_or(missing, pass_on);
-                        or_else(None, || Ok(event.map(|event| record(event, $call, status))));
-                        status
-                    }
-                    call
-                }),)*
-                ..$module::OPS
-            }
-        };
-    };
-}
-
-traced! {
-    MESSAGE: fi_ops_msg = message::OPS or datagram::MESSAGE_OPS;
-    recv "fi_recv" (buf: Mut, len: usize, desc: Mut, src_addr: u64, context: Mut);
-    recvv "fi_recvv" (iov: *const iovec, desc: Descs, count: usize, src_addr: u64, context: Mut);
-    recvmsg "fi_recvmsg" (msg: *const fi_msg, flags: u64);
-    send "fi_send" (buf: Ref, len: usize, desc: Mut, dest_addr: u64, context: Mut);
-    sendv "fi_sendv" (iov: *const iovec, desc: Descs, count: usize, dest_addr: u64, context: Mut);
-    sendmsg "fi_sendmsg" (msg: *const fi_msg, flags: u64);
-    inject "fi_inject" (buf: Ref, len: usize, dest_addr: u64);
-    senddata "fi_senddata" (buf: Ref, len: usize, desc: Mut, data: u64, dest_addr: u64,
-        context: Mut);
-    injectdata "fi_injectdata" (buf: Ref, len: usize, data: u64, dest_addr: u64);
-}
-
-traced! {
-    TAGGED: fi_ops_tagged = tagged::OPS;
-    recv "fi_trecv" (buf: Mut, len: usize, desc: Mut, src_addr: u64, tag: u64, ignore: u64,
-        context: Mut);
-    recvv "fi_trecvv" (iov: *const iovec, desc: Descs, count: usize, src_addr: u64, tag: u64,
-        ignore: u64, context: Mut);
-    recvmsg "fi_trecvmsg" (msg: *const fi_msg_tagged, flags: u64);
-    send "fi_tsend" (buf: Ref, len: usize, desc: Mut, dest_addr: u64, tag: u64, context: Mut);
-    sendv "fi_tsendv" (iov: *const iovec, desc: Descs, count: usize, dest_addr: u64, tag: u64,
-        context: Mut);
-    sendmsg "fi_tsendmsg" (msg: *const fi_msg_tagged, flags: u64);
-    inject "fi_tinject" (buf: Ref, len: usize, dest_addr: u64, tag: u64);
-    senddata "fi_tsenddata" (buf: Ref, len: usize, desc: Mut, data: u64, dest_addr: u64, tag: u64,
-        context: Mut);
-    injectdata "fi_tinjectdata" (buf: Ref, len: usize, data: u64, dest_addr: u64, tag: u64);
-}
-
-traced! {
-    RMA: fi_ops_rma = rma::OPS;
-    read "fi_read" (buf: Mut, len: usize, desc: Mut, src_addr: u64, addr: u64, key: u64,
-        context: Mut);
-    readv "fi_readv" (iov: *const iovec, desc: Descs, count: usize, src_addr: u64, addr: u64,
-        key: u64, context: Mut);
-    readmsg "fi_readmsg" (msg: *const fi_msg_rma, flags: u64);
-    write "fi_write" (buf: Ref, len: usize, desc: Mut, dest_addr: u64, addr: u64, key: u64,
-        context: Mut);
-    writev "fi_writev" (iov: *const iovec, desc: Descs, count: usize, dest_addr: u64, addr: u64,
-        key: u64, context: Mut);
-    writemsg "fi_writemsg" (msg: *const fi_msg_rma, flags: u64);
-    inject "fi_inject_write" (buf: Ref, len: usize, dest_addr: u64, addr: u64, key: u64);
-    writedata "fi_writedata" (buf: Ref, len: usize, desc: Mut, data: u64, dest_addr: u64, addr: u64,
-        key: u64, context: Mut);
-    injectdata "fi_inject_writedata" (buf: Ref, len: usize, data: u64, dest_addr: u64, addr: u64,
-        key: u64);
-}
-
-traced! {
-    ATOMIC: fi_ops_atomic = atomic::OPS;
-    write "fi_atomic" (buf: Ref, count: usize, desc: Mut, dest_addr: u64, addr: u64, key: u64,
-        datatype: u32, op: u32, context: Mut);
-    writev "fi_atomicv" (iov: *const fi_ioc, desc: Descs, count: usize, dest_addr: u64, addr: u64,
-        key: u64, datatype: u32, op: u32, context: Mut);
-    writemsg "fi_atomicmsg" (msg: *const fi_msg_atomic, flags: u64);
-    inject "fi_inject_atomic" (buf: Ref, count: usize, dest_addr: u64, addr: u64, key: u64,
-        datatype: u32, op: u32);
-    readwrite "fi_fetch_atomic" (buf: Ref, count: usize, desc: Mut, result: Mut, result_desc: Mut,
-        dest_addr: u64, addr: u64, key: u64, datatype: u32, op: u32, context: Mut);
-    readwritev "fi_fetch_atomicv" (iov: *const fi_ioc, desc: Descs, count: usize,
-        resultv: *mut fi_ioc, result_desc: Descs, result_count: usize, dest_addr: u64, addr: u64,
-        key: u64, datatype: u32, op: u32, context: Mut);
-    readwritemsg "fi_fetch_atomicmsg" (msg: *const fi_msg_atomic, resultv: *mut fi_ioc,
-        result_desc: Descs, result_count: usize, flags: u64);
-    compwrite "fi_compare_atomic" (buf: Ref, count: usize, desc: Mut, compare: Ref,
-        compare_desc: Mut, result: Mut, result_desc: Mut, dest_addr: u64, addr: u64, key: u64,
-        datatype: u32, op: u32, context: Mut);
-    compwritev "fi_compare_atomicv" (iov: *const fi_ioc, desc: Descs, count: usize,
-        comparev: *const fi_ioc, compare_desc: Descs, compare_count: usize, resultv: *mut fi_ioc,
-        result_desc: Descs, result_count: usize, dest_addr: u64, addr: u64, key: u64, datatype: u32,
-        op: u32, context: Mut);
-    compwritemsg "fi_compare_atomicmsg" (msg: *const fi_msg_atomic, comparev: *const fi_ioc,
-        compare_desc: Descs, compare_count: usize, resultv: *mut fi_ioc, result_desc: Descs,
-        result_count: usize, flags: u64);
+/// Makes a call and records it. `pass_on` gives `None` if the endpoint has no such call.
+#[inline(always)]
+pub fn run(
+    call: &'static str,
+    describe: impl FnOnce(&mut Event),
+    pass_on: impl FnOnce() -> Option<isize>,
+) -> isize {
+    let event = or_else(None, || {
+        let mut event = Event::now(call);
+        describe(&mut event);
+        Ok(Some(event))
+    });
+    let status = pass_on().unwrap_or(-Error::NOSYS.code() as isize);
+    or_else(None, || Ok(event.map(|event| record(event, call, status))));
+    status
 }
