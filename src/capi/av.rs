@@ -61,12 +61,8 @@ pub unsafe extern "C" fn fi_av_open(
             if !(0..=MAX_RX_CTX_BITS).contains(&wanted.rx_ctx_bits) {
                 return Err(invalid!(provider, Av, "rx_ctx_bits is at most {MAX_RX_CTX_BITS}"));
             }
-            let vector = AddressVector::open(
-                domain,
-                name.as_deref(),
-                wanted.rx_ctx_bits as u32,
-                wanted.flags,
-            )?;
+            let context_bits = wanted.rx_ctx_bits as u32;
+            let vector = AddressVector::open(domain, name.as_deref(), context_bits, wanted.flags)?;
             if let Some(shared) = vector.shared() {
                 (*attr).map_addr = shared.fi_addrs().as_ptr().cast_mut().cast();
             }
@@ -159,10 +155,8 @@ impl Insertion {
                 result.write_unaligned(outcome.unwrap_or(FI_ADDR_NOTAVAIL));
             }
             if self.flags & FI_SYNC_ERR != 0 {
-                self.context
-                    .cast::<c_int>()
-                    .add(place)
-                    .write(outcome.map_or_else(Error::code, |_| 0));
+                let code = outcome.map_or_else(Error::code, |_| 0);
+                self.context.cast::<c_int>().add(place).write(code);
             }
             outcome.map(drop)
         }

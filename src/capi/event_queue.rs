@@ -133,19 +133,11 @@ unsafe extern "C" fn read_failure(
             let has_data = refusal.is_some_and(|data| !data.is_empty());
             (*entry).prov_errno = if has_data { REJECTED } else { failure.error.code() };
             let (data, size) = (&raw mut (*entry).err_data, &raw mut (*entry).err_data_size);
-            refusal.map_or(Detail::Text(&failure.text), Detail::Bytes).write(
-                queue.error_data(),
-                api_version,
-                data,
-                size,
-            );
+            let detail = refusal.map_or(Detail::Text(&failure.text), Detail::Bytes);
+            detail.write(queue.error_data(), api_version, data, size);
         })?;
-        let is_short = api_version < version(1, 5);
-        Ok(if is_short {
-            offset_of!(fi_eq_err_entry, err_data_size)
-        } else {
-            size_of::<fi_eq_err_entry>()
-        })
+        let old_size = offset_of!(fi_eq_err_entry, err_data_size);
+        Ok(if api_version < version(1, 5) { old_size } else { size_of::<fi_eq_err_entry>() })
     })
 }
 

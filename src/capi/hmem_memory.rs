@@ -58,12 +58,8 @@ pub fn register(
     }
     hmem::check_interface(attr.iface).map_err(|why| why.report("register memory"))?;
     if !has_hmem {
-        log!(
-            Warn,
-            domain.provider(),
-            Mr,
-            "no device memory: the domain was opened without FI_HMEM"
-        );
+        let provider = domain.provider();
+        log!(Warn, provider, Mr, "no device memory: the domain was opened without FI_HMEM");
         return Err(Error::NOSYS);
     }
     // SAFETY: the interface says which member the program set.

@@ -54,13 +54,8 @@ pub unsafe extern "C" fn define_text(
             FI_PARAM_SIZE_T => Kind::Size,
             _ => return Err(Error::INVAL),
         };
-        parameters::define(Parameter {
-            variable,
-            kind,
-            help,
-            default: None,
-            owner: provider as usize,
-        });
+        let owner = provider as usize;
+        parameters::define(Parameter { variable, kind, help, default: None, owner });
         Ok(())
     })
 }

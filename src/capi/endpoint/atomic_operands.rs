@@ -142,10 +142,8 @@ unsafe fn atomic_any(
             buffers(own, operation, result)?.into_mut(),
         )
     };
-    let (len, mut remote) = (
-        if operation.has_operand() { operand.len() } else { result.len() },
-        RemoteSegments::default(),
-    );
+    let len = if operation.has_operand() { operand.len() } else { result.len() };
+    let mut remote = RemoteSegments::default();
     // The target and the result may have room to spare.
     if result.len() > len {
         result = result.slice(0, len);
@@ -153,11 +151,8 @@ unsafe fn atomic_any(
     match segments {
         Remote::At(address, key) => remote.push(RemoteSegment { address, len, key })?,
         Remote::List(list) => list.iter().try_for_each(|ioc| {
-            remote.push(RemoteSegment {
-                address: ioc.addr,
-                len: bytes_of(operation, ioc.count)?.min(len - remote.len()),
-                key: ioc.key,
-            })
+            let len = bytes_of(operation, ioc.count)?.min(len - remote.len());
+            remote.push(RemoteSegment { address: ioc.addr, len, key: ioc.key })
         })?,
     }
     if len > ATOMIC_SIZE {
@@ -190,12 +185,7 @@ pub unsafe fn atomic_message(
     let values = [Values::Many(msg.msg_iov, msg.desc, msg.iov_count), compare, result];
     // SAFETY: the caller's promise.
     unsafe {
-        atomic(
-            own,
-            (kind, msg.datatype, msg.op),
-            call,
-            values,
-            Remote::List(array(msg.rma_iov, msg.rma_iov_count)?),
-        )
+        let remote = Remote::List(array(msg.rma_iov, msg.rma_iov_count)?);
+        atomic(own, (kind, msg.datatype, msg.op), call, values, remote)
     }
 }

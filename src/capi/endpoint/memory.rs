@@ -84,6 +84,7 @@ impl Context {
     /// As for `buffers`, and the result is used as it is only if the memory is not on a device.
     #[inline(always)]
     pub unsafe fn addresses(memory: Memory) -> Result<Buffers> {
+        let lacks_buffer = |iov: &iovec| iov.iov_base.is_null() && iov.iov_len > 0;
         // SAFETY: the caller's promise.
         unsafe {
             match memory {
@@ -91,13 +92,7 @@ impl Context {
                 Memory::Vector { iov, count, desc: _ } => {
                     match array(iov, count.min(IOV_LIMIT + 1))? {
                         [only] => Buffers::single(only.iov_base, only.iov_len),
-                        iovecs
-                            if iovecs
-                                .iter()
-                                .any(|iov| iov.iov_base.is_null() && iov.iov_len > 0) =>
-                        {
-                            Err(Error::INVAL)
-                        }
+                        iovecs if iovecs.iter().any(lacks_buffer) => Err(Error::INVAL),
                         iovecs => match Buffers::from_iovecs(iovecs)? {
                             buffers if buffers.len() > MAX_MESSAGE_SIZE => Err(Error::MSGSIZE),
                             buffers => Ok(buffers),

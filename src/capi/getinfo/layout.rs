@@ -112,22 +112,21 @@ pub(super) unsafe fn read(info: *const fi_info, abi: Abi) -> Option<Info> {
         let ep = fi_ep_attr::widen(info.ep_attr, abi).unwrap_or_default();
         let domain = fi_domain_attr::widen(info.domain_attr, abi).unwrap_or_default();
         let fabric = fi_fabric_attr::widen(info.fabric_attr, abi).unwrap_or_default();
+        let owned = |start: *const u8, size| bytes(start, size).unwrap_or_default().to_vec();
         Some(Info {
             caps: info.caps,
             mode: info.mode,
             addr_format: info.addr_format,
-            src_addr: bytes(info.src_addr, info.src_addrlen).unwrap_or_default().into(),
-            dest_addr: bytes(info.dest_addr, info.dest_addrlen).unwrap_or_default().into(),
+            src_addr: owned(info.src_addr.cast(), info.src_addrlen),
+            dest_addr: owned(info.dest_addr.cast(), info.dest_addrlen),
             handle: info.handle,
             tx: fi_tx_attr::widen(info.tx_attr, abi).unwrap_or_default(),
             rx: fi_rx_attr::widen(info.rx_attr, abi).unwrap_or_default(),
             ep,
             domain,
             fabric,
-            ep_auth_key: bytes(ep.auth_key, ep.auth_key_size).unwrap_or_default().into(),
-            domain_auth_key: bytes(domain.auth_key, domain.auth_key_size)
-                .unwrap_or_default()
-                .into(),
+            ep_auth_key: owned(ep.auth_key, ep.auth_key_size),
+            domain_auth_key: owned(domain.auth_key, domain.auth_key_size),
             domain_name: text(domain.name).map(String::from),
             fabric_name: text(fabric.name).map(String::from),
             prov_name: text(fabric.prov_name).map(String::from),

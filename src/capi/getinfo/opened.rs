@@ -31,13 +31,8 @@ struct DomainFacts {
 static INSTANCES: PthreadMutex<Vec<Instance>> = PthreadMutex::new(Vec::new());
 
 pub fn add_fabric(handle: *mut fid, prov_name: &'static str, name: Option<String>) {
-    let fabric = Instance {
-        handle: handle.expose_provenance(),
-        prov_name,
-        fabric_name: name,
-        domain: None,
-        generation: fork::generation(),
-    };
+    let (handle, generation) = (handle.expose_provenance(), fork::generation());
+    let fabric = Instance { handle, prov_name, fabric_name: name, domain: None, generation };
     INSTANCES.with(|all| all.push(fabric));
 }
 
@@ -47,12 +42,8 @@ pub fn add_domain(handle: *mut fid, fabric: *mut fid, info: &Info) {
     let domain = Some(DomainFacts { fabric, name: info.domain_name.clone(), caps, mr_mode });
     INSTANCES.with(|all| {
         let parent = all.iter().find(|it| it.handle == fabric).cloned();
-        all.extend(parent.map(|it| Instance {
-            handle,
-            domain,
-            generation: fork::generation(),
-            ..it
-        }));
+        let generation = fork::generation();
+        all.extend(parent.map(|it| Instance { handle, domain, generation, ..it }));
     });
 }
 
