@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use self::report::Report;
 use self::structures::{Structure, show};
 use super::handle::or_else;
+use super::object::copy_text_out;
 use crate::abi::names::*;
 use crate::abi::*;
 use crate::config::log::{LEVELS, SUBSYSTEMS};
@@ -54,13 +55,8 @@ pub unsafe extern "C" fn fi_tostr_r(
         if buffer.is_null() || size == 0 || (data.is_null() && datatype != FI_TYPE_VERSION) {
             return Err(Error::INVAL);
         }
-        // SAFETY: the caller's promise; the text is cut to leave room for its terminator.
-        unsafe {
-            let text = describe(data, datatype);
-            let length = text.len().min(size - 1);
-            buffer.copy_from_nonoverlapping(text.as_ptr().cast(), length);
-            buffer.add(length).write(0);
-        }
+        // SAFETY: the caller's promise.
+        unsafe { copy_text_out(describe(data, datatype).as_bytes(), buffer, size) };
         Ok(buffer)
     })
 }

@@ -1,13 +1,13 @@
 //! The fields that each structure shows, under the keys that scripts around `fi_info` look for.
 
-use std::borrow::Cow;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::c_void;
 
 use super::report::{NULL, Report};
 use crate::abi::names::*;
 use crate::abi::*;
 use crate::address::Address;
 use crate::capi::handle::array;
+use crate::capi::text::text;
 
 /// Shows each field as it is, under its own name.
 macro_rules! plain {
@@ -19,8 +19,11 @@ macro_rules! plain {
 /// Shows each string field under its own name. Its `Structure` vouches for the pointers.
 macro_rules! strings {
     ($report:ident, $value:ident: $($field:ident)+) => {
-        // SAFETY: the promise of `Structure::fields`.
-        $($report.field(stringify!($field), unsafe { string($value.$field) });)+
+        $(
+            // SAFETY: the promise of `Structure::fields`.
+            let shown = unsafe { text($value.$field) };
+            $report.field(stringify!($field), shown.as_deref().unwrap_or(NULL));
+        )+
     };
 }
 
@@ -37,13 +40,6 @@ pub trait Structure {
 pub unsafe fn show<T: Structure>(report: &mut Report, structure: *const T) {
     // SAFETY: the caller's promise.
     unsafe { report.section(T::KEY, structure.as_ref(), |report, value| value.fields(report)) }
-}
-
-/// # Safety
-/// `text` is NULL or a string that lives for `'a`.
-unsafe fn string<'a>(text: *const c_char) -> Cow<'a, str> {
-    // SAFETY: the caller's promise.
-    if text.is_null() { NULL.into() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy() }
 }
 
 /// # Safety
