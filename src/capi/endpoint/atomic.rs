@@ -13,7 +13,7 @@ use super::post::on;
 use crate::abi::*;
 use crate::capi::handle::{Handle, input, output, status};
 use crate::capi::object::check_flags;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::limits::ATOMIC_SIZE;
 use crate::object::atomic::{Kind, Operation};
 use crate::object::domain::Domain;
@@ -30,9 +30,9 @@ pub static OPS: fi_ops_atomic = fi_ops_atomic {
     compwrite: Some(compwrite),
     compwritev: Some(compwritev),
     compwritemsg: Some(compwritemsg),
-    writevalid: Some(writevalid),
-    readwritevalid: Some(readwritevalid),
-    compwritevalid: Some(compwritevalid),
+    writevalid: Some(valid::<0>),
+    readwritevalid: Some(valid::<FI_FETCH_ATOMIC>),
+    compwritevalid: Some(valid::<FI_COMPARE_ATOMIC>),
 };
 
 data_calls! {
@@ -118,52 +118,32 @@ data_calls! {
     }
 }
 
-/// # Safety
-/// `ep` is NULL or an open handle, and `count` is NULL or valid for writes.
-unsafe fn valid(
+/// The limits of an operation. `flags` give its kind, as for `fi_query_atomic`.
+fn limits(datatype: fi_datatype, op: fi_op, flags: u64) -> Result<fi_atomic_attr> {
+    let kind = match flags & !FI_HMEM {
+        0 => Kind::Write,
+        FI_FETCH_ATOMIC => Kind::Fetch,
+        FI_COMPARE_ATOMIC => Kind::Compare,
+        _ if flags & FI_TAGGED != 0 => return Err(Error::OPNOTSUPP),
+        _ => return Err(Error::BADFLAGS),
+    };
+    let size = Operation::new(kind, datatype, op)?.element_size();
+    Ok(fi_atomic_attr { count: ATOMIC_SIZE / size, size })
+}
+
+unsafe extern "C" fn valid<const FLAGS: u64>(
     ep: *mut fid_ep,
-    kind: Kind,
     datatype: fi_datatype,
     op: fi_op,
     count: *mut usize,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the program passes valid pointers or NULL.
     status(|| unsafe {
         Handle::<Context>::get(ep)?;
-        let size = Operation::new(kind, datatype, op)?.element_size();
-        output(count)?.write(ATOMIC_SIZE / size);
+        let limits = limits(datatype, op, FLAGS)?;
+        output(count)?.write(limits.count);
         Ok(())
     })
-}
-
-unsafe extern "C" fn writevalid(
-    ep: *mut fid_ep,
-    datatype: fi_datatype,
-    op: fi_op,
-    count: *mut usize,
-) -> c_int {
-    // SAFETY: the program passes valid pointers or NULL.
-    unsafe { valid(ep, Kind::Write, datatype, op, count) }
-}
-
-unsafe extern "C" fn readwritevalid(
-    ep: *mut fid_ep,
-    datatype: fi_datatype,
-    op: fi_op,
-    count: *mut usize,
-) -> c_int {
-    // SAFETY: the program passes valid pointers or NULL.
-    unsafe { valid(ep, Kind::Fetch, datatype, op, count) }
-}
-
-unsafe extern "C" fn compwritevalid(
-    ep: *mut fid_ep,
-    datatype: fi_datatype,
-    op: fi_op,
-    count: *mut usize,
-) -> c_int {
-    // SAFETY: the program passes valid pointers or NULL.
-    unsafe { valid(ep, Kind::Compare, datatype, op, count) }
 }
 
 pub unsafe extern "C" fn fi_query_atomic(
@@ -176,21 +156,10 @@ pub unsafe extern "C" fn fi_query_atomic(
     // SAFETY: the program passes valid pointers or NULL.
     status(|| unsafe {
         let provider = Handle::<Arc<Domain>>::get(domain)?.provider();
-        check_flags(
-            provider,
-            "fi_query_atomic",
-            flags,
-            FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC | FI_TAGGED | FI_HMEM,
-        )?;
-        let kind = match flags & !FI_HMEM {
-            0 => Kind::Write,
-            FI_FETCH_ATOMIC => Kind::Fetch,
-            FI_COMPARE_ATOMIC => Kind::Compare,
-            _ if flags & FI_TAGGED != 0 => return Err(Error::OPNOTSUPP),
-            _ => return Err(Error::BADFLAGS),
-        };
-        let size = Operation::new(kind, datatype, op)?.element_size();
-        output(attr)?.write(fi_atomic_attr { count: ATOMIC_SIZE / size, size });
+        let allowed = FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC | FI_TAGGED | FI_HMEM;
+        check_flags(provider, "fi_query_atomic", flags, allowed)?;
+        let limits = limits(datatype, op, flags)?;
+        output(attr)?.write(limits);
         Ok(())
     })
 }
