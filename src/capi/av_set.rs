@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::handle::{Handle, input, output, status, table};
-use super::object::{check_flags, invalid, object, open};
+use super::object::{check_flags, close_freely, invalid, object, open};
 use super::unsupported::fid_ops;
 use crate::abi::*;
 use crate::error::{Error, Result};
@@ -24,7 +24,7 @@ pub struct Set {
     pub collectives: u64,
 }
 
-object!(Set, fid_av_set, fid_ops(close));
+object!(Set, fid_av_set, fid_ops(close_freely::<Set>));
 
 static OPS: fi_ops_av_set = fi_ops_av_set {
     size: size_of::<fi_ops_av_set>(),
@@ -136,9 +136,4 @@ unsafe extern "C" fn address(set: *mut fid_av_set, result: *mut fi_addr_t) -> c_
         output(result)?.write(set.addr() as u64);
         Ok(())
     })
-}
-
-unsafe extern "C" fn close(fid: *mut fid) -> c_int {
-    // SAFETY: the program passes an open handle.
-    status(|| unsafe { Handle::<Set>::close(fid, |_| Ok(())) })
 }

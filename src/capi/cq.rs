@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::blocking::{Pause, weft_cq_sread, weft_cq_sreadfrom};
+use super::endpoint::kind_of;
 use super::error_entry::{Detail, strerror};
 use super::handle::{Handle, counted, input, status};
 use super::object::{check_flags, close_unused, invalid, object, open};
@@ -91,9 +92,7 @@ unsafe fn write_entry<Entry>(entry: *mut Entry, completion: &Completion) {
 
 #[cold]
 fn record(completion: &Completion, error: Option<Error>) {
-    let kinds = [(FI_ATOMIC, "atomic"), (FI_RECV, "recv"), (FI_READ, "read"), (FI_RMA, "write")];
-    let kind =
-        kinds.iter().find(|(flag, _)| completion.flags & flag != 0).map_or("send", |it| it.1);
+    let kind = kind_of(|flag, _| completion.flags & flag != 0);
     let mut event = Event::now("completion");
     event.context = completion.context;
     event.add("of", kind);

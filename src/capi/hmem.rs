@@ -2,8 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::handle::{Handle, Object, input, output, status, table};
+use super::handle::{Handle, input, output, status, table};
 use super::hmem_external::warn_if_banned;
+use super::object::{close_freely, object};
 use super::unsupported::fid_ops;
 use crate::abi::*;
 use crate::error::{Error, Result};
@@ -11,7 +12,8 @@ use crate::hmem::{self, Origin, Setting, process};
 
 struct Settings;
 
-static FID_OPS: fi_ops = fid_ops(close);
+object!(Settings, fid_hmem, fid_ops(close_freely::<Settings>), const SURVIVES_FORKS: bool = true;);
+
 static OPS: fi_ops_hmem = fi_ops_hmem {
     size: size_of::<fi_ops_hmem>(),
     set_attr: Some(set_attr),
@@ -19,24 +21,9 @@ static OPS: fi_ops_hmem = fi_ops_hmem {
     query: Some(query),
 };
 
-// SAFETY: `fid_hmem` starts with a `fid`, and the table is this type's alone.
-unsafe impl Object for Settings {
-    type C = fid_hmem;
-    const SURVIVES_FORKS: bool = true;
-
-    fn ops() -> &'static fi_ops {
-        &FID_OPS
-    }
-}
-
 pub fn open(context: *mut c_void) -> Result<*mut fid> {
     let fid = Handle::<Settings>::fid(FI_CLASS_HMEM, context);
     Ok(Handle::publish(fid_hmem { fid, ops: table(&OPS) }, Settings).cast())
-}
-
-unsafe extern "C" fn close(handle: *mut fid) -> c_int {
-    // SAFETY: the C contract.
-    status(|| unsafe { Handle::<Settings>::close(handle, |_| Ok(())) })
 }
 
 /// What every call starts with.

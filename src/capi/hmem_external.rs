@@ -6,6 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::zeroed;
 
 use super::handle::{status, table};
+use super::object::outcome;
 use super::text::text;
 use crate::abi::{FI_HMEM, fi_info, fi_ops, fi_ops_fabric, fid, fid_domain, fid_fabric};
 use crate::config::log::{Core, log};
@@ -96,18 +97,11 @@ unsafe extern "C" fn open_domain2(
     }
 }
 
-fn outcome(code: Option<c_int>) -> Result<(), Error> {
-    code.map_or(
-        Err(Error::NOSYS),
-        |code| if code == 0 { Ok(()) } else { Err(Error::from_code(code)) },
-    )
-}
-
 /// # Safety
 /// If `code` is 0, the provider has opened `*domain` for `info`.
 unsafe fn opened(code: Option<c_int>, info: *mut fi_info, domain: *mut *mut fid_domain) -> c_int {
     status(|| {
-        outcome(code)?;
+        outcome(code.ok_or(Error::NOSYS)?)?;
         // SAFETY: the caller's promise.
         unsafe {
             let Some(info) = info.as_ref().filter(|info| info.caps & FI_HMEM != 0) else {
@@ -130,7 +124,7 @@ unsafe fn opened(code: Option<c_int>, info: *mut fi_info, domain: *mut *mut fid_
 unsafe extern "C" fn close_domain(domain: *mut fid) -> c_int {
     status(|| {
         // SAFETY: the C contract, and only a routed table has this function.
-        outcome(unsafe { (*original((*domain).ops)).close.map(|close| close(domain)) })?;
+        outcome(unsafe { (*original((*domain).ops)).close.ok_or(Error::NOSYS)?(domain) })?;
         DOMAINS.with(|domains| {
             // The oldest, as another thread may have opened a domain at this address already.
             let place = domains.iter().position(|(address, _)| *address == domain as usize);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::domain_option::OptionValue;
 use super::handle::{Handle, input, status};
-use super::object::{check_flags, invalid};
+use super::object::{check_flags, invalid, need_room};
 use super::text::text;
 use crate::abi::*;
 use crate::error::{Error, Result};
@@ -32,9 +32,7 @@ fn size_of_option(setting: Setting) -> usize {
 /// The option's value is NULL or has room for its length, or for the option's type without one.
 pub unsafe fn get(scope: &Scope, setting: Setting, option: OptionValue<&mut usize>) -> Result<()> {
     let size = size_of_option(setting);
-    if option.len.is_some_and(|len| std::mem::replace(len, size) < size) {
-        return Err(Error::TOOSMALL);
-    }
+    option.len.map_or(Ok(()), |len| need_room(len, size))?;
     if option.value.is_null() {
         return Err(Error::INVAL);
     }
@@ -61,12 +59,8 @@ pub unsafe fn set(
 ) -> Result<()> {
     let size = size_of_option(setting);
     if option.value.is_null() || option.len.is_some_and(|len| len != size) {
-        return Err(invalid!(
-            domain.provider(),
-            Domain,
-            "option {} takes {size} bytes",
-            option.name
-        ));
+        let name = option.name;
+        return Err(invalid!(domain.provider(), Domain, "option {name} takes {size} bytes"));
     }
     // SAFETY: the caller's promise.
     let value = unsafe {

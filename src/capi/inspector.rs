@@ -1,11 +1,11 @@
 //! `fi_open("weft-inspector")`: what the tools of this release ask of the library. It is no part of
 //! the interface, and `weft-stat` and `fi_info` each declare the structure.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_void};
 use std::ptr::null_mut;
 
-use super::handle::{Handle, or_else, status};
-use super::object::object;
+use super::handle::{Handle, or_else};
+use super::object::{close_freely, object};
 use super::unsupported::fid_ops;
 use crate::abi::{FI_CLASS_UNSPEC, fid};
 use crate::endpoint::registry;
@@ -22,7 +22,7 @@ pub struct Calls {
 
 pub struct Inspector;
 
-object!(Inspector, Calls, fid_ops(close));
+object!(Inspector, Calls, fid_ops(close_freely::<Inspector>));
 
 pub fn open(context: *mut c_void) -> Result<*mut fid> {
     let fid = Handle::<Inspector>::fid(FI_CLASS_UNSPEC, context);
@@ -44,9 +44,4 @@ unsafe extern "C" fn describe_other(shift: isize) -> *mut c_char {
     let mut text = String::new();
     // SAFETY: the caller's promise.
     give(move || unsafe { registry::describe_other(shift, &mut text) }.ok().map(|()| text))
-}
-
-unsafe extern "C" fn close(handle: *mut fid) -> c_int {
-    // SAFETY: the C contract.
-    status(|| unsafe { Handle::<Inspector>::close(handle, |_| Ok(())) })
 }

@@ -3,7 +3,8 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Arc;
 
-use super::handle::{Handle, Object, input, or_else, status, table};
+use super::handle::{Handle, input, or_else, status, table};
+use super::object::{close_freely, object};
 use super::text::{c_string, text};
 use super::unsupported::fid_ops;
 use crate::abi::*;
@@ -134,23 +135,21 @@ fn with_provider<R>(topic: &Topic, body: impl FnOnce(*const fi_provider) -> R) -
     })
 }
 
-fn filter_flag(filtered: bool) -> u64 {
-    if filtered { FI_LOG_PROV_FILTERED } else { 0 }
+/// The level, subsystem and flags that C is given.
+fn arguments(topic: &Topic, filtered: bool) -> (fi_log_level, fi_log_subsys, u64) {
+    (topic.level as u32, topic.subsystem as u32, if filtered { FI_LOG_PROV_FILTERED } else { 0 })
 }
 
 impl Sink for Imported {
     fn wants(&self, topic: &Topic, filtered: bool) -> bool {
-        let (level, subsystem) = (topic.level as u32, topic.subsystem as u32);
+        let (level, subsystem, flags) = arguments(topic, filtered);
         let enabled = self.0.enabled.unwrap_or(own_enabled);
         // SAFETY: the program keeps its logger valid until it closes the import.
-        with_provider(topic, |it| unsafe {
-            enabled(it, level, subsystem, filter_flag(filtered)) != 0
-        })
+        with_provider(topic, |it| unsafe { enabled(it, level, subsystem, flags) != 0 })
     }
 
     fn is_ready(&self, topic: &Topic, filtered: bool, show_time: &mut u64) -> bool {
-        let (level, subsystem, flags) =
-            (topic.level as u32, topic.subsystem as u32, filter_flag(filtered));
+        let (level, subsystem, flags) = arguments(topic, filtered);
         let ready = self.0.ready.unwrap_or(own_ready);
         // SAFETY: as in `wants`.
         with_provider(topic, |it| unsafe { ready(it, level, subsystem, flags, show_time) != 0 })
@@ -170,16 +169,9 @@ impl Sink for Imported {
 /// The handle that `fi_open("logging")` gives. An import outlives it.
 struct Logging;
 
-// SAFETY: `fid_logging` starts with a `fid`, and the table is this type's alone.
-unsafe impl Object for Logging {
-    type C = fid_logging;
-    const SURVIVES_FORKS: bool = true;
+const HANDLE_OPS: fi_ops = fi_ops { bind: Some(import), ..fid_ops(close_freely::<Logging>) };
 
-    fn ops() -> &'static fi_ops {
-        static OPS: fi_ops = fi_ops { bind: Some(import), ..fid_ops(close) };
-        &OPS
-    }
-}
+object!(Logging, fid_logging, HANDLE_OPS, const SURVIVES_FORKS: bool = true;);
 
 pub fn open(context: *mut c_void) -> Result<*mut fid> {
     if log::is_imported() {
@@ -187,11 +179,6 @@ pub fn open(context: *mut c_void) -> Result<*mut fid> {
     }
     let fid = Handle::<Logging>::fid(FI_CLASS_LOG, context);
     Ok(Handle::publish(fid_logging { fid, ops: table(&OWN_LOGGER) }, Logging).cast())
-}
-
-unsafe extern "C" fn close(handle: *mut fid) -> c_int {
-    // SAFETY: the C contract.
-    status(|| unsafe { Handle::<Logging>::close(handle, |_| Ok(())) })
 }
 
 unsafe extern "C" fn import(handle: *mut fid, logger: *mut fid, flags: u64) -> c_int {

@@ -61,6 +61,12 @@ where
     status(|| unsafe { Handle::close(handle, release) })
 }
 
+/// The `close` slot of an object that nothing can depend on.
+pub unsafe extern "C" fn close_freely<T: Object>(handle: *mut fid) -> c_int {
+    // SAFETY: the program passes an open handle.
+    status(|| unsafe { Handle::<T>::close(handle, |_| Ok(())) })
+}
+
 pub fn ensure_unused(provider: Provider, name: &str, users: usize) -> Result<()> {
     if users > 0 {
         log!(Warn, provider, Core, "cannot close the {name}: {users} open object(s) depend on it");
@@ -86,6 +92,25 @@ macro_rules! invalid {
     }};
 }
 pub(crate) use invalid;
+
+/// A required argument that is both read and written.
+///
+/// # Safety
+/// `pointer` is NULL or valid for reads and writes for `'a`.
+pub unsafe fn in_out<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_mut() }.ok_or(Error::INVAL)
+}
+
+/// Replaces the room that the program has with what is needed; `FI_ETOOSMALL` if that is more.
+pub fn need_room(room: &mut usize, needed: usize) -> Result<()> {
+    if std::mem::replace(room, needed) < needed { Err(Error::TOOSMALL) } else { Ok(()) }
+}
+
+/// What a C function that returns zero or a code has said.
+pub fn outcome(code: c_int) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(Error::from_code(code)) }
+}
 
 /// Copies as much of `bytes` as fits, and returns how much that is.
 ///

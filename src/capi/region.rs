@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::handle::{Handle, array, input, output, status};
 use super::hmem_memory;
-use super::object::{check_flags, ensure_unused, invalid, object, open};
+use super::object::{check_flags, ensure_unused, in_out, invalid, need_room, object, open};
 use super::unsupported::fid_ops;
 use crate::abi::*;
 use crate::error::{Error, Result};
@@ -200,10 +200,7 @@ unsafe fn raw_key(region: &Region, attr: &fi_mr_raw_attr) -> Result<()> {
     check_flags(region.domain().provider(), "fi_mr_raw_attr", attr.flags, 0)?;
     // SAFETY: the caller passes the program's outputs.
     unsafe {
-        let size = attr.key_size.as_mut().ok_or(Error::INVAL)?;
-        if std::mem::replace(size, KEY_SIZE) < KEY_SIZE {
-            return Err(Error::TOOSMALL);
-        }
+        need_room(in_out(attr.key_size)?, KEY_SIZE)?;
         output(attr.base_addr)?.write(region.base());
         output(attr.raw_key.cast())?.write(region.key().to_le_bytes());
     }

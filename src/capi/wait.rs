@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::handle::{Handle, array, input, output, status};
-use super::object::invalid;
+use super::object::{in_out, invalid};
 use crate::abi::*;
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -74,7 +74,7 @@ pub unsafe fn describe(
             (FI_GETWAITOBJ, _) => _ = output(argument.cast())?.write(wait_obj(kind)),
             (FI_GETWAIT, WaitKind::None | WaitKind::Yield) => return Err(Error::NODATA),
             (FI_GETWAIT, WaitKind::PollFd) => {
-                let list = argument.cast::<fi_wait_pollfd>().as_mut().ok_or(Error::INVAL)?;
+                let list = in_out(argument.cast::<fi_wait_pollfd>())?;
                 list.change_index = 1;
                 if std::mem::replace(&mut list.nfds, 1) == 0 {
                     return Err(Error::TOOSMALL);

@@ -10,7 +10,7 @@ use super::post::on;
 use crate::abi::*;
 use crate::capi::av_set::{EVERY_COLLECTIVE, Set, collectives_in};
 use crate::capi::handle::{Handle, input, output, status};
-use crate::capi::object::{check_flags, invalid, object};
+use crate::capi::object::{check_flags, in_out, invalid, object};
 use crate::capi::unsupported::{fid_ops, takes6};
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn fi_join(
 pub unsafe fn join(own: &Context, hint: &fi_join_hint) -> Result<()> {
     // SAFETY: the caller's promise.
     let (set, collectives, result) = unsafe {
-        let collectives = hint.collectives.as_mut().ok_or(Error::INVAL)?;
+        let collectives = in_out(hint.collectives)?;
         (Handle::<Set>::get(hint.addr.set)?, collectives, output(hint.mc)?)
     };
     let (provider, endpoint) = (own.provider(), &own.endpoint);
@@ -150,8 +150,7 @@ pub unsafe extern "C" fn fi_query_collective(
 ) -> c_int {
     status(|| {
         // SAFETY: the program passes valid pointers or NULL.
-        let (domain, attr) =
-            unsafe { (Handle::<Arc<Domain>>::get(domain)?, attr.as_mut().ok_or(Error::INVAL)?) };
+        let (domain, attr) = unsafe { (Handle::<Arc<Domain>>::get(domain)?, in_out(attr)?) };
         check_flags(domain.provider(), "fi_query_collective", flags, FI_SCATTER.into())?;
         // Programs ask whether a collective that only moves data exists, whatever its type.
         let reduces = matches!(kind, FI_ALLREDUCE | FI_REDUCE_SCATTER | FI_REDUCE);

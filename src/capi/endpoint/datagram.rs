@@ -14,7 +14,7 @@ use super::{atomic, collective, naming, option, own_address, rma, tagged};
 use crate::abi::*;
 use crate::address::Address;
 use crate::capi::handle::{Handle, array, counted, input, posted, status, table};
-use crate::capi::object::{check_flags, ensure_unused, invalid, object, open};
+use crate::capi::object::{check_flags, ensure_unused, in_out, invalid, object, open};
 use crate::capi::unsupported::{Longer, fid_ops, takes5};
 use crate::endpoint::SharedTransmit;
 use crate::endpoint::datagram::{Datagram, Receive, ReceiveQueue};
@@ -232,7 +232,7 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
     // SAFETY: the program passes an open handle, and the argument that the command takes.
     status(|| unsafe {
         let own = Handle::<Unreliable>::get(fid)?;
-        let flags = || argument.cast::<u64>().as_mut().ok_or(Error::INVAL);
+        let flags = || in_out(argument.cast::<u64>());
         match command {
             FI_ENABLE => own.endpoint().map_or(Ok(()), Datagram::enable),
             FI_GETOPSFLAG => {
@@ -311,7 +311,7 @@ unsafe extern "C" fn get_option(
     // SAFETY: the program passes valid pointers or NULL.
     status(|| unsafe {
         let size = size_option(fid, level, name)?.to_ne_bytes();
-        option::copy_value_out(&size, value, len.as_mut().ok_or(Error::INVAL)?)
+        option::copy_value_out(&size, value, in_out(len)?)
     })
 }
 

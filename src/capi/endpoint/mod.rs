@@ -32,9 +32,10 @@ use self::context::Role;
 pub use self::passive::fi_passive_ep;
 pub use self::scalable::fi_scalable_ep;
 pub use self::shared::{fi_srx_context, fi_stx_context};
+pub use self::traced::kind_of;
 use super::getinfo::read_info;
 use super::handle::{Handle, input, output, status, table};
-use super::object::{check_flags, ensure_unused, invalid, object};
+use super::object::{check_flags, ensure_unused, in_out, invalid, object};
 use super::unsupported::fid_ops;
 use crate::abi::*;
 use crate::address::Address;
@@ -137,9 +138,8 @@ fn own_address(domain: &Domain, info: &Info) -> Result<Option<Address>> {
         None if provider == Provider::Shm => Ok(None),
         None => {
             let socket = domain.source().and_then(Address::ip);
-            let socket =
+            let mut any_port =
                 socket.ok_or_else(|| invalid!(provider, EpCtrl, "the fi_info has no src_addr"))?;
-            let mut any_port = socket;
             any_port.set_port(0);
             Ok(Some(Address::Ip(any_port)))
         }
@@ -206,11 +206,8 @@ unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
             }
             FI_CLASS_CNTR => {
                 check_flags(provider, "binding a counter", flags, TRANSMIT_CAPS | RECEIVE_CAPS)?;
-                endpoint.bind_counter(
-                    &own.sides(flags)?,
-                    Handle::<Arc<Counter>>::get(other)?,
-                    flags,
-                )
+                let sides = own.sides(flags)?;
+                endpoint.bind_counter(&sides, Handle::<Arc<Counter>>::get(other)?, flags)
             }
             FI_CLASS_EQ => endpoint.bind_events(Handle::<Arc<EventQueue>>::get(other)?),
             class => Err(invalid!(provider, EpCtrl, "an object of class {class} cannot be bound")),
@@ -225,7 +222,7 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
         match command {
             FI_ENABLE => enable(own),
             FI_GETOPSFLAG => {
-                let flags = argument.cast::<u64>().as_mut().ok_or(Error::INVAL)?;
+                let flags = in_out(argument.cast::<u64>())?;
                 *flags = own.default_flags(*flags)?.load(Relaxed);
                 Ok(())
             }

@@ -6,7 +6,7 @@ use super::{Context, connected};
 use crate::abi::*;
 use crate::address::Address;
 use crate::capi::handle::{Handle, array, status};
-use crate::capi::object::{copy_out, invalid};
+use crate::capi::object::{copy_out, in_out, invalid};
 use crate::capi::unsupported::{takes1, takes2, takes3, takes4, takes5};
 use crate::error::{Error, Result};
 use crate::object::domain::Domain;
@@ -63,10 +63,7 @@ pub unsafe fn copy_address_out(
 /// As for `copy_address_out`.
 pub unsafe fn copy_name_out(bytes: &[u8], buffer: *mut c_void, len: *mut usize) -> Result<()> {
     // SAFETY: the caller's promise.
-    let copied = unsafe {
-        let len = len.as_mut().ok_or(Error::INVAL)?;
-        copy_out(bytes, buffer, std::mem::replace(len, bytes.len()))
-    };
+    let copied = unsafe { copy_out(bytes, buffer, std::mem::replace(in_out(len)?, bytes.len())) };
     if copied < bytes.len() { Err(Error::TOOSMALL) } else { Ok(()) }
 }
 

@@ -8,7 +8,7 @@ use crate::abi::*;
 use crate::capi::domain_option::OptionValue;
 use crate::capi::handle::{Handle, array, counted, posted, status};
 use crate::capi::hmem_options;
-use crate::capi::object::copy_out;
+use crate::capi::object::{copy_out, in_out, need_room};
 use crate::capi::unsupported::Longer;
 use crate::error::{Error, Result};
 use crate::limits::{ATOMIC_SIZE, CONNECTION_DATA_SIZE, INJECT_SIZE, MAX_MESSAGE_SIZE, QUEUE_SIZE};
@@ -93,16 +93,14 @@ unsafe extern "C" fn get_option(
 ) -> c_int {
     status(|| {
         // SAFETY: the program passes valid pointers or NULL.
-        let (own, len) =
-            unsafe { (Handle::<Context>::get(fid)?, len.as_mut().ok_or(Error::INVAL)?) };
+        let (own, len) = unsafe { (Handle::<Context>::get(fid)?, in_out(len)?) };
         if level != FI_OPT_ENDPOINT {
             return Err(Error::NOPROTOOPT);
         }
         if hmem_options::setting_of(name).is_some() {
+            let option = OptionValue { level, name, value, len: Some(len) };
             // SAFETY: the program's buffer has room for `len` bytes.
-            return unsafe {
-                get_gpu_option(own, OptionValue { level, name, value, len: Some(len) })
-            };
+            return unsafe { get_gpu_option(own, option) };
         }
         if name == FI_OPT_XPU_TRIGGER {
             // SAFETY: the program passes the option's structure.
@@ -124,9 +122,7 @@ unsafe extern "C" fn get_option(
 /// # Safety
 /// `value` is NULL or valid for writes of `*len` bytes.
 pub unsafe fn copy_value_out(bytes: &[u8], value: *mut c_void, len: &mut usize) -> Result<()> {
-    if std::mem::replace(len, bytes.len()) < bytes.len() {
-        return Err(Error::TOOSMALL);
-    }
+    need_room(len, bytes.len())?;
     // SAFETY: the buffer has room, as just checked.
     if unsafe { copy_out(bytes, value, bytes.len()) } == 0 { Err(Error::INVAL) } else { Ok(()) }
 }
@@ -208,9 +204,8 @@ unsafe extern "C" fn cancel(fid: *mut fid, context: *mut c_void) -> ssize_t {
 unsafe extern "C" fn transmits_left(ep: *mut fid_ep) -> ssize_t {
     counted(|| {
         // SAFETY: the program passes an open handle.
-        unsafe { Handle::<Context>::get(ep) }?
-            .endpoint
-            .post(|engine| Ok(QUEUE_SIZE - engine.transmits_under_way()))
+        let own = unsafe { Handle::<Context>::get(ep) }?;
+        own.endpoint.post(|engine| Ok(QUEUE_SIZE - engine.transmits_under_way()))
     })
 }
 

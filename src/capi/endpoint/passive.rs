@@ -13,7 +13,7 @@ use crate::abi::*;
 use crate::address::Address;
 use crate::capi::getinfo::{Abi, OwnedInfo, read_info};
 use crate::capi::handle::{Handle, array, input, status, table};
-use crate::capi::object::{check_flags, invalid, object, open};
+use crate::capi::object::{check_flags, in_out, invalid, object, open};
 use crate::capi::unsupported::{Longer, fid_ops, takes1, takes2, takes5};
 use crate::endpoint::{ConnectionRequest, Endpoint, Passive};
 use crate::error::{Error, Result};
@@ -248,11 +248,7 @@ unsafe extern "C" fn get_option(
     status(|| match (level, name) {
         // SAFETY: the program passes valid pointers or NULL.
         (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE) => unsafe {
-            copy_value_out(
-                &CONNECTION_DATA_SIZE.to_ne_bytes(),
-                value,
-                len.as_mut().ok_or(Error::INVAL)?,
-            )
+            copy_value_out(&CONNECTION_DATA_SIZE.to_ne_bytes(), value, in_out(len)?)
         },
         _ => Err(Error::NOPROTOOPT),
     })

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::Context;
 use crate::abi::*;
 use crate::capi::handle::{Handle, counted, input, or_else, output, posted, status, table};
-use crate::capi::object::{check_flags, object};
+use crate::capi::object::{check_flags, close_freely, in_out, need_room, object};
 use crate::capi::text::text;
 use crate::capi::unsupported::fid_ops;
 use crate::endpoint::Endpoint;
@@ -61,11 +61,8 @@ fn variables() -> &'static [Variable] {
                 for (way, verb) in Way::ALL {
                     let name = format!("{}_{by}_{verb}", link.name());
                     add(name.clone(), c"Operations", Reading::Operations(link, protocol, way));
-                    add(
-                        name + "_bytes",
-                        c"The program's bytes",
-                        Reading::Bytes(link, protocol, way),
-                    );
+                    let bytes = Reading::Bytes(link, protocol, way);
+                    add(name + "_bytes", c"The program's bytes", bytes);
                 }
             }
         }
@@ -112,7 +109,7 @@ pub struct Profile {
     frozen: Mutex<Option<Snapshot>>,
 }
 
-object!(Profile, fid_profile, fid_ops(close));
+object!(Profile, fid_profile, fid_ops(close_freely::<Profile>));
 
 static OPS: fi_profile_ops = fi_profile_ops {
     size: size_of::<fi_profile_ops>(),
@@ -232,11 +229,7 @@ unsafe extern "C" fn read_variable(
     posted(|| unsafe {
         let own = Handle::<Profile>::get(profile)?;
         let variable = variables().iter().find(|it| it.id == id).ok_or(Error::INVAL)?;
-        if std::mem::replace(size.as_mut().ok_or(Error::INVAL)?, size_of::<u64>())
-            < size_of::<u64>()
-        {
-            return Err(Error::TOOSMALL);
-        }
+        need_room(in_out(size)?, size_of::<u64>())?;
         let read = |snapshot: &Snapshot| snapshot.read(variable.reading, &own.reset.lock());
         let value = match &*own.frozen.lock() {
             Some(frozen) => read(frozen),
@@ -245,9 +238,4 @@ unsafe extern "C" fn read_variable(
         output(data.cast::<[u8; 8]>())?.write(value.to_ne_bytes());
         Ok(())
     })
-}
-
-unsafe extern "C" fn close(handle: *mut fid) -> c_int {
-    // SAFETY: the C contract.
-    status(|| unsafe { Handle::<Profile>::close(handle, |_| Ok(())) })
 }

@@ -98,10 +98,16 @@ in_structure!(fi_msg_tagged, iov_len as "len", [tag, ignore, context]);
 in_structure!(fi_msg_rma, iov_len as "len", [context], rma_iov);
 in_structure!(fi_msg_atomic, count as "count", [datatype, op, context], rma_iov);
 
+/// The kind that a call and its completion share. `has` looks for a flag in a completion, or for a
+/// word in the name of a call.
+pub fn kind_of(has: impl Fn(u64, &str) -> bool) -> &'static str {
+    let kinds = [(FI_ATOMIC, "atomic"), (FI_RECV, "recv"), (FI_READ, "read"), (FI_RMA, "write")];
+    kinds.into_iter().find(|&(flag, word)| has(flag, word)).map_or("send", |(_, word)| word)
+}
+
 /// A program repeats a call that gave `FI_EAGAIN`, so that one is left out.
 fn record(mut event: Event, call: &str, status: isize) {
-    let kinds = ["atomic", "recv", "read", "write"];
-    let kind = kinds.into_iter().find(|kind| call.contains(kind)).unwrap_or("send");
+    let kind = kind_of(|_, word| call.contains(word));
     if status == 0 {
         event.record(kind, Phase::Begin);
     } else if status != -Error::AGAIN.code() as isize {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Context, atomic, message, rma, tagged};
 use crate::abi::*;
 use crate::capi::handle::{Handle, input};
-use crate::capi::object::{check_flags, invalid};
+use crate::capi::object::{check_flags, in_out, invalid, need_room, outcome};
 use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::object::Held;
@@ -45,12 +45,8 @@ impl Context {
             Request::Receive(wanted, _) => (&mut wanted.flags, &mut wanted.context),
         };
         let lacking = if self.caps & FI_TRIGGER == 0 { FI_TRIGGER } else { 0 };
-        check_flags(
-            provider,
-            "a triggered call on this endpoint",
-            *flags,
-            !(UNTRIGGERABLE | lacking),
-        )?;
+        let allowed = !(UNTRIGGERABLE | lacking);
+        check_flags(provider, "a triggered call on this endpoint", *flags, allowed)?;
         // No call follows it, and none would send what `FI_MORE` holds back.
         *flags &= !(FI_TRIGGER | FI_MORE);
         // SAFETY: the caller's promise.
@@ -135,12 +131,10 @@ impl Context {
         xpu: *mut c_void,
         len: &mut usize,
     ) -> Result<()> {
-        if std::mem::replace(len, size_of::<fi_trigger_xpu>()) < size_of::<fi_trigger_xpu>() {
-            return Err(Error::TOOSMALL);
-        }
+        need_room(len, size_of::<fi_trigger_xpu>())?;
         // SAFETY: the caller's promise.
         unsafe {
-            let xpu = xpu.cast::<fi_trigger_xpu>().as_mut().ok_or(Error::INVAL)?;
+            let xpu = in_out(xpu.cast::<fi_trigger_xpu>())?;
             self.pool(xpu)?;
             first_variable(xpu)?;
             xpu.count = 1;
@@ -158,7 +152,7 @@ unsafe fn first_variable<'a>(xpu: &fi_trigger_xpu) -> Result<Option<&'a mut fi_t
         return Ok(None);
     }
     // SAFETY: the caller's promise.
-    let variable = unsafe { xpu.var.as_mut() }.ok_or(Error::INVAL)?;
+    let variable = unsafe { in_out(xpu.var) }?;
     (variable.datatype, variable.count) = (FI_UINT64, 1);
     Ok(Some(variable))
 }
@@ -181,50 +175,34 @@ unsafe fn queue(domain: &Domain, work: &fi_deferred_work, deed: Deed) -> Result<
 /// # Safety
 /// Every pointer that the work's type uses is NULL or valid.
 unsafe fn queue_work(domain: &Domain, work: &fi_deferred_work) -> Result<()> {
-    // Makes the `*msg` call of `op.$member` with `FI_TRIGGER`. `$more` come before its flags.
+    // Makes the `*msg` call of `op.$member` with `FI_TRIGGER`. `$list`s come before its flags.
     macro_rules! call {
-        ($function:expr, $member:ident as $op:ident $(, $more:expr)*) => {{
-            let mut $op = *input(work.op.$member)?;
-            if !std::ptr::eq(Handle::<Context>::get($op.ep)?.endpoint.domain(), domain) {
+        ($function:expr, $member:ident $(, $list:ident)*) => {{
+            let mut op = *input(work.op.$member)?;
+            if !std::ptr::eq(Handle::<Context>::get(op.ep)?.endpoint.domain(), domain) {
                 return Err(Error::DOMAIN);
             }
-            let internal = [std::ptr::from_ref(work).cast_mut().cast(), $op.msg.context, null_mut()];
+            let internal = [std::ptr::from_ref(work).cast_mut().cast(), op.msg.context, null_mut()];
             let trigger = fi_triggered_context_trigger { internal };
             let mut event = fi_triggered_context { event_type: DEFERRED_WORK, trigger };
-            $op.msg.context = (&raw mut event).cast();
-            match $function.ok_or(Error::NOSYS)?($op.ep, &$op.msg, $($more,)* $op.flags | FI_TRIGGER) {
-                0 => Ok(()),
-                code => Err(Error::from_code(code as c_int)),
-            }
+            op.msg.context = (&raw mut event).cast();
+            let code = $function.ok_or(Error::NOSYS)?(op.ep, &op.msg,
+                $(op.$list.msg_iov, op.$list.desc, op.$list.iov_count,)* op.flags | FI_TRIGGER);
+            outcome(code as c_int)
         }};
     }
     // SAFETY: the caller's promise, and `op_type` says which member of the union is set.
     unsafe {
         match work.op_type {
-            FI_OP_RECV => call!(message::OPS.recvmsg, msg as op),
-            FI_OP_SEND => call!(message::OPS.sendmsg, msg as op),
-            FI_OP_TRECV => call!(tagged::OPS.recvmsg, tagged as op),
-            FI_OP_TSEND => call!(tagged::OPS.sendmsg, tagged as op),
-            FI_OP_READ => call!(rma::OPS.readmsg, rma as op),
-            FI_OP_WRITE => call!(rma::OPS.writemsg, rma as op),
-            FI_OP_ATOMIC => call!(atomic::OPS.writemsg, atomic as op),
-            FI_OP_FETCH_ATOMIC => call!(
-                atomic::OPS.readwritemsg,
-                fetch_atomic as op,
-                op.fetch.msg_iov,
-                op.fetch.desc,
-                op.fetch.iov_count
-            ),
-            FI_OP_COMPARE_ATOMIC => call!(
-                atomic::OPS.compwritemsg,
-                compare_atomic as op,
-                op.compare.msg_iov,
-                op.compare.desc,
-                op.compare.iov_count,
-                op.fetch.msg_iov,
-                op.fetch.desc,
-                op.fetch.iov_count
-            ),
+            FI_OP_RECV => call!(message::OPS.recvmsg, msg),
+            FI_OP_SEND => call!(message::OPS.sendmsg, msg),
+            FI_OP_TRECV => call!(tagged::OPS.recvmsg, tagged),
+            FI_OP_TSEND => call!(tagged::OPS.sendmsg, tagged),
+            FI_OP_READ => call!(rma::OPS.readmsg, rma),
+            FI_OP_WRITE => call!(rma::OPS.writemsg, rma),
+            FI_OP_ATOMIC => call!(atomic::OPS.writemsg, atomic),
+            FI_OP_FETCH_ATOMIC => call!(atomic::OPS.readwritemsg, fetch_atomic, fetch),
+            FI_OP_COMPARE_ATOMIC => call!(atomic::OPS.compwritemsg, compare_atomic, compare, fetch),
             FI_OP_CNTR_SET | FI_OP_CNTR_ADD if !work.completion_cntr.is_null() => {
                 Err(invalid!(domain.provider(), Cntr, "counter work has no completion counter"))
             }

@@ -8,6 +8,7 @@ use super::heap::{Heap, free};
 use super::layout::{Abi, Grown, read};
 use super::spell;
 use crate::abi::*;
+use crate::capi::object::outcome;
 use crate::capi::text::{c_string, text};
 use crate::config::launcher::{self, Milestone};
 use crate::error::{Error, Result};
@@ -38,11 +39,8 @@ pub(super) unsafe fn ask(
         return Err(Refusal("only offload providers are wanted".into()));
     }
     if request.version > plugin.api_version {
-        return Err(Refusal::differs(
-            "API version",
-            spell(request.version),
-            spell(plugin.api_version),
-        ));
+        let (asked, offered) = (spell(request.version), spell(plugin.api_version));
+        return Err(Refusal::differs("API version", asked, offered));
     }
     // SAFETY: the caller's promise.
     let answers = unsafe { call(plugin, request, hints, abi) };
@@ -108,9 +106,8 @@ fn complete(
         fabric.api_version = request.version;
         if answer.caps & FI_HMEM != 0 && !plugin::may_use_device_memory() {
             if request.hints.caps & FI_HMEM != 0 {
-                return Err(Refusal(
-                    "caps: FI_HMEM is withheld, as the process bans CUDA calls".into(),
-                ));
+                let why = "caps: FI_HMEM is withheld, as the process bans CUDA calls";
+                return Err(Refusal(why.into()));
             }
             answer.caps &= !FI_HMEM;
             answer.tx_attr.as_mut().into_iter().for_each(|tx| tx.caps &= !FI_HMEM);
@@ -146,10 +143,6 @@ pub(super) fn drives_fast_card(answer: &OwnedInfo) -> bool {
         _ if info.domain_name.as_ref().is_some_and(is_interface) => false,
         _ => FOR_CARDS.contains(&core) || has_nic && info.caps & FI_REMOTE_COMM != 0,
     }
-}
-
-fn outcome(code: i32) -> Result<()> {
-    if code == 0 { Ok(()) } else { Err(Error::from_code(code)) }
 }
 
 /// Opens the fabric if `attr` names an external provider, and otherwise returns `None`.
