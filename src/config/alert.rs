@@ -3,13 +3,11 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Arguments;
-use std::io::Write;
 
-use super::log::{Level, Source, Subsystem, Topic};
+use super::log::{Level, Subsystem, Topic, WARNING, write_line};
 use crate::sys::pthread_mutex::PthreadMutex;
 
-const TOPIC: Topic =
-    Topic { source: Source::Core, level: Level::Warn, subsystem: Subsystem::EpData };
+const TOPIC: Topic = Topic { subsystem: Subsystem::EpData, ..WARNING };
 
 /// A warning in the log if that is on, or else a line on standard error.
 #[cold]
@@ -41,7 +39,5 @@ pub fn trace(text: Arguments<'_>) {
 }
 
 fn print(text: Arguments<'_>) {
-    // One write, because many processes share one terminal.
-    let line = format!("weft: {}: {text}\n", std::process::id());
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    write_line(std::io::stderr(), &format!("weft: {}: {text}\n", std::process::id()));
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::foreign;
-use super::log::{Core, LEVELS, Level, SUBSYSTEMS, Source, Subsystem, Topic, log};
+use super::log::{Core, LEVELS, SUBSYSTEMS, WARNING, log};
 use super::parameters::{self, Parameter};
 use super::settings::{self, LOG_LEVEL, LOG_SUBSYS};
 use super::sources::with_store;
@@ -20,7 +20,7 @@ pub fn report() {
     let is_known = |name: &str| parameters.iter().any(|parameter| parameter.variable == name);
     foreign::report(is_known);
     super::hooks::report_others();
-    if !is_anyone_listening() {
+    if !WARNING.is_wanted() {
         return;
     }
     let mut faults: Vec<String> = parameters.iter().flat_map(Parameter::faults).collect();
@@ -53,14 +53,10 @@ pub fn unknown_words(variable: &str, words: &[String], known: &[&str]) -> Vec<St
 pub fn warn_once(warnings: Vec<String>) {
     static TOLD: PthreadMutex<BTreeSet<String>> = PthreadMutex::new(BTreeSet::new());
     for warning in warnings {
-        if is_anyone_listening() && TOLD.with(|told| told.insert(warning.clone())) {
+        if WARNING.is_wanted() && TOLD.with(|told| told.insert(warning.clone())) {
             log!(Warn, Core, Core, "{warning}");
         }
     }
-}
-
-fn is_anyone_listening() -> bool {
-    Topic { source: Source::Core, level: Level::Warn, subsystem: Subsystem::Core }.is_wanted()
 }
 
 /// The variable of ours that an unknown name was probably meant to be.
@@ -70,10 +66,8 @@ fn intended(name: &str) -> Option<&'static str> {
     if foreign::is_known(rest) {
         return None;
     }
-    let scored = |spec: &&super::setting::Spec| {
-        (strsim::damerau_levenshtein(&name, spec.variable), spec.variable)
-    };
-    let (distance, nearest) = settings::ALL.iter().map(scored).min()?;
+    let scored = |ours| (strsim::damerau_levenshtein(&name, ours), ours);
+    let (distance, nearest) = settings::ALL.iter().map(|spec| scored(spec.variable)).min()?;
     let is_close = distance <= (rest.len() / 3).min(2);
     (is_close || OUR_FAMILIES.iter().any(|family| name.starts_with(family))).then_some(nearest)
 }

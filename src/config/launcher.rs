@@ -1,6 +1,5 @@
 //! What `weft-run` is told, so that it can say why a job did not use this library.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
@@ -55,6 +54,6 @@ pub fn introduce(describe: impl FnOnce() -> String) {
         CLAIM.with(|claim| *claim = Some(socket));
         let version = env!("CARGO_PKG_VERSION");
         let line = format!("weft-run: {}: Weft {version}, {}\n", host.trim(), describe());
-        let _ = std::io::stderr().write_all(line.as_bytes());
+        super::log::write_line(std::io::stderr(), &line);
     }
 }

@@ -1,8 +1,8 @@
 //! Logging, in libfabric's line format or through a program's own logger.
 
 use std::fmt;
-use std::fs::{File, OpenOptions};
-use std::io::Write;
+use std::fs::OpenOptions;
+use std::io::{Write, stderr, stdout};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -81,23 +81,16 @@ pub const SUBSYSTEMS: [(Subsystem, &str); 10] = [
     (Subsystem::Cntr, "cntr"),
 ];
 
-impl Level {
-    pub fn from_name(name: &str) -> Option<Self> {
-        LEVELS.iter().find(|(_, known)| known.eq_ignore_ascii_case(name)).map(|&(level, _)| level)
-    }
-}
-
-/// The source of a line that belongs to no provider.
-#[derive(Clone, Copy)]
-pub struct Core;
-
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
+    /// For a line that belongs to no provider.
     Core,
     BuiltIn(Provider),
     /// A caller of `fi_log`, with the address of its `struct fi_provider`.
     External(&'a str, usize),
 }
+
+pub use Source::Core;
 
 impl Source<'_> {
     pub fn name(&self) -> &str {
@@ -106,12 +99,6 @@ impl Source<'_> {
             Self::BuiltIn(provider) => provider.name(),
             Self::External(name, _) => name,
         }
-    }
-}
-
-impl From<Core> for Source<'_> {
-    fn from(_: Core) -> Self {
-        Self::Core
     }
 }
 
@@ -134,7 +121,7 @@ struct Logger {
     providers: NameFilter,
     subsystems: NameFilter,
     sink: Option<Arc<dyn Sink>>,
-    output: Option<Output>,
+    output: Option<Box<dyn Write + Send>>,
 }
 
 static LOGGER: PthreadMutex<Logger> = PthreadMutex::new(Logger {
@@ -157,7 +144,8 @@ pub fn may_want(level: Level) -> bool {
 /// Follows the `FI_LOG_*` settings as they now stand.
 pub(super) fn configure() {
     LOGGER.with(|logger| {
-        logger.level = LOG_LEVEL.get().map(|name| Level::from_name(&name).unwrap_or(Level::Warn));
+        let named = |name: &str| LEVELS.iter().find(|row| row.1.eq_ignore_ascii_case(name));
+        logger.level = LOG_LEVEL.get().map(|name| named(&name).map_or(Level::Warn, |row| row.0));
         logger.providers = NameFilter::new(LOG_PROV.get().as_deref());
         logger.subsystems = NameFilter::new(LOG_SUBSYS.get().as_deref());
         // An imported logger chooses for itself, but debug lines would slow the data path.
@@ -196,14 +184,15 @@ pub struct Topic<'a> {
     pub subsystem: Subsystem,
 }
 
+pub(super) const WARNING: Topic =
+    Topic { source: Core, level: Level::Warn, subsystem: Subsystem::Core };
+
 impl Topic<'_> {
     /// The imported logger, whether `FI_LOG_PROV` leaves this source out, and what to call it under.
     fn sink(&self) -> Option<(Arc<dyn Sink>, bool, Shield)> {
-        LOGGER
-            .with(|logger| {
-                logger.sink.clone().map(|sink| (sink, !logger.providers.admits(self.source.name())))
-            })
-            .map(|(sink, filtered)| (sink, filtered, cancel::shield()))
+        let is_filtered = |logger: &Logger| !logger.providers.admits(self.source.name());
+        let imported = LOGGER.with(|logger| Some((logger.sink.clone()?, is_filtered(logger))));
+        imported.map(|(sink, filtered)| (sink, filtered, cancel::shield()))
     }
 
     #[cold]
@@ -247,7 +236,7 @@ impl Topic<'_> {
 
     pub fn write_to_location(&self, function: &str, line: u32, text: &str) {
         let line = self.format(function, line, text);
-        LOGGER.with(|logger| logger.output.get_or_insert_with(Output::open).write(&line));
+        LOGGER.with(|logger| write_line(logger.output.get_or_insert_with(open_output), &line));
     }
 
     fn format(&self, function: &str, line: u32, text: &str) -> String {
@@ -274,42 +263,28 @@ fn since_epoch() -> std::time::Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
-enum Output {
-    Stderr,
-    Stdout,
-    File(File),
+fn open_output() -> Box<dyn Write + Send> {
+    let mut path = match LOG_LOCATION.settle() {
+        Some(name) if name.eq_ignore_ascii_case("stdout") => return Box::new(stdout()),
+        Some(name) if !name.eq_ignore_ascii_case("stderr") => PathBuf::from(name),
+        _ => return Box::new(stderr()),
+    };
+    if path.is_dir() {
+        path.push(format!("ofi_{}.log", std::process::id()));
+    }
+    let mode = LOG_LOCATION_MODE.settle() as u32;
+    match OpenOptions::new().append(true).create_new(true).mode(mode).open(&path) {
+        Ok(file) => Box::new(file),
+        Err(error) => {
+            let text = format!("FI_LOG_LOCATION: cannot create {}: {error}\n", path.display());
+            write_line(stderr(), &WARNING.format("log", line!(), &text));
+            Box::new(stderr())
+        }
+    }
 }
 
-impl Output {
-    fn open() -> Self {
-        let mut path = match LOG_LOCATION.settle() {
-            Some(name) if name.eq_ignore_ascii_case("stdout") => return Self::Stdout,
-            Some(name) if !name.eq_ignore_ascii_case("stderr") => PathBuf::from(name),
-            _ => return Self::Stderr,
-        };
-        if path.is_dir() {
-            path.push(format!("ofi_{}.log", std::process::id()));
-        }
-        let mode = LOG_LOCATION_MODE.settle() as u32;
-        match OpenOptions::new().append(true).create_new(true).mode(mode).open(&path) {
-            Ok(file) => Self::File(file),
-            Err(error) => {
-                let topic =
-                    Topic { source: Source::Core, level: Level::Warn, subsystem: Subsystem::Core };
-                let text = format!("FI_LOG_LOCATION: cannot create {}: {error}\n", path.display());
-                Self::Stderr.write(&topic.format("log", line!(), &text));
-                Self::Stderr
-            }
-        }
-    }
-
-    /// One write for a line, so that the lines of several ranks do not mix.
-    fn write(&mut self, line: &str) {
-        // A log that cannot be written has nowhere to say so.
-        let _ = match self {
-            Self::Stderr => std::io::stderr().write_all(line.as_bytes()),
-            Self::Stdout => std::io::stdout().write_all(line.as_bytes()),
-            Self::File(file) => file.write_all(line.as_bytes()),
-        };
-    }
+/// One write for a line, so that the lines of several ranks do not mix.
+pub(super) fn write_line(mut output: impl Write, line: &str) {
+    // A log that cannot be written has nowhere to say so.
+    let _ = output.write_all(line.as_bytes());
 }

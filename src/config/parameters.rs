@@ -109,23 +109,14 @@ pub fn set(variable: &str, text: Option<&str>) -> Result<()> {
             log!(Warn, Core, Core, "{variable} cannot change: the library has already acted on it");
         }
         (Err(_), _) => {
-            log!(
-                Warn,
-                Core,
-                Core,
-                "{variable}={shown:?} is refused: it accepts {}",
-                kind.accepted()
-            );
+            let accepted = kind.accepted();
+            log!(Warn, Core, Core, "{variable}={shown:?} is refused: it accepts {accepted}");
         }
         (Ok(()), Some((value, entry))) if entry.origin != Origin::Program => {
             if text.is_some_and(|text| kind == Kind::Secret || kind.parse(text) != Some(value)) {
-                let (winner, setter) = (kind.shown(&entry.text), &entry.setter);
-                log!(
-                    Warn,
-                    Core,
-                    Core,
-                    "the program's {variable}={shown:?} is overridden by {winner:?}, set by {setter}"
-                );
+                let winner = format!("{:?}, set by {}", kind.shown(&entry.text), entry.setter);
+                let loser = format!("the program's {variable}={shown:?}");
+                log!(Warn, Core, Core, "{loser} is overridden by {winner}");
             }
         }
         (Ok(()), _) => {}

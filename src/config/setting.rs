@@ -16,6 +16,13 @@ pub struct Spec {
     pub help: &'static str,
 }
 
+impl Spec {
+    /// Stops following the environment and the file. The program can still change its own setting.
+    pub fn fix_admin(&self) {
+        with_store(|store| store.fix_admin(self.variable));
+    }
+}
+
 /// The Rust type of a setting's value.
 pub trait FromValue: Default {
     fn from_value(value: Value) -> Self;
@@ -75,11 +82,6 @@ impl<T: FromValue> Setting<T> {
     pub fn settle(&self) -> T {
         with_store(|store| store.settle(self.variable));
         self.get()
-    }
-
-    /// Stops following the environment and the file. The program can still change its own setting.
-    pub fn fix_admin(&self) {
-        with_store(|store| store.fix_admin(self.variable));
     }
 
     /// Where the file has an ignored line that was meant to set it.

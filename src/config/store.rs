@@ -26,6 +26,10 @@ pub struct Entry {
 }
 
 impl Entry {
+    fn new(text: &str, origin: Origin, setter: &str) -> Self {
+        Self { text: text.into(), origin, setter: setter.into() }
+    }
+
     /// `FI_NAME=` with nothing after it is how scripts unset a variable.
     pub fn is_blank(&self) -> bool {
         unquoted(&self.text).is_empty()
@@ -52,11 +56,8 @@ impl Store {
     /// Everything written for a variable, strongest first.
     pub fn entries(&self, variable: &str) -> Vec<Entry> {
         let mut entries = self.admin_entries(variable);
-        entries.extend(self.program.get(variable).map(|text| Entry {
-            text: text.clone(),
-            origin: Origin::Program,
-            setter: "the program".into(),
-        }));
+        let program = self.program.get(variable);
+        entries.extend(program.map(|text| Entry::new(text, Origin::Program, "the program")));
         entries
     }
 
@@ -69,17 +70,13 @@ impl Store {
         if let Some(entries) = self.fixed.get(variable) {
             return entries.clone();
         }
-        let environment = self.environment.get(variable).map(|text| Entry {
-            text: text.clone(),
-            origin: Origin::Environment,
-            setter: "the environment".into(),
-        });
-        let file = self.file.values.get(variable).map(|(text, line)| Entry {
-            text: text.clone(),
-            origin: Origin::File,
-            setter: self.file_line(*line),
-        });
-        let mut entries: Vec<Entry> = environment.into_iter().chain(file).collect();
+        let mut entries = Vec::new();
+        if let Some(text) = self.environment.get(variable) {
+            entries.push(Entry::new(text, Origin::Environment, "the environment"));
+        }
+        if let Some((text, line)) = self.file.values.get(variable) {
+            entries.push(Entry::new(text, Origin::File, &self.file_line(*line)));
+        }
         if entries.len() == 2 && variable != PREFER_FILE && self.prefers_file() {
             entries.reverse();
         }
