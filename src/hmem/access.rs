@@ -116,7 +116,11 @@ impl Access {
         if (is_small || !self.scope.permits(Setting::ApiPermitted)) && self.has_mapping() {
             return self.copy_mapped(address, piece);
         }
-        match self.copy_staged(whole, address, &mut piece) {
+        let staged = self.pipeline().and_then(|(pipeline, scope)| match &mut piece {
+            Piece::Read(out) => pipeline.read(scope, whole, address, out),
+            Piece::Write(data) => pipeline.write(scope, address, *data),
+        });
+        match staged {
             // Also when the ban came half-way through this piece.
             Err(banned) if banned.error == Error::PERM => {
                 self.copy_mapped(address, piece).map_err(|unmapped| banned.and(&unmapped))
@@ -140,26 +144,10 @@ impl Access {
         }
     }
 
-    fn copy_staged(
-        &mut self,
-        whole: &Range<usize>,
-        address: usize,
-        piece: &mut Piece,
-    ) -> Outcome<()> {
-        let pipeline = Self::pipeline(&mut self.pipeline, &self.memory, &self.scope)?;
-        match piece {
-            Piece::Read(out) => pipeline.read(&self.scope, whole, address, out),
-            Piece::Write(data) => pipeline.write(&self.scope, address, *data),
-        }
-    }
-
-    fn pipeline<'a>(
-        pipeline: &'a mut Option<Pipeline>,
-        memory: &DeviceMemory,
-        scope: &Scope,
-    ) -> Outcome<&'a mut Pipeline> {
-        let staging = memory.prepared(scope)?.staging;
-        Ok(pipeline.get_or_insert_with(|| Pipeline::new(staging)))
+    /// With the scope that its copies run under.
+    fn pipeline(&mut self) -> Outcome<(&mut Pipeline, &Scope)> {
+        let staging = self.memory.prepared(&self.scope)?.staging;
+        Ok((self.pipeline.get_or_insert_with(|| Pipeline::new(staging)), &self.scope))
     }
 
     /// Returns when everything written has landed.
@@ -183,24 +171,19 @@ impl Access {
         self.allows_peer_copy().then(|| ipc::describe(&self.memory, &self.scope, range))?
     }
 
-    /// Copies between `range` and the start of a local peer's memory. False if that cannot be done
+    /// Copies between `ours` and the start of a local peer's memory. False if that cannot be done
     /// from device to device, so that the data has to travel through the host.
-    pub fn copy_peer(
-        &mut self,
-        range: Range<usize>,
-        way: Way,
-        peer: &Description,
-    ) -> Outcome<bool> {
-        if !self.allows_peer_copy() || range.len() > peer.len() {
+    pub fn copy_peer(&mut self, ours: Range<usize>, way: Way, peer: &Description) -> Outcome<bool> {
+        if !self.allows_peer_copy() || ours.len() > peer.len() {
             return Ok(false);
         }
         let Some(theirs) = ipc::open(&self.memory, &self.scope, peer) else { return Ok(false) };
         let (to, from) = match way {
-            Way::FromPeer => (range.start, theirs.address),
-            Way::ToPeer => (theirs.address, range.start),
+            Way::FromPeer => (ours.start, theirs.address),
+            Way::ToPeer => (theirs.address, ours.start),
         };
-        let pipeline = Self::pipeline(&mut self.pipeline, &self.memory, &self.scope)?;
-        match pipeline.copy(&self.scope, to, from, range.len()) {
+        let (pipeline, scope) = self.pipeline()?;
+        match pipeline.copy(scope, to, from, ours.len()) {
             Err(banned) if banned.error == Error::PERM => Ok(false),
             other => other.map(|()| true),
         }

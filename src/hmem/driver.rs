@@ -103,13 +103,8 @@ pub trait Driver: Sync {
 
     /// Lets the processor copy to and from a range without the driver.
     fn map(&self, range: Range<usize>) -> Outcome<Box<dyn Mapping>>;
-    /// A descriptor, and where in it the range starts. With no context, the device's own is used.
-    fn dmabuf(
-        &self,
-        context: Option<Context>,
-        device: u64,
-        range: Range<usize>,
-    ) -> Outcome<(OwnedFd, usize)>;
+    /// A descriptor, and where in it the range starts.
+    fn dmabuf(&self, context: Context, range: Range<usize>) -> Outcome<(OwnedFd, usize)>;
 }
 
 /// A place in device memory, as the program described it.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
-use super::driver::{Context, Driver, IpcHandle};
+use super::driver::{Allocation, Context, Driver, IpcHandle};
 use super::failure::Outcome;
 use super::memory::DeviceMemory;
 use super::scope::Scope;
@@ -83,11 +83,7 @@ fn or_stream<T>(outcome: Outcome<Option<T>>) -> Option<T> {
     outcome.map_err(|failure| note(failure.cause)).ok().flatten()
 }
 
-pub(super) fn describe(
-    memory: &DeviceMemory,
-    scope: &Scope,
-    range: Range<usize>,
-) -> Option<Description> {
+pub fn describe(memory: &DeviceMemory, scope: &Scope, range: Range<usize>) -> Option<Description> {
     or_stream(scope.enter().and_then(|pass| {
         // Asked each time: an MPI's registration cache can outlive the allocation.
         let allocation = memory.inspect(&pass)?;
@@ -95,13 +91,8 @@ pub(super) fn describe(
             return Ok(None);
         }
         let handle = memory.driver.export(&pass, &allocation)?;
-        Ok(Some(Description {
-            owner: this_process(),
-            allocation_id: allocation.id,
-            allocation: allocation.range,
-            range,
-            handle,
-        }))
+        let Allocation { id: allocation_id, range: allocation, .. } = allocation;
+        Ok(Some(Description { owner: this_process(), allocation_id, allocation, range, handle }))
     }))
 }
 
@@ -137,18 +128,14 @@ pub(super) fn open(ours: &DeviceMemory, scope: &Scope, peer: &Description) -> Op
         if peer.owner == this_process() {
             return Ok(Some(Reached { address: peer.range.start, _import: None }));
         }
-        let import = import(ours.driver, prepared.allocation.context, scope, peer)?;
+        let import = import(ours, scope, peer)?;
         let address = import.address + (peer.range.start - peer.allocation.start);
         Ok(Some(Reached { address, _import: Some(import) }))
     }))
 }
 
-fn import(
-    driver: &'static dyn Driver,
-    context: Context,
-    scope: &Scope,
-    peer: &Description,
-) -> Outcome<Arc<Import>> {
+fn import(ours: &DeviceMemory, scope: &Scope, peer: &Description) -> Outcome<Arc<Import>> {
+    let (driver, context) = (ours.driver, ours.prepared(scope)?.allocation.context);
     let is_same = |old: &Import| {
         (old.of.allocation_id, &old.of.allocation) == (peer.allocation_id, &peer.allocation)
     };
@@ -182,15 +169,13 @@ pub fn forget_imports() {
 mod tests {
     use super::*;
 
+    fn description(allocation: Range<usize>, range: Range<usize>) -> Description {
+        Description { owner: 1, allocation_id: 2, allocation, range, handle: [7; _] }
+    }
+
     #[test]
     fn a_description_is_accepted_only_whole_and_inside_its_allocation() {
-        let good = Description {
-            owner: 1,
-            allocation_id: 2,
-            allocation: 100..200,
-            range: 150..200,
-            handle: [7; _],
-        };
+        let good = description(100..200, 150..200);
         assert_eq!(Description::decode(&good.encode()), Some(good.clone()));
         assert_eq!(Description::decode(&good.encode()[1..]), None);
         for range in [99..150, 150..201] {
@@ -200,14 +185,7 @@ mod tests {
 
     #[test]
     fn the_bytes_on_the_wire_are_fixed() {
-        let description = Description {
-            owner: 1,
-            allocation_id: 2,
-            allocation: 3..6,
-            range: 4..5,
-            handle: [7; _],
-        };
         let words = [1, 2, 3, 6, 4, 5].map(|low| [low, 0, 0, 0, 0, 0, 0, 0]);
-        assert_eq!(description.encode()[..], [words.as_flattened(), &[7; 64]].concat());
+        assert_eq!(description(3..6, 4..5).encode()[..], [words.as_flattened(), &[7; 64]].concat());
     }
 }

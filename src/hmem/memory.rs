@@ -91,10 +91,8 @@ impl DeviceMemory {
     fn adopt(&self, pass: &Pass, allocation: Allocation) -> Outcome<&Prepared> {
         // Virtual-memory allocations may lie end to end, so only a plain one has a known end.
         if (allocation.shareable || allocation.managed) && self.range.end > allocation.range.end {
-            return Err(Failure::new(
-                Error::INVAL,
-                "the range runs past the end of its allocation",
-            ));
+            let cause = "the range runs past the end of its allocation";
+            return Err(Failure::new(Error::INVAL, cause));
         }
         let staging = Staging::of(self.driver, pass, allocation.context)?;
         Ok(self.prepared.get_or_init(|| Prepared { allocation, staging }))
@@ -147,8 +145,9 @@ impl DeviceMemory {
             return NicAccess::Never;
         }
         if caps.dmabuf && scope.permits(Setting::Dmabuf) {
-            let context = prepared.map(|it| it.allocation.context);
-            match self.driver.dmabuf(context, self.place.device, self.range.clone()) {
+            let of_device = || self.driver.context_of(None, self.place.device as i32);
+            let context = prepared.map_or_else(of_device, |it| Ok(it.allocation.context));
+            match context.and_then(|context| self.driver.dmabuf(context, self.range.clone())) {
                 Ok((fd, offset)) => return NicAccess::Dmabuf { fd, offset },
                 Err(failure) => log!(Info, Core, Mr, "no dmabuf: {}", failure.cause),
             }

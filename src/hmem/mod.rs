@@ -21,7 +21,6 @@ pub use self::driver::{Caps, OwnCopies, Place};
 pub use self::failure::{Failure, Outcome};
 pub use self::ipc::{Description, forget_imports};
 pub use self::memory::NicAccess;
-use self::policy::WayLeft;
 pub use self::policy::{Means, Origin, Setting};
 pub use self::reach::Reach;
 pub use self::scope::Scope;
@@ -78,11 +77,8 @@ pub fn caps(iface: fi_hmem_iface) -> Caps {
 /// What an object with `FI_HMEM` has to work with.
 pub fn means(has_local_link: bool) -> Means {
     let caps = caps(FI_HMEM_CUDA);
-    Means {
-        mapped_copy: caps.mapped_copy,
-        peer_copy: caps.ipc && has_local_link,
-        own_copies: false,
-    }
+    let peer_copy = caps.ipc && has_local_link;
+    Means { mapped_copy: caps.mapped_copy, peer_copy, own_copies: false }
 }
 
 /// The ways to register device memory that both its driver and an RDMA device have.
@@ -93,22 +89,11 @@ fn card_access() -> GpuAccess {
     GpuAccess { dmabuf: card.dmabuf && caps.dmabuf, ..card }
 }
 
-fn leaves_a_way(value_of: impl Fn(Setting) -> i32, means: Means) -> bool {
-    match policy::way_left(value_of, means) {
-        WayLeft::Yes => true,
-        WayLeft::No => false,
-        WayLeft::ByCard { may_use_dmabuf } => {
-            let card = card_access();
-            card.peer_memory || (card.dmabuf && may_use_dmabuf)
-        }
-    }
-}
-
 /// Whether a provider may offer `FI_HMEM`, or else why not. It loads the driver.
 pub fn check_offer(has_local_link: bool) -> Outcome<()> {
     driver_of(FI_HMEM_CUDA)?;
     let value_of = |setting| process::get(setting).0;
-    if leaves_a_way(value_of, means(has_local_link)) {
+    if policy::has_way(value_of, means(has_local_link), card_access) {
         return Ok(());
     }
     let restricting = Setting::ALL.into_iter().filter(|it| it.restricts(value_of(*it)));

@@ -3,6 +3,7 @@
 
 use crate::abi::{FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_REQUIRED};
 use crate::error::{Error, Result};
+use crate::mem::nic_copy::GpuAccess;
 
 /// In the order of `enum fi_hmem_setting`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,33 +102,18 @@ pub struct Means {
     pub own_copies: bool,
 }
 
-/// Whether the settings leave a way to move device memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WayLeft {
-    Yes,
-    No,
-    /// Only if an RDMA device can reach it, which takes opening the device to learn.
-    ByCard {
-        may_use_dmabuf: bool,
-    },
-}
-
-pub fn way_left(value_of: impl Fn(Setting) -> i32, means: Means) -> WayLeft {
+/// Whether the settings leave a way to move device memory. `card` comes last, because it opens the
+/// RDMA device to learn what that can reach.
+pub fn has_way(value_of: impl Fn(Setting) -> i32, means: Means, card: fn() -> GpuAccess) -> bool {
     let permits = |setting: Setting| !setting.is_ban(value_of(setting));
     if value_of(Setting::P2p) == FI_HMEM_P2P_REQUIRED {
-        let has_peer_copy = permits(Setting::ApiPermitted) && means.peer_copy && !means.own_copies;
-        return if has_peer_copy { WayLeft::Yes } else { WayLeft::No };
+        return permits(Setting::ApiPermitted) && means.peer_copy && !means.own_copies;
     }
-    if means.own_copies
+    let reaches = |card: GpuAccess| card.peer_memory || (card.dmabuf && permits(Setting::Dmabuf));
+    means.own_copies
         || permits(Setting::ApiPermitted)
         || (permits(Setting::MappedCopy) && means.mapped_copy)
-    {
-        WayLeft::Yes
-    } else if permits(Setting::P2p) {
-        WayLeft::ByCard { may_use_dmabuf: permits(Setting::Dmabuf) }
-    } else {
-        WayLeft::No
-    }
+        || (permits(Setting::P2p) && reaches(card()))
 }
 
 #[cfg(test)]
@@ -154,13 +140,15 @@ mod tests {
         assert_eq!(check_process_change(SyncMemops, (0, Program), Some(1)), Ok(()));
     }
 
+    const UNASKED: fn() -> GpuAccess = || panic!("the card was opened");
+
     #[test]
     fn required_needs_a_peer_copy_and_the_calls_that_make_it() {
         let required = |api| move |setting| if setting == P2p { FI_HMEM_P2P_REQUIRED } else { api };
         let local = Means { peer_copy: true, mapped_copy: true, own_copies: false };
-        assert_eq!(way_left(required(1), local), WayLeft::Yes);
-        assert_eq!(way_left(required(0), local), WayLeft::No);
-        assert_eq!(way_left(required(1), Means { peer_copy: false, ..local }), WayLeft::No);
+        assert!(has_way(required(1), local, UNASKED));
+        assert!(!has_way(required(0), local, UNASKED));
+        assert!(!has_way(required(1), Means { peer_copy: false, ..local }, UNASKED));
     }
 
     #[test]
@@ -173,10 +161,12 @@ mod tests {
                 _ => 0,
             }
         };
-        let by_card = |may_use_dmabuf| WayLeft::ByCard { may_use_dmabuf };
-        assert_eq!(way_left(banning(&[]), bare), WayLeft::Yes);
-        assert_eq!(way_left(banning(&[ApiPermitted]), bare), by_card(true));
-        assert_eq!(way_left(banning(&[ApiPermitted, Dmabuf]), bare), by_card(false));
-        assert_eq!(way_left(banning(&[ApiPermitted, P2p]), bare), WayLeft::No);
+        let by_dmabuf = || GpuAccess { dmabuf: true, peer_memory: false };
+        let by_address = || GpuAccess { dmabuf: false, peer_memory: true };
+        assert!(has_way(banning(&[]), bare, UNASKED));
+        assert!(has_way(banning(&[ApiPermitted]), bare, by_dmabuf));
+        assert!(!has_way(banning(&[ApiPermitted, Dmabuf]), bare, by_dmabuf));
+        assert!(has_way(banning(&[ApiPermitted, Dmabuf]), bare, by_address));
+        assert!(!has_way(banning(&[ApiPermitted, P2p]), bare, UNASKED));
     }
 }

@@ -50,46 +50,32 @@ fn written(setting: Setting) -> Vec<((i32, Origin), String)> {
         }
         let by_program = entry.origin == config::Origin::Program;
         let origin = if by_program { Origin::Program } else { Origin::Admin };
-        Some((
-            (value, origin),
-            format!("{}={}, set by {}", spec.variable, entry.text, entry.setter),
-        ))
+        let phrase = format!("{}={}, set by {}", spec.variable, entry.text, entry.setter);
+        Some(((value, origin), phrase))
     };
     variables(setting).into_iter().filter_map(in_force).collect()
 }
 
-fn in_force(setting: Setting) -> (i32, Origin) {
+/// The value in force.
+pub fn get(setting: Setting) -> (i32, Origin) {
     let values: Vec<_> = written(setting).into_iter().map(|(value, _)| value).collect();
     policy::process_value(setting, &values)
 }
 
 /// "VARIABLE=value, set by ..." for the value in force.
 pub(super) fn explain(setting: Setting) -> String {
-    let winner = in_force(setting);
+    let winner = get(setting);
     let phrase = written(setting).into_iter().find(|(value, _)| *value == winner);
     phrase.map_or_else(|| format!("{}, by default", variables(setting)[0].variable), |it| it.1)
 }
 
-/// Brings the copy that the data path reads up to date with the store.
-fn publish() {
-    CHANGES.with(|()| {
-        Setting::ALL.into_iter().for_each(|setting| PROCESS.store(setting, in_force(setting).0));
-    });
-}
-
-/// Reads the administrator's settings for the last time. Every domain calls it as it opens.
+/// Reads the administrator's settings for the last time, and brings the copy that the data path
+/// reads up to date with the store. Every domain calls it as it opens.
 pub(super) fn fix() {
-    settings::HMEM_CUDA_API_PERMITTED.fix_admin();
-    settings::HMEM_P2P.fix_admin();
-    settings::HMEM_DISABLE_P2P.fix_admin();
-    settings::HMEM_CUDA_USE_GDRCOPY.fix_admin();
-    settings::HMEM_CUDA_USE_DMABUF.fix_admin();
-    settings::HMEM_CUDA_SYNC_MEMOPS.fix_admin();
-    publish();
-}
-
-pub fn get(setting: Setting) -> (i32, Origin) {
-    in_force(setting)
+    Setting::ALL.into_iter().flat_map(variables).for_each(Spec::fix_admin);
+    CHANGES.with(|()| {
+        Setting::ALL.into_iter().for_each(|setting| PROCESS.store(setting, get(setting).0));
+    });
 }
 
 pub fn set(setting: Setting, value: i32) -> Result<()> {
@@ -118,9 +104,9 @@ pub fn set_variable(variable: &str, text: Option<&str>) -> Result<()> {
 
     config::refresh();
     let changed = CHANGES.with(|()| -> Result<_> {
-        policy::check_process_change(setting, in_force(setting), wanted)?;
+        policy::check_process_change(setting, get(setting), wanted)?;
         parameters::set(variable, text)?;
-        let now = in_force(setting);
+        let now = get(setting);
         PROCESS.store(setting, now.0);
         Ok(now)
     });

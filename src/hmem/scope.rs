@@ -110,7 +110,8 @@ impl Scope {
 
         let value_of = |other| if other == setting { value } else { self.get(other) };
         let means = means.map(|means| Means { own_copies: self.own_copies().is_some(), ..means });
-        if setting.restricts(value) && means.is_some_and(|it| !super::leaves_a_way(value_of, it)) {
+        let is_stuck = |means| !policy::has_way(value_of, means, super::card_access);
+        if setting.restricts(value) && means.is_some_and(is_stuck) {
             let cause = "that would leave no way to move device memory";
             return Err(refuse(Error::OPNOTSUPP, cause.into()));
         }

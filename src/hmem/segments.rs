@@ -161,16 +161,11 @@ impl Segments {
         &self.scope
     }
 
-    /// Copies a piece of the buffer `whole`, or gives it back if that is host memory.
-    pub fn copy<'a>(
-        &self,
-        whole: Span,
-        address: usize,
-        piece: Piece<'a>,
-    ) -> Result<Option<Piece<'a>>> {
+    /// Copies the piece at an address in `whole`, or gives it back if that is host memory.
+    pub fn copy<'a>(&self, whole: Span, at: usize, piece: Piece<'a>) -> Result<Option<Piece<'a>>> {
         let mut state = self.state.lock();
         let Some(access) = state.at(whole) else { return Ok(Some(piece)) };
-        let outcome = access.copy(&range_of(whole), address, piece);
+        let outcome = access.copy(&range_of(whole), at, piece);
         state.note(outcome).map(|()| None)
     }
 

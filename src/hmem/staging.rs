@@ -113,11 +113,8 @@ impl Lane {
     fn fetch(&mut self, on: Via, index: usize, range: Range<usize>) -> Outcome<()> {
         let slot = &mut self.slots[index];
         let (to, from, len) = (slot.bytes.as_ptr() as usize, range.start, range.len());
-        on.staging.start(
-            on.scope,
-            slot,
-            Copying { direction: Direction::ToHost, to, from, len },
-        )?;
+        let copying = Copying { direction: Direction::ToHost, to, from, len };
+        on.staging.start(on.scope, slot, copying)?;
         slot.holds = range;
         Ok(())
     }

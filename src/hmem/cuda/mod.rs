@@ -59,10 +59,8 @@ impl Cuda {
             })
         };
         if devices < 1 || !all_have(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING) {
-            return Err(Failure::new(
-                Error::NODEV,
-                "there is no CUDA device with unified addresses",
-            ));
+            let cause = "there is no CUDA device with unified addresses";
+            return Err(Failure::new(Error::NODEV, cause));
         }
         let gdrcopy = Box::leak(Box::new(GdrCopy::open()));
         let caps = Caps {
@@ -77,33 +75,6 @@ impl Cuda {
             managed_memory: all_have(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY),
         };
         Ok(Self { caps, gdrcopy, primaries: (0..devices).map(|_| OnceLock::new()).collect() })
-    }
-
-    /// A context for memory that has none of its own. Only a `Pass` allows one to be created.
-    fn context_on(&self, device: c_int, pass: Option<&Pass>) -> Outcome<Context> {
-        let missing = || Failure::new(Error::INVAL, format!("CUDA device {device} has no context"));
-        let primary = self.primaries.get(device as usize).ok_or_else(missing)?;
-        let (mut flags, mut active, mut handle, mut current_device) = (0, 0, null_mut(), -1);
-        // SAFETY: every output is valid.
-        unsafe {
-            call!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active))?;
-            match primary.get() {
-                Some(&retained) if active != 0 => return identify(retained as _),
-                // A program with a context of its own should not pay for a second one.
-                _ if active == 0
-                    && call!(cuCtxGetDevice(&mut current_device)).is_ok()
-                    && current_device == device =>
-                {
-                    call!(cuCtxGetCurrent(&mut handle))?;
-                }
-                _ if active == 0 && pass.is_none() => return Err(missing()),
-                _ => {
-                    call!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
-                    _ = primary.set(handle as usize);
-                }
-            }
-        }
-        identify(handle)
     }
 }
 
@@ -154,7 +125,7 @@ impl Driver for Cuda {
             return Ok(None);
         }
         let context =
-            if handle.is_null() { self.context_on(device, Some(pass)) } else { identify(handle) }?;
+            if handle.is_null() { self.context_of(Some(pass), device) } else { identify(handle) }?;
         let shareable = shareable != 0 && !managed && self.caps.ipc;
         Ok(Some(Allocation { context, range: start..start + len, id, managed, shareable }))
     }
@@ -176,8 +147,31 @@ impl Driver for Cuda {
         }
     }
 
+    /// Also the context for memory that has none of its own.
     fn context_of(&self, pass: Option<&Pass>, device: i32) -> Outcome<Context> {
-        self.context_on(device, pass)
+        let missing = || Failure::new(Error::INVAL, format!("CUDA device {device} has no context"));
+        let primary = self.primaries.get(device as usize).ok_or_else(missing)?;
+        let (mut flags, mut active, mut handle, mut current_device) = (0, 0, null_mut(), -1);
+        // SAFETY: every output is valid.
+        unsafe {
+            call!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active))?;
+            match primary.get() {
+                Some(&retained) if active != 0 => return identify(retained as _),
+                // A program with a context of its own should not pay for a second one.
+                _ if active == 0
+                    && call!(cuCtxGetDevice(&mut current_device)).is_ok()
+                    && current_device == device =>
+                {
+                    call!(cuCtxGetCurrent(&mut handle))?;
+                }
+                _ if active == 0 && pass.is_none() => return Err(missing()),
+                _ => {
+                    call!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
+                    _ = primary.set(handle as usize);
+                }
+            }
+        }
+        identify(handle)
     }
 
     fn pinned_memory(&self, _: &Pass, context: Context, len: usize) -> Outcome<NonNull<u8>> {
@@ -270,13 +264,7 @@ impl Driver for Cuda {
         Ok(Box::new(self.gdrcopy.as_ref().map_err(Failure::clone)?.map(range)?))
     }
 
-    fn dmabuf(
-        &self,
-        context: Option<Context>,
-        device: u64,
-        range: Range<usize>,
-    ) -> Outcome<(OwnedFd, usize)> {
-        let context = context.map_or_else(|| self.context_on(device as c_int, None), Ok)?;
+    fn dmabuf(&self, context: Context, range: Range<usize>) -> Outcome<(OwnedFd, usize)> {
         let (_current, mut fd) = (Current::push(context)?, -1);
         // SAFETY: it only reads a constant.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
