@@ -175,11 +175,8 @@ impl Buffers {
     #[inline]
     pub fn slice(&self, offset: usize, len: usize) -> Self {
         let len = len.min(self.len.saturating_sub(offset));
-        Self {
-            len,
-            segments: cut(&self.segments, offset, len).collect(),
-            device: self.device.clone(),
-        }
+        let segments = cut(&self.segments, offset, len).collect();
+        Self { len, segments, device: self.device.clone() }
     }
 
     /// `len` bytes from `offset`, if there is one segment, on the host, and they are in it.
@@ -251,14 +248,9 @@ impl Buffers {
     }
 
     #[cold]
-    fn copy_with_device(
-        &self,
-        device: &Segments,
-        mut offset: usize,
-        mut rest: Piece,
-    ) -> Result<()> {
+    fn copy_with_device(&self, device: &Segments, mut skip: usize, mut rest: Piece) -> Result<()> {
         for &whole in &self.segments {
-            if let Some(part) = cut(&[whole], offset, rest.len()).next() {
+            if let Some(part) = cut(&[whole], skip, rest.len()).next() {
                 let piece;
                 (piece, rest) = rest.split_at(part.len);
                 // SAFETY: the constructor's promise; a piece comes back only if it is host memory.
@@ -272,7 +264,7 @@ impl Buffers {
                     }
                 }
             }
-            offset = offset.saturating_sub(whole.len);
+            skip = skip.saturating_sub(whole.len);
         }
         Ok(())
     }

@@ -65,12 +65,8 @@ impl Entries {
     /// How many of the first `most` come before a failure; `FI_EAVAIL` if one is first.
     #[cold]
     fn successes_within(&self, most: usize) -> Result<usize> {
-        match self
-            .completions
-            .iter()
-            .take(most + 1)
-            .position(|completion| completion.flags & FAILED != 0)
-        {
+        let is_failure = |completion: &Completion| completion.flags & FAILED != 0;
+        match self.completions.iter().take(most + 1).position(is_failure) {
             Some(0) => Err(Error::AVAIL),
             place => Ok(place.unwrap_or(most)),
         }

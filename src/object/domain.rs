@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::net::Ipv4Addr;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
@@ -10,7 +10,7 @@ use super::counter::Counter;
 use super::event_queue::EventQueue;
 use super::fabric::Fabric;
 use super::held::{Held, Users, holdable};
-use super::lockless::{Lockless, LocklessObjects};
+use super::lockless::Lockless;
 use super::progress::Progress;
 use super::progress_thread::ProgressThread;
 use super::region::Regions;
@@ -60,7 +60,7 @@ pub struct Domain {
     scope: Arc<Scope>,
     thread: Option<ProgressThread>,
     /// Present for as long as the program's promise makes locks needless.
-    lockless: Mutex<Option<LocklessObjects>>,
+    lockless: Mutex<Option<Vec<Weak<dyn Lockless>>>>,
     events: OnceLock<BoundQueue>,
     triggers: Triggers,
     users: Users,
@@ -118,7 +118,10 @@ impl Domain {
     /// For every new object whose locks follow `sharing`.
     pub fn enrol<T: Lockless + 'static>(&self, object: Arc<T>) -> Arc<T> {
         if let Some(objects) = &mut *self.lockless.lock() {
-            objects.add(&object);
+            if objects.len() == objects.capacity() {
+                objects.retain(|known| known.strong_count() > 0);
+            }
+            objects.push(Arc::<T>::downgrade(&object));
         }
         object
     }
@@ -126,7 +129,7 @@ impl Domain {
     /// From now on a thread that made no promise may reach any of the domain's objects.
     pub fn start_locking(&self) {
         if let Some(objects) = self.lockless.lock().take() {
-            objects.start_locking();
+            objects.iter().filter_map(Weak::upgrade).for_each(|object| object.start_locking());
         }
     }
 
@@ -203,12 +206,11 @@ impl Domain {
     }
 
     pub fn bind(&self, queue: &Arc<EventQueue>, reports_registrations: bool) -> Result<()> {
-        self.events.set(BoundQueue { queue: Held::new(queue), reports_registrations }).map_err(
-            |_| {
-                log!(Warn, self.provider(), Domain, "the domain already has an event queue");
-                Error::INVAL
-            },
-        )
+        let bound = BoundQueue { queue: Held::new(queue), reports_registrations };
+        self.events.set(bound).map_err(|_| {
+            log!(Warn, self.provider(), Domain, "the domain already has an event queue");
+            Error::INVAL
+        })
     }
 
     /// Where an endpoint without an event queue of its own reports.

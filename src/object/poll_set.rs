@@ -52,12 +52,9 @@ impl PollSet {
     pub fn poll(&self, limit: usize, mut report: impl FnMut(usize, usize)) -> usize {
         let mut members = self.members.lock();
         members.iter().for_each(|member| member.object.wait().progress());
-        let mut found = 0;
-        let mut asked = 0;
-        for member in members.iter() {
-            if found == limit {
-                break;
-            }
+        let (mut found, mut asked) = (0, 0);
+        while found < limit && asked < members.len() {
+            let member = &members[asked];
             asked += 1;
             if member.object.has_news(Observer::PollSet) {
                 report(found, member.context);

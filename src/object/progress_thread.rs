@@ -18,13 +18,6 @@ struct Work {
     stop: AtomicBool,
 }
 
-impl Work {
-    fn run(&self) {
-        let stopped = || self.stop.load(Ordering::Acquire);
-        while Waiting::run(|waiting| self.wait.block(waiting, stopped)).is_err() {}
-    }
-}
-
 pub struct ProgressThread {
     work: Arc<Work>,
     running: Mutex<Option<Worker>>,
@@ -43,7 +36,10 @@ impl ProgressThread {
             // Here, unlike in the thread, a lack of descriptors can be reported.
             self.work.wait.prepare()?;
             let work = Arc::clone(&self.work);
-            *running = Some(Worker::spawn("weft-progress", move || work.run())?);
+            *running = Some(Worker::spawn("weft-progress", move || {
+                let stopped = || work.stop.load(Ordering::Acquire);
+                while Waiting::run(|waiting| work.wait.block(waiting, stopped)).is_err() {}
+            })?);
         }
         self.work.wait.attach(source)
     }

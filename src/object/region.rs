@@ -68,12 +68,9 @@ impl Region {
             Some(keys) => keys.next(|key| !by_key.contains_key(&key)),
             None => registration.requested_key,
         };
+        let start = registration.memory.start() as u64;
         let region = Arc::new(Self {
-            base: if regions.has_virtual_addresses {
-                registration.memory.start() as u64
-            } else {
-                0
-            },
+            base: if regions.has_virtual_addresses { start } else { 0 },
             registration,
             key,
             counter: OnceLock::new(),
@@ -242,8 +239,8 @@ impl Regions {
         let (_reading, by_key) = (self.begin_access(), self.by_key.read_recursive());
         let Some(region) = by_key.get(&key) else { return "no region has that key".into() };
         let (base, len) = (region.base, region.registration.memory.len());
-        let (end, rights) =
-            (base.wrapping_add(len as u64), name_rights(region.registration.rights));
+        let end = base.wrapping_add(len as u64);
+        let rights = name_rights(region.registration.rights);
         format!("the region runs from {base:#x} to {end:#x} ({len} bytes), and allows {rights}")
     }
 

@@ -90,10 +90,8 @@ impl Drop for Descriptors {
 
 impl Descriptors {
     fn return_loans(&mut self) {
-        self.loans
-            .drain(..)
-            .filter_map(|loan| loan.watchlist.upgrade())
-            .for_each(|it| it.leave(&self.epoll));
+        let lent = self.loans.drain(..).filter_map(|loan| loan.watchlist.upgrade());
+        lent.for_each(|watchlist| watchlist.leave(&self.epoll));
         // Starting it with no delay stops it, and forgets an expiry.
         self.timer.iter().for_each(|timer| timer.start(Duration::ZERO));
     }
@@ -319,8 +317,7 @@ impl Sleeper {
         }
         let Ok(waker) = state.leaders_waker() else {
             // With no descriptor for a waker, it looks again after a while.
-            let timeout = Some(at_most_a_nap(None));
-            return Some(Nap { awaited: Vec::new(), timeout, _leading: None, _round: None });
+            return Some(Nap { timeout: Some(at_most_a_nap(None)), ..Nap::default() });
         };
         let mut arming = Arming::begin(&self.armed, waker, LEADER);
         // Whoever adds a watchlist from here on notifies.

@@ -169,13 +169,8 @@ mod tests {
             compare[..size].copy_from_slice(&before[..size]);
             let mut expected = before.clone();
             for at in (0..len).step_by(size) {
-                let target = &mut expected[at..];
-                operation.datatype.update(
-                    operation.operator,
-                    target,
-                    &operand[at..],
-                    &compare[at..],
-                );
+                let Operation { datatype, operator, .. } = operation;
+                datatype.update(operator, &mut expected[at..], &operand[at..], &compare[at..]);
             }
             let (mut memory, mut previous) = ([0_u128; 20], vec![0; len]);
             // SAFETY: `memory` is longer than `offset + len`.

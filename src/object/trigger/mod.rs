@@ -9,9 +9,9 @@ mod variables;
 mod watcher;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -24,7 +24,7 @@ use self::watcher::Watcher;
 use super::progress::Side;
 use crate::error::{Error, Result};
 use crate::limits::QUEUE_SIZE;
-use crate::sys::poll::EventFd;
+use crate::sys::poll::{EventFd, Wakers};
 
 #[derive(Default)]
 struct Queues {
@@ -44,7 +44,7 @@ struct Shared {
     revision: AtomicU64,
     has_work: AtomicBool,
     /// Of the threads that may be asleep on an endpoint of the domain.
-    wakers: Mutex<Vec<Weak<EventFd>>>,
+    wakers: Mutex<Wakers>,
 }
 
 #[derive(Default)]
@@ -81,12 +81,7 @@ impl Triggers {
     #[cold]
     pub fn raise(&self) {
         self.0.has_work.store(true, SeqCst);
-        self.0
-            .wakers
-            .lock()
-            .drain(..)
-            .filter_map(|waker| waker.upgrade())
-            .for_each(|waker| waker.signal());
+        self.0.wakers.lock().wake_all();
     }
 
     #[inline(always)]
@@ -111,10 +106,7 @@ impl Triggers {
 
     /// As `run`, and has `waker` signalled when more may be due.
     pub fn arm(&self, waker: &Arc<EventFd>) {
-        let mut wakers = self.0.wakers.lock();
-        wakers.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(waker));
-        wakers.push(Arc::downgrade(waker));
-        drop(wakers);
+        self.0.wakers.lock().add(waker);
         self.run();
     }
 
