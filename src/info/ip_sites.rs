@@ -118,11 +118,8 @@ impl Ends {
         if !is_source_given {
             sources.extend(family.wildcards(0).filter(|any| other_family.admits(any)));
         }
-        Ok(Self {
-            sources: in_format(sources)?,
-            destinations: in_format(destinations)?,
-            is_source_given,
-        })
+        let (sources, destinations) = (in_format(sources)?, in_format(destinations)?);
+        Ok(Self { sources, destinations, is_source_given })
     }
 }
 

@@ -52,11 +52,7 @@ pub(super) fn answer(best: &Info, request: &Request) -> Result<Info, Refusal> {
             auth_key_size: hints.ep.auth_key_size,
             ..best.ep
         },
-        domain: fi_domain_attr {
-            caps: caps.domain,
-            mr_mode,
-            ..domain(&hints.domain, &best.domain)
-        },
+        domain: fi_domain_attr { caps: caps.domain, mr_mode, ..domain(hints, best) },
         fabric: fi_fabric_attr {
             prov_version: PROVIDER_VERSION,
             api_version: request.version,
@@ -68,7 +64,8 @@ pub(super) fn answer(best: &Info, request: &Request) -> Result<Info, Refusal> {
     })
 }
 
-fn domain(hints: &fi_domain_attr, best: &fi_domain_attr) -> fi_domain_attr {
+fn domain(hints: &Info, best: &Info) -> fi_domain_attr {
+    let (hints, best) = (&hints.domain, &best.domain);
     let is_automatic = hints.data_progress == FI_PROGRESS_AUTO;
     let data_progress = if is_automatic { FI_PROGRESS_AUTO } else { FI_PROGRESS_MANUAL };
     // The 2.x API has one `progress` field, in the place of `data_progress`.
@@ -128,10 +125,9 @@ fn check_flags(hints: &Info, best: &Info) -> Verdict {
 
 fn at_most(field: &str, asked: u64, most: u64) -> Verdict {
     if asked <= most {
-        Ok(())
-    } else {
-        Err(Refusal::differs(field, asked, format!("at most {most}")))
+        return Ok(());
     }
+    Err(Refusal::differs(field, asked, format!("at most {most}")))
 }
 
 /// The hints, without sizes that ask for nothing that a program could miss.

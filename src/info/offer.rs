@@ -80,33 +80,15 @@ pub fn offers() -> Vec<Offer> {
     ]
 }
 
-const RELIABLE_CAPS: u64 = caps::TRANSFERS
-    | FI_MULTI_RECV
-    | FI_TAGGED_MULTI_RECV
-    | FI_DIRECTED_RECV
-    | FI_TAGGED_DIRECTED_RECV
-    | FI_EXACT_DIRECTED_RECV
-    | FI_SOURCE
-    | FI_SOURCE_ERR
-    | FI_NAMED_RX_CTX
-    | FI_FENCE
-    | FI_RMA_EVENT
-    | FI_TRIGGER
-    | FI_XPU_TRIGGER
-    | FI_COLLECTIVE
-    | FI_AV_USER_ID
-    | FI_SHARED_AV
-    | FI_LOCAL_COMM;
+const MULTI_RECEIVES: u64 = FI_MULTI_RECV | FI_TAGGED_MULTI_RECV;
+const SEQUENCING: u64 = FI_FENCE | FI_TRIGGER | FI_XPU_TRIGGER;
+const RELIABLE_CAPS: u64 =
+    caps::TRANSFERS | caps::ADDRESSING | MULTI_RECEIVES | SEQUENCING | FI_RMA_EVENT | FI_LOCAL_COMM;
 
-const EVERY_ORDER: u64 = FI_ORDER_STRICT
-    | FI_ORDER_RMA_RAR
-    | FI_ORDER_RMA_RAW
-    | FI_ORDER_RMA_WAR
-    | FI_ORDER_RMA_WAW
-    | FI_ORDER_ATOMIC_RAR
-    | FI_ORDER_ATOMIC_RAW
-    | FI_ORDER_ATOMIC_WAR
-    | FI_ORDER_ATOMIC_WAW;
+const RMA_ORDERS: u64 = FI_ORDER_RMA_RAR | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAR | FI_ORDER_RMA_WAW;
+const ATOMIC_ORDERS: u64 =
+    FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+const EVERY_ORDER: u64 = FI_ORDER_STRICT | RMA_ORDERS | ATOMIC_ORDERS;
 
 const COMPLETION_LEVELS: u64 =
     FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
@@ -207,8 +189,6 @@ fn datagram() -> Info {
             cq_data_size: 0,
             max_ep_tx_ctx: 1,
             max_ep_rx_ctx: 1,
-            max_ep_stx_ctx: ADVISED_OBJECTS,
-            max_ep_srx_ctx: ADVISED_OBJECTS,
             auth_key_size: 0,
             max_ep_auth_key: 0,
             ..common.domain

@@ -113,10 +113,8 @@ fn only_a_service_or_a_whole_address_fixes_a_shm_name() {
     ] {
         let (node, service) = (node.map(String::from), service.map(String::from));
         let site = shm_site::site(&Request { node, service, flags, ..Default::default() }).unwrap();
-        assert_eq!(
-            (&*site.src_addr, &*site.dest_addr),
-            (source.as_bytes(), destination.as_bytes())
-        );
+        assert_eq!(site.src_addr, source.as_bytes());
+        assert_eq!(site.dest_addr, destination.as_bytes());
     }
 }
 
@@ -139,6 +137,8 @@ fn interface((name, driver, ip): (&str, &str, &str)) -> Interface {
     }
 }
 
+const ANY: &str = "0.0.0.0:0";
+
 /// The domains that a machine with every kind of interface gives, or its reason for giving none.
 fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
     let mut interfaces = [
@@ -152,13 +152,8 @@ fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
     ]
     .map(interface);
     rank(&mut interfaces, &["uplink".into()], |_| None);
-    let chosen = NameFilter::new(Some(chosen));
-    let host = Host {
-        interfaces: interfaces.into(),
-        chosen,
-        variable: "FI_TCP_IFACE",
-        source_for: &route,
-    };
+    let (chosen, variable) = (NameFilter::new(Some(chosen)), "FI_TCP_IFACE");
+    let host = Host { interfaces: interfaces.into(), chosen, variable, source_for: &route };
     let destinations = destination.map(|it| it.parse().unwrap()).into_iter().collect();
     let ends = Ends { sources: vec![source.parse().unwrap()], destinations, is_source_given: true };
     match host.sites(&ends, false) {
@@ -169,7 +164,6 @@ fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
 
 #[test]
 fn interfaces_are_ranked_chosen_and_routed() {
-    const ANY: &str = "0.0.0.0:0";
     assert_eq!(domains("", ANY, None), "ib0 uplink docker0 pod vpn lo unplugged");
     assert_eq!(domains("lo,10.2.0.0/16", ANY, None), "lo ib0");
     assert_eq!(domains("^uplink,pod,vpn,unplugged", ANY, None), "ib0 docker0 lo");
@@ -189,10 +183,10 @@ fn an_interface_is_chosen_by_pattern_address_or_any_network_around_it() {
         ("10.2.7.7/16", "ib0"),
         ("10.0.0.0/14", "ib0 uplink docker0"),
     ] {
-        assert_eq!(domains(chosen, "0.0.0.0:0", None), expected, "{chosen}");
+        assert_eq!(domains(chosen, ANY, None), expected, "{chosen}");
     }
     for chosen in ["ib", "10.2.1.0/24", "10.2.0.0/33", "::/0", "ib["] {
-        assert!(domains(chosen, "0.0.0.0:0", None).contains("leaves no interface"), "{chosen}");
+        assert!(domains(chosen, ANY, None).contains("leaves no interface"), "{chosen}");
     }
 }
 
@@ -229,7 +223,6 @@ fn speed_ranks_cards_and_the_default_route_breaks_ties() {
 
 #[test]
 fn a_missing_interface_is_named() {
-    const ANY: &str = "0.0.0.0:0";
     for (reason, start) in [
         (
             domains("eth9", ANY, None),
