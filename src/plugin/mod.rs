@@ -5,10 +5,12 @@ mod search_path;
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::mem::replace;
+use std::path::Path;
 
 use self::library::Library;
 pub use self::library::Plugin;
-use self::search_path::{Candidate, SearchPath};
+use self::search_path::{SearchPath, Standing};
 use crate::config::log::{Core, log};
 use crate::config::settings::PROVIDER_PATH;
 use crate::hmem;
@@ -32,7 +34,7 @@ pub fn load() {
     }
     let _shield = cancel::shield();
     IS_LOADED.with(|is_loaded| {
-        if !std::mem::replace(is_loaded, true) {
+        if !replace(is_loaded, true) {
             let started = start_all().into_iter().map(|plugin| (plugin, std::process::id()));
             PLUGINS.with(|plugins| plugins.extend(started));
         }
@@ -64,36 +66,32 @@ fn start_all() -> Vec<Plugin> {
     let mut chosen: Vec<(Plugin, bool)> = Vec::new();
     // Preferred files go first, so that one which a directory also holds keeps its mark.
     let (preferred, others): (Vec<_>, Vec<_>) =
-        search.candidates.iter().partition(|it| it.is_preferred);
-    for candidate in preferred.into_iter().chain(others) {
-        let Some(plugin) = start(candidate, &mut seen) else { continue };
-        let is_fixed = candidate.is_preferred || search.ranks_by_discovery;
-        let is_built_in = Provider::ALL
-            .iter()
-            .any(|it| it.is_built() && it.name().eq_ignore_ascii_case(&plugin.name));
-        let loser =
-            match chosen.iter_mut().find(|(it, _)| it.name.eq_ignore_ascii_case(&plugin.name)) {
-                Some((rival, false)) if plugin.version > rival.version => {
-                    std::mem::replace(rival, plugin)
-                }
-                Some(_) => plugin,
-                None if is_built_in && !is_fixed && plugin.version < PROVIDER_VERSION => plugin,
-                None => {
-                    chosen.push((plugin, is_fixed));
-                    continue;
-                }
-            };
+        search.candidates.into_iter().partition(|&(_, standing)| standing == Standing::Preferred);
+    for (file, standing) in preferred.into_iter().chain(others) {
+        let Some(plugin) = start(&file, standing, &mut seen) else { continue };
+        let is_fixed = standing == Standing::Preferred || search.ranks_by_discovery;
+        let is_namesake = |name: &str| name.eq_ignore_ascii_case(&plugin.name);
+        let is_built_in = Provider::ALL.iter().any(|it| it.is_built() && is_namesake(it.name()));
+        let loser = match chosen.iter_mut().find(|(it, _)| is_namesake(&it.name)) {
+            Some((rival, false)) if plugin.version > rival.version => replace(rival, plugin),
+            Some(_) => plugin,
+            None if is_built_in && !is_fixed && plugin.version < PROVIDER_VERSION => plugin,
+            None => {
+                chosen.push((plugin, is_fixed));
+                continue;
+            }
+        };
         log!(Info, Core, Core, "one provider named {} gives way to another", loser.name);
         loser.stop();
     }
     chosen.into_iter().map(|(plugin, _)| plugin).collect()
 }
 
-fn start(candidate: &Candidate, seen: &mut BTreeSet<usize>) -> Option<Plugin> {
-    let path = candidate.path.display();
-    let library = Library::open(&candidate.path).inspect_err(|error| {
+fn start(file: &Path, standing: Standing, seen: &mut BTreeSet<usize>) -> Option<Plugin> {
+    let path = file.display();
+    let library = Library::open(file).inspect_err(|error| {
         // The loader's text starts with the name of the file that it could not find.
-        if !(candidate.is_guess && error.starts_with(&format!("{path}: cannot open"))) {
+        if !(standing == Standing::Guessed && error.starts_with(&format!("{path}: cannot open"))) {
             log!(Warn, Core, Core, "cannot load the provider in {path}: {error}");
         }
     });

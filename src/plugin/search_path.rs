@@ -9,16 +9,17 @@ use crate::config::log::{Core, log};
 /// Providers that vendors ship as `libNAME-fi.so` on the loader's path.
 const VENDOR_PROVIDERS: [&str; 8] = ["efa", "psm2", "opx", "usnic", "cxi", "psm3", "ucx", "lpp"];
 
-pub struct Candidate {
-    pub path: PathBuf,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
     /// It wins over any other provider of its name.
-    pub is_preferred: bool,
-    /// It is only a guess, so its absence is no fault.
-    pub is_guess: bool,
+    Preferred,
+    Found,
+    /// Its absence is no fault.
+    Guessed,
 }
 
 pub struct SearchPath {
-    pub candidates: Vec<Candidate>,
+    pub candidates: Vec<(PathBuf, Standing)>,
     /// Of two providers with one name, the first one found wins, not the newer.
     pub ranks_by_discovery: bool,
 }
@@ -29,11 +30,7 @@ impl SearchPath {
         for item in list.trim_start_matches('@').split(':').filter(|item| !item.is_empty()) {
             match item.strip_prefix('+') {
                 Some(file) if file.starts_with('/') => {
-                    candidates.push(Candidate {
-                        path: file.into(),
-                        is_preferred: true,
-                        is_guess: false,
-                    });
+                    candidates.push((file.into(), Standing::Preferred));
                 }
                 Some(file) => {
                     log!(Warn, Core, Core, "FI_PROVIDER_PATH: +{file} must be a full path")
@@ -49,11 +46,7 @@ impl SearchPath {
 
     /// The loader's path, then the directory `libfabric` beside this library.
     pub fn usual(library: Option<&Path>) -> Self {
-        let guess = |name| Candidate {
-            path: format!("lib{name}-fi.so").into(),
-            is_preferred: false,
-            is_guess: true,
-        };
+        let guess = |name| (format!("lib{name}-fi.so").into(), Standing::Guessed);
         let mut candidates = Vec::from(VENDOR_PROVIDERS.map(guess));
         let beside = library.and_then(|library| scan(&library.with_file_name("libfabric")).ok());
         candidates.extend(beside.unwrap_or_default());
@@ -62,10 +55,9 @@ impl SearchPath {
 }
 
 /// In reverse alphabetical order, as libfabric has it.
-fn scan(directory: &Path) -> io::Result<Vec<Candidate>> {
+fn scan(directory: &Path) -> io::Result<Vec<(PathBuf, Standing)>> {
     let mut paths: Vec<PathBuf> = fs::read_dir(directory)?.flatten().map(|it| it.path()).collect();
     paths.retain(|path| path.as_os_str().as_encoded_bytes().ends_with(b"fi.so"));
     paths.sort();
-    let candidate = |path| Candidate { path, is_preferred: false, is_guess: false };
-    Ok(paths.into_iter().rev().map(candidate).collect())
+    Ok(paths.into_iter().rev().map(|path| (path, Standing::Found)).collect())
 }
