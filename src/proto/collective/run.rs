@@ -77,14 +77,6 @@ impl Run {
         };
         self.detail = Some(ErrorDetail { error, text });
     }
-
-    fn memory_mut(&self, span: Span) -> BuffersMut {
-        if self.detail.is_some() { BuffersMut::default() } else { self.workspace.span_mut(span) }
-    }
-
-    fn memory(&self, span: Span) -> Buffers {
-        if self.detail.is_some() { Buffers::default() } else { self.workspace.span(span) }
-    }
 }
 
 impl<T: Transport> Engine<T> {
@@ -127,7 +119,7 @@ impl<T: Transport> Engine<T> {
 
     fn advance(&mut self, all: &mut Collectives, tag: u64, run: &mut Run) -> Stop {
         while let Some(&step) = run.steps().last() {
-            let (Task { datatype, operator, .. }, own) = (run.task, run.shape.rank);
+            let own = run.shape.rank;
             let (outcome, rank) = match step {
                 Step::Wait if run.in_flight > 0 => return Stop::Waiting,
                 Step::Send { to: rank, data } | Step::Receive { from: rank, data } => {
@@ -147,8 +139,7 @@ impl<T: Transport> Engine<T> {
                 Step::Wait => (Ok(()), own),
                 Step::Copy { from, to } => (run.workspace.copy(from, to, &mut all.bounce), own),
                 Step::Reduce { from, into } => {
-                    let reduce = |total: &mut _, more: &_| datatype.reduce(operator, total, more);
-                    (run.workspace.reduce(from, into, &mut all.bounce, reduce), own)
+                    (run.workspace.reduce(from, into, run.task, &mut all.bounce), own)
                 }
             };
             run.note(outcome, rank);
@@ -166,17 +157,18 @@ impl<T: Transport> Engine<T> {
         (rank, span): (usize, Span),
     ) -> Result<()> {
         let (peer, queue) = (run.membership.addresses[rank], Queue::Internal);
+        let has_failed = run.detail.is_some();
         if let Step::Send { .. } = step {
             let code = run.detail.as_ref().map_or(0, |detail| detail.error.code() as u64);
-            let flags = if code == 0 { 0 } else { FI_REMOTE_CQ_DATA };
+            let flags = if has_failed { FI_REMOTE_CQ_DATA } else { 0 };
             let request = TxRequest { ctx: INTERNAL_CTX, to: peer, context, flags, data: code };
-            return self.transmit(&request, Work::Message { queue, tag, data: run.memory(span) });
+            let data = if has_failed { Buffers::default() } else { run.workspace.span(span) };
+            return self.transmit(&request, Work::Message { queue, tag, data });
         }
         let ended = self.core.internal.len();
-        self.receive(
-            &RecvRequest { ctx: 0, queue, from: peer, tag, ignore: 0, context, flags: 0 },
-            run.memory_mut(span),
-        )?;
+        let request = RecvRequest { ctx: 0, queue, from: peer, tag, ignore: 0, context, flags: 0 };
+        let memory = if has_failed { BuffersMut::default() } else { run.workspace.span_mut(span) };
+        self.receive(&request, memory)?;
         // Only a connection tells of a member's death. If none can be made, the receive fails.
         if !self.core.internal.range(ended..).any(|&(key, _)| key == context)
             && let Some((id, known)) = self.core.peers.known(peer)

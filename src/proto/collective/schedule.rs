@@ -41,26 +41,14 @@ pub struct Span {
     pub len: usize,
 }
 
+/// `Wait` is for every send and receive so far. A schedule that has any ends with one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    Send {
-        to: usize,
-        data: Span,
-    },
-    Receive {
-        from: usize,
-        data: Span,
-    },
-    /// Waits for every send and receive so far. A schedule that has any ends with one.
+    Send { to: usize, data: Span },
+    Receive { from: usize, data: Span },
     Wait,
-    Copy {
-        from: Span,
-        to: Span,
-    },
-    Reduce {
-        from: Span,
-        into: Span,
-    },
+    Copy { from: Span, to: Span },
+    Reduce { from: Span, into: Span },
 }
 
 /// One member's view of a call.

@@ -1,5 +1,6 @@
 //! The memory of one collective operation: the program's buffers, and the library's own.
 
+use super::Task;
 use super::schedule::{Buffer, Span};
 use crate::error::{Error, Result};
 use crate::object::buffer::{Buffers, BuffersMut};
@@ -94,17 +95,10 @@ impl Workspace {
         self.rewrite(from, to, bounce, |_, _, _| Ok(()))
     }
 
-    /// `reduce` updates its first argument with its second.
-    pub fn reduce(
-        &self,
-        from: Span,
-        into: Span,
-        bounce: &mut Vec<u8>,
-        reduce: impl Fn(&mut [u8], &[u8]),
-    ) -> Result<()> {
+    pub fn reduce(&self, from: Span, into: Span, task: Task, bounce: &mut Vec<u8>) -> Result<()> {
         let operands = self.span(from);
         self.rewrite(into, into, bounce, |at, piece, spare| {
-            operands.read_at(at, spare).map(|()| reduce(piece, spare))
+            operands.read_at(at, spare).map(|()| task.datatype.reduce(task.operator, piece, spare))
         })
     }
 
