@@ -140,13 +140,8 @@ impl Datagram {
             is_watched: false,
         };
         let (state, opened_in) = (Mutex::new(state), fork::generation());
-        Ok(Arc::new(Self {
-            state,
-            watchlist: Watchlist::long()?,
-            caps,
-            opened_in,
-            domain: Held::new(domain),
-        }))
+        let watchlist = Watchlist::long()?;
+        Ok(Arc::new(Self { state, watchlist, caps, opened_in, domain: Held::new(domain) }))
     }
 
     pub fn domain(&self) -> &Domain {
@@ -160,11 +155,8 @@ impl Datagram {
     }
 
     fn bind(&self, domain: &Domain, change: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
-        if std::ptr::eq(domain, self.domain()) {
-            self.when(false, change)
-        } else {
-            Err(Error::DOMAIN)
-        }
+        let is_own = std::ptr::eq(domain, self.domain());
+        if is_own { self.when(false, change) } else { Err(Error::DOMAIN) }
     }
 
     pub fn address(&self) -> Address {
@@ -186,11 +178,11 @@ impl Datagram {
 
     pub fn bind_vector(&self, vector: &Arc<AddressVector>) -> Result<()> {
         self.bind(vector.domain(), |state| {
-            state
-                .vector
-                .is_none()
-                .then(|| state.vector = Some(Held::new(vector)))
-                .ok_or(Error::INVAL)
+            if state.vector.is_some() {
+                return Err(Error::INVAL);
+            }
+            state.vector = Some(Held::new(vector));
+            Ok(())
         })
     }
 
@@ -205,9 +197,8 @@ impl Datagram {
         self.bind(queue.domain(), |state| {
             let is_selective = flags & FI_SELECTIVE_COMPLETION != 0;
             state.check_free(flags, |port| port.queue().is_some())?;
-            state
-                .ports(flags)
-                .for_each(|port| port.bind_queue(Some(Held::new(queue)), is_selective));
+            let ports = state.ports(flags);
+            ports.for_each(|port| port.bind_queue(Some(Held::new(queue)), is_selective));
             Ok(())
         })
     }
@@ -222,11 +213,12 @@ impl Datagram {
 
     /// The objects that drive the endpoint. Only the receive side has anything to drive, but
     /// programs wait for a message by reading either.
-    fn drivers(&self) -> (Vec<Held<CompletionQueue>>, Vec<Held<Counter>>) {
+    fn drivers(&self) -> Vec<Arc<dyn Waitable>> {
         let state = self.state.lock();
         let ports = [&state.transmit, &state.receive];
+        let queues = ports.iter().flat_map(|port| port.queue()).map(|it| it.arc().clone() as _);
         let counters = ports.iter().flat_map(|port| port.counters());
-        (ports.iter().flat_map(|port| port.queue().cloned()).collect(), counters.cloned().collect())
+        queues.chain(counters.map(|it| it.arc().clone() as _)).collect()
     }
 
     pub fn enable(self: &Arc<Self>) -> Result<()> {
@@ -243,9 +235,8 @@ impl Datagram {
             if state.ports(used).any(is_unobserved) { Err(Error::NOCQ) } else { Ok(()) }
         })?;
         // No lock is held here: a queue holds its own while it drives the endpoint.
-        let (queues, counters) = self.drivers();
-        queues.iter().try_for_each(|queue| queue.attach(self.clone()))?;
-        counters.iter().try_for_each(|counter| counter.attach(self.clone()))?;
+        let drivers = self.drivers();
+        drivers.iter().try_for_each(|driver| driver.wait().attach(self.clone()))?;
         let receives = self.when(false, |state| {
             state.is_enabled = true;
             Ok(state.receives.clone())
@@ -255,8 +246,7 @@ impl Datagram {
         members.push(Arc::downgrade(self));
         drop(members);
         // Whoever fell asleep since the endpoint was attached found nothing to arm.
-        queues.iter().for_each(|queue| queue.wait().wake());
-        counters.iter().for_each(|counter| counter.wait().wake());
+        drivers.iter().for_each(|driver| driver.wait().wake());
         self.domain.attach(self.clone())
     }
 
@@ -264,43 +254,34 @@ impl Datagram {
         if self.opened_in != fork::generation() {
             return std::mem::forget(self.clone());
         }
-        let (own, (queues, counters)): (Arc<dyn Progress>, _) = (self.clone(), self.drivers());
+        let (own, drivers): (Arc<dyn Progress>, _) = (self.clone(), self.drivers());
         self.domain.detach(&own);
-        queues.iter().for_each(|queue| queue.detach(&own));
-        counters.iter().for_each(|counter| counter.detach(&own));
+        drivers.iter().for_each(|driver| driver.wait().detach(&own));
     }
 
     pub fn send(&self, request: &TxRequest, payload: &Buffers) -> Result<()> {
         let provider = self.domain.provider();
         self.when(true, |State { link, vector, transmit, .. }| {
-            let (len, data) =
-                (payload.len(), (request.flags & FI_REMOTE_CQ_DATA != 0).then_some(request.data));
+            let len = payload.len();
+            let data = (request.flags & FI_REMOTE_CQ_DATA != 0).then_some(request.data);
             if data.is_some() && !link.has_header() {
-                log!(
-                    Warn,
-                    provider,
-                    EpData,
-                    "remote data needs a cq_data_size in fi_getinfo's hints"
-                );
+                let advice = "remote data needs a cq_data_size in fi_getinfo's hints";
+                log!(Warn, provider, EpData, "{advice}");
                 return Err(Error::OPNOTSUPP);
             }
             if len > link.largest_message() {
                 return Err(Error::MSGSIZE);
             }
-            let to = vector
-                .as_ref()
-                .and_then(|vector| vector.address(request.to))
-                .ok_or(Error::INVAL)?;
+            let to = vector.as_ref().and_then(|it| it.address(request.to)).ok_or(Error::INVAL)?;
             if transmit.reports(request.flags) && transmit.is_backlogged() {
                 return Err(Error::AGAIN);
             }
-            link.send(&to, &payload.host_iovecs(0, len).ok_or(Error::INVAL)?, data).inspect_err(
-                |&error| {
-                    if error != Error::AGAIN {
-                        log!(Warn, provider, EpData, "cannot send to {to}: {error}");
-                    }
-                },
-            )?;
+            let memory = payload.host_iovecs(0, len).ok_or(Error::INVAL)?;
+            link.send(&to, &memory, data).inspect_err(|&error| {
+                if error != Error::AGAIN {
+                    log!(Warn, provider, EpData, "cannot send to {to}: {error}");
+                }
+            })?;
             if transmit.reports(request.flags) {
                 let (context, flags) = (request.context, FI_MSG | FI_SEND);
                 transmit.report(Completion { context, flags, len, ..Completion::default() });
@@ -351,10 +332,8 @@ impl State {
             let text = format!("{sender}: its datagram of {len} bytes met a smaller buffer");
             CqErrEntry { overflow, ..ErrorDetail { error: Error::TRUNC, text }.entry(completion) }
         } else if source.is_none() && caps & FI_SOURCE_ERR != 0 {
-            CqErrEntry {
-                sender: Some(sender),
-                ..ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion)
-            }
+            let entry = ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion);
+            CqErrEntry { sender: Some(sender), ..entry }
         } else {
             if self.receive.reports(receive.flags) {
                 self.receive.report(completion);
