@@ -131,6 +131,16 @@ impl Address {
         }
     }
 
+    /// A link-local address holds an interface number, and a peer's numbers are not ours.
+    pub fn in_scope_of(mut self, ours: SocketAddr) -> Self {
+        if let (Self::Ip(SocketAddr::V6(theirs)), SocketAddr::V6(ours)) = (&mut self, ours)
+            && theirs.scope_id() != 0
+        {
+            theirs.set_scope_id(ours.scope_id());
+        }
+        self
+    }
+
     pub fn ip(&self) -> Option<SocketAddr> {
         match self {
             Self::Ip(socket) => Some(*socket),

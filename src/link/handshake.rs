@@ -11,7 +11,7 @@ use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
 use super::api::{Identity, LaneError};
-use super::hello::{HELLO_SIZE, Hello, Nonce, Proof, Whereabouts, wrong_secret};
+use super::hello::{HELLO_SIZE, Hello, Proof, wrong_secret};
 
 pub type Secret = Option<Arc<[u8]>>;
 
@@ -31,19 +31,11 @@ pub struct Handshake {
 }
 
 impl Handshake {
-    /// Whatever must be sent is added to `output`.
-    pub fn start(
-        role: Role,
-        (identity, whereabouts): (&Identity, Whereabouts),
-        secret: Secret,
-        nonce: Nonce,
-        output: &mut Vec<u8>,
-    ) -> Self {
-        let own = Hello { nonce, whereabouts, ..Hello::new(identity, secret.is_some().into()) };
-        if role == Role::Caller {
-            output.extend(own.encode());
-        }
-        Self { role, secret, own, theirs: None, incoming: Vec::new(), done: false }
+    /// Returns it with what must be sent first.
+    pub fn start(role: Role, own: Hello, secret: &Secret) -> (Self, Vec<u8>) {
+        let (own, secret) = (Hello { detail: secret.is_some().into(), ..own }, secret.clone());
+        let output = if role == Role::Caller { own.encode().into() } else { Vec::new() };
+        (Self { role, secret, own, theirs: None, incoming: Vec::new(), done: false }, output)
     }
 
     pub fn role(&self) -> Role {
@@ -68,6 +60,7 @@ impl Handshake {
         self.done || self.secret.is_none()
     }
 
+    /// Whatever must be sent is added to `output`.
     pub fn receive(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<(), LaneError> {
         self.incoming.extend(bytes);
         let Some(hello) = Hello::decode(&self.incoming)? else { return Ok(()) };
@@ -87,9 +80,8 @@ impl Handshake {
         };
         if self.role == Role::Caller || !is_first {
             let role = if self.role == Role::Caller { Role::Answerer } else { Role::Caller };
-            sign(secret, role, theirs, &self.own)
-                .verify_slice(&proof)
-                .map_err(|_| wrong_secret())?;
+            let expected = sign(secret, role, theirs, &self.own);
+            expected.verify_slice(&proof).map_err(|_| wrong_secret())?;
             self.done = true;
         }
         if is_first {
@@ -114,17 +106,8 @@ mod tests {
 
     fn side(role: Role, secret: Option<&str>, nonce: u8) -> (Handshake, Vec<u8>) {
         let identity = Identity { address: Address::Token(role as u64), incarnation: 1 };
-        let (secret, mut output) = (secret.map(|secret| secret.as_bytes().into()), Vec::new());
-        (
-            Handshake::start(
-                role,
-                (&identity, Whereabouts::default()),
-                secret,
-                [nonce; 16],
-                &mut output,
-            ),
-            output,
-        )
+        let own = Hello { nonce: [nonce; 16], ..Hello::new(&identity, 0) };
+        Handshake::start(role, own, &secret.map(|secret| secret.as_bytes().into()))
     }
 
     /// Returns all that the caller sent.

@@ -35,7 +35,7 @@ impl Udp {
             Socket::new(if is_v4 { libc::AF_INET } else { libc::AF_INET6 }, libc::SOCK_DGRAM)?;
         socket.set_option(libc::SOL_SOCKET, libc::SO_RCVBUF, RECEIVE_BUFFER)?;
         socket.bind(&wanted.to_bytes())?;
-        let address = socket.own_address()?;
+        let address = Address::Ip(socket.own_address()?);
         Ok(Self { socket, address, header_size: if has_header { DATAGRAM_HEADER_SIZE } else { 0 } })
     }
 

@@ -78,11 +78,11 @@ impl Socket {
         Fd::open(|| net::accept_with(&self.0, CREATE_FLAGS)).map(Self)
     }
 
-    pub fn own_address(&self) -> Result<Address> {
+    pub fn own_address(&self) -> Result<SocketAddr> {
         ip_address(net::getsockname(&self.0)?)
     }
 
-    pub fn peer_address(&self) -> Result<Address> {
+    pub fn peer_address(&self) -> Result<SocketAddr> {
         ip_address(net::getpeername(&self.0)?.ok_or(Error::INVAL)?)
     }
 
@@ -284,9 +284,9 @@ impl From<Fd> for Socket {
     }
 }
 
-fn ip_address(name: SocketAddrAny) -> Result<Address> {
+fn ip_address(name: SocketAddrAny) -> Result<SocketAddr> {
     // Reading it back drops a flow label and a needless scope, as for any other address.
-    Address::from_bytes(&Address::Ip(SocketAddr::try_from(name)?).to_bytes())
+    Address::from_bytes(&Address::Ip(name.try_into()?).to_bytes())?.ip().ok_or(Error::INVAL)
 }
 
 fn joined(first: *const [u8], rest: &[Span]) -> ArrayVec<Span, { IOV_LIMIT + 1 }> {

@@ -11,7 +11,7 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::origin;
-use super::sockets::{own_end, tune};
+use super::sockets::tune;
 use crate::address::Address;
 use crate::config::settings;
 use crate::error::{Error, Result};
@@ -19,7 +19,6 @@ use crate::limits::CONNECTION_DATA_SIZE;
 use crate::link::api::{Identity, LaneError, Violation};
 use crate::link::handshake::{Handshake, Role, Secret};
 use crate::link::hello::HELLO_SIZE;
-use crate::sys::random;
 use crate::sys::socket::Socket;
 use crate::sys::watchlist::Watchlist;
 
@@ -113,9 +112,7 @@ pub struct CmSocket {
 impl CmSocket {
     pub fn new(socket: Socket, role: Role, identity: &Identity, secret: &Secret) -> Result<Self> {
         tune(&socket, settings::TCP_KEEPALIVE.get())?;
-        let mut output = Vec::new();
-        let own = (identity, origin::whereabouts(own_end(&socket)?));
-        let handshake = Handshake::start(role, own, secret.clone(), random::bytes()?, &mut output);
+        let (handshake, output) = Handshake::start(role, origin::hello(identity, &socket)?, secret);
         Ok(Self { watch: None, socket, handshake, output, unsaid: Vec::new(), input: Vec::new() })
     }
 
@@ -139,11 +136,11 @@ impl CmSocket {
     }
 
     pub fn own_address(&self) -> Result<Address> {
-        self.socket.own_address()
+        self.socket.own_address().map(Address::Ip)
     }
 
     pub fn peer_address(&self) -> Result<Address> {
-        self.socket.peer_address()
+        self.socket.peer_address().map(Address::Ip)
     }
 
     /// The address that the peer gave as its own, which differs behind address translation.

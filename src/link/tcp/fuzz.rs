@@ -5,7 +5,7 @@ use super::cm_socket::CmMessage;
 use crate::address::Address;
 use crate::link::api::Identity;
 use crate::link::handshake::{Handshake, Role, Secret};
-use crate::link::hello::HELLO_SIZE;
+use crate::link::hello::{HELLO_SIZE, Hello};
 
 struct Side {
     identity: Identity,
@@ -17,14 +17,8 @@ struct Side {
 impl Side {
     fn new(role: Role, secret: &Secret) -> Self {
         let identity = Identity { address: Address::Token(role as u64), incarnation: 7 };
-        let (nonce, mut said) = ([role as u8; 16], Vec::new());
-        let handshake = Handshake::start(
-            role,
-            (&identity, Default::default()),
-            secret.clone(),
-            nonce,
-            &mut said,
-        );
+        let own = Hello { nonce: [role as u8; 16], ..Hello::new(&identity, 0) };
+        let (handshake, said) = Handshake::start(role, own, secret);
         Self { identity, handshake, said, heard: 0 }
     }
 

@@ -8,7 +8,9 @@ use super::burst::Burst;
 use super::origin;
 use super::wire::Wire;
 use crate::error::Error;
-use crate::link::api::{Header, LaneError, LaneId, NoRoom, Rejection, Sink, Urgency, copy_of};
+use crate::link::api::{
+    Header, Identity, LaneError, LaneId, NoRoom, Rejection, Sink, Urgency, copy_of,
+};
 use crate::link::framing::{GOODBYE, PREFIX_SIZE, Parser};
 use crate::link::handshake::Role;
 use crate::sys::clock;
@@ -120,7 +122,8 @@ impl Lane {
             return Ok(());
         };
         self.is_translated = origin::is_translated(hello, seen);
-        let peer = origin::identity(hello, seen);
+        let address = hello.identity.address.clone().in_scope_of(seen);
+        let peer = Identity { address, ..hello.identity };
         if outbox.handshake.role() == Role::Answerer
             && let Some(origin) = origin::origin(hello, seen)
         {

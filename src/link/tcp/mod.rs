@@ -37,7 +37,7 @@ use super::api::{Header, Identity, LaneError, LaneId, Sink, Urgency};
 use super::caps::LinkKind;
 use super::contract::{Connected, Link};
 use super::deadlines::Deadline;
-use super::handshake::{Role, Secret};
+use super::handshake::{Handshake, Role, Secret};
 use super::hello::{ENQUIRY, Hello, Refusal};
 use super::listener::{self, ACCEPTS_PER_POLL};
 use crate::config::log::{Core, log};
@@ -140,10 +140,10 @@ impl Tcp {
     /// `to` is for a socket that is still connecting.
     fn add(&mut self, socket: Socket, role: Role, to: Option<SocketAddr>) -> Result<usize> {
         sockets::tune(&socket, self.keepalive_seconds)?;
-        let remote_end = to.or_else(|| sockets::remote_end(&socket).ok());
+        let remote_end = to.or_else(|| socket.peer_address().ok());
         let token = lane_id(self.lanes.vacant_key()).token(LANE);
-        let wire =
-            Wire::new(socket, role, (&self.identity, &self.secret), (&self.watchlist, token))?;
+        let started = Handshake::start(role, origin::hello(&self.identity, &socket)?, &self.secret);
+        let wire = Wire::new(socket, started, &self.watchlist, token)?;
         let lane = Lane::new(wire, role == Role::Caller, remote_end);
         linger::deliver_at_exit(&lane.wire, self.patience);
         self.scratch.resize(SCRATCH_SIZE, 0);

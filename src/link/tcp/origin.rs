@@ -4,14 +4,18 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::address::Address;
+use crate::error::Result;
 use crate::link::api::{Identity, Origin};
-use crate::link::hello::{Hello, Whereabouts};
-use crate::sys::interfaces;
+use crate::link::hello::Hello;
+use crate::sys::socket::Socket;
+use crate::sys::{interfaces, random};
 
-pub fn whereabouts(own_end: SocketAddr) -> Whereabouts {
-    let (mut bytes, address) = (Whereabouts::default(), Address::Ip(own_end).to_bytes());
-    bytes[..address.len()].copy_from_slice(&address);
-    bytes
+/// A fresh hello, which also gives the address of our end of `socket`.
+pub fn hello(identity: &Identity, socket: &Socket) -> Result<Hello> {
+    let own_end = Address::Ip(socket.own_address()?).to_bytes();
+    let mut hello = Hello { nonce: random::bytes()?, ..Hello::new(identity, 0) };
+    hello.whereabouts[..own_end.len()].copy_from_slice(&own_end);
+    Ok(hello)
 }
 
 /// A socket that listens on `::` shows an IPv4 caller under a mapped address.
@@ -25,20 +29,9 @@ pub fn is_translated(hello: &Hello, seen: SocketAddr) -> bool {
     own_end.map(plain) != Some(plain(seen))
 }
 
-/// A link-local address holds an interface number, and the peer's numbers are not ours.
-pub fn identity(hello: &Hello, seen: SocketAddr) -> Identity {
-    let mut peer = hello.identity.clone();
-    if let (Address::Ip(SocketAddr::V6(address)), SocketAddr::V6(seen)) = (&mut peer.address, seen)
-        && address.scope_id() != 0
-    {
-        address.set_scope_id(seen.scope_id());
-    }
-    peer
-}
-
 /// `None` for a caller that is where it says.
 pub fn origin(hello: &Hello, seen: SocketAddr) -> Option<Origin> {
-    let stated = identity(hello, seen).address.ip()?;
+    let stated = hello.identity.address.clone().in_scope_of(seen).ip()?;
     let is_translated = is_translated(hello, seen);
     let mut exact = seen;
     exact.set_ip(seen.ip().to_canonical());

@@ -15,14 +15,6 @@ fn new_socket(address: SocketAddr) -> Result<Socket> {
     Socket::new(if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }, libc::SOCK_STREAM)
 }
 
-pub fn own_end(socket: &Socket) -> Result<SocketAddr> {
-    socket.own_address()?.ip().ok_or(Error::INVAL)
-}
-
-pub fn remote_end(socket: &Socket) -> Result<SocketAddr> {
-    socket.peer_address()?.ip().ok_or(Error::INVAL)
-}
-
 pub fn tune(socket: &Socket, keepalive_seconds: usize) -> Result<()> {
     socket.set_option(libc::IPPROTO_TCP, libc::TCP_NODELAY, 1)?;
     if keepalive_seconds > 0 {
@@ -62,7 +54,7 @@ pub fn listen(address: &mut SocketAddr) -> Result<Socket> {
             Ok(socket) => {
                 // Its connections inherit the option, and so leave the port free for a successor.
                 socket.set_option(libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
-                address.set_port(own_end(&socket)?.port());
+                address.set_port(socket.own_address()?.port());
                 return Ok(socket);
             }
         }
@@ -73,7 +65,7 @@ pub fn listen(address: &mut SocketAddr) -> Result<Socket> {
 /// The socket from which a connected endpoint will call. The port range is only for listeners.
 pub fn reserve(address: &mut SocketAddr) -> Result<Socket> {
     let socket = bound_to(*address)?;
-    address.set_port(own_end(&socket)?.port());
+    address.set_port(socket.own_address()?.port());
     Ok(socket)
 }
 
@@ -138,11 +130,11 @@ pub fn connect_from(
     to: SocketAddr,
 ) -> std::result::Result<Socket, LaneError> {
     let connect = || {
-        let suits = |socket: &Socket| own_end(socket).is_ok_and(|own| can_reach(own, to));
+        let suits = |socket: &Socket| socket.own_address().is_ok_and(|own| can_reach(own, to));
         let socket = socket.filter(suits).map_or_else(|| new_socket(to), Ok)?;
         socket.connect(&Address::Ip(to).to_bytes())?;
         // Where nobody listens, the kernel may give the caller that very port, and join it to itself.
-        if own_end(&socket)? == to {
+        if socket.own_address()? == to {
             socket.reset();
             return Err(Error::CONNREFUSED);
         }

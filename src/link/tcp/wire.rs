@@ -13,17 +13,15 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::lender::Loan;
-use super::origin;
-use super::sockets::own_end;
 use crate::error::{Error, Result};
 use crate::limits::PEER_OVERFLOW;
-use crate::link::api::{Ending, Header, Identity, LaneError, Source};
+use crate::link::api::{Ending, Header, LaneError, Source};
 use crate::link::framing::{self, PREFIX_SIZE};
-use crate::link::handshake::{Handshake, Role, Secret};
+use crate::link::handshake::{Handshake, Role};
 use crate::link::hello::HELLO_SIZE;
+use crate::sys::poll;
 use crate::sys::socket::{Shutdown, Socket};
 use crate::sys::watchlist::Watchlist;
-use crate::sys::{poll, random};
 
 /// Unsent bytes beyond which no more frames are taken before the handshake is done.
 const BACKLOG_LIMIT: usize = 256 << 10;
@@ -88,13 +86,10 @@ pub struct Outbox<'a> {
 impl Wire {
     pub fn new(
         socket: Socket,
-        role: Role,
-        (identity, secret): (&Identity, &Secret),
-        (watchlist, token): (&Arc<Watchlist>, u64),
+        (handshake, hellos): (Handshake, Vec<u8>),
+        watchlist: &Arc<Watchlist>,
+        token: u64,
     ) -> Result<Self> {
-        let mut hellos = Vec::new();
-        let own = (identity, origin::whereabouts(own_end(&socket)?));
-        let handshake = Handshake::start(role, own, secret.clone(), random::bytes()?, &mut hellos);
         let state = State {
             handshake,
             hellos,

@@ -342,15 +342,10 @@ impl Link {
 
     fn start_handshake(&mut self, index: usize, role: Role) -> Outcome<()> {
         let nonce = random::bytes().map_err(|error| LaneError::os("no random numbers", error))?;
-        let (lane, secret) = (&mut self.lanes[index], self.secret.clone());
-        let output = &mut lane.unsent_hello;
-        lane.handshake = Some(Box::new(Handshake::start(
-            role,
-            (&self.identity, Default::default()),
-            secret,
-            nonce,
-            output,
-        )));
+        let own = Hello { nonce, ..Hello::new(&self.identity, 0) };
+        let (handshake, output) = Handshake::start(role, own, &self.secret);
+        self.lanes[index].handshake = Some(Box::new(handshake));
+        self.lanes[index].unsent_hello.extend(output);
         self.set_to_work(index);
         self.plan_keepalive();
         Ok(())
@@ -384,17 +379,11 @@ impl Link {
             (lane.is_open, lane.handshake, lane.attempt) = (true, None, None);
         }
         self.set_to_work(index);
-        Ok(peer.map(|peer| self.as_seen_from_here(peer)))
-    }
-
-    /// A link-local address holds an interface number, and the peer's numbers are not ours.
-    fn as_seen_from_here(&self, mut peer: Identity) -> Identity {
-        if let (Address::Ip(SocketAddr::V6(theirs)), Address::Ip(SocketAddr::V6(ours))) =
-            (&mut peer.address, &self.identity.address)
-            && theirs.scope_id() != 0
-        {
-            theirs.set_scope_id(ours.scope_id());
-        }
-        peer
+        Ok(match (peer, self.identity.address.ip()) {
+            (Some(peer), Some(ours)) => {
+                Some(Identity { address: peer.address.in_scope_of(ours), ..peer })
+            }
+            (peer, _) => peer,
+        })
     }
 }
