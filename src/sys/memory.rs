@@ -1,16 +1,39 @@
 //! Asking whether the process can have more memory, and giving freed memory back.
 
-use std::ptr;
+use std::os::fd::RawFd;
+use std::ptr::{self, NonNull};
 
 use crate::error::{Error, Result};
 
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+
+/// Maps part of a shared file from an offset, or else private zeros. A forked child gets neither:
+/// it must not keep its parent's memory alive.
+pub fn map(len: usize, file: Option<(RawFd, usize)>) -> Result<NonNull<u8>> {
+    let kind = if file.is_some() { libc::MAP_SHARED } else { ANONYMOUS };
+    let (fd, offset) = file.unwrap_or((-1, 0));
+    // SAFETY: a new mapping disturbs no existing memory, and the advice covers only that.
+    unsafe {
+        let start = mapped(libc::mmap(ptr::null_mut(), len, READ_WRITE, kind, fd, offset as _))?;
+        libc::madvise(start.as_ptr().cast(), len, libc::MADV_DONTFORK);
+        Ok(start)
+    }
+}
+
+/// Checks the result of `mmap` or `mremap`.
+pub(super) fn mapped(start: *mut libc::c_void) -> Result<NonNull<u8>> {
+    if start == libc::MAP_FAILED {
+        return Err(Error::last_os_error());
+    }
+    NonNull::new(start.cast()).ok_or(Error::NOMEM)
+}
+
 /// Whether `len` more bytes fit `ulimit -v`, `ulimit -d` and the system's commit limit just now.
 pub fn is_available(len: usize) -> bool {
-    let (access, kind) =
-        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
     // SAFETY: a new mapping disturbs no existing memory, and nothing has seen it when it ends.
     unsafe {
-        let start = libc::mmap(ptr::null_mut(), len, access, kind, -1, 0);
+        let start = libc::mmap(ptr::null_mut(), len, READ_WRITE, ANONYMOUS, -1, 0);
         start != libc::MAP_FAILED && libc::munmap(start, len) == 0
     }
 }

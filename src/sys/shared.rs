@@ -3,14 +3,14 @@
 use std::ffi::CStr;
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::fd::Fd;
-use super::{fork, rlimit};
+use super::{fork, memory, rlimit};
 use crate::error::{Error, Result};
 
 /// A type that can live in memory which another process may write at any time.
@@ -86,21 +86,9 @@ impl<T: Plain> Mapping<T> {
         if sealed_size(fd)? < size_of::<T>() {
             return Err(Error::PROTO);
         }
-        super::memory::check_room_to_map(size_of::<T>())?;
-        let access = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: a new mapping disturbs no existing memory.
-        let start = unsafe {
-            libc::mmap(ptr::null_mut(), size_of::<T>(), access, libc::MAP_SHARED, fd.raw(), 0)
-        };
-        if start == libc::MAP_FAILED {
-            return Err(Error::last_os_error());
-        }
-        // SAFETY: the range is this mapping. A child must not keep its parent's rings alive.
-        unsafe { libc::madvise(start, size_of::<T>(), libc::MADV_DONTFORK) };
-        Ok(Self {
-            start: NonNull::new(start.cast()).ok_or(Error::NOMEM)?,
-            generation: fork::generation(),
-        })
+        memory::check_room_to_map(size_of::<T>())?;
+        let start = memory::map(size_of::<T>(), Some((fd.raw(), 0)))?.cast();
+        Ok(Self { start, generation: fork::generation() })
     }
 }
 

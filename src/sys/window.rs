@@ -1,9 +1,10 @@
 //! Part of a shared file that takes address space only while it is in use, and needs no descriptor.
 
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
 use super::fd::{Fd, check};
-use super::{fork, memory, shared};
+use super::memory::{self, mapped};
+use super::{fork, shared};
 use crate::error::{Error, Result};
 
 /// A multiple of every page size. This much stays mapped, as the means to map the rest.
@@ -26,13 +27,7 @@ impl Window {
         if limit < GRAIN || shared::sealed_size(fd)? < offset + limit {
             return Err(Error::PROTO);
         }
-        let access = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: a new mapping disturbs no existing memory.
-        let start = mapped(unsafe {
-            libc::mmap(ptr::null_mut(), GRAIN, access, libc::MAP_SHARED, fd.raw(), offset as _)
-        })?;
-        // SAFETY: the range is this mapping. A child must not keep its parent's memory alive.
-        unsafe { libc::madvise(start.as_ptr().cast(), GRAIN, libc::MADV_DONTFORK) };
+        let start = memory::map(GRAIN, Some((fd.raw(), offset)))?;
         Ok(Self { start, len: GRAIN, limit, generation: fork::generation() })
     }
 
@@ -112,13 +107,6 @@ impl Window {
         // SAFETY: as in `write`.
         unsafe { self.at(offset, to.len()).copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) };
     }
-}
-
-fn mapped(start: *mut libc::c_void) -> Result<NonNull<u8>> {
-    if start == libc::MAP_FAILED {
-        return Err(Error::last_os_error());
-    }
-    NonNull::new(start.cast()).ok_or(Error::NOMEM)
 }
 
 impl Drop for Window {

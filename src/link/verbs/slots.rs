@@ -3,34 +3,19 @@
 use std::ptr;
 use std::sync::Arc;
 
-use super::card::Card;
 use rustix::process::{Resource, getrlimit};
 
-use crate::error::{Error, Result};
+use super::card::Card;
+use crate::error::Result;
 use crate::link::api::FRAME_LIMIT;
 use crate::link::framing::PREFIX_SIZE;
 use crate::mem::{Backing, Grant, Registration, Sge, Usage};
+use crate::sys::memory;
 use crate::sys::span::Span;
 
 pub const SLOT_SIZE: usize = (PREFIX_SIZE + FRAME_LIMIT).next_multiple_of(64);
 
 struct Pages(Span);
-
-impl Pages {
-    fn new(len: usize) -> Result<Self> {
-        let (rights, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE);
-        // SAFETY: the mapping is new, and so overlaps nothing.
-        unsafe {
-            let start = libc::mmap(ptr::null_mut(), len, rights, kind | libc::MAP_ANONYMOUS, -1, 0);
-            if start == libc::MAP_FAILED {
-                return Err(Error::last_os_error());
-            }
-            // Before Linux 5.12, a fork could leave the card with the child's copy of a page.
-            libc::madvise(start, len, libc::MADV_DONTFORK);
-            Ok(Self(Span { start: start.expose_provenance(), len }))
-        }
-    }
-}
 
 impl Drop for Pages {
     fn drop(&mut self) {
@@ -83,7 +68,10 @@ impl Slots {
     }
 
     pub fn grow(&mut self, card: &dyn Card, count: usize) -> Result<Vec<Slot>> {
-        let pages = Arc::new(Pages::new(count * SLOT_SIZE)?);
+        let len = count * SLOT_SIZE;
+        // Before Linux 5.12, a fork could leave the card with the child's copy of an inherited page.
+        let start = memory::map(len, None)?.as_ptr().expose_provenance();
+        let pages = Arc::new(Pages(Span { start, len }));
         // SAFETY: the pages outlast the registration, and the card writes only to posted slots.
         let grant = unsafe { Grant::new(pages.0, Usage::WeWrite) };
         let registration = card.register(grant, Backing::Host)?;
