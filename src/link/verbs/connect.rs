@@ -99,30 +99,12 @@ pub struct Attempt {
     to: SocketAddr,
     enquiry: Option<Enquiry>,
     /// Who gave us the verbs address over tcp. Another fabric may have the same addresses.
-    expected: Option<Identity>,
-    fallback: Option<SocketAddr>,
+    pub expected: Option<Identity>,
+    pub fallback: Option<SocketAddr>,
     retries: u32,
     paused_until: Option<u64>,
     /// When the latest request left.
     asked_at: u64,
-}
-
-impl Attempt {
-    pub fn fallback(&self) -> Option<SocketAddr> {
-        self.fallback
-    }
-
-    pub fn forget_fallback(&mut self) {
-        (self.fallback, self.expected) = (None, None);
-    }
-
-    pub fn expected(&self) -> Option<&Identity> {
-        self.expected.as_ref()
-    }
-
-    pub fn expect(&mut self, peer: Identity) {
-        self.expected = Some(peer);
-    }
 }
 
 /// Reads the start of a hello, which is all that a request or a rejection has room for.
@@ -135,31 +117,28 @@ fn check_preamble(data: &[u8]) -> Outcome<()> {
 
 impl Link {
     /// With a `socket` that is calling it, `to` is the peer's tcp address.
-    pub fn attempt(&mut self, to: SocketAddr, socket: Option<Socket>) -> Outcome<usize> {
+    pub fn attempt(
+        &mut self,
+        to: SocketAddr,
+        socket: Option<Socket>,
+        expected: Option<Identity>,
+    ) -> Outcome<usize> {
         let index = self.lanes.vacant_key();
-        let (mut enquiry, mut id) = (None, None);
+        let (mut lane, mut enquiry) = (Lane::default(), None);
         let fallback = socket.as_ref().map(|_| to);
         if let Some(socket) = socket {
             let token = lane_id(index).token(ENQUIRY);
-            let watched = self.watchlist.add(socket.raw(), token);
-            let watched =
-                watched.and_then(|()| self.watchlist.watch_output(socket.raw(), token, true));
-            watched.map_err(LaneError::connecting)?;
+            self.watchlist.add(socket.raw(), token).map_err(LaneError::connecting)?;
+            self.watchlist
+                .watch_output(socket.raw(), token, true)
+                .map_err(LaneError::connecting)?;
             enquiry = Some(Enquiry { socket, is_sent: false, answer: Vec::new() });
         } else {
-            id = Some(self.resolve(index, to)?);
+            lane.id = Some(self.resolve(index, to)?);
         }
-        let mut lane = Lane::default();
-        lane.id = id;
-        lane.attempt = Some(Attempt {
-            to,
-            enquiry,
-            expected: None,
-            fallback,
-            retries: 0,
-            paused_until: None,
-            asked_at: 0,
-        });
+        let (retries, paused_until, asked_at) = (0, None, 0);
+        lane.attempt =
+            Some(Attempt { to, enquiry, expected, fallback, retries, paused_until, asked_at });
         Ok(self.lanes.insert(lane))
     }
 
@@ -195,7 +174,7 @@ impl Link {
         attempt.enquiry = None;
         match answer.map(|peer| (peer.address.ip(), peer.incarnation)) {
             Ok((Some(to), incarnation)) => {
-                attempt.expect(Identity { address: Address::Ip(attempt.to), incarnation });
+                attempt.expected = Some(Identity { address: Address::Ip(attempt.to), incarnation });
                 attempt.to = to;
                 self.resolve_or_fail(index, to);
             }
@@ -369,7 +348,7 @@ impl Link {
             }
         };
         if let Some(peer) = &peer {
-            let expected = lane.attempt.as_ref().and_then(Attempt::expected);
+            let expected = lane.attempt.as_ref().and_then(|attempt| attempt.expected.as_ref());
             if expected.is_some_and(|expected| expected.incarnation != peer.incarnation) {
                 return Err(LaneError::new(
                     Error::HOSTUNREACH,

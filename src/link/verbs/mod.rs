@@ -16,11 +16,10 @@ mod sender;
 mod slots;
 
 use std::net::{IpAddr, SocketAddr};
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Instant;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use self::connect::Listener;
 pub use self::devices::usable_interfaces;
@@ -38,7 +37,7 @@ use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::mem::{Backing, Grant, Lease, Registration};
 use crate::provider::Provider;
-use crate::sys::cancel::{self, Shield};
+use crate::sys::cancel;
 use crate::sys::poll::EventFd;
 use crate::sys::socket::Socket;
 
@@ -111,35 +110,19 @@ pub struct Verbs {
     pub fallbacks: Vec<(LaneId, SocketAddr)>,
 }
 
-/// The link, while `pthread_cancel` cannot act in rdma-core.
-struct Locked<'a> {
-    link: MutexGuard<'a, Link>,
-    _shield: Shield,
-}
-
-impl Deref for Locked<'_> {
-    type Target = Link;
-
-    fn deref(&self) -> &Link {
-        &self.link
-    }
-}
-
-impl DerefMut for Locked<'_> {
-    fn deref_mut(&mut self) -> &mut Link {
-        &mut self.link
-    }
-}
-
 impl Verbs {
-    fn lock(&self) -> Locked<'_> {
-        Locked { _shield: cancel::shield(), link: self.link.lock() }
+    /// `pthread_cancel` cannot act in rdma-core meanwhile.
+    #[inline]
+    fn locked<R>(&self, call: impl FnOnce(&mut Link) -> R) -> R {
+        let _shield = cancel::shield();
+        call(&mut self.link.lock())
     }
 
     /// For a call that may end lanes: brings their fallbacks out, so that a look takes no lock.
     #[inline]
     fn ending_lanes<R>(&mut self, call: impl FnOnce(&mut Link) -> R) -> R {
-        let mut link = Locked { _shield: cancel::shield(), link: self.link.lock() };
+        let _shield = cancel::shield();
+        let mut link = self.link.lock();
         let result = call(&mut link);
         self.fallbacks.append(&mut link.fallbacks);
         result
@@ -147,32 +130,29 @@ impl Verbs {
 
     /// With an `enquiry`, `to` is the tcp address that this socket is calling.
     pub fn attempt(&mut self, to: SocketAddr, enquiry: Option<Socket>) -> Connected {
-        self.lock().attempt(to, enquiry).map(lane_id)
+        self.locked(|link| link.attempt(to, enquiry, None)).map(lane_id)
     }
 
     /// Connects to the verbs address that `peer`, who is known by another, has given.
     pub fn connect_to_device(&mut self, to: SocketAddr, peer: Identity) -> Outcome<LaneId> {
-        let mut link = self.lock();
-        let index = link.attempt(to, None)?;
-        link.lanes[index].attempt.iter_mut().for_each(|attempt| attempt.expect(peer.clone()));
-        Ok(lane_id(index))
+        self.locked(|link| link.attempt(to, None, Some(peer))).map(lane_id)
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.lock().listener.address
+        self.locked(|link| link.listener.address)
     }
 
     pub fn has_lanes(&self) -> bool {
-        !self.lock().lanes.is_empty()
+        !self.locked(|link| link.lanes.is_empty())
     }
 
     /// Before there is any lane: says that there will be only one, which needs fewer buffers.
     pub fn expect_one_peer(&mut self) {
-        self.lock().listener.has_one_peer = true;
+        self.locked(|link| link.listener.has_one_peer = true);
     }
 
     pub fn stop_listening(&mut self) {
-        self.lock().listener.stop();
+        self.locked(|link| link.listener.stop());
     }
 }
 
@@ -229,9 +209,9 @@ impl contract::Link for Verbs {
 
     /// Says goodbye on every connection, and waits until `deadline` for what is undelivered.
     fn close(self, deadline: Instant, _unfinished: &[LaneId]) {
-        let mut silent = self.lock().begin_closing();
+        let mut silent = self.locked(Link::begin_closing);
         loop {
-            let late = self.lock().part(&mut silent);
+            let late = self.locked(|link| link.part(&mut silent));
             if late == 0 {
                 return;
             }
@@ -290,16 +270,16 @@ impl contract::Link for Verbs {
 
     fn tick(&mut self, _is_armed: bool, _sink: &mut impl Sink) {
         if self.is_warm() {
-            let mut link = self.lock();
-            link.queues.iter_mut().for_each(|queues| queues.may_grow = true);
-            let is_cooling = self.warm_ticks > 1 || link.arm();
-            drop(link);
+            let is_cooling = self.locked(|link| {
+                link.queues.iter_mut().for_each(|queues| queues.may_grow = true);
+                self.warm_ticks > 1 || link.arm()
+            });
             self.warm_ticks -= u8::from(is_cooling);
         }
     }
 
     fn arm(&mut self) -> bool {
-        let is_quiet = self.lock().arm();
+        let is_quiet = self.locked(Link::arm);
         self.warm_ticks = if is_quiet { 0 } else { WARM_TICKS };
         is_quiet
     }
@@ -313,7 +293,7 @@ impl contract::Link for Verbs {
     }
 
     fn rdma(&self, index: usize) -> Option<&dyn Rdma> {
-        self.lock().lanes[index].is_open.then_some(self)
+        self.locked(|link| link.lanes[index].is_open).then_some(self)
     }
 
     /// Out of line, like all that `LinkSet` calls here, to keep it out of the other links' way.
@@ -326,7 +306,7 @@ impl contract::Link for Verbs {
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<bool> {
         self.warm_ticks = WARM_TICKS;
-        self.lock().write(index, header, len, fill)
+        self.locked(|link| link.write(index, header, len, fill))
     }
 
     fn write_stream(
@@ -347,40 +327,43 @@ impl contract::Link for Verbs {
 
     fn resume(&mut self, index: usize, sink: &mut impl Sink) {
         self.warm_ticks = WARM_TICKS;
-        self.lock().resume(index, sink);
+        self.locked(|link| link.resume(index, sink));
     }
 }
 
 impl Drop for Verbs {
     fn drop(&mut self) {
-        self.lock().end();
+        self.locked(Link::end);
     }
 }
 
 impl Rdma for Verbs {
     fn register(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>> {
-        let mut link = self.lock();
-        let registered = link.queues.as_ref()?.card.register(memory, backing);
-        if let Err(error) = registered
-            && error != Error::AGAIN
-            && !matches!(backing, Backing::Dmabuf(..))
-            && !std::mem::replace(&mut link.has_warned_of_copying, true)
-        {
-            let cause = shortage("cannot register memory", error).cause;
-            log!(Warn, Provider::Verbs, Mr, "copying some large transfers: {cause}");
-        }
-        registered.ok()
+        self.locked(|link| {
+            let registered = link.queues.as_ref()?.card.register(memory, backing);
+            if let Err(error) = registered
+                && error != Error::AGAIN
+                && !matches!(backing, Backing::Dmabuf(..))
+                && !std::mem::replace(&mut link.has_warned_of_copying, true)
+            {
+                let cause = shortage("cannot register memory", error).cause;
+                log!(Warn, Provider::Verbs, Mr, "copying some large transfers: {cause}");
+            }
+            registered.ok()
+        })
     }
 
     fn start(&self, lane: LaneId, job: Job) -> Arc<dyn Lease> {
-        let (index, mut link) = (lane.index(), self.lock());
+        let index = lane.index();
         let lease = JobLease::new(&self.link, index);
-        if !link.has_failed(index)
-            && let Some(sender) = &mut link.lanes[index].sender
-        {
-            sender.add_job(job, lease.clone());
-            link.set_to_work(index);
-        }
+        self.locked(|link| {
+            if !link.has_failed(index)
+                && let Some(sender) = &mut link.lanes[index].sender
+            {
+                sender.add_job(job, lease.clone());
+                link.set_to_work(index);
+            }
+        });
         lease
     }
 }

@@ -5,7 +5,7 @@
 use super::{Lane, Link, lane_id};
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::api::{Header, LaneError, Sink};
+use crate::link::api::{Header, Identity, LaneError, Sink};
 use crate::link::framing::GOODBYE;
 use crate::link::verbs::card::Side;
 use crate::link::verbs::connect::Attempt;
@@ -72,17 +72,10 @@ impl Link {
                 continue;
             }
             let attempt = self.lanes.remove(index).attempt;
-            if let Some(peer) = attempt.as_ref().and_then(Attempt::expected) {
-                log!(
-                    Warn,
-                    Provider::Verbs,
-                    EpCtrl,
-                    "using tcp for {}: {}",
-                    peer.address,
-                    fault.cause
-                );
+            if let Some(Attempt { expected: Some(Identity { address, .. }), .. }) = &attempt {
+                log!(Warn, Provider::Verbs, EpCtrl, "using tcp for {address}: {}", fault.cause);
             }
-            match attempt.as_ref().and_then(Attempt::fallback) {
+            match attempt.as_ref().and_then(|attempt| attempt.fallback) {
                 Some(address) => self.fallbacks.push((id, address)),
                 _ if was_open || attempt.is_some() => sink.closed(id, fault),
                 _ if fault.error == Error::CONNRESET => {}
@@ -95,7 +88,9 @@ impl Link {
     /// Ends a lane for the engine's own reason, and so with no other link to try.
     pub fn abort(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
         let lane = &mut self.lanes[index];
-        lane.attempt.as_mut().map(Attempt::forget_fallback);
+        if let Some(attempt) = &mut lane.attempt {
+            (attempt.fallback, attempt.expected) = (None, None);
+        }
         if lane.is_stranded {
             self.lanes.remove(index);
             return sink.closed(lane_id(index), fault);
