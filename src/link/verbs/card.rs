@@ -6,7 +6,8 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::os::fd::RawFd;
 
-use super::Outcome;
+#[cfg(feature = "verbs")]
+pub use super::ibverbs::open;
 use crate::error::Result;
 use crate::link::api::LaneError;
 use crate::mem::{Backing, Grant, Registration, Sge};
@@ -33,18 +34,12 @@ pub struct Sizes {
     pub registrations: usize,
 }
 
+/// `Inline` is a send whose bytes are copied into the request.
 pub enum Operation<'a> {
-    /// A send whose bytes are copied into the request.
     Inline(&'a [u8]),
     Send(Sge),
-    Read {
-        local: Sge,
-        remote: Sge,
-    },
-    Write {
-        local: Sge,
-        remote: Sge,
-    },
+    Read { local: Sge, remote: Sge },
+    Write { local: Sge, remote: Sge },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -111,9 +106,7 @@ pub trait QueuePair: Send {
     fn halt(&self);
 }
 
-pub type Opener = fn(&Port, Sizes) -> Outcome<Box<dyn Card>>;
-
-#[cfg(feature = "verbs")]
-pub const OPENER: Option<Opener> = Some(super::ibverbs::open);
 #[cfg(not(feature = "verbs"))]
-pub const OPENER: Option<Opener> = None;
+pub fn open(_: &Port, _: Sizes) -> super::Outcome<Box<dyn Card>> {
+    unreachable!("`devices::open` refuses first")
+}

@@ -7,7 +7,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::card::{Opener, Port};
+use super::card::Port;
 use super::link::{Lane, Link};
 use super::manager::{Event, Id, Manager, Step};
 use super::queues::Queues;
@@ -41,22 +41,14 @@ pub struct Listener {
     pub address: SocketAddr,
     pub manager: Arc<Manager>,
     port: Port,
-    open_card: Opener,
     pub has_one_peer: bool,
 }
 
 impl Listener {
-    pub fn new(open_card: Opener, manager: &Arc<Manager>, wanted: SocketAddr) -> Result<Self> {
+    pub fn new(manager: Arc<Manager>, wanted: SocketAddr) -> Result<Self> {
         let id = manager.new_id(NOBODY)?;
         let (port, address) = id.bind(wanted)?;
-        Ok(Self {
-            id: Some(id),
-            address,
-            manager: manager.clone(),
-            port,
-            open_card,
-            has_one_peer: false,
-        })
+        Ok(Self { id: Some(id), address, manager, port, has_one_peer: false })
     }
 
     pub fn listen(&self) -> Result<()> {
@@ -200,18 +192,13 @@ impl Link {
     }
 
     fn make_queues(&mut self) -> Outcome<&mut Queues> {
-        let queues = match self.queues.take() {
-            Some(queues) => queues,
-            None => {
-                let Listener { open_card, port, has_one_peer, .. } = &self.listener;
-                let queues =
-                    Queues::new(*open_card, port, *has_one_peer).map_err(blame_descriptors)?;
-                let added =
-                    self.watchlist.add(queues.card.event_fd(), lane_id(0).token(COMPLETIONS));
-                added.map_err(|error| LaneError::os("cannot watch the RDMA device", error))?;
-                queues
-            }
-        };
+        if let Some(ref mut queues) = self.queues {
+            return Ok(queues);
+        }
+        let Listener { port, has_one_peer, .. } = &self.listener;
+        let queues = Queues::new(port, *has_one_peer).map_err(blame_descriptors)?;
+        let added = self.watchlist.add(queues.card.event_fd(), lane_id(0).token(COMPLETIONS));
+        added.map_err(|error| LaneError::os("cannot watch the RDMA device", error))?;
         Ok(self.queues.insert(queues))
     }
 

@@ -2,11 +2,10 @@
 #![forbid(unsafe_code)]
 
 use std::cmp::Reverse;
-
 use std::sync::Arc;
 
 use super::Outcome;
-use super::card::{OPENER, Opener, Port};
+use super::card::Port;
 use super::manager::Manager;
 use crate::config::settings::{VERBS_DEVICE_NAME, VERBS_IFACE};
 use crate::config::value::NameFilter;
@@ -15,22 +14,21 @@ use crate::link::api::LaneError;
 use crate::sys::interfaces::{self, Interface};
 use crate::sys::nic;
 
-const DEVICES: &str = "/sys/class/infiniband";
-
 /// On a machine with no device this is one failed system call, and loads nothing.
-pub(super) fn open() -> Outcome<(Opener, Arc<Manager>)> {
-    let missing = |cause: &'static str| LaneError::new(Error::NODEV, cause);
-    let opener = OPENER.ok_or_else(|| missing("this library was built without verbs"))?;
-    if !std::fs::read_dir(DEVICES).is_ok_and(|mut devices| devices.next().is_some()) {
-        return Err(missing("this machine has no RDMA device"));
+pub(super) fn open() -> Outcome<Arc<Manager>> {
+    if !cfg!(feature = "verbs") {
+        return Err(LaneError::new(Error::NODEV, "this library was built without verbs"));
     }
-    Ok((opener, Manager::new()?))
+    if !nic::has_rdma_device() {
+        return Err(LaneError::new(Error::NODEV, "this machine has no RDMA device"));
+    }
+    Manager::new()
 }
 
 /// The addresses that rdma_cm can use and that the settings allow, each with its device's port.
 /// Those with a carrier come first, then those that the settings name first, then IPv4.
 pub fn usable_interfaces() -> Outcome<Vec<(Interface, Port)>> {
-    let (_, manager) = open()?;
+    let manager = open()?;
     let [names, devices] =
         [&VERBS_IFACE, &VERBS_DEVICE_NAME].map(|it| NameFilter::new(it.get().as_deref()));
     let all = interfaces::list()

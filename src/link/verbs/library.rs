@@ -9,8 +9,8 @@ macro_rules! functions {
 
         impl $table {
             fn get() -> $crate::link::verbs::Outcome<&'static Self> {
-                use $crate::link::verbs::library::{Opened, find, once};
-                static TABLE: Opened<$table> = Opened::new();
+                use $crate::link::verbs::library::{find, once};
+                static TABLE: std::sync::OnceLock<$table> = std::sync::OnceLock::new();
                 // SAFETY: each field has the type that rdma-core's headers give its function.
                 once(&TABLE, $file, |library| unsafe {
                     Ok(Self { $($name: find(library, stringify!($name))?,)* })
@@ -30,8 +30,6 @@ use super::Outcome;
 use crate::error::Error;
 use crate::link::api::LaneError;
 
-pub type Opened<T> = OnceLock<T>;
-
 /// # Safety
 /// `T` is the type of the function.
 pub unsafe fn find<T: Copy>(library: &Library, name: &str) -> Result<T, libloading::Error> {
@@ -42,7 +40,7 @@ pub unsafe fn find<T: Copy>(library: &Library, name: &str) -> Result<T, libloadi
 /// The library is never unloaded: its drivers leave state behind. A failure is not remembered,
 /// because it may come of a passing lack of descriptors.
 pub fn once<T>(
-    table: &'static Opened<T>,
+    table: &'static OnceLock<T>,
     file: &str,
     fill: impl FnOnce(&Library) -> Result<T, libloading::Error>,
 ) -> Outcome<&'static T> {

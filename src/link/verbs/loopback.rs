@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::card::{Card, Operation, QueuePair, Side, Sizes};
+use super::card::{self, Card, Operation, QueuePair, Side, Sizes};
 use super::manager::{Event, Id, Manager, Step};
 use super::slots::{SLOT_SIZE, Slot, Slots};
 use super::{Outcome, devices, lease, shortage};
@@ -90,17 +90,11 @@ fn too_slow() -> LaneError {
 impl Loopback {
     fn new() -> Outcome<Self> {
         let (interface, port) = devices::usable_interfaces()?.swap_remove(0);
-        let (card, mut slots) = (devices::open()?.0(&port, SIZES)?, Slots::new());
+        let (_manager, address) = (devices::open()?, interface.address);
+        let (card, mut slots) = (card::open(&port, SIZES)?, Slots::default());
         let grown = slots.grow(&*card, 1);
         let buffer = grown.map_err(|error| shortage("cannot register a buffer", error))?.pop();
-        Ok(Self {
-            connection: None,
-            card,
-            _slots: slots,
-            buffer,
-            address: interface.address,
-            requests: 0,
-        })
+        Ok(Self { connection: None, card, _slots: slots, buffer, address, requests: 0 })
     }
 
     fn connect(&self) -> Outcome<Connection> {
@@ -113,10 +107,8 @@ impl Loopback {
         // Whoever is accepted can reach GPU memory, so no other caller may be.
         let password: [u8; 16] = random::bytes().map_err(failed)?;
         let (_, to) = listener.bind(self.address).map_err(failed)?;
-        listener
-            .listen()
-            .and_then(|()| caller.resolve_address(self.address, to))
-            .map_err(failed)?;
+        listener.listen().map_err(failed)?;
+        caller.resolve_address(self.address, to).map_err(failed)?;
         let mut answerer = None;
         while Instant::now() < deadline {
             match manager.next_event() {

@@ -84,10 +84,9 @@ fn blame_descriptors(fault: LaneError) -> LaneError {
 
 /// Takes an address of an RDMA device. Port 0 takes any.
 fn bind(wanted: SocketAddr) -> Outcome<Listener> {
-    let bound = devices::open().and_then(|(open_card, manager)| {
-        Listener::new(open_card, &manager, wanted).map_err(|error| LaneError::os("rdma_cm", error))
-    });
-    bound.map_err(blame_descriptors)
+    let manager = devices::open().map_err(blame_descriptors)?;
+    Listener::new(manager, wanted)
+        .map_err(|error| blame_descriptors(LaneError::os("rdma_cm", error)))
 }
 
 /// Takes one for an endpoint that goes by a tcp address: on that interface if it has a device.

@@ -1,7 +1,7 @@
 //! What an endpoint's lanes share: the card, its buffers, and room in its completion queue.
 #![forbid(unsafe_code)]
 
-use super::card::{Card, Opener, Port, Sizes};
+use super::card::{self, Card, Port, Sizes};
 use super::slots::{Posted, SLOT_SIZE, Slot, Slots, locked_memory_limit};
 use super::{Outcome, shortage};
 use crate::error::Result;
@@ -40,12 +40,12 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn new(open: Opener, port: &Port, has_one_peer: bool) -> Outcome<Self> {
+    pub fn new(port: &Port, has_one_peer: bool) -> Outcome<Self> {
         let wanted = if has_one_peer { FOR_ONE_PEER } else { WANTED };
         let receives = share_of_locked_memory().clamp(FEWEST_RECEIVES, wanted.receives);
-        let card = open(port, Sizes { receives, ..wanted })?;
+        let card = card::open(port, Sizes { receives, ..wanted })?;
         let sizes = card.sizes();
-        let (mut receive_slots, mut send_slots) = (Slots::new(), Slots::new());
+        let (mut receive_slots, mut send_slots) = (Slots::default(), Slots::default());
         let no_buffers = |error| shortage("cannot register buffers", error);
         let receives = receive_slots.grow(&*card, sizes.receives).map_err(no_buffers)?;
         let free_slots = send_slots.grow(&*card, SEND_SLOTS_PER_BLOCK).map_err(no_buffers)?;
@@ -90,7 +90,7 @@ impl Queues {
     /// A slot for a lane that has `held`, by the same rule.
     pub fn take_slot(&mut self, held: usize) -> Option<Slot> {
         if self.free_slots.len() <= held && self.may_grow {
-            let fits = self.send_slots.count() + SEND_SLOTS_PER_BLOCK <= share_of_locked_memory();
+            let fits = self.send_slots.count + SEND_SLOTS_PER_BLOCK <= share_of_locked_memory();
             match fits.then(|| self.send_slots.grow(&*self.card, SEND_SLOTS_PER_BLOCK)) {
                 Some(Ok(slots)) => self.free_slots.extend(slots),
                 _ => self.may_grow = false,

@@ -57,16 +57,13 @@ impl Posted {
 }
 
 /// The registrations behind slots, which are added a block at a time.
+#[derive(Default)]
 pub struct Slots {
     blocks: Vec<(Box<dyn Registration>, Arc<Pages>)>,
-    count: usize,
+    pub count: usize,
 }
 
 impl Slots {
-    pub fn new() -> Self {
-        Self { blocks: Vec::new(), count: 0 }
-    }
-
     pub fn grow(&mut self, card: &dyn Card, count: usize) -> Result<Vec<Slot>> {
         let len = count * SLOT_SIZE;
         // Before Linux 5.12, a fork could leave the card with the child's copy of an inherited page.
@@ -83,10 +80,6 @@ impl Slots {
             Slot { piece: Sge { address, len: SLOT_SIZE, ..block }, _pages: pages.clone() }
         };
         Ok((0..count).map(slot).collect())
-    }
-
-    pub fn count(&self) -> usize {
-        self.count
     }
 }
 
