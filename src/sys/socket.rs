@@ -198,10 +198,6 @@ impl Socket {
         Ok(net::recv(&self.0, bytes, RecvFlags::empty())?.0)
     }
 
-    pub fn send_gathered(&self, first: &[u8], rest: &Local<'_>) -> Result<usize> {
-        self.send_to(&[], first, rest)
-    }
-
     /// `address` holds the bytes of a `sockaddr`, or none for a connected socket.
     pub fn send_to(&self, address: &[u8], first: &[u8], rest: &Local<'_>) -> Result<usize> {
         let spans = joined(first, rest.spans());

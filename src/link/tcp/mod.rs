@@ -8,7 +8,6 @@ mod fallback;
 mod flusher;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod health;
 mod input;
 mod lane;
 mod lender;
@@ -23,6 +22,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slab::Slab;
 
@@ -54,6 +54,7 @@ const WARM_TICKS: u8 = 3;
 /// `CALLER_PATIENCE`, and none that is a second old when descriptors run out.
 const PATIENT_CALLERS: usize = 64;
 const CALLER_PATIENCE: u64 = 10 * SECOND;
+const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 
 /// The roles of its sockets.
 const LISTENER: u8 = 0;
@@ -254,6 +255,13 @@ impl Tcp {
         if lane.unanswered.is_none() {
             self.start_checking(index);
         }
+    }
+
+    #[cold]
+    fn start_checking(&mut self, index: usize) {
+        self.lanes[index].unanswered = Some(0);
+        self.next_check.set(HEALTH_PERIOD);
+        self.checked.push(index);
     }
 
     fn flush_held(&mut self) {

@@ -299,7 +299,7 @@ impl Outbox<'_> {
         }
         self.frames.extend_from_slice(&framing::encode(copied, len));
         let waiting = self.unsent();
-        let outcome = self.wire.socket.send_gathered(&self.frames[self.frames_sent..], &memory);
+        let outcome = self.wire.socket.send_to(&[], &self.frames[self.frames_sent..], &memory);
         let sent = self.account(outcome, waiting + len);
         if self.fault.is_some() {
             return Ok(0);
