@@ -83,10 +83,8 @@ impl Refusal {
         if is(Self::Secret) {
             wrong_secret()
         } else if is(Self::Resources) {
-            LaneError::new(
-                Error::CONNREFUSED,
-                "it is out of file descriptors (ulimit -n) or memory",
-            )
+            let cause = "it is out of file descriptors (ulimit -n) or memory";
+            LaneError::new(Error::CONNREFUSED, cause)
         } else if is(Self::User) {
             another_user()
         } else if is(Self::LockedMemory) {
@@ -100,17 +98,13 @@ impl Refusal {
 }
 
 pub fn wrong_secret() -> LaneError {
-    LaneError::new(
-        Error::KEYREJECTED,
-        "the two sides' job secrets (auth_key or FI_TCP_SECRET) differ",
-    )
+    let cause = "the two sides' job secrets (auth_key or FI_TCP_SECRET) differ";
+    LaneError::new(Error::KEYREJECTED, cause)
 }
 
 pub fn another_user() -> LaneError {
-    LaneError::new(
-        Error::ACCES,
-        "it belongs to another user, and shared memory is for one user only",
-    )
+    let cause = "it belongs to another user, and shared memory is for one user only";
+    LaneError::new(Error::ACCES, cause)
 }
 
 fn blank() -> Wire {
@@ -123,13 +117,8 @@ pub fn preamble() -> [u8; HELLO_SIZE] {
 
 impl Hello {
     pub fn new(identity: &Identity, detail: u8) -> Self {
-        Self {
-            identity: identity.clone(),
-            detail,
-            nonce: Nonce::default(),
-            proof: Proof::default(),
-            whereabouts: Whereabouts::default(),
-        }
+        let (nonce, proof, whereabouts) = Default::default();
+        Self { identity: identity.clone(), detail, nonce, proof, whereabouts }
     }
 
     pub fn encode(&self) -> [u8; HELLO_SIZE] {

@@ -35,6 +35,8 @@ pub use self::{shm::fuzz::ring as fuzz_ring, tcp::fuzz::handshake as fuzz_handsh
 use crate::config::settings;
 use crate::provider::Provider;
 
+type Outcome<T> = Result<T, api::LaneError>;
+
 /// Whether a provider's endpoints reach local peers through shared memory, unless told not to.
 pub fn offers_shm(provider: Provider) -> bool {
     matches!(provider, Provider::Hybrid | Provider::Shm)

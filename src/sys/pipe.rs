@@ -20,10 +20,8 @@ impl Pipe {
     pub fn new() -> Result<Self> {
         fork::with_descriptors(|descriptors| {
             let (output, input) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-            Ok(Self {
-                output: Fd::adopt(output, descriptors),
-                input: Fd::adopt(input, descriptors),
-            })
+            let [output, input] = [output, input].map(|end| Fd::adopt(end, descriptors));
+            Ok(Self { output, input })
         })
     }
 
@@ -35,16 +33,10 @@ impl Pipe {
     /// Puts references to as much of `memory` as fits in the pipe. Whoever reads those bytes in
     /// the end gets what the memory holds then.
     pub fn lend(&self, memory: &Local<'_>) -> Result<usize> {
-        let spans = memory.spans();
+        let (spans, flags) = (memory.spans(), libc::SPLICE_F_NONBLOCK);
         // SAFETY: `Span` is an `iovec`, and the kernel only reads the memory.
-        let lent = unsafe {
-            libc::vmsplice(
-                self.input.raw(),
-                spans.as_ptr().cast(),
-                spans.len(),
-                libc::SPLICE_F_NONBLOCK,
-            )
-        };
+        let lent =
+            unsafe { libc::vmsplice(self.input.raw(), spans.as_ptr().cast(), spans.len(), flags) };
         check(lent).map(|len| len as usize)
     }
 

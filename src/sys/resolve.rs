@@ -41,9 +41,8 @@ fn look_up(
         let mut head = ptr::null_mut();
         let code = libc::getaddrinfo(pointer(&node), pointer(&service), &hints, &mut head);
         if code != 0 {
-            return Err(io::Error::other(
-                CStr::from_ptr(libc::gai_strerror(code)).to_string_lossy(),
-            ));
+            let reason = CStr::from_ptr(libc::gai_strerror(code));
+            return Err(io::Error::other(reason.to_string_lossy()));
         }
         let entries = std::iter::successors(head.as_ref(), |entry| entry.ai_next.as_ref());
         let found = entries.filter_map(|entry| socket_address(entry.ai_addr)).collect();

@@ -60,10 +60,9 @@ impl Socket {
 
     /// Succeeds as soon as the connection is under way.
     pub fn connect(&self, address: &[u8]) -> Result<()> {
+        let (address, len) = (address.as_ptr().cast(), address.len() as _);
         // SAFETY: the kernel reads only the given bytes.
-        match check(unsafe {
-            libc::connect(self.raw(), address.as_ptr().cast(), address.len() as _)
-        }) {
+        match check(unsafe { libc::connect(self.raw(), address, len) }) {
             Err(error) if error.code() != libc::EINPROGRESS => Err(error),
             _ => Ok(()),
         }

@@ -71,11 +71,8 @@ fn name_files(fds: &[&Fd]) -> Result<Whereabouts> {
 fn fetch(socket: &Socket, whereabouts: &Whereabouts) -> Result<PassedFds> {
     let pid = socket.own_users_peer()?.ok_or(Error::NOENT)?;
     let names: [FileName; 2] = transmute!(*whereabouts);
-    names
-        .into_iter()
-        .filter(|&name| name != FileName::default())
-        .map(|name| name.open_in(pid))
-        .collect()
+    let given = names.into_iter().filter(|&name| name != FileName::default());
+    given.map(|name| name.open_in(pid)).collect()
 }
 
 /// The peer, once it has greeted us.

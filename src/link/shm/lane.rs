@@ -174,13 +174,8 @@ impl Lane {
     #[cold]
     fn announce(&mut self) {
         self.find_remote();
-        if let Some(remote) = &self.remote
-            && self.directions.outgoing().signals.announce(
-                &remote.home.bell,
-                remote.bell_bit,
-                &mut self.last_nap,
-            )
-        {
+        let Some(Remote { home, bell_bit, .. }) = &self.remote else { return };
+        if self.directions.outgoing().signals.announce(&home.bell, *bell_bit, &mut self.last_nap) {
             self.wake_peer();
         }
     }
@@ -360,10 +355,8 @@ impl Lane {
     fn return_space(&mut self) {
         self.consumer.return_space(&self.directions.incoming().ring);
         if self.directions.incoming().signals.take_space_request()
-            && self
-                .remote
-                .as_ref()
-                .is_some_and(|remote| remote.home.bell.needs_waking(&mut self.last_nap))
+            && let Some(remote) = &self.remote
+            && remote.home.bell.needs_waking(&mut self.last_nap)
         {
             self.wake_peer();
         }

@@ -34,13 +34,9 @@ pub struct CmListener {
 
 impl CmListener {
     /// Takes the address. Callers wait until `open`.
-    pub fn new(
-        mut address: SocketAddr,
-        secret: Secret,
-        watchlist: &Arc<Watchlist>,
-    ) -> Result<Self> {
+    pub fn new(mut at: SocketAddr, secret: Secret, watchlist: &Arc<Watchlist>) -> Result<Self> {
         listener::keep_spare_descriptor();
-        let (listener, address) = (listen(&mut address)?, Address::Ip(address));
+        let (listener, address) = (listen(&mut at)?, Address::Ip(at));
         let identity = Identity { address, incarnation: u64::from_ne_bytes(random::bytes()?) };
         Ok(Self { listener, identity, secret, callers: Slab::new(), watchlist: watchlist.clone() })
     }

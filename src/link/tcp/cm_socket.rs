@@ -194,10 +194,8 @@ impl CmSocket {
 }
 
 fn broken(error: Error) -> LaneError {
-    LaneError::os(
-        "cannot connect",
-        if error.code() == libc::EPIPE { Error::CONNRESET } else { error },
-    )
+    let error = if error.code() == libc::EPIPE { Error::CONNRESET } else { error };
+    LaneError::os("cannot connect", error)
 }
 
 #[cfg(test)]

@@ -192,10 +192,8 @@ impl Lane {
                 outcome = self.wire.socket.receive(&mut scratch[kept..kept + wanted]);
                 if let Ok(len @ 1..) = outcome {
                     self.bytes_read += len as u64;
-                    let mut skips_first = self
-                        .parser
-                        .stream()
-                        .is_some_and(|stream| is_stale(&self.wire, stream, len));
+                    let stream = self.parser.stream();
+                    let mut skips_first = stream.is_some_and(|it| is_stale(&self.wire, it, len));
                     self.parser.parse(&scratch[..kept + len], |header, payload| {
                         if std::mem::take(&mut skips_first) {
                             Ok(())

@@ -99,12 +99,7 @@ fn lane_id(index: usize) -> LaneId {
 }
 
 impl Tcp {
-    fn new(
-        bound: SocketAddr,
-        identity: &Identity,
-        secret: Secret,
-        watchlist: &Arc<Watchlist>,
-    ) -> Self {
+    fn new(bound: SocketAddr, own: &Identity, secret: Secret, watchlist: &Arc<Watchlist>) -> Self {
         Self {
             lanes: Slab::new(),
             warm_ticks: 0,
@@ -123,7 +118,7 @@ impl Tcp {
             listeners: Vec::new(),
             reserved: None,
             bound,
-            identity: identity.clone(),
+            identity: own.clone(),
             secret,
             keepalive_seconds: settings::TCP_KEEPALIVE.get(),
             patience: Patience::configured(),
@@ -234,14 +229,8 @@ impl Tcp {
 
     /// `write` and `push` in one turn of the lane's lock.
     #[inline(never)]
-    fn send_whole(
-        &mut self,
-        index: usize,
-        header: &Header,
-        payload: &[u8],
-        urgency: Urgency,
-    ) -> bool {
-        let is_left = self.lanes[index].send((header, payload), urgency, self.polls);
+    fn send_whole(&mut self, index: usize, header: &Header, body: &[u8], urgency: Urgency) -> bool {
+        let is_left = self.lanes[index].send((header, body), urgency, self.polls);
         is_left.map(|is_left| self.note_push(index, is_left)).is_some()
     }
 

@@ -7,6 +7,7 @@ use super::fallback;
 use crate::address::Address;
 use crate::config::settings;
 use crate::error::{Error, Result};
+use crate::link::Outcome;
 use crate::link::api::LaneError;
 use crate::sys::interfaces;
 use crate::sys::socket::Socket;
@@ -95,10 +96,7 @@ fn is_off_the_guess(own: SocketAddr, to: SocketAddr) -> bool {
 
 /// A socket that is connecting from the endpoint's own address, so that routing rules pick its card.
 /// With it, the address that it is calling, which may be the peer's fallback.
-pub fn attempt(
-    own: SocketAddr,
-    endpoint: SocketAddr,
-) -> std::result::Result<(Socket, SocketAddr), LaneError> {
+pub fn attempt(own: SocketAddr, endpoint: SocketAddr) -> Outcome<(Socket, SocketAddr)> {
     let (to, retries) = fallback::route(endpoint);
     let socket = calling_socket(own, to, retries).map_err(LaneError::connecting)?;
     let socket =
@@ -125,10 +123,7 @@ fn calling_socket(mut own: SocketAddr, to: SocketAddr, retries: Option<i32>) -> 
 }
 
 /// Connects `socket`, or a new one if there is none or it is bound where `to` is out of reach.
-pub fn connect_from(
-    socket: Option<Socket>,
-    to: SocketAddr,
-) -> std::result::Result<Socket, LaneError> {
+pub fn connect_from(socket: Option<Socket>, to: SocketAddr) -> Outcome<Socket> {
     let connect = || {
         let suits = |socket: &Socket| socket.own_address().is_ok_and(|own| can_reach(own, to));
         let socket = socket.filter(suits).map_or_else(|| new_socket(to), Ok)?;

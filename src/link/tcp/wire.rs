@@ -110,13 +110,8 @@ impl Wire {
             flusher_watching: false,
         };
         watchlist.add(socket.raw(), token)?;
-        Ok(Self {
-            socket,
-            watchlist: watchlist.clone(),
-            token,
-            input: libc::EPOLLIN.into(),
-            state: Mutex::new(state),
-        })
+        let (watchlist, input) = (watchlist.clone(), libc::EPOLLIN.into());
+        Ok(Self { socket, watchlist, token, input, state: Mutex::new(state) })
     }
 
     #[inline]

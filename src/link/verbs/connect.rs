@@ -177,9 +177,8 @@ impl Link {
 
     pub fn retry_paused(&mut self, now: u64) {
         let paused = self.lanes.iter().filter_map(|(index, lane)| {
-            lane.attempt
-                .as_ref()
-                .and_then(|attempt| Some((index, attempt.to, attempt.paused_until?)))
+            let attempt = lane.attempt.as_ref()?;
+            Some((index, attempt.to, attempt.paused_until?))
         });
         for (index, to, until) in paused.collect::<Vec<_>>() {
             if until > now {
@@ -245,10 +244,9 @@ impl Link {
             Ok(()) => self.lanes[index].id = Some(id),
             Err(fault) => {
                 log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause);
-                let refusal = if fault.error == Error::NOMEM {
-                    Refusal::LockedMemory
-                } else {
-                    Refusal::of(&fault)
+                let refusal = match fault.error {
+                    Error::NOMEM => Refusal::LockedMemory,
+                    _ => Refusal::of(&fault),
                 };
                 id.reject(&refusal.encode()[..PREAMBLE_SIZE]);
                 self.disconnect(index);
@@ -337,10 +335,8 @@ impl Link {
         if let Some(peer) = &peer {
             let expected = lane.attempt.as_ref().and_then(|attempt| attempt.expected.as_ref());
             if expected.is_some_and(|expected| expected.incarnation != peer.incarnation) {
-                return Err(LaneError::new(
-                    Error::HOSTUNREACH,
-                    "another endpoint has its verbs address",
-                ));
+                let cause = "another endpoint has its verbs address";
+                return Err(LaneError::new(Error::HOSTUNREACH, cause));
             }
             (lane.is_open, lane.handshake, lane.attempt) = (true, None, None);
         }

@@ -203,23 +203,22 @@ fn segment(piece: Sge) -> ibv_sge {
 
 #[cold]
 fn explain(status: ibv_wc_status::Type, vendor_code: u32) -> Box<LaneError> {
-    Box::new(match status {
-        ibv_wc_status::IBV_WC_RETRY_EXC_ERR => {
-            LaneError::new(Error::TIMEDOUT, "its RDMA device has stopped answering")
+    use ibv_wc_status::{IBV_WC_REM_ACCESS_ERR, IBV_WC_RETRY_EXC_ERR, IBV_WC_WR_FLUSH_ERR};
+    let (error, cause) = match status {
+        IBV_WC_RETRY_EXC_ERR => (Error::TIMEDOUT, "its RDMA device has stopped answering"),
+        IBV_WC_REM_ACCESS_ERR => {
+            (Error::CONNRESET, "it withdrew its memory in the middle of a transfer")
         }
-        ibv_wc_status::IBV_WC_REM_ACCESS_ERR => {
-            LaneError::new(Error::CONNRESET, "it withdrew its memory in the middle of a transfer")
+        IBV_WC_WR_FLUSH_ERR => (Error::CONNRESET, "the RDMA connection has broken"),
+        _ => {
+            let codes = format!("ibv_wc_status {status}, vendor code {vendor_code:#x}");
+            return Box::new(LaneError::new(
+                Error::IO,
+                format!("the RDMA device reported {codes}"),
+            ));
         }
-        ibv_wc_status::IBV_WC_WR_FLUSH_ERR => {
-            LaneError::new(Error::CONNRESET, "the RDMA connection has broken")
-        }
-        _ => LaneError::new(
-            Error::IO,
-            format!(
-                "the RDMA device reported ibv_wc_status {status}, vendor code {vendor_code:#x}"
-            ),
-        ),
-    })
+    };
+    Box::new(LaneError::new(error, cause))
 }
 
 impl Card for Arc<Objects> {
@@ -316,10 +315,8 @@ impl Card for Arc<Objects> {
         let (queue, batch) = (self.completions[side as usize].raw(), batch.as_mut_ptr().cast());
         // SAFETY: the driver fills as many entries as it returns.
         let found: &[ibv_wc] = unsafe {
-            std::slice::from_raw_parts(
-                batch,
-                poll(queue, POLL_BATCH as c_int, batch).max(0) as usize,
-            )
+            let count = poll(queue, POLL_BATCH as c_int, batch).max(0);
+            std::slice::from_raw_parts(batch, count as usize)
         };
         completions.extend(found.iter().map(|entry| Completion {
             id: entry.wr_id(),

@@ -18,6 +18,7 @@ use super::queues::Queues;
 use super::sender::Sender;
 use super::slots::Slot;
 use crate::config::log::log;
+use crate::config::settings;
 use crate::error::Result;
 use crate::link::api::{Header, Identity, LaneError, LaneId, NoRoom, Sink, Violation};
 use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
@@ -110,8 +111,8 @@ impl Link {
         identity: &Identity,
         secret: Secret,
         watchlist: &Arc<Watchlist>,
-        keepalive_seconds: usize,
     ) -> Result<Self> {
+        let keepalive_seconds = settings::TCP_KEEPALIVE.get();
         Ok(Self {
             lanes: Slab::new(),
             retired: VecDeque::new(),

@@ -181,12 +181,9 @@ impl Manager {
         unsafe {
             check((calls.rdma_get_cm_event)(channel.as_ptr(), &mut raw)).ok()?;
             let RawEvent { id, kind, status, ref parameters, .. } = *raw;
-            let data = match parameters.data.is_null() {
-                true => Vec::new(),
-                false => {
-                    std::slice::from_raw_parts(parameters.data, parameters.data_len.into()).into()
-                }
-            };
+            let Parameters { data, data_len, .. } = *parameters;
+            let data = ptr::slice_from_raw_parts(data, data_len.into()).as_ref();
+            let data = data.unwrap_or_default().to_vec();
             let event = if kind == CONNECT_REQUEST {
                 let reads = parameters.responder_resources.min(parameters.initiator_depth);
                 Event::Request { id: Id(id, self.clone()), data, reads }
@@ -306,12 +303,10 @@ impl Id {
 
     fn make_ready(&self, pair: &dyn QueuePair) -> Result<()> {
         pair.make_ready(&|attributes| {
-            let mut mask = 0;
+            let (fill, mut mask) = (self.calls().rdma_init_qp_attr, 0);
             // SAFETY: the id is alive, and `attributes` borrows an `ibv_qp_attr`.
-            check(unsafe {
-                (self.calls().rdma_init_qp_attr)(self.0, attributes.as_ptr(), &mut mask)
-            })
-            .map_err(as_withdrawal)?;
+            check(unsafe { fill(self.0, attributes.as_ptr(), &mut mask) })
+                .map_err(as_withdrawal)?;
             Ok(mask)
         })
     }

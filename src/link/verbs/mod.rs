@@ -25,6 +25,7 @@ use self::connect::Listener;
 pub use self::devices::usable_interfaces;
 use self::lease::JobLease;
 use self::link::Link;
+use super::Outcome;
 use super::api::{Header, Identity, LaneError, LaneId, Sink, Source};
 use super::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::choice::Listens;
@@ -33,15 +34,12 @@ use super::framing::PREFIX_SIZE;
 use super::rdma::{Job, Rdma};
 use crate::address::Address;
 use crate::config::log::log;
-use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::mem::{Backing, Grant, Lease, Registration};
 use crate::provider::Provider;
 use crate::sys::cancel;
 use crate::sys::poll::EventFd;
 use crate::sys::socket::Socket;
-
-type Outcome<T> = std::result::Result<T, LaneError>;
 
 /// With its prefix, a piece of a stream fills a whole number of packets.
 const STREAM_PIECE: usize = (8 << 10) - PREFIX_SIZE;
@@ -61,13 +59,12 @@ fn lane_id(index: usize) -> LaneId {
 /// A failure to get something from the card, which most often comes of the locked-memory limit.
 fn shortage(doing: &str, error: Error) -> LaneError {
     match (error, slots::locked_memory_limit()) {
-        (Error::NOMEM | Error::PERM, limit @ ..usize::MAX) => LaneError::new(
-            Error::NOMEM,
-            format!(
-                "{doing}: the locked-memory limit (ulimit -l) is {} KiB; raise it",
-                limit >> 10
-            ),
-        ),
+        (Error::NOMEM | Error::PERM, limit @ ..usize::MAX) => {
+            let kib = limit >> 10;
+            let cause =
+                format!("{doing}: the locked-memory limit (ulimit -l) is {kib} KiB; raise it");
+            LaneError::new(Error::NOMEM, cause)
+        }
         _ => LaneError::os(doing, error),
     }
 }
@@ -192,13 +189,7 @@ impl contract::Link for Verbs {
         if !only_connects {
             listener.listen()?;
         }
-        let link = Link::new(
-            listener,
-            identity,
-            choice.secret.clone(),
-            watchlist,
-            settings::TCP_KEEPALIVE.get(),
-        )?;
+        let link = Link::new(listener, identity, choice.secret.clone(), watchlist)?;
         watchlist.add(link.listener.manager.fd(), lane_id(0).token(CONNECTIONS))?;
         watchlist.add(link.timer.raw(), lane_id(0).token(HEALTH))?;
         let link = Arc::new(Mutex::new(link));
@@ -215,13 +206,8 @@ impl contract::Link for Verbs {
                 return;
             }
             if Instant::now() >= deadline {
-                let what = "closed with data that";
-                return log!(
-                    Warn,
-                    Provider::Verbs,
-                    EpCtrl,
-                    "{what} {late} peers did not take within FI_LINGER"
-                );
+                let what = format_args!("data that {late} peers did not take within FI_LINGER");
+                return log!(Warn, Provider::Verbs, EpCtrl, "closed with {what}");
             }
             std::thread::sleep(lease::PAUSE);
         }

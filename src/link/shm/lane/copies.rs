@@ -20,13 +20,8 @@ impl Lane {
     }
 
     pub fn retract_offer(&self, ticket: u64) -> bool {
-        self.directions
-            .incoming()
-            .control
-            .0
-            .offer
-            .compare_exchange(ticket, 0, SeqCst, SeqCst)
-            .is_ok()
+        let offer = &self.directions.incoming().control.0.offer;
+        offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok()
     }
 
     /// The pid, unless the peer has died and it may now be another process's. No pid comes round
@@ -43,12 +38,8 @@ impl Lane {
     /// A refusal holds for every later copy, unlike a bad address.
     fn note_refusal(&mut self, outcome: Result<()>) -> Result<()> {
         if let Err(error @ (Error::PERM | Error::NOSYS | Error::ACCES)) = outcome {
-            log!(
-                Info,
-                Core,
-                EpData,
-                "cross-process copy is refused ({error}): using shared buffers"
-            );
+            let what = "cross-process copy is refused";
+            log!(Info, Core, EpData, "{what} ({error}): using shared buffers");
             self.pid = None;
         }
         outcome
