@@ -13,6 +13,7 @@ use crate::config::log::log;
 use crate::error::Error;
 use crate::link::api::{Identity, LaneError, LaneId};
 use crate::link::handshake::Role;
+use crate::link::shm::Shm;
 use crate::link::tcp::{self, CmKind, CmMessage, CmSocket};
 use crate::link::verbs::Verbs;
 use crate::provider::Provider;
@@ -140,12 +141,8 @@ impl LinkSet {
         if let Some(tcp) = &mut self.links.tcp {
             tcp.reserved = None;
         }
-        if let Some(shm) = &mut self.links.shm {
-            shm.stop_listening();
-        }
+        self.links.shm.iter_mut().for_each(Shm::stop_listening);
         self.links.shm.take_if(|shm| !shm.has_lanes());
-        if let Some(verbs) = &mut self.links.verbs {
-            verbs.stop_listening();
-        }
+        self.links.verbs.iter_mut().for_each(Verbs::stop_listening);
     }
 }

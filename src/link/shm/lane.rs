@@ -205,11 +205,10 @@ impl Lane {
         if self.remote.is_none() {
             return self.fault.take();
         }
+        let orderly = &self.directions.incoming().control.0.orderly;
         match self.socket.receive(&mut [0]) {
             Ok(1) | Err(Error::AGAIN) => None,
-            _ => Some(LaneError::hang_up(
-                self.directions.incoming().control.0.orderly.load(Acquire) != 0,
-            )),
+            _ => Some(LaneError::hang_up(orderly.load(Acquire) != 0)),
         }
     }
 

@@ -62,9 +62,8 @@ impl Lease for Transfer {
 impl Rdma for Sim {
     fn register(&self, memory: Grant, _backing: Backing<'_>) -> Option<Box<dyn Registration>> {
         let (mut keys, own) = (self.network.keys.lock(), self.identity.incarnation);
-        if keys.grants.values().filter(|it| it.0 == own).count()
-            >= self.network.weather().registrations
-        {
+        let held = keys.grants.values().filter(|it| it.0 == own).count();
+        if held >= self.network.weather().registrations {
             return None;
         }
         keys.last += 1;

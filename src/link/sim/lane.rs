@@ -110,10 +110,8 @@ impl Lane {
             let kept = self.parser.restore(&mut bytes);
             bytes.truncate(kept);
             bytes.extend_from_slice(arrived);
-            match self
-                .parser
-                .parse(&bytes, |header, payload| sink.frame(id, header, payload.into()))
-            {
+            let deliver = |header: &Header, payload: &[u8]| sink.frame(id, header, payload.into());
+            match self.parser.parse(&bytes, deliver) {
                 Err(NoRoom) => self.is_held = true,
                 parsed => parsed?,
             }

@@ -27,14 +27,11 @@ const fn caps(flags: LinkFlags, eager: usize, rma_am: usize) -> LinkCaps {
     LinkCaps::new("sim", flags, Costs::NONE, Bounds { eager, rma_am })
 }
 
+const LOCAL: LinkFlags = LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW);
 /// By `Medium`, which is a lane's index modulo their number. The simulation's transfers are short.
 const MEDIA: &[LinkCaps; 3] = &[
     caps(LinkFlags::COALESCES.union(LinkFlags::OPENS_LATE), 256 << 10, usize::MAX),
-    caps(
-        LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW).union(LinkFlags::CMA),
-        12 << 10,
-        (64 << 10) - 1,
-    ),
+    caps(LOCAL.union(LinkFlags::CMA), 12 << 10, (64 << 10) - 1),
     caps(LinkFlags::RDMA, 12 << 10, 12 << 10),
 ];
 
