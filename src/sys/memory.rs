@@ -1,4 +1,4 @@
-//! Asking whether the process can have more memory, and giving freed memory back.
+//! Mapping memory, asking whether the process can have more, and giving freed memory back.
 
 use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};

@@ -127,6 +127,8 @@ impl Link for Tcp {
         }
     }
 
+    /// The health check of connections whose bytes the other host has yet to acknowledge.
+    ///
     /// Keepalive does not run while data is in flight, and the kernel's own timeout for that case
     /// also ends connections to a peer that is merely not reading. So this looks for itself.
     fn meet_deadline(&mut self, sink: &mut impl Sink) {

@@ -119,11 +119,9 @@ impl Link {
         let (mut lane, mut enquiry) = (Lane::default(), None);
         let fallback = socket.as_ref().map(|_| to);
         if let Some(socket) = socket {
-            let token = lane_id(index).token(ENQUIRY);
-            self.watchlist.add(socket.raw(), token).map_err(LaneError::connecting)?;
-            self.watchlist
-                .watch_output(socket.raw(), token, true)
-                .map_err(LaneError::connecting)?;
+            let (fd, token) = (socket.raw(), lane_id(index).token(ENQUIRY));
+            self.watchlist.add(fd, token).map_err(LaneError::connecting)?;
+            self.watchlist.watch_output(fd, token, true).map_err(LaneError::connecting)?;
             enquiry = Some(Enquiry { socket, is_sent: false, answer: Vec::new() });
         } else {
             lane.id = Some(self.resolve(index, to)?);

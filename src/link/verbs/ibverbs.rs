@@ -203,22 +203,23 @@ fn segment(piece: Sge) -> ibv_sge {
 
 #[cold]
 fn explain(status: ibv_wc_status::Type, vendor_code: u32) -> Box<LaneError> {
-    use ibv_wc_status::{IBV_WC_REM_ACCESS_ERR, IBV_WC_RETRY_EXC_ERR, IBV_WC_WR_FLUSH_ERR};
-    let (error, cause) = match status {
-        IBV_WC_RETRY_EXC_ERR => (Error::TIMEDOUT, "its RDMA device has stopped answering"),
-        IBV_WC_REM_ACCESS_ERR => {
-            (Error::CONNRESET, "it withdrew its memory in the middle of a transfer")
+    Box::new(match status {
+        ibv_wc_status::IBV_WC_RETRY_EXC_ERR => {
+            LaneError::new(Error::TIMEDOUT, "its RDMA device has stopped answering")
         }
-        IBV_WC_WR_FLUSH_ERR => (Error::CONNRESET, "the RDMA connection has broken"),
-        _ => {
-            let codes = format!("ibv_wc_status {status}, vendor code {vendor_code:#x}");
-            return Box::new(LaneError::new(
-                Error::IO,
-                format!("the RDMA device reported {codes}"),
-            ));
+        ibv_wc_status::IBV_WC_REM_ACCESS_ERR => {
+            LaneError::new(Error::CONNRESET, "it withdrew its memory in the middle of a transfer")
         }
-    };
-    Box::new(LaneError::new(error, cause))
+        ibv_wc_status::IBV_WC_WR_FLUSH_ERR => {
+            LaneError::new(Error::CONNRESET, "the RDMA connection has broken")
+        }
+        _ => LaneError::new(
+            Error::IO,
+            format!(
+                "the RDMA device reported ibv_wc_status {status}, vendor code {vendor_code:#x}"
+            ),
+        ),
+    })
 }
 
 impl Card for Arc<Objects> {
