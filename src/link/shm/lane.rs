@@ -174,13 +174,8 @@ impl Lane {
     #[cold]
     fn announce(&mut self) {
         self.find_remote();
-        if let Some(remote) = &self.remote
-            && self.directions.outgoing().signals.announce(
-                &remote.home.bell,
-                remote.bell_bit,
-                &mut self.last_nap,
-            )
-        {
+        let Some(Remote { home, bell_bit, .. }) = &self.remote else { return };
+        if self.directions.outgoing().signals.announce(&home.bell, *bell_bit, &mut self.last_nap) {
             self.wake_peer();
         }
     }
@@ -210,11 +205,10 @@ impl Lane {
         if self.remote.is_none() {
             return self.fault.take();
         }
+        let orderly = &self.directions.incoming().control.0.orderly;
         match self.socket.receive(&mut [0]) {
             Ok(1) | Err(Error::AGAIN) => None,
-            _ => Some(LaneError::hang_up(
-                self.directions.incoming().control.0.orderly.load(Acquire) != 0,
-            )),
+            _ => Some(LaneError::hang_up(orderly.load(Acquire) != 0)),
         }
     }
 
@@ -360,10 +354,8 @@ impl Lane {
     fn return_space(&mut self) {
         self.consumer.return_space(&self.directions.incoming().ring);
         if self.directions.incoming().signals.take_space_request()
-            && self
-                .remote
-                .as_ref()
-                .is_some_and(|remote| remote.home.bell.needs_waking(&mut self.last_nap))
+            && let Some(remote) = &self.remote
+            && remote.home.bell.needs_waking(&mut self.last_nap)
         {
             self.wake_peer();
         }

@@ -8,7 +8,6 @@ mod fallback;
 mod flusher;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod health;
 mod input;
 mod lane;
 mod lender;
@@ -23,6 +22,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slab::Slab;
 
@@ -37,7 +37,7 @@ use super::api::{Header, Identity, LaneError, LaneId, Sink, Urgency};
 use super::caps::LinkKind;
 use super::contract::{Connected, Link};
 use super::deadlines::Deadline;
-use super::handshake::{Role, Secret};
+use super::handshake::{Handshake, Role, Secret};
 use super::hello::{ENQUIRY, Hello, Refusal};
 use super::listener::{self, ACCEPTS_PER_POLL};
 use crate::config::log::{Core, log};
@@ -54,6 +54,7 @@ const WARM_TICKS: u8 = 3;
 /// `CALLER_PATIENCE`, and none that is a second old when descriptors run out.
 const PATIENT_CALLERS: usize = 64;
 const CALLER_PATIENCE: u64 = 10 * SECOND;
+const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 
 /// The roles of its sockets.
 const LISTENER: u8 = 0;
@@ -98,12 +99,7 @@ fn lane_id(index: usize) -> LaneId {
 }
 
 impl Tcp {
-    fn new(
-        bound: SocketAddr,
-        identity: &Identity,
-        secret: Secret,
-        watchlist: &Arc<Watchlist>,
-    ) -> Self {
+    fn new(bound: SocketAddr, own: &Identity, secret: Secret, watchlist: &Arc<Watchlist>) -> Self {
         Self {
             lanes: Slab::new(),
             warm_ticks: 0,
@@ -122,7 +118,7 @@ impl Tcp {
             listeners: Vec::new(),
             reserved: None,
             bound,
-            identity: identity.clone(),
+            identity: own.clone(),
             secret,
             keepalive_seconds: settings::TCP_KEEPALIVE.get(),
             patience: Patience::configured(),
@@ -140,10 +136,10 @@ impl Tcp {
     /// `to` is for a socket that is still connecting.
     fn add(&mut self, socket: Socket, role: Role, to: Option<SocketAddr>) -> Result<usize> {
         sockets::tune(&socket, self.keepalive_seconds)?;
-        let remote_end = to.or_else(|| sockets::remote_end(&socket).ok());
+        let remote_end = to.or_else(|| socket.peer_address().ok());
         let token = lane_id(self.lanes.vacant_key()).token(LANE);
-        let wire =
-            Wire::new(socket, role, (&self.identity, &self.secret), (&self.watchlist, token))?;
+        let started = Handshake::start(role, origin::hello(&self.identity, &socket)?, &self.secret);
+        let wire = Wire::new(socket, started, &self.watchlist, token)?;
         let lane = Lane::new(wire, role == Role::Caller, remote_end);
         linger::deliver_at_exit(&lane.wire, self.patience);
         self.scratch.resize(SCRATCH_SIZE, 0);
@@ -233,14 +229,8 @@ impl Tcp {
 
     /// `write` and `push` in one turn of the lane's lock.
     #[inline(never)]
-    fn send_whole(
-        &mut self,
-        index: usize,
-        header: &Header,
-        payload: &[u8],
-        urgency: Urgency,
-    ) -> bool {
-        let is_left = self.lanes[index].send((header, payload), urgency, self.polls);
+    fn send_whole(&mut self, index: usize, header: &Header, body: &[u8], urgency: Urgency) -> bool {
+        let is_left = self.lanes[index].send((header, body), urgency, self.polls);
         is_left.map(|is_left| self.note_push(index, is_left)).is_some()
     }
 
@@ -254,6 +244,13 @@ impl Tcp {
         if lane.unanswered.is_none() {
             self.start_checking(index);
         }
+    }
+
+    #[cold]
+    fn start_checking(&mut self, index: usize) {
+        self.lanes[index].unanswered = Some(0);
+        self.next_check.set(HEALTH_PERIOD);
+        self.checked.push(index);
     }
 
     fn flush_held(&mut self) {

@@ -7,20 +7,13 @@ use super::fallback;
 use crate::address::Address;
 use crate::config::settings;
 use crate::error::{Error, Result};
+use crate::link::Outcome;
 use crate::link::api::LaneError;
 use crate::sys::interfaces;
 use crate::sys::socket::Socket;
 
 fn new_socket(address: SocketAddr) -> Result<Socket> {
     Socket::new(if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }, libc::SOCK_STREAM)
-}
-
-pub fn own_end(socket: &Socket) -> Result<SocketAddr> {
-    socket.own_address()?.ip().ok_or(Error::INVAL)
-}
-
-pub fn remote_end(socket: &Socket) -> Result<SocketAddr> {
-    socket.peer_address()?.ip().ok_or(Error::INVAL)
 }
 
 pub fn tune(socket: &Socket, keepalive_seconds: usize) -> Result<()> {
@@ -62,7 +55,7 @@ pub fn listen(address: &mut SocketAddr) -> Result<Socket> {
             Ok(socket) => {
                 // Its connections inherit the option, and so leave the port free for a successor.
                 socket.set_option(libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
-                address.set_port(own_end(&socket)?.port());
+                address.set_port(socket.own_address()?.port());
                 return Ok(socket);
             }
         }
@@ -73,7 +66,7 @@ pub fn listen(address: &mut SocketAddr) -> Result<Socket> {
 /// The socket from which a connected endpoint will call. The port range is only for listeners.
 pub fn reserve(address: &mut SocketAddr) -> Result<Socket> {
     let socket = bound_to(*address)?;
-    address.set_port(own_end(&socket)?.port());
+    address.set_port(socket.own_address()?.port());
     Ok(socket)
 }
 
@@ -103,10 +96,7 @@ fn is_off_the_guess(own: SocketAddr, to: SocketAddr) -> bool {
 
 /// A socket that is connecting from the endpoint's own address, so that routing rules pick its card.
 /// With it, the address that it is calling, which may be the peer's fallback.
-pub fn attempt(
-    own: SocketAddr,
-    endpoint: SocketAddr,
-) -> std::result::Result<(Socket, SocketAddr), LaneError> {
+pub fn attempt(own: SocketAddr, endpoint: SocketAddr) -> Outcome<(Socket, SocketAddr)> {
     let (to, retries) = fallback::route(endpoint);
     let socket = calling_socket(own, to, retries).map_err(LaneError::connecting)?;
     let socket =
@@ -133,16 +123,13 @@ fn calling_socket(mut own: SocketAddr, to: SocketAddr, retries: Option<i32>) -> 
 }
 
 /// Connects `socket`, or a new one if there is none or it is bound where `to` is out of reach.
-pub fn connect_from(
-    socket: Option<Socket>,
-    to: SocketAddr,
-) -> std::result::Result<Socket, LaneError> {
+pub fn connect_from(socket: Option<Socket>, to: SocketAddr) -> Outcome<Socket> {
     let connect = || {
-        let suits = |socket: &Socket| own_end(socket).is_ok_and(|own| can_reach(own, to));
+        let suits = |socket: &Socket| socket.own_address().is_ok_and(|own| can_reach(own, to));
         let socket = socket.filter(suits).map_or_else(|| new_socket(to), Ok)?;
         socket.connect(&Address::Ip(to).to_bytes())?;
         // Where nobody listens, the kernel may give the caller that very port, and join it to itself.
-        if own_end(&socket)? == to {
+        if socket.own_address()? == to {
             socket.reset();
             return Err(Error::CONNREFUSED);
         }

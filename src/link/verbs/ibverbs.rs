@@ -316,10 +316,8 @@ impl Card for Arc<Objects> {
         let (queue, batch) = (self.completions[side as usize].raw(), batch.as_mut_ptr().cast());
         // SAFETY: the driver fills as many entries as it returns.
         let found: &[ibv_wc] = unsafe {
-            std::slice::from_raw_parts(
-                batch,
-                poll(queue, POLL_BATCH as c_int, batch).max(0) as usize,
-            )
+            let count = poll(queue, POLL_BATCH as c_int, batch).max(0);
+            std::slice::from_raw_parts(batch, count as usize)
         };
         completions.extend(found.iter().map(|entry| Completion {
             id: entry.wr_id(),
