@@ -12,7 +12,7 @@ use super::unsupported::{Longer, fid_ops};
 use super::wait::{self, ensure_may_block, wait_kind};
 use crate::abi::*;
 use crate::error::{Error, Result};
-use crate::object::cq::{Completion, CompletionQueue};
+use crate::object::cq::{Completion, CompletionQueue, Deliver};
 use crate::object::domain::Domain;
 use crate::object::wait::{WaitKind, Waitable};
 use crate::stats::trace::{self, Event, Phase};
@@ -80,9 +80,13 @@ pub unsafe fn fi_cq_open(
 
 /// Stores a completion as an `Entry`: every format is the first few words of a `Completion`.
 #[inline(always)]
-unsafe fn write_entry<Entry>(entry: *mut Entry, completion: &Completion) {
+unsafe fn write_entry<Entry>(entry: *mut Entry, completion: &Completion, is_fresh: bool) {
     const { assert!(size_of::<Entry>() <= size_of::<Completion>()) };
     let words = std::ptr::from_ref(completion).cast::<u64>();
+    if !is_fresh {
+        // SAFETY: a `Completion` starts with an entry, and the caller passes room for one.
+        return unsafe { entry.write_unaligned(words.cast::<Entry>().read()) };
+    }
     for word in 0..size_of::<Entry>() / size_of::<u64>() {
         // Volatile keeps the loads one word wide. A wider one would stall on the fresh stores.
         // SAFETY: both structures have this word, and the caller passes room for an entry.
@@ -111,16 +115,16 @@ unsafe fn deliverer<Entry>(
     entries: *mut c_void,
     count: usize,
     sources: *mut fi_addr_t,
-) -> Result<impl Fn(usize, &Completion)> {
+) -> Result<impl Deliver> {
     if entries.is_null() && count > 0 {
         return Err(Error::INVAL);
     }
     // SAFETY: the caller passes room for `count` of each, and the queue delivers no more.
-    Ok(move |place, completion: &Completion| unsafe {
+    Ok(move |place: usize, completion: &Completion, is_fresh: bool| unsafe {
         if is_traced {
             record(completion, None);
         }
-        write_entry(entries.cast::<Entry>().add(place), completion);
+        write_entry(entries.cast::<Entry>().add(place), completion, is_fresh);
         if !sources.is_null() {
             sources.add(place).write(completion.source);
         }
@@ -200,7 +204,7 @@ unsafe extern "C" fn read_failure(
         if trace::is_on() {
             record(&failure.completion, Some(failure.error));
         }
-        write_entry(entry.cast::<fi_cq_tagged_entry>(), &failure.completion);
+        write_entry(entry.cast::<fi_cq_tagged_entry>(), &failure.completion, true);
         (*entry).olen = failure.overflow;
         (*entry).err = failure.error.code();
         let sender = failure.sender.map(|sender| domain.address_bytes(&sender));

@@ -340,14 +340,18 @@ impl Progress for Endpoint {
         if engine.transport.expects_reply() && is_unopposed && engine.spin_for_reply() {
             return;
         }
-        engine.progress();
+        let has_worked = engine.progress();
         if engine.core.has_msg_conn() {
             engine.tend_msg_conn();
         }
         if engine.transport.is_asleep() {
             state.review_sleep();
         }
-        self.consider_yielding(state);
+        if has_worked {
+            drop(state)
+        } else {
+            self.consider_yielding(state)
+        }
         if self.domain.triggers().has_work() {
             self.domain.triggers().poll();
         }

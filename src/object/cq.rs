@@ -29,6 +29,13 @@ const KEPT_CAPACITY: usize = 4096;
 /// So that a program with one large burst after another does not fault the memory in each time.
 const TIME_BETWEEN_SHRINKS: u64 = clock::SECOND;
 
+/// Most of so many entries have left the store buffer by the time that they are read.
+const LONG_BATCH: usize = 8;
+
+/// Takes an entry's place among those read, the entry, and whether it may have just been written.
+pub trait Deliver: FnMut(usize, &Completion, bool) {}
+impl<F: FnMut(usize, &Completion, bool)> Deliver for F {}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Completion {
@@ -257,7 +264,7 @@ impl CompletionQueue {
     /// Hands up to `count` successes to `deliver`, each with its place in the answer. Fails with
     /// `FI_EAGAIN` if the queue is empty, and `FI_EAVAIL` if a failure is next.
     #[inline(always)]
-    pub fn read(&self, count: usize, deliver: impl FnMut(usize, &Completion)) -> Result<usize> {
+    pub fn read(&self, count: usize, deliver: impl Deliver) -> Result<usize> {
         // A count of zero, which asks for progress alone, wraps to the largest.
         if self.len.load(Ordering::Relaxed) <= count.wrapping_sub(1) {
             self.wait.progress();
@@ -276,7 +283,7 @@ impl CompletionQueue {
         count: usize,
         threshold: usize,
         waiting: &mut Waiting,
-        mut deliver: impl FnMut(usize, &Completion),
+        mut deliver: impl Deliver,
     ) -> Poll<Result<usize>> {
         let wanted = if self.has_threshold { threshold.min(count).max(1) } else { 1 };
         let signals = waiting.first_seen(|| self.signals.load(Ordering::Relaxed));
@@ -300,19 +307,14 @@ impl CompletionQueue {
 
     /// Takes nothing while fewer than `wanted` entries wait, unless one is a failure.
     #[inline(always)]
-    fn take(
-        &self,
-        count: usize,
-        wanted: usize,
-        mut deliver: impl FnMut(usize, &Completion),
-    ) -> Result<usize> {
+    fn take(&self, count: usize, wanted: usize, mut deliver: impl Deliver) -> Result<usize> {
         let mut entries = self.entries.lock();
         if wanted == 1
             && count > 0
             && entries.failures.is_empty()
             && let Some(only) = entries.completions.take_only()
         {
-            deliver(0, only);
+            deliver(0, only, true);
             self.len.store(0, Ordering::Relaxed);
             return Ok(1);
         }
@@ -323,8 +325,11 @@ impl CompletionQueue {
         if !entries.failures.is_empty() {
             taken = entries.successes_within(taken)?;
         }
-        for (place, completion) in entries.completions[..taken].iter().enumerate() {
-            deliver(place, completion);
+        let all = entries.completions[..taken].iter().enumerate();
+        if taken < LONG_BATCH {
+            all.for_each(|(place, completion)| deliver(place, completion, true));
+        } else {
+            all.for_each(|(place, completion)| deliver(place, completion, false));
         }
         entries.completions.advance(taken);
         self.len.store(entries.completions.len(), Ordering::Relaxed);

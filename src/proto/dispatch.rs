@@ -23,9 +23,10 @@ impl Core {
         match header.kind {
             kind::READ | kind::WRITE | kind::ATOMIC
                 if !self.must_hold(conn) && self.try_serve(conn, header, payload).is_some() => {}
-            kind::ACK | kind::RESULT if header.id & SHORT_RMA != 0 => self
-                .on_short_rma_answer(conn, header, payload)
-                .or_else(|refusal| self.excuse(conn, header).ok_or(refusal))?,
+            kind::ACK | kind::RESULT if header.id & SHORT_RMA != 0 => {
+                let outcome = self.on_short_rma_answer(conn, header, payload);
+                return outcome.or_else(|refusal| self.excuse(conn, header).ok_or(refusal));
+            }
             _ => self
                 .on_general_frame(conn, header, payload)
                 .or_else(|refusal| self.excuse(conn, header).ok_or(refusal))?,
@@ -96,14 +97,14 @@ impl Sink for Core {
 
     #[inline(always)]
     fn take_run(&mut self, lane: LaneId, run: &mut impl Run) {
-        self.match_run(self.conns.on(lane), run);
+        self.match_run(lane, run);
     }
 
     #[inline(always)]
     fn frame(&mut self, lane: LaneId, header: &Header, payload: SharedBytes<'_>) -> Checked {
         let conn = self.conns.on(lane);
         match header.kind {
-            _ if self.match_one(conn, header, payload).is_some() => Ok(()),
+            kind::EAGER if self.match_one(conn, header, payload).is_some() => Ok(()),
             // Copies, so that the fast path's header never has to exist in memory.
             kind::EAGER => self.on_message(conn, &{ *header }, payload),
             _ => self.on_other_frame(conn, &{ *header }, payload),

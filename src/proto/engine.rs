@@ -122,7 +122,6 @@ pub struct Engine {
 
 impl Engine {
     #[inline(never)]
-    #[expect(clippy::boxed_local, reason = "a small stack has no room for copies")]
     pub fn new(domain: Held<Domain>, settings: Settings, transport: Box<LinkSet>) -> Box<Self> {
         let place = Box::new_uninit();
         let core = Core {

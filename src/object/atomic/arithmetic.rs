@@ -28,7 +28,7 @@ macro_rules! c_enum {
 
         impl $name {
             #[inline(always)]
-            pub fn new(value: u32) -> Result<Self> {
+            pub const fn new(value: u32) -> Result<Self> {
                 match value {
                     $(abi::$value => Ok(Self::$variant),)*
                     _ => Err(Error::OPNOTSUPP),
@@ -51,7 +51,7 @@ macro_rules! datatypes {
             }
 
             #[inline(always)]
-            fn family(self) -> Family {
+            const fn family(self) -> Family {
                 match self {
                     $(Self::$variant => Family::$family,)*
                 }
@@ -122,18 +122,18 @@ c_enum!(Operator {
 
 impl Datatype {
     #[inline(always)]
-    pub fn is_integer(self) -> bool {
-        self.family() == Family::Integer
+    pub const fn is_integer(self) -> bool {
+        matches!(self.family(), Family::Integer)
     }
 
     /// Only integers have bits, and complex numbers have no order.
     #[inline(always)]
-    pub fn supports(self, operator: Operator) -> bool {
+    pub const fn supports(self, operator: Operator) -> bool {
         use Operator::*;
         match operator {
             BitOr | BitAnd | BitXor | SwapMasked => self.is_integer(),
             Min | Max | SwapLessEqual | SwapLess | SwapGreaterEqual | SwapGreater => {
-                self.family() != Family::Complex
+                !matches!(self.family(), Family::Complex)
             }
             _ => true,
         }
@@ -142,8 +142,8 @@ impl Datatype {
 
 impl Operator {
     #[inline(always)]
-    pub fn compares(self) -> bool {
-        (Self::SwapEqual as u8..=Self::SwapMasked as u8).contains(&(self as u8))
+    pub const fn compares(self) -> bool {
+        Self::SwapEqual as u8 <= self as u8 && self as u8 <= Self::SwapMasked as u8
     }
 }
 

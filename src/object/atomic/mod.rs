@@ -27,18 +27,38 @@ pub struct Operation {
 /// The wire form holds the operator, then the datatype, then the kind, each in this many bits.
 const FIELD_BITS: u16 = 6;
 
+/// Above C's value of every datatype and operator that there is.
+const VALUES: usize = 24;
+
+/// By kind, datatype and operator. Both ends check each operation, so that is one lookup.
+static VALID: [[[Option<Operation>; VALUES]; VALUES]; 3] = {
+    let (mut all, mut place) = ([[[None; VALUES]; VALUES]; 3], 0);
+    while place < 3 * VALUES * VALUES {
+        let kind = [Kind::Write, Kind::Fetch, Kind::Compare][place / VALUES / VALUES];
+        if let Ok(datatype) = Datatype::new((place / VALUES % VALUES) as u32)
+            && let Ok(operator) = Operator::new((place % VALUES) as u32)
+            && operator.compares() == matches!(kind, Kind::Compare)
+            && (!matches!(operator, Operator::Read) || matches!(kind, Kind::Fetch))
+            && datatype.supports(operator)
+        {
+            let operation = Operation { kind, datatype, operator };
+            all[kind as usize][datatype as usize][operator as usize] = Some(operation);
+        }
+        place += 1;
+    }
+    all
+};
+
 impl Operation {
     /// Takes C's `fi_datatype` and `fi_op`; `FI_EOPNOTSUPP` for a combination that is not valid.
     #[inline(always)]
     pub fn new(kind: Kind, datatype: u32, op: u32) -> Result<Self> {
-        let (datatype, operator) = (Datatype::new(datatype)?, Operator::new(op)?);
-        let suits_call = operator.compares() == (kind == Kind::Compare)
-            && (operator != Operator::Read || kind == Kind::Fetch);
-        if suits_call && datatype.supports(operator) {
-            Ok(Self { kind, datatype, operator })
-        } else {
-            Err(Error::OPNOTSUPP)
-        }
+        Self::look_up([kind as usize, datatype as usize, op as usize]).ok_or(Error::OPNOTSUPP)
+    }
+
+    #[inline(always)]
+    fn look_up([kind, datatype, op]: [usize; 3]) -> Option<Self> {
+        *VALID.get(kind)?.get(datatype)?.get(op)?
     }
 
     pub fn kind(self) -> Kind {
@@ -62,9 +82,9 @@ impl Operation {
     /// `FI_EOPNOTSUPP` for anything that `encode` does not give.
     #[inline(always)]
     pub fn decode(code: u16) -> Result<Self> {
-        let field = |index: u16| code >> (index * FIELD_BITS) & ((1 << FIELD_BITS) - 1);
-        let kind = [Kind::Write, Kind::Fetch, Kind::Compare].get(usize::from(field(2)));
-        Self::new(*kind.ok_or(Error::OPNOTSUPP)?, field(1).into(), field(0).into())
+        let field =
+            |index: u16| usize::from(code >> (index * FIELD_BITS) & ((1 << FIELD_BITS) - 1));
+        Self::look_up([field(2), field(1), field(0)]).ok_or(Error::OPNOTSUPP)
     }
 }
 

@@ -57,6 +57,7 @@ struct RndvOp {
 }
 
 impl RndvOp {
+    #[inline(always)]
     fn new(conn: ConnId, header: Header, landing: Destination, len: usize) -> Self {
         let (received, is_own_part_refused, is_cancelled) = Default::default();
         let (outcome, awaits, location) = (Ok(()), Awaits::Nothing, Location::Unsaid);
@@ -75,6 +76,7 @@ impl RndvOp {
     }
 
     /// With no receive, the message is dropped.
+    #[inline(always)]
     fn message(conn: ConnId, envelope: Envelope, receive: Option<Receive>, len: usize) -> Self {
         let landing = receive.map_or(Destination::Nowhere, |it| Destination::Receive(envelope, it));
         Self::new(conn, envelope.header, landing, len)
@@ -152,6 +154,7 @@ impl Core {
     }
 
     /// A `Sink` cannot call the transport, so `move_rndv` runs in the connection's next turn.
+    #[inline(always)]
     fn queue_rndv(&mut self, rndv: RndvOp) {
         let queue = &mut self.conns.schedule(rndv.conn).tx;
         queue.owe(Reply::Rendezvous(self.rndv.ops.insert(rndv) as u32));

@@ -7,7 +7,7 @@
 use super::{Contents, Place, PlainReceive, Receive, UnexpectedMsg, budget};
 use crate::abi::{FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR, FI_TRIGGER};
 use crate::limits::QUEUE_SIZE;
-use crate::link::api::{Header, Run};
+use crate::link::api::{Header, LaneId, Run};
 use crate::object::buffer::ContiguousMut;
 use crate::object::cq::{Completion, CompletionQueue};
 use crate::proto::completion::{Counted, message_flags};
@@ -114,11 +114,10 @@ impl Core {
         true
     }
 
-    /// `None` unless the frame is a whole message that needs no answer, and a plain receive waits.
+    /// `None` unless the `EAGER` frame needs no answer, and a plain receive waits.
     #[inline(always)]
     fn path_for(&mut self, conn: ConnId, header: &Header) -> Option<Path<'_>> {
-        if header.kind != kind::EAGER
-            || header.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
+        if header.flags & !(Queue::Tagged as u8 | flag::HAS_DATA) != 0
             || self.settings.caps & FI_SOURCE_ERR != 0
         {
             return None;
@@ -140,7 +139,7 @@ impl Core {
         Some(Path { connection, posted, completions: receive.completer.queue()?, sender })
     }
 
-    /// Takes a message, if it fits the receive that is next in line.
+    /// Takes an `EAGER` frame, if it fits the receive that is next in line.
     #[inline(always)]
     pub fn match_one(
         &mut self,
@@ -162,8 +161,12 @@ impl Core {
 
     /// `match_one` for as many messages of one kind as it can. Their path is looked up once.
     #[inline(always)]
-    pub fn match_run<R: Run>(&mut self, conn: ConnId, run: &mut R) {
+    pub fn match_run<R: Run>(&mut self, lane: LaneId, run: &mut R) {
         let first = run.next_header();
+        if first.kind != kind::EAGER {
+            return;
+        }
+        let conn = self.conns.on(lane);
         let Some(Path { connection, posted, completions, sender }) = self.path_for(conn, &first)
         else {
             return;

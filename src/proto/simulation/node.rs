@@ -149,7 +149,7 @@ impl Node {
 
     pub fn next_entry(&self) -> Option<(Completion, Option<Error>)> {
         let mut entry = None;
-        if self.queue.read(1, |_, completion| entry = Some((*completion, None))).is_err() {
+        if self.queue.read(1, |_, completion: &_, _| entry = Some((*completion, None))).is_err() {
             entry = self.queue.read_failure().map(|it| (it.completion, Some(it.error)));
         }
         entry

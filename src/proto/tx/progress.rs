@@ -131,7 +131,8 @@ impl Engine {
 
     /// Returns whether anything left, and whether the connection needs another turn.
     fn progress_conn(&mut self, conn: ConnId, urgency: Urgency) -> (bool, bool) {
-        let start = self.core.conns[conn].out.traffic().all();
+        let connection = &self.core.conns[conn];
+        let (lane, start) = (connection.lane(), connection.out.traffic().all());
         let mut moved = false;
         let has_more = loop {
             let mut step = self.send_reply(conn);
@@ -159,7 +160,7 @@ impl Engine {
             }
         };
         if moved {
-            self.transport.flush(self.core.conns[conn].lane(), urgency);
+            self.transport.flush(lane, urgency);
         }
         (moved, has_more)
     }

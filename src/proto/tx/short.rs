@@ -190,6 +190,7 @@ impl Core {
                 let way = if flags == FI_RMA | FI_READ { Way::Received } else { Way::Sent };
                 connection.counts.add(Protocol::RmaAm, way, len);
             }
+            connection.note_heard();
             connection.tx.one_sided -= 1;
             connection.tx.under_way -= 1;
             // A fenced request may have been waiting for this one.

@@ -11,7 +11,7 @@ use crate::sys::cache;
 impl Slot {
     #[inline(always)]
     fn len(&self) -> usize {
-        (self.seal.load(Acquire) >> 32) as usize
+        self.len.load(Acquire) as usize
     }
 
     #[inline(always)]
@@ -37,7 +37,7 @@ impl Slot {
 impl Ring {
     #[inline(always)]
     fn has_frame_at(&self, number: u32) -> bool {
-        self.slot(number).seal.load(Acquire) as u32 == number.wrapping_add(1)
+        self.slot(number).stamp.load(Acquire) == number.wrapping_add(1)
     }
 
     /// Offers the published slots from `next`, which is one, and returns the first not taken.

@@ -10,7 +10,7 @@ mod producer;
 pub use self::consumer::{Consumer, Payload, Waiting};
 pub use self::producer::Producer;
 use crate::link::api::{FRAME_LIMIT, Header, INLINE_SIZE};
-use crate::sys::sync::{AtomicU64, UnsafeCell};
+use crate::sys::sync::{AtomicU32, AtomicU64, UnsafeCell};
 
 /// The models need a ring that wraps after a few frames.
 const SLOTS: u32 = if cfg!(loom) { 4 } else { 256 };
@@ -34,8 +34,8 @@ pub struct Padded<T>(pub T);
 #[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 struct Slot {
-    /// The stamp, and above it the payload's length.
-    seal: AtomicU64,
+    stamp: AtomicU32,
+    len: AtomicU32,
     header: UnsafeCell<Header>,
     /// The payload, or its `Place`.
     inline: UnsafeCell<[u8; INLINE_SIZE]>,

@@ -25,17 +25,18 @@ const PREPARED_REPLY: u32 = 2 << 10;
 impl Slot {
     /// Once the consumer has returned the slot.
     #[inline(always)]
-    fn set_header(&self, header: &Header) {
+    fn set_header(&self, header: &Header, len: usize) {
         let ([c0, c1], [i0, i1, i2, i3]) = (header.context.to_ne_bytes(), header.id.to_ne_bytes());
         let first = u64::from_ne_bytes([header.kind, header.flags, c0, c1, i0, i1, i2, i3]);
         // SAFETY: the slot is the producer's until it is published, and a `Header` is three words.
         unsafe { self.header.get().cast::<[u64; 3]>().write([first, header.tag, header.data]) };
+        self.len.store(len as u32, Release);
     }
 
     #[inline(always)]
-    fn publish(&self, stamp: u32, len: usize) {
+    fn publish(&self, stamp: u32) {
         // Pairs with the load in `Ring::has_frame_at`.
-        self.seal.store(u64::from(stamp) | (len as u64) << 32, Release);
+        self.stamp.store(stamp, Release);
     }
 }
 
@@ -168,10 +169,10 @@ impl Producer {
         }
         let slot = ring.slot(self.next.slots);
         let stamp = self.advance(slot);
-        slot.set_header(header);
+        slot.set_header(header, payload.len());
         // SAFETY: the consumer has returned this slot.
         copy_bytes(unsafe { &mut *slot.inline.get() }, payload);
-        slot.publish(stamp, payload.len());
+        slot.publish(stamp);
         true
     }
 
@@ -203,8 +204,8 @@ impl Producer {
             }
             self.next.bytes = end;
         }
-        slot.set_header(header);
-        slot.publish(self.advance(slot), len);
+        slot.set_header(header, len);
+        slot.publish(self.advance(slot));
         Ok(true)
     }
 
@@ -225,8 +226,8 @@ impl Producer {
         let (number, slot) = (self.next.slots, ring.slot(self.next.slots));
         // SAFETY: the consumer has returned this slot.
         unsafe { slot.inline.get().cast::<Place>().write(Place { in_pool: 1, at: chunk as u32 }) };
-        slot.set_header(header);
-        slot.publish(self.advance(slot), len);
+        slot.set_header(header, len);
+        slot.publish(self.advance(slot));
         number
     }
 
