@@ -26,7 +26,7 @@ macro_rules! data_calls {
             #[allow(unused_variables, reason = "only messages have a second table")]
             fn own_table(ep: *mut fid_ep) -> &'static $table {
                 // SAFETY: the program passes an open handle.
-                $(if unsafe { Handle::<Context>::get(ep) }.is_err() {
+                $(if unsafe { Handle::<Context>::get_even_if_inherited(ep) }.is_err() {
                     return &$datagram;
                 })?
                 &$ops
