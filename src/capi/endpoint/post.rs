@@ -66,14 +66,9 @@ impl Context {
             Flags::Inject(more) => FI_INJECT | SILENT | more,
             Flags::Given(flags) => self.checked(flags, CALL_FLAGS)?,
         };
-        let port = self.tx_context.ok_or(Error::OPNOTSUPP)?;
-        Ok(TxRequest {
-            ctx: port,
-            to: call.to,
-            context: call.context.expose_provenance(),
-            flags,
-            data: call.data,
-        })
+        let ctx = self.tx_context.ok_or(Error::OPNOTSUPP)?;
+        let context = call.context.expose_provenance();
+        Ok(TxRequest { ctx, to: call.to, context, flags, data: call.data })
     }
 
     /// Starts a small one-sided operation, or returns false and leaves it to `transmit`.
@@ -183,16 +178,9 @@ impl Context {
             None => self.receive_flags.load(Relaxed) & rules.default_flags & RECEIVE_FLAGS,
         };
         let from = from | rules.ignored_source;
-        let port = self.rx_context.ok_or(Error::OPNOTSUPP)?;
-        let wanted = RecvRequest {
-            ctx: port,
-            queue,
-            from,
-            tag,
-            ignore,
-            context: context.expose_provenance(),
-            flags,
-        };
+        let ctx = self.rx_context.ok_or(Error::OPNOTSUPP)?;
+        let context = context.expose_provenance();
+        let wanted = RecvRequest { ctx, queue, from, tag, ignore, context, flags };
         if flags & SEARCH_FLAGS == 0
             // SAFETY: the caller's promise.
             && let Some(memory) = unsafe { self.contiguous(memory).map(|it| it.into_mut()) }
@@ -219,11 +207,8 @@ impl Context {
         }
         self.endpoint.check_process()?;
         if search == FI_DISCARD {
-            return Err(invalid!(
-                self.provider(),
-                EpData,
-                "FI_DISCARD goes with FI_PEEK or FI_CLAIM"
-            ));
+            let provider = self.provider();
+            return Err(invalid!(provider, EpData, "FI_DISCARD goes with FI_PEEK or FI_CLAIM"));
         }
         if wanted.flags & FI_MULTI_RECV != 0 && matches!(memory, Memory::Vector { count: 2.., .. })
         {
