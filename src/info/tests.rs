@@ -48,18 +48,12 @@ fn a_refusal_names_the_field_and_both_values() {
     let refusal = |edit: fn(&mut Info)| {
         matching::answer(&best(Provider::Shm), &request(edit)).err().unwrap().0
     };
-    assert!(
-        refusal(|it| it.caps = FI_MSG | FI_REMOTE_COMM)
-            .starts_with("caps: asked FI_REMOTE_COMM, offered FI_MSG|")
-    );
-    assert_eq!(
-        refusal(|it| it.ep.r#type = FI_EP_DGRAM),
-        "ep_attr.type: asked FI_EP_DGRAM, offered FI_EP_RDM"
-    );
-    assert_eq!(
-        refusal(|it| it.domain.cq_data_size = 9),
-        "domain_attr.cq_data_size: asked 9, offered at most 8"
-    );
+    let caps = refusal(|it| it.caps = FI_MSG | FI_REMOTE_COMM);
+    assert!(caps.starts_with("caps: asked FI_REMOTE_COMM, offered FI_MSG|"));
+    let kind = refusal(|it| it.ep.r#type = FI_EP_DGRAM);
+    assert_eq!(kind, "ep_attr.type: asked FI_EP_DGRAM, offered FI_EP_RDM");
+    let size = refusal(|it| it.domain.cq_data_size = 9);
+    assert_eq!(size, "domain_attr.cq_data_size: asked 9, offered at most 8");
 }
 
 #[test]
@@ -202,23 +196,15 @@ fn ranked(host: &str) -> String {
 
 #[test]
 fn speed_ranks_cards_and_the_default_route_breaks_ties() {
-    for (host, expected) in [
-        ("eno1/igb/1000 ib0/ipoib/200000 ens2/ice/25000", "ib0 ens2 eno1"),
-        ("ens2/ice/25000 ens1/ice/25000", "ens2 ens1"),
-        ("eth0/ena/? old/e100/100 usb0/cdc_ether/?", "eth0 old usb0"),
-        (
-            "eno1/igb/1000 br0/bridge/400000 pod/veth/400000 wg0/wireguard/400000",
-            "eno1 br0 pod wg0",
-        ),
-        ("vpn/tun/10000 docker0/bridge/10000 eno1/igb/1000", "eno1 vpn docker0"),
-        (
-            "eth0/veth/1000 net1/veth/10000 veth7/veth/400000 br0/bridge/400000",
-            "net1 eth0 br0 veth7",
-        ),
-        ("eth0/veth/10000 net1/mlx5_core/?", "net1 eth0"),
-    ] {
-        assert_eq!(ranked(host), expected);
-    }
+    assert_eq!(ranked("eno1/igb/1000 ib0/ipoib/200000 ens2/ice/25000"), "ib0 ens2 eno1");
+    assert_eq!(ranked("ens2/ice/25000 ens1/ice/25000"), "ens2 ens1");
+    assert_eq!(ranked("eth0/ena/? old/e100/100 usb0/cdc_ether/?"), "eth0 old usb0");
+    let one_card = "eno1/igb/1000 br0/bridge/400000 pod/veth/400000 wg0/wireguard/400000";
+    assert_eq!(ranked(one_card), "eno1 br0 pod wg0");
+    assert_eq!(ranked("vpn/tun/10000 docker0/bridge/10000 eno1/igb/1000"), "eno1 vpn docker0");
+    let no_card = "eth0/veth/1000 net1/veth/10000 veth7/veth/400000 br0/bridge/400000";
+    assert_eq!(ranked(no_card), "net1 eth0 br0 veth7");
+    assert_eq!(ranked("eth0/veth/10000 net1/mlx5_core/?"), "net1 eth0");
 }
 
 #[test]

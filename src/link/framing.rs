@@ -138,8 +138,7 @@ mod tests {
     #[test]
     fn frames_survive_reads_of_any_size() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut sent = Vec::new();
-        let mut wire = Vec::new();
+        let (mut sent, mut wire) = (Vec::new(), Vec::new());
         for id in 0..200 {
             let header =
                 Header { kind: random.u8(1..4), id, tag: random.u64(..), ..Header::default() };

@@ -111,10 +111,7 @@ mod tests {
     }
 
     /// Returns all that the caller sent.
-    fn shake(
-        caller_secret: Option<&str>,
-        answerer_secret: Option<&str>,
-    ) -> Result<Vec<u8>, LaneError> {
+    fn shake([caller_secret, answerer_secret]: [Option<&str>; 2]) -> Result<Vec<u8>, LaneError> {
         let (mut caller, mut calls) = side(Role::Caller, caller_secret, 1);
         let (mut answerer, mut answers) = side(Role::Answerer, answerer_secret, 2);
         assert_eq!(caller.lets_frames_leave(), caller_secret.is_none());
@@ -130,16 +127,16 @@ mod tests {
 
     #[test]
     fn only_equal_secrets_get_through() {
-        assert!(shake(None, None).is_ok());
-        assert!(shake(Some("a"), Some("a")).is_ok());
-        for (caller, answerer) in [(Some("a"), Some("b")), (None, Some("b")), (Some("a"), None)] {
-            assert_eq!(shake(caller, answerer), Err(wrong_secret()));
+        assert!(shake([None, None]).is_ok());
+        assert!(shake([Some("a"), Some("a")]).is_ok());
+        for secrets in [[Some("a"), Some("b")], [None, Some("b")], [Some("a"), None]] {
+            assert_eq!(shake(secrets), Err(wrong_secret()));
         }
     }
 
     #[test]
     fn a_recorded_handshake_cannot_be_played_again() {
-        let recorded = shake(Some("a"), Some("a")).unwrap();
+        let recorded = shake([Some("a"), Some("a")]).unwrap();
         let (mut answerer, mut answers) = side(Role::Answerer, Some("a"), 3);
         answerer.receive(&recorded[..HELLO_SIZE], &mut answers).unwrap();
         assert_eq!(answerer.receive(&recorded[HELLO_SIZE..], &mut answers), Err(wrong_secret()));

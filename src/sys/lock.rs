@@ -390,8 +390,7 @@ mod tests {
         let lock = Lock::<u64>::default();
         lock.gate.in_transit(|| {
             lock.gate.mutex.lock();
-            let handler = std::panic::AssertUnwindSafe(|| drop(lock.lock()));
-            assert!(std::panic::catch_unwind(handler).is_err());
+            assert!(catch_unwind(AssertUnwindSafe(|| drop(lock.lock()))).is_err());
         });
     }
 

@@ -105,11 +105,9 @@ mod tests {
     fn a_cut_crosses_spans_and_skips_empty_ones() {
         let span = |start, len| Span { start, len };
         let spans = [span(100, 10), span(0, 0), span(200, 10), span(300, 10)];
-        assert_eq!(
-            cut(&spans, 8, 13).collect::<Vec<_>>(),
-            [span(108, 2), span(200, 10), span(300, 1)]
-        );
-        assert_eq!(cut(&spans, 25, 99).collect::<Vec<_>>(), [span(305, 5)]);
+        let pieces = |offset, len| cut(&spans, offset, len).collect::<Vec<_>>();
+        assert_eq!(pieces(8, 13), [span(108, 2), span(200, 10), span(300, 1)]);
+        assert_eq!(pieces(25, 99), [span(305, 5)]);
     }
 
     #[test]

@@ -8,6 +8,9 @@ use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use crate::link::api::{FRAME_LIMIT, Header, Run};
 use crate::sys::bytes::SharedBytes;
 
+/// A header, and the length of its payload.
+type Frame = (Header, usize);
+
 thread_local! {
     // SAFETY: any bytes are a `Home`.
     static HOME: Box<Home> = unsafe { Box::new_zeroed().assume_init() };
@@ -74,13 +77,8 @@ pub fn ring(bytes: &[u8]) {
     }
 }
 
-/// The header and the length of the next frame, unless it is refused.
-fn take(
-    consumer: &mut Consumer,
-    ring: &Ring,
-    in_run: bool,
-    is_intact: bool,
-) -> Option<(Header, usize)> {
+/// The next frame, unless it is refused.
+fn take(consumer: &mut Consumer, ring: &Ring, in_run: bool, is_intact: bool) -> Option<Frame> {
     let check = |header: &Header, payload: SharedBytes<'_>| {
         assert_inside(payload, ring);
         let payload = payload.to_vec();

@@ -42,13 +42,15 @@ fn give_up(centre: &mut Shm, index: usize) {
     centre.abort(index, LaneError::new(Error::TIMEDOUT, "silent"), &mut Recorder::default());
 }
 
+/// Offers a long stream, whose bytes tell the lanes apart, and returns how much is taken.
+fn stream(centre: &mut Shm, index: usize) -> usize {
+    let header = Header { kind: Header::DATA, ..Header::default() };
+    centre.write_stream(index, &header, &Filled(index as u8 + 1), 0, 1 << 20).unwrap()
+}
+
 #[test]
 fn it_never_reads_bytes_that_were_meant_for_another() {
     let (mut centre, [mut slow, mut other]) = star();
-    let header = Header { kind: Header::DATA, ..Header::default() };
-    let stream = |centre: &mut Shm, index: usize| {
-        centre.write_stream(index, &header, &Filled(index as u8 + 1), 0, 1 << 20).unwrap()
-    };
     assert_eq!(stream(&mut centre, 0), CHUNK_SIZE);
     give_up(&mut centre, 0);
     // More than once round the pool.
@@ -68,12 +70,9 @@ fn it_never_reads_bytes_that_were_meant_for_another() {
 #[test]
 fn it_leaves_half_of_the_pool_to_the_others() {
     let (mut centre, _peers) = star();
-    let header = Header { kind: Header::DATA, ..Header::default() };
-    let chunks_taken = [0, 1].map(|index| {
-        let mut stream = || centre.write_stream(index, &header, &Filled(1), 0, 1 << 20).unwrap();
-        (0..CHUNKS).filter(|_| stream() == CHUNK_SIZE).count()
-    });
-    assert_eq!(chunks_taken, [CHUNKS / 2, CHUNKS / 4]);
+    let chunks_taken =
+        |index| (0..CHUNKS).filter(|_| stream(&mut centre, index) == CHUNK_SIZE).count();
+    assert_eq!([0, 1].map(chunks_taken), [CHUNKS / 2, CHUNKS / 4]);
 }
 
 #[test]

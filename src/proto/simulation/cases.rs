@@ -11,15 +11,10 @@ use crate::link::sim::{Medium, Network, Weather};
 use crate::proto::request::{Queue, RecvRequest, RemoteSegment, TxRequest};
 
 const TO_NODE_0: TxRequest = TxRequest { ctx: 0, to: 0, context: 1, flags: 0, data: 0 };
-const ANYTHING: RecvRequest = RecvRequest {
-    ctx: 0,
-    queue: Queue::Untagged,
-    from: FI_ADDR_UNSPEC,
-    tag: 0,
-    ignore: 0,
-    context: 2,
-    flags: 0,
-};
+
+fn untagged(from: u64, flags: u64) -> RecvRequest {
+    RecvRequest { ctx: 0, queue: Queue::Untagged, from, tag: 0, ignore: 0, context: 2, flags }
+}
 
 fn two_nodes() -> (Arc<Network>, [Node; 2]) {
     let network = Network::new(|_, _| Medium::Stream);
@@ -36,15 +31,14 @@ fn a_peer_with_no_route_can_be_dialled_while_others_are_swept() {
     let peer = node.engine.core.peers.at(&address_of(1));
     bare_peer(2).call(&address_of(0)).unwrap();
     let conn = node.engine.connect_to(peer).ok().unwrap();
-    let core = &node.engine.core;
-    assert_eq!(*core.address_of(conn), address_of(1));
+    assert_eq!(*node.engine.core.address_of(conn), address_of(1));
 }
 
 #[test]
 fn a_peer_whose_bytes_are_landing_in_place_is_not_silent() {
     let (network, [mut receiver, mut sender]) = two_nodes();
     let [mut sent, mut received] = [1, 0].map(|byte| Memory(vec![byte; 100_000]));
-    receiver.receive(RecvRequest { from: 1, ..ANYTHING }, &mut received, 1);
+    receiver.receive(untagged(1, 0), &mut received, 1);
     sender.send(TO_NODE_0, (Queue::Untagged, 0), &mut sent, 1).unwrap();
     network.set_weather(Weather { read_size: 1000, ..Weather::FAIR });
     for _ in 0..20 {
@@ -59,7 +53,7 @@ fn a_peer_whose_bytes_are_landing_in_place_is_not_silent() {
 fn a_sender_cannot_grow_a_full_queue_through_a_multi_receive_buffer() {
     let (_network, [mut receiver, mut sender]) = two_nodes();
     let mut memory = Memory(vec![0; 1000]);
-    receiver.receive(RecvRequest { flags: FI_MULTI_RECV, ..ANYTHING }, &mut memory, 1);
+    receiver.receive(untagged(FI_ADDR_UNSPEC, FI_MULTI_RECV), &mut memory, 1);
     let ctx = receiver.engine.core.rx.completer(0);
     (0..COMPLETION_BACKLOG).for_each(|_| ctx.report(Default::default()));
     let unexpected_msgs = [(); 2].map(|()| {

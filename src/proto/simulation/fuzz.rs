@@ -115,10 +115,8 @@ impl Program {
     fn receive_claimed(&mut self, len: usize) -> bool {
         let Some(context) = self.node.engine.core.rx.first_claim() else { return false };
         let (wanted, mut memory) = (self.anything(Queue::Tagged, 0), Memory(vec![0; len]));
-        self.node
-            .engine
-            .receive_claimed(&RecvRequest { context, ..wanted }, memory.lend(1))
-            .unwrap();
+        let wanted = RecvRequest { context, ..wanted };
+        self.node.engine.receive_claimed(&wanted, memory.lend(1)).unwrap();
         self.lent.insert(context, (memory, false));
         true
     }

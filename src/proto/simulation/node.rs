@@ -43,10 +43,9 @@ impl Memory {
             iov_base: start.wrapping_add(edge(piece)).cast(),
             iov_len: edge(piece + 1) - edge(piece),
         };
+        let segments: Vec<_> = (0..pieces).map(segment).collect();
         // SAFETY: the rule of this type.
-        unsafe {
-            Buffers::from_iovecs(&(0..pieces).map(segment).collect::<Vec<_>>()).unwrap().into_mut()
-        }
+        unsafe { Buffers::from_iovecs(&segments).unwrap().into_mut() }
     }
 
     /// To read, and to write.

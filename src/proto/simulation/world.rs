@@ -36,7 +36,8 @@ struct World {
 }
 
 impl World {
-    fn new(seed: u64) -> Self {
+    /// The world after the seed's history.
+    fn run(seed: u64) -> Self {
         let node_at = |address: &_| (0..NODES).find(|&node| address_of(node) == *address).unwrap();
         let remote = if seed % 3 == 2 { Medium::Rdma } else { Medium::Stream };
         let network = Network::new(move |from, to| {
@@ -58,6 +59,7 @@ impl World {
         let (random, ledger) = (Rng::with_seed(seed), Ledger::default());
         let mut world = Self { random, network, nodes, senders_help, ledger, last_serial: 0 };
         (0..NODES).for_each(|node| world.start(node));
+        (0..STEPS).for_each(|_| world.step(seed & 1 != 0));
         world
     }
 
@@ -78,11 +80,8 @@ impl World {
     fn size(&mut self) -> usize {
         let edge =
             self.pick(&[1, 32, 32, 500, 4096, 8 << 10, 12 << 10, 16 << 10, 60_000, 256 << 10]);
-        if self.random.bool() {
-            edge + self.random.usize(..3) - 1
-        } else {
-            self.random.usize(..=edge)
-        }
+        let random = &mut self.random;
+        if random.bool() { edge + random.usize(..3) - 1 } else { random.usize(..=edge) }
     }
 
     fn pieces(&mut self) -> usize {
@@ -94,17 +93,9 @@ impl World {
         self.last_serial
     }
 
-    fn enter(
-        &mut self,
-        serial: usize,
-        node: usize,
-        peer: Option<usize>,
-        kind: Kind,
-        memory: Memory,
-    ) {
-        self.ledger
-            .open
-            .insert(serial, Operation { node, peer, kind, memory, is_cancelled: false });
+    fn add(&mut self, serial: usize, node: usize, peer: Option<usize>, kind: Kind, memory: Memory) {
+        let operation = Operation { node, peer, kind, memory, is_cancelled: false };
+        self.ledger.open.insert(serial, operation);
     }
 
     /// Forgets an operation that was not accepted, and returns whether it was.
@@ -131,7 +122,7 @@ impl World {
         if flags & FI_INJECT != 0 {
             self.ledger.take_back(std::mem::take(&mut memory));
         }
-        self.enter(serial, from, Some(to), Kind::Send, memory);
+        self.add(serial, from, Some(to), Kind::Send, memory);
         if self.is_accepted(serial, posted) {
             let (completes_on_match, sent, taken_by) = (flags & FI_MATCH_COMPLETE != 0, None, None);
             let message = Message { from, to, queue, tag, len, completes_on_match, sent, taken_by };
@@ -158,7 +149,7 @@ impl World {
         let mut memory = Memory(vec![0; len]);
         if self.on(node, |node| node.receive(wanted, &mut memory, pieces)).is_some() {
             let peer = (wanted.from != FI_ADDR_UNSPEC).then_some(wanted.from as usize);
-            self.enter(wanted.context, node, peer, Kind::Receive { wanted, claimed: None }, memory);
+            self.add(wanted.context, node, peer, Kind::Receive { wanted, claimed: None }, memory);
         }
     }
 
@@ -166,7 +157,7 @@ impl World {
         let wanted =
             RecvRequest { flags: self.pick(&[0, FI_CLAIM, FI_DISCARD]), ..self.something() };
         if self.on(node, |node| node.engine.peek(&wanted).unwrap()).is_some() {
-            self.enter(wanted.context, node, None, Kind::Peek(wanted), Memory::default());
+            self.add(wanted.context, node, None, Kind::Peek(wanted), Memory::default());
         }
     }
 
@@ -175,7 +166,7 @@ impl World {
         let mut memory = Memory(vec![0; self.ledger.messages[&message].len]);
         self.on(node, |node| node.engine.receive_claimed(&wanted, memory.lend(2)).unwrap());
         let kind = Kind::Receive { wanted, claimed: Some(message) };
-        self.enter(wanted.context, node, None, kind, memory);
+        self.add(wanted.context, node, None, kind, memory);
     }
 
     /// A write, a read or an exclusive-or, on a region of its own.
@@ -212,7 +203,7 @@ impl World {
         let request = TxRequest { ctx: 0, to: to as u64, context: serial, flags: 0, data: 0 };
         let posted = self.on(from, |node| node.access(request, work, &mut memory));
         let remote = Remote { region, region_after, local_after: local_after.into(), refusal };
-        self.enter(serial, from, Some(to), Kind::OneSided(remote), memory);
+        self.add(serial, from, Some(to), Kind::OneSided(remote), memory);
         self.is_accepted(serial, posted);
     }
 
@@ -313,10 +304,8 @@ impl World {
             self.run_until_still();
             for node in 0..NODES {
                 let waiting: Option<Vec<_>> = self.on(node, |node| {
-                    let unexpected_msgs = node.engine.core.rx.unexpected_msgs();
-                    unexpected_msgs
-                        .map(|(_, it)| (it.envelope.place().queue, it.envelope.len))
-                        .collect()
+                    let messages = node.engine.core.rx.unexpected_msgs();
+                    messages.map(|(_, it)| (it.envelope.place().queue, it.envelope.len)).collect()
                 });
                 for (queue, len) in waiting.unwrap_or_default() {
                     let wanted = self.anything(queue);
@@ -338,12 +327,9 @@ impl World {
 #[test]
 fn a_seed_is_one_exact_history() {
     for seed in 0..6 {
-        let [first, second] = [(); 2].map(|()| {
-            let mut world = World::new(seed);
-            (0..STEPS).for_each(|_| world.step(seed & 1 != 0));
-            (world.ledger.ends.clone(), crate::sys::clock::now())
-        });
-        assert_eq!(first, second);
+        // Time is simulated only while the world lasts.
+        let outcome = |world: World| (world.ledger.ends.clone(), crate::sys::clock::now());
+        assert_eq!(outcome(World::run(seed)), outcome(World::run(seed)));
     }
 }
 
@@ -357,8 +343,7 @@ fn every_operation_ends_once_with_the_right_bytes_or_a_justified_error() {
     let mut seen = BTreeMap::<String, u64>::new();
     for seed in chosen.clone().unwrap_or(0..SEEDS) {
         println!("seed {seed}");
-        let mut world = World::new(seed);
-        (0..STEPS).for_each(|_| world.step(seed & 1 != 0));
+        let mut world = World::run(seed);
         world.wind_down();
         world.ledger.audit();
         let mut count = |what: &str, times| *seen.entry(what.into()).or_default() += times;
@@ -385,18 +370,15 @@ fn every_operation_ends_once_with_the_right_bytes_or_a_justified_error() {
     // A simulation that never gets to a path would pass whatever that path did.
     let paths = ["streamed", "copied", "shared", "pulled", "reconnected", "peek None"];
     let protocols = [Protocol::RndvRead, Protocol::RmaRdma, Protocol::RmaCma].map(Protocol::name);
-    let failures = [
-        ("send", Error::CANCELED),
-        ("send", Error::CONNRESET),
-        ("send", Error::CONNREFUSED),
-        ("receive", Error::TRUNC),
-        ("receive", Error::CONNRESET),
-        ("one-sided", Error::NOKEY),
-        ("one-sided", Error::ACCES),
-        ("one-sided", Error::CONNRESET),
-    ];
-    let failures = failures.map(|(name, error)| format!("{name} {:?}", Some(error)));
-    for path in paths.into_iter().chain(protocols).chain(failures.iter().map(String::as_str)) {
+    let expect = |path: &str| {
         assert!(chosen.is_some() || seen.get(path) > Some(&0), "no history has {path}");
+    };
+    paths.into_iter().chain(protocols).for_each(expect);
+    for (name, errors) in [
+        ("send", &[Error::CANCELED, Error::CONNRESET, Error::CONNREFUSED][..]),
+        ("receive", &[Error::TRUNC, Error::CONNRESET]),
+        ("one-sided", &[Error::NOKEY, Error::ACCES, Error::CONNRESET]),
+    ] {
+        errors.iter().for_each(|error| expect(&format!("{name} {:?}", Some(error))));
     }
 }
