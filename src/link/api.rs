@@ -151,19 +151,12 @@ impl LaneError {
 
     /// A failure to connect. For some causes, a later try may succeed.
     pub fn connecting(error: Error) -> Self {
-        let may_pass = matches!(
-            error.code(),
-            libc::ECONNREFUSED
-                | libc::EHOSTUNREACH
-                | libc::ENETUNREACH
-                | libc::ETIMEDOUT
-                | libc::EAGAIN
-        );
-        Self::os("cannot connect", error).with(if may_pass {
-            Ending::Unreached
-        } else {
-            Ending::Broken
-        })
+        use libc::{EAGAIN, ECONNREFUSED, EHOSTUNREACH, ENETUNREACH, ETIMEDOUT};
+        let ending = match error.code() {
+            ECONNREFUSED | EHOSTUNREACH | ENETUNREACH | ETIMEDOUT | EAGAIN => Ending::Unreached,
+            _ => Ending::Broken,
+        };
+        Self::os("cannot connect", error).with(ending)
     }
 
     pub fn with(self, ending: Ending) -> Self {
@@ -280,9 +273,14 @@ pub enum Urgency {
     Later,
 }
 
+/// Writes a frame's payload into the place that the link has found for it.
+pub trait Fill: FnOnce(&mut [u8]) -> Result<()> {}
+
+impl<F: FnOnce(&mut [u8]) -> Result<()>> Fill for F {}
+
 /// What fills a frame with bytes that are ready.
 #[inline(always)]
-pub fn copy_of(payload: &[u8]) -> impl FnOnce(&mut [u8]) -> Result<()> {
+pub fn copy_of(payload: &[u8]) -> impl Fill {
     #[inline(always)]
     move |to| {
         copy_bytes(to, payload);

@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::api::{Header, Identity, LaneError, LaneId, PeerMemory, Sink, Source, Urgency, copy_of};
+use super::api::{
+    Fill, Header, Identity, LaneError, LaneId, PeerMemory, Sink, Source, Urgency, copy_of,
+};
 use super::caps::{LinkCaps, LinkFlags};
 use super::choice::LinkChoice;
 use super::deadlines::Deadline;
@@ -47,7 +49,10 @@ pub trait Link: Sized {
     fn close(self, deadline: Instant, unfinished: &[LaneId]);
 
     /// Whether to `poll` it. If not, all its work shows as an `Event`.
-    fn is_warm(&self) -> bool;
+    #[inline(always)]
+    fn is_warm(&self) -> bool {
+        true
+    }
 
     /// Delivers what has arrived, and returns whether anything happened.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
@@ -55,13 +60,8 @@ pub trait Link: Sized {
     /// Returns whether more callers may be waiting than it has accepted.
     fn on_event(&mut self, event: Event, sink: &mut impl Sink) -> bool;
 
-    fn write(
-        &mut self,
-        index: usize,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool>;
+    fn write(&mut self, index: usize, header: &Header, len: usize, fill: impl Fill)
+    -> Result<bool>;
 
     fn write_stream(
         &mut self,

@@ -9,7 +9,9 @@ mod spin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::api::{Alarm, Header, Identity, LaneError, LaneId, PeerMemory, Sink, Source, Urgency};
+use super::api::{
+    Alarm, Fill, Header, Identity, LaneError, LaneId, PeerMemory, Sink, Source, Urgency,
+};
 use super::caps::LinkCaps;
 use super::choice::LinkChoice;
 use super::contract::{Event, Link};
@@ -40,6 +42,7 @@ struct Served {
     may_have_callers: bool,
 }
 
+/// Reliable, ordered lanes. A lane stays valid until `Sink::closed`.
 pub struct LinkSet {
     links: Links,
     pub pace: Pace,
@@ -154,10 +157,7 @@ impl LinkSet {
         self.watchlist.clear();
         each_link!(self.take(), link => link.close(deadline, unfinished));
     }
-}
 
-/// Reliable, ordered lanes. A lane stays valid until `Sink::closed`.
-impl LinkSet {
     /// Delivers what has arrived, and returns whether anything happened.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
@@ -251,7 +251,7 @@ impl LinkSet {
         lane: LaneId,
         header: &Header,
         len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+        fill: impl Fill,
     ) -> Result<bool> {
         on_lane!(self, lane.write(header, len, fill), Ok(false))
     }

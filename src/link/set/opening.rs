@@ -23,15 +23,11 @@ impl LinkSet {
         listener::keep_spare_descriptor();
         let watchlist =
             if choice.has_many_peers() { Watchlist::long()? } else { Watchlist::short() };
-        Self::listen(wanted, choice, watchlist)
+        Self::start(wanted, choice, watchlist)
     }
 
     #[inline(never)]
-    fn listen(
-        wanted: &Address,
-        choice: LinkChoice,
-        watchlist: Arc<Watchlist>,
-    ) -> Result<Box<Self>> {
+    fn start(wanted: &Address, choice: LinkChoice, watchlist: Arc<Watchlist>) -> Result<Box<Self>> {
         let incarnation = u64::from_ne_bytes(random::bytes()?);
         let mut set = Box::new(Self {
             links: Links::default(),
@@ -67,7 +63,7 @@ impl LinkSet {
     /// Before there is any lane: listens at another address instead.
     pub fn move_to(&mut self, wanted: &Address) -> Result<()> {
         if wanted != self.address() {
-            let mut moved = Self::listen(wanted, self.choice.clone(), self.watchlist.clone())?;
+            let mut moved = Self::start(wanted, self.choice.clone(), self.watchlist.clone())?;
             (moved.alarms, moved.wake_up) = (self.alarms, std::mem::take(&mut self.wake_up));
             std::mem::swap(self, &mut moved);
         }

@@ -7,7 +7,7 @@ use super::wake::Attention;
 use super::{CALLER, COLD_AFTER, COOLING_AFTER, LISTENER, SLEEPY_TICKS, Shm, lane_id};
 use crate::address::Address;
 use crate::error::Result;
-use crate::link::api::{Header, LaneError, LaneId, PeerMemory, Sink, Source, Urgency};
+use crate::link::api::{Fill, Header, LaneError, LaneId, PeerMemory, Sink, Source, Urgency};
 use crate::link::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags};
 use crate::link::choice::Listens;
 use crate::link::contract::{Connected, Event, Link, Opening};
@@ -52,11 +52,6 @@ impl Link for Shm {
 
     fn close(self, _deadline: Instant, _unfinished: &[LaneId]) {
         self.lanes.iter().for_each(|(_, lane)| lane.say_goodbye());
-    }
-
-    #[inline(always)]
-    fn is_warm(&self) -> bool {
-        true
     }
 
     #[inline(always)]
@@ -160,14 +155,8 @@ impl Link for Shm {
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        index: usize,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
-        self.lane(index).write(header, len, fill)
+    fn write(&mut self, lane: usize, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
+        self.lane(lane).write(header, len, fill)
     }
 
     #[inline(always)]

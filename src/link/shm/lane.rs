@@ -17,7 +17,7 @@ use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use super::spill::{Reader, Writer};
 use super::wake::Attention;
 use crate::error::{Error, Result};
-use crate::link::api::{Checked, Header, LaneError, LaneId, Sink, Source, Violation};
+use crate::link::api::{Checked, Fill, Header, LaneError, LaneId, Sink, Violation};
 use crate::sys::copier;
 use crate::sys::socket::{Shutdown, Socket};
 
@@ -105,12 +105,7 @@ impl Lane {
     }
 
     #[inline(always)]
-    pub fn write(
-        &mut self,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
+    pub fn write(&mut self, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         self.try_reopen();
         self.producer.write(&self.directions.outgoing().ring, header, len, fill)
     }
@@ -131,14 +126,7 @@ impl Lane {
         written
     }
 
-    pub fn write_piece(
-        &mut self,
-        header: &Header,
-        len: usize,
-        source: &impl Source,
-        offset: usize,
-    ) -> Result<bool> {
-        let fill = |to: &mut [u8]| source.read_at(offset, to);
+    pub fn write_piece(&mut self, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         self.producer.write(&self.directions.outgoing().ring, header, len, fill)
     }
 

@@ -78,14 +78,15 @@ impl Pool {
         if !lanes[index].has_slots(1) {
             return Ok(0);
         }
-        if len <= RING_PIECE && lanes[index].write_piece(header, len, source, offset)? {
+        let piece = |to: &mut [u8]| source.read_at(offset, to);
+        if len <= RING_PIECE && lanes[index].write_piece(header, len, piece)? {
             return Ok(len);
         }
         if !self.can_lend(1, lanes, index) {
             // A lane that has chunks out gets one back sooner than small pieces would help.
             let is_written = len > RING_PIECE
                 && lanes[index].borrowed.len() == 0
-                && lanes[index].write_piece(header, RING_PIECE, source, offset)?;
+                && lanes[index].write_piece(header, RING_PIECE, piece)?;
             return Ok(if is_written { RING_PIECE } else { 0 });
         }
         let chunk = self.unavailable().next_absent(self.next);

@@ -9,7 +9,7 @@ use super::card::Transfer;
 use super::network::{Cable, Copies, Medium, Network, Pipe};
 use crate::error::{Error, Result};
 use crate::link::api::{
-    Checked, FRAME_LIMIT, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink,
+    Checked, FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink,
 };
 use crate::link::framing::{self, Parser};
 use crate::sys::span::{Local, LocalMut, Span, cut};
@@ -50,12 +50,7 @@ impl Lane {
     }
 
     /// A card takes no frame until its lane is open.
-    pub fn append(
-        &self,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
+    pub fn append(&self, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         let mut pipe = self.outgoing();
         let is_full = pipe.bytes.len() - pipe.read >= self.network.weather().capacity;
         if is_full || (self.cable.medium == Medium::Rdma && !self.is_open) {

@@ -15,7 +15,8 @@ use self::lane::Lane;
 use self::network::{Cable, Pipe};
 pub use self::network::{Copies, Medium, Network, Weather};
 use super::api::{
-    FRAME_LIMIT, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink, Source, Urgency,
+    FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink, Source,
+    Urgency,
 };
 use super::caps::{Bounds, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::contract::{Connected, Event, Link, Opening};
@@ -134,10 +135,6 @@ impl Link for Sim {
 
     fn close(self, _deadline: Instant, _unfinished: &[LaneId]) {}
 
-    fn is_warm(&self) -> bool {
-        true
-    }
-
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let before = self.cables_seen;
         self.look_for_callers(sink);
@@ -174,15 +171,9 @@ impl Link for Sim {
         while self.serve(index / MEDIA.len(), sink) {}
     }
 
-    fn write(
-        &mut self,
-        index: usize,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
+    fn write(&mut self, lane: usize, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         assert!(len <= FRAME_LIMIT);
-        self.lane(index).append(header, len, fill)
+        self.lane(lane).append(header, len, fill)
     }
 
     fn write_stream(

@@ -9,7 +9,7 @@ use super::lane::Input;
 use super::{HEALTH_PERIOD, LISTENER, Tcp, lane_id, lender, linger, sockets};
 use crate::address::Address;
 use crate::error::{Error, Result};
-use crate::link::api::{Header, LaneError, LaneId, Sink, Source, Urgency};
+use crate::link::api::{Fill, Header, LaneError, LaneId, Sink, Source, Urgency};
 use crate::link::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags};
 use crate::link::choice::Listens;
 use crate::link::contract::{Connected, Event, Link, Opening};
@@ -194,14 +194,8 @@ impl Link for Tcp {
     }
 
     #[inline]
-    fn write(
-        &mut self,
-        index: usize,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
-        self.lanes[index].wire.lock().append(header, len, fill)
+    fn write(&mut self, lane: usize, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
+        self.lanes[lane].wire.lock().append(header, len, fill)
     }
 
     fn write_stream(

@@ -15,7 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::lender::Loan;
 use crate::error::{Error, Result};
 use crate::limits::PEER_OVERFLOW;
-use crate::link::api::{Ending, Header, LaneError, Source};
+use crate::link::api::{Ending, Fill, Header, LaneError, Source};
 use crate::link::framing::{self, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Role};
 use crate::link::hello::HELLO_SIZE;
@@ -208,12 +208,7 @@ impl Outbox<'_> {
 
     /// False if too much is waiting already.
     #[inline]
-    pub fn append(
-        &mut self,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
+    pub fn append(&mut self, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         if self.is_full(len) {
             return Ok(false);
         }

@@ -20,7 +20,7 @@ use super::slots::Slot;
 use crate::config::log::log;
 use crate::config::settings;
 use crate::error::Result;
-use crate::link::api::{Header, Identity, LaneError, LaneId, NoRoom, Sink, Violation};
+use crate::link::api::{Fill, Header, Identity, LaneError, LaneId, NoRoom, Sink, Violation};
 use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Secret};
 use crate::provider::Provider;
@@ -145,7 +145,7 @@ impl Link {
         index: usize,
         header: &Header,
         len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+        fill: impl Fill,
     ) -> Result<bool> {
         let lane = &mut self.lanes[index];
         let (Some(sender), Some(queues)) = (&mut lane.sender, &mut self.queues) else {

@@ -26,7 +26,7 @@ pub use self::devices::usable_interfaces;
 use self::lease::JobLease;
 use self::link::Link;
 use super::Outcome;
-use super::api::{Header, Identity, LaneError, LaneId, Sink, Source};
+use super::api::{Fill, Header, Identity, LaneError, LaneId, Sink, Source};
 use super::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::choice::Listens;
 use super::contract::{self, Connected, Event, Opening};
@@ -283,15 +283,9 @@ impl contract::Link for Verbs {
 
     /// Out of line, like all that `LinkSet` calls here, to keep it out of the other links' way.
     #[inline(never)]
-    fn write(
-        &mut self,
-        index: usize,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
+    fn write(&mut self, lane: usize, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         self.warm_ticks = WARM_TICKS;
-        self.locked(|link| link.write(index, header, len, fill))
+        self.locked(|link| link.write(lane, header, len, fill))
     }
 
     fn write_stream(

@@ -9,7 +9,7 @@ use super::lease::JobLease;
 use super::queues::Queues;
 use super::slots::Posted;
 use crate::error::{Error, Result};
-use crate::link::api::LaneError;
+use crate::link::api::{Fill, LaneError};
 use crate::link::rdma::{Direction, Job};
 use crate::mem::{Sge, sge_at};
 
@@ -99,12 +99,7 @@ impl Sender {
 
     /// Sends `len` bytes, or returns false because there is no room.
     #[inline]
-    pub fn send(
-        &mut self,
-        queues: &mut Queues,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
+    pub fn send(&mut self, queues: &mut Queues, len: usize, fill: impl Fill) -> Result<bool> {
         if !self.has_room(queues) {
             return Ok(false);
         }
