@@ -47,7 +47,7 @@ pub unsafe fn on_message(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<
 #[cold]
 unsafe fn refusal(ep: *mut fid_ep, otherwise: Error) -> Error {
     // SAFETY: the caller's promise.
-    unsafe { Handle::<Unreliable>::get(ep) }.map_or(otherwise, |_| Error::NOSYS)
+    unsafe { Handle::<Unreliable>::get_even_if_inherited(ep) }.map_or(otherwise, |_| Error::NOSYS)
 }
 
 impl Context {
