@@ -1,5 +1,4 @@
 //! Getting a lane to a peer. While the peer cannot be reached, its requests wait on a connection with none.
-#![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
 

@@ -2,7 +2,6 @@
 //!
 //! Credit is spent when a send is accepted, not when it leaves, so nothing in a send queue ever
 //! waits for it. It only chooses the protocol: `budget` is what bounds the receiver's memory.
-#![forbid(unsafe_code)]
 
 use crate::limits::UNMATCHED_BYTES;
 use crate::link::api::Header;

@@ -3,7 +3,6 @@
 //! The side that has no use for it asks. The other agrees if it is at rest, and from then on keeps
 //! its requests. The first side then says goodbye, having read all that the other sent, or stays
 //! because it has used the lane meanwhile. After a goodbye, the kept requests connect anew.
-#![forbid(unsafe_code)]
 
 use std::time::Duration;
 

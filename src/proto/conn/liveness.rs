@@ -1,5 +1,4 @@
 //! Peers coming and going. A lost peer fails its own operations and nobody else's.
-#![forbid(unsafe_code)]
 
 use std::time::Duration;
 

@@ -1,5 +1,4 @@
 //! The one connection of an `FI_EP_MSG` endpoint, and which lane carries it.
-#![forbid(unsafe_code)]
 
 use std::sync::Arc;
 

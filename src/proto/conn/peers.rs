@@ -2,7 +2,6 @@
 //!
 //! Messages are matched by peer, not by `fi_addr_t`, so a sender may be inserted into the address
 //! vector after its message has come. Nothing but four bytes exists for an address until it is used.
-#![forbid(unsafe_code)]
 
 use std::ops::{Index, IndexMut};
 use std::time::Instant;

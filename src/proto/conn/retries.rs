@@ -1,5 +1,4 @@
 //! Connections that the engine comes back to later: those with no lane yet, and needless ones.
-#![forbid(unsafe_code)]
 
 use std::time::Duration;
 

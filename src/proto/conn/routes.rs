@@ -1,5 +1,4 @@
 //! Where the addresses in recent use lead, so that the fast path finds that in one step.
-#![forbid(unsafe_code)]
 
 use super::peers::PeerId;
 use crate::proto::conn::ConnId;

@@ -3,7 +3,6 @@
 //! A ping on the older lane tells which. After a simultaneous connect, one side moves its requests to the
 //! other's lane, because tcp spends a packet on each acknowledgement that no reply carries.
 //! It then ends its own, which would only hold a descriptor on each side.
-#![forbid(unsafe_code)]
 
 use std::time::Duration;
 

@@ -1,6 +1,5 @@
 //! A peer whose lane broke goes on over another, while what it sent before may be unread here.
 //! Its new requests wait until the old lane has nothing left, so that none is overtaken.
-#![forbid(unsafe_code)]
 
 use super::Lifetime;
 use crate::link::api::{Checked, Header, NoRoom, Transport};

@@ -1,5 +1,4 @@
 //! An endpoint's connections, by their own ids and by their lanes.
-#![forbid(unsafe_code)]
 
 use std::ops::{Index, IndexMut};
 

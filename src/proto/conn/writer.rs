@@ -1,5 +1,4 @@
 //! The one way by which a connection's frames reach its lane, so that each is counted.
-#![forbid(unsafe_code)]
 
 use std::ops::Range;
 

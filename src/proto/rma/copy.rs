@@ -2,7 +2,6 @@
 //!
 //! The initiator describes its memory in a `RMA_COPY` frame, and the target checks the access and
 //! does the copy. If the target declines, the operation starts again in the usual way.
-#![forbid(unsafe_code)]
 
 use crate::abi::{FI_REMOTE_READ, FI_REMOTE_WRITE};
 use crate::error::Error;

@@ -1,5 +1,4 @@
 //! Serving a small read, write or atomic on one piece of host memory. `target` takes any other.
-#![forbid(unsafe_code)]
 
 use crate::abi::{FI_REMOTE_READ, FI_REMOTE_WRITE};
 use crate::limits::ORDERED_READ_SIZE;

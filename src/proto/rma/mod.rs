@@ -1,4 +1,5 @@
 //! The target's side of reads, writes and atomics. It keeps no state of its own.
+#![forbid(unsafe_code)]
 
 pub mod copy;
 mod fast_path;

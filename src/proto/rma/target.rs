@@ -1,5 +1,4 @@
 //! Serving peers' reads, writes and atomics. Every access goes through `Regions::access`.
-#![forbid(unsafe_code)]
 
 use super::fast_path::{atomic_rights, split_values};
 use crate::abi::{

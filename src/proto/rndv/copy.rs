@@ -1,5 +1,4 @@
 //! A rendezvous between local peers: one copy, which both cores share if it is long.
-#![forbid(unsafe_code)]
 
 use std::ops::Range;
 

@@ -1,6 +1,5 @@
 //! Moving bytes between our memory and a peer's with no frame: how one side says where they lie,
 //! and how the other reaches a range of them.
-#![forbid(unsafe_code)]
 
 use std::ops::Range;
 use std::os::fd::AsFd;

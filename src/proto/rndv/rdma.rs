@@ -1,6 +1,5 @@
 //! Large transfers by RDMA. The side that asks registers its buffer for the one operation; the
 //! other side checks the request and moves the bytes. Whatever cannot be registered is streamed.
-#![forbid(unsafe_code)]
 
 use super::mover::{Moved, register};
 use super::{Awaits, Destination, RndvOp};

@@ -1,5 +1,4 @@
 //! Bytes that come as `DATA` frames.
-#![forbid(unsafe_code)]
 
 use std::sync::Arc;
 

@@ -1,5 +1,4 @@
 //! Arriving messages: matching them, or keeping them until a receive comes.
-#![forbid(unsafe_code)]
 
 use super::bounce::BounceBuffer;
 use super::{Contents, Envelope, Following, Receive, RecvState, UnexpectedId, UnexpectedMsg};

@@ -1,5 +1,4 @@
 //! Copies of bytes that the engine must keep for a while, in buffers that it reuses.
-#![forbid(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
 

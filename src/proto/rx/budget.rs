@@ -2,7 +2,6 @@
 //!
 //! Past half of it, senders are asked to keep their payloads. Past all of it, a message stays in its
 //! link, with all that is behind it, until there is room or a receive for it. Nothing is dropped.
-#![forbid(unsafe_code)]
 
 use super::{Envelope, Place, RxQueue, UnexpectedMsg, bounce};
 use crate::config::alert::alert;

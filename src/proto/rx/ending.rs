@@ -1,5 +1,4 @@
 //! How a receive ends.
-#![forbid(unsafe_code)]
 
 use super::{Envelope, Place, Receive, RxCompletionInfo};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR};

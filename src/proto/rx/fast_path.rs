@@ -2,7 +2,6 @@
 //!
 //! Each function does nothing, and says so, in a case that the general code must take.
 //! They do no more than that code would. `scripts/suites/fast-path` holds them to a budget.
-#![forbid(unsafe_code)]
 
 use super::{Contents, Place, PlainReceive, Receive, UnexpectedMsg, budget};
 use crate::abi::{FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR, FI_TRIGGER};

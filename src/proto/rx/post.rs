@@ -1,5 +1,4 @@
 //! Posting, peeking, claiming and cancelling receives.
-#![forbid(unsafe_code)]
 
 use super::{MultiBuffer, Place, Receive, RxCompletionInfo, UnexpectedId};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULTI_RECV, FI_RECV};

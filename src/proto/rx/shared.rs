@@ -1,5 +1,4 @@
 //! An engine whose receives are posted on a shared receive context.
-#![forbid(unsafe_code)]
 
 use std::any::Any;
 use std::sync::Arc;

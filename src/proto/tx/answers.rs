@@ -1,5 +1,4 @@
 //! What a peer says of our operations.
-#![forbid(unsafe_code)]
 
 use super::queue::{Reply, Stream, StreamSource};
 use super::{Stage, TxOp, classify};

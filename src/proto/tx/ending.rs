@@ -1,5 +1,4 @@
 //! Operations that end without an answer: by a cancel, with their connection, or at a close.
-#![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
 

@@ -1,5 +1,4 @@
 //! The commonest small send. It does nothing, and says so, in a case that `post` must take.
-#![forbid(unsafe_code)]
 
 use super::post::ARRIVAL_LEVELS;
 use crate::abi::{FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_SEND, FI_TRIGGER};

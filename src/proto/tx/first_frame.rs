@@ -1,5 +1,4 @@
 //! The frame that starts an operation. `fast_path` and `short` are its inline forms.
-#![forbid(unsafe_code)]
 
 use super::{Stage, TxOp};
 use crate::error::Result;

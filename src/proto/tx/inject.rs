@@ -3,7 +3,6 @@
 //! overflow, or waits as a copy behind the requests that are ahead of it.
 //!
 //! On shm, where the overflow outlives its writer, other sends of that size go there too.
-#![forbid(unsafe_code)]
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;

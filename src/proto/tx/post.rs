@@ -1,5 +1,4 @@
 //! Accepting transmit operations.
-#![forbid(unsafe_code)]
 
 use super::first_frame::copy_payload;
 use super::{Stage, TxOp};

@@ -1,5 +1,4 @@
 //! Moving each connection's replies, requests and streams onto its lane.
-#![forbid(unsafe_code)]
 
 use super::Stage;
 use super::queue::{Reply, SendQueue, StreamSource};

@@ -1,5 +1,4 @@
 //! What a connection has to send. Replies go first; requests and streams take turns.
-#![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
 

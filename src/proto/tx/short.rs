@@ -2,7 +2,6 @@
 //!
 //! The frames are those of the general code, which takes every case that is refused here. Such an
 //! operation is one round trip of two cache lines, so bookkeeping would be most of its time.
-#![forbid(unsafe_code)]
 
 use crate::abi::{FI_ATOMIC, FI_FENCE, FI_READ, FI_RMA, FI_TRIGGER, FI_WRITE};
 use crate::limits::{ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
