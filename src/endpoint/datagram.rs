@@ -20,8 +20,8 @@ use crate::object::domain::Domain;
 use crate::object::held::{Held, Users, holdable};
 use crate::object::progress::Progress;
 use crate::object::wait::Waitable;
-use crate::proto::completion::{Completer, Counted, ErrorDetail};
-use crate::proto::request::TxRequest;
+use crate::proto::completion::{Completer, Counted, ErrorDetail, unmatched};
+use crate::proto::request::{Queue, TxRequest};
 use crate::sys::fork;
 use crate::sys::poll::EventFd;
 use crate::sys::watchlist::Watchlist;
@@ -88,13 +88,7 @@ impl ReceiveQueue {
 
 impl Receive {
     fn completion(&self) -> Completion {
-        Completion {
-            context: self.context,
-            flags: FI_MSG | FI_RECV,
-            buf: self.buffers.start(),
-            source: FI_ADDR_NOTAVAIL,
-            ..Completion::default()
-        }
+        unmatched(self.context, Queue::Untagged, 0, self.buffers.start())
     }
 }
 
@@ -140,13 +134,8 @@ impl Datagram {
             is_watched: false,
         };
         let (state, opened_in) = (Mutex::new(state), fork::generation());
-        Ok(Arc::new(Self {
-            state,
-            watchlist: Watchlist::long()?,
-            caps,
-            opened_in,
-            domain: Held::new(domain),
-        }))
+        let watchlist = Watchlist::long()?;
+        Ok(Arc::new(Self { state, watchlist, caps, opened_in, domain: Held::new(domain) }))
     }
 
     pub fn domain(&self) -> &Domain {
@@ -186,11 +175,11 @@ impl Datagram {
 
     pub fn bind_vector(&self, vector: &Arc<AddressVector>) -> Result<()> {
         self.bind(vector.domain(), |state| {
-            state
-                .vector
-                .is_none()
-                .then(|| state.vector = Some(Held::new(vector)))
-                .ok_or(Error::INVAL)
+            if state.vector.is_some() {
+                return Err(Error::INVAL);
+            }
+            state.vector = Some(Held::new(vector));
+            Ok(())
         })
     }
 
@@ -205,9 +194,7 @@ impl Datagram {
         self.bind(queue.domain(), |state| {
             let is_selective = flags & FI_SELECTIVE_COMPLETION != 0;
             state.check_free(flags, |port| port.queue().is_some())?;
-            state
-                .ports(flags)
-                .for_each(|port| port.bind_queue(Some(Held::new(queue)), is_selective));
+            state.ports(flags).for_each(|it| it.bind_queue(Some(Held::new(queue)), is_selective));
             Ok(())
         })
     }
@@ -273,39 +260,27 @@ impl Datagram {
     pub fn send(&self, request: &TxRequest, payload: &Buffers) -> Result<()> {
         let provider = self.domain.provider();
         self.when(true, |State { link, vector, transmit, .. }| {
-            let (len, data) =
-                (payload.len(), (request.flags & FI_REMOTE_CQ_DATA != 0).then_some(request.data));
+            let len = payload.len();
+            let data = (request.flags & FI_REMOTE_CQ_DATA != 0).then_some(request.data);
             if data.is_some() && !link.has_header() {
-                log!(
-                    Warn,
-                    provider,
-                    EpData,
-                    "remote data needs a cq_data_size in fi_getinfo's hints"
-                );
+                let why = "remote data needs a cq_data_size in fi_getinfo's hints";
+                log!(Warn, provider, EpData, "{why}");
                 return Err(Error::OPNOTSUPP);
             }
             if len > link.largest_message() {
                 return Err(Error::MSGSIZE);
             }
-            let to = vector
-                .as_ref()
-                .and_then(|vector| vector.address(request.to))
-                .ok_or(Error::INVAL)?;
+            let to = vector.as_ref().and_then(|it| it.address(request.to)).ok_or(Error::INVAL)?;
             if transmit.reports(request.flags) && transmit.is_backlogged() {
                 return Err(Error::AGAIN);
             }
-            link.send(&to, &payload.host_iovecs(0, len).ok_or(Error::INVAL)?, data).inspect_err(
-                |&error| {
-                    if error != Error::AGAIN {
-                        log!(Warn, provider, EpData, "cannot send to {to}: {error}");
-                    }
-                },
-            )?;
-            if transmit.reports(request.flags) {
-                let (context, flags) = (request.context, FI_MSG | FI_SEND);
-                transmit.report(Completion { context, flags, len, ..Completion::default() });
-            }
-            transmit.count(Counted::Message, len);
+            let memory = payload.host_iovecs(0, len).ok_or(Error::INVAL)?;
+            link.send(&to, &memory, data).inspect_err(|&error| {
+                if error != Error::AGAIN {
+                    log!(Warn, provider, EpData, "cannot send to {to}: {error}");
+                }
+            })?;
+            transmit.succeed(request.tx_info(), (FI_MSG | FI_SEND, Counted::Message), len);
             Ok(())
         })
     }
@@ -349,12 +324,10 @@ impl State {
         completion.source = source.unwrap_or(FI_ADDR_NOTAVAIL);
         let failure = if overflow > 0 {
             let text = format!("{sender}: its datagram of {len} bytes met a smaller buffer");
-            CqErrEntry { overflow, ..ErrorDetail { error: Error::TRUNC, text }.entry(completion) }
+            CqErrEntry { overflow, ..ErrorDetail::new(Error::TRUNC, text).entry(completion) }
         } else if source.is_none() && caps & FI_SOURCE_ERR != 0 {
-            CqErrEntry {
-                sender: Some(sender),
-                ..ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion)
-            }
+            let failure = ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion);
+            CqErrEntry { sender: Some(sender), ..failure }
         } else {
             if self.receive.reports(receive.flags) {
                 self.receive.report(completion);

@@ -9,8 +9,8 @@ use super::engine::Core;
 use super::request::{CANCELLED, SILENT};
 use super::wire::Queue;
 use crate::abi::{
-    FI_COMPLETION, FI_MSG, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_TAGGED,
-    FI_WRITE,
+    FI_ADDR_NOTAVAIL, FI_COMPLETION, FI_MSG, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE,
+    FI_SEND, FI_TAGGED, FI_WRITE,
 };
 use crate::error::{Error, Result};
 use crate::object::Held;
@@ -50,19 +50,20 @@ pub struct TxCompletionInfo {
 }
 
 impl TxCompletionInfo {
-    /// Any failure of a cancelled operation is its cancellation.
     pub fn amend(self, detail: ErrorDetail) -> ErrorDetail {
-        if self.flags & CANCELLED == 0 {
-            detail
-        } else {
-            ErrorDetail { error: Error::CANCELED, ..detail }
-        }
+        detail.cancelled_if(self.flags & CANCELLED != 0)
     }
 }
 
 #[inline(always)]
 pub fn message_flags(queue: Queue) -> u64 {
     if queue == Queue::Untagged { FI_MSG } else { FI_TAGGED }
+}
+
+/// The entry of a receive or a peek, before any message is known.
+pub fn unmatched(context: usize, queue: Queue, tag: u64, buf: usize) -> Completion {
+    let flags = FI_RECV | message_flags(queue);
+    Completion { context, flags, buf, tag, source: FI_ADDR_NOTAVAIL, ..Completion::default() }
 }
 
 /// The queue and the counters of one context.
@@ -132,12 +133,8 @@ impl Completer {
     #[inline(always)]
     pub fn succeed(&self, tx_info: TxCompletionInfo, (flags, counted): (u64, Counted), len: usize) {
         if self.reports(tx_info.flags) {
-            self.report(Completion {
-                context: tx_info.context,
-                flags,
-                len,
-                ..Completion::default()
-            });
+            let context = tx_info.context;
+            self.report(Completion { context, flags, len, ..Completion::default() });
         }
         self.count(counted, len);
     }
@@ -148,8 +145,7 @@ impl Completer {
         if let Some(queue) = &self.queue {
             queue.push_failure(failure);
         }
-        if let Some(counter) = counted.and_then(|counted| self.counters[counted as usize].as_ref())
-        {
+        if let Some(counter) = counted.and_then(|counted| self.counter(counted)) {
             counter.fail();
         }
     }
@@ -163,10 +159,19 @@ pub struct ErrorDetail {
 }
 
 impl ErrorDetail {
+    pub fn new(error: Error, text: String) -> Self {
+        Self { error, text }
+    }
+
     /// A failure to copy to or from the program's memory.
     #[cold]
     pub fn in_memory(error: Error, memory: &Buffers) -> Self {
         Self { error, text: memory.take_cause() }
+    }
+
+    /// Any failure of a cancelled operation is its cancellation.
+    pub fn cancelled_if(self, is_cancelled: bool) -> Self {
+        if is_cancelled { Self { error: Error::CANCELED, ..self } } else { self }
     }
 
     pub fn entry(self, completion: Completion) -> CqErrEntry {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::completion::{Counted, ErrorDetail, TxCompletionInfo, message_flags};
+use super::completion::{Counted, ErrorDetail, TxCompletionInfo, unmatched};
 use super::engine::{Core, Engine};
 use super::request::{DEFERRED, RecvRequest, TxRequest, Work};
-use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_COMPLETION, FI_RECV};
+use crate::abi::{FI_ADDR_UNSPEC, FI_COMPLETION};
 use crate::error::{Error, Result};
 use crate::link::api::Transport;
 use crate::object::Held;
@@ -67,10 +67,8 @@ impl Core {
     pub fn check_triggered(&mut self, request: &Request) -> Result<()> {
         match request {
             Request::Receive(RecvRequest { from: FI_ADDR_UNSPEC, .. }, _) => Ok(()),
-            Request::Receive(RecvRequest { from: peer, .. }, _)
-            | Request::Transmit(TxRequest { to: peer, .. }, _) => {
-                self.peers.resolve(*peer).map(drop)
-            }
+            Request::Receive(recv, _) => self.peers.resolve(recv.from).map(drop),
+            Request::Transmit(request, _) => self.peers.resolve(request.to).map(drop),
         }
     }
 
@@ -88,32 +86,22 @@ impl Core {
                 (Side::Receive(recv.ctx), &mut recv.context, recv.flags)
             }
         };
-        let (is_reported, counter) =
-            (flags & FI_COMPLETION != 0, deferral.completion_counter.clone());
-        *context = self.deferred.0.insert(DeferredCompletion {
-            side,
-            context: *context,
-            is_reported,
-            counter,
-        });
+        let is_reported = flags & FI_COMPLETION != 0;
+        let counter = deferral.completion_counter.clone();
+        let deferred = DeferredCompletion { side, context: *context, is_reported, counter };
+        *context = self.deferred.0.insert(deferred);
         request
     }
 
     /// Ends an operation that never started.
     pub fn fail_triggered(&mut self, call: &TriggeredOp, error: Error) {
         match self.redirect(call) {
-            Request::Transmit(TxRequest { ctx, context, flags, .. }, work) => {
-                self.report_failure(TxCompletionInfo { ctx, context, flags }, &work, error.into());
+            Request::Transmit(request, work) => {
+                self.report_failure(request.tx_info(), &work, error.into())
             }
             Request::Receive(recv, buffers) => {
-                let failure = ErrorDetail::from(error).entry(Completion {
-                    context: recv.context,
-                    flags: FI_RECV | message_flags(recv.queue),
-                    buf: buffers.start(),
-                    tag: recv.tag,
-                    source: FI_ADDR_NOTAVAIL,
-                    ..Completion::default()
-                });
+                let completion = unmatched(recv.context, recv.queue, recv.tag, buffers.start());
+                let failure = ErrorDetail::from(error).entry(completion);
                 self.fail_receive(recv.ctx, call.deferral.is_some(), failure);
             }
         }

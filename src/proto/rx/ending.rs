@@ -5,7 +5,7 @@ use crate::abi::{FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI
 use crate::error::Error;
 use crate::link::api::Header;
 use crate::object::cq::{Completion, CqErrEntry};
-use crate::proto::completion::{Counted, ErrorDetail, Outcome, message_flags};
+use crate::proto::completion::{Counted, ErrorDetail, Outcome, message_flags, unmatched};
 use crate::proto::conn::peers::PeerId;
 use crate::proto::engine::Core;
 use crate::proto::matching::NodeId;
@@ -15,20 +15,12 @@ impl Core {
     /// The entry that describes a message, for a receive or a peek.
     #[inline(always)]
     pub(super) fn describe(&mut self, envelope: &Envelope, context: usize) -> Completion {
-        let header = &envelope.header;
-        let has_data = header.flags & flag::HAS_DATA != 0;
+        let Header { data, tag, .. } = envelope.header;
+        let has_data = envelope.header.flags & flag::HAS_DATA != 0;
         let source = self.peers.source(envelope.peer, self.settings.caps);
-        Completion {
-            context,
-            flags: FI_RECV
-                | message_flags(envelope.place().queue)
-                | if has_data { FI_REMOTE_CQ_DATA } else { 0 },
-            len: envelope.len,
-            buf: 0,
-            data: header.data,
-            tag: header.tag,
-            source,
-        }
+        let data_flag = if has_data { FI_REMOTE_CQ_DATA } else { 0 };
+        let flags = FI_RECV | message_flags(envelope.place().queue) | data_flag;
+        Completion { context, flags, len: envelope.len, buf: 0, data, tag, source }
     }
 
     /// Ends a receive whose memory starts at `buf` and has room for `room` bytes.
@@ -79,41 +71,25 @@ impl Core {
             };
             return self.report_internal(rx_info.context, outcome.and(fitted));
         }
-        let mut completion = Completion {
-            buf,
-            len: envelope.len - overflow,
-            ..self.describe(&envelope, rx_info.context)
-        };
+        let mut completion = self.describe(&envelope, rx_info.context);
+        (completion.buf, completion.len) = (buf, envelope.len - overflow);
         if let Some(key) = rx_info.multi {
             completion.flags |= self.end_landing(key);
             // Empty messages use none of the buffer, so only this bounds their entries.
-            self.needs_attention |=
-                self.rx.contexts[usize::from(place.ctx)].completer.is_backlogged();
+            self.needs_attention |= self.rx.completer(place.ctx).is_backlogged();
         }
-        let (ctx, sender) = (
-            &self.rx.contexts[usize::from(place.ctx)].completer,
-            self.peers[envelope.peer].address(),
-        );
+        let (ctx, sender) = (self.rx.completer(place.ctx), self.peers[envelope.peer].address());
+        let wants_sender = self.settings.caps & FI_SOURCE_ERR != 0;
         let failure = match outcome {
             Err(detail) => detail.entry(Completion { len: 0, ..completion }),
             Ok(()) if overflow > 0 => {
-                let text = format!(
-                    "{sender}: its message of {} bytes met a buffer of {room}",
-                    envelope.len
-                );
-                CqErrEntry {
-                    overflow,
-                    ..ErrorDetail { error: Error::TRUNC, text }.entry(completion)
-                }
+                let len = envelope.len;
+                let text = format!("{sender}: its message of {len} bytes met a buffer of {room}");
+                CqErrEntry { overflow, ..ErrorDetail::new(Error::TRUNC, text).entry(completion) }
             }
-            Ok(())
-                if self.settings.caps & FI_SOURCE_ERR != 0
-                    && completion.source == FI_ADDR_NOTAVAIL =>
-            {
-                CqErrEntry {
-                    sender: Some(sender.clone()),
-                    ..ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion)
-                }
+            Ok(()) if wants_sender && completion.source == FI_ADDR_NOTAVAIL => {
+                let failure = ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion);
+                CqErrEntry { sender: Some(sender.clone()), ..failure }
             }
             Ok(()) if rx_info.is_deferred => {
                 return self.end_deferred(Counted::Message, Ok(completion));
@@ -140,15 +116,8 @@ impl Core {
         if place.queue == Queue::Internal {
             return self.report_internal(rx_info.context, Err(detail.error));
         }
-        let flags = FI_RECV | message_flags(place.queue) | self.rx.retire(rx_info);
-        let completion = Completion {
-            context: rx_info.context,
-            flags,
-            buf: buffers.start(),
-            tag,
-            source: FI_ADDR_NOTAVAIL,
-            ..Completion::default()
-        };
+        let mut completion = unmatched(rx_info.context, place.queue, tag, buffers.start());
+        completion.flags |= self.rx.retire(rx_info);
         self.fail_receive(place.ctx, rx_info.is_deferred, detail.entry(completion));
     }
 

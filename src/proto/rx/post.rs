@@ -1,13 +1,12 @@
 //! Posting, peeking, claiming and cancelling receives.
 
 use super::{MultiBuffer, Place, Receive, RxCompletionInfo, UnexpectedId};
-use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULTI_RECV, FI_RECV};
+use crate::abi::{FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULTI_RECV};
 use crate::error::{Error, Result};
 use crate::limits::QUEUE_SIZE;
 use crate::link::api::Transport;
 use crate::object::buffer::BuffersMut;
-use crate::object::cq::Completion;
-use crate::proto::completion::{ErrorDetail, message_flags};
+use crate::proto::completion::{ErrorDetail, unmatched};
 use crate::proto::conn::peers::PeerId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::matching::{ANY_SOURCE, Pattern};
@@ -32,12 +31,8 @@ impl<T: Transport> Engine<T> {
             return Err(self.try_later());
         }
         if recv.flags & FI_MULTI_RECV != 0 {
-            let multi = MultiBuffer {
-                used: 0,
-                min_free: ctx.min_multi_recv,
-                landing: 0,
-                is_retired: false,
-            };
+            let min_free = ctx.min_multi_recv;
+            let multi = MultiBuffer { used: 0, min_free, landing: 0, is_retired: false };
             rx_info.multi = Some(self.core.rx.multi_buffers.insert(multi) as u32);
             self.receive_many(place, pattern, Receive { rx_info, buffers });
         } else if let Some(key) = self.core.rx.find_unexpected(place, pattern) {
@@ -54,14 +49,11 @@ impl<T: Transport> Engine<T> {
         let key = receive.rx_info.multi.map_or(usize::MAX, |key| key as usize);
         let node = self.core.rx.match_queues(place).posted.push(pattern, receive);
         while self.core.rx.multi_buffers.get(key).is_some_and(|multi| !multi.is_retired)
-            && let Some(unexpected_msg) = self.core.rx.find_unexpected(place, pattern)
-            && let Some(part) = self.core.rx.take_from(
-                place,
-                node,
-                self.core.rx.unexpected_msg(unexpected_msg).envelope.len,
-            )
+            && let Some(id) = self.core.rx.find_unexpected(place, pattern)
+            && let len = self.core.rx.unexpected_msg(id).envelope.len
+            && let Some(part) = self.core.rx.take_from(place, node, len)
         {
-            self.core.deliver(unexpected_msg, Some(part));
+            self.core.deliver(id, Some(part));
         }
         self.core.offer_to_held();
     }
@@ -83,13 +75,10 @@ impl<T: Transport> Engine<T> {
 
     #[inline]
     fn rx_info(&self, recv: &RecvRequest) -> RxCompletionInfo {
-        let is_reported =
-            self.core.rx.contexts[usize::from(recv.ctx)].completer.reports(recv.flags);
-        let is_deferred = recv.flags & DEFERRED != 0;
         RxCompletionInfo {
             context: recv.context,
-            is_reported,
-            is_deferred,
+            is_reported: self.core.rx.contexts[usize::from(recv.ctx)].completer.reports(recv.flags),
+            is_deferred: recv.flags & DEFERRED != 0,
             multi: None,
             posted_at: self.core.clock.stamp(),
         }
@@ -102,21 +91,12 @@ impl<T: Transport> Engine<T> {
             return Err(Error::INVAL);
         }
         let (pattern, core) = (self.core.pattern(recv)?, &mut self.core);
-        if core.rx.contexts[usize::from(recv.ctx)].completer.is_backlogged() {
+        if core.rx.completer(recv.ctx).is_backlogged() {
             return Err(Error::AGAIN);
         }
         let Some(key) = core.rx.find_unexpected(recv.place(), pattern) else {
-            let flags = FI_RECV | message_flags(recv.queue);
-            let miss = Completion {
-                context: recv.context,
-                flags,
-                tag: recv.tag,
-                source: FI_ADDR_NOTAVAIL,
-                ..Completion::default()
-            };
-            core.rx.contexts[usize::from(recv.ctx)]
-                .completer
-                .fail(None, ErrorDetail::from(Error::NOMSG).entry(miss));
+            let miss = unmatched(recv.context, recv.queue, recv.tag, 0);
+            core.rx.completer(recv.ctx).fail(None, ErrorDetail::from(Error::NOMSG).entry(miss));
             // For the next peek. MPICH counts on finding only what its last progress has seen.
             self.seek_held(recv.place(), pattern);
             self.progress();
@@ -137,7 +117,7 @@ impl<T: Transport> Engine<T> {
     fn report_message(&mut self, recv: &RecvRequest, key: UnexpectedId) {
         let envelope = self.core.rx.unexpected_msg(key).envelope;
         let completion = self.core.describe(&envelope, recv.context);
-        self.core.rx.contexts[usize::from(recv.ctx)].completer.report(completion);
+        self.core.rx.completer(recv.ctx).report(completion);
     }
 
     /// Receives, or with `FI_DISCARD` drops, the message that a peek claimed for this context.
@@ -159,13 +139,8 @@ impl<T: Transport> Engine<T> {
     /// `FI_ECANCELED`: Mercury ignores any other of an operation that it has cancelled, and hangs.
     pub fn cancel(&mut self, context: usize) {
         for place in self.core.rx.places().filter(|place| place.queue != Queue::Internal) {
-            let found = self
-                .core
-                .rx
-                .match_queues(place)
-                .posted
-                .iter()
-                .find(|(_, _, receive)| receive.has_context(context));
+            let posted = &mut self.core.rx.match_queues(place).posted;
+            let found = posted.iter().find(|(_, _, receive)| receive.has_context(context));
             if let Some((node, tag)) = found.map(|(node, pattern, _)| (node, pattern.tag())) {
                 return self.core.fail_posted(place, node, tag, Error::CANCELED.into());
             }
