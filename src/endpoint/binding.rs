@@ -49,6 +49,10 @@ impl Endpoint {
         if std::ptr::eq(self.domain(), other) { Ok(()) } else { Err(Error::DOMAIN) }
     }
 
+    fn check_free(&self, is_taken: impl FnOnce(&mut Core) -> bool) -> Result<()> {
+        if self.with_core(is_taken)? { Err(Error::INVAL) } else { Ok(()) }
+    }
+
     pub fn bind_vector(self: &Arc<Self>, vector: &Arc<AddressVector>) -> Result<()> {
         self.check_domain(vector.domain())?;
         self.configure(|engine| match engine.core.vector() {
@@ -71,18 +75,13 @@ impl Endpoint {
         selective: bool,
     ) -> Result<()> {
         self.check_domain(queue.domain())?;
-        let is_taken =
-            |core: &mut Core| sides.iter().any(|&side| core.completer(side).queue().is_some());
-        self.configure(
-            |engine| if is_taken(&mut engine.core) { Err(Error::INVAL) } else { Ok(()) },
-        )?;
+        self.check_free(|core| sides.iter().any(|&side| core.completer(side).queue().is_some()))?;
         queue.attach(self.clone())?;
         self.state.lock().bound.push(Bound::Completions(queue.clone()));
-        self.configure(|engine| {
+        self.with_core(|core| {
             for &side in sides {
-                engine.core.completer(side).bind_queue(Some(Held::new(queue)), selective);
+                core.completer(side).bind_queue(Some(Held::new(queue)), selective);
             }
-            Ok(())
         })
     }
 
@@ -94,32 +93,24 @@ impl Endpoint {
         flags: u64,
     ) -> Result<()> {
         self.check_domain(counter.domain())?;
-        let slots = || {
-            sides.iter().flat_map(move |&side| {
-                let kinds = if matches!(side, Side::Transmit(_)) {
-                    Counted::TRANSMIT_FLAGS
-                } else {
-                    Counted::RECEIVE_FLAGS
-                };
-                kinds
-                    .into_iter()
-                    .filter(move |(flag, _)| flags & flag != 0)
-                    .map(move |(_, kind)| (side, kind))
-            })
+        let slots_of = |&side: &Side| {
+            let kinds = match side {
+                Side::Transmit(_) => Counted::TRANSMIT_FLAGS,
+                Side::Receive(_) => Counted::RECEIVE_FLAGS,
+            };
+            let named = kinds.into_iter().filter(move |(flag, _)| flags & flag != 0);
+            named.map(move |(_, kind)| (side, kind))
         };
-        let is_taken = |core: &mut Core| {
+        let slots = || sides.iter().flat_map(slots_of);
+        self.check_free(|core| {
             slots().any(|(side, kind)| core.completer(side).counter(kind).is_some())
-        };
-        self.configure(
-            |engine| if is_taken(&mut engine.core) { Err(Error::INVAL) } else { Ok(()) },
-        )?;
+        })?;
         counter.attach(self.clone())?;
         self.state.lock().bound.push(Bound::Counter(counter.clone()));
-        self.configure(|engine| {
-            slots().for_each(|(side, kind)| {
-                engine.core.completer(side).bind_counter(kind, Held::new(counter))
-            });
-            Ok(())
+        self.with_core(|core| {
+            for (side, kind) in slots() {
+                core.completer(side).bind_counter(kind, Held::new(counter));
+            }
         })
     }
 
@@ -142,19 +133,16 @@ impl Endpoint {
 
     /// Whether anything would tell the program how the operations of `side` end.
     pub fn is_observed(&self, side: Side) -> Result<bool> {
-        self.configure(|engine| Ok(engine.core.completer(side).is_bound()))
+        self.with_core(|core| core.completer(side).is_bound())
     }
 
     pub fn min_multi_recv(&self, ctx: u16) -> Result<usize> {
-        self.configure(|engine| Ok(*engine.core.min_multi_recv(ctx)))
+        self.with_core(|core| *core.min_multi_recv(ctx))
     }
 
     /// It holds for buffers posted from now on.
     pub fn set_min_multi_recv(&self, ctx: u16, size: usize) -> Result<()> {
-        self.configure(|engine| {
-            *engine.core.min_multi_recv(ctx) = size;
-            Ok(())
-        })
+        self.with_core(|core| *core.min_multi_recv(ctx) = size)
     }
 
     /// Called with no lock held: a queue holds its own while it drives the endpoint.

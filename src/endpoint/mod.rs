@@ -32,7 +32,7 @@ use crate::object::domain::Domain;
 use crate::object::held::Held;
 use crate::object::lockless::Lockless;
 use crate::object::progress::Progress;
-use crate::proto::engine::{Engine, Settings};
+use crate::proto::engine::{Core, Engine, Settings};
 use crate::provider::Provider;
 use crate::sys::lock::Lock;
 use crate::sys::poll::EventFd;
@@ -97,12 +97,10 @@ impl Endpoint {
         let watchlist = links.watchlist().clone();
         let engine = Engine::new(Held::new(domain), settings, links);
         let (scope, engine) = (engine.core.scope().clone(), Some(engine));
+        let state = State { engine, wakers: Vec::new(), bound: Vec::new(), listing: None };
         Ok(domain.enrol(Arc::new(Self {
             enabled_in: AtomicU32::new(0),
-            state: Lock::new(
-                State { engine, wakers: Vec::new(), bound: Vec::new(), listing: None },
-                domain.sharing(),
-            ),
+            state: Lock::new(state, domain.sharing()),
             opened_in: fork::generation(),
             watchlist,
             scope,
@@ -133,6 +131,11 @@ impl Endpoint {
             return Err(Error::OPBADSTATE);
         }
         change(self.state.lock().engine.as_mut().ok_or(Error::OPBADSTATE)?)
+    }
+
+    /// `configure`, for a change that needs no link and cannot fail.
+    fn with_core<R>(&self, change: impl FnOnce(&mut Core) -> R) -> Result<R> {
+        self.configure(|engine| Ok(change(&mut engine.core)))
     }
 
     /// Runs one of the engine's `try_` calls, which leave nothing for a sleeper to do.
@@ -224,7 +227,7 @@ impl Endpoint {
     pub fn enable(self: &Arc<Self>) -> Result<()> {
         if !self.is_enabled() {
             self.configure(|engine| match engine.core.has_msg_conn() {
-                true if !engine.core.msg_conn().has_events() => Err(Error::NOEQ),
+                true if engine.core.msg_conn().events.is_none() => Err(Error::NOEQ),
                 false if engine.core.vector().is_none() => Err(Error::NOAV),
                 _ => self.join_shared_receive(&mut engine.core),
             })?;
@@ -265,12 +268,8 @@ impl Endpoint {
         engine.deliver_owed_frames(deadline);
         engine.flush_injects();
         let Engine { core, transport } = &mut *engine;
-        let prefix = format!(
-            "weft: {} {} {}:",
-            std::process::id(),
-            self.domain.provider().name(),
-            transport.address()
-        );
+        let (pid, provider) = (std::process::id(), self.domain.provider().name());
+        let prefix = format!("weft: {pid} {provider} {}:", transport.address());
         transport.close(deadline, &core.lanes_with_cts());
         let has_hmem = self.domain.caps() & FI_HMEM != 0;
         if has_hmem {
@@ -391,10 +390,7 @@ impl Lockless for Endpoint {
 impl RemovalWatcher for Endpoint {
     fn removed(&self, fi_addr: u64, address: &Address) {
         // A closed or inherited endpoint has no route to forget.
-        let _ = self.configure(|engine| {
-            engine.core.forget_address(fi_addr, address);
-            Ok(())
-        });
+        let _ = self.with_core(|core| core.forget_address(fi_addr, address));
         // A sleeper has not set the alarm for ending the connection.
         let _ = self.post(|_| Ok(()));
     }

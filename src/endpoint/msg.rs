@@ -18,7 +18,7 @@ use crate::link::{self, CmKind, CmMessage, CmSocket, LinkSet};
 use crate::object::event_queue::{EventFailure, EventQueue, Subject};
 use crate::proto::completion::ErrorDetail;
 use crate::proto::conn::msg::{MsgConn, Stage};
-use crate::proto::engine::Engine;
+use crate::proto::engine::{Core, Engine};
 
 type Outcome<T> = std::result::Result<T, LaneError>;
 
@@ -57,14 +57,12 @@ impl Engine<LinkSet> {
             }
         }
         let msg_conn = self.core.msg_conn();
-        if let (Stage::Accepted(answer), Some(incarnation)) =
-            (&msg_conn.stage, msg_conn.incarnation)
+        if let Stage::Accepted(answer) = &msg_conn.stage
+            && let Some(incarnation) = msg_conn.incarnation
         {
             if answer.incarnation != incarnation {
-                return Err(LaneError::new(
-                    Error::CONNABORTED,
-                    "another endpoint answered in its place",
-                ));
+                let cause = "another endpoint answered in its place";
+                return Err(LaneError::new(Error::CONNABORTED, cause));
             }
             let data = answer.data.clone();
             msg_conn.call = None;
@@ -152,7 +150,7 @@ impl Engine<LinkSet> {
         let text = msg_conn.peer.as_ref().map_or_else(String::new, |peer| format!("{peer}: "));
         let text = text + &fault.cause;
         let error = if fault.is_orderly() { Error::CANCELED } else { fault.error };
-        let detail = ErrorDetail { error, text: text.clone() };
+        let detail = ErrorDetail::new(error, text.clone());
         let before = std::mem::replace(&mut msg_conn.stage, Stage::Ended(detail.clone()));
         msg_conn.call = None;
         if msg_conn.fault.is_none() {
@@ -206,17 +204,14 @@ impl Endpoint {
 
     /// Has the queue of a connected endpoint drive it and hear of its connection.
     pub(super) fn report_connection_to(self: &Arc<Self>, queue: &Arc<EventQueue>) -> Result<()> {
-        match self.configure(|engine| {
-            Ok(engine.core.has_msg_conn().then(|| engine.core.msg_conn().has_events()))
-        })? {
+        let has_queue =
+            |core: &mut Core| core.has_msg_conn().then(|| core.msg_conn().events.is_some());
+        match self.with_core(has_queue)? {
             None => return Ok(()),
             Some(true) => return Err(Error::INVAL),
             Some(false) => queue.attach(self.clone())?,
         }
-        self.on_msg_conn(|engine| {
-            engine.core.msg_conn().events = Some(queue.clone());
-            Ok(())
-        })
+        self.with_core(|core| core.msg_conn().events = Some(queue.clone()))
     }
 
     fn on_msg_conn<R>(&self, change: impl FnOnce(&mut Engine<LinkSet>) -> Result<R>) -> Result<R> {

@@ -46,7 +46,7 @@ impl ConnectionRequest {
 pub type Announcer = Box<dyn Fn(ConnectionRequest, &[u8]) -> Result<Event> + Send>;
 
 struct State {
-    cm_listener: Option<CmListener>,
+    listener: Option<CmListener>,
     events: Option<Held<EventQueue>>,
     /// Present once it listens.
     announce: Option<Announcer>,
@@ -71,14 +71,9 @@ impl Passive {
         interface: Option<SocketAddr>,
     ) -> Result<Self> {
         let (backlog, places) = (CONNECTION_BACKLOG, Arc::new(()));
+        let state = State { listener: None, events: None, announce: None, backlog, places };
         Ok(Self {
-            state: Mutex::new(State {
-                cm_listener: None,
-                events: None,
-                announce: None,
-                backlog,
-                places,
-            }),
+            state: Mutex::new(state),
             watchlist: Watchlist::long()?,
             secret: job_secret(auth_key)?,
             interface,
@@ -100,22 +95,17 @@ impl Passive {
     }
 
     pub fn address(&self) -> Result<Address> {
-        self.state()?
-            .cm_listener
-            .as_ref()
-            .map(|cm_listener| cm_listener.address().clone().named_by(self.interface))
-            .ok_or(Error::ADDRNOTAVAIL)
+        let state = self.state()?;
+        let listener = state.listener.as_ref().ok_or(Error::ADDRNOTAVAIL)?;
+        Ok(listener.address().clone().named_by(self.interface))
     }
 
     pub fn set_address(&self, wanted: &Address) -> Result<()> {
         let mut state = self.before_listening()?;
-        if state.cm_listener.as_ref().is_none_or(|cm_listener| cm_listener.address() != wanted) {
-            let cm_listener = CmListener::new(
-                wanted.ip().ok_or(Error::INVAL)?,
-                self.secret.clone(),
-                &self.watchlist,
-            );
-            state.cm_listener = Some(cm_listener.inspect_err(|error| {
+        if state.listener.as_ref().is_none_or(|listener| listener.address() != wanted) {
+            let ip = wanted.ip().ok_or(Error::INVAL)?;
+            let listener = CmListener::new(ip, self.secret.clone(), &self.watchlist);
+            state.listener = Some(listener.inspect_err(|error| {
                 log!(Warn, self.fabric.provider(), EpCtrl, "cannot listen at {wanted}: {error}")
             })?);
         }
@@ -124,11 +114,7 @@ impl Passive {
 
     /// Frees its address for an active endpoint to take.
     pub fn give_up_address(&self) -> Result<Option<Address>> {
-        Ok(self
-            .before_listening()?
-            .cm_listener
-            .take()
-            .map(|cm_listener| cm_listener.address().clone()))
+        Ok(self.before_listening()?.listener.take().map(|listener| listener.address().clone()))
     }
 
     pub fn set_backlog(&self, backlog: usize) -> Result<()> {
@@ -149,11 +135,11 @@ impl Passive {
     pub fn listen(&self, announce: Announcer) -> Result<()> {
         let mut state = self.before_listening()?;
         state.events.as_ref().ok_or(Error::NOEQ)?;
-        let Some(cm_listener) = &state.cm_listener else {
+        let Some(listener) = &state.listener else {
             log!(Warn, self.fabric.provider(), EpCtrl, "give a src_addr, or call fi_setname");
             return Err(Error::ADDRNOTAVAIL);
         };
-        cm_listener.open()?;
+        listener.open()?;
         state.announce = Some(announce);
         Ok(())
     }
@@ -174,17 +160,11 @@ impl Passive {
 impl Progress for Passive {
     fn progress(&self) {
         let Ok(mut state) = self.state() else { return };
-        let State {
-            cm_listener: Some(cm_listener),
-            events: Some(events),
-            announce: Some(announce),
-            backlog,
-            places,
-        } = &mut *state
-        else {
+        let State { listener, events, announce, backlog, places } = &mut *state;
+        let (Some(listener), Some(events), Some(announce)) = (listener, events, announce) else {
             return;
         };
-        for (mut call, data) in cm_listener.take_requests() {
+        for (mut call, data) in listener.take_requests() {
             // It fails only for a caller that has gone.
             let (Ok(own_address), Ok(peer_address)) = (call.own_address(), call.peer_address())
             else {
@@ -198,10 +178,8 @@ impl Progress for Passive {
                 let _ = call.say(&CmMessage::new(CmKind::Busy, &[]));
                 continue;
             }
-            match announce(
-                ConnectionRequest { own_address, peer_address, call, _place: places.clone() },
-                &data,
-            ) {
+            let _place = places.clone();
+            match announce(ConnectionRequest { own_address, peer_address, call, _place }, &data) {
                 Ok(event) => events.push(event),
                 Err(error) => log!(Warn, provider, EpCtrl, "cannot report a request: {error}"),
             }

@@ -56,12 +56,10 @@ impl Endpoint {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         let core = &state.engine.as_ref().ok_or(Error::OPBADSTATE)?.core;
-        let unused: Vec<_> = state
-            .bound
-            .extract_if(.., |object| {
-                closed.uses(object) && !core.completers().any(|it| it.uses(object))
-            })
-            .collect();
+        let is_unused = |object: &mut Bound| {
+            closed.uses(object) && !core.completers().any(|it| it.uses(object))
+        };
+        let unused: Vec<_> = state.bound.extract_if(.., is_unused).collect();
         state.review_sleep();
         drop(guard);
         let own: Arc<dyn Progress> = self.clone();

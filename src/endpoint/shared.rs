@@ -100,7 +100,7 @@ impl SharedReceive {
     }
 
     fn in_pool<R: Default>(&self, work: impl FnOnce(&mut Core) -> R) -> R {
-        self.pool.configure(|engine| Ok(work(&mut engine.core))).unwrap_or_default()
+        self.pool.with_core(work).unwrap_or_default()
     }
 
     pub fn receive(&self, recv: &RecvRequest, buffers: BuffersMut) -> Result<()> {
@@ -135,9 +135,7 @@ impl SharedReceive {
             0 => core.has_claimed(recv.context),
             _ => core.oldest_for(recv).is_some(),
         };
-        let holder = members
-            .iter()
-            .find(|member| member.configure(|engine| Ok(holds(&mut engine.core))) == Ok(true));
+        let holder = members.iter().find(|member| member.with_core(holds) == Ok(true));
         holder.or(members.first()).cloned().ok_or(Error::OPBADSTATE)
     }
 

@@ -3,14 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::peers::PeerId;
-use super::{Connection, Lifetime};
+use super::{ConnId, Connection, Lifetime};
 use crate::config::alert::alert;
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::api::LaneId;
-use crate::link::api::{Ending, Identity, LaneError, Origin, Transport};
+use crate::link::api::{Ending, Identity, LaneError, LaneId, Origin, Transport};
 use crate::proto::completion::ErrorDetail;
-use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 
 /// A listener whose backlog is full answers nothing, like a host that is down. It gets the time that
@@ -53,10 +51,8 @@ impl<T: Transport> Engine<T> {
             self.core.on_closed(conn, &fault);
             return Err(detail);
         }
-        self.core.conns.live(own).ok_or_else(|| ErrorDetail {
-            error: Error::CONNRESET,
-            text: format!("{address}: it called, and its connection ended at once"),
-        })
+        let text = || format!("{address}: it called, and its connection ended at once");
+        self.core.conns.live(own).ok_or_else(|| ErrorDetail::new(Error::CONNRESET, text()))
     }
 
     pub(super) fn reconnect(&mut self, conn: ConnId) {
@@ -159,8 +155,7 @@ impl Core {
         if fault.error == Error::TIMEDOUT
             && !std::mem::replace(&mut self.cm.has_alerted_silence, true)
         {
-            let address = &peer.address;
-            alert(format_args!("{address} does not answer; still trying"));
+            alert(format_args!("{} does not answer; still trying", peer.address));
         }
         let absence = peer.absent_since.get_or_insert_with(Instant::now).elapsed();
         let patience = match fault.error {

@@ -6,10 +6,10 @@
 
 use std::time::Duration;
 
+use super::ConnId;
 use crate::address::Address;
 use crate::error::Error;
 use crate::link::api::{Checked, Ending, Header, LaneError, Transport, Urgency, Violation};
-use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::wire::kind;
 

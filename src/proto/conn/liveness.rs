@@ -4,16 +4,14 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
-use super::Connection;
 use super::peers::PeerId;
+use super::{ConnId, Connection};
 use crate::config::alert::{alert, echo};
 use crate::config::launcher::{self, Milestone};
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::api::LaneId;
-use crate::link::api::{Ending, Identity, LaneError};
+use crate::link::api::{Ending, Identity, LaneError, LaneId};
 use crate::proto::completion::ErrorDetail;
-use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
 use crate::proto::rx::Place;
 use crate::proto::wire::Queue;
@@ -27,10 +25,7 @@ const NAMED_LOSSES: u64 = 8;
 
 impl Core {
     pub(super) fn explain(&self, peer: PeerId, fault: &LaneError) -> ErrorDetail {
-        ErrorDetail {
-            error: fault.error,
-            text: format!("{}: {}", self.peers[peer].address, fault.cause),
-        }
+        ErrorDetail::new(fault.error, format!("{}: {}", self.peers[peer].address, fault.cause))
     }
 
     /// An error that the peer on `conn` has reported.
@@ -53,10 +48,8 @@ impl Core {
             conn = self.add_caller(lane, peer);
         }
         if !self.admits(lane, identity) {
-            return self.abort_later(
-                conn,
-                LaneError::new(Error::ISCONN, "it called a connected endpoint"),
-            );
+            let fault = LaneError::new(Error::ISCONN, "it called a connected endpoint");
+            return self.abort_later(conn, fault);
         }
         launcher::note(Milestone::Sent);
         let connection = &mut self.conns[conn];
@@ -183,15 +176,10 @@ impl Core {
     }
 
     /// Leaves a loss for the next operation, unless that would be an answer to the peer's successor.
-    fn report_loss(
-        &mut self,
-        peer: PeerId,
-        incarnation: Option<u64>,
-        loss: Option<Box<LaneError>>,
-    ) {
+    fn report_loss(&mut self, peer: PeerId, life: Option<u64>, loss: Option<Box<LaneError>>) {
         let Some(loss) = loss else { return };
         let mut others = self.peers[peer].conns.iter().map(|&it| &self.conns[it]);
-        if others.any(|other| !other.is_initiator && other.incarnation != incarnation) {
+        if others.any(|other| !other.is_initiator && other.incarnation != life) {
             self.alert_loss(peer, &loss);
         } else {
             self.peers[peer].unreported = Some(loss);
@@ -200,16 +188,11 @@ impl Core {
 
     /// Only once, because a server's clients may restart all day.
     fn alert_loss(&mut self, peer: PeerId, loss: &LaneError) {
-        let text = self.explain(peer, loss).text;
+        let text = self.explain(peer, loss).text + "; another process now has its address";
         if std::mem::replace(&mut self.cm.has_alerted_loss, true) {
-            log!(
-                Warn,
-                self.domain.provider(),
-                EpData,
-                "{text}; another process now has its address"
-            );
+            log!(Warn, self.domain.provider(), EpData, "{text}");
         } else {
-            alert(format_args!("{text}; another process now has its address"));
+            alert(format_args!("{text}"));
         }
     }
 
@@ -224,7 +207,7 @@ impl Core {
             !fault.is_orderly() && (fault.error != Error::CONNREFUSED || peer.is_lost);
         if has_vanished {
             if !std::mem::replace(&mut peer.is_lost, true) {
-                self.name_lost_peer(detail);
+                self.name_lost_peer(&detail.text);
             }
             self.fail_shared_receives_from(id, detail);
         }
@@ -234,16 +217,15 @@ impl Core {
     }
 
     /// A program that waits on any source gets no error, so its user has to hear.
-    fn name_lost_peer(&mut self, detail: &ErrorDetail) {
+    fn name_lost_peer(&mut self, text: &str) {
         self.stats.peers_lost += 1;
         match self.stats.peers_lost {
             // A connected endpoint has an event for it.
             _ if self.cm.msg_conn.is_some() => {}
-            ..NAMED_LOSSES => echo(format_args!("lost the peer {}", detail.text)),
-            NAMED_LOSSES => echo(format_args!(
-                "lost the peer {}; FI_LOG_LEVEL=warn would name any more",
-                detail.text
-            )),
+            ..NAMED_LOSSES => echo(format_args!("lost the peer {text}")),
+            NAMED_LOSSES => {
+                echo(format_args!("lost the peer {text}; FI_LOG_LEVEL=warn would name any more"))
+            }
             _ => {}
         }
     }
@@ -254,8 +236,7 @@ impl Core {
 
     pub fn sweep_peers(&mut self) {
         if self.peers.is_due_for_sweep() {
-            let senders =
-                self.rx.unexpected_msgs().map(|(_, unexpected_msg)| unexpected_msg.envelope.peer);
+            let senders = self.rx.unexpected_msgs().map(|(_, message)| message.envelope.peer);
             let in_use: Vec<PeerId> = self.awaited_peers().chain(senders).collect();
             self.peers.sweep(in_use.into_iter());
         }
@@ -276,13 +257,8 @@ impl Core {
             let is_silent = !std::mem::take(&mut connection.was_heard) && owes;
             connection.silent_looks = if is_silent { connection.silent_looks + 1 } else { 0 };
             if connection.silent_looks > SILENT_LOOKS {
-                self.abort_later(
-                    conn,
-                    LaneError::new(
-                        Error::TIMEDOUT,
-                        "it has been silent for longer than FI_PEER_TIMEOUT",
-                    ),
-                );
+                let cause = "it has been silent for longer than FI_PEER_TIMEOUT";
+                self.abort_later(conn, LaneError::new(Error::TIMEDOUT, cause));
             } else if is_silent && connection.has_lane() {
                 self.ping(conn, 0);
             }

@@ -36,10 +36,6 @@ pub struct MsgConn {
 }
 
 impl MsgConn {
-    pub fn has_events(&self) -> bool {
-        self.events.is_some()
-    }
-
     pub fn report(&self, kind: u32, data: &[u8]) {
         let event = Event::connection(kind, self.subject.fid, 0, data);
         self.events.as_ref().inspect(|events| events.push(event));
@@ -52,16 +48,8 @@ impl Core {
         self.peers.ignore_addresses();
         let (call, lane, incarnation, fault, peer, events) = Default::default();
         let stage = Stage::Idle;
-        self.cm.msg_conn = Some(Box::new(MsgConn {
-            stage,
-            call,
-            lane,
-            incarnation,
-            fault,
-            peer,
-            subject,
-            events,
-        }));
+        let msg_conn = MsgConn { stage, call, lane, incarnation, fault, peer, subject, events };
+        self.cm.msg_conn = Some(Box::new(msg_conn));
     }
 
     #[inline(always)]
@@ -83,9 +71,7 @@ impl Core {
     }
 
     pub(super) fn note_end_of_msg_conn(&mut self, lane: LaneId, fault: &LaneError) {
-        if let Some(msg_conn) =
-            self.cm.msg_conn.as_mut().filter(|msg_conn| msg_conn.lane == Some(lane))
-        {
+        if let Some(msg_conn) = self.cm.msg_conn.as_mut().filter(|it| it.lane == Some(lane)) {
             msg_conn.fault.get_or_insert_with(|| fault.clone());
             self.peers.remove_route(0);
         }

@@ -9,6 +9,7 @@ use std::time::Instant;
 use hashbrown::HashMap;
 use slab::Slab;
 
+use super::ConnId;
 use super::routes::{RecentRoutes, Route};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_SOURCE};
 use crate::address::Address;
@@ -16,7 +17,6 @@ use crate::error::{Error, Result};
 use crate::link::api::LaneError;
 use crate::object::Held;
 use crate::object::av::AddressVector;
-use crate::proto::conn::ConnId;
 use crate::proto::matching::ANY_SOURCE;
 use crate::stats::Way;
 
@@ -171,8 +171,8 @@ impl Peers {
     fn add_route(&mut self, index: u64) -> Result<PeerId> {
         let missing = if self.ignored_bits == u64::MAX { Error::NOTCONN } else { Error::NOAV };
         let vector = self.vector.as_ref().ok_or(missing)?;
-        let (address, is_shared) =
-            (vector.address(index).ok_or(Error::INVAL)?, vector.shared().is_some());
+        let address = vector.address(index).ok_or(Error::INVAL)?;
+        let is_shared = vector.shared().is_some();
         self.adopt_alias(&address);
         let (id, index) = (self.at(&address), index as usize);
         self.peers[id as usize].is_routed = true;
@@ -230,12 +230,11 @@ impl Peers {
     /// The peer with this address, which is added if it is new.
     pub fn at(&mut self, address: &Address) -> PeerId {
         *self.by_address.entry(address.clone()).or_insert_with(|| {
-            let address = address.clone();
             let peer = Peer {
                 conn: None,
                 is_lost: false,
                 conns: Vec::new(),
-                address,
+                address: address.clone(),
                 alias: None,
                 is_routed: false,
                 incarnation: None,
@@ -288,9 +287,8 @@ impl Peers {
         });
         self.by_address.retain(|_, id| self.peers.contains(*id as usize));
         self.by_alias.retain(|alias, ids| {
-            ids.retain(|&id| {
-                self.peers.get(id as usize).is_some_and(|it| it.alias.as_ref() == Some(alias))
-            });
+            let states_it = |peer: &Peer| peer.alias.as_ref() == Some(alias);
+            ids.retain(|&id| self.peers.get(id as usize).is_some_and(states_it));
             !ids.is_empty()
         });
         self.kept_last_time = self.peers.len();

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use super::Conns;
+use super::{ConnId, Conns};
 use crate::link::api::{Alarm, Transport};
-use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::sys::clock;
 

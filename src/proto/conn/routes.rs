@@ -1,7 +1,7 @@
 //! Where the addresses in recent use lead, so that the fast path finds that in one step.
 
+use super::ConnId;
 use super::peers::PeerId;
-use crate::proto::conn::ConnId;
 
 const PLACES: usize = 64;
 

@@ -6,13 +6,13 @@
 
 use std::time::Duration;
 
+use super::ConnId;
 use crate::link::api::Header;
 use crate::link::caps::LinkFlags;
-use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
 use crate::proto::wire::kind;
 
-/// A lane that is never at rest for a round trip is in no hurry to be left.
+/// A connection that is never at rest for a round trip is in no hurry to be left.
 const MOST_TRIES: u32 = 64;
 
 impl Core {
@@ -24,7 +24,7 @@ impl Core {
         self.ping(newer, 0);
     }
 
-    /// `tag` is the lane's count of frames once the ping has left.
+    /// `tag` is the connection's count of frames once the ping has left.
     pub(super) fn ping(&mut self, conn: ConnId, id: u32) {
         let connection = &self.conns[conn];
         let tag = connection.out.traffic().frames() + connection.tx.replies() as u64 + 1;

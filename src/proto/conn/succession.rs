@@ -1,10 +1,9 @@
 //! A peer whose lane broke goes on over another, while what it sent before may be unread here.
 //! Its new requests wait until the old lane has nothing left, so that none is overtaken.
 
-use super::Lifetime;
+use super::{ConnId, Lifetime};
 use crate::link::api::{Checked, Header, NoRoom, Transport};
 use crate::link::caps::LinkFlags;
-use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::wire::kind;
 
@@ -34,8 +33,8 @@ impl Succession {
 impl Core {
     fn put_behind(&mut self, conn: ConnId, older: ConnId) {
         let own = self.conns.lifetime(conn);
-        if self.cm.succession.followers.iter().any(|it| it.conn == older && it.older.contains(&own))
-        {
+        let followers = &self.cm.succession.followers;
+        if followers.iter().any(|it| it.conn == older && it.older.contains(&own)) {
             return;
         }
         let older = self.conns.lifetime(older);
@@ -50,12 +49,8 @@ impl Core {
         (self.cm.succession.is_due, self.needs_attention) = (true, true);
         let followers = &mut self.cm.succession.followers;
         let place = followers.iter().position(|it| it.conn == conn).unwrap_or_else(|| {
-            followers.push(Follower {
-                conn,
-                older: Vec::new(),
-                is_held: false,
-                awaits_callers: false,
-            });
+            let older = Vec::new();
+            followers.push(Follower { conn, older, is_held: false, awaits_callers: false });
             followers.len() - 1
         });
         &mut followers[place]
@@ -67,7 +62,7 @@ impl Core {
         self.put_behind_others(conn);
     }
 
-    /// For a lane that has just opened.
+    /// For a connection that has just opened.
     pub(super) fn find_place(&mut self, conn: ConnId) {
         let waiting = self.cm.succession.followers.iter().filter(|it| it.awaits_callers);
         for follower in waiting.map(|it| it.conn).collect::<Vec<_>>() {
@@ -76,9 +71,9 @@ impl Core {
         self.put_behind_others(conn);
     }
 
-    /// A new lane goes behind as it opens. One that is left from a simultaneous connect must be told to.
+    /// A new connection goes behind as it opens. One left by a simultaneous connect must be told.
     pub(super) fn announce_switch(&mut self, next: ConnId) {
-        if self.conns[next].incarnation.is_some() {
+        if self.conns[next].is_open() {
             self.conns.reply(next, Header { kind: kind::SWITCH, ..Header::default() });
             // The fast path would overtake it. The answer to the ping opens that again.
             self.conns[next].is_tentative = true;
@@ -133,7 +128,7 @@ impl<T: Transport> Engine<T> {
                 self.transport.exhaust(self.core.conns[older].lane(), &mut self.core);
             }
         }
-        // An older lane that is alive was made at the same moment, and has no claim to go first.
+        // An older connection that is alive was made at the same moment, and need not go first.
         let may_go = |core: &Core, follower: &Follower| {
             let older = follower.older.iter().filter_map(|&it| core.conns.live(it));
             older.map(|it| &core.conns[it]).all(|it| !it.has_hung_up && !it.is_behind)

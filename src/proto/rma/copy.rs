@@ -34,30 +34,24 @@ impl<T: Transport> Engine<T> {
         let (at, lane) = (target.as_slice()[0], core.conns[conn].lane());
         let copy = |_: &_, ours: BuffersMut| {
             let ours = if is_read { Lent::ToRead(&ours) } else { Lent::ToWrite(&ours) };
-            copy_range(
-                &mut self.transport,
-                lane,
-                ours,
-                theirs,
-                0..at.len,
-                [Protocol::RmaCma, Protocol::RmaIpc],
-            )
+            let protocols = [Protocol::RmaCma, Protocol::RmaIpc];
+            copy_range(&mut self.transport, lane, ours, theirs, 0..at.len, protocols)
         };
         let via = (&core.scope, &Visit::default());
-        let outcome =
-            match core.domain.regions().access(at.key, at.address, at.len, rights, via, copy) {
-                Ok(Moved::Done(protocol)) if is_read => {
-                    core.note_remote_read(conn, header, protocol, at.len);
-                    Ok(())
-                }
-                Ok(Moved::Done(protocol)) => {
-                    core.conns[conn].counts.add(protocol, Way::Received, at.len);
-                    core.note_remote_write(conn, header, target);
-                    Ok(())
-                }
-                Ok(Moved::Failed(error)) => Err(error),
-                _ => Err(DECLINED),
-            };
+        let moved = core.domain.regions().access(at.key, at.address, at.len, rights, via, copy);
+        let outcome = match moved {
+            Ok(Moved::Done(protocol)) if is_read => {
+                core.note_remote_read(conn, header.context, protocol, at.len);
+                Ok(())
+            }
+            Ok(Moved::Done(protocol)) => {
+                core.conns[conn].counts.add(protocol, Way::Received, at.len);
+                core.note_remote_write(conn, header, target);
+                Ok(())
+            }
+            Ok(Moved::Failed(error)) => Err(error),
+            _ => Err(DECLINED),
+        };
         core.conns.reply(conn, outcome_frame(kind::RMA_COPY_DONE, 0, header.id, outcome));
     }
 }

@@ -12,7 +12,7 @@ use crate::link::api::{Checked, Header, Violation};
 use crate::object::atomic::{Kind, Operation};
 use crate::object::buffer::BuffersMut;
 use crate::object::cq::Completion;
-use crate::object::region::name_rights;
+use crate::object::region::{Region, name_rights};
 use crate::proto::completion::Counted;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
@@ -41,12 +41,9 @@ impl Core {
         }
         let mut place = 0;
         for segment in segments.as_slice() {
-            regions
-                .access(segment.key, segment.address, segment.len, rights, via, |_, memory| {
-                    use_it(&memory, place)
-                })
-                .flatten()
-                .inspect_err(|&error| refuse(segment, error))?;
+            let RemoteSegment { key, address, len } = *segment;
+            let used = regions.access(key, address, len, rights, via, |_, it| use_it(&it, place));
+            used.flatten().inspect_err(|&error| refuse(segment, error))?;
             place += segment.len;
         }
         Ok(())
@@ -111,7 +108,7 @@ impl Core {
                 memory.read_at(0, &mut bytes[place..place + memory.len()])
             })
             .map(|()| {
-                self.note_remote_read(conn, header, Protocol::RmaAm, len);
+                self.note_remote_read(conn, header.context, Protocol::RmaAm, len);
                 self.conns.schedule(conn).tx.owe(Reply::Result { id: header.id, bytes });
             })
         };
@@ -127,14 +124,9 @@ impl Core {
         self.conns.schedule(conn).tx.owe_stream(header, segments);
     }
 
-    pub fn on_atomic(
-        &mut self,
-        conn: ConnId,
-        header: &Header,
-        payload: SharedBytes<'_>,
-    ) -> Checked {
+    pub fn on_atomic(&mut self, conn: ConnId, header: &Header, bytes: SharedBytes<'_>) -> Checked {
         self.rx.check_context(header)?;
-        let (segments, values) = RemoteSegments::decode(header, payload)?;
+        let (segments, values) = RemoteSegments::decode(header, bytes)?;
         let operation =
             Operation::decode((header.tag >> 32) as u16).or(Err(Violation("an unknown atomic")))?;
         let is_aligned =
@@ -148,12 +140,8 @@ impl Core {
             let range = place..place + memory.len();
             let [operand, compare] =
                 [operand, compare].map(|values| values.get(range.clone()).unwrap_or_default());
-            memory.apply_atomic(
-                operation,
-                operand,
-                compare,
-                previous.get_mut(range).unwrap_or_default(),
-            )
+            let previous = previous.get_mut(range).unwrap_or_default();
+            memory.apply_atomic(operation, operand, compare, previous)
         });
         if outcome.is_ok() {
             self.conns[conn].counts.add(Protocol::RmaAm, Way::Received, segments.len());
@@ -171,15 +159,9 @@ impl Core {
         Ok(())
     }
 
-    pub fn note_remote_read(
-        &mut self,
-        conn: ConnId,
-        header: &Header,
-        protocol: Protocol,
-        len: usize,
-    ) {
+    pub fn note_remote_read(&mut self, conn: ConnId, ctx: u16, protocol: Protocol, len: usize) {
         self.conns[conn].counts.add(protocol, Way::Sent, len);
-        self.rx.completer(header.context).count(Counted::Read, len);
+        self.rx.completer(ctx).count(Counted::Read, len);
     }
 
     /// Tells this side's program of a write or an atomic, in whichever ways it has asked for.
@@ -187,33 +169,21 @@ impl Core {
     pub fn note_remote_write(&mut self, conn: ConnId, header: &Header, segments: &RemoteSegments) {
         let ctx = self.rx.completer(header.context);
         if header.flags & flag::HAS_DATA != 0 {
-            let peer = self.conns[conn].peer();
-            let source = self.peers.source(peer, self.settings.caps);
-            let flags = FI_REMOTE_WRITE
-                | FI_REMOTE_CQ_DATA
-                | if header.kind == kind::ATOMIC { FI_ATOMIC } else { FI_RMA };
-            ctx.report(Completion {
-                flags,
-                len: segments.len(),
-                data: header.data,
-                source,
-                ..Completion::default()
-            });
+            let source = self.peers.source(self.conns[conn].peer(), self.settings.caps);
+            let class = if header.kind == kind::ATOMIC { FI_ATOMIC } else { FI_RMA };
+            let flags = FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA | class;
+            let (len, data) = (segments.len(), header.data);
+            ctx.report(Completion { flags, len, data, source, ..Completion::default() });
             self.needs_attention |= ctx.is_backlogged();
         }
         ctx.count(Counted::Write, segments.len());
         if self.settings.caps & FI_RMA_EVENT != 0 {
-            for segment in segments.as_slice() {
-                let counter = self.domain.regions().access(
-                    segment.key,
-                    segment.address,
-                    0,
-                    0,
-                    (&self.scope, &Visit::default()),
-                    |region, _| region.counter(),
-                );
+            for &RemoteSegment { key, address, len } in segments.as_slice() {
+                let (regions, scope) = (self.domain.regions(), &self.scope);
+                let get = |region: &Region, _| region.counter();
+                let counter = regions.access(key, address, 0, 0, (scope, &Visit::default()), get);
                 if let Ok(Some(counter)) = counter {
-                    counter.complete(segment.len);
+                    counter.complete(len);
                 }
             }
         }

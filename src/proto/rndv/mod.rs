@@ -16,8 +16,8 @@ use super::conn::ConnId;
 use super::engine::{Core, Engine};
 use super::rx::{Envelope, Following, Receive};
 use super::tx::queue::Reply;
-use super::wire::{Location, Queue, RemoteSegments, kind, outcome_frame};
-use crate::error::{Error, Result};
+use super::wire::{Location, Queue, RemoteSegments, kind};
+use crate::error::Result;
 use crate::hmem::Visit;
 use crate::link::api::{Checked, Header, Transport, Violation};
 use crate::stats::{Protocol, Way};
@@ -58,19 +58,17 @@ struct RndvOp {
 
 impl RndvOp {
     fn new(conn: ConnId, header: Header, landing: Destination, len: usize) -> Self {
-        let (received, is_own_part_refused, is_cancelled) = Default::default();
-        let (outcome, awaits, location) = (Ok(()), Awaits::Nothing, Location::Unsaid);
         Self {
             conn,
             header,
             landing,
             len,
-            received,
-            outcome,
-            is_own_part_refused,
-            is_cancelled,
-            awaits,
-            location,
+            received: 0,
+            outcome: Ok(()),
+            is_own_part_refused: false,
+            is_cancelled: false,
+            awaits: Awaits::Nothing,
+            location: Location::Unsaid,
         }
     }
 
@@ -199,7 +197,7 @@ impl Core {
             }
             Moved::Done(protocol) if is_read => {
                 self.rndv.ops.remove(key as usize);
-                self.note_remote_read(conn, &header, protocol, len);
+                self.note_remote_read(conn, header.context, protocol, len);
                 self.answer(conn, &header, Ok(()));
             }
             Moved::Done(protocol) => {
@@ -217,8 +215,8 @@ impl Core {
                 rndv.awaits = Awaits::Stream;
                 self.stats.pulled += 1;
                 let (id, tag, data) = (header.id, key.into(), len as u64);
-                self.conns
-                    .reply(conn, Header { kind: kind::CTS, id, tag, data, ..Header::default() });
+                let cts = Header { kind: kind::CTS, id, tag, data, ..Header::default() };
+                self.conns.reply(conn, cts);
             }
         }
     }
@@ -247,7 +245,7 @@ impl Core {
             connection.rx.stop_following(Following::RndvOp(key));
             match &landing {
                 Destination::Regions(segments, _) => {
-                    self.conns.reply(conn, outcome_frame(kind::ACK, 0, header.id, answer));
+                    self.answer(conn, &header, answer);
                     if answer.is_ok() {
                         self.note_remote_write(conn, &header, segments);
                     }
@@ -256,9 +254,7 @@ impl Core {
             }
         }
         if let Destination::Receive(envelope, Receive { rx_info, buffers }) = landing {
-            let outcome = outcome.map_err(|detail| {
-                if is_cancelled { ErrorDetail { error: Error::CANCELED, ..detail } } else { detail }
-            });
+            let outcome = outcome.map_err(|detail| detail.cancelled_if(is_cancelled));
             self.end_receive(&envelope, rx_info, (buffers.start(), buffers.len()), outcome);
         }
     }

@@ -20,14 +20,9 @@ use crate::sys::bytes::SharedBytes;
 
 const TRANSFERS_PER_AUDIT: usize = 1024;
 
-fn job(
-    ticket: u32,
-    direction: Direction,
-    local: Registrations,
-    remote_buffer: &RemoteSegments,
-) -> Job {
+fn job(ticket: u32, direction: Direction, local: Registrations, theirs: &RemoteSegments) -> Job {
     let piece = |it: &RemoteSegment| Sge { address: it.address, len: it.len, key: it.key as u32 };
-    Job { ticket, direction, local, remote: remote_buffer.as_slice().iter().map(piece).collect() }
+    Job { ticket, direction, local, remote: theirs.as_slice().iter().map(piece).collect() }
 }
 
 impl Core {
@@ -37,18 +32,14 @@ impl Core {
         let rndv = &self.rndv.ops[key as usize];
         let has_started = match &rndv.landing {
             Destination::Receive(_, receive) => {
-                let (into, lane) =
-                    (receive.buffers.slice(0, rndv.len), self.conns[rndv.conn].lane());
+                let into = receive.buffers.slice(0, rndv.len);
+                let lane = self.conns[rndv.conn].lane();
                 let start = |local| rdma.start(lane, job(key, Direction::FromPeer, local, theirs));
                 Ok(register(rdma, Lent::ToWrite(&into), Mover::We).map(start).is_some())
             }
-            Destination::Regions(segments, _) => self.lend_regions(
-                rdma,
-                key,
-                (segments.as_slice(), theirs),
-                Registrations::new(),
-                &[],
-            ),
+            Destination::Regions(ours, _) => {
+                self.lend_regions(rdma, key, (ours.as_slice(), theirs), Registrations::new(), &[])
+            }
             Destination::Nowhere => Ok(false),
         };
         match has_started {
@@ -64,7 +55,7 @@ impl Core {
         &self,
         rdma: &dyn Rdma,
         key: u32,
-        (segments, remote_buffer): (&[RemoteSegment], &RemoteSegments),
+        (segments, theirs): (&[RemoteSegment], &RemoteSegments),
         mut local: Registrations,
         regions: &[&Region],
     ) -> Result<bool> {
@@ -74,8 +65,8 @@ impl Core {
             _ => (FI_REMOTE_WRITE, Direction::FromPeer),
         };
         let Some((first, rest)) = segments.split_first() else {
-            let lease =
-                rdma.start(self.conns[rndv.conn].lane(), job(key, direction, local, remote_buffer));
+            let lane = self.conns[rndv.conn].lane();
+            let lease = rdma.start(lane, job(key, direction, local, theirs));
             regions.iter().for_each(|region| region.lend(&lease));
             return Ok(true);
         };
@@ -86,13 +77,7 @@ impl Core {
             };
             let Some(registered) = register(rdma, memory, Mover::We) else { return Ok(false) };
             local.extend(registered);
-            self.lend_regions(
-                rdma,
-                key,
-                (rest, remote_buffer),
-                local,
-                &[regions, &[region]].concat(),
-            )
+            self.lend_regions(rdma, key, (rest, theirs), local, &[regions, &[region]].concat())
         };
         let via = (&self.scope, &Visit::default());
         self.domain.regions().access(first.key, first.address, first.len, rights, via, lend)?

@@ -12,7 +12,7 @@ use crate::object::region::Regions;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
 use crate::proto::rx::Following;
-use crate::proto::wire::{flag, kind, outcome_of};
+use crate::proto::wire::{RemoteSegment, flag, kind, outcome_of};
 use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::LocalMut;
@@ -33,14 +33,9 @@ impl RndvOp {
                 Some(Ok(use_it(&receive.buffers, self.received)))
             }
             Destination::Regions(segments, visit) => segments.at(self.received).map(|segment| {
-                regions.access(
-                    segment.key,
-                    segment.address,
-                    segment.len,
-                    FI_REMOTE_WRITE,
-                    (scope, visit),
-                    |_, memory| use_it(&memory, 0),
-                )
+                let RemoteSegment { key, address, len } = segment;
+                let write = |_: &_, memory| use_it(&memory, 0);
+                regions.access(key, address, len, FI_REMOTE_WRITE, (scope, visit), write)
             }),
             _ => None,
         }
@@ -65,10 +60,8 @@ impl Core {
     /// What a `DATA` or `ABORT` frame is for, unless that is a read.
     fn stream_target(&mut self, conn: ConnId, header: &Header) -> Checked<Following> {
         if header.flags & flag::MULTI_FRAGMENT != 0 {
-            return self.conns[conn]
-                .rx
-                .following()
-                .ok_or(Violation("a stream that is out of place"));
+            let following = self.conns[conn].rx.following();
+            return following.ok_or(Violation("a stream that is out of place"));
         }
         self.rndv.awaiting(conn, header.id, Awaits::Stream)?;
         Ok(Following::RndvOp(header.id))
@@ -87,13 +80,12 @@ impl Core {
         }
         let result = land(rndv, (self.domain.regions(), &self.scope));
         if rndv.received == rndv.len {
-            match (rndv.outcome, rndv.header.kind, rndv.header.flags & flag::MULTI_FRAGMENT) {
-                (Ok(()), kind::RTS, 0) => {
-                    self.conns[rndv.conn].counts.add(Protocol::RndvStream, Way::Received, rndv.len)
-                }
-                // An eager message was counted at its first frame.
-                (Err(_), ..) | (_, kind::RTS, _) => {}
-                _ => self.conns[rndv.conn].counts.add(Protocol::RmaAm, Way::Received, rndv.len),
+            let is_message = rndv.header.kind == kind::RTS;
+            // An eager message was counted at its first frame.
+            let is_eager = is_message && rndv.header.flags & flag::MULTI_FRAGMENT != 0;
+            if rndv.outcome.is_ok() && !is_eager {
+                let protocol = if is_message { Protocol::RndvStream } else { Protocol::RmaAm };
+                self.conns[rndv.conn].counts.add(protocol, Way::Received, rndv.len);
             }
             self.end_rndv(key, Ok(()));
         }
@@ -102,9 +94,8 @@ impl Core {
 
     pub fn on_stream(&mut self, conn: ConnId, header: &Header, bytes: SharedBytes<'_>) -> Checked {
         if header.flags & flag::RESULT != 0 {
-            return self.on_result(conn, header.id, bytes.len(), |into, at| {
-                into.write_at(at, bytes).map(|()| bytes.len())
-            });
+            let land = |into: &BuffersMut, at| into.write_at(at, bytes).map(|()| bytes.len());
+            return self.on_result(conn, header.id, bytes.len(), land);
         }
         match self.stream_target(conn, header)? {
             Following::UnexpectedMsg(key) => self.fill_unexpected(conn, key, bytes),
@@ -134,9 +125,7 @@ impl Core {
             })?;
             return Ok(landed.is_some());
         }
-        let Following::RndvOp(key) = self.stream_target(conn, header)? else {
-            return Ok(false);
-        };
+        let Following::RndvOp(key) = self.stream_target(conn, header)? else { return Ok(false) };
         self.advance(key, limit, |rndv, regions| {
             let landed = rndv.with_memory(regions, read_into).and_then(Result::ok).flatten();
             rndv.received += landed.unwrap_or(0);

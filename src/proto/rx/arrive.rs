@@ -5,10 +5,9 @@ use super::{Contents, Envelope, Following, Receive, RecvState, UnexpectedId, Une
 use crate::error::Result;
 use crate::link::api::{Checked, Header, Violation};
 use crate::proto::completion::ErrorDetail;
-use crate::proto::conn::ConnId;
-use crate::proto::conn::credit;
+use crate::proto::conn::{ConnId, credit};
 use crate::proto::engine::Core;
-use crate::proto::wire::{Location, Rts, flag, kind, outcome_frame};
+use crate::proto::wire::{Location, Rts, flag};
 use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
@@ -26,27 +25,22 @@ impl Core {
     }
 
     #[inline(never)]
-    pub fn on_message(
-        &mut self,
-        conn: ConnId,
-        header: &Header,
-        payload: SharedBytes<'_>,
-    ) -> Checked {
+    pub fn on_message(&mut self, conn: ConnId, header: &Header, bytes: SharedBytes<'_>) -> Checked {
         self.check_turn(conn)?;
-        let mut envelope = self.envelope(conn, header, payload.len())?;
+        let mut envelope = self.envelope(conn, header, bytes.len())?;
         if let Some(receive) = self.take_receive(&envelope) {
-            self.note_match(conn, payload.len());
-            self.land_whole(Some(conn), &envelope, Some(receive), payload);
+            self.note_match(conn, bytes.len());
+            self.land_whole(Some(conn), &envelope, Some(receive), bytes);
         } else {
-            self.admit(conn, &envelope, payload.len())?;
+            self.admit(conn, &envelope, bytes.len())?;
             self.acknowledge_arrival(conn, &mut envelope.header, Ok(()));
             // Filled in its place: moving bytes that were just copied stalls.
-            let room = self.bounces.take(payload.len());
+            let room = self.bounces.take(bytes.len());
             let key = self.keep(conn, envelope, Contents::Whole, room);
-            payload.copy_to(&mut self.rx.unexpected_msg_mut(key).bounce);
+            bytes.copy_to(&mut self.rx.unexpected_msg_mut(key).bounce);
         }
         let connection = &mut self.conns[conn];
-        connection.counts.add(Protocol::Eager, Way::Received, payload.len());
+        connection.counts.add(Protocol::Eager, Way::Received, bytes.len());
         connection.tx.check_debts()
     }
 
@@ -54,8 +48,8 @@ impl Core {
         // A copy, because it is read again when a receive comes.
         let bounce = self.bounces.copy(payload);
         let Rts { len, location } = Rts::decode(bounce[..].into())?;
-        let (envelope, follows) =
-            (self.envelope(conn, header, len)?, header.flags & flag::MULTI_FRAGMENT != 0);
+        let envelope = self.envelope(conn, header, len)?;
+        let follows = header.flags & flag::MULTI_FRAGMENT != 0;
         if follows && (len == 0 || len > MOST_FOLLOWING || self.conns[conn].rx.following.is_some())
         {
             return Err(Violation("a stream that is out of place"));
@@ -105,7 +99,7 @@ impl Core {
     #[inline]
     pub fn acknowledge(&mut self, conn: ConnId, header: &Header, outcome: Result<()>) {
         if header.flags & ANY_ACK != 0 {
-            self.conns.reply(conn, outcome_frame(kind::ACK, 0, header.id, outcome));
+            self.answer(conn, header, outcome);
         }
     }
 
@@ -129,12 +123,8 @@ impl Core {
         let mut landed = Ok(());
         if let Some(Receive { rx_info, buffers }) = receive {
             landed = buffers.write_at(0, bytes).and_then(|()| buffers.settle());
-            self.end_receive(
-                envelope,
-                rx_info,
-                (buffers.start(), buffers.len()),
-                landed.map_err(|error| ErrorDetail::in_memory(error, &buffers)),
-            );
+            let outcome = landed.map_err(|error| ErrorDetail::in_memory(error, &buffers));
+            self.end_receive(envelope, rx_info, (buffers.start(), buffers.len()), outcome);
         }
         if let Some(conn) = conn {
             self.acknowledge(conn, &envelope.header, landed);
@@ -154,12 +144,9 @@ impl Core {
         self.stats.add_unexpected(payload);
         let (place, sender) = (envelope.place(), self.conns.lifetime(conn));
         let (payload, arrived_at) = (payload as u32, self.clock.stamp());
-        let unexpected_msg =
-            UnexpectedMsg { envelope, sender, contents, payload, arrived_at, bounce };
-        UnexpectedId {
-            place,
-            node: self.rx.match_queues(place).unexpected.push(envelope.label(), unexpected_msg),
-        }
+        let message = UnexpectedMsg { envelope, sender, contents, payload, arrived_at, bounce };
+        let node = self.rx.match_queues(place).unexpected.push(envelope.label(), message);
+        UnexpectedId { place, node }
     }
 
     /// Gives it with its connection, if that is still open.
@@ -185,17 +172,13 @@ impl Core {
             (Contents::AtSender, Some(conn)) => {
                 self.conns[conn].rx.at_sender.remove(&key);
                 let location =
-                    Rts::decode(bounce[..].into()).map_or(Location::Unsaid, |found| found.location);
+                    Rts::decode(bounce[..].into()).map_or(Location::Unsaid, |rts| rts.location);
                 self.start_rndv(conn, envelope, receive, location);
             }
             (Contents::Lost(detail), _) => {
                 if let Some(Receive { rx_info, buffers }) = receive {
-                    self.end_receive(
-                        &envelope,
-                        rx_info,
-                        (buffers.start(), buffers.len()),
-                        Err(*detail),
-                    );
+                    let memory = (buffers.start(), buffers.len());
+                    self.end_receive(&envelope, rx_info, memory, Err(*detail));
                 }
             }
             // Only a whole message outlives its connection.

@@ -226,9 +226,9 @@ impl Core {
         {
             budget.peak = budget.used;
             budget.returned_at = (budget.used == 0).then(clock::coarse);
-            self.rx
-                .places()
-                .for_each(|place| self.rx.match_queues(place).unexpected.release_memory());
+            for place in self.rx.places() {
+                self.rx.match_queues(place).unexpected.release_memory();
+            }
             memory::trim_heap();
         }
     }
@@ -269,8 +269,8 @@ impl<T: Transport> Engine<T> {
     /// Takes in a held message that a peek is looking for, although there is no room.
     pub(super) fn seek_held(&mut self, place: Place, pattern: Pattern) {
         if !self.core.rx.budget.held.is_empty() {
-            (self.core.rx.budget.sought, self.core.rx.budget.review) =
-                (Some((place, pattern)), Review::Receives);
+            self.core.rx.budget.sought = Some((place, pattern));
+            self.core.rx.budget.review = Review::Receives;
             self.review_budget();
             self.core.rx.budget.sought = None;
         }

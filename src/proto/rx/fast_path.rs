@@ -209,7 +209,7 @@ impl Core {
     }
 }
 
-/// What the messages of one kind from one lane pass through.
+/// What the messages of one kind from one connection pass through.
 struct Path<'a> {
     connection: &'a mut Connection,
     posted: &'a mut Posted<Receive, PlainReceive>,

@@ -97,16 +97,9 @@ struct PlainReceive {
 impl From<PlainReceive> for Receive {
     #[inline(always)]
     fn from(PlainReceive { context, is_reported, posted_at, memory }: PlainReceive) -> Self {
-        Self {
-            rx_info: RxCompletionInfo {
-                context,
-                is_reported,
-                is_deferred: false,
-                multi: None,
-                posted_at,
-            },
-            buffers: memory.into(),
-        }
+        let (is_deferred, multi) = (false, None);
+        let rx_info = RxCompletionInfo { context, is_reported, is_deferred, multi, posted_at };
+        Self { rx_info, buffers: memory.into() }
     }
 }
 
@@ -315,12 +308,9 @@ impl RxQueue {
         if multi.used > 0 && len > whole.buffers.len() - multi.used {
             posted.remove(node);
             if self.retire(rx_info) != 0 {
-                let release = Completion {
-                    context: rx_info.context,
-                    flags: FI_MULTI_RECV,
-                    ..Completion::default()
-                };
-                self.contexts[usize::from(place.ctx)].completer.report(release);
+                let (context, flags) = (rx_info.context, FI_MULTI_RECV);
+                let release = Completion { context, flags, ..Completion::default() };
+                self.completer(place.ctx).report(release);
             }
             return None;
         }

@@ -19,8 +19,7 @@ impl Core {
     #[inline]
     fn awaiting(&mut self, conn: ConnId, id: u32) -> Checked<&mut TxOp> {
         let operation = self.tx.ops.get_mut(id as usize);
-        let awaiting =
-            operation.filter(|found| found.conn == conn && found.stage == Stage::Awaiting);
+        let awaiting = operation.filter(|it| it.conn == conn && it.stage == Stage::Awaiting);
         let operation = awaiting.ok_or(Violation("an answer to nothing that we asked"))?;
         let connection = &mut self.conns[conn];
         connection.tx.confirmed = connection.tx.confirmed.max(operation.follows);
@@ -30,7 +29,15 @@ impl Core {
     /// What an `ACK` with an error means.
     #[cold]
     pub(super) fn refusal(&self, conn: ConnId, error: Error) -> ErrorDetail {
-        self.blame(conn, error, explain_refusal(error))
+        let cause = match error {
+            Error::NOKEY => "it has no memory region with that key",
+            Error::ACCES => {
+                "the access is outside its memory region, or the region does not allow it"
+            }
+            Error::PERM => "its GPU settings forbid the copy",
+            _ => "it could not carry out the operation",
+        };
+        self.blame(conn, error, cause)
     }
 
     pub fn on_ack(&mut self, conn: ConnId, header: &Header) -> Checked {
@@ -71,11 +78,8 @@ impl Core {
             operation.header.flags |= flag::RESULT;
         }
         if operation.moved == into.len() {
-            let copied = if operation.header.flags & flag::RESULT == 0 {
-                Ok(())
-            } else {
-                outcome_of(&operation.header)
-            };
+            let has_failed = operation.header.flags & flag::RESULT != 0;
+            let copied = if has_failed { outcome_of(&operation.header) } else { Ok(()) };
             let outcome = copied.and_then(|()| into.settle()).map_err(ErrorDetail::from);
             self.end_tx_op(id, outcome);
         }
@@ -90,18 +94,12 @@ impl Core {
             return Err(Violation("a request for bytes that we did not announce"));
         }
         operation.has_cts = true;
-        operation.protocol = operation.streamed_protocol();
-        let stream = Stream {
-            header: Header {
-                kind: kind::DATA,
-                flags: Header::STEADY,
-                id: header.tag as u32,
-                ..Header::default()
-            },
-            from: StreamSource::Message(header.id),
-            sent: 0,
-            len: header.data as usize,
-        };
+        operation.protocol =
+            if operation.is_held_back() { Protocol::RndvStream } else { Protocol::RmaAm };
+        let (from, len) = (StreamSource::Message(header.id), header.data as usize);
+        let id = header.tag as u32;
+        let piece = Header { kind: kind::DATA, flags: Header::STEADY, id, ..Header::default() };
+        let stream = Stream { header: piece, from, sent: 0, len };
         self.conns.schedule(conn).tx.streams.push_back(stream);
         Ok(())
     }
@@ -135,14 +133,5 @@ impl Core {
         let outcome = outcome.map_err(|error| self.blame(conn, error, "its device copy failed"));
         self.end_tx_op(id, outcome);
         Ok(())
-    }
-}
-
-fn explain_refusal(error: Error) -> &'static str {
-    match error {
-        Error::NOKEY => "it has no memory region with that key",
-        Error::ACCES => "the access is outside its memory region, or the region does not allow it",
-        Error::PERM => "its GPU settings forbid the copy",
-        _ => "it could not carry out the operation",
     }
 }

@@ -15,9 +15,7 @@ use crate::stats::{Protocol, Stats, Way};
 use crate::sys::span::copy_bytes;
 
 /// Whether a peer's card may reach an operation's buffer.
-#[derive(Default)]
 pub enum RemoteAccess {
-    #[default]
     Undecided,
     Hidden,
     Rkeys(Box<(RemoteSegments, Registrations)>),
@@ -192,9 +190,8 @@ impl TxOp {
         }
         if connection.lane().has(LinkFlags::COALESCES) {
             // Alone, it would cost a system call and a segment.
-            connection
-                .credit
-                .return_early(|frame| connection.out.write_frame(transport, frame, &[]));
+            let Connection { credit, out, .. } = connection;
+            credit.return_early(|frame| out.write_frame(transport, frame, &[]));
         }
         connection.tx.note_start(self);
         Ok(true)

@@ -159,8 +159,8 @@ impl<T: Transport> Engine<T> {
         let connection = &self.core.conns[conn];
         // Until the peer's host has answered, it may refuse the connection.
         let is_connecting = !connection.is_open()
-            && self.core.conns[conn].lane().has(LinkFlags::OPENS_LATE)
-            && self.transport.taken(self.core.conns[conn].lane()) == 0;
+            && connection.lane().has(LinkFlags::OPENS_LATE)
+            && self.transport.taken(connection.lane()) == 0;
         self.core.tx.operations_of(&connection.tx).iter().any(|&id| {
             let operation = &self.core.tx.ops[id as usize];
             operation.copy.is_some() && (is_connecting || operation.stage == Stage::Queued)
@@ -169,14 +169,13 @@ impl<T: Transport> Engine<T> {
 
     /// At a close or an exit, gives up the requests that injects are waiting behind.
     pub fn flush_injects(&mut self) {
+        let abort = outcome_frame(kind::ABORT, flag::MULTI_FRAGMENT, 0, Err(Error::CONNRESET));
         for conn in self.core.conns.ids() {
             if !self.holds_inject(conn) {
                 continue;
             }
             let mut has_left = !self.core.conns[conn].is_parked();
             for id in std::mem::take(&mut self.core.conns[conn].tx.requests) {
-                let abort =
-                    outcome_frame(kind::ABORT, flag::MULTI_FRAGMENT, 0, Err(Error::CONNRESET));
                 let (header, payload) = match &self.core.tx.ops[id as usize] {
                     TxOp { stage: Stage::Streaming, .. } => (&abort, &[][..]),
                     TxOp { copy: Some(copy), header, .. } => (header, &copy[..]),

@@ -85,10 +85,6 @@ impl TxOp {
         self.header.kind == kind::RDMA_WRITE
     }
 
-    fn streamed_protocol(&self) -> Protocol {
-        if self.is_held_back() { Protocol::RndvStream } else { Protocol::RmaAm }
-    }
-
     fn state(&self) -> &'static str {
         match self.stage {
             Stage::Queued => "queued",
@@ -255,12 +251,8 @@ impl Core {
             detail.text = cause;
         }
         let tag = if let Work::Message { tag, .. } = work { *tag } else { 0 };
-        let failure = tx_info.amend(detail).entry(Completion {
-            context: tx_info.context,
-            flags,
-            tag,
-            ..Completion::default()
-        });
+        let entry = Completion { context: tx_info.context, flags, tag, ..Completion::default() };
+        let failure = tx_info.amend(detail).entry(entry);
         match self.tx.contexts.get(usize::from(tx_info.ctx)) {
             Some(ctx) => ctx.fail(Some(counted), failure),
             None if tx_info.ctx == DEFERRED_CTX => self.end_deferred(counted, Err(failure)),
@@ -270,19 +262,13 @@ impl Core {
 
     /// The success of an operation that belongs to no transmit context.
     #[inline(never)]
-    fn report_unbound(
-        &mut self,
-        tx_info: TxCompletionInfo,
-        (flags, counted): (u64, Counted),
-        len: usize,
-    ) {
+    fn report_unbound(&mut self, tx_info: TxCompletionInfo, class: (u64, Counted), len: usize) {
+        let (flags, counted) = class;
         if tx_info.ctx != DEFERRED_CTX {
             return self.report_internal(tx_info.context, Ok(len));
         }
-        self.end_deferred(
-            counted,
-            Ok(Completion { context: tx_info.context, flags, len, ..Completion::default() }),
-        );
+        let entry = Completion { context: tx_info.context, flags, len, ..Completion::default() };
+        self.end_deferred(counted, Ok(entry));
     }
 
     fn end_tx_op(&mut self, id: u32, outcome: Outcome) {

@@ -1,6 +1,6 @@
 //! Accepting transmit operations.
 
-use super::first_frame::copy_payload;
+use super::first_frame::{RemoteAccess, copy_payload};
 use super::{Stage, TxOp};
 use crate::abi::{
     FI_DELIVERY_COMPLETE, FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA,
@@ -102,22 +102,20 @@ impl<T: Transport> Engine<T> {
         copy.iter().for_each(|copy| core.tx.copies.add(copy));
         let id = core.tx.ops.vacant_key() as u32;
         header.id = id;
-        let (stage, (moved, remote_access, has_cts, follows, older, newer)) =
-            (Stage::Queued, Default::default());
         let operation = core.tx.ops.vacant_entry().insert(TxOp {
             conn,
             tx_info,
             header,
             protocol,
-            stage,
-            moved,
-            remote_access,
+            stage: Stage::Queued,
+            moved: 0,
+            remote_access: RemoteAccess::Undecided,
             work,
             copy,
-            has_cts,
-            follows,
-            older,
-            newer,
+            has_cts: false,
+            follows: 0,
+            older: None,
+            newer: None,
         });
         // With nothing in its way, the first frame leaves before the rest of the bookkeeping.
         let started = match is_next {

@@ -16,7 +16,7 @@ use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::Work;
 use crate::proto::rx::bounce::BounceBuffer;
-use crate::proto::wire::{flag, kind, outcome_frame};
+use crate::proto::wire::{RemoteSegment, flag, kind, outcome_frame};
 use crate::stats::Protocol;
 use crate::sys::span::Local;
 
@@ -95,10 +95,8 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     fn send_lone_reply(&mut self, conn: ConnId) -> bool {
         let connection = &mut self.core.conns[conn];
-        if connection.tx.replies.len() != 1
-            || !connection.tx.requests.is_empty()
-            || !connection.tx.streams.is_empty()
-        {
+        let queue = &connection.tx;
+        if queue.replies.len() != 1 || !queue.requests.is_empty() || !queue.streams.is_empty() {
             return false;
         }
         let (header, payload) = match &connection.tx.replies[0] {
@@ -147,10 +145,8 @@ impl<T: Transport> Engine<T> {
             }
             moved = true;
             let connection = &self.core.conns[conn];
-            if connection.tx.requests.is_empty()
-                && connection.tx.replies.is_empty()
-                && connection.tx.streams.is_empty()
-            {
+            let queue = &connection.tx;
+            if queue.requests.is_empty() && queue.replies.is_empty() && queue.streams.is_empty() {
                 break false;
             }
             if connection.out.traffic().all().since(start).bytes >= STREAM_BUDGET as u64 {
@@ -211,16 +207,9 @@ impl<T: Transport> Engine<T> {
             return Step::Idle;
         }
         let (operation, queue) = (&self.core.tx.ops[id as usize], &self.core.conns[conn].tx);
+        let (order, tx_info) = (self.core.settings.order, operation.tx_info);
         let sent = match operation.stage {
-            Stage::Queued
-                if queue.must_wait(
-                    self.core.settings.order,
-                    operation.tx_info,
-                    &operation.work,
-                ) =>
-            {
-                return Step::Idle;
-            }
+            Stage::Queued if queue.must_wait(order, tx_info, &operation.work) => return Step::Idle,
             Stage::Queued => match self.start_request(conn, id) {
                 Ok(false) if self.divert_to_overflow(conn, id) => self.start_request(conn, id),
                 started => started,
@@ -239,9 +228,8 @@ impl<T: Transport> Engine<T> {
         if let (Err(error), Stage::Streaming) = (sent, operation.stage) {
             // The peer must hear that the rest will not come, and an answer that it owes says so too.
             operation.stage = Stage::Awaiting;
-            self.core
-                .conns
-                .reply(conn, outcome_frame(kind::ABORT, flag::MULTI_FRAGMENT, 0, Err(error)));
+            let abort = outcome_frame(kind::ABORT, flag::MULTI_FRAGMENT, 0, Err(error));
+            self.core.conns.reply(conn, abort);
         }
         if operation.stage == Stage::Queued || !operation.expects_answer() {
             self.core.end_tx_op(id, sent.map(drop).map_err(Into::into));
@@ -312,17 +300,12 @@ impl<T: Transport> Engine<T> {
             },
             StreamSource::Regions(segments, visit) => {
                 segments.at(stream.sent).map_or(Err(Error::PROTO), |segment| {
+                    let RemoteSegment { key, address, len } = segment;
                     let read = |_: &_, memory: BuffersMut| {
-                        out.write_data(transport, &stream.header, &*memory, 0..segment.len)
+                        out.write_data(transport, &stream.header, &*memory, 0..len)
                     };
-                    core.domain.regions().access(
-                        segment.key,
-                        segment.address,
-                        segment.len,
-                        FI_REMOTE_READ,
-                        (&core.scope, visit),
-                        read,
-                    )?
+                    let via = (&core.scope, visit);
+                    core.domain.regions().access(key, address, len, FI_REMOTE_READ, via, read)?
                 })
             }
         };
@@ -331,12 +314,11 @@ impl<T: Transport> Engine<T> {
             Ok(sent) => stream.sent += sent,
             Err(_) => stream.sent = stream.len,
         }
-        if let Some(stream) = connection.tx.streams.pop_front_if(|stream| stream.sent == stream.len)
-        {
+        if let Some(stream) = connection.tx.streams.pop_front_if(|it| it.sent == it.len) {
             let is_read = matches!(stream.from, StreamSource::Regions(..));
             match sent {
                 Ok(_) if is_read => {
-                    core.note_remote_read(conn, &stream.header, Protocol::RmaAm, stream.len)
+                    core.note_remote_read(conn, stream.header.context, Protocol::RmaAm, stream.len)
                 }
                 Ok(_) => {}
                 Err(error) => {
