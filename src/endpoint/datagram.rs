@@ -149,11 +149,8 @@ impl Datagram {
     }
 
     fn bind(&self, domain: &Domain, change: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
-        if std::ptr::eq(domain, self.domain()) {
-            self.when(false, change)
-        } else {
-            Err(Error::DOMAIN)
-        }
+        let is_own = std::ptr::eq(domain, self.domain());
+        if is_own { self.when(false, change) } else { Err(Error::DOMAIN) }
     }
 
     pub fn address(&self) -> Address {
@@ -209,11 +206,12 @@ impl Datagram {
 
     /// The objects that drive the endpoint. Only the receive side has anything to drive, but
     /// programs wait for a message by reading either.
-    fn drivers(&self) -> (Vec<Held<CompletionQueue>>, Vec<Held<Counter>>) {
+    fn drivers(&self) -> Vec<Arc<dyn Waitable>> {
         let state = self.state.lock();
         let ports = [&state.transmit, &state.receive];
+        let queues = ports.iter().flat_map(|port| port.queue()).map(|it| it.arc().clone() as _);
         let counters = ports.iter().flat_map(|port| port.counters());
-        (ports.iter().flat_map(|port| port.queue().cloned()).collect(), counters.cloned().collect())
+        queues.chain(counters.map(|it| it.arc().clone() as _)).collect()
     }
 
     pub fn enable(self: &Arc<Self>) -> Result<()> {
@@ -230,9 +228,8 @@ impl Datagram {
             if state.ports(used).any(is_unobserved) { Err(Error::NOCQ) } else { Ok(()) }
         })?;
         // No lock is held here: a queue holds its own while it drives the endpoint.
-        let (queues, counters) = self.drivers();
-        queues.iter().try_for_each(|queue| queue.attach(self.clone()))?;
-        counters.iter().try_for_each(|counter| counter.attach(self.clone()))?;
+        let drivers = self.drivers();
+        drivers.iter().try_for_each(|driver| driver.wait().attach(self.clone()))?;
         let receives = self.when(false, |state| {
             state.is_enabled = true;
             Ok(state.receives.clone())
@@ -242,8 +239,7 @@ impl Datagram {
         members.push(Arc::downgrade(self));
         drop(members);
         // Whoever fell asleep since the endpoint was attached found nothing to arm.
-        queues.iter().for_each(|queue| queue.wait().wake());
-        counters.iter().for_each(|counter| counter.wait().wake());
+        drivers.iter().for_each(|driver| driver.wait().wake());
         self.domain.attach(self.clone())
     }
 
@@ -251,10 +247,9 @@ impl Datagram {
         if self.opened_in != fork::generation() {
             return std::mem::forget(self.clone());
         }
-        let (own, (queues, counters)): (Arc<dyn Progress>, _) = (self.clone(), self.drivers());
+        let (own, drivers): (Arc<dyn Progress>, _) = (self.clone(), self.drivers());
         self.domain.detach(&own);
-        queues.iter().for_each(|queue| queue.detach(&own));
-        counters.iter().for_each(|counter| counter.detach(&own));
+        drivers.iter().for_each(|driver| driver.wait().detach(&own));
     }
 
     pub fn send(&self, request: &TxRequest, payload: &Buffers) -> Result<()> {
@@ -263,8 +258,8 @@ impl Datagram {
             let len = payload.len();
             let data = (request.flags & FI_REMOTE_CQ_DATA != 0).then_some(request.data);
             if data.is_some() && !link.has_header() {
-                let why = "remote data needs a cq_data_size in fi_getinfo's hints";
-                log!(Warn, provider, EpData, "{why}");
+                let advice = "remote data needs a cq_data_size in fi_getinfo's hints";
+                log!(Warn, provider, EpData, "{advice}");
                 return Err(Error::OPNOTSUPP);
             }
             if len > link.largest_message() {
@@ -326,8 +321,8 @@ impl State {
             let text = format!("{sender}: its datagram of {len} bytes met a smaller buffer");
             CqErrEntry { overflow, ..ErrorDetail::new(Error::TRUNC, text).entry(completion) }
         } else if source.is_none() && caps & FI_SOURCE_ERR != 0 {
-            let failure = ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion);
-            CqErrEntry { sender: Some(sender), ..failure }
+            let entry = ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion);
+            CqErrEntry { sender: Some(sender), ..entry }
         } else {
             if self.receive.reports(receive.flags) {
                 self.receive.report(completion);

@@ -45,6 +45,7 @@ impl ConnectionRequest {
 /// Makes the event for a request and its data.
 pub type Announcer = Box<dyn Fn(ConnectionRequest, &[u8]) -> Result<Event> + Send>;
 
+#[derive(Default)]
 struct State {
     listener: Option<CmListener>,
     events: Option<Held<EventQueue>>,
@@ -70,10 +71,8 @@ impl Passive {
         auth_key: &[u8],
         interface: Option<SocketAddr>,
     ) -> Result<Self> {
-        let (backlog, places) = (CONNECTION_BACKLOG, Arc::new(()));
-        let state = State { listener: None, events: None, announce: None, backlog, places };
         Ok(Self {
-            state: Mutex::new(state),
+            state: Mutex::new(State { backlog: CONNECTION_BACKLOG, ..State::default() }),
             watchlist: Watchlist::long()?,
             secret: job_secret(auth_key)?,
             interface,
@@ -103,8 +102,8 @@ impl Passive {
     pub fn set_address(&self, wanted: &Address) -> Result<()> {
         let mut state = self.before_listening()?;
         if state.listener.as_ref().is_none_or(|listener| listener.address() != wanted) {
-            let ip = wanted.ip().ok_or(Error::INVAL)?;
-            let listener = CmListener::new(ip, self.secret.clone(), &self.watchlist);
+            let address = wanted.ip().ok_or(Error::INVAL)?;
+            let listener = CmListener::new(address, self.secret.clone(), &self.watchlist);
             state.listener = Some(listener.inspect_err(|error| {
                 log!(Warn, self.fabric.provider(), EpCtrl, "cannot listen at {wanted}: {error}")
             })?);

@@ -48,18 +48,12 @@ fn a_refusal_names_the_field_and_both_values() {
     let refusal = |edit: fn(&mut Info)| {
         matching::answer(&best(Provider::Shm), &request(edit)).err().unwrap().0
     };
-    assert!(
-        refusal(|it| it.caps = FI_MSG | FI_REMOTE_COMM)
-            .starts_with("caps: asked FI_REMOTE_COMM, offered FI_MSG|")
-    );
-    assert_eq!(
-        refusal(|it| it.ep.r#type = FI_EP_DGRAM),
-        "ep_attr.type: asked FI_EP_DGRAM, offered FI_EP_RDM"
-    );
-    assert_eq!(
-        refusal(|it| it.domain.cq_data_size = 9),
-        "domain_attr.cq_data_size: asked 9, offered at most 8"
-    );
+    let caps = refusal(|it| it.caps = FI_MSG | FI_REMOTE_COMM);
+    assert!(caps.starts_with("caps: asked FI_REMOTE_COMM, offered FI_MSG|"));
+    let kind = refusal(|it| it.ep.r#type = FI_EP_DGRAM);
+    assert_eq!(kind, "ep_attr.type: asked FI_EP_DGRAM, offered FI_EP_RDM");
+    let size = refusal(|it| it.domain.cq_data_size = 9);
+    assert_eq!(size, "domain_attr.cq_data_size: asked 9, offered at most 8");
 }
 
 #[test]
@@ -113,10 +107,8 @@ fn only_a_service_or_a_whole_address_fixes_a_shm_name() {
     ] {
         let (node, service) = (node.map(String::from), service.map(String::from));
         let site = shm_site::site(&Request { node, service, flags, ..Default::default() }).unwrap();
-        assert_eq!(
-            (&*site.src_addr, &*site.dest_addr),
-            (source.as_bytes(), destination.as_bytes())
-        );
+        assert_eq!(site.src_addr, source.as_bytes());
+        assert_eq!(site.dest_addr, destination.as_bytes());
     }
 }
 
@@ -139,6 +131,8 @@ fn interface((name, driver, ip): (&str, &str, &str)) -> Interface {
     }
 }
 
+const ANY: &str = "0.0.0.0:0";
+
 /// The domains that a machine with every kind of interface gives, or its reason for giving none.
 fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
     let mut interfaces = [
@@ -152,13 +146,8 @@ fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
     ]
     .map(interface);
     rank(&mut interfaces, &["uplink".into()], |_| None);
-    let chosen = NameFilter::new(Some(chosen));
-    let host = Host {
-        interfaces: interfaces.into(),
-        chosen,
-        variable: "FI_TCP_IFACE",
-        source_for: &route,
-    };
+    let (chosen, variable) = (NameFilter::new(Some(chosen)), "FI_TCP_IFACE");
+    let host = Host { interfaces: interfaces.into(), chosen, variable, source_for: &route };
     let destinations = destination.map(|it| it.parse().unwrap()).into_iter().collect();
     let ends = Ends { sources: vec![source.parse().unwrap()], destinations, is_source_given: true };
     match host.sites(&ends, false) {
@@ -169,7 +158,6 @@ fn domains(chosen: &str, source: &str, destination: Option<&str>) -> String {
 
 #[test]
 fn interfaces_are_ranked_chosen_and_routed() {
-    const ANY: &str = "0.0.0.0:0";
     assert_eq!(domains("", ANY, None), "ib0 uplink docker0 pod vpn lo unplugged");
     assert_eq!(domains("lo,10.2.0.0/16", ANY, None), "lo ib0");
     assert_eq!(domains("^uplink,pod,vpn,unplugged", ANY, None), "ib0 docker0 lo");
@@ -189,10 +177,10 @@ fn an_interface_is_chosen_by_pattern_address_or_any_network_around_it() {
         ("10.2.7.7/16", "ib0"),
         ("10.0.0.0/14", "ib0 uplink docker0"),
     ] {
-        assert_eq!(domains(chosen, "0.0.0.0:0", None), expected, "{chosen}");
+        assert_eq!(domains(chosen, ANY, None), expected, "{chosen}");
     }
     for chosen in ["ib", "10.2.1.0/24", "10.2.0.0/33", "::/0", "ib["] {
-        assert!(domains(chosen, "0.0.0.0:0", None).contains("leaves no interface"), "{chosen}");
+        assert!(domains(chosen, ANY, None).contains("leaves no interface"), "{chosen}");
     }
 }
 
@@ -208,28 +196,19 @@ fn ranked(host: &str) -> String {
 
 #[test]
 fn speed_ranks_cards_and_the_default_route_breaks_ties() {
-    for (host, expected) in [
-        ("eno1/igb/1000 ib0/ipoib/200000 ens2/ice/25000", "ib0 ens2 eno1"),
-        ("ens2/ice/25000 ens1/ice/25000", "ens2 ens1"),
-        ("eth0/ena/? old/e100/100 usb0/cdc_ether/?", "eth0 old usb0"),
-        (
-            "eno1/igb/1000 br0/bridge/400000 pod/veth/400000 wg0/wireguard/400000",
-            "eno1 br0 pod wg0",
-        ),
-        ("vpn/tun/10000 docker0/bridge/10000 eno1/igb/1000", "eno1 vpn docker0"),
-        (
-            "eth0/veth/1000 net1/veth/10000 veth7/veth/400000 br0/bridge/400000",
-            "net1 eth0 br0 veth7",
-        ),
-        ("eth0/veth/10000 net1/mlx5_core/?", "net1 eth0"),
-    ] {
-        assert_eq!(ranked(host), expected);
-    }
+    assert_eq!(ranked("eno1/igb/1000 ib0/ipoib/200000 ens2/ice/25000"), "ib0 ens2 eno1");
+    assert_eq!(ranked("ens2/ice/25000 ens1/ice/25000"), "ens2 ens1");
+    assert_eq!(ranked("eth0/ena/? old/e100/100 usb0/cdc_ether/?"), "eth0 old usb0");
+    let one_card = "eno1/igb/1000 br0/bridge/400000 pod/veth/400000 wg0/wireguard/400000";
+    assert_eq!(ranked(one_card), "eno1 br0 pod wg0");
+    assert_eq!(ranked("vpn/tun/10000 docker0/bridge/10000 eno1/igb/1000"), "eno1 vpn docker0");
+    let no_card = "eth0/veth/1000 net1/veth/10000 veth7/veth/400000 br0/bridge/400000";
+    assert_eq!(ranked(no_card), "net1 eth0 br0 veth7");
+    assert_eq!(ranked("eth0/veth/10000 net1/mlx5_core/?"), "net1 eth0");
 }
 
 #[test]
 fn a_missing_interface_is_named() {
-    const ANY: &str = "0.0.0.0:0";
     for (reason, start) in [
         (
             domains("eth9", ANY, None),

@@ -215,9 +215,10 @@ impl Gate {
     }
 }
 
+/// Marks a branch as rare.
 #[cold]
 #[inline(always)]
-fn unlikely() {}
+pub fn unlikely() {}
 
 pub struct Lock<T> {
     gate: Gate,
@@ -389,8 +390,7 @@ mod tests {
         let lock = Lock::<u64>::default();
         lock.gate.in_transit(|| {
             lock.gate.mutex.lock();
-            let handler = std::panic::AssertUnwindSafe(|| drop(lock.lock()));
-            assert!(std::panic::catch_unwind(handler).is_err());
+            assert!(catch_unwind(AssertUnwindSafe(|| drop(lock.lock()))).is_err());
         });
     }
 

@@ -60,10 +60,9 @@ impl Socket {
 
     /// Succeeds as soon as the connection is under way.
     pub fn connect(&self, address: &[u8]) -> Result<()> {
+        let (address, len) = (address.as_ptr().cast(), address.len() as _);
         // SAFETY: the kernel reads only the given bytes.
-        match check(unsafe {
-            libc::connect(self.raw(), address.as_ptr().cast(), address.len() as _)
-        }) {
+        match check(unsafe { libc::connect(self.raw(), address, len) }) {
             Err(error) if error.code() != libc::EINPROGRESS => Err(error),
             _ => Ok(()),
         }
@@ -78,11 +77,11 @@ impl Socket {
         Fd::open(|| net::accept_with(&self.0, CREATE_FLAGS)).map(Self)
     }
 
-    pub fn own_address(&self) -> Result<Address> {
+    pub fn own_address(&self) -> Result<SocketAddr> {
         ip_address(net::getsockname(&self.0)?)
     }
 
-    pub fn peer_address(&self) -> Result<Address> {
+    pub fn peer_address(&self) -> Result<SocketAddr> {
         ip_address(net::getpeername(&self.0)?.ok_or(Error::INVAL)?)
     }
 
@@ -198,10 +197,6 @@ impl Socket {
         Ok(net::recv(&self.0, bytes, RecvFlags::empty())?.0)
     }
 
-    pub fn send_gathered(&self, first: &[u8], rest: &Local<'_>) -> Result<usize> {
-        self.send_to(&[], first, rest)
-    }
-
     /// `address` holds the bytes of a `sockaddr`, or none for a connected socket.
     pub fn send_to(&self, address: &[u8], first: &[u8], rest: &Local<'_>) -> Result<usize> {
         let spans = joined(first, rest.spans());
@@ -284,9 +279,9 @@ impl From<Fd> for Socket {
     }
 }
 
-fn ip_address(name: SocketAddrAny) -> Result<Address> {
+fn ip_address(name: SocketAddrAny) -> Result<SocketAddr> {
     // Reading it back drops a flow label and a needless scope, as for any other address.
-    Address::from_bytes(&Address::Ip(SocketAddr::try_from(name)?).to_bytes())
+    Address::from_bytes(&Address::Ip(name.try_into()?).to_bytes())?.ip().ok_or(Error::INVAL)
 }
 
 fn joined(first: *const [u8], rest: &[Span]) -> ArrayVec<Span, { IOV_LIMIT + 1 }> {

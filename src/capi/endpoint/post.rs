@@ -27,6 +27,19 @@ pub unsafe fn on(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<()>) -> 
     posted(|| call(unsafe { Handle::<Context>::get(ep).map_err(|error| refusal(ep, error)) }?))
 }
 
+/// `on`, for `Context::send` and `Context::receive`. Their fast paths ask whether the endpoint is
+/// enabled in this process, so one look for a fork is enough.
+///
+/// # Safety
+/// As for `on`.
+#[inline(always)]
+pub unsafe fn on_message(ep: *mut fid_ep, call: impl FnOnce(&Context) -> Result<()>) -> isize {
+    // SAFETY: the caller's promise.
+    let own =
+        unsafe { Handle::<Context>::get_even_if_inherited(ep).map_err(|error| refusal(ep, error)) };
+    posted(|| call(own?))
+}
+
 /// A datagram endpoint has these tables for the calls that it lacks.
 ///
 /// # Safety
@@ -53,14 +66,9 @@ impl Context {
             Flags::Inject(more) => FI_INJECT | SILENT | more,
             Flags::Given(flags) => self.checked(flags, CALL_FLAGS)?,
         };
-        let port = self.tx_context.ok_or(Error::OPNOTSUPP)?;
-        Ok(TxRequest {
-            ctx: port,
-            to: call.to,
-            context: call.context.expose_provenance(),
-            flags,
-            data: call.data,
-        })
+        let ctx = self.tx_context.ok_or(Error::OPNOTSUPP)?;
+        let context = call.context.expose_provenance();
+        Ok(TxRequest { ctx, to: call.to, context, flags, data: call.data })
     }
 
     /// Starts a small one-sided operation, or returns false and leaves it to `transmit`.
@@ -140,6 +148,7 @@ impl Context {
         {
             return Ok(());
         }
+        self.endpoint.check_process()?;
         // SAFETY: the caller's promise.
         unsafe {
             self.post_transmit(*request, Work::Message { queue, tag, data: self.buffers(*memory)? })
@@ -169,16 +178,9 @@ impl Context {
             None => self.receive_flags.load(Relaxed) & rules.default_flags & RECEIVE_FLAGS,
         };
         let from = from | rules.ignored_source;
-        let port = self.rx_context.ok_or(Error::OPNOTSUPP)?;
-        let wanted = RecvRequest {
-            ctx: port,
-            queue,
-            from,
-            tag,
-            ignore,
-            context: context.expose_provenance(),
-            flags,
-        };
+        let ctx = self.rx_context.ok_or(Error::OPNOTSUPP)?;
+        let context = context.expose_provenance();
+        let wanted = RecvRequest { ctx, queue, from, tag, ignore, context, flags };
         if flags & SEARCH_FLAGS == 0
             // SAFETY: the caller's promise.
             && let Some(memory) = unsafe { self.contiguous(memory).map(|it| it.into_mut()) }
@@ -203,12 +205,10 @@ impl Context {
         {
             return Ok(());
         }
+        self.endpoint.check_process()?;
         if search == FI_DISCARD {
-            return Err(invalid!(
-                self.provider(),
-                EpData,
-                "FI_DISCARD goes with FI_PEEK or FI_CLAIM"
-            ));
+            let provider = self.provider();
+            return Err(invalid!(provider, EpData, "FI_DISCARD goes with FI_PEEK or FI_CLAIM"));
         }
         if wanted.flags & FI_MULTI_RECV != 0 && matches!(memory, Memory::Vector { count: 2.., .. })
         {

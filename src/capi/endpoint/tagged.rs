@@ -7,7 +7,7 @@ use super::call::Call;
 use super::context::Context;
 use super::entry::data_calls;
 use super::memory::Memory;
-use super::post::on;
+use super::post::on_message as on;
 use crate::abi::*;
 use crate::capi::handle::input;
 use crate::proto::request::Queue;

@@ -17,7 +17,7 @@ use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use super::spill::{Reader, Writer};
 use super::wake::Attention;
 use crate::error::{Error, Result};
-use crate::link::api::{Checked, Header, LaneError, LaneId, Sink, Source, Violation};
+use crate::link::api::{Checked, Fill, Header, LaneError, LaneId, Sink, Violation};
 use crate::sys::copier;
 use crate::sys::socket::{Shutdown, Socket};
 
@@ -47,7 +47,7 @@ pub struct Lane {
     pub remote: Option<Remote>,
     /// Found where it could not be reported, or while frames were waiting for room.
     pub fault: Option<LaneError>,
-    /// Nothing is delivered until `Transport::resume`.
+    /// Nothing is delivered until `LinkSet::resume`.
     pub is_held: bool,
     /// Our descriptors are on their way, so what we write reaches the peer even if we end first.
     pub has_passed_memory: bool,
@@ -105,12 +105,7 @@ impl Lane {
     }
 
     #[inline(always)]
-    pub fn write(
-        &mut self,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
+    pub fn write(&mut self, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         self.try_reopen();
         self.producer.write(&self.directions.outgoing().ring, header, len, fill)
     }
@@ -131,14 +126,7 @@ impl Lane {
         written
     }
 
-    pub fn write_piece(
-        &mut self,
-        header: &Header,
-        len: usize,
-        source: &impl Source,
-        offset: usize,
-    ) -> Result<bool> {
-        let fill = |to: &mut [u8]| source.read_at(offset, to);
+    pub fn write_piece(&mut self, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         self.producer.write(&self.directions.outgoing().ring, header, len, fill)
     }
 
@@ -174,13 +162,8 @@ impl Lane {
     #[cold]
     fn announce(&mut self) {
         self.find_remote();
-        if let Some(remote) = &self.remote
-            && self.directions.outgoing().signals.announce(
-                &remote.home.bell,
-                remote.bell_bit,
-                &mut self.last_nap,
-            )
-        {
+        let Some(Remote { home, bell_bit, .. }) = &self.remote else { return };
+        if self.directions.outgoing().signals.announce(&home.bell, *bell_bit, &mut self.last_nap) {
             self.wake_peer();
         }
     }
@@ -210,11 +193,10 @@ impl Lane {
         if self.remote.is_none() {
             return self.fault.take();
         }
+        let orderly = &self.directions.incoming().control.0.orderly;
         match self.socket.receive(&mut [0]) {
             Ok(1) | Err(Error::AGAIN) => None,
-            _ => Some(LaneError::hang_up(
-                self.directions.incoming().control.0.orderly.load(Acquire) != 0,
-            )),
+            _ => Some(LaneError::hang_up(orderly.load(Acquire) != 0)),
         }
     }
 
@@ -360,10 +342,8 @@ impl Lane {
     fn return_space(&mut self) {
         self.consumer.return_space(&self.directions.incoming().ring);
         if self.directions.incoming().signals.take_space_request()
-            && self
-                .remote
-                .as_ref()
-                .is_some_and(|remote| remote.home.bell.needs_waking(&mut self.last_nap))
+            && let Some(remote) = &self.remote
+            && remote.home.bell.needs_waking(&mut self.last_nap)
         {
             self.wake_peer();
         }

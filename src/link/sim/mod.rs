@@ -15,7 +15,8 @@ use self::lane::Lane;
 use self::network::{Cable, Pipe};
 pub use self::network::{Copies, Medium, Network, Weather};
 use super::api::{
-    FRAME_LIMIT, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink, Source, Urgency,
+    FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink, Source,
+    Urgency,
 };
 use super::caps::{Bounds, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::contract::{Connected, Event, Link, Opening};
@@ -27,14 +28,11 @@ const fn caps(flags: LinkFlags, eager: usize, rma_am: usize) -> LinkCaps {
     LinkCaps::new("sim", flags, Costs::NONE, Bounds { eager, rma_am })
 }
 
+const LOCAL: LinkFlags = LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW);
 /// By `Medium`, which is a lane's index modulo their number. The simulation's transfers are short.
 const MEDIA: &[LinkCaps; 3] = &[
     caps(LinkFlags::COALESCES.union(LinkFlags::OPENS_LATE), 256 << 10, usize::MAX),
-    caps(
-        LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW).union(LinkFlags::CMA),
-        12 << 10,
-        (64 << 10) - 1,
-    ),
+    caps(LOCAL.union(LinkFlags::CMA), 12 << 10, (64 << 10) - 1),
     caps(LinkFlags::RDMA, 12 << 10, 12 << 10),
 ];
 
@@ -137,10 +135,6 @@ impl Link for Sim {
 
     fn close(self, _deadline: Instant, _unfinished: &[LaneId]) {}
 
-    fn is_warm(&self) -> bool {
-        true
-    }
-
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let before = self.cables_seen;
         self.look_for_callers(sink);
@@ -177,15 +171,9 @@ impl Link for Sim {
         while self.serve(index / MEDIA.len(), sink) {}
     }
 
-    fn write(
-        &mut self,
-        index: usize,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
+    fn write(&mut self, lane: usize, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         assert!(len <= FRAME_LIMIT);
-        self.lane(index).append(header, len, fill)
+        self.lane(lane).append(header, len, fill)
     }
 
     fn write_stream(

@@ -8,7 +8,9 @@ use super::burst::Burst;
 use super::origin;
 use super::wire::Wire;
 use crate::error::Error;
-use crate::link::api::{Header, LaneError, LaneId, NoRoom, Rejection, Sink, Urgency, copy_of};
+use crate::link::api::{
+    Header, Identity, LaneError, LaneId, NoRoom, Rejection, Sink, Urgency, copy_of,
+};
 use crate::link::framing::{GOODBYE, PREFIX_SIZE, Parser};
 use crate::link::handshake::Role;
 use crate::sys::clock;
@@ -39,7 +41,7 @@ impl From<Rejection> for Stop {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Input {
     Flowing,
-    /// It is not read until `Transport::resume`.
+    /// It is not read until `LinkSet::resume`.
     Paused,
     /// And the peer has hung up, so the socket is out of the watchlist.
     Stranded,
@@ -120,7 +122,8 @@ impl Lane {
             return Ok(());
         };
         self.is_translated = origin::is_translated(hello, seen);
-        let peer = origin::identity(hello, seen);
+        let address = hello.identity.address.clone().in_scope_of(seen);
+        let peer = Identity { address, ..hello.identity };
         if outbox.handshake.role() == Role::Answerer
             && let Some(origin) = origin::origin(hello, seen)
         {
@@ -189,10 +192,8 @@ impl Lane {
                 outcome = self.wire.socket.receive(&mut scratch[kept..kept + wanted]);
                 if let Ok(len @ 1..) = outcome {
                     self.bytes_read += len as u64;
-                    let mut skips_first = self
-                        .parser
-                        .stream()
-                        .is_some_and(|stream| is_stale(&self.wire, stream, len));
+                    let stream = self.parser.stream();
+                    let mut skips_first = stream.is_some_and(|it| is_stale(&self.wire, it, len));
                     self.parser.parse(&scratch[..kept + len], |header, payload| {
                         if std::mem::take(&mut skips_first) {
                             Ok(())

@@ -13,17 +13,15 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::lender::Loan;
-use super::origin;
-use super::sockets::own_end;
 use crate::error::{Error, Result};
 use crate::limits::PEER_OVERFLOW;
-use crate::link::api::{Ending, Header, Identity, LaneError, Source};
+use crate::link::api::{Ending, Fill, Header, LaneError, Source};
 use crate::link::framing::{self, PREFIX_SIZE};
-use crate::link::handshake::{Handshake, Role, Secret};
+use crate::link::handshake::{Handshake, Role};
 use crate::link::hello::HELLO_SIZE;
+use crate::sys::poll;
 use crate::sys::socket::{Shutdown, Socket};
 use crate::sys::watchlist::Watchlist;
-use crate::sys::{poll, random};
 
 /// Unsent bytes beyond which no more frames are taken before the handshake is done.
 const BACKLOG_LIMIT: usize = 256 << 10;
@@ -88,13 +86,10 @@ pub struct Outbox<'a> {
 impl Wire {
     pub fn new(
         socket: Socket,
-        role: Role,
-        (identity, secret): (&Identity, &Secret),
-        (watchlist, token): (&Arc<Watchlist>, u64),
+        (handshake, hellos): (Handshake, Vec<u8>),
+        watchlist: &Arc<Watchlist>,
+        token: u64,
     ) -> Result<Self> {
-        let mut hellos = Vec::new();
-        let own = (identity, origin::whereabouts(own_end(&socket)?));
-        let handshake = Handshake::start(role, own, secret.clone(), random::bytes()?, &mut hellos);
         let state = State {
             handshake,
             hellos,
@@ -115,13 +110,8 @@ impl Wire {
             flusher_watching: false,
         };
         watchlist.add(socket.raw(), token)?;
-        Ok(Self {
-            socket,
-            watchlist: watchlist.clone(),
-            token,
-            input: libc::EPOLLIN.into(),
-            state: Mutex::new(state),
-        })
+        let (watchlist, input) = (watchlist.clone(), libc::EPOLLIN.into());
+        Ok(Self { socket, watchlist, token, input, state: Mutex::new(state) })
     }
 
     #[inline]
@@ -218,12 +208,7 @@ impl Outbox<'_> {
 
     /// False if too much is waiting already.
     #[inline]
-    pub fn append(
-        &mut self,
-        header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
+    pub fn append(&mut self, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         if self.is_full(len) {
             return Ok(false);
         }
@@ -239,7 +224,7 @@ impl Outbox<'_> {
         if self.fault.is_some() { 0 } else { PEER_OVERFLOW.saturating_sub(self.frames.len()) }
     }
 
-    /// See `Transport::write_overflow`.
+    /// See `LinkSet::write_overflow`.
     pub fn append_overflow(&mut self, header: &Header, payload: &[u8]) -> bool {
         let len = PREFIX_SIZE + payload.len();
         if self.overflow_room() < len || self.frames.try_reserve(len).is_err() {
@@ -304,7 +289,7 @@ impl Outbox<'_> {
         }
         self.frames.extend_from_slice(&framing::encode(copied, len));
         let waiting = self.unsent();
-        let outcome = self.wire.socket.send_gathered(&self.frames[self.frames_sent..], &memory);
+        let outcome = self.wire.socket.send_to(&[], &self.frames[self.frames_sent..], &memory);
         let sent = self.account(outcome, waiting + len);
         if self.fault.is_some() {
             return Ok(0);

@@ -7,7 +7,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::card::{Opener, Port};
+use super::card::Port;
 use super::link::{Lane, Link};
 use super::manager::{Event, Id, Manager, Step};
 use super::queues::Queues;
@@ -41,22 +41,14 @@ pub struct Listener {
     pub address: SocketAddr,
     pub manager: Arc<Manager>,
     port: Port,
-    open_card: Opener,
     pub has_one_peer: bool,
 }
 
 impl Listener {
-    pub fn new(open_card: Opener, manager: &Arc<Manager>, wanted: SocketAddr) -> Result<Self> {
+    pub fn new(manager: Arc<Manager>, wanted: SocketAddr) -> Result<Self> {
         let id = manager.new_id(NOBODY)?;
         let (port, address) = id.bind(wanted)?;
-        Ok(Self {
-            id: Some(id),
-            address,
-            manager: manager.clone(),
-            port,
-            open_card,
-            has_one_peer: false,
-        })
+        Ok(Self { id: Some(id), address, manager, port, has_one_peer: false })
     }
 
     pub fn listen(&self) -> Result<()> {
@@ -99,30 +91,12 @@ pub struct Attempt {
     to: SocketAddr,
     enquiry: Option<Enquiry>,
     /// Who gave us the verbs address over tcp. Another fabric may have the same addresses.
-    expected: Option<Identity>,
-    fallback: Option<SocketAddr>,
+    pub expected: Option<Identity>,
+    pub fallback: Option<SocketAddr>,
     retries: u32,
     paused_until: Option<u64>,
     /// When the latest request left.
     asked_at: u64,
-}
-
-impl Attempt {
-    pub fn fallback(&self) -> Option<SocketAddr> {
-        self.fallback
-    }
-
-    pub fn forget_fallback(&mut self) {
-        (self.fallback, self.expected) = (None, None);
-    }
-
-    pub fn expected(&self) -> Option<&Identity> {
-        self.expected.as_ref()
-    }
-
-    pub fn expect(&mut self, peer: Identity) {
-        self.expected = Some(peer);
-    }
 }
 
 /// Reads the start of a hello, which is all that a request or a rejection has room for.
@@ -135,31 +109,26 @@ fn check_preamble(data: &[u8]) -> Outcome<()> {
 
 impl Link {
     /// With a `socket` that is calling it, `to` is the peer's tcp address.
-    pub fn attempt(&mut self, to: SocketAddr, socket: Option<Socket>) -> Outcome<usize> {
+    pub fn attempt(
+        &mut self,
+        to: SocketAddr,
+        socket: Option<Socket>,
+        expected: Option<Identity>,
+    ) -> Outcome<usize> {
         let index = self.lanes.vacant_key();
-        let (mut enquiry, mut id) = (None, None);
+        let (mut lane, mut enquiry) = (Lane::default(), None);
         let fallback = socket.as_ref().map(|_| to);
         if let Some(socket) = socket {
-            let token = lane_id(index).token(ENQUIRY);
-            let watched = self.watchlist.add(socket.raw(), token);
-            let watched =
-                watched.and_then(|()| self.watchlist.watch_output(socket.raw(), token, true));
-            watched.map_err(LaneError::connecting)?;
+            let (fd, token) = (socket.raw(), lane_id(index).token(ENQUIRY));
+            self.watchlist.add(fd, token).map_err(LaneError::connecting)?;
+            self.watchlist.watch_output(fd, token, true).map_err(LaneError::connecting)?;
             enquiry = Some(Enquiry { socket, is_sent: false, answer: Vec::new() });
         } else {
-            id = Some(self.resolve(index, to)?);
+            lane.id = Some(self.resolve(index, to)?);
         }
-        let mut lane = Lane::default();
-        lane.id = id;
-        lane.attempt = Some(Attempt {
-            to,
-            enquiry,
-            expected: None,
-            fallback,
-            retries: 0,
-            paused_until: None,
-            asked_at: 0,
-        });
+        let (retries, paused_until, asked_at) = (0, None, 0);
+        lane.attempt =
+            Some(Attempt { to, enquiry, expected, fallback, retries, paused_until, asked_at });
         Ok(self.lanes.insert(lane))
     }
 
@@ -195,7 +164,7 @@ impl Link {
         attempt.enquiry = None;
         match answer.map(|peer| (peer.address.ip(), peer.incarnation)) {
             Ok((Some(to), incarnation)) => {
-                attempt.expect(Identity { address: Address::Ip(attempt.to), incarnation });
+                attempt.expected = Some(Identity { address: Address::Ip(attempt.to), incarnation });
                 attempt.to = to;
                 self.resolve_or_fail(index, to);
             }
@@ -206,9 +175,8 @@ impl Link {
 
     pub fn retry_paused(&mut self, now: u64) {
         let paused = self.lanes.iter().filter_map(|(index, lane)| {
-            lane.attempt
-                .as_ref()
-                .and_then(|attempt| Some((index, attempt.to, attempt.paused_until?)))
+            let attempt = lane.attempt.as_ref()?;
+            Some((index, attempt.to, attempt.paused_until?))
         });
         for (index, to, until) in paused.collect::<Vec<_>>() {
             if until > now {
@@ -221,18 +189,13 @@ impl Link {
     }
 
     fn make_queues(&mut self) -> Outcome<&mut Queues> {
-        let queues = match self.queues.take() {
-            Some(queues) => queues,
-            None => {
-                let Listener { open_card, port, has_one_peer, .. } = &self.listener;
-                let queues =
-                    Queues::new(*open_card, port, *has_one_peer).map_err(blame_descriptors)?;
-                let added =
-                    self.watchlist.add(queues.card.event_fd(), lane_id(0).token(COMPLETIONS));
-                added.map_err(|error| LaneError::os("cannot watch the RDMA device", error))?;
-                queues
-            }
-        };
+        if let Some(ref mut queues) = self.queues {
+            return Ok(queues);
+        }
+        let Listener { port, has_one_peer, .. } = &self.listener;
+        let queues = Queues::new(port, *has_one_peer).map_err(blame_descriptors)?;
+        let added = self.watchlist.add(queues.card.event_fd(), lane_id(0).token(COMPLETIONS));
+        added.map_err(|error| LaneError::os("cannot watch the RDMA device", error))?;
         Ok(self.queues.insert(queues))
     }
 
@@ -279,10 +242,9 @@ impl Link {
             Ok(()) => self.lanes[index].id = Some(id),
             Err(fault) => {
                 log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause);
-                let refusal = if fault.error == Error::NOMEM {
-                    Refusal::LockedMemory
-                } else {
-                    Refusal::of(&fault)
+                let refusal = match fault.error {
+                    Error::NOMEM => Refusal::LockedMemory,
+                    _ => Refusal::of(&fault),
                 };
                 id.reject(&refusal.encode()[..PREAMBLE_SIZE]);
                 self.disconnect(index);
@@ -342,15 +304,10 @@ impl Link {
 
     fn start_handshake(&mut self, index: usize, role: Role) -> Outcome<()> {
         let nonce = random::bytes().map_err(|error| LaneError::os("no random numbers", error))?;
-        let (lane, secret) = (&mut self.lanes[index], self.secret.clone());
-        let output = &mut lane.unsent_hello;
-        lane.handshake = Some(Box::new(Handshake::start(
-            role,
-            (&self.identity, Default::default()),
-            secret,
-            nonce,
-            output,
-        )));
+        let own = Hello { nonce, ..Hello::new(&self.identity, 0) };
+        let (handshake, output) = Handshake::start(role, own, &self.secret);
+        self.lanes[index].handshake = Some(Box::new(handshake));
+        self.lanes[index].unsent_hello.extend(output);
         self.set_to_work(index);
         self.plan_keepalive();
         Ok(())
@@ -374,27 +331,19 @@ impl Link {
             }
         };
         if let Some(peer) = &peer {
-            let expected = lane.attempt.as_ref().and_then(Attempt::expected);
+            let expected = lane.attempt.as_ref().and_then(|attempt| attempt.expected.as_ref());
             if expected.is_some_and(|expected| expected.incarnation != peer.incarnation) {
-                return Err(LaneError::new(
-                    Error::HOSTUNREACH,
-                    "another endpoint has its verbs address",
-                ));
+                let cause = "another endpoint has its verbs address";
+                return Err(LaneError::new(Error::HOSTUNREACH, cause));
             }
             (lane.is_open, lane.handshake, lane.attempt) = (true, None, None);
         }
         self.set_to_work(index);
-        Ok(peer.map(|peer| self.as_seen_from_here(peer)))
-    }
-
-    /// A link-local address holds an interface number, and the peer's numbers are not ours.
-    fn as_seen_from_here(&self, mut peer: Identity) -> Identity {
-        if let (Address::Ip(SocketAddr::V6(theirs)), Address::Ip(SocketAddr::V6(ours))) =
-            (&mut peer.address, &self.identity.address)
-            && theirs.scope_id() != 0
-        {
-            theirs.set_scope_id(ours.scope_id());
-        }
-        peer
+        Ok(match (peer, self.identity.address.ip()) {
+            (Some(peer), Some(ours)) => {
+                Some(Identity { address: peer.address.in_scope_of(ours), ..peer })
+            }
+            (peer, _) => peer,
+        })
     }
 }

@@ -18,8 +18,9 @@ use super::queues::Queues;
 use super::sender::Sender;
 use super::slots::Slot;
 use crate::config::log::log;
+use crate::config::settings;
 use crate::error::Result;
-use crate::link::api::{Header, Identity, LaneError, LaneId, NoRoom, Sink, Violation};
+use crate::link::api::{Fill, Header, Identity, LaneError, LaneId, NoRoom, Sink, Violation};
 use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Secret};
 use crate::provider::Provider;
@@ -110,8 +111,8 @@ impl Link {
         identity: &Identity,
         secret: Secret,
         watchlist: &Arc<Watchlist>,
-        keepalive_seconds: usize,
     ) -> Result<Self> {
+        let keepalive_seconds = settings::TCP_KEEPALIVE.get();
         Ok(Self {
             lanes: Slab::new(),
             retired: VecDeque::new(),
@@ -144,7 +145,7 @@ impl Link {
         index: usize,
         header: &Header,
         len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+        fill: impl Fill,
     ) -> Result<bool> {
         let lane = &mut self.lanes[index];
         let (Some(sender), Some(queues)) = (&mut lane.sender, &mut self.queues) else {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{ConnId, Conns};
-use crate::link::api::{Alarm, Transport};
+use crate::link::api::Alarm;
 use crate::proto::engine::{Core, Engine};
 use crate::sys::clock;
 
@@ -41,7 +41,7 @@ impl Core {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     pub(super) fn run_retries(&mut self) {
         if !self.core.cm.retries.is_due {
             return;

@@ -2,7 +2,7 @@
 //! Its new requests wait until the old lane has nothing left, so that none is overtaken.
 
 use super::{ConnId, Lifetime};
-use crate::link::api::{Checked, Header, NoRoom, Transport};
+use crate::link::api::{Checked, Header, NoRoom};
 use crate::link::caps::LinkFlags;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::wire::kind;
@@ -113,7 +113,7 @@ impl Core {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     pub fn review_succession(&mut self) {
         if !std::mem::take(&mut self.core.cm.succession.is_due) {
             return;

@@ -19,7 +19,7 @@ use super::tx::queue::Reply;
 use super::wire::{Location, Queue, RemoteSegments, kind};
 use crate::error::Result;
 use crate::hmem::Visit;
-use crate::link::api::{Checked, Header, Transport, Violation};
+use crate::link::api::{Checked, Header, Violation};
 use crate::stats::{Protocol, Way};
 
 enum Destination {
@@ -57,6 +57,7 @@ struct RndvOp {
 }
 
 impl RndvOp {
+    #[inline(always)]
     fn new(conn: ConnId, header: Header, landing: Destination, len: usize) -> Self {
         Self {
             conn,
@@ -73,6 +74,7 @@ impl RndvOp {
     }
 
     /// With no receive, the message is dropped.
+    #[inline(always)]
     fn message(conn: ConnId, envelope: Envelope, receive: Option<Receive>, len: usize) -> Self {
         let landing = receive.map_or(Destination::Nowhere, |it| Destination::Receive(envelope, it));
         Self::new(conn, envelope.header, landing, len)
@@ -118,7 +120,7 @@ impl RndvTable {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Gets the bytes, in the way that their location allows.
     pub fn move_rndv(&mut self, key: u32) {
         let rndv = &self.core.rndv.ops[key as usize];
@@ -150,6 +152,7 @@ impl Core {
     }
 
     /// A `Sink` cannot call the transport, so `move_rndv` runs in the connection's next turn.
+    #[inline(always)]
     fn queue_rndv(&mut self, rndv: RndvOp) {
         let queue = &mut self.conns.schedule(rndv.conn).tx;
         queue.owe(Reply::Rendezvous(self.rndv.ops.insert(rndv) as u32));

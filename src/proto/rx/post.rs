@@ -4,7 +4,6 @@ use super::{MultiBuffer, Place, Receive, RxCompletionInfo, UnexpectedId};
 use crate::abi::{FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULTI_RECV};
 use crate::error::{Error, Result};
 use crate::limits::QUEUE_SIZE;
-use crate::link::api::Transport;
 use crate::object::buffer::BuffersMut;
 use crate::proto::completion::{ErrorDetail, unmatched};
 use crate::proto::conn::peers::PeerId;
@@ -19,7 +18,7 @@ impl RecvRequest {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     #[inline(never)]
     pub fn receive(&mut self, recv: &RecvRequest, buffers: BuffersMut) -> Result<()> {
         let (pattern, place, mut rx_info) =

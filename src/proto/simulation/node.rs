@@ -43,10 +43,9 @@ impl Memory {
             iov_base: start.wrapping_add(edge(piece)).cast(),
             iov_len: edge(piece + 1) - edge(piece),
         };
+        let segments: Vec<_> = (0..pieces).map(segment).collect();
         // SAFETY: the rule of this type.
-        unsafe {
-            Buffers::from_iovecs(&(0..pieces).map(segment).collect::<Vec<_>>()).unwrap().into_mut()
-        }
+        unsafe { Buffers::from_iovecs(&segments).unwrap().into_mut() }
     }
 
     /// To read, and to write.
@@ -65,7 +64,7 @@ pub fn new_domain() -> Arc<Domain> {
 }
 
 pub struct Node {
-    pub engine: Box<Engine<LinkSet>>,
+    pub engine: Box<Engine>,
     queue: Arc<CompletionQueue>,
     domain: Arc<Domain>,
 }
@@ -149,7 +148,7 @@ impl Node {
 
     pub fn next_entry(&self) -> Option<(Completion, Option<Error>)> {
         let mut entry = None;
-        if self.queue.read(1, |_, completion| entry = Some((*completion, None))).is_err() {
+        if self.queue.read(1, |_, completion: &_, _| entry = Some((*completion, None))).is_err() {
             entry = self.queue.read_failure().map(|it| (it.completion, Some(it.error)));
         }
         entry

@@ -8,7 +8,7 @@ use crate::abi::{
     FI_ORDER_WAR, FI_ORDER_WAW, FI_REMOTE_READ,
 };
 use crate::error::{Error, Result};
-use crate::link::api::{Header, Source, Transport, Urgency};
+use crate::link::api::{Header, Source, Urgency};
 use crate::link::caps::LinkFlags;
 use crate::object::buffer::{Buffers, BuffersMut};
 use crate::proto::completion::TxCompletionInfo;
@@ -69,7 +69,7 @@ impl Source for Buffers {
     }
 }
 
-impl<T: Transport> Engine<T> {
+impl Engine {
     /// Gives every scheduled connection a turn, and returns whether anything left.
     #[inline(never)]
     pub fn progress_scheduled(&mut self) -> bool {
@@ -128,7 +128,8 @@ impl<T: Transport> Engine<T> {
 
     /// Returns whether anything left, and whether the connection needs another turn.
     fn progress_conn(&mut self, conn: ConnId, urgency: Urgency) -> (bool, bool) {
-        let start = self.core.conns[conn].out.traffic().all();
+        let connection = &self.core.conns[conn];
+        let (lane, start) = (connection.lane(), connection.out.traffic().all());
         let mut moved = false;
         let has_more = loop {
             let mut step = self.send_reply(conn);
@@ -154,7 +155,7 @@ impl<T: Transport> Engine<T> {
             }
         };
         if moved {
-            self.transport.flush(self.core.conns[conn].lane(), urgency);
+            self.transport.flush(lane, urgency);
         }
         (moved, has_more)
     }
