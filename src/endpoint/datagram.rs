@@ -20,8 +20,8 @@ use crate::object::domain::Domain;
 use crate::object::held::{Held, Users, holdable};
 use crate::object::progress::Progress;
 use crate::object::wait::Waitable;
-use crate::proto::completion::{Completer, Counted, ErrorDetail};
-use crate::proto::request::TxRequest;
+use crate::proto::completion::{Completer, Counted, ErrorDetail, unmatched};
+use crate::proto::request::{Queue, TxRequest};
 use crate::sys::fork;
 use crate::sys::poll::EventFd;
 use crate::sys::watchlist::Watchlist;
@@ -88,13 +88,7 @@ impl ReceiveQueue {
 
 impl Receive {
     fn completion(&self) -> Completion {
-        Completion {
-            context: self.context,
-            flags: FI_MSG | FI_RECV,
-            buf: self.buffers.start(),
-            source: FI_ADDR_NOTAVAIL,
-            ..Completion::default()
-        }
+        unmatched(self.context, Queue::Untagged, 0, self.buffers.start())
     }
 }
 
@@ -197,8 +191,7 @@ impl Datagram {
         self.bind(queue.domain(), |state| {
             let is_selective = flags & FI_SELECTIVE_COMPLETION != 0;
             state.check_free(flags, |port| port.queue().is_some())?;
-            let ports = state.ports(flags);
-            ports.for_each(|port| port.bind_queue(Some(Held::new(queue)), is_selective));
+            state.ports(flags).for_each(|it| it.bind_queue(Some(Held::new(queue)), is_selective));
             Ok(())
         })
     }
@@ -282,11 +275,7 @@ impl Datagram {
                     log!(Warn, provider, EpData, "cannot send to {to}: {error}");
                 }
             })?;
-            if transmit.reports(request.flags) {
-                let (context, flags) = (request.context, FI_MSG | FI_SEND);
-                transmit.report(Completion { context, flags, len, ..Completion::default() });
-            }
-            transmit.count(Counted::Message, len);
+            transmit.succeed(request.tx_info(), (FI_MSG | FI_SEND, Counted::Message), len);
             Ok(())
         })
     }
@@ -330,7 +319,7 @@ impl State {
         completion.source = source.unwrap_or(FI_ADDR_NOTAVAIL);
         let failure = if overflow > 0 {
             let text = format!("{sender}: its datagram of {len} bytes met a smaller buffer");
-            CqErrEntry { overflow, ..ErrorDetail { error: Error::TRUNC, text }.entry(completion) }
+            CqErrEntry { overflow, ..ErrorDetail::new(Error::TRUNC, text).entry(completion) }
         } else if source.is_none() && caps & FI_SOURCE_ERR != 0 {
             let entry = ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion);
             CqErrEntry { sender: Some(sender), ..entry }

@@ -1,17 +1,14 @@
 //! Getting a lane to a peer. While the peer cannot be reached, its requests wait on a connection with none.
-#![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
 
 use super::peers::PeerId;
-use super::{Connection, Lifetime};
+use super::{ConnId, Connection, Lifetime};
 use crate::config::alert::alert;
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::api::LaneId;
-use crate::link::api::{Ending, Identity, LaneError, Origin};
+use crate::link::api::{Ending, Identity, LaneError, LaneId, Origin};
 use crate::proto::completion::ErrorDetail;
-use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 
 /// A listener whose backlog is full answers nothing, like a host that is down. It gets the time that
@@ -54,10 +51,8 @@ impl Engine {
             self.core.on_closed(conn, &fault);
             return Err(detail);
         }
-        self.core.conns.live(own).ok_or_else(|| ErrorDetail {
-            error: Error::CONNRESET,
-            text: format!("{address}: it called, and its connection ended at once"),
-        })
+        let text = || format!("{address}: it called, and its connection ended at once");
+        self.core.conns.live(own).ok_or_else(|| ErrorDetail::new(Error::CONNRESET, text()))
     }
 
     pub(super) fn reconnect(&mut self, conn: ConnId) {
@@ -160,8 +155,7 @@ impl Core {
         if fault.error == Error::TIMEDOUT
             && !std::mem::replace(&mut self.cm.has_alerted_silence, true)
         {
-            let address = &peer.address;
-            alert(format_args!("{address} does not answer; still trying"));
+            alert(format_args!("{} does not answer; still trying", peer.address));
         }
         let absence = peer.absent_since.get_or_insert_with(Instant::now).elapsed();
         let patience = match fault.error {

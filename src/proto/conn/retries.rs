@@ -1,11 +1,9 @@
 //! Connections that the engine comes back to later: those with no lane yet, and needless ones.
-#![forbid(unsafe_code)]
 
 use std::time::Duration;
 
-use super::Conns;
+use super::{ConnId, Conns};
 use crate::link::api::Alarm;
-use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::sys::clock;
 

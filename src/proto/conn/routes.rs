@@ -1,8 +1,7 @@
 //! Where the addresses in recent use lead, so that the fast path finds that in one step.
-#![forbid(unsafe_code)]
 
+use super::ConnId;
 use super::peers::PeerId;
-use crate::proto::conn::ConnId;
 
 const PLACES: usize = 64;
 

@@ -2,7 +2,6 @@
 //!
 //! Past half of it, senders are asked to keep their payloads. Past all of it, a message stays in its
 //! link, with all that is behind it, until there is room or a receive for it. Nothing is dropped.
-#![forbid(unsafe_code)]
 
 use super::{Envelope, Place, RxQueue, UnexpectedMsg, bounce};
 use crate::config::alert::alert;
@@ -227,9 +226,9 @@ impl Core {
         {
             budget.peak = budget.used;
             budget.returned_at = (budget.used == 0).then(clock::coarse);
-            self.rx
-                .places()
-                .for_each(|place| self.rx.match_queues(place).unexpected.release_memory());
+            for place in self.rx.places() {
+                self.rx.match_queues(place).unexpected.release_memory();
+            }
             memory::trim_heap();
         }
     }
@@ -270,8 +269,8 @@ impl Engine {
     /// Takes in a held message that a peek is looking for, although there is no room.
     pub(super) fn seek_held(&mut self, place: Place, pattern: Pattern) {
         if !self.core.rx.budget.held.is_empty() {
-            (self.core.rx.budget.sought, self.core.rx.budget.review) =
-                (Some((place, pattern)), Review::Receives);
+            self.core.rx.budget.sought = Some((place, pattern));
+            self.core.rx.budget.review = Review::Receives;
             self.review_budget();
             self.core.rx.budget.sought = None;
         }

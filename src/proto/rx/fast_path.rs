@@ -2,7 +2,6 @@
 //!
 //! Each function does nothing, and says so, in a case that the general code must take.
 //! They do no more than that code would. `scripts/suites/fast-path` holds them to a budget.
-#![forbid(unsafe_code)]
 
 use super::{Contents, Place, PlainReceive, Receive, UnexpectedMsg, budget};
 use crate::abi::{FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR, FI_TRIGGER};
@@ -213,7 +212,7 @@ impl Core {
     }
 }
 
-/// What the messages of one kind from one lane pass through.
+/// What the messages of one kind from one connection pass through.
 struct Path<'a> {
     connection: &'a mut Connection,
     posted: &'a mut Posted<Receive, PlainReceive>,

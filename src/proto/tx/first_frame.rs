@@ -1,5 +1,4 @@
 //! The frame that starts an operation. `fast_path` and `short` are its inline forms.
-#![forbid(unsafe_code)]
 
 use super::{Stage, TxOp};
 use crate::error::Result;
@@ -17,9 +16,7 @@ use crate::stats::{Protocol, Stats, Way};
 use crate::sys::span::copy_bytes;
 
 /// Whether a peer's card may reach an operation's buffer.
-#[derive(Default)]
 pub enum RemoteAccess {
-    #[default]
     Undecided,
     Hidden,
     Rkeys(Box<(RemoteSegments, Registrations)>),
@@ -190,9 +187,8 @@ impl TxOp {
         }
         if connection.lane().has(LinkFlags::COALESCES) {
             // Alone, it would cost a system call and a segment.
-            connection
-                .credit
-                .return_early(|frame| connection.out.write_frame(transport, frame, &[]));
+            let Connection { credit, out, .. } = connection;
+            credit.return_early(|frame| out.write_frame(transport, frame, &[]));
         }
         connection.tx.note_start(self);
         Ok(true)
