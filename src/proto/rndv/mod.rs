@@ -188,6 +188,7 @@ impl Core {
         connection.rx.follow(Following::RndvOp(self.rndv.ops.insert(rndv) as u32));
     }
 
+    #[inline(always)]
     fn note_moved(&mut self, key: u32, moved: Moved) {
         let rndv = &mut self.rndv.ops[key as usize];
         let RndvOp { conn, header, len, .. } = *rndv;

@@ -35,6 +35,7 @@ impl Moved {
 }
 
 /// Where a local peer can copy all of `buffers` from, or to.
+#[inline(always)]
 pub fn locate(transport: &mut LinkSet, lane: LaneId, buffers: &Buffers) -> Location {
     let location = match buffers.host_iovecs(0, buffers.len()) {
         Some(memory) => transport

@@ -196,7 +196,7 @@ impl Core {
     ) -> Checked {
         let unexpected_msg = self.rx.unexpected_msg_mut(key);
         let Contents::Filling(filled) = &mut unexpected_msg.contents else {
-            unreachable!("a followed arrival is filling")
+            unreachable!("a followed message is filling")
         };
         let room = unexpected_msg.bounce.get_mut(*filled..*filled + bytes.len());
         bytes.copy_plainly(room.ok_or(Violation("more bytes than it announced"))?);

@@ -283,7 +283,9 @@ impl Core {
             connection.counts.add(operation.protocol, way, operation.work.len());
         }
         // Before the program can hear that the buffer is its own again.
-        operation.remote_access = RemoteAccess::Hidden;
+        if operation.remote_buffer().is_some() {
+            operation.remote_access = RemoteAccess::Hidden;
+        }
         let TxOp { tx_info, work, .. } = &self.tx.ops[id as usize];
         match outcome {
             Ok(()) => self.report_success(*tx_info, classify(work), work.len()),
