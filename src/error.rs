@@ -3,7 +3,7 @@
 use std::num::NonZeroI32;
 use std::{fmt, io};
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A positive `FI_E*` code. Whoever detects a failure logs the details; the code travels alone.
 #[derive(Clone, Copy, PartialEq, Eq)]

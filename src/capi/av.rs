@@ -12,11 +12,11 @@ use super::unsupported::{fid_ops, takes4, takes5};
 use crate::abi::*;
 use crate::address::{Address, IpName};
 use crate::config::log::log;
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
 use crate::object::Holdable;
 use crate::object::av::AddressVector;
 use crate::object::domain::Domain;
-use crate::object::event_queue::{Event, EventFailure, EventQueue, Subject};
+use crate::object::event_queue::{Event, EventQueue, Subject};
 
 type Vector = Handle<Arc<AddressVector>>;
 
@@ -106,7 +106,7 @@ impl Insertion {
                 (Ok(()), _) => inserted += 1,
                 (Err(error), Some(queue)) => {
                     let text = format!("address {place} was not inserted: {error}");
-                    queue.push_failure(EventFailure { subject: subject(place), error, text });
+                    queue.push_failure(subject(place), Failure::new(error, text));
                 }
                 (Err(_), None) => {}
             }

@@ -209,7 +209,7 @@ pub fn resolve(domain: &Domain, name: IpName) -> Result<Address> {
     as_peer(domain, address)
 }
 
-fn resolve_ip(domain: &Domain, name: IpName) -> std::result::Result<SocketAddr, String> {
+fn resolve_ip(domain: &Domain, name: IpName) -> Result<SocketAddr, String> {
     let found = sys::resolve::resolve(name, false).map_err(|error| error.to_string())?;
     let preferred = found.iter().find(|socket| socket.is_ipv6() == prefers_ipv6(domain));
     // A name that gives a family means it.

@@ -23,16 +23,14 @@ use crate::object::fabric::Fabric;
 use crate::provider::{self, Provider};
 use crate::sys::lock::OneAtATime;
 
-object!(
-    Arc<Domain>,
-    fid_domain,
-    fi_ops {
-        bind: Some(bind),
-        control: Some(control),
-        ops_set: Some(super::hmem_options::set_domain_ops),
-        ..fid_ops(close)
-    }
-);
+object!(Arc<Domain>, fid_domain, FID_OPS);
+
+const FID_OPS: fi_ops = fi_ops {
+    bind: Some(bind),
+    control: Some(control),
+    ops_set: Some(super::hmem_options::set_domain_ops),
+    ..fid_ops(close)
+};
 
 static OPS: Longer<fi_ops_domain> = Longer::new(COMMON_OPS);
 

@@ -12,7 +12,7 @@ use super::unsupported::fid_ops;
 use super::wait::{self, ensure_may_block, wait_kind};
 use crate::abi::*;
 use crate::error::{Error, Result};
-use crate::object::event_queue::{Event, EventQueue};
+use crate::object::event_queue::{Event, EventFailure, EventQueue};
 use crate::object::fabric::Fabric;
 use crate::object::wait::Waitable;
 
@@ -125,15 +125,17 @@ unsafe extern "C" fn read_failure(
         if entry.is_null() {
             return Err(Error::INVAL);
         }
-        queue.read_failure(is_peek(queue, flags)?, |failure, refusal| {
-            (*entry).fid = failure.subject.fid as *mut fid;
-            (*entry).context = failure.subject.context as *mut c_void;
-            (*entry).data = failure.subject.data;
+        let peek = is_peek(queue, flags)?;
+        queue.read_failure(peek, |EventFailure { subject, failure, refusal }| {
+            let refusal = refusal.as_deref();
+            (*entry).fid = subject.fid as *mut fid;
+            (*entry).context = subject.context as *mut c_void;
+            (*entry).data = subject.data;
             (*entry).err = failure.error.code();
             let has_data = refusal.is_some_and(|data| !data.is_empty());
             (*entry).prov_errno = if has_data { REJECTED } else { failure.error.code() };
             let (data, size) = (&raw mut (*entry).err_data, &raw mut (*entry).err_data_size);
-            let detail = refusal.map_or(Detail::Text(&failure.text), Detail::Bytes);
+            let detail = refusal.map_or(Detail::Text(&failure.cause), Detail::Bytes);
             detail.write(queue.error_data(), api_version, data, size);
         })?;
         let old_size = offset_of!(fi_eq_err_entry, err_data_size);

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::abi::*;
 use crate::address::Address;
 use crate::config::log::log;
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
 use crate::limits::QUEUE_SIZE;
 use crate::link::udp::{Arrival, Udp};
 use crate::object::av::AddressVector;
@@ -20,7 +20,7 @@ use crate::object::domain::Domain;
 use crate::object::held::{Held, Users, holdable};
 use crate::object::progress::Progress;
 use crate::object::wait::Waitable;
-use crate::proto::completion::{Completer, Counted, ErrorDetail, unmatched};
+use crate::proto::completion::{Completer, Counted, unmatched};
 use crate::proto::request::{Queue, TxRequest};
 use crate::sys::fork;
 use crate::sys::poll::EventFd;
@@ -80,7 +80,7 @@ impl ReceiveQueue {
         drop(posted);
         let endpoint = self.members.lock().iter().find_map(Weak::upgrade);
         if let Some((receive, endpoint)) = cancelled.zip(endpoint) {
-            let failure = ErrorDetail::from(Error::CANCELED).entry(receive.completion());
+            let failure = Failure::from(Error::CANCELED).entry(receive.completion());
             endpoint.state.lock().receive.fail(Some(Counted::Message), failure);
         }
     }
@@ -319,9 +319,9 @@ impl State {
         completion.source = source.unwrap_or(FI_ADDR_NOTAVAIL);
         let failure = if overflow > 0 {
             let text = format!("{sender}: its datagram of {len} bytes met a smaller buffer");
-            CqErrEntry { overflow, ..ErrorDetail::new(Error::TRUNC, text).entry(completion) }
+            CqErrEntry { overflow, ..Failure::new(Error::TRUNC, text).entry(completion) }
         } else if source.is_none() && caps & FI_SOURCE_ERR != 0 {
-            let entry = ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion);
+            let entry = Failure::from(Error::ADDRNOTAVAIL).entry(completion);
             CqErrEntry { sender: Some(sender), ..entry }
         } else {
             if self.receive.reports(receive.flags) {

@@ -11,16 +11,15 @@ use super::passive::ConnectionRequest;
 use crate::abi::{FI_CONNECTED, FI_SHUTDOWN};
 use crate::address::Address;
 use crate::config::log::log;
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
 use crate::link::api::{Ending, LaneError, LaneId, Violation};
 use crate::link::caps::LinkFlags;
 use crate::link::{self, CmKind, CmMessage, CmSocket};
-use crate::object::event_queue::{EventFailure, EventQueue, Subject};
-use crate::proto::completion::ErrorDetail;
+use crate::object::event_queue::{EventQueue, Subject};
 use crate::proto::conn::msg::{MsgConn, Stage};
 use crate::proto::engine::{Core, Engine};
 
-type Outcome<T> = std::result::Result<T, LaneError>;
+type Outcome<T> = Result<T, LaneError>;
 
 impl Engine {
     /// Moves the connection on, and reports what has become of it.
@@ -150,7 +149,7 @@ impl Engine {
         let text = msg_conn.peer.as_ref().map_or_else(String::new, |peer| format!("{peer}: "));
         let text = text + &fault.cause;
         let error = if fault.is_orderly() { Error::CANCELED } else { fault.error };
-        let detail = ErrorDetail::new(error, text.clone());
+        let detail = Failure::new(error, text.clone());
         let before = std::mem::replace(&mut msg_conn.stage, Stage::Ended(detail.clone()));
         msg_conn.call = None;
         if msg_conn.fault.is_none() {
@@ -164,14 +163,14 @@ impl Engine {
         }
         self.core.fail_receives(|_| true, None, &detail);
         let msg_conn = self.core.msg_conn();
-        let failure = EventFailure { subject: msg_conn.subject, error: fault.error, text };
+        let (subject, failure) = (msg_conn.subject, Failure::new(fault.error, text));
         match (before, &msg_conn.events) {
             (Stage::Connected, _) => msg_conn.report(FI_SHUTDOWN, &[]),
             // Programs read the `err_data` of a refusal as the peer's data, so it has no text.
             (_, Some(events)) if fault.error == Error::CONNREFUSED => {
-                events.push_refusal(failure, rejection.unwrap_or_default())
+                events.push_refusal(subject, failure, rejection.unwrap_or_default())
             }
-            (_, Some(events)) => events.push_failure(failure),
+            (_, Some(events)) => events.push_failure(subject, failure),
             (_, None) => {}
         }
     }

@@ -59,7 +59,7 @@ fn source_bytes(request: &Request, source: &Address) -> Vec<u8> {
     }
 }
 
-pub(super) fn site(request: &Request) -> std::result::Result<Site, Refusal> {
+pub(super) fn site(request: &Request) -> Result<Site, Refusal> {
     let asked = request.hints.addr_format;
     if !matches!(asked, FI_FORMAT_UNSPEC | FI_ADDR_STR) {
         return Err(Refusal::value("addr_format", &ADDRESS_FORMATS, asked, FI_ADDR_STR));

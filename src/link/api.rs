@@ -183,7 +183,7 @@ pub enum Rejection {
 
 pub use Rejection::{NoRoom, Violation};
 
-pub type Checked<T = ()> = std::result::Result<T, Rejection>;
+pub type Checked<T = ()> = Result<T, Rejection>;
 
 impl From<Rejection> for LaneError {
     fn from(rejection: Rejection) -> Self {

@@ -17,7 +17,7 @@ use crate::address::Address;
 use crate::error::Result;
 use crate::sys::watchlist::Watchlist;
 
-pub type Connected = std::result::Result<LaneId, LaneError>;
+pub type Connected = Result<LaneId, LaneError>;
 
 pub struct Opening<'a> {
     /// The address that the program asked for. It may be a wildcard.

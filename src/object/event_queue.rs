@@ -11,7 +11,7 @@ use super::held::{Held, Users, holdable};
 use super::sleeper::Sources;
 use super::wait::{Observer, Wait, WaitKind, Waitable, drives_progress};
 use super::waiting::Waiting;
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
 use crate::limits::EVENT_BACKLOG;
 use crate::sys::lock::{Lock, Sharing};
 
@@ -48,12 +48,12 @@ impl Event {
 
 pub struct EventFailure {
     pub subject: Subject,
-    pub error: Error,
-    pub text: String,
+    pub failure: Failure,
+    /// A refused connection comes with the peer's data.
+    pub refusal: Option<Vec<u8>>,
 }
 
-/// A refused connection comes with the peer's data.
-type Entry = std::result::Result<Event, (EventFailure, Option<Vec<u8>>)>;
+type Entry = Result<Event, EventFailure>;
 
 pub struct EventQueue {
     entries: Lock<VecDeque<Entry>>,
@@ -92,19 +92,19 @@ impl EventQueue {
         self.add(Ok(event));
     }
 
-    pub fn push_failure(&self, failure: EventFailure) {
-        self.add(Err((failure, None)));
+    pub fn push_failure(&self, subject: Subject, failure: Failure) {
+        self.add(Err(EventFailure { subject, failure, refusal: None }));
     }
 
-    pub fn push_refusal(&self, failure: EventFailure, data: Vec<u8>) {
-        self.add(Err((failure, Some(data))));
+    pub fn push_refusal(&self, subject: Subject, failure: Failure, data: Vec<u8>) {
+        self.add(Err(EventFailure { subject, failure, refusal: Some(data) }));
     }
 
     /// Takes back what has not been read of the library's events about an object that is closing.
     pub fn withdraw(&self, fid: usize) -> Vec<Event> {
         let is_about = |entry: &Entry| match entry {
             Ok(event) => !event.is_written && event.bytes.starts_with(&fid.to_ne_bytes()),
-            Err((failure, _)) => failure.subject.fid == fid,
+            Err(failure) => failure.subject.fid == fid,
         };
         let mut entries = self.entries.lock();
         let withdrawn: VecDeque<_>;
@@ -166,14 +166,10 @@ impl EventQueue {
     }
 
     /// As `read`, for the next entry if it is a failure.
-    pub fn read_failure(
-        &self,
-        peek: bool,
-        deliver: impl FnOnce(&EventFailure, Option<&[u8]>),
-    ) -> Result<()> {
+    pub fn read_failure(&self, peek: bool, deliver: impl FnOnce(&EventFailure)) -> Result<()> {
         let mut entries = self.entries.lock();
-        let Some(Err((failure, data))) = entries.front() else { return Err(Error::AGAIN) };
-        deliver(failure, data.as_deref());
+        let Some(Err(failure)) = entries.front() else { return Err(Error::AGAIN) };
+        deliver(failure);
         if !peek {
             entries.pop_front();
         }

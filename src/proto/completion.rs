@@ -12,7 +12,7 @@ use crate::abi::{
     FI_ADDR_NOTAVAIL, FI_COMPLETION, FI_MSG, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE,
     FI_SEND, FI_TAGGED, FI_WRITE,
 };
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
 use crate::object::Held;
 use crate::object::buffer::Buffers;
 use crate::object::counter::Counter;
@@ -50,7 +50,7 @@ pub struct TxCompletionInfo {
 }
 
 impl TxCompletionInfo {
-    pub fn amend(self, detail: ErrorDetail) -> ErrorDetail {
+    pub fn amend(self, detail: Failure) -> Failure {
         detail.cancelled_if(self.flags & CANCELLED != 0)
     }
 }
@@ -151,22 +151,11 @@ impl Completer {
     }
 }
 
-/// An error and the text of its entry. Empty text allocates nothing.
-#[derive(Clone)]
-pub struct ErrorDetail {
-    pub error: Error,
-    pub text: String,
-}
-
-impl ErrorDetail {
-    pub fn new(error: Error, text: String) -> Self {
-        Self { error, text }
-    }
-
+impl Failure {
     /// A failure to copy to or from the program's memory.
     #[cold]
     pub fn in_memory(error: Error, memory: &Buffers) -> Self {
-        Self { error, text: memory.take_cause() }
+        Self { error, cause: memory.take_cause() }
     }
 
     /// Any failure of a cancelled operation is its cancellation.
@@ -175,17 +164,18 @@ impl ErrorDetail {
     }
 
     pub fn entry(self, completion: Completion) -> CqErrEntry {
-        CqErrEntry { completion, overflow: 0, error: self.error, text: self.text, sender: None }
+        CqErrEntry { completion, overflow: 0, error: self.error, text: self.cause, sender: None }
     }
 }
 
-impl From<Error> for ErrorDetail {
+/// For an entry with no text, which allocates nothing.
+impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, text: String::new() }
+        Self { error, cause: String::new() }
     }
 }
 
-pub type Outcome = std::result::Result<(), ErrorDetail>;
+pub type Outcome = Result<(), Failure>;
 
 impl Core {
     pub fn completer(&mut self, side: Side) -> &mut Completer {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::completion::{Counted, ErrorDetail, TxCompletionInfo, unmatched};
+use super::completion::{Counted, TxCompletionInfo, unmatched};
 use super::engine::{Core, Engine};
 use super::request::{DEFERRED, RecvRequest, TxRequest, Work};
 use crate::abi::{FI_ADDR_UNSPEC, FI_COMPLETION};
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
 use crate::object::Held;
 use crate::object::buffer::BuffersMut;
 use crate::object::counter::Counter;
@@ -100,7 +100,7 @@ impl Core {
             }
             Request::Receive(recv, buffers) => {
                 let completion = unmatched(recv.context, recv.queue, recv.tag, buffers.start());
-                let failure = ErrorDetail::from(error).entry(completion);
+                let failure = Failure::from(error).entry(completion);
                 self.fail_receive(recv.ctx, call.deferral.is_some(), failure);
             }
         }
@@ -116,11 +116,7 @@ impl Core {
 
     /// The entry's context is the key of the operation's `DeferredCompletion`.
     #[cold]
-    pub fn end_deferred(
-        &mut self,
-        counted: Counted,
-        outcome: std::result::Result<Completion, CqErrEntry>,
-    ) {
+    pub fn end_deferred(&mut self, counted: Counted, outcome: Result<Completion, CqErrEntry>) {
         let entry = *outcome.as_ref().unwrap_or_else(|failure| &failure.completion);
         let DeferredCompletion { side, context, is_reported, counter } =
             self.deferred.0.remove(entry.context);

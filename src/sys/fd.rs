@@ -13,9 +13,7 @@ pub struct Fd {
 
 impl Fd {
     /// Owns what `open` returns, which must be close-on-exec.
-    pub fn open<E: Into<Error>>(
-        open: impl FnOnce() -> std::result::Result<OwnedFd, E>,
-    ) -> Result<Self> {
+    pub fn open<E: Into<Error>>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self> {
         fork::with_descriptors(|all| open().map(|fd| Self::adopt(fd, all)).map_err(E::into))
     }
 

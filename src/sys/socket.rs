@@ -308,7 +308,7 @@ mod tests {
         let pair =
             |kind| net::socketpair(net::AddressFamily::UNIX, kind, CREATE_FLAGS, None).unwrap();
         let (sender, receiver) = pair(net::SocketType::SEQPACKET);
-        let receiver = Socket(Fd::open(|| Result::Ok(receiver)).unwrap());
+        let receiver = Socket(Fd::open(|| Ok::<_, Error>(receiver)).unwrap());
         for count in 0..8 {
             let (passed, witness) = pair(net::SocketType::STREAM);
             let (fds, mut space) = (vec![passed.as_fd(); count], [MaybeUninit::uninit(); 64]);

@@ -209,12 +209,8 @@ impl Arguments {
         let task = Task { pattern, datatype, operator, count: self.count };
         let (input, output) = task.sizes(&group.membership).inspect_err(|&error| {
             if error == Error::INVAL {
-                log!(
-                    Warn,
-                    provider,
-                    EpData,
-                    "the endpoint's own address is not in the group's set"
-                );
+                let why = "the endpoint's own address is not in the group's set";
+                log!(Warn, provider, EpData, "{why}");
             }
         })?;
         // What a member's role does not use may be anything.

@@ -67,11 +67,8 @@ pub unsafe extern "C" fn connect(
     status(|| unsafe {
         let (own, data) = (Handle::<Context>::get(ep)?, array(data.cast(), len)?);
         if request_of(own)?.is_some() || address.is_null() {
-            return Err(invalid!(
-                own.provider(),
-                EpCtrl,
-                "give an address, and an endpoint not opened for a request"
-            ));
+            let advice = "give an address, and an endpoint not opened for a request";
+            return Err(invalid!(own.provider(), EpCtrl, "{advice}"));
         }
         let to = AddressReader::new(address).next(own.endpoint.domain())?;
         enable(own)?;

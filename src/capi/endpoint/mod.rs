@@ -55,16 +55,14 @@ use crate::object::progress::Side;
 use crate::proto::engine::Settings;
 use crate::provider::Provider;
 
-object!(
-    Context,
-    fid_ep,
-    fi_ops {
-        bind: Some(bind),
-        control: Some(control),
-        ops_open: Some(profile::open),
-        ..fid_ops(close)
-    }
-);
+object!(Context, fid_ep, FID_OPS);
+
+const FID_OPS: fi_ops = fi_ops {
+    bind: Some(bind),
+    control: Some(control),
+    ops_open: Some(profile::open),
+    ..fid_ops(close)
+};
 
 const TRANSMIT_CAPS: u64 = FI_SEND | FI_READ | FI_WRITE;
 const RECEIVE_CAPS: u64 = FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE;
@@ -172,11 +170,8 @@ unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
                 return check_flags(provider, "binding a completion queue", flags, FI_RECV);
             }
             Role::SharedReceive(_) => {
-                return Err(invalid!(
-                    provider,
-                    EpCtrl,
-                    "a shared context uses its endpoints' objects"
-                ));
+                let why = "a shared context uses its endpoints' objects";
+                return Err(invalid!(provider, EpCtrl, "{why}"));
             }
             // The contexts of a scalable endpoint are set up one by one.
             Role::Part(..) => {}

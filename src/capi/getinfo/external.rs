@@ -29,7 +29,7 @@ pub(super) unsafe fn ask(
     selection: &Selection,
     hints: *const fi_info,
     abi: Abi,
-) -> std::result::Result<Vec<OwnedInfo>, Refusal> {
+) -> Result<Vec<OwnedInfo>, Refusal> {
     if !is_layer(&plugin.name) {
         selection.admits(&plugin.name)?;
     } else if !selection.may_want_layer(&plugin.name) {
@@ -88,7 +88,7 @@ fn complete(
     plugin: &Plugin,
     request: &Request,
     selection: &Selection,
-) -> std::result::Result<(), Refusal> {
+) -> Result<(), Refusal> {
     // SAFETY: `answer` is a whole copy whose parts came from `malloc`.
     unsafe {
         let fabric = answer.fabric_attr.as_mut().ok_or(Refusal("it gave no fabric_attr".into()))?;

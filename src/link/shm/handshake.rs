@@ -84,7 +84,7 @@ pub struct Remote {
 
 impl Remote {
     /// Reads a hello, if one has come. Any descriptors after the home segment's are returned.
-    pub fn read(socket: &Socket) -> std::result::Result<Option<(Self, PassedFds)>, LaneError> {
+    pub fn read(socket: &Socket) -> Result<Option<(Self, PassedFds)>, LaneError> {
         let cannot_take = |error| LaneError::os("cannot take its shared memory", error);
         let mut bytes = [0; HELLO_SIZE];
         loop {

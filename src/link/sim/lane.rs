@@ -64,7 +64,7 @@ impl Lane {
     }
 
     /// Returns whether anything happened, or why the lane has ended.
-    pub fn serve(&mut self, sink: &mut impl Sink) -> std::result::Result<bool, LaneError> {
+    pub fn serve(&mut self, sink: &mut impl Sink) -> Result<bool, LaneError> {
         let worked = self.deliver(self.network.weather().read_size, sink)? | self.run_card(sink)?;
         let pipe = self.incoming();
         match &pipe.end {

@@ -71,7 +71,7 @@ impl CmMessage {
     }
 
     /// `None` while `bytes` is the start of one.
-    pub(super) fn decode(bytes: &[u8]) -> std::result::Result<Option<Self>, LaneError> {
+    pub(super) fn decode(bytes: &[u8]) -> Result<Option<Self>, LaneError> {
         if bytes.iter().zip(MAGIC).any(|(byte, magic)| byte != magic) {
             return Err(LaneError::new(Error::PROTO, "it is an unconnected endpoint"));
         }
@@ -149,12 +149,12 @@ impl CmSocket {
     }
 
     /// On an established socket it has left when this returns: it is far smaller than any buffer.
-    pub fn say(&mut self, message: &CmMessage) -> std::result::Result<(), LaneError> {
+    pub fn say(&mut self, message: &CmMessage) -> Result<(), LaneError> {
         self.unsaid = message.encode();
         self.flush()
     }
 
-    fn flush(&mut self) -> std::result::Result<(), LaneError> {
+    fn flush(&mut self) -> Result<(), LaneError> {
         if self.handshake.lets_frames_leave() {
             self.output.append(&mut self.unsaid);
         }
@@ -172,7 +172,7 @@ impl CmSocket {
 
     /// Moves the exchange on, and gives the peer's message once it is whole. Nothing after that
     /// is read.
-    pub fn hear(&mut self) -> std::result::Result<Option<CmMessage>, LaneError> {
+    pub fn hear(&mut self) -> Result<Option<CmMessage>, LaneError> {
         loop {
             self.flush()?;
             let mut bytes = [0; HELLO_SIZE + CM_MESSAGE_SIZE];

@@ -154,7 +154,7 @@ impl Tcp {
     }
 
     /// A socket for asking a peer for its referral.
-    pub fn enquire(&self, to: SocketAddr) -> std::result::Result<Socket, LaneError> {
+    pub fn enquire(&self, to: SocketAddr) -> Result<Socket, LaneError> {
         sockets::attempt(self.bound, to).map(|(socket, _)| socket)
     }
 

@@ -419,7 +419,7 @@ impl Outbox<'_> {
     }
 
     /// Reads what there is of the peer's hellos, and nothing beyond them.
-    pub fn read_hellos(&mut self) -> std::result::Result<(), LaneError> {
+    pub fn read_hellos(&mut self) -> Result<(), LaneError> {
         while self.handshake.missing() > 0 {
             let mut bytes = [0; HELLO_SIZE];
             let state = &mut *self.state;

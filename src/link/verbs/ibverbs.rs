@@ -213,12 +213,10 @@ fn explain(status: ibv_wc_status::Type, vendor_code: u32) -> Box<LaneError> {
         ibv_wc_status::IBV_WC_WR_FLUSH_ERR => {
             LaneError::new(Error::CONNRESET, "the RDMA connection has broken")
         }
-        _ => LaneError::new(
-            Error::IO,
-            format!(
-                "the RDMA device reported ibv_wc_status {status}, vendor code {vendor_code:#x}"
-            ),
-        ),
+        _ => {
+            let codes = format_args!("ibv_wc_status {status}, vendor code {vendor_code:#x}");
+            LaneError::new(Error::IO, format!("the RDMA device reported {codes}"))
+        }
     })
 }
 

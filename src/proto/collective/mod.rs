@@ -47,11 +47,7 @@ pub struct Membership {
 
 impl Membership {
     /// Fails with the first of `addresses` that is no longer in the vector.
-    pub fn new(
-        addresses: &[u64],
-        vector: &AddressVector,
-        own: &Address,
-    ) -> std::result::Result<Self, u64> {
+    pub fn new(addresses: &[u64], vector: &AddressVector, own: &Address) -> Result<Self, u64> {
         let (mut digest, mut rank) = (Sha256::new(), None);
         for (place, &fi_addr) in addresses.iter().enumerate() {
             let mut address = vector.address(fi_addr).ok_or(fi_addr)?;

@@ -10,11 +10,11 @@ use super::schedule::{Schedule, Shape, Span, Step};
 use super::workspace::Workspace;
 use super::{Collectives, Ending, Membership, Task};
 use crate::abi::{FI_COLLECTIVE, FI_JOIN_COMPLETE, FI_REMOTE_CQ_DATA};
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
 use crate::object::buffer::{Buffers, BuffersMut};
 use crate::object::cq::Completion;
-use crate::object::event_queue::{Event, EventFailure};
-use crate::proto::completion::{Counted, ErrorDetail, INTERNAL_CTX};
+use crate::object::event_queue::Event;
+use crate::proto::completion::{Counted, INTERNAL_CTX};
 use crate::proto::engine::Engine;
 use crate::proto::request::{Queue, RecvRequest, TxRequest, Work};
 
@@ -27,7 +27,7 @@ pub(super) struct Run {
     /// Last first. Made when the run starts, so that those that wait hold no scratch space.
     steps: Option<Vec<Step>>,
     in_flight: usize,
-    detail: Option<ErrorDetail>,
+    detail: Option<Failure>,
 }
 
 /// A send or a receive of the first run of a lane.
@@ -74,7 +74,7 @@ impl Run {
             Error::MSGSIZE => "the members of a collective disagree on its size".into(),
             _ => format!("a collective failed at or beyond the member {member}: {error}"),
         };
-        self.detail = Some(ErrorDetail { error, text });
+        self.detail = Some(Failure::new(error, text));
     }
 }
 
@@ -200,9 +200,7 @@ impl Engine {
                         group.tag = Some(tag);
                         queue.push(Event::control(FI_JOIN_COMPLETE, subject));
                     }
-                    Err(ErrorDetail { error, text }) => {
-                        queue.push_failure(EventFailure { subject, error, text });
-                    }
+                    Err(failure) => queue.push_failure(subject, failure),
                 }
             }
         }

@@ -6,9 +6,8 @@ use super::peers::PeerId;
 use super::{ConnId, Connection, Lifetime};
 use crate::config::alert::alert;
 use crate::config::log::log;
-use crate::error::Error;
+use crate::error::{Error, Failure};
 use crate::link::api::{Ending, Identity, LaneError, LaneId, Origin};
-use crate::proto::completion::ErrorDetail;
 use crate::proto::engine::{Core, Engine};
 
 /// A listener whose backlog is full answers nothing, like a host that is down. It gets the time that
@@ -21,12 +20,12 @@ impl Engine {
     /// The connection for a request. It fails once if earlier sends to the peer may have been lost
     /// and nothing has said so.
     #[inline]
-    pub fn conn_to(&mut self, peer: PeerId) -> Result<ConnId, ErrorDetail> {
+    pub fn conn_to(&mut self, peer: PeerId) -> Result<ConnId, Failure> {
         self.core.peers[peer].ready_conn().map_or_else(|| self.report_or_connect(peer), Ok)
     }
 
     #[cold]
-    fn report_or_connect(&mut self, peer: PeerId) -> Result<ConnId, ErrorDetail> {
+    fn report_or_connect(&mut self, peer: PeerId) -> Result<ConnId, Failure> {
         match self.core.peers[peer].unreported.take() {
             Some(fault) => Err(self.core.explain(peer, &fault)),
             None => self.connect_to(peer),
@@ -35,7 +34,7 @@ impl Engine {
 
     /// Makes the connection that will carry our requests to a peer.
     #[cold]
-    pub fn connect_to(&mut self, peer: PeerId) -> Result<ConnId, ErrorDetail> {
+    pub fn connect_to(&mut self, peer: PeerId) -> Result<ConnId, Failure> {
         // If the peer has just connected to us, its lane serves both.
         let address = self.core.peers[peer].address.clone();
         self.transport.look_for_callers(&mut self.core);
@@ -52,7 +51,7 @@ impl Engine {
             return Err(detail);
         }
         let text = || format!("{address}: it called, and its connection ended at once");
-        self.core.conns.live(own).ok_or_else(|| ErrorDetail::new(Error::CONNRESET, text()))
+        self.core.conns.live(own).ok_or_else(|| Failure::new(Error::CONNRESET, text()))
     }
 
     pub(super) fn reconnect(&mut self, conn: ConnId) {

@@ -9,9 +9,8 @@ use super::{ConnId, Connection};
 use crate::config::alert::{alert, echo};
 use crate::config::launcher::{self, Milestone};
 use crate::config::log::log;
-use crate::error::Error;
+use crate::error::{Error, Failure};
 use crate::link::api::{Ending, Identity, LaneError, LaneId};
-use crate::proto::completion::ErrorDetail;
 use crate::proto::engine::Core;
 use crate::proto::rx::Place;
 use crate::proto::wire::Queue;
@@ -24,13 +23,13 @@ const SILENT_LOOKS: u32 = 4;
 const NAMED_LOSSES: u64 = 8;
 
 impl Core {
-    pub(super) fn explain(&self, peer: PeerId, fault: &LaneError) -> ErrorDetail {
-        ErrorDetail::new(fault.error, format!("{}: {}", self.peers[peer].address, fault.cause))
+    pub(super) fn explain(&self, peer: PeerId, fault: &LaneError) -> Failure {
+        Failure::new(fault.error, format!("{}: {}", self.peers[peer].address, fault.cause))
     }
 
     /// An error that the peer on `conn` has reported.
     #[cold]
-    pub fn blame(&self, conn: ConnId, error: Error, cause: &'static str) -> ErrorDetail {
+    pub fn blame(&self, conn: ConnId, error: Error, cause: &'static str) -> Failure {
         self.explain(self.conns[conn].peer, &LaneError::new(error, cause))
     }
 
@@ -147,12 +146,12 @@ impl Core {
         conn: ConnId,
         connection: &Connection,
         fault: &LaneError,
-        detail: &ErrorDetail,
+        detail: &Failure,
     ) {
         if fault.is_orderly() {
-            log!(Info, self.domain.provider(), EpCtrl, "{}", detail.text);
+            log!(Info, self.domain.provider(), EpCtrl, "{}", detail.cause);
         } else {
-            log!(Warn, self.domain.provider(), EpCtrl, "{}", detail.text);
+            log!(Warn, self.domain.provider(), EpCtrl, "{}", detail.cause);
         }
         // An inject is turned away until such a lane opens, and would try again for ever.
         let is_inject_waiting = connection.tx.has_refused_inject() && !connection.is_open();
@@ -188,7 +187,7 @@ impl Core {
 
     /// Only once, because a server's clients may restart all day.
     fn alert_loss(&mut self, peer: PeerId, loss: &LaneError) {
-        let text = self.explain(peer, loss).text + "; another process now has its address";
+        let text = self.explain(peer, loss).cause + "; another process now has its address";
         if std::mem::replace(&mut self.cm.has_alerted_loss, true) {
             log!(Warn, self.domain.provider(), EpData, "{text}");
         } else {
@@ -198,7 +197,7 @@ impl Core {
 
     /// Fails the receives that name a peer which has vanished. They stay posted for one that closed
     /// its endpoint, or has not been heard of and may be yet to start.
-    fn note_loss(&mut self, id: PeerId, fault: &LaneError, detail: &ErrorDetail) {
+    fn note_loss(&mut self, id: PeerId, fault: &LaneError, detail: &Failure) {
         let peer = &mut self.peers[id];
         if !peer.conns.is_empty() {
             return;
@@ -207,7 +206,7 @@ impl Core {
             !fault.is_orderly() && (fault.error != Error::CONNREFUSED || peer.is_lost);
         if has_vanished {
             if !std::mem::replace(&mut peer.is_lost, true) {
-                self.name_lost_peer(&detail.text);
+                self.name_lost_peer(&detail.cause);
             }
             self.fail_shared_receives_from(id, detail);
         }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use crate::address::Address;
+use crate::error::Failure;
 use crate::link::api::{Identity, LaneError, LaneId};
 use crate::link::{CmMessage, CmSocket};
 use crate::object::event_queue::{Event, EventQueue, Subject};
-use crate::proto::completion::ErrorDetail;
 use crate::proto::engine::Core;
 
 pub enum Stage {
@@ -19,7 +19,7 @@ pub enum Stage {
     Choosing(Vec<u8>),
     Connected,
     /// With what receives posted from now on are told.
-    Ended(ErrorDetail),
+    Ended(Failure),
 }
 
 pub struct MsgConn {

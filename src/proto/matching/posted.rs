@@ -97,10 +97,8 @@ impl<T, P: Copy + Into<T>> Posted<T, P> {
     }
 
     pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
-        self.list
-            .iter()
-            .map(|(_, node)| &node.key)
-            .chain(self.fresh.iter().map(|(pattern, _)| pattern))
+        let listed = self.list.iter().map(|(_, node)| &node.key);
+        listed.chain(self.fresh.iter().map(|(pattern, _)| pattern))
     }
 
     /// What `look` makes of each receive, oldest first.

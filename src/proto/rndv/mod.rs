@@ -11,13 +11,13 @@ mod stream;
 use slab::Slab;
 
 use self::mover::Moved;
-use super::completion::{ErrorDetail, Outcome};
+use super::completion::Outcome;
 use super::conn::ConnId;
 use super::engine::{Core, Engine};
 use super::rx::{Envelope, Following, Receive};
 use super::tx::queue::Reply;
 use super::wire::{Location, Queue, RemoteSegments, kind};
-use crate::error::Result;
+use crate::error::{Failure, Result};
 use crate::hmem::Visit;
 use crate::link::api::{Checked, Header, Violation};
 use crate::stats::{Protocol, Way};
@@ -226,7 +226,7 @@ impl Core {
     }
 
     /// Fails every transfer of a connection that has ended.
-    pub fn fail_rndvs(&mut self, conn: ConnId, detail: &ErrorDetail) {
+    pub fn fail_rndvs(&mut self, conn: ConnId, detail: &Failure) {
         let own = self.rndv.ops.iter().filter(|(_, rndv)| rndv.conn == conn);
         for key in own.map(|(key, _)| key as u32).collect::<Vec<_>>() {
             self.end_rndv(key, Err(detail.clone()));
@@ -239,10 +239,10 @@ impl Core {
             self.rndv.ops.remove(key as usize);
         let outcome = outcome.and(match &landing {
             Destination::Receive(_, Receive { buffers, .. }) => {
-                landed.and(buffers.settle()).map_err(|error| ErrorDetail::in_memory(error, buffers))
+                landed.and(buffers.settle()).map_err(|error| Failure::in_memory(error, buffers))
             }
-            Destination::Regions(_, visit) => landed.and(visit.settle()).map_err(ErrorDetail::from),
-            Destination::Nowhere => landed.map_err(ErrorDetail::from),
+            Destination::Regions(_, visit) => landed.and(visit.settle()).map_err(Failure::from),
+            Destination::Nowhere => landed.map_err(Failure::from),
         });
         let answer = outcome.as_ref().map_err(|detail| detail.error).copied();
         if let Some(connection) = self.conns.get_mut(conn) {

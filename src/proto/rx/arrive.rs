@@ -2,9 +2,8 @@
 
 use super::bounce::BounceBuffer;
 use super::{Contents, Envelope, Following, Receive, RecvState, UnexpectedId, UnexpectedMsg};
-use crate::error::Result;
+use crate::error::{Failure, Result};
 use crate::link::api::{Checked, Header, Violation};
-use crate::proto::completion::ErrorDetail;
 use crate::proto::conn::{ConnId, credit};
 use crate::proto::engine::Core;
 use crate::proto::wire::{Location, Rts, flag};
@@ -123,7 +122,7 @@ impl Core {
         let mut landed = Ok(());
         if let Some(Receive { rx_info, buffers }) = receive {
             landed = buffers.write_at(0, bytes).and_then(|()| buffers.settle());
-            let outcome = landed.map_err(|error| ErrorDetail::in_memory(error, &buffers));
+            let outcome = landed.map_err(|error| Failure::in_memory(error, &buffers));
             self.end_receive(envelope, rx_info, (buffers.start(), buffers.len()), outcome);
         }
         if let Some(conn) = conn {
@@ -212,7 +211,7 @@ impl Core {
     }
 
     /// The rest of an unexpected message will not follow.
-    pub fn abort_unexpected(&mut self, conn: ConnId, key: UnexpectedId, detail: &ErrorDetail) {
+    pub fn abort_unexpected(&mut self, conn: ConnId, key: UnexpectedId, detail: &Failure) {
         self.conns[conn].rx.following = None;
         let request = self.rx.unexpected_msg(key).envelope.header;
         self.acknowledge(conn, &request, Err(detail.error));
@@ -220,13 +219,13 @@ impl Core {
     }
 
     /// For a peer that has hung up.
-    pub fn lose_those_at_sender(&mut self, conn: ConnId, detail: &ErrorDetail) {
+    pub fn lose_those_at_sender(&mut self, conn: ConnId, detail: &Failure) {
         let at_sender = std::mem::take(&mut self.conns[conn].rx.at_sender);
         at_sender.into_iter().for_each(|key| self.lose_unexpected(key, detail));
     }
 
     /// Whole messages outlive their connection. Whatever else was on its way never comes.
-    pub fn end_inbound(&mut self, conn: ConnId, ended: &RecvState, detail: &ErrorDetail) {
+    pub fn end_inbound(&mut self, conn: ConnId, ended: &RecvState, detail: &Failure) {
         self.rx.budget.note_departure(conn, ended.cost, &self.settings);
         self.fail_rndvs(conn, detail);
         if let Some(Following::UnexpectedMsg(key)) = ended.following {
@@ -236,7 +235,7 @@ impl Core {
     }
 
     /// Gives up an unexpected message whose bytes will never come. No receive fails for it, unless it claimed it.
-    fn lose_unexpected(&mut self, key: UnexpectedId, detail: &ErrorDetail) {
+    fn lose_unexpected(&mut self, key: UnexpectedId, detail: &Failure) {
         if self.rx.is_claimed(key) {
             self.rx.unexpected_msg_mut(key).contents = Contents::Lost(Box::new(detail.clone()));
         } else {

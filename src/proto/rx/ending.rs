@@ -2,10 +2,10 @@
 
 use super::{Envelope, Place, Receive, RxCompletionInfo};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_MULTI_RECV, FI_RECV, FI_REMOTE_CQ_DATA, FI_SOURCE_ERR};
-use crate::error::Error;
+use crate::error::{Error, Failure};
 use crate::link::api::Header;
 use crate::object::cq::{Completion, CqErrEntry};
-use crate::proto::completion::{Counted, ErrorDetail, Outcome, message_flags, unmatched};
+use crate::proto::completion::{Counted, Outcome, message_flags, unmatched};
 use crate::proto::conn::peers::PeerId;
 use crate::proto::engine::Core;
 use crate::proto::matching::NodeId;
@@ -85,10 +85,10 @@ impl Core {
             Ok(()) if overflow > 0 => {
                 let len = envelope.len;
                 let text = format!("{sender}: its message of {len} bytes met a buffer of {room}");
-                CqErrEntry { overflow, ..ErrorDetail::new(Error::TRUNC, text).entry(completion) }
+                CqErrEntry { overflow, ..Failure::new(Error::TRUNC, text).entry(completion) }
             }
             Ok(()) if wants_sender && completion.source == FI_ADDR_NOTAVAIL => {
-                let failure = ErrorDetail::from(Error::ADDRNOTAVAIL).entry(completion);
+                let failure = Failure::from(Error::ADDRNOTAVAIL).entry(completion);
                 CqErrEntry { sender: Some(sender.clone()), ..failure }
             }
             Ok(()) if rx_info.is_deferred => {
@@ -105,13 +105,7 @@ impl Core {
     }
 
     /// Ends a posted receive that no message will come for.
-    pub(super) fn fail_posted(
-        &mut self,
-        place: Place,
-        node: NodeId,
-        tag: u64,
-        detail: ErrorDetail,
-    ) {
+    pub(super) fn fail_posted(&mut self, place: Place, node: NodeId, tag: u64, detail: Failure) {
         let Receive { rx_info, buffers } = self.rx.match_queues(place).posted.remove(node);
         if place.queue == Queue::Internal {
             return self.report_internal(rx_info.context, Err(detail.error));
@@ -126,7 +120,7 @@ impl Core {
         &mut self,
         is_chosen: impl Fn(Place) -> bool,
         from: Option<PeerId>,
-        detail: &ErrorDetail,
+        detail: &Failure,
     ) {
         for place in self.rx.places().filter(|&place| is_chosen(place)) {
             let posted = self.rx.match_queues(place).posted.iter();

@@ -17,13 +17,14 @@ use slab::Slab;
 use self::bounce::BounceBuffer;
 use self::budget::Budget;
 use self::shared::SharedRx;
-use super::completion::{Completer, ErrorDetail};
+use super::completion::Completer;
 use super::conn::Lifetime;
 use super::conn::peers::PeerId;
 use super::engine::Core;
 use super::matching::{Label, NodeId, Pattern, Posted, Unexpected};
 use super::wire::Queue;
 use crate::abi::FI_MULTI_RECV;
+use crate::error::Failure;
 use crate::link::api::{Checked, Header, Violation};
 use crate::object::buffer::{BuffersMut, ContiguousMut};
 use crate::object::cq::Completion;
@@ -140,7 +141,7 @@ pub enum Contents {
     /// The bytes are at the sender, and the bounce buffer holds its RTS.
     AtSender,
     /// It was claimed, and then its sender failed.
-    Lost(Box<ErrorDetail>),
+    Lost(Box<Failure>),
 }
 
 /// A message that no receive has taken.

@@ -2,10 +2,10 @@
 
 use super::{MultiBuffer, Place, Receive, RxCompletionInfo, UnexpectedId};
 use crate::abi::{FI_ADDR_UNSPEC, FI_CLAIM, FI_DISCARD, FI_MULTI_RECV};
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
 use crate::limits::QUEUE_SIZE;
 use crate::object::buffer::BuffersMut;
-use crate::proto::completion::{ErrorDetail, unmatched};
+use crate::proto::completion::unmatched;
 use crate::proto::conn::peers::PeerId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::matching::{ANY_SOURCE, Pattern};
@@ -95,7 +95,7 @@ impl Engine {
         }
         let Some(key) = core.rx.find_unexpected(recv.place(), pattern) else {
             let miss = unmatched(recv.context, recv.queue, recv.tag, 0);
-            core.rx.completer(recv.ctx).fail(None, ErrorDetail::from(Error::NOMSG).entry(miss));
+            core.rx.completer(recv.ctx).fail(None, Failure::from(Error::NOMSG).entry(miss));
             // For the next peek. MPICH counts on finding only what its last progress has seen.
             self.seek_held(recv.place(), pattern);
             self.progress();

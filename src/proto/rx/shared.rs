@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Envelope, Place, Receive, UnexpectedId};
 use crate::address::Address;
-use crate::proto::completion::ErrorDetail;
+use crate::error::Failure;
 use crate::proto::conn::peers::PeerId;
 use crate::proto::engine::Core;
 use crate::proto::request::RecvRequest;
@@ -107,7 +107,7 @@ impl Core {
         self.rx.release_if_done(key)
     }
 
-    pub fn fail_shared_receives_from(&self, lost: PeerId, detail: &ErrorDetail) {
+    pub fn fail_shared_receives_from(&self, lost: PeerId, detail: &Failure) {
         let Some(shared) = &self.rx.membership else { return };
         shared.pool().enter(&mut |pool| {
             if let Some(lost) = pool.own_id_for(self.peers[lost].address()) {

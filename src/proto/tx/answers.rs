@@ -2,10 +2,10 @@
 
 use super::queue::{Reply, Stream, StreamSource};
 use super::{Stage, TxOp, classify};
-use crate::error::Error;
+use crate::error::{Error, Failure};
 use crate::link::api::{Checked, Header, Violation};
 use crate::object::buffer::BuffersMut;
-use crate::proto::completion::{Counted, ErrorDetail};
+use crate::proto::completion::Counted;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
 use crate::proto::request::Work;
@@ -28,7 +28,7 @@ impl Core {
 
     /// What an `ACK` with an error means.
     #[cold]
-    pub(super) fn refusal(&self, conn: ConnId, error: Error) -> ErrorDetail {
+    pub(super) fn refusal(&self, conn: ConnId, error: Error) -> Failure {
         let cause = match error {
             Error::NOKEY => "it has no memory region with that key",
             Error::ACCES => {
@@ -80,7 +80,7 @@ impl Core {
         if operation.moved == into.len() {
             let has_failed = operation.header.flags & flag::RESULT != 0;
             let copied = if has_failed { outcome_of(&operation.header) } else { Ok(()) };
-            let outcome = copied.and_then(|()| into.settle()).map_err(ErrorDetail::from);
+            let outcome = copied.and_then(|()| into.settle()).map_err(Failure::from);
             self.end_tx_op(id, outcome);
         }
         Ok(())

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use super::queue::SendQueue;
 use super::{Stage, TxOp, TxTable};
 use crate::abi::FI_COMPLETION;
-use crate::error::Error;
+use crate::error::{Error, Failure};
 use crate::link::api::LaneId;
-use crate::proto::completion::{Completer, ErrorDetail, TxCompletionInfo};
+use crate::proto::completion::{Completer, TxCompletionInfo};
 use crate::proto::conn::{ConnId, Conns};
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::{CANCELLED, SILENT, Work};
@@ -77,12 +77,7 @@ impl TxTable {
 
 impl Core {
     /// Fails all that uses a connection. `ended` is its queue, if it has left the table.
-    pub fn fail_transmits(
-        &mut self,
-        conn: ConnId,
-        ended: Option<&SendQueue>,
-        detail: &ErrorDetail,
-    ) {
+    pub fn fail_transmits(&mut self, conn: ConnId, ended: Option<&SendQueue>, detail: &Failure) {
         self.conns.get_mut(conn).into_iter().for_each(|it| it.tx.requests.clear());
         let queue = ended.unwrap_or_else(|| &self.conns[conn].tx);
         let (ids, may_have_short_rmas) = (self.tx.operations_of(queue), queue.one_sided > 0);

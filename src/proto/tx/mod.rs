@@ -17,15 +17,14 @@ use self::first_frame::RemoteAccess;
 use self::inject::Copies;
 use self::queue::SendQueue;
 use self::short::{ShortRma, classify_atomic};
-use super::completion::{
-    Completer, Counted, ErrorDetail, Outcome, TxCompletionInfo, message_flags,
-};
+use super::completion::{Completer, Counted, Outcome, TxCompletionInfo, message_flags};
 use super::conn::{ConnId, Connection, Conns};
 use super::engine::Core;
 use super::request::Work;
 use super::triggered::DEFERRED_CTX;
 use super::wire::{flag, kind};
 use crate::abi::{FI_READ, FI_RMA, FI_SEND, FI_WRITE};
+use crate::error::Failure;
 use crate::link::api::Header;
 use crate::object::buffer::Buffers;
 use crate::object::cq::Completion;
@@ -239,16 +238,11 @@ impl Core {
     }
 
     #[cold]
-    pub fn report_failure(
-        &mut self,
-        tx_info: TxCompletionInfo,
-        work: &Work,
-        mut detail: ErrorDetail,
-    ) {
+    pub fn report_failure(&mut self, tx_info: TxCompletionInfo, work: &Work, mut detail: Failure) {
         let (flags, counted) = classify(work);
         // What a peer says of a failure here is only its echo.
         if let Some(cause) = buffers_of(work).map(Buffers::take_cause).find(|it| !it.is_empty()) {
-            detail.text = cause;
+            detail.cause = cause;
         }
         let tag = if let Work::Message { tag, .. } = work { *tag } else { 0 };
         let entry = Completion { context: tx_info.context, flags, tag, ..Completion::default() };
