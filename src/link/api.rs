@@ -44,6 +44,14 @@ impl Header {
     pub const RESERVED: u8 = 0xf0;
 }
 
+/// A header as it lies in memory, to be stored in three pieces rather than six.
+#[inline(always)]
+pub fn words_of(header: &Header) -> [u64; 3] {
+    let ([c0, c1], [i0, i1, i2, i3]) = (header.context.to_ne_bytes(), header.id.to_ne_bytes());
+    let first = u64::from_ne_bytes([header.kind, header.flags, c0, c1, i0, i1, i2, i3]);
+    [first, header.tag, header.data]
+}
+
 /// One two-way connection of one link. Small, so that it can index a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LaneId(u32);

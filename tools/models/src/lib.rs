@@ -21,6 +21,9 @@ pub mod link {
         pub const INLINE_SIZE: usize = 32;
 
         pub type Header = [i64; 3];
+        pub fn words_of(header: &Header) -> [u64; 3] {
+            header.map(i64::cast_unsigned)
+        }
         pub type Checked<T> = Result<T, Violation>;
 
         #[derive(Debug)]

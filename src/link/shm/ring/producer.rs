@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::{DATA, LINE, Place, Position, READ_AHEAD, Ring, SLOTS, Slot};
 use crate::error::Result;
-use crate::link::api::{FRAME_LIMIT, Header, INLINE_SIZE};
+use crate::link::api::{FRAME_LIMIT, Header, INLINE_SIZE, words_of};
 use crate::sys::cache;
 use crate::sys::span::copy_bytes;
 
@@ -26,10 +26,8 @@ impl Slot {
     /// Once the consumer has returned the slot.
     #[inline(always)]
     fn set_header(&self, header: &Header, len: usize) {
-        let ([c0, c1], [i0, i1, i2, i3]) = (header.context.to_ne_bytes(), header.id.to_ne_bytes());
-        let first = u64::from_ne_bytes([header.kind, header.flags, c0, c1, i0, i1, i2, i3]);
         // SAFETY: the slot is the producer's until it is published, and a `Header` is three words.
-        unsafe { self.header.get().cast::<[u64; 3]>().write([first, header.tag, header.data]) };
+        unsafe { self.header.get().cast::<[u64; 3]>().write(words_of(header)) };
         self.len.store(len as u32, Release);
     }
 
