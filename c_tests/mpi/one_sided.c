@@ -24,7 +24,7 @@ static void put_and_get(int count)
 
 static void atomics(void)
 {
-	enum { TICKETS, SUM, OWNER, UNDER_LOCK, SLOTS };
+	enum { TICKETS, SUM, OWNER, UNDER_LOCK, SWAPPED, SLOTS };
 	long slots[SLOTS] = {0}, one = 1, zero = 0, me = rank + 1, ticket, last = -1, seen;
 	int won, winners;
 	MPI_Win window;
@@ -36,6 +36,13 @@ static void atomics(void)
 		MPI_Win_flush(0, window);
 		CHECK(ticket > last);
 		last = ticket;
+	}
+	/* Every rank at once, which can deadlock Open MPI 4's osc pt2pt. */
+	for (long expected = 0, added = 0; added < INCREMENTS; expected = seen) {
+		long more = expected + 1;
+		MPI_Compare_and_swap(&more, &expected, &seen, MPI_LONG, 0, SWAPPED, window);
+		MPI_Win_flush(0, window);
+		added += seen == expected;
 	}
 	MPI_Compare_and_swap(&me, &zero, &seen, MPI_LONG, 0, OWNER, window);
 	MPI_Win_unlock_all(window);
@@ -56,6 +63,7 @@ static void atomics(void)
 	if (rank)
 		return;
 	CHECK(slots[TICKETS] == INCREMENTS * ranks);
+	CHECK(slots[SWAPPED] == INCREMENTS * ranks);
 	CHECK(slots[SUM] == INCREMENTS * ranks * (ranks + 1) / 2);
 	CHECK(slots[UNDER_LOCK] == 5 * ranks);
 }

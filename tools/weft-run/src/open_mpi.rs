@@ -31,8 +31,10 @@ const ONE_SIDED: Settings = &[
     // With its cache of registrations, one-sided calls abort or use keys that it has closed.
     // Without hooks it has none. `mpi_leave_pinned=0` would hang messages of 4 to 8 KiB.
     ("memory", "^patcher"),
-    // Version 4's osc rdma crashes in a compare-and-swap on ofi. This has it take pt2pt.
+    // Version 4's osc rdma crashes or hangs on ofi. This has it take pt2pt.
     ("osc_rdma_priority", "1"),
+    // pt2pt answers a compare-and-swap by a blocking send, and deadlocks if that takes in the next.
+    ("osc_pt2pt_receive_count", "1"),
 ];
 
 /// What the user has set: in their own file, in the environment, or with `--mca`.
