@@ -129,7 +129,7 @@ impl Engine {
             peers: Peers::default(),
             cm: ConnManager::default(),
             tx: TxTable::new(settings.tx_contexts),
-            rx: RxQueue::new(settings.rx_contexts),
+            rx: RxQueue::default(),
             rndv: RndvTable::default(),
             deferred: Deferred::default(),
             collectives: None,
@@ -143,6 +143,7 @@ impl Engine {
             domain,
         };
         let mut engine = Box::write(place, Self { core, transport: *transport });
+        engine.core.rx.open_contexts(settings.rx_contexts);
         engine.set_silence_alarm();
         engine
     }

@@ -49,14 +49,14 @@ impl Engine {
         if recv.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0 || self.core.rx.is_tight() {
             return false;
         }
-        let Some(receive) = self.core.rx.contexts.get_mut(usize::from(recv.ctx)) else {
+        let Some(receive) = self.core.rx.contexts.get_mut(recv.ctx) else {
             return false;
         };
         let match_queues = &mut receive.queues[recv.queue as usize];
-        if (CALLS_NOTHING
-            && !(match_queues.unexpected.is_empty() && match_queues.posted.has_room()))
+        if receive.completer.is_backlogged()
             || match_queues.posted.len() >= QUEUE_SIZE
-            || receive.completer.is_backlogged()
+            || (CALLS_NOTHING
+                && !(match_queues.unexpected.is_empty() && match_queues.posted.has_room()))
         {
             return false;
         }
@@ -87,8 +87,7 @@ impl Core {
             self.rx.match_queues(place).posted.push_plain(pattern, plain);
             return true;
         };
-        let match_queues =
-            &mut self.rx.contexts[usize::from(place.ctx)].queues[place.queue as usize];
+        let match_queues = &mut self.rx.contexts[place.ctx].queues[place.queue as usize];
         let UnexpectedMsg { envelope, sender, contents: Contents::Whole, bounce, .. } =
             match_queues.unexpected.get(key.node)
         else {
@@ -122,7 +121,7 @@ impl Core {
             return None;
         }
         let connection = self.conns.get_mut(conn).filter(|it| !it.is_behind())?;
-        let receive = self.rx.contexts.get_mut(usize::from(header.context))?;
+        let receive = self.rx.contexts.get_mut(header.context)?;
         let is_tagged = header.flags & Queue::Tagged as u8 != 0;
         let queue = if is_tagged { Queue::Tagged } else { Queue::Untagged };
         let posted = &mut receive.queues[queue as usize].posted;
