@@ -2,7 +2,10 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{DATA, LINE, Place, Position, READ_AHEAD, RETURN_DATA, RETURN_SLOTS, Ring, Slot};
+use super::{
+    BACKLOG_READ_AHEAD, DATA, LINE, Place, Position, READ_AHEAD, RETURN_DATA, RETURN_SLOTS, Ring,
+    Slot,
+};
 use crate::link::api::{Checked, FRAME_LIMIT, Header, INLINE_SIZE, Run, Violation};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::cache;
@@ -45,13 +48,28 @@ impl Ring {
     fn visit(&self, mut next: u32, end: u32, mut take: impl FnMut(&Slot) -> bool) -> u32 {
         // Asking for later lines takes them from the producer, which is worth it only in a run.
         (1..READ_AHEAD).for_each(|ahead| cache::prefetch(self.slot(next.wrapping_add(ahead))));
+        let (mut distance, mut stop) = (READ_AHEAD, next.wrapping_add(READ_AHEAD));
+        if end.wrapping_sub(next) < READ_AHEAD {
+            stop = end;
+        }
         loop {
-            cache::prefetch(self.slot(next.wrapping_add(READ_AHEAD)));
+            cache::prefetch(self.slot(next.wrapping_add(distance)));
             if !take(self.slot(next)) {
                 return next;
             }
             next = next.wrapping_add(1);
-            if next == end || !self.has_frame_at(next) {
+            if next == stop {
+                if stop == end {
+                    return next;
+                }
+                stop = end;
+                if self.has_frame_at(next.wrapping_add(READ_AHEAD - 1)) {
+                    distance = BACKLOG_READ_AHEAD;
+                    (READ_AHEAD..distance)
+                        .for_each(|it| cache::prefetch(self.slot(next.wrapping_add(it))));
+                }
+            }
+            if !self.has_frame_at(next) {
                 return next;
             }
         }

@@ -18,6 +18,8 @@ const DATA: u32 = if cfg!(loom) { 512 } else { 32 << 10 };
 const LINE: u32 = 64;
 /// Slots ahead whose lines are asked for, so that a stream of frames overlaps its cache misses.
 const READ_AHEAD: u32 = 4;
+/// The same for a consumer that has fallen behind, and so takes no line from the producer.
+const BACKLOG_READ_AHEAD: u32 = 12;
 /// Space is handed back in batches, to keep that cache line still.
 const RETURN_SLOTS: u32 = if cfg!(loom) { 2 } else { SLOTS / 4 };
 const RETURN_DATA: u32 = if cfg!(loom) { DATA / 4 } else { 7 << 10 };
