@@ -16,6 +16,7 @@ use crate::object::cq::{Completion, CompletionQueue, Deliver};
 use crate::object::domain::Domain;
 use crate::object::wait::{WaitKind, Waitable};
 use crate::stats::trace::{self, Event, Phase};
+use crate::sys::lock::unlikely;
 
 type Queue = Handle<Arc<CompletionQueue>>;
 
@@ -116,8 +117,11 @@ unsafe fn deliverer<Entry>(
     count: usize,
     sources: *mut fi_addr_t,
 ) -> Result<impl Deliver> {
-    if entries.is_null() && count > 0 {
-        return Err(Error::INVAL);
+    if entries.is_null() {
+        unlikely();
+        if count > 0 {
+            return Err(Error::INVAL);
+        }
     }
     // SAFETY: the caller passes room for `count` of each, and the queue delivers no more.
     Ok(move |place: usize, completion: &Completion, is_fresh: bool| unsafe {

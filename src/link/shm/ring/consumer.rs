@@ -44,33 +44,31 @@ impl Ring {
     }
 
     /// Offers the published slots from `next`, which is one, and returns the first not taken.
+    /// Only a run of `INLINE` payloads is quick enough to gain by reading further ahead.
     #[inline(always)]
-    fn visit(&self, mut next: u32, end: u32, mut take: impl FnMut(&Slot) -> bool) -> u32 {
+    fn visit<const INLINE: bool>(
+        &self,
+        mut next: u32,
+        end: u32,
+        mut take: impl FnMut(&Slot) -> bool,
+    ) -> u32 {
         // Asking for later lines takes them from the producer, which is worth it only in a run.
         (1..READ_AHEAD).for_each(|ahead| cache::prefetch(self.slot(next.wrapping_add(ahead))));
-        let (mut distance, mut stop) = (READ_AHEAD, next.wrapping_add(READ_AHEAD));
-        if end.wrapping_sub(next) < READ_AHEAD {
-            stop = end;
-        }
+        let mut distance = READ_AHEAD;
         loop {
             cache::prefetch(self.slot(next.wrapping_add(distance)));
             if !take(self.slot(next)) {
                 return next;
             }
             next = next.wrapping_add(1);
-            if next == stop {
-                if stop == end {
-                    return next;
-                }
-                stop = end;
-                if self.has_frame_at(next.wrapping_add(READ_AHEAD - 1)) {
-                    distance = BACKLOG_READ_AHEAD;
-                    (READ_AHEAD..distance)
-                        .for_each(|it| cache::prefetch(self.slot(next.wrapping_add(it))));
-                }
-            }
-            if !self.has_frame_at(next) {
+            if next == end || !self.has_frame_at(next) {
                 return next;
+            }
+            let is_due = INLINE && next.is_multiple_of(READ_AHEAD) && distance == READ_AHEAD;
+            if is_due && self.has_frame_at(next.wrapping_add(READ_AHEAD - 1)) {
+                distance = BACKLOG_READ_AHEAD;
+                (READ_AHEAD..distance)
+                    .for_each(|it| cache::prefetch(self.slot(next.wrapping_add(it))));
             }
         }
     }
@@ -192,7 +190,7 @@ impl Run for Waiting<'_> {
         let (ring, Consumer { next, returned }) = (self.1, &mut *self.0);
         let end = returned.slots.wrapping_add(RETURN_SLOTS);
         if ring.slot(next.slots).len() <= INLINE_SIZE {
-            next.slots = ring.visit(
+            next.slots = ring.visit::<true>(
                 next.slots,
                 end,
                 #[inline(always)]
@@ -200,7 +198,7 @@ impl Run for Waiting<'_> {
             );
             return;
         }
-        next.slots = ring.visit(
+        next.slots = ring.visit::<false>(
             next.slots,
             end,
             #[inline(always)]
