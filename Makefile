@@ -35,7 +35,7 @@ $(cargo_library): Cargo.toml Cargo.lock build.rs $(shell find src -type f)
 	$(CARGO) build --release --locked $(cargo_features)
 	@touch $@
 
-$(cargo_tools): Cargo.toml Cargo.lock $$(shell find tools/$$(@F) -type f)
+$(cargo_tools): Cargo.toml Cargo.lock src/backend/cards.rs $$(shell find tools/$$(@F) -type f)
 	$(CARGO) build --release --locked --package $(@F)
 	@touch $@
 

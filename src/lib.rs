@@ -4,6 +4,8 @@
 pub mod abi;
 mod address;
 #[cfg(not(fuzzing))]
+mod backend;
+#[cfg(not(fuzzing))]
 mod capi;
 mod config;
 mod endpoint;

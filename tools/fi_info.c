@@ -145,16 +145,26 @@ static void print_version(const char *program)
 	puts("Weft: " WEFT_VERSION);
 }
 
+/* `Calls` in src/capi/inspector.rs. */
+struct inspector {
+	struct fid fid;
+	char *(*protocols)(void);
+	void *describe_other;
+	const char *(*library_of)(const char *provider);
+};
+
+/* NULL if the library is not Weft. */
+static const struct inspector *inspector(void)
+{
+	static struct fid *fid;
+	if (!fid && fi_open(API_VERSION, "weft-inspector", NULL, 0, 0, &fid, NULL))
+		return NULL;
+	return (struct inspector *)fid;
+}
+
 static int print_protocols(void)
 {
-	/* The start of `Calls` in src/capi/inspector.rs. */
-	struct inspector {
-		struct fid fid;
-		char *(*protocols)(void);
-	};
-	struct fid *fid;
-	int status = fi_open(API_VERSION, "weft-inspector", NULL, 0, 0, &fid, NULL);
-	const char *table = status ? NULL : ((struct inspector *)fid)->protocols();
+	const char *table = inspector() ? inspector()->protocols() : NULL;
 	fputs(table ? table : "fi_info: the library has no table of protocols\n", table ? stdout : stderr);
 	return table ? EXIT_SUCCESS : EXIT_FAILURE;
 }
@@ -234,8 +244,9 @@ static void print_entry(const struct fi_info *info, const struct query *query)
 		printf("%s:\n    version: %u.%u\n", fabric->prov_name, FI_MAJOR(version), FI_MINOR(version));
 	} else if (query->entry_text) {
 		static char text[INFO_TEXT_SIZE];
-		if (strcasestr(fi_tostr_r(text, sizeof text, info, FI_TYPE_INFO), query->entry_text))
-			printf("---\n%s", text);
+		if (!strcasestr(fi_tostr_r(text, sizeof text, info, FI_TYPE_INFO), query->entry_text))
+			return;
+		printf("---\n%s", text);
 	} else {
 		printf("provider: %s\n", fabric->prov_name);
 		printf("    fabric: %s\n", fabric->name);
@@ -244,6 +255,9 @@ static void print_entry(const struct fi_info *info, const struct query *query)
 		printf("    type: %s\n", fi_tostr(&info->ep_attr->type, FI_TYPE_EP_TYPE));
 		printf("    protocol: %s\n", fi_tostr(&info->ep_attr->protocol, FI_TYPE_PROTOCOL));
 	}
+	const char *library = inspector() ? inspector()->library_of(fabric->prov_name) : NULL;
+	if (library)
+		printf("    library: %s\n", library);
 }
 
 /* One call takes only one name, so with both ends given the source goes into the hints first. */

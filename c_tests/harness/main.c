@@ -104,6 +104,8 @@ static _Noreturn void become_case(const struct job *job)
 		setenv(ISOLATED_VARIABLE, "1", 1);
 	else
 		setenv("FI_TCP_IFACE", "lo", 0);
+	/* The machine may have a libfabric, which would take over some names. */
+	setenv("FI_BACKEND", "none", 1);
 	if (!*options.wrap)
 		execl(self, self, "--case", job->name, job->provider, NULL);
 	SYSTEM(asprintf(&command, "exec %s \"$0\" --case \"$1\" \"$2\"", options.wrap));

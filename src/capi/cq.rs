@@ -47,7 +47,7 @@ const fn ops<Entry, const TRACED: bool>() -> Longer<fi_ops_cq> {
     })
 }
 
-pub unsafe fn fi_cq_open(
+pub unsafe extern "C" fn fi_cq_open(
     domain: *mut fid_domain,
     attr: *mut fi_cq_attr,
     queue: *mut *mut fid_cq,

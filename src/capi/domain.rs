@@ -37,8 +37,8 @@ static OPS: Longer<fi_ops_domain> = Longer::new(COMMON_OPS);
 const COMMON_OPS: fi_ops_domain = fi_ops_domain {
     size: size_of::<fi_ops_domain>(),
     av_open: Some(av::fi_av_open),
-    cq_open: Some(with_getopt()),
-    endpoint: Some(with_setopt()),
+    cq_open: Some(with_getopt::<Domain>()),
+    endpoint: Some(with_setopt::<Domain>()),
     scalable_ep: Some(endpoint::fi_scalable_ep),
     cntr_open: Some(counter::fi_cntr_open),
     poll_open: Some(poll_set::fi_poll_open),
@@ -182,7 +182,7 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
             FI_QUEUE_WORK | FI_CANCEL_WORK | FI_FLUSH_WORK => {
                 endpoint::trigger::control_work(domain, command, argument)
             }
-            _ => domain_option::control(domain, command, argument),
+            _ => domain_option::control::<Domain>(fid.cast(), command, argument),
         }
     })
 }

@@ -13,7 +13,7 @@ use super::domain::fi_endpoint2;
 use super::handle::{Handle, input, status};
 use super::hmem_options;
 use crate::abi::*;
-use crate::config::log::log;
+use crate::config::log::{Source, log};
 use crate::error::{Error, Result};
 use crate::hmem::Setting;
 use crate::link::offers_shm;
@@ -31,29 +31,66 @@ pub struct OptionValue<Len> {
     pub len: Option<Len>,
 }
 
-unsafe fn get_option(domain: &Arc<Domain>, option: OptionValue<&mut usize>) -> Result<()> {
-    // SAFETY: the caller passes the program's value.
-    unsafe { hmem_options::get(domain.scope(), setting_of(domain, &option)?, option) }
+impl<Len> OptionValue<Len> {
+    /// `FI_OPT_ENDPOINT` serves too, as libfabric's own headers know no other level.
+    pub fn setting(&self, source: Source) -> Result<Setting> {
+        let Self { level, name, .. } = *self;
+        let is_level = level == FI_OPT_DOMAIN || level == FI_OPT_ENDPOINT;
+        hmem_options::setting_of(name).filter(|_| is_level).ok_or_else(|| {
+            log!(Info, source, Domain, "no option {name} at level {level}");
+            Error::NOPROTOOPT
+        })
+    }
 }
 
-unsafe fn set_option(domain: &Arc<Domain>, option: OptionValue<usize>) -> Result<()> {
-    let (setting, is_local) = (setting_of(domain, &option)?, || offers_shm(domain.provider()));
-    // SAFETY: the caller passes the program's value.
-    unsafe { hmem_options::set(domain.scope(), domain, is_local, setting, option) }
+/// A kind of domain: what its options do, and the calls whose slots they share. Each function takes
+/// the program's own arguments, which must be valid as the C interface says.
+pub trait Options {
+    unsafe fn get(domain: *mut fid_domain, option: OptionValue<&mut usize>) -> Result<()>;
+    unsafe fn set(domain: *mut fid_domain, option: OptionValue<usize>) -> Result<()>;
+    const OPEN_QUEUE: Slot<fi_cq_attr, fid_cq>;
+    const OPEN_ENDPOINT: Slot<fi_info, fid_ep>;
 }
 
-/// `FI_OPT_ENDPOINT` serves too, as libfabric's own headers know no other level.
-fn setting_of<Len>(domain: &Domain, option: &OptionValue<Len>) -> Result<Setting> {
-    let OptionValue { level, name, .. } = *option;
-    let is_level = level == FI_OPT_DOMAIN || level == FI_OPT_ENDPOINT;
-    hmem_options::setting_of(name).filter(|_| is_level).ok_or_else(|| {
-        log!(Info, domain.provider(), Domain, "no option {name} at level {level}");
-        Error::NOPROTOOPT
-    })
+impl Options for Domain {
+    unsafe fn get(domain: *mut fid_domain, option: OptionValue<&mut usize>) -> Result<()> {
+        // SAFETY: the caller passes the program's arguments.
+        unsafe {
+            let domain: &Arc<Self> = Handle::get(domain)?;
+            hmem_options::get(domain.scope(), option.setting(domain.provider().into())?, option)
+        }
+    }
+
+    unsafe fn set(domain: *mut fid_domain, option: OptionValue<usize>) -> Result<()> {
+        // SAFETY: the caller passes the program's arguments.
+        unsafe {
+            let domain: &Arc<Self> = Handle::get(domain)?;
+            let setting = option.setting(domain.provider().into())?;
+            let is_local = || offers_shm(domain.provider());
+            hmem_options::set(domain.scope(), domain, is_local, setting, option)
+        }
+    }
+
+    const OPEN_QUEUE: Slot<fi_cq_attr, fid_cq> = fi_cq_open;
+    const OPEN_ENDPOINT: Slot<fi_info, fid_ep> = fi_endpoint;
+}
+
+unsafe extern "C" fn fi_endpoint(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    endpoint: *mut *mut fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the C contract.
+    unsafe { fi_endpoint2(domain, info, endpoint, 0, context) }
 }
 
 /// The `fi_control` commands that reach options; `FI_ENOSYS` for any other.
-pub unsafe fn control(domain: &Arc<Domain>, command: c_int, argument: *mut c_void) -> Result<()> {
+pub unsafe fn control<D: Options>(
+    domain: *mut fid_domain,
+    command: c_int,
+    argument: *mut c_void,
+) -> Result<()> {
     // SAFETY: the program passes the argument that the command takes.
     unsafe {
         let (level, name, value, len) = match command {
@@ -69,8 +106,8 @@ pub unsafe fn control(domain: &Arc<Domain>, command: c_int, argument: *mut c_voi
             _ => return Err(Error::NOSYS),
         };
         match command {
-            FI_GET_VAL | FI_GET_OPT => get_option(domain, OptionValue { level, name, value, len }),
-            _ => set_option(domain, OptionValue { level, name, value, len: len.copied() }),
+            FI_GET_VAL | FI_GET_OPT => D::get(domain, OptionValue { level, name, value, len }),
+            _ => D::set(domain, OptionValue { level, name, value, len: len.copied() }),
         }
     }
 }
@@ -87,7 +124,7 @@ fn as_option(input: usize, output: usize) -> Option<(c_int, c_int)> {
     (is_level && is_name || is_no_pointer).then_some((level, name))
 }
 
-type Slot<In, Out> =
+pub type Slot<In, Out> =
     unsafe extern "C" fn(*mut fid_domain, *mut In, *mut *mut Out, *mut c_void) -> c_int;
 type WideSlot<In, Out> =
     unsafe extern "C" fn(*mut fid_domain, *mut In, *mut *mut Out, *mut c_void, usize) -> c_int;
@@ -98,16 +135,16 @@ const fn narrow<In, Out>(slot: WideSlot<In, Out>) -> Slot<In, Out> {
 }
 
 /// The `cq_open` slot.
-pub const fn with_getopt() -> Slot<fi_cq_attr, fid_cq> {
-    narrow(cq_open_or_getopt)
+pub const fn with_getopt<D: Options>() -> Slot<fi_cq_attr, fid_cq> {
+    narrow(cq_open_or_getopt::<D>)
 }
 
 /// The `endpoint` slot.
-pub const fn with_setopt() -> Slot<fi_info, fid_ep> {
-    narrow(endpoint_or_setopt)
+pub const fn with_setopt<D: Options>() -> Slot<fi_info, fid_ep> {
+    narrow(endpoint_or_setopt::<D>)
 }
 
-unsafe extern "C" fn cq_open_or_getopt(
+unsafe extern "C" fn cq_open_or_getopt<D: Options>(
     domain: *mut fid_domain,
     attr: *mut fi_cq_attr,
     queue: *mut *mut fid_cq,
@@ -117,18 +154,18 @@ unsafe extern "C" fn cq_open_or_getopt(
     // SAFETY: the program passes the arguments of one call or of the other.
     unsafe {
         let Some((level, name)) = as_option(attr.addr(), queue.addr()) else {
-            return fi_cq_open(domain, attr, queue, value);
+            return D::OPEN_QUEUE(domain, attr, queue, value);
         };
         status(|| {
             // Two NULL pointers look like an option too, and then `len` is whatever was lying there.
             let len = (name != 0).then(|| (len as *mut usize).as_mut().ok_or(Error::INVAL));
             let len = len.transpose()?;
-            get_option(Handle::get(domain)?, OptionValue { level, name, value, len })
+            D::get(domain, OptionValue { level, name, value, len })
         })
     }
 }
 
-unsafe extern "C" fn endpoint_or_setopt(
+unsafe extern "C" fn endpoint_or_setopt<D: Options>(
     domain: *mut fid_domain,
     info: *mut fi_info,
     endpoint: *mut *mut fid_ep,
@@ -138,11 +175,9 @@ unsafe extern "C" fn endpoint_or_setopt(
     // SAFETY: the program passes the arguments of one call or of the other.
     unsafe {
         let Some((level, name)) = as_option(info.addr(), endpoint.addr()) else {
-            return fi_endpoint2(domain, info, endpoint, 0, value);
+            return D::OPEN_ENDPOINT(domain, info, endpoint, value);
         };
-        status(|| {
-            set_option(Handle::get(domain)?, OptionValue { level, name, value, len: Some(len) })
-        })
+        status(|| D::set(domain, OptionValue { level, name, value, len: Some(len) }))
     }
 }
 

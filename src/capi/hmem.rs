@@ -3,7 +3,6 @@
 use std::ffi::{c_int, c_void};
 
 use super::handle::{Handle, input, output, status, table};
-use super::hmem_external::warn_if_banned;
 use super::object::{close_freely, object};
 use super::unsupported::fid_ops;
 use crate::abi::*;
@@ -51,7 +50,7 @@ unsafe extern "C" fn set_attr(
         // SAFETY: the C contract.
         unsafe { begin(handle, iface)? };
         let outcome = process::set(setting_of(setting)?, value);
-        warn_if_banned();
+        super::external::apply_settings();
         outcome
     })
 }

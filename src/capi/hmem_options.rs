@@ -8,6 +8,7 @@ use super::handle::{Handle, input, status};
 use super::object::{check_flags, invalid, need_room};
 use super::text::text;
 use crate::abi::*;
+use crate::config::log::Source;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Failure, Outcome, OwnCopies, Place, Scope, Setting};
 use crate::object::domain::Domain;
@@ -46,6 +47,24 @@ pub unsafe fn get(scope: &Scope, setting: Setting, option: OptionValue<&mut usiz
     Ok(())
 }
 
+/// The value that the program passes.
+///
+/// # Safety
+/// As for `get`.
+pub unsafe fn read(source: Source, setting: Setting, option: &OptionValue<usize>) -> Result<i32> {
+    let size = size_of_option(setting);
+    if option.value.is_null() || option.len.is_some_and(|len| len != size) {
+        return Err(invalid!(source, Domain, "option {} takes {size} bytes", option.name));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe {
+        match setting {
+            Setting::P2p => option.value.cast::<c_int>().read_unaligned(),
+            _ => (option.value.cast::<u8>().read() != 0).into(),
+        }
+    })
+}
+
 /// Sets it on a domain or one of its endpoints.
 ///
 /// # Safety
@@ -57,18 +76,8 @@ pub unsafe fn set(
     setting: Setting,
     option: OptionValue<usize>,
 ) -> Result<()> {
-    let size = size_of_option(setting);
-    if option.value.is_null() || option.len.is_some_and(|len| len != size) {
-        let name = option.name;
-        return Err(invalid!(domain.provider(), Domain, "option {name} takes {size} bytes"));
-    }
     // SAFETY: the caller's promise.
-    let value = unsafe {
-        match setting {
-            Setting::P2p => option.value.cast::<c_int>().read_unaligned(),
-            _ => (option.value.cast::<u8>().read() != 0).into(),
-        }
-    };
+    let value = unsafe { read(domain.provider().into(), setting, &option)? };
     // Asked only if it matters: it takes an endpoint's lock, which a ban must not wait for.
     let is_local = || setting != Setting::P2p || has_local_link();
     scope.set(setting, value, (domain.caps() & FI_HMEM != 0).then(|| hmem::means(is_local())))

@@ -38,10 +38,12 @@ pub unsafe extern "C" fn fi_log_enabled(
     level: fi_log_level,
     subsystem: fi_log_subsys,
 ) -> c_int {
-    // SAFETY: the C contract.
-    unsafe {
-        with_topic(provider, level, subsystem, |it| log::may_want(it.level) && it.is_wanted())
+    // Providers ask on their data paths.
+    if !LEVELS.get(level as usize).is_some_and(|row| log::may_want(row.0)) {
+        return 0;
     }
+    // SAFETY: the C contract.
+    unsafe { with_topic(provider, level, subsystem, |topic| topic.is_wanted()) }
 }
 
 pub unsafe extern "C" fn fi_log_ready(
@@ -113,6 +115,35 @@ unsafe extern "C" fn own_ready(
             |topic: Topic| topic.is_wanted() && show_time.as_mut().is_some_and(log::is_due);
         with_topic(provider, level, subsystem, is_ready)
     }
+}
+
+/// What the back end logs through.
+pub static LENT_LOGGER: fi_ops_log = fi_ops_log {
+    size: size_of::<fi_ops_log>(),
+    enabled: Some(lent_enabled),
+    ready: Some(lent_ready),
+    log: Some(log_text::<false>),
+};
+
+unsafe extern "C" fn lent_enabled(
+    provider: *const fi_provider,
+    level: fi_log_level,
+    subsystem: fi_log_subsys,
+    _flags: u64,
+) -> c_int {
+    // SAFETY: the C contract.
+    unsafe { fi_log_enabled(provider, level, subsystem) }
+}
+
+unsafe extern "C" fn lent_ready(
+    provider: *const fi_provider,
+    level: fi_log_level,
+    subsystem: fi_log_subsys,
+    _flags: u64,
+    show_time: *mut u64,
+) -> c_int {
+    // SAFETY: the C contract.
+    unsafe { fi_log_ready(provider, level, subsystem, show_time) }
 }
 
 /// A copy of the program's table. A slot that it left empty is served by `OWN_LOGGER`.

@@ -1,10 +1,10 @@
 //! `fi_param_define`, `fi_param_get`, `fi_param_set` and `fi_getparams`.
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null;
 
+use super::getinfo;
 use super::handle::{output, status};
 use super::text::{c_string, text};
 use crate::abi::*;
@@ -12,8 +12,7 @@ use crate::config::parameters::{self, Parameter};
 use crate::config::value::{self, Kind, Value};
 use crate::config::{self, audit};
 use crate::error::{Error, Result};
-use crate::plugin;
-use crate::sys::pthread_mutex::PthreadMutex;
+use crate::sys::lasting;
 
 /// The provider's name, and the parameter's variable.
 ///
@@ -47,13 +46,7 @@ pub unsafe extern "C" fn define_text(
         let ((owner, variable), help) = unsafe { (names(provider, name)?, text(help)) };
         let help = help.filter(|help| !help.is_empty()).ok_or(Error::INVAL)?;
         let help = owner.map_or_else(|| help.to_string(), |owner| format!("{owner}: {help}"));
-        let kind = match r#type {
-            FI_PARAM_STRING => Kind::Text,
-            FI_PARAM_INT => Kind::Int(i32::MIN, i32::MAX),
-            FI_PARAM_BOOL => Kind::Bool,
-            FI_PARAM_SIZE_T => Kind::Size,
-            _ => return Err(Error::INVAL),
-        };
+        let kind = Kind::of_c_type(r#type).ok_or(Error::INVAL)?;
         let owner = provider as usize;
         parameters::define(Parameter { variable, kind, help, default: None, owner });
         Ok(())
@@ -81,22 +74,13 @@ pub unsafe extern "C" fn fi_param_get(
         let parameter = parameters::find(&variable, provider as usize).ok_or(Error::NOENT)?;
         config::refresh();
         match (parameter.value()?, c_type(parameter.kind)) {
-            (Value::Text(text), _) => place.cast::<*const c_char>().write(for_ever(&text)),
+            (Value::Text(text), _) => {
+                place.cast::<*const c_char>().write(lasting::c_str(&text).as_ptr())
+            }
             (Value::Number(size), FI_PARAM_SIZE_T) => place.cast::<usize>().write(size as usize),
             (Value::Number(number), _) => place.cast::<c_int>().write(number as c_int),
         }
         Ok(())
-    })
-}
-
-/// Callers keep the strings that they are given, so each distinct one is kept for good.
-fn for_ever(text: &str) -> *const c_char {
-    static KEPT: PthreadMutex<BTreeSet<&'static CStr>> = PthreadMutex::new(BTreeSet::new());
-    let text = c_string(text);
-    KEPT.with(|kept| {
-        let text = kept.get(text.as_c_str()).copied().unwrap_or_else(|| Box::leak(text.into()));
-        kept.insert(text);
-        text.as_ptr()
     })
 }
 
@@ -109,7 +93,7 @@ pub unsafe extern "C" fn fi_param_set(
         // SAFETY: the C contract.
         let ((_, variable), value) = unsafe { (names(provider, name)?, text(value)) };
         let outcome = crate::hmem::process::set_variable(&variable, value.as_deref());
-        super::hmem_external::warn_if_banned();
+        super::external::apply_settings();
         outcome
     })
 }
@@ -119,7 +103,7 @@ pub unsafe extern "C" fn fi_getparams(list: *mut *mut fi_param, count: *mut c_in
         // SAFETY: the C contract.
         let (list, count) = unsafe { (output(list)?, output(count)?) };
         config::refresh();
-        plugin::load();
+        getinfo::load_for_survey();
         audit::report();
         let mut entries: Vec<fi_param> = parameters::all().iter().map(describe).collect();
         count.write(entries.len() as c_int);

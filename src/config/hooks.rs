@@ -18,6 +18,8 @@ pub fn settle_trace() -> bool {
 
 pub(super) fn report_others() {
     for hook in names(&HOOK.get()).filter(|hook| !is_trace(hook)) {
-        alert_once(&format!("FI_HOOK has no effect for {hook}: the only hook is trace"));
+        alert_once(&format!(
+            "FI_HOOK has no effect for {hook}: Weft's own providers have only trace"
+        ));
     }
 }

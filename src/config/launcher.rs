@@ -14,11 +14,12 @@ pub enum Milestone {
     Asked,
     Answered,
     External,
+    Backend,
     Opened,
     Sent,
 }
 
-const NAMES: [&str; 5] = ["asked", "answered", "external", "opened", "sent"];
+const NAMES: [&str; 6] = ["asked", "answered", "external", "backend", "opened", "sent"];
 
 static DIRECTORY: PthreadMutex<Option<PathBuf>> = PthreadMutex::new(None);
 

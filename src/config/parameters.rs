@@ -56,6 +56,22 @@ pub fn find(variable: &str, owner: usize) -> Option<Parameter> {
     chosen(|name| name == variable).into_iter().max_by_key(|parameter| parameter.owner == owner)
 }
 
+pub fn is_built_in(variable: &str) -> bool {
+    settings::ALL.iter().any(|spec| spec.variable == variable)
+}
+
+/// What wins for a variable whose kind is not known.
+pub fn strongest(variable: &str) -> Option<Entry> {
+    let mut entries = with_store(|store| store.entries(variable));
+    let first_written = entries.iter().position(|entry| !entry.is_blank()).unwrap_or(0);
+    (!entries.is_empty()).then(|| entries.swap_remove(first_written))
+}
+
+/// Another library has acted on it for good, so a change by the program is `FI_EBUSY`.
+pub fn refuse_changes(variable: &str) {
+    with_store(|store| store.refuse_changes(variable));
+}
+
 impl Parameter {
     /// Everything written for this parameter, strongest first.
     pub fn entries(&self) -> Vec<Entry> {

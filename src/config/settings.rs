@@ -33,6 +33,10 @@ settings! {
         "Providers to use, separated by commas. A leading ^ lists those to leave out.";
     PROVIDER_PATH: Words = Text, "",
         "Directories to search for external providers, separated by colons.";
+    BACKEND: Words = Text, "auto",
+        "The stock libfabric.so.1 that serves the providers which Weft lacks: a path, auto or none.";
+    BACKEND_PROVIDERS: Words = Text, "",
+        "Providers that the back end serves although Weft has them, separated by commas.";
     ADDR_FORMAT: Words = Text, "",
         "The only address format that built-in providers offer, such as FI_SOCKADDR_IN6.";
     CONFIG_FILE: Words = Text, DEFAULT_FILE, "The file of NAME=value lines to read.";

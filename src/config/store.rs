@@ -107,6 +107,10 @@ impl Store {
     /// Fixes the value for good: the program can no longer change it either.
     pub fn settle(&mut self, variable: &str) {
         self.fix_admin(variable);
+        self.refuse_changes(variable);
+    }
+
+    pub fn refuse_changes(&mut self, variable: &str) {
         self.settled.insert(variable.into());
     }
 

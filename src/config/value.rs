@@ -1,5 +1,7 @@
 //! Names and values as people write them.
 
+use crate::abi::{FI_PARAM_BOOL, FI_PARAM_INT, FI_PARAM_SIZE_T, FI_PARAM_STRING, fi_param_type};
+
 /// What a parameter accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -25,6 +27,17 @@ pub enum Value {
 }
 
 impl Kind {
+    /// The kind of a parameter that another library defines.
+    pub fn of_c_type(r#type: fi_param_type) -> Option<Self> {
+        Some(match r#type {
+            FI_PARAM_STRING => Self::Text,
+            FI_PARAM_INT => Self::Int(i32::MIN, i32::MAX),
+            FI_PARAM_BOOL => Self::Bool,
+            FI_PARAM_SIZE_T => Self::Size,
+            _ => return None,
+        })
+    }
+
     pub fn parse(self, text: &str) -> Option<Value> {
         let text = unquoted(text);
         let within = |low, high| number(text).filter(|number| (low..=high).contains(number));

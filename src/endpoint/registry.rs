@@ -13,6 +13,24 @@ use crate::sys::pthread_mutex::PthreadMutex;
 /// The address of each, and the fork generation that it belongs to.
 static ENGINES: PthreadMutex<Slab<(usize, u32)>> = PthreadMutex::new(Slab::new());
 
+/// What there is to say of each endpoint of another library, and its fork generation.
+static EXTERNAL: PthreadMutex<Slab<(String, u32)>> = PthreadMutex::new(Slab::new());
+
+pub struct ExternalListing(usize);
+
+impl ExternalListing {
+    /// `facts` are `name=value` pairs with tabs between.
+    pub fn of(facts: String) -> Self {
+        Self(EXTERNAL.with(|all| all.insert((facts, fork::generation()))))
+    }
+}
+
+impl Drop for ExternalListing {
+    fn drop(&mut self) {
+        EXTERNAL.with(|all| all.remove(self.0));
+    }
+}
+
 /// An engine's place in the list. It must be dropped before the engine moves or ends.
 pub struct Listing(usize);
 
@@ -39,9 +57,14 @@ pub unsafe fn describe_other(shift: isize, out: &mut impl Write) -> fmt::Result 
         ptr::with_exposed_provenance(ptr::from_ref(own).addr().wrapping_add_signed(shift))
     }
     // SAFETY: the caller's promise: one library has its statics at the same offsets everywhere.
-    let (engines, generation) =
-        unsafe { (&*theirs(&ENGINES, shift), &*theirs(&fork::GENERATION, shift)) };
+    let (engines, external, generation) = unsafe {
+        (&*theirs(&ENGINES, shift), &*theirs(&EXTERNAL, shift), &*theirs(&fork::GENERATION, shift))
+    };
     let generation = generation.load(std::sync::atomic::Ordering::Relaxed);
+    external.with(|all| {
+        let mut own = all.iter().filter(|(_, entry)| entry.1 == generation);
+        own.try_for_each(|(_, (facts, _))| writeln!(out, "endpoint\t{facts}"))
+    })?;
     engines.with(|engines| {
         engines.iter().filter(|(_, entry)| entry.1 == generation).try_for_each(|(_, entry)| {
             // SAFETY: a listed engine is alive.

@@ -1,15 +1,15 @@
 //! One external provider's shared library.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::path::PathBuf;
 
 use crate::abi::*;
 use crate::config::log::Source;
 use crate::config::parameters;
 use crate::provider::is_layer;
+use crate::sys::loader::{self, Library};
 
-type GetInfo = unsafe extern "C" fn(
+pub type GetInfo = unsafe extern "C" fn(
     u32,
     *const c_char,
     *const c_char,
@@ -17,7 +17,7 @@ type GetInfo = unsafe extern "C" fn(
     *const fi_info,
     *mut *mut fi_info,
 ) -> c_int;
-type OpenFabric =
+pub type OpenFabric =
     unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int;
 
 #[derive(Clone)]
@@ -32,41 +32,18 @@ pub struct Plugin {
     address: usize,
 }
 
-/// Libraries are never unloaded: a plugin may have left threads or handlers behind.
-pub(super) struct Library(*mut c_void);
-
-impl Library {
-    pub fn open(path: &Path) -> Result<Self, String> {
-        let path = CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
-        // SAFETY: the user asked for this library to run. A failure leaves its text in `dlerror`.
-        unsafe {
-            let handle = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
-            if handle.is_null() {
-                return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into());
-            }
-            Ok(Self(handle))
+pub(super) fn start(library: Library) -> Result<Plugin, &'static str> {
+    type Entry = unsafe extern "C" fn() -> *mut fi_provider;
+    // SAFETY: the plugin's contract: `fi_prov_ini` has this type and gives a lasting structure.
+    unsafe {
+        let entry = library.function::<Entry>(c"fi_prov_ini", None);
+        let provider = entry.ok_or("it has no fi_prov_ini")?();
+        let provider = provider.as_mut().ok_or("its fi_prov_ini returned NULL")?;
+        let plugin = Plugin::of(provider);
+        if plugin.is_err() {
+            stop(provider.cleanup, &raw const *provider as usize);
         }
-    }
-
-    /// The same for every path that leads to one file.
-    pub fn identity(&self) -> usize {
-        self.0 as usize
-    }
-
-    pub fn start(&self) -> Result<Plugin, &'static str> {
-        type Entry = unsafe extern "C" fn() -> *mut fi_provider;
-        // SAFETY: the plugin's contract: `fi_prov_ini` has this type and gives a lasting structure.
-        unsafe {
-            let entry = libc::dlsym(self.0, c"fi_prov_ini".as_ptr());
-            let entry = std::mem::transmute::<*mut c_void, Option<Entry>>(entry);
-            let provider = entry.ok_or("it has no fi_prov_ini")?();
-            let provider = provider.as_mut().ok_or("its fi_prov_ini returned NULL")?;
-            let plugin = Plugin::of(provider);
-            if plugin.is_err() {
-                stop(provider.cleanup, &raw const *provider as usize);
-            }
-            plugin
-        }
+        plugin
     }
 }
 
@@ -101,6 +78,10 @@ impl Plugin {
         self.name.to_ascii_lowercase().starts_with("off_")
     }
 
+    pub fn path(&self) -> PathBuf {
+        loader::file_at(self.getinfo as *const c_void).unwrap_or_default()
+    }
+
     pub fn source(&self) -> Source<'_> {
         Source::External(&self.name, self.address)
     }
@@ -119,15 +100,4 @@ unsafe fn stop(cleanup: Option<unsafe extern "C" fn()>, address: usize) {
         unsafe { cleanup() };
     }
     parameters::undefine(address);
-}
-
-/// The file that this library was loaded from.
-pub(super) fn own_path() -> Option<PathBuf> {
-    // SAFETY: all zeros is a valid `Dl_info`, and the loader's name for this library is lasting.
-    unsafe {
-        let mut found: libc::Dl_info = std::mem::zeroed();
-        let is_known = libc::dladdr(own_path as *const c_void, &mut found) != 0;
-        (is_known && !found.dli_fname.is_null())
-            .then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).into())
-    }
 }

@@ -8,14 +8,13 @@ use std::collections::BTreeSet;
 use std::mem::replace;
 use std::path::Path;
 
-use self::library::Library;
-pub use self::library::Plugin;
+pub use self::library::{GetInfo, OpenFabric, Plugin};
 use self::search_path::{SearchPath, Standing};
 use crate::config::log::{Core, log};
 use crate::config::settings::PROVIDER_PATH;
-use crate::hmem;
 use crate::provider::{self, PROVIDER_VERSION, Provider};
 use crate::sys::exit::at_exit;
+use crate::sys::loader::{self, Library};
 use crate::sys::pthread_mutex::PthreadMutex;
 use crate::sys::{cancel, fork_gate};
 
@@ -52,15 +51,10 @@ pub fn replaces(name: &str) -> bool {
     PLUGINS.with(|plugins| plugins.iter().any(|(plugin, _)| is_it(plugin)))
 }
 
-/// A plugin has its own CUDA code, which only keeping device memory from it can stop.
-pub fn may_use_device_memory() -> bool {
-    hmem::process::get(hmem::Setting::ApiPermitted).0 != 0
-}
-
 fn start_all() -> Vec<Plugin> {
     let search = match PROVIDER_PATH.settle() {
         Some(list) => SearchPath::parse(&list),
-        None => SearchPath::usual(library::own_path().as_deref()),
+        None => SearchPath::usual(loader::own_path().as_deref()),
     };
     let mut seen = BTreeSet::new();
     let mut chosen: Vec<(Plugin, bool)> = Vec::new();
@@ -96,8 +90,8 @@ fn start(file: &Path, standing: Standing, seen: &mut BTreeSet<usize>) -> Option<
         }
     });
     let library = library.ok().filter(|library| seen.insert(library.identity()))?;
-    let plugin =
-        library.start().inspect_err(|why| log!(Warn, Core, Core, "{path} is not used: {why}"));
+    let plugin = library::start(library)
+        .inspect_err(|why| log!(Warn, Core, Core, "{path} is not used: {why}"));
     plugin.ok().inspect(|plugin| log!(Info, Core, Core, "loaded {} from {path}", plugin.name))
 }
 

@@ -16,6 +16,8 @@ pub mod fork;
 pub mod fork_gate;
 pub mod interfaces;
 pub mod kernel_file;
+pub mod lasting;
+pub mod loader;
 pub mod lock;
 pub mod memory;
 pub mod nic;

@@ -4,17 +4,40 @@ use std::ffi::CString;
 use std::ptr::{self, null_mut};
 
 use super::heap::{Heap, free};
-use super::layout::{Abi, Grown, bytes, xpu_fields};
+use super::layout::{self, Abi, Grown, bytes, xpu_fields};
 use super::nic;
 use crate::abi::*;
-use crate::capi::text::c_string;
+use crate::capi::text::{c_string, text};
 use crate::error::{Error, Result};
 use crate::info::Info;
 
 /// One `struct fi_info` that the library allocated, in today's sizes. Dropping frees it.
 pub struct OwnedInfo(*mut fi_info);
 
+// SAFETY: it owns all its parts, which are on C's heap.
+unsafe impl Send for OwnedInfo {}
+
 impl OwnedInfo {
+    /// A copy of what was given to a call on a fabric with this API version.
+    ///
+    /// # Safety
+    /// `source` is valid.
+    pub unsafe fn for_api(source: *const fi_info, api_version: u32) -> Result<Self> {
+        // SAFETY: the caller's promise. Headers are never older than the API version used with them.
+        unsafe { Self::copy(source, Abi::of_api(api_version)) }
+    }
+
+    pub fn read(&self) -> Info {
+        // SAFETY: it is whole.
+        unsafe { layout::read(self.0, Abi::NEWEST) }.unwrap_or_default()
+    }
+
+    pub fn prov_name(&self) -> String {
+        // SAFETY: it is whole.
+        let name = unsafe { (*self.0).fabric_attr.as_ref().and_then(|it| text(it.prov_name)) };
+        name.unwrap_or_default().into()
+    }
+
     /// Leaves out what `abi` lacks, as that ABI's `fi_freeinfo` could not free it.
     ///
     /// # Safety

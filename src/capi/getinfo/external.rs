@@ -5,18 +5,19 @@ use std::ptr::{null, null_mut};
 
 use super::copy::{OwnedInfo, free_list};
 use super::heap::{Heap, free};
-use super::layout::{Abi, Grown, read};
+use super::layout::{Abi, Grown};
 use super::spell;
 use crate::abi::*;
+use crate::backend::need;
+use crate::capi::external::{Owner, keeps_device_memory, watch};
 use crate::capi::object::outcome;
 use crate::capi::text::{c_string, text};
-use crate::config::launcher::{self, Milestone};
 use crate::error::{Error, Result};
 use crate::info::names::{Selection, has_part};
 use crate::info::{Refusal, Request};
-use crate::plugin::{self, Plugin};
+use crate::plugin::{self, GetInfo, Plugin};
 use crate::provider::{self, core_of, is_layer};
-use crate::sys::{interfaces, nic};
+use crate::sys::{cancel, interfaces, nic};
 
 /// The plugin's answers, with the fields that are the library's to fill in.
 ///
@@ -42,44 +43,55 @@ pub(super) unsafe fn ask(
         let (asked, offered) = (spell(request.version), spell(plugin.api_version));
         return Err(Refusal::differs("API version", asked, offered));
     }
+    let own_abi = Abi::of_api(plugin.api_version);
+    let asked = Asked { getinfo: plugin.getinfo, version: request.version, abi: own_abi };
     // SAFETY: the caller's promise.
-    let answers = unsafe { call(plugin, request, hints, abi) };
+    let answers = unsafe { asked.call(request, hints, abi) };
     let answers = answers.map_err(|error| Refusal(format!("its getinfo returned {error:?}")))?;
     let mut reason = Refusal("its getinfo returned nothing".into());
     let mut is_kept = |answer: &OwnedInfo| {
         // SAFETY: the answer is ours and whole.
         let verdict = complete(unsafe { &mut *answer.as_ptr() }, plugin, request, selection);
-        verdict.map_err(|why| reason = why).is_ok()
+        verdict.and_then(|()| apply_ban(answer, request)).map_err(|why| reason = why).is_ok()
     };
     let answers: Vec<_> = answers.into_iter().filter(|answer| is_kept(answer)).collect();
     if answers.is_empty() { Err(reason) } else { Ok(answers) }
 }
 
-/// The program and the plugin may be of different ages, so each gets its own copies.
-///
-/// # Safety
-/// As for `ask`.
-unsafe fn call(
-    plugin: &Plugin,
-    request: &Request,
-    hints: *const fi_info,
-    abi: Abi,
-) -> Result<Vec<OwnedInfo>> {
-    let [node, service] = [&request.node, &request.service].map(|it| it.as_deref().map(c_string));
-    let pointer = |text: &Option<CString>| text.as_ref().map_or(null(), |text| text.as_ptr());
-    let (node, service) = (pointer(&node), pointer(&service));
-    // SAFETY: the caller's promise, and the plugin's contract: its list is ours to free.
-    unsafe {
-        let hints = (!hints.is_null()).then(|| OwnedInfo::copy(hints, abi)).transpose()?;
-        let hints = hints.as_ref().map_or(null_mut(), OwnedInfo::as_ptr);
-        let mut list = null_mut();
-        outcome((plugin.getinfo)(request.version, node, service, request.flags, hints, &mut list))?;
-        let next = |&entry: &*mut fi_info| (!entry.is_null()).then(|| (*entry).next);
-        let entries = std::iter::successors(Some(list), next).filter(|entry| !entry.is_null());
-        let plugin_abi = Abi::of_api(plugin.api_version);
-        let answers = entries.map(|entry| OwnedInfo::copy(entry, plugin_abi.min(abi))).collect();
-        free_list(list, plugin_abi);
-        answers
+/// Another library's `getinfo`, the API version to ask it for, and the sizes of its structures.
+pub(super) struct Asked {
+    pub getinfo: GetInfo,
+    pub version: u32,
+    pub abi: Abi,
+}
+
+impl Asked {
+    /// The program and that library may be of different ages, so each gets its own copies.
+    ///
+    /// # Safety
+    /// As for `ask`.
+    pub unsafe fn call(
+        &self,
+        request: &Request,
+        hints: *const fi_info,
+        abi: Abi,
+    ) -> Result<Vec<OwnedInfo>> {
+        let [node, service] =
+            [&request.node, &request.service].map(|it| it.as_deref().map(c_string));
+        let pointer = |text: &Option<CString>| text.as_ref().map_or(null(), |text| text.as_ptr());
+        let (node, service) = (pointer(&node), pointer(&service));
+        // SAFETY: the caller's promise, and the provider's contract: its list is ours to free.
+        unsafe {
+            let hints = (!hints.is_null()).then(|| OwnedInfo::copy(hints, abi)).transpose()?;
+            let hints = hints.as_ref().map_or(null_mut(), OwnedInfo::as_ptr);
+            let mut list = null_mut();
+            outcome((self.getinfo)(self.version, node, service, request.flags, hints, &mut list))?;
+            let next = |&entry: &*mut fi_info| (!entry.is_null()).then(|| (*entry).next);
+            let entries = std::iter::successors(Some(list), next).filter(|entry| !entry.is_null());
+            let answers = entries.map(|entry| OwnedInfo::copy(entry, self.abi.min(abi))).collect();
+            free_list(list, self.abi);
+            answers
+        }
     }
 }
 
@@ -104,15 +116,26 @@ fn complete(
         fabric.prov_name = Heap::default().bytes(Some(name.as_bytes()));
         fabric.prov_version = plugin.version;
         fabric.api_version = request.version;
-        if answer.caps & FI_HMEM != 0 && !plugin::may_use_device_memory() {
-            if request.hints.caps & FI_HMEM != 0 {
-                let why = "caps: FI_HMEM is withheld, as the process bans CUDA calls";
-                return Err(Refusal(why.into()));
-            }
-            answer.caps &= !FI_HMEM;
-            answer.tx_attr.as_mut().into_iter().for_each(|tx| tx.caps &= !FI_HMEM);
-            answer.rx_attr.as_mut().into_iter().for_each(|rx| rx.caps &= !FI_HMEM);
+    }
+    Ok(())
+}
+
+/// Takes `FI_HMEM` from a provider that would call CUDA under the process's ban.
+pub(super) fn apply_ban(answer: &OwnedInfo, request: &Request) -> Result<(), Refusal> {
+    // SAFETY: the answer is ours and whole.
+    unsafe {
+        if (*answer.as_ptr()).caps & FI_HMEM == 0 || keeps_device_memory(answer) {
+            return Ok(());
         }
+        if request.hints.caps & FI_HMEM != 0 {
+            let name = answer.prov_name();
+            let why = format!("caps: FI_HMEM is withheld, as {name} refuses the ban on CUDA calls");
+            return Err(Refusal(why));
+        }
+        let answer = &mut *answer.as_ptr();
+        answer.caps &= !FI_HMEM;
+        answer.tx_attr.as_mut().into_iter().for_each(|tx| tx.caps &= !FI_HMEM);
+        answer.rx_attr.as_mut().into_iter().for_each(|rx| rx.caps &= !FI_HMEM);
     }
     Ok(())
 }
@@ -129,9 +152,7 @@ pub(super) fn drives_fast_card(answer: &OwnedInfo) -> bool {
     /// They answer on any host.
     const FOR_ANY_NETWORK: [&str; 2] = ["mlx", "ucx"];
     // SAFETY: the answer is ours and whole.
-    let (info, has_nic) = unsafe {
-        (read(answer.as_ptr(), Abi::NEWEST).unwrap_or_default(), !(*answer.as_ptr()).nic.is_null())
-    };
+    let (info, has_nic) = (answer.read(), unsafe { !(*answer.as_ptr()).nic.is_null() });
     let core = core_of(info.prov_name.as_deref().unwrap_or_default());
     let is_interface =
         |name: &String| interfaces::list().iter().flatten().any(|it| it.name == *name);
@@ -154,22 +175,53 @@ pub unsafe fn open_fabric(
     abi: Abi,
     context: *mut c_void,
 ) -> Option<Result<*mut fid_fabric>> {
-    // SAFETY: the caller's promise, and the plugin's contract.
+    // SAFETY: the caller's promise.
     unsafe {
-        let mut attr = fi_fabric_attr::widen(attr, abi)?;
-        let name = text(attr.prov_name)?;
-        plugin::load();
-        let top = name.rsplit(';').next().filter(|_| !is_built_in(&name))?;
-        let plugin = plugin::all().into_iter().find(|it| it.name.eq_ignore_ascii_case(top))?;
-        let mut fabric = null_mut();
-        Some(outcome((plugin.fabric)(&mut attr, &mut fabric, context)).and_then(|()| {
+        let opened = open_unwatched(fi_fabric_attr::widen(attr, abi)?, context)?;
+        Some(opened.map(|(fabric, owner)| {
+            watch(fabric, owner);
+            fabric
+        }))
+    }
+}
+
+/// The plugin that opens the fabrics of this name.
+pub fn plugin_for(name: &str) -> Option<Plugin> {
+    let top = name.rsplit(';').next().filter(|_| !is_built_in(name))?;
+    plugin::all().into_iter().find(|it| it.name.eq_ignore_ascii_case(top))
+}
+
+/// `open_fabric`, for a fabric that the GPU settings need not reach.
+///
+/// # Safety
+/// The pointers in `attr` are valid.
+pub unsafe fn open_unwatched(
+    mut attr: fi_fabric_attr,
+    context: *mut c_void,
+) -> Option<Result<(*mut fid_fabric, Owner)>> {
+    // SAFETY: the caller's promise.
+    let provider = unsafe { text(attr.prov_name) }?.into_owned();
+    let _shield = cancel::shield();
+    plugin::load();
+    let plugin = plugin_for(&provider);
+    let (open, library) = match &plugin {
+        Some(plugin) => (plugin.fabric, plugin.path()),
+        None if need::is_ours(&provider) => return None,
+        None => {
+            let backend = super::backend::load().ok().filter(|it| it.serves(&provider))?;
+            attr.api_version = attr.api_version.min(backend.api_version);
+            (backend.fabric, backend.path.clone())
+        }
+    };
+    let mut fabric = null_mut();
+    // SAFETY: the caller's promise, and the provider's contract.
+    unsafe {
+        Some(outcome(open(&mut attr, &mut fabric, context)).and_then(|()| {
             let opened = fabric.as_mut().ok_or(Error::OTHER)?;
-            if plugin.api_version >= version(1, 5) {
+            if plugin.as_ref().is_some_and(|plugin| plugin.api_version >= version(1, 5)) {
                 opened.api_version = attr.api_version;
             }
-            crate::capi::hmem_external::watch(opened);
-            launcher::note(Milestone::External);
-            Ok(fabric)
+            Ok((fabric, Owner { provider, library, is_backend: plugin.is_none() }))
         }))
     }
 }

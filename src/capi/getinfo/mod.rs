@@ -1,5 +1,6 @@
 //! `fi_getinfo`, `fi_dupinfo` and `fi_freeinfo`, in every symbol version.
 
+mod backend;
 mod copy;
 pub mod external;
 mod heap;
@@ -7,15 +8,18 @@ mod layout;
 mod nic;
 pub mod opened;
 
+use std::cell::LazyCell;
 use std::ffi::{c_char, c_int};
 use std::ptr::{null, null_mut};
 
+use self::backend::Part;
 pub use self::copy::OwnedInfo;
 pub use self::layout::{Abi, read_info};
 use self::opened::Opened;
 use super::handle::{or_else, output, status};
 use super::text::text;
 use crate::abi::*;
+use crate::backend::Backend;
 use crate::config::alert::alert_once;
 use crate::config::launcher::{self, Milestone};
 use crate::config::log::{Core, Source, log};
@@ -97,13 +101,17 @@ unsafe fn getinfo(
     plugin::load();
     let plugins = plugin::all();
     if request.flags & FI_PROV_ATTR_ONLY != 0 {
-        return providers(&plugins).iter().map(|info| OwnedInfo::new(info, abi)).collect();
+        return providers(&plugins, load_for_survey())
+            .iter()
+            .map(|info| OwnedInfo::new(info, abi))
+            .collect();
     }
     let filter = NameFilter::new(PROVIDER.settle().as_deref());
-    audit::report();
-    report_unknown_providers(&filter, &plugins);
     // SAFETY: the caller's promise.
     let (answers, refusals) = unsafe { ask_everyone(request, (hints, abi), &filter, &plugins) }?;
+    // By now the back end's names are known.
+    audit::report();
+    report_unknown_providers(&filter, &plugins);
     // A layer that finds nothing to stand on is one refusal among many, not the program's failure.
     let has_failed = answers.is_empty() && request.flags & LAYERING_FLAGS == 0;
     for (source, Refusal(why)) in refusals {
@@ -123,6 +131,12 @@ unsafe fn getinfo(
     Ok(answers)
 }
 
+/// Loads the plugins, and the back end if a request that names no provider would need it.
+pub fn load_for_survey() -> Option<&'static Backend> {
+    plugin::load();
+    Part::of_survey(&NameFilter::new(PROVIDER.get().as_deref()), &plugin::all()).backend()
+}
+
 type Refusals<'a> = Vec<(Source<'a>, Refusal)>;
 
 /// # Safety
@@ -140,11 +154,15 @@ unsafe fn ask_everyone<'a>(
         hint: request.hints.prov_name.as_deref().unwrap_or_default(),
         core_only: request.flags & CORE_ONLY != 0,
     };
-    let is_asked = |name: &str| request.flags & OFFLOAD_ONLY == 0 && !plugin::replaces(name);
+    // A plugin never stands on the back end's providers, nor do they share our open objects.
+    let is_for_us = request.flags & LAYERING_FLAGS != 0 || opened.has_narrowed();
+    let part =
+        if is_for_us { Part::default() } else { Part::of(&selection, &request.hints, plugins) };
+    let is_asked = |name: &str| {
+        request.flags & OFFLOAD_ONLY == 0 && !plugin::replaces(name) && !part.serves(name)
+    };
     let mut found = info::search(request, &selection, is_asked);
     found.answers.retain_mut(|answer| opened.refer(answer));
-    let own = found.answers.iter().map(|info| OwnedInfo::new(info, abi));
-    let own = own.collect::<Result<Vec<_>>>()?;
     let mut refusals: Refusals =
         found.refusals.into_iter().map(|(provider, why)| (provider.into(), why)).collect();
     let mut external = Vec::new();
@@ -155,8 +173,22 @@ unsafe fn ask_everyone<'a>(
             Err(why) => refusals.push((plugin.source(), why)),
         }
     }
+    // SAFETY: the caller's promise.
+    match unsafe { part.ask(request, hints, abi) } {
+        Ok(more) => external.extend(more),
+        Err(why) => refusals.push((Core, why)),
+    }
     // With no RDMA device of ours, `hybrid` is only tcp between hosts.
-    let is_faster = |it: &OwnedInfo| external::drives_fast_card(it) && usable_interfaces().is_err();
+    let is_slow = LazyCell::new(|| usable_interfaces().is_err());
+    if part.check_cards(&external, plugins) && *is_slow {
+        found.answers.retain(|answer| !backend::would_displace_card(answer, request, &selection));
+        let why = "left out, since this host's card is faster but refuses the hints";
+        refusals.push((Provider::Hybrid.into(), Refusal(why.into())));
+    }
+    let own = found.answers.iter().map(|info| OwnedInfo::new(info, abi));
+    let own = own.collect::<Result<Vec<_>>>()?;
+    let is_faster =
+        |it: &OwnedInfo| part.is_for_card(it) || external::drives_fast_card(it) && *is_slow;
     let (faster, others): (Vec<_>, Vec<_>) = external.into_iter().partition(is_faster);
     Ok((faster.into_iter().chain(own).chain(others).collect(), refusals))
 }
@@ -171,8 +203,10 @@ fn report_empty_choice(version: u32, filter: &NameFilter, plugins: &[Plugin]) {
     let left_out = Refusal::left_out(filter);
     let mut reasons: Vec<_> =
         refusals.into_iter().filter(|(_, why)| *why != left_out).map(|(_, why)| why.0).collect();
-    if reasons.is_empty() {
-        reasons.push(format!("the providers are {}", known_names(plugins).join(", ")));
+    let known = known_names(plugins);
+    if reasons.is_empty() || !filter.admits_by(|listed| known.iter().any(|it| has_part(it, listed)))
+    {
+        reasons.insert(0, format!("the providers are {}", known.join(", ")));
     }
     alert_once(&format!("FI_PROVIDER={filter} leaves no provider: {}", reasons.join("; ")));
 }
@@ -197,23 +231,33 @@ fn spell(version: u32) -> String {
 
 /// An entry for each provider, holding only its name and version.
 #[inline(never)]
-fn providers(plugins: &[Plugin]) -> Vec<Info> {
+fn providers(plugins: &[Plugin], backend: Option<&Backend>) -> Vec<Info> {
     let mut built_in: Vec<Provider> = offers().iter().map(|offer| offer.provider).collect();
     built_in.dedup();
-    built_in.retain(|&provider| !plugin::replaces(provider.name()));
+    let is_backends = |name: &str| backend.is_some_and(|backend| backend.serves(name));
+    built_in.retain(|it| !plugin::replaces(it.name()) && !is_backends(it.name()));
     let built_in = built_in.into_iter().map(|provider| (provider.name(), PROVIDER_VERSION));
     let external = plugins.iter().map(|plugin| (&*plugin.name, plugin.version));
+    let served =
+        backend.iter().flat_map(|it| &it.providers).map(|(name, version)| (&**name, *version));
+    let served = served.filter(|(name, _)| is_backends(name) && !plugin::replaces(name));
     let entry = |(name, prov_version): (&str, u32)| Info {
         prov_name: Some(name.into()),
         fabric: fi_fabric_attr { prov_version, ..Default::default() },
         ..Default::default()
     };
-    built_in.chain(external).map(entry).collect()
+    built_in.chain(external).chain(served).map(entry).collect()
 }
 
 fn known_names(plugins: &[Plugin]) -> Vec<&str> {
     let external = plugins.iter().map(|plugin| &*plugin.name);
-    provider::names().map(|(name, _)| name).chain(external).collect()
+    let mut names: Vec<_> = provider::names().map(|(name, _)| name).chain(external).collect();
+    for (name, _) in crate::backend::loaded().iter().flat_map(|backend| &backend.providers) {
+        if !names.contains(&&**name) && !name.starts_with("ofi_hook") {
+            names.push(name);
+        }
+    }
+    names
 }
 
 fn report_unknown_providers(filter: &NameFilter, plugins: &[Plugin]) {

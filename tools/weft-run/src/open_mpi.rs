@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 
+use crate::cards;
 use crate::environment::Environment;
 
 pub const AGENT_OPTION: &str = "--open-mpi-agent";
@@ -13,6 +14,16 @@ pub const AGENT_OPTION: &str = "--open-mpi-agent";
 const PACKED: &str = "OMPI_WEFT_";
 /// The starts of the names of the variables that every rank needs.
 const FORWARDED: [&str; 3] = ["FI_", "WEFT_RUN_", "CCL_OFI_LIBRARY_PATH"];
+
+/// The spellings of the list of providers to pass over, and of the list that replaces it.
+const PROVIDER_LISTS: [&str; 6] = [
+    "OMPI_MCA_opal_common_ofi_provider_exclude",
+    "OMPI_MCA_opal_common_ofi_provider_include",
+    "OMPI_MCA_mtl_ofi_provider_exclude",
+    "OMPI_MCA_mtl_ofi_provider_include",
+    "OMPI_MCA_btl_ofi_provider_exclude",
+    "OMPI_MCA_btl_ofi_provider_include",
+];
 
 type Settings = &'static [(&'static str, &'static str)];
 
@@ -121,7 +132,15 @@ pub fn prepare_rank(environment: &mut Environment) {
             environment.set(name, value);
         }
     }
-    if environment.get("OMPI_COMM_WORLD_SIZE") == environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") {
+    if wants_vendor_card(environment)
+        && environment.withdraw(|it| it == "OMPI_MCA_mtl_ofi_priority")
+    {
+        // Open MPI's own choice there is the MTL, on the back end. It must still not take `hybrid`.
+        environment.withdraw(|name| name.starts_with("OMPI_MCA_"));
+        environment.suggest(&PROVIDER_LISTS, "shm,sockets,tcp,udp,rstream,usnic,net,hybrid");
+    } else if environment.get("OMPI_COMM_WORLD_SIZE")
+        == environment.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+    {
         // pt2pt refuses MPI_THREAD_MULTIPLE, and a job on one host has no need of it.
         environment.withdraw(|name| name == "OMPI_MCA_osc_rdma_priority");
         // There, ranks read a dynamic window's keys while they change. Messages alone need none.
@@ -129,4 +148,14 @@ pub fn prepare_rank(environment: &mut Environment) {
             environment.set(MODE, "1");
         }
     }
+}
+
+/// Whether this host has a card that needs the back end, and the settings leave it in play.
+fn wants_vendor_card(environment: &Environment) -> bool {
+    let setting = |name| environment.get(name).map(|it| it.to_string_lossy().to_lowercase());
+    let is_admitted = |name: &&str| {
+        setting("FI_PROVIDER").is_none_or(|list| list.starts_with('^') != list.contains(name))
+    };
+    setting("FI_BACKEND").is_none_or(|choice| choice != "none")
+        && cards::find(true).iter().any(|cards| cards.providers.iter().any(is_admitted))
 }

@@ -32,8 +32,8 @@ impl Report {
     /// Says why nothing went through Weft, if so. `is_rank` means that only rank 0 was watched.
     pub fn finish(self, status: ExitStatus, is_rank: bool, is_local: bool) {
         let reached = |milestone| self.0.path().join(milestone).exists();
-        // Whoever killed a job knows why it sent nothing.
-        let reason = if reached("sent") || status.code().is_none() {
+        // Whoever killed a job knows why it sent nothing. The back end's sends cannot be seen.
+        let reason = if reached("sent") || reached("backend") || status.code().is_none() {
             return;
         } else if reached("external") {
             "the job chose an external provider; FI_PROVIDER=hybrid overrides that"
