@@ -28,6 +28,7 @@ pub struct Handshake {
     theirs: Option<Hello>,
     incoming: Vec<u8>,
     done: bool,
+    failure: Option<LaneError>,
 }
 
 impl Handshake {
@@ -35,7 +36,18 @@ impl Handshake {
     pub fn start(role: Role, own: Hello, secret: &Secret) -> (Self, Vec<u8>) {
         let (own, secret) = (Hello { detail: secret.is_some().into(), ..own }, secret.clone());
         let output = if role == Role::Caller { own.encode().into() } else { Vec::new() };
-        (Self { role, secret, own, theirs: None, incoming: Vec::new(), done: false }, output)
+        (
+            Self {
+                role,
+                secret,
+                own,
+                theirs: None,
+                incoming: Vec::new(),
+                done: false,
+                failure: None,
+            },
+            output,
+        )
     }
 
     pub fn role(&self) -> Role {
@@ -60,8 +72,16 @@ impl Handshake {
         self.done || self.secret.is_none()
     }
 
-    /// Whatever must be sent is added to `output`.
+    /// Whatever must be sent is added to `output`. A failure is final, and leaves bytes missing, so
+    /// that whoever reads next meets it too.
     pub fn receive(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<(), LaneError> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        self.advance(bytes, output).inspect_err(|fault| {
+            (self.incoming, self.failure) = (Vec::new(), Some(fault.clone()));
+        })
+    }
+
+    fn advance(&mut self, bytes: &[u8], output: &mut Vec<u8>) -> Result<(), LaneError> {
         self.incoming.extend(bytes);
         let Some(hello) = Hello::decode(&self.incoming)? else { return Ok(()) };
         self.incoming = Vec::new();
@@ -103,6 +123,7 @@ fn sign(secret: &[u8], role: Role, signer: &Hello, other: &Hello) -> Hmac<Sha256
 mod tests {
     use super::*;
     use crate::address::Address;
+    use crate::link::hello::Refusal;
 
     fn side(role: Role, secret: Option<&str>, nonce: u8) -> (Handshake, Vec<u8>) {
         let identity = Identity { address: Address::Token(role as u64), incarnation: 1 };
@@ -132,6 +153,18 @@ mod tests {
         for secrets in [[Some("a"), Some("b")], [None, Some("b")], [Some("a"), None]] {
             assert_eq!(shake(secrets), Err(wrong_secret()));
         }
+    }
+
+    /// The flusher may read the refusal, and the endpoint must then not take the lane for waiting.
+    #[test]
+    fn a_refusal_is_final() {
+        let (mut caller, mut calls) = side(Role::Caller, Some("a"), 1);
+        let (mut answerer, mut answers) = side(Role::Answerer, Some("a"), 2);
+        answerer.receive(&calls, &mut answers).unwrap();
+        let refusal = Refusal::of(&wrong_secret()).encode();
+        assert_eq!(caller.receive(&refusal, &mut calls), Err(wrong_secret()));
+        assert_eq!(caller.missing(), HELLO_SIZE);
+        assert_eq!(caller.receive(&answers, &mut calls), Err(wrong_secret()));
     }
 
     #[test]
