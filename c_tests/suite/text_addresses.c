@@ -2,6 +2,7 @@
 #include "endpoints/connection.h"
 
 #include <arpa/inet.h>
+#include <sys/mman.h>
 
 #define ON_IP ONLY_ON(IP_PROVIDERS, "it names loopback addresses")
 #define ON_SHM ONLY_ON("shm", "only shm has names")
@@ -161,6 +162,19 @@ TEST(a_shm_name_may_have_any_scheme_or_none_and_be_long, ON_SHM, .quick = true)
 		CHECK_EQ(insert_name(a, name_of(b)), b->addr);
 		check_text(fi_av_straddr(a->av, own, printed, &(size_t){sizeof printed}), own);
 	}
+}
+
+/* Read as a pointer, such a name may lie in a range that CUDA has reserved. */
+TEST(a_short_name_is_not_followed_into_reserved_memory, ON_SHM)
+{
+	union { char text[8]; uintptr_t word; } name = {"abcde"};
+	void *page = (void *)(name.word & -(uintptr_t)getpagesize());
+	void *placed = mmap(page, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
+	/* AddressSanitizer has reserved it already. */
+	CHECK(placed == page || errno == EEXIST);
+	struct node *a = OPEN_NODE(), *b = OPEN_NODE(.host = "fi_ns://abcde");
+	RETURNS(fi_av_insert(a->av, &name, 1, &b->addr, 0, NULL), 1);
+	TRANSFER(a, b, 8);
 }
 
 TEST(only_the_scheme_fi_shm_gives_way_when_its_name_is_taken, ON_SHM)

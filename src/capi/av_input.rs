@@ -150,8 +150,9 @@ unsafe fn holds_pointer(start: *const c_char) -> bool {
     if name.peek().is_none() || !name.all(u8::is_ascii_graphic) {
         return true;
     }
-    // SAFETY: the page is mapped, and reading stops where a string would have ended.
-    let target = (0..).map(|place| unsafe { (word as *const u8).add(place).read_volatile() });
+    let places = (word..).take_while(|&place| sys::memory::is_readable(place));
+    // SAFETY: each byte is readable, and reading stops where a string would have ended.
+    let target = places.map(|place| unsafe { (place as *const u8).read_volatile() });
     target.skip_while(|&byte| Address::is_scheme_byte(byte)).take(3).eq(*b"://")
 }
 

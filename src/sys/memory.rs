@@ -52,3 +52,20 @@ pub fn trim_heap() {
         libc::malloc_trim(0);
     }
 }
+
+/// Mapped memory need not be: CUDA and sanitizers reserve vast ranges with no access.
+pub fn is_readable(address: usize) -> bool {
+    const WORD: usize = size_of::<u64>();
+    const NO_SUCH_ACTION: libc::c_long = -1;
+    // SAFETY: the kernel reads the set before it refuses the action, and changes nothing.
+    unsafe {
+        libc::syscall(
+            libc::SYS_rt_sigprocmask,
+            NO_SUCH_ACTION,
+            address / WORD * WORD,
+            0_usize,
+            WORD,
+        );
+    }
+    address >= WORD && std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
+}
