@@ -1,7 +1,6 @@
 //! Runs an existing program on Weft, without changing the system. See weft-run(1).
 
 #[path = "../../../src/backend/cards.rs"]
-#[expect(dead_code, reason = "only the library names the cards")]
 mod cards;
 mod environment;
 mod mpich;
