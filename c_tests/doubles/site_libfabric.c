@@ -2,7 +2,7 @@
  * objects and take options, but move no data.
  *
  * Each has a card if sysfs shows one. SITE_API is the minor version of an older library.
- * SITE_NO_GPU takes FI_HMEM away, and SITE_NO_P2P makes efa refuse the ban on CUDA calls.
+ * SITE_NO_P2P makes efa refuse the ban on CUDA calls.
  * Under SITE_EXIT, opening a domain names it and ends the process.
  */
 
@@ -121,13 +121,12 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
 		return -FI_ENOSYS;
 	struct fi_info **end = list;
 	for (const struct offer *offer = offers; offer->provider; offer++) {
-		uint64_t caps = offer->caps & ~(getenv("SITE_NO_GPU") ? FI_HMEM : 0);
 		bool is_left_out = !(flags & HIDDEN_TOO) && differs(getenv("FI_PROVIDER"), offer->provider);
-		if (flags != FI_PROV_ATTR_ONLY && (is_left_out || !fits(offer, caps, hints)))
+		if (flags != FI_PROV_ATTR_ONLY && (is_left_out || !fits(offer, offer->caps, hints)))
 			continue;
 		struct fi_info *info = *end = fi_allocinfo();
 		end = &info->next;
-		info->caps = info->tx_attr->caps = info->rx_attr->caps = caps;
+		info->caps = info->tx_attr->caps = info->rx_attr->caps = offer->caps;
 		info->mode = offer->mode;
 		info->tx_attr->msg_order = info->rx_attr->msg_order = offer->order;
 		info->tx_attr->size = tx_size;
@@ -159,10 +158,17 @@ static int open_ops(struct fid *fid, const char *name, uint64_t flags, void **te
 	return 0;
 }
 
+/* Open MPI binds its memory monitor to the registration cache. */
+static int bind_object(struct fid *fid, struct fid *other, uint64_t flags)
+{
+	return fid->fclass == FI_CLASS_MR_CACHE && other->fclass == FI_CLASS_MEM_MONITOR ? 0 : -FI_ENOSYS;
+}
+
 /* The tables are constant, which puts them in memory that the loader seals. */
 static void *new_object(size_t size, size_t class, void *context)
 {
-	static const struct fi_ops ops = {.size = sizeof ops, .close = close_object, .ops_open = open_ops};
+	static const struct fi_ops ops = {
+		.size = sizeof ops, .close = close_object, .bind = bind_object, .ops_open = open_ops};
 	struct fid *fid = calloc(1, size);
 	if (!fid)
 		abort();

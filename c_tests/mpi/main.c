@@ -59,15 +59,17 @@ static const struct group *group_called(const char *name)
 	return group;
 }
 
-/* The packaged MPIs have a run path to a libfabric of their own. */
+/* The packaged MPIs have a run path to a libfabric of their own. It may be loaded only as the back
+ * end, by a case that says so in CHECKS_BACK_END. */
 static void check_library(const char *path)
 {
 	char line[4096], *expected = realpath(path, NULL);
+	const char *back_end = getenv("CHECKS_BACK_END");
 	FILE *maps = fopen("/proc/self/maps", "r");
 	bool found = false;
 	CHECK(expected && maps);
 	while (fgets(line, sizeof line, maps))
-		if (strstr(line, "/libfabric.so")) {
+		if (strstr(line, "/libfabric.so") && !(back_end && strstr(line, back_end))) {
 			CHECK(strstr(line, expected));
 			found = true;
 		}
