@@ -42,6 +42,11 @@ pub fn find(has_verbs: bool) -> Vec<Cards> {
     found
 }
 
+#[allow(dead_code, reason = "weft-run does not ask")]
+pub fn needs_one(provider: &str) -> bool {
+    VENDORS.iter().any(|(.., providers)| providers.contains(&provider))
+}
+
 fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into()
 }

@@ -50,9 +50,11 @@ pub fn cards(selection: &Selection) -> Vec<Cards> {
 pub fn is_needed(selection: &Selection, hints: &Info, cards: &[Cards], plugins: &[Plugin]) -> bool {
     let choice = Choice::of(BACKEND.get());
     let asked = asked_names(selection);
-    // Open MPI asks for efa on every host.
+    // Open MPI asks for efa and usnic on every host.
     let is_probe = |name: &str| {
-        name == "efa" && choice == Choice::Auto && !selection.filter.selects(|it| it == name)
+        cards::needs_one(name)
+            && choice == Choice::Auto
+            && !selection.filter.selects(|it| it == name)
     };
     let wants_rxd = hints.ep.protocol == FI_PROTO_RXD
         || hints.ep.r#type != FI_EP_DGRAM

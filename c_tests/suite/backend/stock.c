@@ -58,6 +58,19 @@ TEST(but_not_where_they_must_prove_a_secret, ON_STOCK)
 	exchange_on("sockets", library_path());
 }
 
+/* Open MPI gives such hints on every host. */
+TEST(it_is_not_looked_for_to_serve_a_card_that_the_host_lacks, ON_STOCK)
+{
+	const char *path = use_stock(), *names[] = {"efa", "usnic", "cxi", "opx", "psm2"};
+	unsetenv("FI_BACKEND");
+	for (size_t i = 0; i < COUNT_OF(names); i++) {
+		struct fi_info *hints = rdm_hints(names[i]), *list;
+		RETURNS(fi_getinfo(API_VERSION, NULL, NULL, 0, hints, &list), -FI_ENODATA);
+		fi_freeinfo(hints);
+	}
+	CHECK(!is_loaded(path));
+}
+
 TEST(its_layers_stand_on_its_own_providers, ON_STOCK)
 {
 	const char *path = use_stock();
