@@ -15,7 +15,7 @@ pub use self::environment::warn_of_late_changes;
 pub use self::library::{Backend, Services};
 use crate::config::alert::alert_once;
 use crate::config::log::{Core, log};
-use crate::config::settings::{BACKEND, BACKEND_PROVIDERS};
+use crate::config::settings::{BACKEND, BACKEND_PROVIDERS, TCP_IFACE, TCP_SECRET};
 use crate::config::value::NameFilter;
 use crate::provider;
 use crate::sys::cancel;
@@ -104,6 +104,14 @@ fn announce(backend: &Backend) {
     for name in NameFilter::new(BACKEND_PROVIDERS.settle().as_deref()).names() {
         if !backend.has(name) {
             alert_once(&format!("FI_BACKEND_PROVIDERS names {name}, which {path} does not have"));
+        } else if TCP_SECRET.get().is_some() && !name.eq_ignore_ascii_case("shm") {
+            alert_once(&format!("FI_TCP_SECRET does not guard {name}, which {path} serves"));
+        }
+        let is_one_name = |text: &str| !text.contains([',', '^', '*', '?', '[', '/']);
+        if name.eq_ignore_ascii_case("tcp") && !TCP_IFACE.get().as_deref().is_none_or(is_one_name) {
+            alert_once(&format!(
+                "the tcp of {path} takes only one interface's name in FI_TCP_IFACE"
+            ));
         }
     }
 }

@@ -115,6 +115,20 @@ TEST(a_name_that_is_handed_over_is_the_back_ends, .once = true)
 	RETURNS(fi_param_set(NULL, "backend", "none"), -FI_EBUSY);
 }
 
+TEST(what_a_handed_over_name_cannot_honour_is_said, .once = true)
+{
+	use_site_library();
+	setenv("FI_BACKEND_PROVIDERS", "efa,shm,tcp", 1);
+	setenv("FI_TCP_SECRET", "a long random one", 1);
+	setenv("FI_TCP_IFACE", "l*", 1);
+	capture_stderr();
+	answers(NULL, 0, NULL, false);
+	const char *said = captured_stderr();
+	CHECK_CONTAINS(said, "FI_TCP_SECRET does not guard efa");
+	CHECK(!strstr(said, "does not guard shm"));
+	CHECK_CONTAINS(said, "only one interface's name in FI_TCP_IFACE");
+}
+
 TEST(a_name_that_it_lacks_too_stays_with_our_tcp, .once = true)
 {
 	use_site_library();

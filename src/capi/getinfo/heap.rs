@@ -28,15 +28,15 @@ impl Heap {
         self.bytes((!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes()))
     }
 
-    /// Allocates first, so that a failure never strands the parts that `fill` allocates. A word of
-    /// zeros follows the value: the field that `FABRIC_1.10` adds to some structures.
+    /// Allocates first, so that a failure never strands the parts that `fill` allocates. Zeros follow
+    /// the value, for the fields that `FABRIC_1.10` adds and those that a later back end may read.
     pub fn structure<T>(
         &mut self,
         value: Option<T>,
         fill: impl FnOnce(&mut Self, &mut T),
     ) -> *mut T {
         let Some(mut value) = value else { return null_mut() };
-        let copy = self.zeroed(size_of::<T>() + size_of::<usize>()).cast::<T>();
+        let copy = self.zeroed(size_of::<T>() + size_of::<[usize; 8]>()).cast::<T>();
         if !copy.is_null() {
             fill(self, &mut value);
             // SAFETY: the block is new, large enough, and aligned for any C structure.
