@@ -39,7 +39,7 @@ pub trait Link: Sized {
     const CAPS: &'static LinkCaps;
 
     /// Starts listening, if the endpoint is to have this link. The least preferred opens first,
-    /// and may give the endpoint its port.
+    /// and may give the endpoint its port. A large one is kept out of line, for small stacks.
     fn open(opening: Opening<'_>) -> Result<Option<Self>>;
 
     /// `None` for a kind of address that it never reaches.

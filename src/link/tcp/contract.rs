@@ -41,6 +41,7 @@ impl Link for Tcp {
         Bounds::RECEIVER_MEMORY,
     );
 
+    #[inline(never)]
     fn open(Opening { wanted, identity, choice, watchlist }: Opening<'_>) -> Result<Option<Self>> {
         if !choice.tcp {
             return Ok(None);

@@ -164,6 +164,7 @@ impl contract::Link for Verbs {
         &LinkCaps::new("verbs", LinkFlags::RDMA, COSTS, Bounds::RECEIVER_MEMORY);
 
     /// Alone, the link gives the endpoint its port. Beside tcp it is optional.
+    #[inline(never)]
     fn open(Opening { identity, choice, watchlist, .. }: Opening<'_>) -> Result<Option<Self>> {
         if !choice.verbs {
             return Ok(None);
