@@ -1,4 +1,6 @@
 /* Two libraries in one process, each with its own GPU policy. docs/gpu.md explains the rules.
+ * Like MPI, one passes bare device pointers and lets the library call CUDA. Like NCCL, the other
+ * has kernels that wait for its messages, so it registers its memory and bans those calls.
  *
  *     cc gpu_policy.c $(pkg-config --cflags --libs libfabric) -l:libcuda.so.1
  */
@@ -52,7 +54,6 @@ static struct library open_library(const char *name, bool permits_cuda)
 	struct fi_info *info, *hints = fi_allocinfo();
 	hints->caps = FI_MSG | FI_HMEM;
 	hints->ep_attr->type = FI_EP_RDM;
-	hints->domain_attr->mr_mode = FI_MR_HMEM;
 	MUST(fi_getinfo(VERSION, NULL, NULL, 0, hints, &info));
 	MUST(fi_fabric(info->fabric_attr, &it.fabric, NULL));
 	MUST(fi_domain(it.fabric, info, &it.domain, NULL));
@@ -78,20 +79,25 @@ static struct library open_library(const char *name, bool permits_cuda)
 	MUST(fi_av_insert(it.av, address, 1, &it.self, 0, NULL) != 1);
 
 	MUST(cuMemAlloc_v2(&it.device_memory, 2 * LEN));
-	struct iovec range = {it.device_memory, 2 * LEN};
-	struct fi_mr_attr attr = {
-		.mr_iov = &range, .iov_count = 1, .access = FI_SEND | FI_RECV, .iface = FI_HMEM_CUDA};
-	MUST(fi_mr_regattr(it.domain, &attr, FI_HMEM_DEVICE_ONLY, &it.mr));
 	fi_freeinfo(hints);
 	fi_freeinfo(info);
 	return it;
+}
+
+/* Under a ban the driver cannot be asked, so only a region says that memory is a device's. */
+static void register_memory(struct library *it)
+{
+	struct iovec range = {it->device_memory, 2 * LEN};
+	struct fi_mr_attr attr = {
+		.mr_iov = &range, .iov_count = 1, .access = FI_SEND | FI_RECV, .iface = FI_HMEM_CUDA};
+	MUST(fi_mr_regattr(it->domain, &attr, FI_HMEM_DEVICE_ONLY, &it->mr));
 }
 
 /* Sends the first half of the device memory to the second. */
 static void exchange(struct library *it)
 {
 	static char sent[LEN], received[LEN], round;
-	void *desc = fi_mr_desc(it->mr);
+	void *desc = it->mr ? fi_mr_desc(it->mr) : NULL;
 	struct fi_cq_entry entry;
 	ssize_t result;
 	bool permitted;
@@ -133,9 +139,12 @@ int main(void)
 	struct library mpi = open_library("MPI", true);
 	exchange(&mpi);
 	struct library nccl = open_library("NCCL", false);
+	register_memory(&nccl);
 	exchange(&nccl);
+	exchange(&mpi);
 
 	/* Any library can ban the calls for the whole process, open domains included. */
+	register_memory(&mpi);
 	MUST(fi_param_set(NULL, "hmem_cuda_api_permitted", "0"));
 	exchange(&mpi);
 

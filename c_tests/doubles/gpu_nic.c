@@ -9,20 +9,36 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 /* Registrations by dmabuf, and by an address that the processor cannot reach. */
 long gpu_nic_dmabufs, gpu_nic_peer_memory;
 /* Until a case sets it, the second kind fail. */
 bool gpu_nic_has_peer_memory;
+/* The inode of a dmabuf. What the card writes to it stays on the way, where only the card sees it. */
+ino_t gpu_nic_holds_writes_to;
 
 static void *(*register_at)(void *domain, void *start, size_t len, uint64_t address, int access);
+
+static char *view_of(int fd, const struct stat *file)
+{
+	static char *held;
+	int access = PROT_READ | PROT_WRITE;
+	if (file->st_ino != gpu_nic_holds_writes_to)
+		return mmap(NULL, file->st_size, access, MAP_SHARED, fd, 0);
+	return held ? held : (held = mmap(NULL, file->st_size, access, MAP_PRIVATE, fd, 0));
+}
 
 static void *register_dmabuf(void *domain, uint64_t offset, size_t len, uint64_t address, int fd,
 			     int access)
 {
-	char *file = mmap(NULL, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-	gpu_nic_dmabufs += file != MAP_FAILED;
-	return file == MAP_FAILED ? NULL : register_at(domain, file + offset, len, address, access);
+	struct stat file;
+	char *bytes = fstat(fd, &file) ? MAP_FAILED : view_of(fd, &file);
+	if (bytes == MAP_FAILED)
+		return NULL;
+	gpu_nic_dmabufs++;
+	return register_at(domain, bytes + lseek(fd, 0, SEEK_CUR) + offset, len, address, access);
 }
 
 static void *register_address(void *domain, void *start, size_t len, int access)

@@ -50,6 +50,8 @@ enum {
   FI_OPT_HMEM_DEV_REG_COPY = -FI_PROV_SPECIFIC_WEFT,
   FI_OPT_HMEM_DMABUF = (-FI_PROV_SPECIFIC_WEFT + 1),
   FI_OPT_CUDA_SYNC_MEMOPS = (-FI_PROV_SPECIFIC_WEFT + 2),
+  FI_OPT_ROCR_API_PERMITTED = (-FI_PROV_SPECIFIC_WEFT + 3),
+  FI_OPT_ROCR_DMABUF = (-FI_PROV_SPECIFIC_WEFT + 4),
 };
 
 // An extension: a `bool` of an endpoint that says whether XPU triggers may fire out of order.

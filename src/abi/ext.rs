@@ -114,6 +114,8 @@ type HmemOption = i32;
 pub const FI_OPT_HMEM_DEV_REG_COPY: HmemOption = -FI_PROV_SPECIFIC_WEFT;
 pub const FI_OPT_HMEM_DMABUF: HmemOption = -FI_PROV_SPECIFIC_WEFT + 1;
 pub const FI_OPT_CUDA_SYNC_MEMOPS: HmemOption = -FI_PROV_SPECIFIC_WEFT + 2;
+pub const FI_OPT_ROCR_API_PERMITTED: HmemOption = -FI_PROV_SPECIFIC_WEFT + 3;
+pub const FI_OPT_ROCR_DMABUF: HmemOption = -FI_PROV_SPECIFIC_WEFT + 4;
 
 // An extension: a `bool` of an endpoint that says whether XPU triggers may fire out of order.
 type TriggerOption = i32;

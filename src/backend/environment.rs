@@ -16,10 +16,11 @@ use crate::sys::lasting;
 use crate::sys::pthread_mutex::PthreadMutex;
 
 /// A variable of libfabric's, the GPU setting that it stands for, and whether 1 is the ban there.
-const GPU_SWITCHES: [(&str, Setting, bool); 4] = [
+const GPU_SWITCHES: [(&str, Setting, bool); 5] = [
     ("FI_HMEM_DISABLE_P2P", Setting::P2p, true),
     ("FI_HMEM_CUDA_USE_GDRCOPY", Setting::MappedCopy, false),
     ("FI_HMEM_CUDA_USE_DMABUF", Setting::Dmabuf, false),
+    ("FI_HMEM_ROCR_USE_DMABUF", Setting::RocrDmabuf, false),
     ("FI_CXI_DISABLE_CUDA_SYNC_MEMOPS", Setting::SyncMemops, true),
 ];
 

@@ -7,7 +7,7 @@ use super::object::{close_freely, object};
 use super::unsupported::fid_ops;
 use crate::abi::*;
 use crate::error::{Error, Result};
-use crate::hmem::{self, Origin, Setting, process};
+use crate::hmem::{self, Origin, Vendor, process};
 
 struct Settings;
 
@@ -29,15 +29,11 @@ pub fn open(context: *mut c_void) -> Result<*mut fid> {
 ///
 /// # Safety
 /// `handle` is NULL or an open `fid`.
-unsafe fn begin(handle: *mut fid_hmem, iface: fi_hmem_iface) -> Result<()> {
+unsafe fn begin(handle: *mut fid_hmem, iface: fi_hmem_iface) -> Result<Vendor> {
     // SAFETY: the caller's promise.
     unsafe { Handle::<Settings>::get(handle)? };
     crate::config::refresh();
     hmem::check_interface(iface).map_err(|failure| failure.report("use the hmem handle"))
-}
-
-fn setting_of(setting: fi_hmem_setting) -> Result<Setting> {
-    Setting::ALL.get(setting as usize).copied().ok_or(Error::INVAL)
 }
 
 unsafe extern "C" fn set_attr(
@@ -48,8 +44,8 @@ unsafe extern "C" fn set_attr(
 ) -> c_int {
     status(|| {
         // SAFETY: the C contract.
-        unsafe { begin(handle, iface)? };
-        let outcome = process::set(setting_of(setting)?, value);
+        let vendor = unsafe { begin(handle, iface)? };
+        let outcome = process::set(vendor.setting(setting)?, value);
         super::external::apply_settings();
         outcome
     })
@@ -64,11 +60,9 @@ unsafe extern "C" fn get_attr(
 ) -> c_int {
     status(|| {
         // SAFETY: the C contract.
-        let (value, origin) = unsafe {
-            begin(handle, iface)?;
-            (output(value)?, output(origin))
-        };
-        let in_force = process::get(setting_of(setting)?);
+        let (vendor, value, origin) =
+            unsafe { (begin(handle, iface)?, output(value)?, output(origin)) };
+        let in_force = process::get(vendor.setting(setting)?);
         value.write(in_force.0);
         if let Ok(origin) = origin {
             origin.write(match in_force.1 {
@@ -88,14 +82,11 @@ unsafe extern "C" fn query(
 ) -> c_int {
     status(|| {
         // SAFETY: the C contract; every version of the structure starts with its size.
-        let room = unsafe {
-            begin(handle, iface)?;
-            *input(caps.cast::<usize>())?
-        };
+        let (vendor, room) = unsafe { (begin(handle, iface)?, *input(caps.cast::<usize>())?) };
         if room <= size_of::<usize>() {
             return Err(Error::INVAL);
         }
-        let facts = hmem::caps(iface);
+        let facts = hmem::caps(vendor);
         let answer = fi_hmem_caps {
             size: room.min(size_of::<fi_hmem_caps>()),
             device_count: facts.devices,

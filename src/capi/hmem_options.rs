@@ -10,7 +10,7 @@ use super::text::text;
 use crate::abi::*;
 use crate::config::log::Source;
 use crate::error::{Error, Result};
-use crate::hmem::{self, Failure, Outcome, OwnCopies, Place, Scope, Setting};
+use crate::hmem::{Failure, Outcome, OwnCopies, Place, Scope, Setting};
 use crate::object::domain::Domain;
 use crate::sys::bytes::SharedBytes;
 
@@ -21,6 +21,8 @@ pub fn setting_of(option: c_int) -> Option<Setting> {
         FI_OPT_HMEM_DEV_REG_COPY => Setting::MappedCopy,
         FI_OPT_HMEM_DMABUF => Setting::Dmabuf,
         FI_OPT_CUDA_SYNC_MEMOPS => Setting::SyncMemops,
+        FI_OPT_ROCR_API_PERMITTED => Setting::RocrApiPermitted,
+        FI_OPT_ROCR_DMABUF => Setting::RocrDmabuf,
         _ => return None,
     })
 }
@@ -80,7 +82,7 @@ pub unsafe fn set(
     let value = unsafe { read(domain.provider().into(), setting, &option)? };
     // Asked only if it matters: it takes an endpoint's lock, which a ban must not wait for.
     let is_local = || setting != Setting::P2p || has_local_link();
-    scope.set(setting, value, (domain.caps() & FI_HMEM != 0).then(|| hmem::means(is_local())))
+    scope.set(setting, value, (domain.caps() & FI_HMEM != 0).then(is_local))
 }
 
 /// `fi_set_ops` on a domain.

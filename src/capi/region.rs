@@ -78,7 +78,7 @@ unsafe extern "C" fn register_attributes(
             let domain = Handle::<Arc<Domain>>::get(domain)?;
             let allowed = FLAGS | if domain.caps() & FI_HMEM != 0 { FI_MR_DMABUF } else { 0 };
             check_flags(domain.provider(), "memory registration", flags, allowed)?;
-            let attr = attributes(attr, domain.api_version())?;
+            let attr = attributes(attr, domain)?;
             let region = Region::open(domain, registration(domain, &attr, flags)?)?;
             let fid = RegionHandle::fid(FI_CLASS_MR, attr.context);
             let mem_desc = Arc::as_ptr(&region).cast_mut().cast();
@@ -96,7 +96,10 @@ unsafe extern "C" fn register_attributes(
 }
 
 /// The fields that a program of this API version has, and zeros for the rest.
-unsafe fn attributes(attr: *const fi_mr_attr, api_version: u32) -> Result<fi_mr_attr> {
+unsafe fn attributes(attr: *const fi_mr_attr, domain: &Domain) -> Result<fi_mr_attr> {
+    // Headers that have FI_HMEM have `iface` too, whatever version the program asks for.
+    let least = if domain.caps() & FI_HMEM != 0 { version(1, 10) } else { 0 };
+    let api_version = domain.api_version().max(least);
     let first_missing = [
         (version(1, 5), offset_of!(fi_mr_attr, auth_key_size)),
         (version(1, 10), offset_of!(fi_mr_attr, iface)),

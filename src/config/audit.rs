@@ -92,7 +92,7 @@ mod tests {
     #[test]
     fn other_software_s_variables_are_left_alone() {
         for name in
-            ["FI_TCP_NODELAY", "FI_FORK_UNSAFE", "FI_EFA_IFACE", "FI_HMEM_ROCR_USE_DMABUF", "FI_X"]
+            ["FI_TCP_NODELAY", "FI_FORK_UNSAFE", "FI_EFA_IFACE", "FI_HMEM_ZE_USE_DMABUF", "FI_X"]
         {
             assert_eq!(intended(name), None, "{name}");
         }

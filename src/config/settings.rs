@@ -96,15 +96,20 @@ settings! {
     SHM_DISABLE_CMA: bool = Bool, "0", "Never copy straight between the memory of two processes.";
 
     HMEM: Words = Text, "",
-        "Memory interfaces to use, separated by semicolons: system, cuda. Unset means all.";
+        "Memory interfaces to use, separated by semicolons: system, cuda, rocr. Unset means all.";
     HMEM_CUDA_API_PERMITTED: bool = Bool, "1", "Allow CUDA calls that could wait on a kernel.";
     HMEM_P2P: usize = Choice(&["enabled", "required", "preferred", "disabled"]), "enabled",
         "Peer-to-peer transfers of device memory: enabled, required, preferred or disabled.";
     HMEM_DISABLE_P2P: bool = Bool, "0", "When true, the same as FI_HMEM_P2P=disabled.";
+    HMEM_BAN_WITHOUT_RDMA: bool = Bool, "0",
+        "Accept an endpoint's ban on driver calls though its own RDMA device cannot reach device \
+         memory. NCCL then needs NCCL_PROTO=simple.";
     HMEM_CUDA_USE_GDRCOPY: bool = Bool, "1", "Allow copies through a GDRCopy mapping.";
     HMEM_CUDA_USE_DMABUF: bool = Bool, "1", "Allow registration of CUDA memory through dmabuf.";
     HMEM_CUDA_SYNC_MEMOPS: bool = Bool, "1",
         "Set SYNC_MEMOPS on registered CUDA memory. 0 says that the program orders its own copies.";
+    HMEM_ROCR_API_PERMITTED: bool = Bool, "1", "Allow HSA calls that could wait on a kernel.";
+    HMEM_ROCR_USE_DMABUF: bool = Bool, "1", "Allow registration of ROCR memory through dmabuf.";
 }
 
 #[cfg(test)]

@@ -207,7 +207,9 @@ impl Endpoint {
     }
 
     pub fn set_address(&self, address: &Address) -> Result<()> {
-        self.before_enabling(|links| links.move_to(address))
+        self.before_enabling(|links| {
+            links.move_to(address).map(|()| self.scope.set_card(links.card()))
+        })
     }
 
     pub fn uses_shared_memory(&self) -> Result<bool> {
@@ -270,13 +272,22 @@ impl Endpoint {
         let Engine { core, transport } = &mut *engine;
         let (pid, provider) = (std::process::id(), self.domain.provider().name());
         let prefix = format!("weft: {pid} {provider} {}:", transport.address());
-        transport.close(deadline, &core.lanes_with_cts());
         let has_hmem = self.domain.caps() & FI_HMEM != 0;
         if has_hmem {
-            hmem::forget_imports();
+            // A peer that sees the lane end has its memory back.
+            hmem::await_peer_copies();
+        }
+        transport.close(deadline, &core.lanes_with_cts());
+        if has_hmem {
+            // Until then, another endpoint of this process could start one with our memory.
+            hmem::await_peer_copies();
+            hmem::forget_cached();
         }
         if settings::STATS.get() {
-            let summary = core.summary(&prefix, has_hmem.then(hmem::driver_calls));
+            let mut summary = core.summary(&prefix);
+            for (vendor, calls) in has_hmem.then(hmem::driver_calls).into_iter().flatten() {
+                summary += &format!("{prefix} {vendor} calls in this process: {calls}\n");
+            }
             let interface = format!("{prefix} domain {}\n", self.domain.name());
             let _ = std::io::stderr().write_all((summary + &interface).as_bytes());
         }

@@ -4,13 +4,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::driver::{Mapping, OwnCopies, Place};
-use super::failure::{Failure, Outcome};
+use super::direct::{Direct, Through};
+use super::driver::{Copying, Direction, OwnCopies, Place};
+use super::failure::Outcome;
 use super::ipc::{self, Description};
+use super::lines::Lines;
 use super::memory::DeviceMemory;
+use super::pipeline::Pipeline;
 use super::policy::Setting;
 use super::scope::Scope;
-use super::staging::Pipeline;
+use super::staging::Patience;
 use crate::error::Error;
 use crate::sys::bytes::SharedBytes;
 
@@ -46,151 +49,221 @@ impl Piece<'_> {
     }
 }
 
+enum Path {
+    Own(Arc<dyn OwnCopies>),
+    Direct(Through),
+    Lines,
+    Staged,
+}
+
 pub(super) struct Access {
     /// First, so that its copies end before the memory is let go.
     pipeline: Option<Pipeline>,
-    pub memory: Arc<DeviceMemory>,
-    scope: Arc<Scope>,
+    direct: Direct,
+    lines: Lines,
     own_copies: Option<Arc<dyn OwnCopies>>,
-    /// The last byte written through the mapping since `settle`.
-    unflushed: Option<usize>,
-    /// Bytes written since `settle`.
+    /// Bytes written since all had landed.
     written: usize,
+    is_for_peer: bool,
 }
 
 impl Access {
-    pub fn new(memory: &Arc<DeviceMemory>, scope: &Arc<Scope>) -> Self {
+    pub fn new(memory: &Arc<DeviceMemory>, scope: &Arc<Scope>, is_for_peer: bool) -> Self {
         let own_copies = scope.own_copies();
         if own_copies.is_none() {
             memory.order_for(scope);
         }
-        let (memory, scope) = (memory.clone(), scope.clone());
-        Self { pipeline: None, memory, scope, own_copies, unflushed: None, written: 0 }
+        let direct = Direct::new(memory.clone(), scope.clone());
+        let lines = Lines::default();
+        Self { pipeline: None, direct, lines, own_copies, written: 0, is_for_peer }
     }
 
-    /// Fails if the settings leave no path at all.
-    pub fn check(&self) -> Outcome<()> {
-        if self.own_copies.is_none()
-            && !self.has_mapping()
-            && let Err(banned) = self.scope.enter()
-        {
-            self.mapping().map_err(|unmapped| banned.and(&unmapped))?;
+    pub fn memory(&self) -> &Arc<DeviceMemory> {
+        &self.direct.memory
+    }
+
+    fn may_call(&self) -> bool {
+        self.direct.scope.permits(self.memory().driver.vendor().api())
+    }
+
+    /// Fails if the settings leave no path at all to an address.
+    pub fn check(&self, address: usize) -> Outcome<()> {
+        if self.own_copies.is_none() && !self.may_call() {
+            self.direct.open(self.direct.under_ban(), address)?;
         }
         Ok(())
     }
 
-    fn has_mapping(&self) -> bool {
-        self.memory.mapping.is_ok() && self.scope.permits(Setting::MappedCopy)
+    /// For a piece of a transfer that `is_small`, so far as can be told.
+    fn path(&self, address: usize, is_read: bool, is_small: bool) -> Outcome<Path> {
+        let Direct { memory, scope, .. } = &self.direct;
+        let is_fetching = self.pipeline.as_ref().is_some_and(|it| it.is_fetching(address));
+        if scope.requires_p2p() {
+            return Err(scope.refusal("copies through the host", Setting::P2p));
+        }
+        Ok(match &self.own_copies {
+            Some(own) => Path::Own(own.clone()),
+            None if !self.may_call() && !is_read => Path::Lines,
+            // NCCL flushes by such a read, which must follow the data through the card.
+            None if is_read
+                && is_small
+                && self.is_for_peer
+                && scope.has_lent_to_card()
+                && memory.window(scope).is_some() =>
+            {
+                Path::Direct(Through::Card)
+            }
+            None if !self.may_call() => Path::Direct(self.direct.under_ban()),
+            None if is_small
+                && !is_fetching
+                && memory.driver.caps().mapped_copy
+                && memory.mapping(scope, address, false).is_ok() =>
+            {
+                Path::Direct(Through::Either)
+            }
+            None => Path::Staged,
+        })
     }
 
-    /// A way to copy with no driver call: the processor's, or else an RDMA device's.
-    fn mapping(&self) -> Outcome<&dyn Mapping> {
-        let mapped = match self.scope.permits(Setting::MappedCopy) {
-            true => self.memory.mapping.as_deref().map_err(Failure::clone),
-            false => Err(self.scope.refusal("mapped copies", Setting::MappedCopy)),
-        };
-        mapped.or_else(|unmapped| self.memory.window(&self.scope).ok_or(unmapped))
+    /// How many bytes of `whole`, from `address`, can be read with no wait for the device. Asking
+    /// starts to fetch them.
+    pub fn ready(&mut self, whole: &Range<usize>, address: usize) -> Outcome<usize> {
+        let all = whole.end - address;
+        if !matches!(self.path(address, true, whole.len() <= MAPPED_READ_LIMIT)?, Path::Staged) {
+            return Ok(all);
+        }
+        match self.pipeline().and_then(|(pipeline, scope)| pipeline.ready(scope, whole, address)) {
+            Err(banned) if banned.error == Error::PERM => Ok(all),
+            ready => Ok(ready?.unwrap_or(all)),
+        }
     }
 
-    /// Copies one piece of the range `whole`. What is written may land as late as `settle`.
+    /// Copies one piece of the range `whole`. What is written may land as late as `land`.
     pub fn copy(&mut self, whole: &Range<usize>, address: usize, mut piece: Piece) -> Outcome<()> {
-        let is_small = match &piece {
-            Piece::Read(_) => whole.len() <= MAPPED_READ_LIMIT,
+        let path = match &piece {
+            Piece::Read(_) => self.path(address, true, whole.len() <= MAPPED_READ_LIMIT)?,
             // A small message often arrives in a large buffer, so only what has come can tell.
             Piece::Write(data) => {
                 self.written += data.len();
-                self.written <= MAPPED_WRITE_LIMIT
+                self.path(address, false, self.written <= MAPPED_WRITE_LIMIT)?
             }
         };
-        if self.scope.requires_p2p() {
-            return Err(self.scope.refusal("copies through the host", Setting::P2p));
+        if !matches!(path, Path::Lines) {
+            self.lines.flush(|address, bytes| self.direct.write(address, bytes))?;
         }
-        if let Some(own) = &self.own_copies {
-            let _shield = crate::sys::cancel::shield();
-            let place = Place { address, ..self.memory.place };
-            return match piece {
-                Piece::Read(out) => own.read(place, out),
-                Piece::Write(data) => own.write(place, data),
-            };
-        }
-        if (is_small || !self.scope.permits(Setting::ApiPermitted)) && self.has_mapping() {
-            return self.copy_mapped(address, piece);
-        }
-        let staged = self.pipeline().and_then(|(pipeline, scope)| match &mut piece {
-            Piece::Read(out) => pipeline.read(scope, whole, address, out),
-            Piece::Write(data) => pipeline.write(scope, address, *data),
-        });
-        match staged {
-            // Also when the ban came half-way through this piece.
-            Err(banned) if banned.error == Error::PERM => {
-                self.copy_mapped(address, piece).map_err(|unmapped| banned.and(&unmapped))
+        let through = match (path, &mut piece) {
+            (Path::Own(own), piece) => {
+                let _shield = crate::sys::cancel::shield();
+                let place = Place { address, ..self.memory().place };
+                return match piece {
+                    Piece::Read(out) => own.read(place, out),
+                    Piece::Write(data) => own.write(place, *data),
+                };
             }
-            other => other,
-        }
-    }
-
-    fn copy_mapped(&mut self, address: usize, piece: Piece) -> Outcome<()> {
-        self.pipeline.as_mut().map_or(Ok(()), Pipeline::settle)?;
-        match piece {
-            Piece::Read(out) => self.mapping()?.read(address, out),
-            Piece::Write(data) => {
-                let is_posted = self.has_mapping();
-                self.mapping()?.write(address, data)?;
-                if is_posted {
-                    self.unflushed = Some(address + data.len() - 1);
+            (Path::Direct(through), _) => through,
+            (Path::Lines, Piece::Write(data)) => {
+                self.leave_pipeline()?;
+                return self.lines.add(address, *data, |at, bytes| self.direct.write(at, bytes));
+            }
+            // A ban may come at any moment, even half-way through this piece.
+            (_, Piece::Read(out)) => {
+                match self.pipeline().and_then(|(it, scope)| it.read(scope, whole, address, out)) {
+                    Err(banned) if banned.error == Error::PERM => self.direct.under_ban(),
+                    other => return other,
                 }
-                Ok(())
             }
-        }
+            (_, Piece::Write(data)) => match self.pipeline() {
+                Ok((pipeline, scope)) => {
+                    let outcome = pipeline.write(scope, address, *data);
+                    return self.survive_ban(outcome, ());
+                }
+                Err(banned) if banned.error == Error::PERM => self.direct.under_ban(),
+                Err(failure) => return Err(failure),
+            },
+        };
+        self.leave_pipeline()?;
+        self.direct.copy(through, address, piece)
     }
 
     /// With the scope that its copies run under.
     fn pipeline(&mut self) -> Outcome<(&mut Pipeline, &Scope)> {
-        let staging = self.memory.prepared(&self.scope)?.staging;
-        Ok((self.pipeline.get_or_insert_with(|| Pipeline::new(staging)), &self.scope))
+        let Direct { memory, scope, .. } = &self.direct;
+        let staging = memory.prepared(scope)?.staging;
+        Ok((self.pipeline.get_or_insert_with(|| Pipeline::new(staging)), scope))
     }
 
-    /// Returns when everything written has landed.
-    pub fn settle(&mut self) -> Outcome<()> {
-        self.written = 0;
-        self.pipeline.as_mut().map_or(Ok(()), Pipeline::settle)?;
-        match (self.unflushed.take(), &self.memory.mapping) {
-            // On PCIe a read does not overtake the writes before it.
-            (Some(address), Ok(mapping)) => mapping.read(address, &mut [0]),
-            _ => Ok(()),
+    /// Before a copy by another path, which must not overtake the device's.
+    fn leave_pipeline(&mut self) -> Outcome<()> {
+        let Some(pipeline) = &mut self.pipeline else { return Ok(()) };
+        pipeline.drop_fetched()?;
+        match pipeline.land(&self.direct.scope, Patience::Waits) {
+            Err(banned) if banned.error == Error::PERM => {
+                pipeline.hand_over(|address, bytes| self.direct.write(address, bytes))
+            }
+            landed => landed.map(drop),
         }
     }
 
+    /// What a ban keeps the device from writing goes by the other paths.
+    fn survive_ban<T>(&mut self, staged: Outcome<T>, otherwise: T) -> Outcome<T> {
+        match staged {
+            Err(banned) if banned.error == Error::PERM => self.leave_pipeline().map(|()| otherwise),
+            other => other,
+        }
+    }
+
+    /// Whether everything written has landed. After a failure nothing is in flight.
+    pub fn land(&mut self, patience: Patience) -> Outcome<bool> {
+        let has_landed = self.try_land(patience);
+        if !matches!(has_landed, Ok(false)) {
+            self.written = 0;
+        }
+        if has_landed.is_err() || patience == Patience::Waits {
+            self.pipeline = None;
+        }
+        has_landed
+    }
+
+    fn try_land(&mut self, patience: Patience) -> Outcome<bool> {
+        self.lines.flush(|address, bytes| self.direct.write(address, bytes))?;
+        let staged = self.pipeline.as_mut().map(|it| it.land(&self.direct.scope, patience));
+        let has_landed = self.survive_ban(staged.unwrap_or(Ok(true)), true)?;
+        self.direct.flush().map(|()| has_landed)
+    }
+
     fn allows_peer_copy(&self) -> bool {
-        let permits = |setting| self.scope.permits(setting);
-        self.own_copies.is_none() && permits(Setting::P2p) && permits(Setting::ApiPermitted)
+        self.own_copies.is_none() && self.direct.scope.permits(Setting::P2p) && self.may_call()
     }
 
     /// What a local peer needs to reach a range of this memory, if it may.
     pub fn describe(&self, range: Range<usize>) -> Option<Description> {
-        self.allows_peer_copy().then(|| ipc::describe(&self.memory, &self.scope, range))?
+        let Direct { memory, scope, .. } = &self.direct;
+        self.allows_peer_copy().then(|| ipc::describe(memory, scope, range))?
     }
 
-    /// Copies between `ours` and the start of a local peer's memory. False if that cannot be done
-    /// from device to device, so that the data has to travel through the host.
+    /// Starts a copy between `ours` and the start of a local peer's memory. False if that cannot be
+    /// done from device to device, so that the data has to travel through the host.
     pub fn copy_peer(&mut self, ours: Range<usize>, way: Way, peer: &Description) -> Outcome<bool> {
         if !self.allows_peer_copy() || ours.len() > peer.len() {
             return Ok(false);
         }
-        let Some(theirs) = ipc::open(&self.memory, &self.scope, peer) else { return Ok(false) };
+        let Some(theirs) = ipc::open(self.memory(), &self.direct.scope, peer) else {
+            return Ok(false);
+        };
         let (to, from) = match way {
             Way::FromPeer => (ours.start, theirs.address),
             Way::ToPeer => (theirs.address, ours.start),
         };
+        let copying = Copying { direction: Direction::BetweenDevices, to, from, len: ours.len() };
         let (pipeline, scope) = self.pipeline()?;
-        match pipeline.copy(scope, to, from, ours.len()) {
+        match pipeline.copy(scope, copying, theirs) {
             Err(banned) if banned.error == Error::PERM => Ok(false),
             other => other.map(|()| true),
         }
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Way {
     FromPeer,
     ToPeer,

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use super::failure::Outcome;
 use super::scope::Pass;
+use super::vendor::Vendor;
 use crate::abi::fi_hmem_iface;
 pub use crate::mem::nic_copy::Mapping;
 use crate::sys::bytes::SharedBytes;
@@ -17,6 +18,8 @@ pub struct Caps {
     pub p2p: bool,
     pub ipc: bool,
     pub dmabuf: bool,
+    /// A kernel module may let a card register the memory by its address.
+    pub peer_memory: bool,
     pub mapped_copy: bool,
     pub async_copy: bool,
     pub virtual_memory: bool,
@@ -33,6 +36,7 @@ pub struct Context {
 #[derive(Clone, Debug)]
 pub struct Allocation {
     pub context: Context,
+    pub device: i32,
     pub range: Range<usize>,
     /// Tells it from an earlier allocation at the same address.
     pub id: u64,
@@ -40,6 +44,16 @@ pub struct Allocation {
     pub managed: bool,
     /// `export` works on it.
     pub shareable: bool,
+    /// It has no need of `order_copies`.
+    pub is_ordered: bool,
+}
+
+/// What a driver knows of an address.
+pub enum Found {
+    Device(Allocation),
+    /// Its own page-locked host memory.
+    Pinned,
+    Nothing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,27 +71,36 @@ pub struct Copying {
     pub len: usize,
 }
 
-/// Copies that run in order, and wait for none of the program's work.
+/// A queue of copies, which wait for none of the program's work.
 #[derive(Clone, Copy)]
 pub struct Stream(pub usize);
 
-/// Tells when a stream has reached the end of a copy.
-#[derive(Clone, Copy)]
+/// Tells when a copy has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Marker(pub usize);
 
 pub type IpcHandle = [u8; 64];
 
 /// A method that takes a `Pass` may wait on a kernel. The others must not.
 pub trait Driver: Sync {
+    fn vendor(&self) -> Vendor;
     fn caps(&self) -> Caps;
 
-    /// The allocation at an address, or `None` if it is the driver's page-locked host memory.
-    fn inspect(&self, pass: &Pass, address: usize) -> Outcome<Option<Allocation>>;
+    fn inspect(&self, pass: &Pass, address: usize) -> Outcome<Found>;
     /// Makes the program's own synchronous copies of this memory land before they return.
     fn order_copies(&self, pass: &Pass, allocation: &Allocation) -> Outcome<()>;
+    /// The same for memory that has no setting of its own. It takes locks that a launch holds.
+    fn order_contexts(&self, pass: &Pass) -> Outcome<()>;
 
+    /// Those in which the program is likely to have memory. None is created.
+    fn contexts_in_use(&self) -> Vec<Context>;
     /// The context in which a device's kernels run. Only a `Pass` allows one to be created.
     fn context_of(&self, pass: Option<&Pass>, device: i32) -> Outcome<Context>;
+
+    /// Whether copies in a context can use device memory of this process that may be another's.
+    fn reaches(&self, _pass: &Pass, _context: Context, _address: usize) -> bool {
+        true
+    }
 
     /// These three last as long as the context.
     fn pinned_memory(&self, pass: &Pass, context: Context, len: usize) -> Outcome<NonNull<u8>>;
@@ -85,7 +108,8 @@ pub trait Driver: Sync {
     fn marker(&self, pass: &Pass, context: Context) -> Outcome<Marker>;
 
     /// # Safety
-    /// Both ranges stay valid until the marker is reached; a host range is `pinned_memory`.
+    /// Both ranges stay valid until the marker, which no other copy has, is reached; a host range
+    /// is `pinned_memory`.
     unsafe fn start(
         &self,
         pass: &Pass,
@@ -94,11 +118,17 @@ pub trait Driver: Sync {
         stream: Stream,
         marker: Marker,
     ) -> Outcome<()>;
-    fn has_reached(&self, context: Context, marker: Marker) -> Outcome<bool>;
+    fn has_reached(&self, marker: Marker) -> Outcome<bool>;
 
     fn export(&self, pass: &Pass, allocation: &Allocation) -> Outcome<IpcHandle>;
     /// Maps another process's allocation, and gives its address here.
-    fn import(&self, pass: &Pass, context: Context, handle: &IpcHandle) -> Outcome<usize>;
+    fn import(
+        &self,
+        pass: &Pass,
+        context: Context,
+        handle: &IpcHandle,
+        len: usize,
+    ) -> Outcome<usize>;
     fn close_import(&self, context: Context, address: usize);
 
     /// Lets the processor copy to and from a range without the driver.

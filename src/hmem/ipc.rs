@@ -1,6 +1,7 @@
 //! Copies between the devices of local processes, and the cache of what has been opened for them.
 #![forbid(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,14 +12,18 @@ use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::driver::{Allocation, Context, Driver, IpcHandle};
 use super::failure::Outcome;
+use super::mappings::overlap;
 use super::memory::DeviceMemory;
-use super::scope::Scope;
+use super::scope::{Pass, Scope};
+use super::vendor::Vendor;
 use crate::config::log::{Core, log};
 use crate::sys::fork::PerProcess;
 use crate::sys::once::Once;
 
 /// An open import keeps its memory from returning to the device when its owner frees it.
 const CACHE_SIZE: usize = 64;
+/// The top byte of an allocation's id says whose driver made its handle.
+const VENDOR_SHIFT: u32 = 56;
 
 /// A range of one process's device memory, as another needs it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,6 +53,15 @@ impl Description {
         self.range.len()
     }
 
+    /// Whether it is of this very process.
+    pub fn is_own(&self) -> bool {
+        self.owner == this_process()
+    }
+
+    fn is_of(&self, vendor: Vendor) -> bool {
+        self.allocation_id >> VENDOR_SHIFT == vendor as u64
+    }
+
     pub fn encode(&self) -> [u8; Self::SIZE] {
         let ends = |range: &Range<usize>| [range.start, range.end].map(|at| U64::new(at as u64));
         let (owner, allocation_id) = (self.owner.into(), self.allocation_id.into());
@@ -67,8 +81,7 @@ impl Description {
 
     /// Whether the two are of the same addresses, in whole or in part.
     fn overlaps(&self, other: &Self) -> bool {
-        let (ours, theirs) = (&self.allocation, &other.allocation);
-        self.owner == other.owner && ours.start < theirs.end && theirs.start < ours.end
+        self.owner == other.owner && overlap(&self.allocation, &other.allocation)
     }
 }
 
@@ -84,16 +97,30 @@ fn or_stream<T>(outcome: Outcome<Option<T>>) -> Option<T> {
 }
 
 pub fn describe(memory: &DeviceMemory, scope: &Scope, range: Range<usize>) -> Option<Description> {
-    or_stream(scope.enter().and_then(|pass| {
+    or_stream(scope.enter(memory.driver.vendor()).and_then(|pass| {
         // Asked each time: an MPI's registration cache can outlive the allocation.
         let allocation = memory.inspect(&pass)?;
         if !allocation.shareable || range.end > allocation.range.end {
             return Ok(None);
         }
-        let handle = memory.driver.export(&pass, &allocation)?;
-        let Allocation { id: allocation_id, range: allocation, .. } = allocation;
+        let vendor = memory.driver.vendor() as u64;
+        let allocation_id = (allocation.id % (1 << VENDOR_SHIFT)) | (vendor << VENDOR_SHIFT);
+        let handle = export(memory.driver, &pass, allocation_id, &allocation)?;
+        let allocation = allocation.range;
         Ok(Some(Description { owner: this_process(), allocation_id, allocation, range, handle }))
     }))
+}
+
+/// A handle holds nothing, so those of freed memory only wait to be pushed out.
+fn export(driver: &dyn Driver, pass: &Pass, id: u64, of: &Allocation) -> Outcome<IpcHandle> {
+    static EXPORTS: PerProcess<Mutex<VecDeque<(u64, IpcHandle)>>> = PerProcess::new();
+    if let Some(&(_, handle)) = EXPORTS.get().lock().iter().find(|known| known.0 == id) {
+        return Ok(handle);
+    }
+    let (handle, mut exports) = (driver.export(pass, of)?, EXPORTS.get().lock());
+    exports.truncate(CACHE_SIZE - 1);
+    exports.push_front((id, handle));
+    Ok(handle)
 }
 
 struct Import {
@@ -121,12 +148,14 @@ pub(super) struct Reached {
 /// Makes a peer's memory reachable for a copy to or from `ours`.
 pub(super) fn open(ours: &DeviceMemory, scope: &Scope, peer: &Description) -> Option<Reached> {
     or_stream(ours.prepared(scope).and_then(|prepared| {
-        if prepared.allocation.managed {
+        if prepared.allocation.managed || !peer.is_of(ours.driver.vendor()) {
             return Ok(None);
         }
         // A process cannot open its own handle, and has no need to.
-        if peer.owner == this_process() {
-            return Ok(Some(Reached { address: peer.range.start, _import: None }));
+        if peer.is_own() {
+            let (pass, address) = (scope.enter(ours.driver.vendor())?, peer.range.start);
+            let is_reached = ours.driver.reaches(&pass, prepared.allocation.context, address);
+            return Ok(is_reached.then_some(Reached { address, _import: None }));
         }
         let import = import(ours, scope, peer)?;
         let address = import.address + (peer.range.start - peer.allocation.start);
@@ -147,7 +176,8 @@ fn import(ours: &DeviceMemory, scope: &Scope, peer: &Description) -> Outcome<Arc
     let import = match found.pop() {
         Some(import) => import,
         None => {
-            let address = driver.import(&scope.enter()?, context, &peer.handle)?;
+            let pass = scope.enter(driver.vendor())?;
+            let address = driver.import(&pass, context, &peer.handle, peer.allocation.len())?;
             Arc::new(Import { driver, context, of: peer.clone(), address })
         }
     };

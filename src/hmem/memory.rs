@@ -1,21 +1,23 @@
-//! A registered range of device memory.
-#![deny(unsafe_code)]
+//! A range of device memory: one that is registered, or one that a bare pointer leads to.
+#![forbid(unsafe_code)]
 
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use super::driver::{Allocation, Driver, Mapping, Place};
+use super::card::{CardState, Dmabuf};
+use super::driver::{Allocation, Driver, Found, Mapping, Place};
 use super::failure::{Failure, Outcome};
+use super::mappings::{self, PART};
 use super::policy::Setting;
+use super::registry::Listing;
 use super::scope::{Pass, Scope};
 use super::staging::Staging;
+use super::vendor::Vendor;
 use crate::abi::{FI_HMEM_DEVICE_ONLY, FI_HMEM_HOST_ALLOC};
-use crate::config::log::{Core, log};
+use crate::config::audit::warn_once;
 use crate::error::Error;
-use crate::mem::{Backing, Grant, Usage, nic_copy};
-use crate::sys::span::Span;
+use crate::sys::{host_memory, memory};
 
 /// What driver calls have found out and prepared.
 pub(super) struct Prepared {
@@ -27,22 +29,47 @@ pub struct DeviceMemory {
     pub(super) driver: &'static dyn Driver,
     pub(super) place: Place,
     pub(super) range: Range<usize>,
-    /// Made at registration, or else with the reason why not.
-    pub(super) mapping: Outcome<Box<dyn Mapping>>,
-    /// An RDMA device's registrations, by dmabuf and as peer memory. Each is made when first needed.
-    windows: [OnceLock<Box<dyn Mapping>>; 2],
+    /// Only for memory registered under a ban, whose allocation the cache of mappings cannot know.
+    whole_mapping: Option<Outcome<Arc<dyn Mapping>>>,
+    pub(super) for_cards: CardState,
     /// Empty if it was registered under a ban, and not used outside one since.
     prepared: OnceLock<Prepared>,
+    /// Empty behind a bare pointer.
+    listing: OnceLock<Listing>,
     is_ordered: AtomicBool,
     is_said_device_only: bool,
 }
 
+fn unmappable(what: &str) -> Failure {
+    Failure::new(Error::OPNOTSUPP, format!("{what} cannot be mapped"))
+}
+
 impl DeviceMemory {
+    fn new(driver: &'static dyn Driver, device: u64, range: Range<usize>) -> Self {
+        Self {
+            driver,
+            place: Place { iface: driver.vendor().iface(), device, address: range.start },
+            range,
+            whole_mapping: None,
+            for_cards: CardState::default(),
+            prepared: OnceLock::new(),
+            listing: OnceLock::new(),
+            is_ordered: AtomicBool::new(false),
+            is_said_device_only: false,
+        }
+    }
+
     /// `None` if the processor can use the memory as it is.
-    pub fn register(domain: &Scope, place: Place, len: usize, flags: u64) -> Outcome<Option<Self>> {
+    pub fn register(
+        domain: &Scope,
+        place: Place,
+        len: usize,
+        (flags, dmabuf): (u64, Option<Dmabuf>),
+    ) -> Outcome<Option<Arc<Self>>> {
         let is_said_device_only = flags & FI_HMEM_DEVICE_ONLY != 0;
         let is_said_host = flags & FI_HMEM_HOST_ALLOC != 0;
-        let driver = super::driver_of(place.iface)?;
+        let vendor = super::check_interface(place.iface)?;
+        let driver = super::driver_of(vendor).map_err(Failure::clone)?;
         if is_said_host && is_said_device_only {
             let cause = "FI_HMEM_HOST_ALLOC and FI_HMEM_DEVICE_ONLY contradict each other";
             return Err(Failure::new(Error::BADFLAGS, cause));
@@ -52,64 +79,129 @@ impl DeviceMemory {
         }
         let end = place.address.checked_add(len);
         let end = end.ok_or_else(|| Failure::new(Error::INVAL, "the range wraps around"))?;
-        let mut memory = Self {
-            driver,
-            place,
-            range: place.address..end,
-            mapping: Err(Failure::new(Error::OPNOTSUPP, "managed memory cannot be mapped")),
-            windows: Default::default(),
-            prepared: OnceLock::new(),
-            is_ordered: AtomicBool::new(false),
-            is_said_device_only,
-        };
-        if domain.own_copies().is_some() {
-            return Ok(Some(memory));
-        }
+        let mut memory = Self::new(driver, place.device, place.address..end);
+        memory.is_said_device_only = is_said_device_only;
+        dmabuf.into_iter().for_each(|dmabuf| _ = memory.for_cards.dmabuf.set(dmabuf));
 
-        let pass = domain.enter();
-        if let Ok(pass) = &pass {
-            let Some(allocation) = driver.inspect(pass, place.address)? else { return Ok(None) };
-            let is_managed = allocation.managed;
-            memory.adopt(pass, allocation)?;
-            memory.order(domain, pass);
-            if is_managed {
-                return Ok(Some(memory));
+        match domain.enter(vendor) {
+            _ if domain.own_copies().is_some() => {}
+            Ok(pass) => {
+                let Some(allocation) = memory.look_up(&pass)? else { return Ok(None) };
+                memory.check_end(&pass, &allocation)?;
+                memory.adopt(&pass, allocation)?;
+                memory.order(domain, &pass);
+            }
+            Err(banned) => {
+                let map = || driver.map(memory.range.clone()).map(Arc::from);
+                let mapping = memory.check_mapping(domain).and_then(|()| map());
+                memory.whole_mapping = Some(mapping.clone());
+                memory.export_ahead(domain);
+                if let Err(unmapped) = mapping
+                    && memory.window(domain).is_none()
+                {
+                    return Err(banned.and(&unmapped));
+                }
             }
         }
-        memory.mapping = match domain.permits(Setting::MappedCopy) {
-            true => driver.map(memory.range.clone()),
-            false => Err(domain.refusal("mapped copies", Setting::MappedCopy)),
-        };
-        match (pass, &memory.mapping) {
-            (Err(banned), Err(unmapped)) if memory.window(domain).is_none() => {
-                Err(banned.and(unmapped))
+        let (memory, registry) = (Arc::new(memory), domain.registry());
+        _ = memory.listing.set(registry.add(&memory));
+        if registry.has_met_ban() || !domain.permits(vendor.api()) {
+            memory.export_ahead(domain);
+        }
+        Ok(Some(memory))
+    }
+
+    /// The device memory behind a pointer that nothing describes, or `None` for the host's.
+    pub fn find(scope: &Scope, range: Range<usize>) -> Outcome<Option<Arc<Self>>> {
+        if range.is_empty() || host_memory::is_heap_or_stack(range.start) {
+            return Ok(None);
+        }
+        let mut could_not_ask = false;
+        for driver in super::drivers() {
+            let Some(pass) = scope.pass(driver.vendor()) else {
+                could_not_ask = true;
+                continue;
+            };
+            // A driver that has shut down, or is a forked child's, has no memory to tell of.
+            if let Ok(Found::Device(allocation)) = driver.inspect(&pass, range.start) {
+                let memory = Self::new(driver, allocation.device as u64, range);
+                memory.adopt(&pass, allocation)?;
+                return Ok(Some(Arc::new(memory)));
             }
-            _ => Ok(Some(memory)),
+        }
+        match could_not_ask.then(|| scope.registry().find(&range)).flatten() {
+            Some(memory) if memory.range.end < range.end => {
+                Err(Failure::new(Error::INVAL, "the buffer runs past the end of its region"))
+            }
+            found => Ok(found),
         }
     }
 
-    fn adopt(&self, pass: &Pass, allocation: Allocation) -> Outcome<&Prepared> {
+    fn look_up(&self, pass: &Pass) -> Outcome<Option<Allocation>> {
+        let (address, vendor) = (self.range.start, self.driver.vendor());
+        match self.driver.inspect(pass, address)? {
+            Found::Device(allocation) => Ok(Some(allocation)),
+            Found::Pinned => Ok(None),
+            // HSA may not know HIP's managed memory, which the processor can use.
+            Found::Nothing if vendor == Vendor::Rocr && memory::is_readable(address) => Ok(None),
+            Found::Nothing => {
+                let name = vendor.name();
+                Err(Failure::new(Error::INVAL, format!("{address:#x} is not {name} memory")))
+            }
+        }
+    }
+
+    /// NCCL's plugin rounds a buffer out to whole pages, which small allocations share.
+    fn ends_with_device_page(&self, pass: &Pass) -> bool {
+        let page = rustix::param::page_size();
+        let last = self.range.end.saturating_sub(page).max(self.range.start);
+        self.range.end.is_multiple_of(page)
+            && matches!(self.driver.inspect(pass, last), Ok(Found::Device(_)))
+    }
+
+    fn check_end(&self, pass: &Pass, allocation: &Allocation) -> Outcome<()> {
         // Virtual-memory allocations may lie end to end, so only a plain one has a known end.
-        if (allocation.shareable || allocation.managed) && self.range.end > allocation.range.end {
+        if (allocation.shareable || allocation.managed)
+            && self.range.end > allocation.range.end
+            && !self.ends_with_device_page(pass)
+        {
             let cause = "the range runs past the end of its allocation";
             return Err(Failure::new(Error::INVAL, cause));
         }
+        Ok(())
+    }
+
+    fn adopt(&self, pass: &Pass, allocation: Allocation) -> Outcome<&Prepared> {
         let staging = Staging::of(self.driver, pass, allocation.context)?;
+        self.is_ordered.fetch_or(allocation.is_ordered, Ordering::Release);
         Ok(self.prepared.get_or_init(|| Prepared { allocation, staging }))
     }
 
     /// What the driver says of the memory now.
     pub(super) fn inspect(&self, pass: &Pass) -> Outcome<Allocation> {
-        let allocation = self.driver.inspect(pass, self.range.start)?;
+        let allocation = self.look_up(pass)?;
         allocation.ok_or_else(|| Failure::new(Error::INVAL, "the memory is not on a device"))
+    }
+
+    /// What it said when it was first asked.
+    pub(super) fn allocation(&self) -> Option<&Allocation> {
+        self.prepared.get().map(|prepared| &prepared.allocation)
     }
 
     pub(super) fn prepared(&self, scope: &Scope) -> Outcome<&Prepared> {
         if let Some(prepared) = self.prepared.get() {
             return Ok(prepared);
         }
-        let pass = scope.enter()?;
-        self.adopt(&pass, self.inspect(&pass)?)
+        let pass = scope.enter(self.driver.vendor())?;
+        let allocation = self.inspect(&pass)?;
+        self.check_end(&pass, &allocation)?;
+        self.adopt(&pass, allocation)
+    }
+
+    /// Without a pointer query, only the program's word or a mapping shows that it is not managed.
+    pub(super) fn stays_put(&self) -> bool {
+        let is_shown = self.is_said_device_only || matches!(self.whole_mapping, Some(Ok(_)));
+        self.allocation().map_or(is_shown, |allocation| !allocation.managed)
     }
 
     fn wants_order(&self, scope: &Scope) -> bool {
@@ -117,12 +209,11 @@ impl DeviceMemory {
     }
 
     fn order(&self, scope: &Scope, pass: &Pass) {
-        let Some(prepared) = self.prepared.get().filter(|_| self.wants_order(scope)) else {
+        let Some(allocation) = self.allocation().filter(|_| self.wants_order(scope)) else {
             return;
         };
-        if let Err(Failure { cause, .. }) = self.driver.order_copies(pass, &prepared.allocation) {
-            let address = self.range.start;
-            log!(Warn, Core, Mr, "the program must order its own copies of {address:#x}: {cause}");
+        if let Err(Failure { cause, .. }) = self.driver.order_copies(pass, allocation) {
+            warn_once(vec![format!("the program must order its own device copies: {cause}")]);
         }
         self.is_ordered.store(true, Ordering::Release);
     }
@@ -130,73 +221,59 @@ impl DeviceMemory {
     /// Sets `SYNC_MEMOPS` for an endpoint that wants it, if registration did not.
     pub(super) fn order_for(&self, scope: &Scope) {
         if self.wants_order(scope)
-            && let Some(pass) = scope.pass()
+            && let Some(pass) = scope.pass(self.driver.vendor())
             && self.prepared(scope).is_ok()
         {
             self.order(scope, &pass);
         }
     }
 
-    /// How a network device may register this memory, under the settings now in force.
-    pub fn nic_access(&self, scope: &Scope) -> NicAccess {
-        let (caps, prepared) = (self.driver.caps(), self.prepared.get());
-        let is_managed = prepared.is_some_and(|it| it.allocation.managed);
-        if !caps.p2p || is_managed || !scope.permits(Setting::P2p) || scope.own_copies().is_some() {
-            return NicAccess::Never;
+    fn check_mapping(&self, scope: &Scope) -> Outcome<()> {
+        match self.driver.caps().mapped_copy && !scope.permits(Setting::MappedCopy) {
+            true => Err(scope.refusal("mapped copies", Setting::MappedCopy)),
+            false => Ok(()),
         }
-        if caps.dmabuf && scope.permits(Setting::Dmabuf) {
-            let of_device = || self.driver.context_of(None, self.place.device as i32);
-            let context = prepared.map_or_else(of_device, |it| Ok(it.allocation.context));
-            match context.and_then(|context| self.driver.dmabuf(context, self.range.clone())) {
-                Ok((fd, offset)) => return NicAccess::Dmabuf { fd, offset },
-                Err(failure) => log!(Info, Core, Mr, "no dmabuf: {}", failure.cause),
-            }
-        }
-        // Without a pointer query or an export, only the program's word or a mapping shows that it
-        // is not managed.
-        let stays_put = prepared.is_some() || self.is_said_device_only || self.mapping.is_ok();
-        if stays_put { NicAccess::PeerMemory } else { NicAccess::Never }
     }
 
-    /// The way to have an RDMA device copy this memory, if the settings now in force leave one.
-    pub(super) fn window(&self, scope: &Scope) -> Option<&dyn Mapping> {
-        let [by_dmabuf, by_address] = &self.windows;
-        if !scope.permits(Setting::P2p) {
-            return None;
+    /// The processor's way to the memory at an address, and where that way ends. Unless it
+    /// `is_needed`, it is given only within the budget.
+    pub(super) fn mapping(
+        &self,
+        scope: &Scope,
+        address: usize,
+        is_needed: bool,
+    ) -> Outcome<(Arc<dyn Mapping>, usize)> {
+        self.check_mapping(scope)?;
+        let allocation = match (&self.whole_mapping, self.allocation()) {
+            (Some(Ok(mapping)), _) => return Ok((mapping.clone(), self.range.end)),
+            (_, Some(allocation)) => allocation,
+            (Some(Err(unmapped)), None) => return Err(unmapped.clone()),
+            (None, None) => return Err(unmappable("memory of an unknown kind")),
+        };
+        let bounds = match allocation {
+            Allocation { managed: true, .. } => return Err(unmappable("managed memory")),
+            Allocation { shareable: true, range, .. } if range.contains(&address) => range,
+            // Other pages may be put at its addresses with no change that we could see.
+            _ if self.listing.get().is_none() => return Err(unmappable("unregistered memory")),
+            _ => &self.range,
+        };
+        let start = address - address % PART;
+        let part = start.max(bounds.start)..start.saturating_add(PART).min(bounds.end);
+        if !part.contains(&address) {
+            return Err(unmappable("memory past its allocation"));
         }
-        let known = by_dmabuf.get().filter(|_| scope.permits(Setting::Dmabuf)).or(by_address.get());
-        let window = known.or_else(|| {
-            let card = Some(super::card_access()).filter(|it| it.dmabuf || it.peer_memory)?;
-            let span = Span { start: self.range.start, len: self.range.len() };
-            #[expect(unsafe_code, reason = "only this type knows what the range is")]
-            // SAFETY: the program has registered this device memory, and the window ends with `self`.
-            let memory = unsafe { Grant::new(span, Usage::PeerReadsAndWrites) };
-            let open = |backing: Backing<'_>| {
-                let note = |it: &Failure| log!(Info, Core, Mr, "no copy by RDMA: {}", it.cause);
-                nic_copy::PROVIDER.get()?.map(memory, backing).inspect_err(note).ok()
-            };
-            let exported = match self.nic_access(scope) {
-                NicAccess::Never => return None,
-                NicAccess::Dmabuf { fd, offset } if card.dmabuf => {
-                    open(Backing::Dmabuf(fd.as_fd(), offset))
-                }
-                _ => None,
-            };
-            let (place, window) = match exported {
-                Some(window) => (by_dmabuf, window),
-                None => (by_address, card.peer_memory.then(|| open(Backing::PeerMemory))??),
-            };
-            Some(place.get_or_init(|| window))
-        });
-        window.map(Box::as_ref)
+        let mapping = mappings::get(self.driver, allocation.id, part.clone(), is_needed);
+        Ok((mapping.ok_or_else(|| unmappable("so much memory"))??, part.end))
     }
 }
 
-pub enum NicAccess {
-    /// The memory starts at `offset` in the descriptor.
-    Dmabuf { fd: OwnedFd, offset: usize },
-    /// By its address, which works if the kernel has a peer-memory module.
-    PeerMemory,
-    /// It has to be copied.
-    Never,
+impl Drop for DeviceMemory {
+    /// A program closes a region before it frees the memory, which a mapping could keep.
+    fn drop(&mut self) {
+        if let Some(allocation) = self.allocation().filter(|_| self.listing.get().is_some()) {
+            mappings::forget(|id, part| {
+                id == allocation.id && mappings::overlap(part, &self.range)
+            });
+        }
+    }
 }

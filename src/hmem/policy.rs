@@ -1,11 +1,12 @@
 //! The precedence rules of the GPU settings. Nothing here does I/O or keeps state.
 #![forbid(unsafe_code)]
 
+use super::vendor::Vendor;
 use crate::abi::{FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_REQUIRED};
 use crate::error::{Error, Result};
 use crate::mem::nic_copy::GpuAccess;
 
-/// In the order of `enum fi_hmem_setting`.
+/// `P2p` is every vendor's, and those that name none are CUDA's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setting {
     ApiPermitted,
@@ -13,11 +14,20 @@ pub enum Setting {
     MappedCopy,
     Dmabuf,
     SyncMemops,
+    RocrApiPermitted,
+    RocrDmabuf,
 }
 
 impl Setting {
-    pub const ALL: [Self; 5] =
-        [Self::ApiPermitted, Self::P2p, Self::MappedCopy, Self::Dmabuf, Self::SyncMemops];
+    pub const ALL: [Self; 7] = [
+        Self::ApiPermitted,
+        Self::P2p,
+        Self::MappedCopy,
+        Self::Dmabuf,
+        Self::SyncMemops,
+        Self::RocrApiPermitted,
+        Self::RocrDmabuf,
+    ];
 
     pub const fn default_value(self) -> i32 {
         if matches!(self, Self::P2p) { FI_HMEM_P2P_ENABLED } else { 1 }
@@ -38,6 +48,18 @@ impl Setting {
             Self::P2p => value == FI_HMEM_P2P_DISABLED,
             Self::SyncMemops => false,
             _ => value == 0,
+        }
+    }
+
+    pub fn bans_calls(self, value: i32) -> bool {
+        self.is_ban(value) && Vendor::ALL.iter().any(|vendor| vendor.api() == self)
+    }
+
+    pub fn concerns(self, vendor: Vendor) -> bool {
+        match self {
+            Self::P2p => true,
+            Self::RocrApiPermitted | Self::RocrDmabuf => vendor == Vendor::Rocr,
+            _ => vendor == Vendor::Cuda,
         }
     }
 
@@ -95,6 +117,7 @@ pub fn check_object_change(level: Level, setting: Setting, above: i32, wanted: i
 /// What could move device memory if the settings allowed it, besides staging.
 #[derive(Clone, Copy, Debug)]
 pub struct Means {
+    pub vendor: Vendor,
     pub mapped_copy: bool,
     /// There is IPC, and a link to local peers.
     pub peer_copy: bool,
@@ -104,16 +127,30 @@ pub struct Means {
 
 /// Whether the settings leave a way to move device memory. `card` comes last, because it opens the
 /// RDMA device to learn what that can reach.
-pub fn has_way(value_of: impl Fn(Setting) -> i32, means: Means, card: fn() -> GpuAccess) -> bool {
+pub fn has_way(
+    value_of: impl Fn(Setting) -> i32,
+    means: Means,
+    card: impl FnOnce() -> GpuAccess,
+) -> bool {
     let permits = |setting: Setting| !setting.is_ban(value_of(setting));
     if value_of(Setting::P2p) == FI_HMEM_P2P_REQUIRED {
-        return permits(Setting::ApiPermitted) && means.peer_copy && !means.own_copies;
+        return permits(means.vendor.api()) && means.peer_copy && !means.own_copies;
     }
-    let reaches = |card: GpuAccess| card.peer_memory || (card.dmabuf && permits(Setting::Dmabuf));
     means.own_copies
-        || permits(Setting::ApiPermitted)
+        || permits(means.vendor.api())
         || (permits(Setting::MappedCopy) && means.mapped_copy)
-        || (permits(Setting::P2p) && reaches(card()))
+        || card_serves(&value_of, means.vendor, card)
+}
+
+/// Whether the settings let a card register a vendor's memory in a way that it can.
+pub fn card_serves(
+    value_of: impl Fn(Setting) -> i32,
+    vendor: Vendor,
+    card: impl FnOnce() -> GpuAccess,
+) -> bool {
+    let permits = |setting: Setting| !setting.is_ban(value_of(setting));
+    let reaches = |card: GpuAccess| card.peer_memory || (card.dmabuf && permits(vendor.dmabuf()));
+    permits(Setting::P2p) && reaches(card())
 }
 
 #[cfg(test)]
@@ -145,7 +182,8 @@ mod tests {
     #[test]
     fn required_needs_a_peer_copy_and_the_calls_that_make_it() {
         let required = |api| move |setting| if setting == P2p { FI_HMEM_P2P_REQUIRED } else { api };
-        let local = Means { peer_copy: true, mapped_copy: true, own_copies: false };
+        let local =
+            Means { vendor: Vendor::Cuda, peer_copy: true, mapped_copy: true, own_copies: false };
         assert!(has_way(required(1), local, UNASKED));
         assert!(!has_way(required(0), local, UNASKED));
         assert!(!has_way(required(1), Means { peer_copy: false, ..local }, UNASKED));
@@ -153,7 +191,8 @@ mod tests {
 
     #[test]
     fn the_card_is_asked_only_when_nothing_else_is_left() {
-        let bare = Means { peer_copy: true, mapped_copy: false, own_copies: false };
+        let bare =
+            Means { vendor: Vendor::Cuda, peer_copy: true, mapped_copy: false, own_copies: false };
         let banning = |banned: &'static [Setting]| {
             move |setting: Setting| match setting {
                 _ if !banned.contains(&setting) => setting.default_value(),

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::policy::{self, Origin, Setting};
-use super::scope::PROCESS;
+use super::scope::{self, PROCESS};
 use crate::abi::{FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED};
 use crate::config::log::{Core, log};
 use crate::config::setting::Spec;
@@ -22,6 +22,8 @@ fn variables(setting: Setting) -> Vec<&'static Spec> {
         Setting::MappedCopy => vec![&settings::HMEM_CUDA_USE_GDRCOPY],
         Setting::Dmabuf => vec![&settings::HMEM_CUDA_USE_DMABUF],
         Setting::SyncMemops => vec![&settings::HMEM_CUDA_SYNC_MEMOPS],
+        Setting::RocrApiPermitted => vec![&settings::HMEM_ROCR_API_PERMITTED],
+        Setting::RocrDmabuf => vec![&settings::HMEM_ROCR_USE_DMABUF],
     }
 }
 
@@ -103,6 +105,9 @@ pub fn set_variable(variable: &str, text: Option<&str>) -> Result<()> {
     }
 
     config::refresh();
+    if wanted.is_some_and(|wanted| setting.bans_calls(wanted)) {
+        scope::export_ahead_in_all_domains();
+    }
     let changed = CHANGES.with(|()| -> Result<_> {
         policy::check_process_change(setting, get(setting), wanted)?;
         parameters::set(variable, text)?;

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use super::driver::{Context, Driver};
-use super::{Outcome, Scope, driver_of};
+use super::{Failure, Outcome, Scope, check_interface, driver_of};
 use crate::abi::fi_hmem_iface;
 
 /// A device's context. What is allocated in it is gone once it has been destroyed.
@@ -14,8 +14,9 @@ pub struct Reach {
 
 impl Reach {
     pub fn of(scope: &Scope, iface: fi_hmem_iface, device: i32) -> Outcome<Self> {
-        let driver = driver_of(iface)?;
-        Ok(Self { driver, context: driver.context_of(scope.pass().as_ref(), device)? })
+        let vendor = check_interface(iface)?;
+        let driver = driver_of(vendor).map_err(Failure::clone)?;
+        Ok(Self { driver, context: driver.context_of(scope.pass(vendor).as_ref(), device)? })
     }
 
     /// No other context ever has it.
@@ -26,7 +27,8 @@ impl Reach {
     /// Zeroed words, at the same address for the host and the device. They are never freed.
     pub fn words(&self, scope: &Scope, count: usize) -> Outcome<&'static [AtomicU64]> {
         let len = count * size_of::<u64>();
-        let memory = self.driver.pinned_memory(&scope.enter()?, self.context, len)?;
+        let memory =
+            self.driver.pinned_memory(&scope.enter(self.driver.vendor())?, self.context, len)?;
         // SAFETY: the memory is new, page-aligned and `len` bytes long.
         unsafe {
             memory.write_bytes(0, len);

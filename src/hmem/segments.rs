@@ -11,12 +11,14 @@ use arrayvec::ArrayVec;
 use parking_lot::Mutex;
 
 use super::access::{Access, Piece, Way};
+use super::card::{Dmabuf, NicAccess};
 use super::driver::Place;
 use super::failure::{Failure, Outcome};
 use super::ipc::Description;
-use super::memory::{DeviceMemory, NicAccess};
+use super::memory::DeviceMemory;
 use super::scope::Scope;
-use crate::abi::fi_hmem_iface;
+use super::staging::Patience;
+use crate::abi::{FI_HMEM_DEVICE_ONLY, fi_hmem_iface};
 use crate::error::{Error, Result};
 use crate::limits::IOV_LIMIT;
 use crate::sys::span::Span;
@@ -29,9 +31,27 @@ fn holds(memory: &DeviceMemory, buffer: Span) -> bool {
     memory.range.start <= buffer.start && range_of(buffer).end <= memory.range.end
 }
 
+type Memories = ArrayVec<Arc<DeviceMemory>, IOV_LIMIT>;
+
+fn find(scope: &Scope, buffer: Span) -> Result<Option<Arc<DeviceMemory>>> {
+    DeviceMemory::find(scope, range_of(buffer)).map_err(|why| why.report("use a device buffer"))
+}
+
+fn register(
+    domain: &Scope,
+    place: Place,
+    len: usize,
+    said: (u64, Option<Dmabuf>),
+) -> Result<Option<Arc<DeviceMemory>>> {
+    let report =
+        |why: Failure| why.report(&format!("register {len} bytes at {:#x}", place.address));
+    DeviceMemory::register(domain, place, len, said).map_err(report)
+}
+
 /// The segments of a region that the processor cannot address.
 pub struct Registered {
-    memories: ArrayVec<Arc<DeviceMemory>, IOV_LIMIT>,
+    /// Empty if the region covers all memory, so that each access has to ask.
+    memories: Memories,
     /// Peers' transfers, which may have copies in flight between two of their pieces.
     visits: Mutex<Vec<Weak<Segments>>>,
 }
@@ -44,45 +64,83 @@ impl Visit {
     pub fn settle(&self) -> Result<()> {
         self.0.take().map_or(Ok(()), |segments| segments.settle())
     }
+
+    pub fn has_landed(&self) -> Result<bool> {
+        self.0.borrow().as_ref().map_or(Ok(true), |segments| segments.has_landed())
+    }
 }
 
 impl Registered {
+    fn of(memories: Memories) -> Self {
+        Self { memories, visits: Mutex::default() }
+    }
+
     /// `None` if the processor can use all of it as it is.
     pub fn new(
         domain: &Scope,
         (iface, device): (fi_hmem_iface, u64),
-        spans: &[Span],
+        spans: impl Iterator<Item = (Span, Option<Dmabuf>)>,
         flags: u64,
     ) -> Result<Option<Self>> {
-        let mut memories = ArrayVec::new();
-        for &Span { start: address, len } in spans {
-            let memory =
-                DeviceMemory::register(domain, Place { iface, device, address }, len, flags);
-            let report =
-                |why: Failure| why.report(&format!("register {len} bytes at {address:#x}"));
-            memories.extend(memory.map_err(report)?.map(Arc::new));
+        let mut memories = Memories::new();
+        for (span, dmabuf) in spans {
+            let place = Place { iface, device, address: span.start };
+            memories.extend(register(domain, place, span.len, (flags, dmabuf))?);
         }
-        Ok((!memories.is_empty()).then(|| Self { memories, visits: Mutex::default() }))
+        Ok((!memories.is_empty()).then(|| Self::of(memories)))
+    }
+
+    /// `new`, for memory of which the program says nothing, or that it is the host's. MPICH and NIXL
+    /// say that of device memory too.
+    pub fn found(domain: &Scope, spans: &[Span]) -> Result<Option<Self>> {
+        if spans.iter().any(|span| span.start == 0 && span.len > 0) {
+            return Ok(Some(Self::of(Memories::new())));
+        }
+        let mut memories = Memories::new();
+        for &span in spans {
+            if let Some(found) = find(domain, span)? {
+                let place = Place { address: span.start, ..found.place };
+                memories.extend(register(domain, place, span.len, (FI_HMEM_DEVICE_ONLY, None))?);
+            }
+        }
+        Ok((!memories.is_empty()).then(|| Self::of(memories)))
     }
 
     /// For a region that is a part of this one.
     pub fn part(&self) -> Self {
-        Self { memories: self.memories.clone(), visits: Mutex::default() }
+        Self::of(self.memories.clone())
     }
 
-    /// The memory for a peer's access through the endpoint that has this scope.
+    /// The memory for a peer's access to `part`, through the endpoint that has this scope. `None`
+    /// if that is the host's.
     #[cold]
-    pub fn visit(&self, scope: &Arc<Scope>, visit: &Visit) -> Result<Arc<Segments>> {
+    pub fn visit(
+        &self,
+        part: &[Span],
+        scope: &Arc<Scope>,
+        visit: &Visit,
+    ) -> Result<Option<Arc<Segments>>> {
+        let is_same = |first: &Arc<DeviceMemory>| match self.memories.first() {
+            Some(own) => Arc::ptr_eq(own, first),
+            None => part.iter().all(|&span| holds(first, span)),
+        };
         let kept = visit.0.borrow().clone();
-        if let Some(kept) = kept.filter(|kept| kept.starts_with(&self.memories[0])) {
-            return Ok(kept);
+        if let Some(kept) = kept.filter(|kept| kept.starts_with(is_same)) {
+            return Ok(Some(kept));
         }
         visit.settle()?;
-        let segments = Arc::new(Segments::new(scope, &self.memories));
+        let mut memories = self.memories.clone();
+        for &span in part.iter().filter(|_| self.memories.is_empty()) {
+            memories.extend(find(scope, span)?);
+        }
+        if memories.is_empty() {
+            return Ok(None);
+        }
+        let segments = Arc::new(Segments::new(scope, &memories, true));
         let mut visits = self.visits.lock();
         visits.retain(|visit| visit.strong_count() > 0);
         visits.push(Arc::downgrade(&segments));
-        Ok(visit.0.borrow_mut().insert(segments).clone())
+        Ok(Some(visit.0.borrow_mut().insert(segments).clone()))
     }
 
     /// Returns when no copy for a peer is in flight. No visit may be under way, or start later.
@@ -100,61 +158,76 @@ pub struct Segments {
 }
 
 struct State {
-    accesses: ArrayVec<Access, IOV_LIMIT>,
+    accesses: Vec<Access>,
+    /// The messages of a multi-receive buffer share their copies, so any may have lost bytes.
+    lost: Option<Error>,
     cause: String,
 }
 
 impl State {
     fn at(&mut self, buffer: Span) -> Option<&mut Access> {
-        self.accesses.iter_mut().find(|access| holds(&access.memory, buffer))
+        self.accesses.iter_mut().find(|access| holds(access.memory(), buffer))
     }
 
     fn note<T>(&mut self, outcome: Outcome<T>) -> Result<T> {
         outcome.map_err(|failure| {
             let error = failure.report("move device memory");
-            self.cause = failure.cause;
+            (self.lost, self.cause) = (Some(error), failure.cause);
             error
         })
     }
 }
 
 impl Segments {
-    fn new(scope: &Arc<Scope>, memories: &[Arc<DeviceMemory>]) -> Self {
-        let accesses = memories.iter().map(|memory| Access::new(memory, scope)).collect();
-        Self { scope: scope.clone(), state: Mutex::new(State { accesses, cause: String::new() }) }
+    fn new(scope: &Arc<Scope>, memories: &[Arc<DeviceMemory>], is_for_peer: bool) -> Self {
+        let accesses = memories.iter().map(|it| Access::new(it, scope, is_for_peer)).collect();
+        let state = Mutex::new(State { accesses, lost: None, cause: String::new() });
+        Self { scope: scope.clone(), state }
     }
 
-    /// For an operation that is being posted, from each device buffer and its descriptor's region.
+    /// For an operation that is being posted, from each buffer that may be a device's and its
+    /// descriptor's region, if it has one. `None` if they are all the host's.
     pub fn of<'a>(
         scope: &Arc<Scope>,
-        buffers: impl Iterator<Item = (Span, &'a Registered)>,
-    ) -> Result<Self> {
-        let mut memories = ArrayVec::<_, IOV_LIMIT>::new();
+        buffers: impl Iterator<Item = (Span, Option<&'a Registered>)>,
+    ) -> Result<Option<Self>> {
+        let (mut memories, mut starts) = (Memories::new(), ArrayVec::<_, IOV_LIMIT>::new());
         for (span, region) in buffers.filter(|(span, _)| span.len > 0) {
             let outside = || Failure::new(Error::INVAL, "it is not inside its descriptor's region");
-            let memory = region.memories.iter().find(|memory| holds(memory, span));
-            memories.push(memory.ok_or_else(|| outside().report("use a device buffer"))?.clone());
+            let memory = match region.filter(|region| !region.memories.is_empty()) {
+                Some(region) => match region.memories.iter().find(|memory| holds(memory, span)) {
+                    Some(memory) => Some(memory.clone()),
+                    None => return Err(outside().report("use a device buffer")),
+                },
+                None => find(scope, span)?,
+            };
+            starts.extend(memory.as_ref().map(|_| span.start));
+            memories.extend(memory);
         }
-        let segments = Self::new(scope, &memories);
-        segments.each(|access| access.check())?;
-        Ok(segments)
+        if memories.is_empty() {
+            return Ok(None);
+        }
+        let (segments, mut starts) = (Self::new(scope, &memories, false), starts.into_iter());
+        segments.each(|access| starts.next().map_or(Ok(()), |start| access.check(start)))?;
+        Ok(Some(segments))
     }
 
     /// The same memory, reached through another endpoint.
     pub fn under(&self, scope: &Arc<Scope>) -> Self {
         let memories: Vec<_> =
-            self.state.lock().accesses.iter().map(|it| it.memory.clone()).collect();
-        Self::new(scope, &memories)
+            self.state.lock().accesses.iter().map(|it| it.memory().clone()).collect();
+        Self::new(scope, &memories, false)
     }
 
-    fn starts_with(&self, memory: &Arc<DeviceMemory>) -> bool {
-        self.state.lock().accesses.first().is_some_and(|first| Arc::ptr_eq(&first.memory, memory))
+    fn starts_with(&self, is_it: impl Fn(&Arc<DeviceMemory>) -> bool) -> bool {
+        self.state.lock().accesses.first().is_some_and(|first| is_it(first.memory()))
     }
 
     fn each(&self, step: impl FnMut(&mut Access) -> Outcome<()>) -> Result<()> {
         let mut state = self.state.lock();
         let outcomes: ArrayVec<_, IOV_LIMIT> = state.accesses.iter_mut().map(step).collect();
-        state.note(outcomes.into_iter().collect())
+        state.note(outcomes.into_iter().collect::<Outcome<()>>())?;
+        state.lost.map_or(Ok(()), Err)
     }
 
     pub fn scope(&self) -> &Scope {
@@ -169,17 +242,34 @@ impl Segments {
         state.note(outcome).map(|()| None)
     }
 
+    /// How many bytes from an address in `whole` can be read with no wait for a device.
+    pub fn ready(&self, whole: Span, at: usize) -> Result<usize> {
+        let (mut state, range) = (self.state.lock(), range_of(whole));
+        let outcome = state.at(whole).map_or(Ok(range.end - at), |access| access.ready(&range, at));
+        state.note(outcome)
+    }
+
     /// Returns when everything written has landed.
     pub fn settle(&self) -> Result<()> {
-        self.each(Access::settle)
+        self.each(|access| access.land(Patience::Waits).map(drop))
+    }
+
+    /// `settle`, with no wait unless a copy has failed.
+    pub fn has_landed(&self) -> Result<bool> {
+        let mut has_landed = true;
+        let looked = self.each(|access| access.land(Patience::Looks).map(|it| has_landed &= it));
+        looked.or_else(|_| self.settle()).map(|()| has_landed)
     }
 
     /// How a network device may register a buffer; `None` if that is host memory.
     pub fn nic_access(&self, buffer: Span) -> Option<NicAccess> {
-        let memory = self.state.lock().at(buffer)?.memory.clone();
+        let memory = self.state.lock().at(buffer)?.memory().clone();
         let mut access = memory.nic_access(&self.scope);
-        if let NicAccess::Dmabuf { offset, .. } = &mut access {
+        if let NicAccess::Dmabuf(Dmabuf { offset, .. }) = &mut access {
             *offset += buffer.start - memory.range.start;
+        }
+        if !matches!(access, NicAccess::Never) {
+            self.scope.note_lent_to_card();
         }
         Some(access)
     }
@@ -189,7 +279,7 @@ impl Segments {
         self.state.lock().at(buffer)?.describe(range_of(buffer))
     }
 
-    /// Copies between a buffer and a local peer's. False if the data has to cross the host.
+    /// Starts a copy between a buffer and a local peer's. False if the data has to cross the host.
     pub fn copy_peer(&self, buffer: Span, way: Way, peer: &Description) -> Result<bool> {
         let mut state = self.state.lock();
         let Some(access) = state.at(buffer) else { return Ok(false) };
@@ -198,7 +288,7 @@ impl Segments {
     }
 
     /// Why the last copy that failed did so.
-    pub fn take_cause(&self) -> String {
-        std::mem::take(&mut self.state.lock().cause)
+    pub fn cause(&self) -> String {
+        self.state.lock().cause.clone()
     }
 }

@@ -54,6 +54,12 @@ impl Info {
         optional_address(&self.src_addr)
     }
 
+    /// Programs copy the modes that they could bear into an answer, so the bit alone is no request.
+    /// It counts beside the capabilities of NCCL's GIN, which cannot do without it.
+    pub fn has_rx_cq_data(&self) -> bool {
+        self.mode & FI_RX_CQ_DATA != 0 && self.caps & (FI_HMEM | FI_TAGGED) == FI_HMEM
+    }
+
     pub fn destination(&self) -> Result<Option<Address>> {
         optional_address(&self.dest_addr)
     }
@@ -81,6 +87,12 @@ pub struct Request {
 }
 
 impl Request {
+    /// GIN names the domain that it has open, and needs the mode in exactly one answer.
+    fn insists_on_rx_cq_data(&self) -> bool {
+        let Info { domain_name, fabric_name, .. } = &self.hints;
+        self.hints.has_rx_cq_data() && domain_name.is_some() && fabric_name.is_some()
+    }
+
     /// Whether `node` and `service` name the local end, the remote end, or neither.
     fn named_end(&self) -> Option<End> {
         let end = if self.flags & FI_SOURCE != 0 { End::Source } else { End::Destination };

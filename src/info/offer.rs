@@ -32,7 +32,8 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// `best`, with `FI_HMEM` for a request that asks for it: only then is a GPU library loaded.
+    /// `best`, with `FI_HMEM` for a request that asks for it, or a survey by a program that has
+    /// a GPU: only then is a GPU library loaded.
     pub(super) fn best_for(&self, request: &Request) -> Result<Info, Refusal> {
         let (hints, mut best) = (&request.hints, self.best.clone());
         if request.knows_xpu {
@@ -40,7 +41,7 @@ impl Offer {
         }
         let is_asked = (hints.caps | hints.tx.caps | hints.rx.caps) & FI_HMEM != 0;
         // MPICH asks only for what a survey without hints has shown it.
-        let is_wanted = is_asked || (!request.has_hints && hmem::is_asked_for_by_name());
+        let is_wanted = is_asked || (!request.has_hints && hmem::is_in_use());
         if best.ep.r#type == FI_EP_DGRAM && hints.domain.cq_data_size > 0 {
             return Ok(with_remote_data(best));
         }
@@ -50,7 +51,12 @@ impl Offer {
         match hmem::check_offer(crate::link::offers_shm(self.provider)) {
             Ok(()) => {
                 best.caps |= FI_HMEM;
-                best.domain.mr_mode |= FI_MR_HMEM;
+                // Neither is needed. Descriptors save a query, and NVSHMEM skips an answer that
+                // leaves the keys to it.
+                best.domain.mr_mode |= hints.domain.mr_mode & (FI_MR_HMEM | FI_MR_PROV_KEY);
+                if request.insists_on_rx_cq_data() {
+                    (best.mode, best.rx.mode) = (FI_RX_CQ_DATA, FI_RX_CQ_DATA);
+                }
             }
             Err(why) if is_asked => return Err(Refusal(format!("caps: FI_HMEM: {}", why.cause))),
             Err(_) => {}

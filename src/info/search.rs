@@ -49,6 +49,9 @@ pub fn search(
             Err(refusal) => findings.refusals.push(refusal),
         }
     }
+    if request.insists_on_rx_cq_data() {
+        findings.answers.truncate(1);
+    }
     findings
 }
 

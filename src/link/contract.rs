@@ -181,6 +181,8 @@ pub trait Link: Sized {
         None
     }
 
+    fn hold_peer(&mut self, _index: usize, _is_held: bool) {}
+
     fn retract_offer(&mut self, _index: usize, _ticket: u64) -> bool {
         true
     }

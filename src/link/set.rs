@@ -314,6 +314,12 @@ impl LinkSet {
         on_lane!(self, lane.while_attached(copy), None)
     }
 
+    /// Before `while_attached`: has the peer's closing wait for a copy that outlasts that call,
+    /// until this is called again with false.
+    pub fn hold_peer(&mut self, lane: LaneId, is_held: bool) {
+        on_lane!(self, lane.hold_peer(is_held), ());
+    }
+
     /// The peer's memory, while this process can copy to and from it.
     pub fn peer_memory(&mut self, lane: LaneId) -> Option<&mut dyn PeerMemory> {
         on_lane!(self, lane.peer_memory(), None)

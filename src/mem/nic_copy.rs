@@ -1,6 +1,7 @@
 //! Copies between a GPU and the host by a network card. A link provides them, and `hmem` uses them.
 #![forbid(unsafe_code)]
 
+use std::net::IpAddr;
 use std::sync::OnceLock;
 
 use super::{Backing, Grant};
@@ -21,11 +22,17 @@ pub trait Mapping: Send + Sync {
     fn write(&self, address: usize, data: SharedBytes<'_>) -> Result<(), Failure>;
 }
 
+/// A `card` is named by one of its addresses. `None` is the first that the settings allow.
 pub trait NicCopy: Sync {
-    fn gpu_access(&self) -> GpuAccess;
+    fn gpu_access(&self, card: Option<IpAddr>) -> GpuAccess;
 
     /// `memory` is granted for `Usage::PeerReadsAndWrites`.
-    fn map(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Mapping>, Failure>;
+    fn map(
+        &self,
+        card: Option<IpAddr>,
+        memory: Grant,
+        backing: Backing<'_>,
+    ) -> Result<Box<dyn Mapping>, Failure>;
 }
 
 /// Set while the library is loaded.

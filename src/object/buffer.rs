@@ -1,7 +1,7 @@
 //! The program's memory. Every access that the engine makes to it goes through these types.
 
 use std::marker::PhantomData;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use super::atomic::Operation;
@@ -276,10 +276,34 @@ impl Buffers {
         self.device().map_or(Ok(()), Segments::settle)
     }
 
+    /// `settle`, with no wait.
+    #[inline(always)]
+    pub fn has_landed(&self) -> Result<bool> {
+        self.device().map_or(Ok(true), Segments::has_landed)
+    }
+
+    /// How many of the bytes in `range` can be read with no wait. Asking has a device fetch them.
+    #[inline(always)]
+    pub fn ready(&self, range: Range<usize>) -> Result<usize> {
+        self.device().map_or(Ok(range.len()), |device| self.ready_on(device, range))
+    }
+
+    #[cold]
+    fn ready_on(&self, device: &Segments, Range { mut start, end }: Range<usize>) -> Result<usize> {
+        let len = end - start;
+        for &whole in &self.segments {
+            if start < whole.len {
+                return Ok(device.ready(whole, whole.start + start)?.min(len));
+            }
+            start -= whole.len;
+        }
+        Ok(len)
+    }
+
     /// Why a copy to or from a device failed; empty if none did.
     #[cold]
-    pub fn take_cause(&self) -> String {
-        self.device().map(Segments::take_cause).unwrap_or_default()
+    pub fn cause(&self) -> String {
+        self.device().map(Segments::cause).unwrap_or_default()
     }
 }
 

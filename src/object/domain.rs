@@ -18,12 +18,12 @@ use super::roaming_counters::RoamingCounters;
 use super::roster::Roster;
 use super::trigger::Triggers;
 use super::wait::{Wait, WaitKind};
-use crate::abi::{FI_ADDR_STR, FI_COLLECTIVE, FI_XPU_TRIGGER};
+use crate::abi::{FI_ADDR_STR, FI_COLLECTIVE, FI_HMEM, FI_XPU_TRIGGER};
 use crate::address::{Address, AddressBytes};
 use crate::config::audit::warn_once;
 use crate::config::log::log;
 use crate::error::{Error, Result};
-use crate::hmem::Scope;
+use crate::hmem::{self, Scope};
 use crate::link::fallback;
 use crate::provider::Provider;
 use crate::sys::barrier;
@@ -70,6 +70,10 @@ holdable!(Domain);
 
 impl Domain {
     pub fn new(fabric: &Arc<Fabric>, settings: DomainSettings) -> Self {
+        let scope = Scope::of_domain();
+        if settings.caps & FI_HMEM != 0 {
+            hmem::prepare(&scope);
+        }
         Self {
             fabric: Held::new(fabric),
             regions: Regions::new(settings.mr_mode),
@@ -77,7 +81,7 @@ impl Domain {
             roster: (!settings.has_automatic_progress).then(Arc::default),
             thread: settings.has_automatic_progress.then(ProgressThread::new),
             lockless: Mutex::new(settings.promise.map(|_| Default::default())),
-            scope: Scope::of_domain(),
+            scope,
             settings,
             events: OnceLock::new(),
             triggers: Triggers::default(),

@@ -13,7 +13,8 @@ use super::counter::Counter;
 use super::domain::Domain;
 use super::held::{Held, Users, holdable};
 use crate::abi::{
-    FI_KEY_NOTAVAIL, FI_MR_BASIC, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR, FI_REMOTE_READ, FI_REMOTE_WRITE,
+    FI_KEY_NOTAVAIL, FI_MR_BASIC, FI_MR_HMEM, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR, FI_REMOTE_READ,
+    FI_REMOTE_WRITE,
 };
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -64,8 +65,10 @@ impl Region {
         }
         let mut by_key = regions.change();
         by_key.try_reserve(1).or(Err(Error::NOMEM))?;
+        let is_for_descriptor = regions.is_for_descriptor(&registration);
         let key = match &regions.keys {
             Some(keys) => keys.next(|key| !by_key.contains_key(&key)),
+            None if is_for_descriptor && by_key.contains_key(&0) => FI_KEY_NOTAVAIL,
             None => registration.requested_key,
         };
         let start = registration.memory.start() as u64;
@@ -78,6 +81,14 @@ impl Region {
             domain: Held::new(domain),
             users: Users::default(),
         });
+        if key == FI_KEY_NOTAVAIL && is_for_descriptor {
+            return Ok(region);
+        }
+        let gives_way = |holder: &Arc<Self>| regions.is_for_descriptor(&holder.registration);
+        if region.is_remote() && by_key.get(&key).is_some_and(gives_way) {
+            log!(Info, domain.provider(), Mr, "key 0 passes to a region with other rights");
+            by_key.remove(&key);
+        }
         if region.is_remote() && by_key.try_insert(key, Arc::clone(&region)).is_err() {
             log!(Info, domain.provider(), Mr, "another region has the key {key:#x}");
             return Err(Error::NOKEY);
@@ -88,7 +99,11 @@ impl Region {
     /// Returns once no peer is accessing the memory, nor ever will.
     pub fn close(&self) {
         if self.is_remote() {
-            self.domain.regions().change().remove(&self.key);
+            let mut by_key = self.domain.regions().change();
+            if by_key.get(&self.key).is_some_and(|holder| std::ptr::eq(&**holder, self)) {
+                by_key.remove(&self.key);
+            }
+            drop(by_key);
             let leases = std::mem::take(&mut *self.leases.lock());
             leases.iter().filter_map(Weak::upgrade).for_each(|lease| lease.revoke());
             if let Some(device) = self.device() {
@@ -176,6 +191,7 @@ pub struct Regions {
     /// The latest thread to begin an access, until any access ends.
     reader: AtomicUsize,
     has_virtual_addresses: bool,
+    needs_descriptors: bool,
     /// `None` where the program chooses the keys.
     keys: Option<RandomKeys>,
 }
@@ -195,8 +211,19 @@ impl Regions {
             by_key: RwLock::default(),
             reader: AtomicUsize::new(0),
             has_virtual_addresses: mr_mode & (FI_MR_VIRT_ADDR | FI_MR_BASIC) != 0,
+            needs_descriptors: mr_mode & FI_MR_HMEM != 0,
             keys: (mr_mode & (FI_MR_PROV_KEY | FI_MR_BASIC) != 0).then(RandomKeys::default),
         }
+    }
+
+    /// MPICH registers each GPU buffer like this, only for its descriptor, and closes none. Its
+    /// other regions need key 0 too. So such a region has the key only while no other wants it.
+    fn is_for_descriptor(&self, registration: &Registration) -> bool {
+        self.needs_descriptors
+            && registration.device.is_some()
+            && self.keys.is_none()
+            && registration.requested_key == 0
+            && registration.rights == FI_REMOTE_READ | FI_REMOTE_WRITE
     }
 
     fn change(&self) -> RwLockWriteGuard<'_, HashMap<u64, Arc<Region>>> {
@@ -228,8 +255,10 @@ impl Regions {
         let (_reading, by_key) = (self.begin_access(), self.by_key.read_recursive());
         let region = by_key.get(&key).ok_or(Error::NOKEY)?;
         let mut memory = region.registration.memory.slice(region.admit(address, len, rights)?, len);
-        if let Some(device) = region.device() {
-            memory = memory.with_device(device.visit(scope, visit)?);
+        if let Some(device) = region.device()
+            && let Some(segments) = device.visit(memory.spans(), scope, visit)?
+        {
+            memory = memory.with_device(segments);
         }
         Ok(use_it(region, memory))
     }

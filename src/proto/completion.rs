@@ -155,7 +155,7 @@ impl Failure {
     /// A failure to copy to or from the program's memory.
     #[cold]
     pub fn in_memory(error: Error, memory: &Buffers) -> Self {
-        Self { error, cause: memory.take_cause() }
+        Self { error, cause: memory.cause() }
     }
 
     /// Any failure of a cancelled operation is its cancellation.

@@ -32,6 +32,8 @@ pub struct Settings {
     pub caps: u64,
     /// The `FI_ORDER_*` bits that the program relies on.
     pub order: u64,
+    /// The mode `FI_RX_CQ_DATA` is in force.
+    pub has_rx_cq_data: bool,
     pub tx_contexts: usize,
     pub rx_contexts: usize,
     /// How long a peer that owes an answer may stay silent.
@@ -105,7 +107,7 @@ impl Core {
     }
 
     fn is_backlogged(&self) -> bool {
-        self.rx.completers().any(Completer::is_backlogged)
+        self.rx.completers().any(Completer::is_backlogged) || self.has_too_many_notices()
     }
 
     /// Notes that a thread is going to sleep, and gives the lanes on which it waits for space.
@@ -121,31 +123,52 @@ pub struct Engine {
 }
 
 impl Engine {
-    #[inline(never)]
     pub fn new(domain: Held<Domain>, settings: Settings, transport: Box<LinkSet>) -> Box<Self> {
+        // The program's stack may be small, so the large parts are made one by one on the heap.
+        #[inline(never)]
+        fn part<T: Default>() -> Box<T> {
+            Box::default()
+        }
+        let mut engine = Self::assemble(domain, settings, transport, part(), part());
+        engine.finish_opening();
+        engine
+    }
+
+    #[inline(never)]
+    fn assemble(
+        domain: Held<Domain>,
+        settings: Settings,
+        transport: Box<LinkSet>,
+        peers: Box<Peers>,
+        rx: Box<RxQueue>,
+    ) -> Box<Self> {
         let place = Box::new_uninit();
         let core = Core {
             conns: Conns::default(),
-            peers: Peers::default(),
             cm: ConnManager::default(),
+            bounces: BouncePool::default(),
             tx: TxTable::new(settings.tx_contexts),
-            rx: RxQueue::default(),
             rndv: RndvTable::default(),
             deferred: Deferred::default(),
             collectives: None,
             internal: InternalCompletions::new(),
-            bounces: BouncePool::default(),
             needs_attention: false,
             settings,
             stats: Stats::default(),
             clock: Clock::new(),
             scope: Scope::of_endpoint(domain.scope()),
             domain,
+            peers: *peers,
+            rx: *rx,
         };
-        let mut engine = Box::write(place, Self { core, transport: *transport });
-        engine.core.rx.open_contexts(settings.rx_contexts);
-        engine.set_silence_alarm();
-        engine
+        Box::write(place, Self { core, transport: *transport })
+    }
+
+    #[inline(never)]
+    fn finish_opening(&mut self) {
+        self.core.scope.set_card(self.transport.card());
+        self.core.rx.open_contexts(self.core.settings.rx_contexts);
+        self.set_silence_alarm();
     }
 
     /// Takes what has arrived and sends what is waiting. Returns whether anything moved.
@@ -165,25 +188,31 @@ impl Engine {
     #[cold]
     fn attend(&mut self) -> bool {
         self.attend_to_conns();
+        self.look_at_device_copies();
+        self.core.look_at_own_device_copies();
+        self.core.deliver_notices();
         if !self.core.is_backlogged() {
             self.review_succession();
             self.review_budget();
         }
         let must_retry = self.advance_collectives();
         let is_backlogged = self.core.is_backlogged();
-        self.core.needs_attention = is_backlogged || must_retry || self.has_more_to_attend();
+        self.core.needs_attention =
+            is_backlogged || must_retry || self.core.has_notices() || self.has_more_to_attend();
         !is_backlogged
     }
 
     /// Attending makes progress, which may leave more to do.
     fn has_more_to_attend(&self) -> bool {
-        self.core.cm.has_work() || self.core.rx.has_work()
+        let Core { cm, rx, rndv, tx, .. } = &self.core;
+        cm.has_work() || rx.has_work() || rndv.awaits_device() || tx.awaits_device()
     }
 
     /// Does what needs no input. False if that is not all done, or has sent something.
     pub fn settle(&mut self) -> bool {
         (!self.core.needs_attention || self.attend())
             && !self.progress_scheduled()
+            && !self.core.tx.take_is_fetching()
             && !self.has_more_to_attend()
     }
 
@@ -203,6 +232,7 @@ impl Engine {
 
     /// Ends whatever is landing in the memory of a receive context.
     pub fn abandon_landings(&mut self, ctx: u16) {
+        self.core.settle_landings();
         let landing =
             |core: &Core| core.rndv.receives().find(|it| it.1.place().ctx == ctx).map(|it| it.0);
         while let Some(conn) = landing(&self.core) {

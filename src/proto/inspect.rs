@@ -48,8 +48,7 @@ impl Core {
     }
 
     /// What `FI_STATS` prints, each line after `prefix`.
-    pub fn summary(&mut self, prefix: &str, driver_calls: Option<u64>) -> String {
-        self.stats.driver_calls = driver_calls;
+    pub fn summary(&mut self, prefix: &str) -> String {
         self.stats.summary(&self.totals(), prefix)
     }
 

@@ -46,8 +46,6 @@ pub struct Stats {
     pub retries: u64,
     pub reconnects: u64,
     pub peers_lost: u64,
-    /// The whole process's, where the endpoint has `FI_HMEM`.
-    pub driver_calls: Option<u64>,
     unexpected: usize,
     unexpected_bytes: usize,
     peak_unexpected_bytes: usize,
@@ -120,14 +118,14 @@ impl Stats {
                 self.peers_lost
             ),
         ];
-        let device = self.driver_calls.map(|calls| format!("CUDA calls in this process: {calls}"));
+
         let rdma = has_rdma.then(|| {
             format!(
                 "moved by RDMA with no copy: transfers {}, bytes {}",
                 self.rdma_transfers, self.rdma_bytes
             )
         });
-        by_link.chain(rdma).chain(rest).chain(device).fold(String::new(), |mut text, line| {
+        by_link.chain(rdma).chain(rest).fold(String::new(), |mut text, line| {
             let _ = writeln!(text, "{prefix} {line}");
             text
         })

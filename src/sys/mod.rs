@@ -14,6 +14,7 @@ pub mod exit;
 pub mod fd;
 pub mod fork;
 pub mod fork_gate;
+pub mod host_memory;
 pub mod interfaces;
 pub mod kernel_file;
 pub mod lasting;

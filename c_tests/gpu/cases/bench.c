@@ -53,7 +53,7 @@ static void measure(struct peer peer, const struct path *path, bool leads)
 	if (path->variable)
 		OK(fi_param_set(NULL, path->variable, path->value));
 	bool is_banned = path == &paths[COUNT_OF(paths) - 1];
-	if (is_banned && !cuda_caps().mapped_copy)
+	if (strstr(path->name, is_banned ? "CUDA" : "GDRCopy") && !device_caps().mapped_copy)
 		return;
 	struct node *node = OPEN_NODE(WITH_GPU);
 	struct side side = {node, meet(peer, node), registered(node, path->kind, LARGEST)};

@@ -53,6 +53,7 @@ TEST(connected, .providers = IP_PROVIDERS)
 	CHECK_RECORD(calls_of("cuMemcpyDtoDAsync_v2") == provider_is("hybrid"));
 }
 
+#if ON_CUDA
 static void ask_for_sharing(struct fi_info *hints)
 {
 	accept_device_regions(hints);
@@ -62,6 +63,7 @@ static void ask_for_sharing(struct fi_info *hints)
 TEST(a_members_ban_covers_a_shared_buffer)
 {
 	need_gdrcopy();
+	accept_bans_without_rdma();
 	struct node *sender = OPEN_NODE();
 	struct node *member = OPEN_NODE(.caps = GPU_CAPS, .edit_hints = ask_for_sharing, .disabled = true);
 	struct fid_ep *shared;
@@ -83,3 +85,4 @@ TEST(a_members_ban_covers_a_shared_buffer)
 		CHECK_RECORD((forbidden_calls() > before) == permitted);
 	}
 }
+#endif

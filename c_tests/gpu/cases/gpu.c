@@ -1,89 +1,44 @@
 #include "gpu.h"
 
-#define VIRTUAL_GRANULARITY (2 * MIB)
-
 void accept_device_regions(struct fi_info *hints)
 {
 	hints->domain_attr->mr_mode |= FI_MR_HMEM;
 }
 
-CUcontext primary_context(CUdevice device)
-{
-	CUcontext context;
-	int count;
-	CU(cuInit(0));
-	CU(cuDeviceGetCount(&count));
-	if (device >= count)
-		skip("needs another GPU");
-	CU(cuDevicePrimaryCtxRetain(&context, device));
-	return context;
-}
-
-static CUdeviceptr allocate_virtual(CUdevice device, size_t len)
-{
-	CUmemLocation location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
-	CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = location};
-	CUmemAccessDesc access = {location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-	CUmemGenericAllocationHandle handle;
-	CUdeviceptr pointer;
-	int has_rdma;
-
-	CU(cuDeviceGetAttribute(&has_rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED, device));
-	properties.allocFlags.gpuDirectRDMACapable = has_rdma;
-	len = (len + VIRTUAL_GRANULARITY - 1) / VIRTUAL_GRANULARITY * VIRTUAL_GRANULARITY;
-	CU(cuMemAddressReserve(&pointer, len, 0, 0, 0));
-	CU(cuMemCreate(&handle, len, &properties, 0));
-	CU(cuMemMap(pointer, len, 0, handle, 0));
-	CU(cuMemSetAccess(pointer, len, &access, 1));
-	CU(cuMemRelease(handle));
-	return pointer;
-}
-
-struct memory allocate_in(CUcontext context, enum kind kind, size_t len)
-{
-	struct memory memory = {.kind = kind, .len = len, .context = context};
-	CUdeviceptr pointer = 0;
-	void *host = NULL, *zeros = calloc(len, 1);
-
-	CU(cuCtxPushCurrent_v2(context));
-	CU(cuCtxGetDevice(&memory.device));
-	switch (kind) {
-	case HOST: host = buffer_of(len); break;
-	case PINNED: CU(cuMemHostAlloc(&host, len, 0)); break;
-	case DEVICE: CU(cuMemAlloc_v2(&pointer, len)); break;
-	case VIRTUAL: pointer = allocate_virtual(memory.device, len); break;
-	case MANAGED: CU(cuMemAllocManaged(&pointer, len, CU_MEM_ATTACH_GLOBAL)); break;
-	}
-	CU(cuCtxPopCurrent_v2(&context));
-	memory.bytes = host ? host : (char *)pointer;
-	put_bytes(&memory, 0, zeros, len);
-	free(zeros);
-	return memory;
-}
-
 struct memory allocate(enum kind kind, size_t len)
 {
-	return allocate_in(primary_context(0), kind, len);
+	return allocate_on(0, kind, len);
+}
+
+struct memory zeroed(struct memory memory)
+{
+	void *zeros = calloc(memory.len, 1);
+	put_bytes(&memory, 0, zeros, memory.len);
+	free(zeros);
+	return memory;
 }
 
 void release(struct memory *memory)
 {
 	OK(fi_close(&memory->mr->fid));
-	CU(cuCtxPushCurrent_v2(memory->context));
-	CU(cuMemFree_v2((CUdeviceptr)memory->bytes));
-	CU(cuCtxPopCurrent_v2(&memory->context));
+	free_on_device(memory);
 }
 
 int try_register(struct node *node, struct memory *memory, uint64_t flags)
 {
 	static uint64_t next_key = 0x6770;
+	return register_as(node, memory, ALL_ACCESS, next_key++, flags);
+}
+
+int register_as(struct node *node, struct memory *memory, uint64_t access, uint64_t key, uint64_t flags)
+{
 	struct iovec range = {memory->bytes, memory->len};
 	struct fi_mr_attr attr = {
 		.mr_iov = &range,
 		.iov_count = 1,
-		.access = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
-		.requested_key = next_key++,
-		.iface = memory->kind == HOST ? FI_HMEM_SYSTEM : FI_HMEM_CUDA,
+		.access = access,
+		.requested_key = key,
+		.iface = memory->kind == HOST ? FI_HMEM_SYSTEM : IFACE,
 		.device.cuda = memory->device,
 	};
 	int result = fi_mr_regattr(node->domain, &attr, flags, &memory->mr);
@@ -102,31 +57,6 @@ struct memory registered(struct node *node, enum kind kind, size_t len)
 	OK(try_register(node, &memory, 0));
 	close_with_node(node, &memory.mr->fid);
 	return memory;
-}
-
-void put_bytes(const struct memory *memory, size_t offset, const void *bytes, size_t len)
-{
-	CUcontext context;
-	if (memory->kind <= PINNED) {
-		memcpy(memory->bytes + offset, bytes, len);
-		return;
-	}
-	CU(cuCtxPushCurrent_v2(memory->context));
-	CU(cuMemcpyHtoD_v2((CUdeviceptr)memory->bytes + offset, bytes, len));
-	CU(cuCtxSynchronize());
-	CU(cuCtxPopCurrent_v2(&context));
-}
-
-void get_bytes(const struct memory *memory, size_t offset, void *bytes, size_t len)
-{
-	CUcontext context;
-	if (memory->kind <= PINNED) {
-		memcpy(bytes, memory->bytes + offset, len);
-		return;
-	}
-	CU(cuCtxPushCurrent_v2(memory->context));
-	CU(cuMemcpyDtoH_v2(bytes, (CUdeviceptr)memory->bytes + offset, len));
-	CU(cuCtxPopCurrent_v2(&context));
 }
 
 void put_pattern(const struct memory *memory, size_t len, uint64_t seed)
@@ -184,11 +114,11 @@ struct fid_hmem *open_hmem(void)
 	return container_of(fid, struct fid_hmem, fid);
 }
 
-struct fi_hmem_caps cuda_caps(void)
+struct fi_hmem_caps device_caps(void)
 {
 	struct fi_hmem_caps caps = {.size = sizeof caps};
 	struct fid_hmem *hmem = open_hmem();
-	OK(fi_hmem_query(hmem, FI_HMEM_CUDA, &caps));
+	OK(fi_hmem_query(hmem, IFACE, &caps));
 	OK(fi_close(&hmem->fid));
 	return caps;
 }
@@ -201,7 +131,7 @@ void need_standin(void)
 
 void need_gdrcopy(void)
 {
-	if (!cuda_caps().mapped_copy)
+	if (!device_caps().mapped_copy)
 		skip("needs GDRCopy");
 }
 
@@ -213,4 +143,15 @@ long calls_of(const char *function)
 long forbidden_calls(void)
 {
 	return standin_calls ? standin_forbidden_calls() : 0;
+}
+
+void need_double(void)
+{
+	if (!&gpu_nic_dmabufs)
+		skip("needs gpu_nic.so in LD_PRELOAD");
+}
+
+void accept_bans_without_rdma(void)
+{
+	OK(fi_param_set_bool(NULL, "hmem_ban_without_rdma", true));
 }

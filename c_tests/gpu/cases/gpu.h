@@ -1,5 +1,7 @@
-/* What the GPU cases share. No context is current between these calls, so the library has to find
- * its own. A driver does not survive fork: start peers before the first of them. */
+/* What the GPU cases share. Those in this folder are built for each vendor.
+ *
+ * No context is current between these calls, so the library has to find its own.
+ * A driver does not survive fork: start peers before the first of them. */
 #pragma once
 
 #include "../standin/standin.h"
@@ -13,7 +15,21 @@
 #define WITH_GPU .caps = GPU_CAPS, .edit_hints = accept_device_regions
 void accept_device_regions(struct fi_info *hints);
 
+#define ALL_ACCESS (FI_SEND | FI_RECV | FI_READ | FI_WRITE | REMOTE_ACCESS)
+
+#if ON_CUDA
 enum kind { HOST, PINNED, DEVICE, VIRTUAL, MANAGED };
+#define IFACE FI_HMEM_CUDA
+#define VENDOR "CUDA"
+#define OPT_API FI_OPT_CUDA_API_PERMITTED
+#define OPT_DMABUF FI_OPT_HMEM_DMABUF
+#else
+enum kind { HOST, PINNED, DEVICE, MANAGED, VIRTUAL = DEVICE };
+#define IFACE FI_HMEM_ROCR
+#define VENDOR "ROCR"
+#define OPT_API FI_OPT_ROCR_API_PERMITTED
+#define OPT_DMABUF FI_OPT_ROCR_DMABUF
+#endif
 
 struct memory {
 	enum kind kind;
@@ -27,13 +43,20 @@ struct memory {
 	uint64_t address, key;
 };
 
+/* These two are CUDA's. */
 CUcontext primary_context(CUdevice device);
-/* Zeroed. */
 struct memory allocate_in(CUcontext context, enum kind kind, size_t len);
+/* All give zeroed memory. */
+struct memory allocate_on(int device, enum kind kind, size_t len);
 struct memory allocate(enum kind kind, size_t len);
+struct memory zeroed(struct memory memory);
+void free_on_device(struct memory *memory);
+/* A descriptor, in which the memory starts at *offset. */
+int export_dmabuf(const struct memory *memory, uint64_t *offset);
 /* Closes its region, and frees DEVICE memory. */
 void release(struct memory *memory);
 int try_register(struct node *node, struct memory *memory, uint64_t flags);
+int register_as(struct node *node, struct memory *memory, uint64_t access, uint64_t key, uint64_t flags);
 /* Allocated and registered; the region is closed with the node. */
 struct memory registered(struct node *node, enum kind kind, size_t len);
 
@@ -54,10 +77,17 @@ void move(const char *where, struct node *a, struct memory *from, struct node *b
 int set_flag(struct fid *object, int option, bool value);
 int set_p2p(struct fid *object, int value);
 struct fid_hmem *open_hmem(void);
-struct fi_hmem_caps cuda_caps(void);
+struct fi_hmem_caps device_caps(void);
 
 void need_standin(void);
 void need_gdrcopy(void);
+/* For a case whose endpoint bans calls with only GDRCopy to serve it. */
+void accept_bans_without_rdma(void);
+/* From doubles/gpu_nic.c. */
+void need_double(void);
+extern __attribute__((weak)) long gpu_nic_dmabufs, gpu_nic_peer_memory;
+extern __attribute__((weak)) bool gpu_nic_has_peer_memory;
+extern __attribute__((weak)) ino_t gpu_nic_holds_writes_to;
 /* These check the stand-in's record, and nothing on a real driver. */
 long calls_of(const char *function);
 long forbidden_calls(void);

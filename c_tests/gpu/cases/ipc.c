@@ -100,7 +100,8 @@ TEST(other_memory_goes_through_the_host, .providers = SHM_PROVIDERS)
 	struct memory managed = registered(receiver.node, MANAGED, LEN);
 	struct memory host = registered(receiver.node, HOST, LEN);
 	receive(receiver, &to, (struct order){MANAGED, .len = LEN});
-	receive(receiver, &to, (struct order){VIRTUAL, .len = LEN - 1});
+	if (ON_CUDA)
+		receive(receiver, &to, (struct order){VIRTUAL, .len = LEN - 1});
 	receive(receiver, &managed, (struct order){DEVICE, .len = LEN - 2});
 	receive(receiver, &host, (struct order){HOST, .len = LEN - 3});
 	OK(set_p2p(&receiver.node->ep->fid, FI_HMEM_P2P_DISABLED));
@@ -129,6 +130,7 @@ TEST(a_handle_that_does_not_open_means_staging, .providers = SHM_PROVIDERS)
 	stop_sender(receiver);
 }
 
+#if ON_CUDA
 TEST(a_context_may_end_before_the_endpoint, .providers = "shm")
 {
 	struct receiver receiver = start_sender(NULL);
@@ -144,6 +146,7 @@ TEST(a_context_may_end_before_the_endpoint, .providers = "shm")
 	CHECK_RECORD(COPIED == 2);
 	stop_sender(receiver);
 }
+#endif
 
 TEST(required_copies_even_small_messages_between_devices, .providers = SHM_PROVIDERS)
 {
@@ -229,7 +232,7 @@ TEST(a_later_write_does_not_overtake, .providers = SHM_PROVIDERS)
 		AWAIT(a, later);
 		CHECK_MEMORY(&to, KIB, 2);
 	}
-	CHECK_RECORD(COPIED == 2);
+	CHECK_RECORD(COPIED == MANAGED - DEVICE);
 }
 
 /* After fi_close the program may use its buffers for anything. */

@@ -5,17 +5,9 @@
 #include <sys/stat.h>
 
 #define VERBS .providers = "verbs"
+#define EXPORT "cuMemGetHandleForAddressRange"
 
 enum { LEN = 128 * KIB, OFFSET = 1000 };
-
-extern __attribute__((weak)) long gpu_nic_dmabufs, gpu_nic_peer_memory;
-extern __attribute__((weak)) bool gpu_nic_has_peer_memory;
-
-static void need_double(void)
-{
-	if (!&gpu_nic_dmabufs)
-		skip("needs gpu_nic.so in LD_PRELOAD");
-}
 
 /* Moves device memory by a message, a write and a read, with one option of both domains off. */
 static void move_without(int option, long dmabufs, long peer_memory)
@@ -27,7 +19,7 @@ static void move_without(int option, long dmabufs, long peer_memory)
 						  set_flag(&node->domain->fid, option, false));
 	struct memory near = registered(a, DEVICE, 2 * LEN), far = registered(b, DEVICE, 2 * LEN);
 	char *seen = buffer_of(LEN);
-	long before = forbidden_calls();
+	long before = forbidden_calls(), exports = calls_of(EXPORT), registrations = gpu_nic_dmabufs;
 
 	MOVE(a, &near, b, &far, LEN);
 	put_pattern(&near, LEN, 2);
@@ -40,22 +32,77 @@ static void move_without(int option, long dmabufs, long peer_memory)
 	get_bytes(&near, LEN, seen, LEN);
 	CHECK_PATTERN(seen, LEN, 2);
 
-	CHECK_EQ(gpu_nic_dmabufs, dmabufs);
+	CHECK_EQ(gpu_nic_dmabufs - registrations, dmabufs);
 	CHECK_EQ(gpu_nic_peer_memory, peer_memory);
+	CHECK_EQ(calls_of(EXPORT), exports);
 	CHECK_EQ(forbidden_calls() == before, dmabufs > 0);
 }
 
-TEST(dmabuf_serves_a_ban_on_cuda_calls, VERBS)
+TEST(dmabuf_serves_a_ban_on_driver_calls, VERBS)
 {
-	move_without(FI_OPT_CUDA_API_PERMITTED, 6, 0);
+	/* With no GDRCopy, each endpoint also registers its region for the card's own copies. */
+	move_without(OPT_API, ON_CUDA ? 6 : 8, 0);
 }
 
 /* The guest has no peer-memory module, so each initiator's attempt fails and the data is staged. */
 TEST(without_dmabuf_peer_memory_is_tried_and_then_a_copy, VERBS)
 {
-	move_without(FI_OPT_HMEM_DMABUF, 0, 3);
+	move_without(OPT_DMABUF, 0, ON_CUDA ? 3 : 0);
 }
 
+TEST(the_programs_own_dmabuf_is_used, VERBS)
+{
+	need_double();
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory from = registered(a, HOST, LEN), to = allocate(DEVICE, LEN);
+	struct fi_mr_dmabuf dmabuf = {.len = LEN};
+	struct fi_mr_attr attr = {.dmabuf = &dmabuf, .iov_count = 1, .access = FI_RECV, .iface = IFACE};
+	dmabuf.fd = export_dmabuf(&to, &dmabuf.offset);
+	dmabuf.base_addr = to.bytes - dmabuf.offset;
+	OK(fi_mr_regattr(b->domain, &attr, FI_MR_DMABUF, &to.mr));
+	close(dmabuf.fd);
+	to.desc = fi_mr_desc(to.mr);
+	MOVE(a, &from, b, &to, LEN);
+	CHECK(gpu_nic_dmabufs > 0 && calls_of(EXPORT) == 0);
+	release(&to);
+}
+
+/* NCCL flushes by such a read. Only the card that wrote the data is sure to see it. */
+TEST(a_small_read_follows_the_cards_writes, VERBS)
+{
+	need_double();
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory from = registered(a, HOST, LEN), to = registered(b, DEVICE, LEN), seen = registered(b, HOST, 8);
+	struct stat file;
+	uint64_t offset;
+	SYSTEM(fstat(export_dmabuf(&to, &offset), &file));
+	gpu_nic_holds_writes_to = file.st_ino;
+	put_pattern(&from, LEN, 1);
+	POST(fi_write(a->ep, from.bytes, LEN, from.desc, b->addr, to.address, to.key, a));
+	AWAIT(a, a);
+	get_bytes(&to, 0, seen.bytes, 8);
+	CHECK_FILLED(seen.bytes, 8, 0);
+	POST(fi_read(b->ep, seen.bytes, 8, seen.desc, b->addr, to.address, to.key, b));
+	AWAIT(b, b);
+	CHECK_MEMORY(&seen, 8, 1);
+}
+
+/* GDRCopy promises a running kernel no order. */
+TEST(under_an_endpoints_ban_only_the_card_writes, VERBS)
+{
+	need_double();
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory from = registered(a, HOST, LEN), to = registered(b, DEVICE, LEN);
+	OK(set_flag(&b->ep->fid, OPT_API, false));
+	long before = forbidden_calls(), exports = calls_of(EXPORT);
+	for (size_t len = 8; len <= LEN; len *= 16)
+		MOVE(a, &from, b, &to, len);
+	CHECK(forbidden_calls() == before && calls_of(EXPORT) == exports);
+	CHECK_EQ(calls_of("gdr_copy_to_mapping"), 0);
+	RETURNS(set_p2p(&b->ep->fid, FI_HMEM_P2P_DISABLED), -FI_EOPNOTSUPP);
+}
+
+#if ON_CUDA
 /* The kernel could register the blank pages that hold the GPU's addresses, to be read only. */
 TEST(with_no_peer_memory_module_the_card_reads_nothing_in_place_of_device_memory, VERBS)
 {
@@ -177,3 +224,4 @@ TEST(a_ban_is_refused_where_the_card_is_ruled_out_too, VERBS)
 	RETURNS(set_flag(ep, FI_OPT_HMEM_DMABUF, false), -FI_EOPNOTSUPP);
 	RETURNS(set_p2p(ep, FI_HMEM_P2P_DISABLED), -FI_EOPNOTSUPP);
 }
+#endif

@@ -21,9 +21,11 @@ TEST(tagged_messages_between_all_kinds)
 		move_every_size(a, kind, b, DEVICE);
 		move_every_size(a, DEVICE, b, kind);
 	}
+#if ON_CUDA
 	CUcontext current;
 	CU(cuCtxGetCurrent(&current));
 	CHECK(!current);
+#endif
 }
 
 TEST(staging_alone_moves_every_size_and_is_pipelined)
@@ -36,6 +38,7 @@ TEST(staging_alone_moves_every_size_and_is_pipelined)
 	CHECK_RECORD(standin_deepest_queue() >= 2 && calls_of("cuMemHostAlloc") == 1);
 }
 
+#if ON_CUDA
 TEST(small_messages_take_the_mapping)
 {
 	need_gdrcopy();
@@ -45,6 +48,7 @@ TEST(small_messages_take_the_mapping)
 	MOVE(a, &from, b, &to, 512);
 	CHECK_RECORD(forbidden_calls() == before && calls_of("gdr_copy_to_mapping") == 1);
 }
+#endif
 
 TEST(unexpected_and_truncated_messages)
 {
@@ -199,6 +203,17 @@ TEST(atomics)
 	}
 }
 
+TEST(two_devices_of_one_process)
+{
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory from = registered(a, DEVICE, MIB), to = allocate_on(1, DEVICE, MIB);
+	OK(try_register(b, &to, 0));
+	MOVE(a, &from, b, &to, MIB);
+	MOVE(b, &to, a, &from, MIB);
+	release(&to);
+}
+
+#if ON_CUDA
 TEST(several_devices_and_contexts)
 {
 	CUcontext own, current;
@@ -217,6 +232,7 @@ TEST(several_devices_and_contexts)
 	CU(cuCtxGetCurrent(&current));
 	CHECK(current == own);
 }
+#endif
 
 /* A failed copy fails its own operation, at either end, and the endpoints carry on. */
 TEST(a_driver_error_ends_one_operation)
@@ -230,7 +246,7 @@ TEST(a_driver_error_ends_one_operation)
 		note("%zu bytes", len);
 		standin_fail_next("cuMemcpyHtoDAsync_v2", CUDA_ERROR_LAUNCH_FAILED);
 		post_move(a, &from, b, &to, len);
-		CHECK_CONTAINS(AWAIT_ERROR(b, &to, FI_EIO).text, "cuMemcpyHtoDAsync_v2");
+		CHECK_CONTAINS(AWAIT_ERROR(b, &to, FI_EIO).text, ON_CUDA ? "cuMemcpyHtoDAsync_v2" : "async_copy");
 		AWAIT_END(a, &from);
 		MOVE(a, &from, b, &to, len);
 	}
@@ -266,7 +282,7 @@ TEST(no_completion_comes_before_its_data_has_landed)
 	}
 }
 
-TEST(statistics_count_cuda_calls, .once = true)
+TEST(statistics_count_driver_calls, .once = true)
 {
 	OK(fi_param_set_bool(NULL, "stats", true));
 	OPEN_PAIR(a, b, WITH_GPU);
@@ -275,7 +291,7 @@ TEST(statistics_count_cuda_calls, .once = true)
 	capture_stderr();
 	close_node(a);
 	const char *summary = captured_stderr();
-	CHECK_CONTAINS(summary, "CUDA calls in this process: ");
+	CHECK_CONTAINS(summary, VENDOR " calls in this process: ");
 	CHECK(!strstr(summary, "in this process: 0"));
 }
 

@@ -1,4 +1,4 @@
-/* XPU triggers for a CUDA device. The host writes the variables, as no kernel is compiled here. */
+/* XPU triggers for a device. The host writes the variables, as no kernel is compiled here. */
 #include "gpu.h"
 
 #include <rdma/fi_trigger.h>
@@ -8,7 +8,7 @@
 
 static int query(struct node *node, int device)
 {
-	struct fi_trigger_xpu xpu = {.iface = FI_HMEM_CUDA, .device.cuda = device};
+	struct fi_trigger_xpu xpu = {.iface = IFACE, .device.cuda = device};
 	return fi_getopt(&node->ep->fid, FI_OPT_ENDPOINT, FI_OPT_XPU_TRIGGER, &xpu,
 			 &(size_t){sizeof xpu});
 }
@@ -18,7 +18,7 @@ static void send_on_trigger(struct node *a, struct node *b, struct memory *from,
 {
 	struct fi_trigger_var var = {0};
 	struct fi_triggered_context context = {FI_TRIGGER_XPU,
-		{.xpu = {.count = 1, .iface = FI_HMEM_CUDA, .device.cuda = from->device, .var = &var}}};
+		{.xpu = {.count = 1, .iface = IFACE, .device.cuda = from->device, .var = &var}}};
 	struct fi_msg msg = {&(struct iovec){from->bytes, len}, &from->desc, 1, b->addr, &context, 0};
 	void *to = buffer_of(len);
 	OK(fi_sendmsg(a->ep, &msg, FI_TRIGGER | FI_COMPLETION));
@@ -44,9 +44,11 @@ TEST(device_memory_leaves_when_a_pinned_variable_is_written)
 	RETURNS(query(a, 99), -FI_EOPNOTSUPP);
 }
 
+#if ON_CUDA
 TEST(a_query_before_a_ban_lets_triggers_work_under_it)
 {
 	need_gdrcopy();
+	accept_bans_without_rdma();
 	OPEN_PAIR(a, b, WITH_TRIGGERS);
 	struct memory from = registered(a, DEVICE, MIB);
 	OK(set_flag(&a->ep->fid, FI_OPT_CUDA_API_PERMITTED, false));
@@ -56,3 +58,4 @@ TEST(a_query_before_a_ban_lets_triggers_work_under_it)
 	send_on_trigger(a, b, &from, 64 * KIB);
 	CHECK_EQ(forbidden_calls(), before);
 }
+#endif

@@ -17,7 +17,9 @@ static struct record {
 	long calls;
 	CUresult next_failure;
 } records[MAX_FUNCTIONS];
-static long forbidden_calls;
+static long all_calls, forbidden_calls;
+long standin_pinned, standin_torn;
+__thread bool standin_is_serving_library;
 static struct {
 	CUdeviceptr word;
 	uint32_t value;
@@ -28,6 +30,7 @@ static struct {
 static pid_t initialised_by;
 static int device_count;
 static CUcontext primaries[MAX_DEVICES];
+static unsigned primary_flags[MAX_DEVICES];
 static __thread CUcontext stack[MAX_DEPTH];
 static __thread int depth;
 
@@ -77,17 +80,21 @@ static bool kernel_is_running(void)
 	return kernel.word;
 }
 
-struct call standin_enter(const char *function, int class, void *caller)
+bool standin_is_library(void *caller)
 {
 	Dl_info object;
-	struct call call = {
-		.by_library = dladdr(caller, &object) && strstr(object.dli_fname, "libfabric.so"),
-	};
+	return dladdr(caller, &object) && strstr(object.dli_fname, "libfabric.so");
+}
+
+struct call standin_enter(const char *function, int class, void *caller)
+{
+	struct call call = { .by_library = standin_is_serving_library || standin_is_library(caller) };
 
 	standin_lock();
 	if (call.by_library) {
 		struct record *record = record_of(function);
 		record->calls++;
+		all_calls += !standin_is_serving_library;
 		forbidden_calls += !!(class & FORBIDDEN);
 		call.result = record->next_failure;
 		record->next_failure = CUDA_SUCCESS;
@@ -116,6 +123,24 @@ long standin_calls(const char *function)
 {
 	RECORD(NEEDS_NO_INIT);
 	return record_of(function)->calls;
+}
+
+long standin_all_calls(void)
+{
+	RECORD(NEEDS_NO_INIT);
+	return all_calls;
+}
+
+long standin_pinned_bytes(void)
+{
+	RECORD(NEEDS_NO_INIT);
+	return standin_pinned;
+}
+
+long standin_torn_lines(void)
+{
+	RECORD(NEEDS_NO_INIT);
+	return standin_torn;
 }
 
 long standin_forbidden_calls(void)
@@ -226,7 +251,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 	if (!is_device(device))
 		return CUDA_ERROR_INVALID_DEVICE;
 	if (!primaries[device])
-		primaries[device] = new_context(device, 0);
+		primaries[device] = new_context(device, primary_flags[device]);
 	*context = primaries[device];
 	return CUDA_SUCCESS;
 }
@@ -237,7 +262,16 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *activ
 	if (!is_device(device))
 		return CUDA_ERROR_INVALID_DEVICE;
 	*active = primaries[device] != NULL;
-	*flags = *active ? primaries[device]->flags : 0;
+	*flags = *active ? primaries[device]->flags : primary_flags[device];
+	return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxSetFlags_v2(CUdevice device, unsigned flags)
+{
+	ENTER(FORBIDDEN);
+	if (!is_device(device))
+		return CUDA_ERROR_INVALID_DEVICE;
+	*(primaries[device] ? &primaries[device]->flags : &primary_flags[device]) = flags;
 	return CUDA_SUCCESS;
 }
 

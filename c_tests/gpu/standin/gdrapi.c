@@ -20,6 +20,8 @@ struct pin {
 	char *mapping;
 };
 
+enum { BAR_SIZE = 256 << 20, LINE = 128 };
+
 static int session;
 
 void *gdr_open(void)
@@ -36,6 +38,9 @@ int gdr_pin_buffer(void *gdr, unsigned long start, size_t size, uint64_t token, 
 	if (gdr != &session || token || space || start % GPU_PAGE || !size || !a ||
 	    (a->kind != DEVICE && a->kind != VIRTUAL))
 		return EINVAL;
+	if (standin_pinned + size > BAR_SIZE)
+		return ENOMEM;
+	standin_pinned += size;
 	struct pin *pin = malloc(sizeof(*pin));
 	*pin = (struct pin){ start, size, dup(a->file), start - a->pages, NULL };
 	handle->h = (unsigned long)pin;
@@ -48,6 +53,7 @@ int gdr_unpin_buffer(void *gdr, gdr_mh_t handle)
 	struct pin *pin = (struct pin *)handle.h;
 	if (gdr != &session || pin->mapping)
 		standin_misuse("gdr_unmap must come before gdr_unpin_buffer");
+	standin_pinned -= pin->size;
 	close(pin->file);
 	free(pin);
 	return 0;
@@ -86,6 +92,7 @@ int gdr_copy_to_mapping(gdr_mh_t handle, void *to, const void *from, size_t size
 {
 	ENTER(NEEDS_NO_INIT);
 	check_mapped(handle, to, size);
+	standin_torn += ((uintptr_t)to + size) % LINE != 0;
 	memcpy(to, from, size);
 	return 0;
 }

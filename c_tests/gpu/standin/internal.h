@@ -8,6 +8,8 @@
 #include "standin.h"
 
 #define GPU_PAGE (64ul << 10)
+/* Every allocation has a slot of its own, so that a new one gets the address of a freed one. */
+#define SLOT (256ul << 20)
 
 struct CUctx_st {
 	unsigned long long id;
@@ -55,6 +57,11 @@ struct call {
 	bool by_library;
 };
 
+/* Set while this thread serves a call that the library made to another interface. */
+extern __thread bool standin_is_serving_library;
+extern long standin_pinned, standin_torn;
+
+bool standin_is_library(void *caller);
 struct call standin_enter(const char *function, int class, void *caller);
 void standin_leave(struct call *call);
 void standin_lock(void);

@@ -8,8 +8,6 @@
 #include "internal.h"
 
 enum { MAX_ALLOCATIONS = 512 };
-/* Every allocation has a slot of its own, so that a new one gets the address of a freed one. */
-#define SLOT (256ul << 20)
 /* cuMemAlloc promises an alignment of 256 bytes, not of a page. */
 #define MISALIGNMENT 256
 #define VIRTUAL_GRANULARITY (2ul << 20)
@@ -298,6 +296,13 @@ CUresult cuPointerSetAttribute(const void *value, int attribute, CUdeviceptr poi
 	return CUDA_SUCCESS;
 }
 
+static int reopen(pid_t process, int file)
+{
+	char path[64];
+	snprintf(path, sizeof(path), "/proc/%d/fd/%d", process, file);
+	return open(path, O_RDWR | O_CLOEXEC);
+}
+
 CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr pointer, size_t size, int type,
 				       unsigned long long flags)
 {
@@ -306,7 +311,10 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr pointer, size_t
 	if (!a || (a->kind != DEVICE && a->kind != VIRTUAL) || (pointer | size) % getpagesize() ||
 	    type != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD || flags)
 		return CUDA_ERROR_INVALID_VALUE;
-	*(int *)handle = dup(a->file);
+	/* The file holds the whole allocation, so its position says where the range starts. */
+	int file = reopen(getpid(), a->file);
+	lseek(file, pointer - a->pages, SEEK_SET);
+	*(int *)handle = file;
 	return CUDA_SUCCESS;
 }
 
@@ -344,9 +352,7 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *pointer, CUipcMemHandle handle, unsi
 		return CUDA_SUCCESS;
 	}
 
-	char path[64];
-	snprintf(path, sizeof(path), "/proc/%d/fd/%d", from.process, from.file);
-	int file = open(path, O_RDWR | O_CLOEXEC);
+	int file = reopen(from.process, from.file);
 	if (file < 0)
 		return CUDA_ERROR_INVALID_HANDLE;
 	struct allocation *a;

@@ -6,16 +6,28 @@
 
 #include "../cuda_driver.h"
 
+#include <stdbool.h>
+
 #ifndef STANDIN_EXPORT
 #define STANDIN_EXPORT __attribute__((weak))
 #endif
 
-/* The record holds the calls that libfabric.so made, not the test's own. */
+/* The record holds the calls that libfabric.so made, not the test's own. An HSA call also counts
+ * as the CUDA call that does the same to the device. */
 STANDIN_EXPORT long standin_calls(const char *function);
+/* All of them, each counted once. */
+STANDIN_EXPORT long standin_all_calls(void);
 /* How many of them a ban forbids: copies, synchronisation, allocation, streams, pointer queries. */
 STANDIN_EXPORT long standin_forbidden_calls(void);
 /* The most copies that have been in flight on one stream. */
 STANDIN_EXPORT long standin_deepest_queue(void);
+
+/* While this is set, no asynchronous copy ends. */
+STANDIN_EXPORT void standin_stall_copies(bool is_stalled);
+/* The bytes that GDRCopy has pinned now. Like BAR1, it refuses more than 256 MiB. */
+STANDIN_EXPORT long standin_pinned_bytes(void);
+/* GDRCopy's writes that ended inside an aligned line of 128 bytes. */
+STANDIN_EXPORT long standin_torn_lines(void);
 
 /* A kernel that holds the whole device until a word of device memory has this value. Until then
  * every call of the kinds that a ban forbids blocks. */

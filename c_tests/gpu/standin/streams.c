@@ -33,6 +33,7 @@ struct CUevent_st {
 };
 
 static long deepest_queue;
+static bool copies_are_stalled;
 
 static CUstream new_stream(CUcontext context)
 {
@@ -90,7 +91,7 @@ static CUresult poll_stream(CUstream stream, unsigned long position)
 {
 	if (stream->done >= position)
 		return CUDA_SUCCESS;
-	if (stream->polls++ < POLLS_BEFORE_LANDING)
+	if (copies_are_stalled || stream->polls++ < POLLS_BEFORE_LANDING)
 		return CUDA_ERROR_NOT_READY;
 	stream->polls = 0;
 	return advance(stream, position) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
@@ -105,6 +106,12 @@ void standin_drain(CUcontext context)
 {
 	while (!advance(default_stream(context), default_stream(context)->queued))
 		standin_pause();
+}
+
+void standin_stall_copies(bool is_stalled)
+{
+	RECORD(NEEDS_NO_INIT);
+	copies_are_stalled = is_stalled;
 }
 
 long standin_deepest_queue(void)

@@ -49,10 +49,12 @@ TEST(gpu_settings_arrive_as_libfabrics_variables, .once = true)
 	make_efa_host();
 	OK(fi_param_set(NULL, "hmem_p2p", "disabled"));
 	OK(fi_param_set(NULL, "hmem_cuda_use_dmabuf", "n"));
+	OK(fi_param_set(NULL, "hmem_rocr_use_dmabuf", "n"));
 	OK(fi_param_set(NULL, "hmem_cuda_sync_memops", "0"));
 	struct site site = open_site("efa");
 	CHECK_TEXT(as_read(&site, "FI_HMEM_DISABLE_P2P"), "1");
 	CHECK_TEXT(as_read(&site, "FI_HMEM_CUDA_USE_DMABUF"), "0");
+	CHECK_TEXT(as_read(&site, "FI_HMEM_ROCR_USE_DMABUF"), "0");
 	CHECK_TEXT(as_read(&site, "FI_CXI_DISABLE_CUDA_SYNC_MEMOPS"), "1");
 	close_site(&site);
 }

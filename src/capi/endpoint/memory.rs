@@ -61,7 +61,7 @@ impl Context {
     pub unsafe fn buffers(&self, memory: Memory) -> Result<Buffers> {
         // SAFETY: the caller's promise.
         unsafe {
-            if self.is_on_device(memory) {
+            if self.has_hmem {
                 return hmem_memory::locate(
                     Self::addresses(memory)?,
                     memory.descriptors(),
@@ -70,14 +70,6 @@ impl Context {
             }
             Self::addresses(memory)
         }
-    }
-
-    /// # Safety
-    /// As for `buffers`.
-    #[inline(always)]
-    unsafe fn is_on_device(&self, memory: Memory) -> bool {
-        // SAFETY: the caller's promise.
-        self.has_hmem && unsafe { hmem_memory::names_device(memory.descriptors()) }
     }
 
     /// # Safety
@@ -111,7 +103,7 @@ impl Context {
         if self.has_hmem && !list.is_null() { unsafe { *list } } else { std::ptr::null_mut() }
     }
 
-    /// The memory, if it is valid, in one piece and on the host.
+    /// The memory, if it is valid, in one piece and known to be on the host.
     ///
     /// # Safety
     /// As for `buffers`.
@@ -128,7 +120,7 @@ impl Context {
                 ),
                 Memory::Vector { .. } => return None,
             };
-            if !desc.is_null() && self.has_hmem && hmem_memory::names_device(&[desc]) {
+            if self.has_hmem && !hmem_memory::is_surely_host(start, desc) {
                 return None;
             }
             Contiguous::new(start, len).ok()

@@ -118,6 +118,7 @@ fn engine_settings(info: &Info, (tx_contexts, rx_contexts): (usize, usize)) -> S
     Settings {
         caps: info.caps,
         order: info.tx.msg_order,
+        has_rx_cq_data: info.has_rx_cq_data(),
         tx_contexts,
         rx_contexts,
         peer_timeout: (timeout > 0).then(|| Duration::from_secs(timeout)),

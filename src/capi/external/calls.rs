@@ -17,7 +17,7 @@ use crate::capi::object::outcome;
 use crate::config::launcher::{self, Milestone};
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
-use crate::hmem::{Setting, process};
+use crate::hmem::{self, Setting, Vendor, process};
 use crate::sys::pthread_mutex::PthreadMutex;
 
 #[derive(Clone)]
@@ -356,6 +356,10 @@ pub(super) fn is_known_to_accept(provider: &str) -> bool {
 
 /// Whether an answer may keep `FI_HMEM`. Under a ban on CUDA calls, its endpoints must accept that.
 pub fn keeps_device_memory(answer: &OwnedInfo) -> bool {
+    // libfabric has no option for AMD's ban.
+    if process::get(Setting::RocrApiPermitted).0 == 0 && hmem::caps(Vendor::Rocr).devices > 0 {
+        return false;
+    }
     if process::get(Setting::ApiPermitted).0 != 0 {
         return true;
     }

@@ -1,26 +1,51 @@
-//! Calls into `libcuda` that return errors where `cudarc` would panic.
+//! Calls into `libcuda`. `cudarc` gives their types, but its own loader would prefer a stub, and
+//! panics at a missing symbol.
 
-use std::ffi::c_void;
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUresult, CUstreamCaptureMode};
 
 use crate::error::Error;
 use crate::hmem::driver::Context;
 use crate::hmem::failure::{Failure, Outcome};
-use crate::sys::cancel::{self, Shield};
-use crate::sys::once::Once;
 
-/// Every call that this process has made through the library.
-pub static CALLS: AtomicU64 = AtomicU64::new(0);
+/// One of `cudarc`'s functions, and the C function that it stands for.
+pub trait Declared {
+    type InC;
 
-/// The driver's own result. It expands to an unsafe call, and the library must have been found.
+    /// # Safety
+    /// The address is that function's.
+    unsafe fn at(self, address: usize) -> Self::InC;
+}
+
+macro_rules! declare {
+    ($(($($argument:ident),*))*) => {$(
+        impl<$($argument),*> Declared for unsafe fn($($argument),*) -> CUresult {
+            type InC = unsafe extern "C" fn($($argument),*) -> CUresult;
+
+            unsafe fn at(self, address: usize) -> Self::InC {
+                let function = std::ptr::with_exposed_provenance::<()>(address);
+                // SAFETY: the caller's promise.
+                unsafe { std::mem::transmute::<*const (), Self::InC>(function) }
+            }
+        }
+    )*};
+}
+declare!((A)(A, B)(A, B, C)(A, B, C, D)(A, B, C, D, E));
+
+macro_rules! inferred {
+    ($argument:expr) => {
+        _
+    };
+}
+
+/// The driver's own result. It expands to an unsafe call.
 macro_rules! attempt {
     ($function:ident($($argument:expr),*)) => {{
-        static IS_PRESENT: $crate::sys::once::Once<bool> = $crate::sys::once::Once::new();
-        let name = stringify!($function);
-        $crate::hmem::cuda::call::begin(name, &IS_PRESENT)
-            .map(|_shield| cudarc::driver::sys::$function($($argument),*))
+        use $crate::hmem::cuda::call::Declared;
+        static FOUND: $crate::sys::once::Once<Option<usize>> = $crate::sys::once::Once::new();
+        let declared: unsafe fn($($crate::hmem::cuda::call::inferred!($argument)),*) -> _ = cudarc::driver::sys::$function;
+        $crate::hmem::library::of($crate::hmem::Vendor::Cuda)
+            .begin(stringify!($function), &FOUND)
+            .map(|(address, _shield)| declared.at(address)($($argument),*))
     }};
 }
 
@@ -31,20 +56,7 @@ macro_rules! call {
             .and_then(|result| $crate::hmem::cuda::call::check(stringify!($function), result))
     };
 }
-pub(super) use {attempt, call};
-
-pub fn has_symbol(name: &str) -> bool {
-    // SAFETY: the library was found, and the symbol is only looked up.
-    unsafe { sys::culib().get::<*const c_void>(name.as_bytes()).is_ok() }
-}
-
-pub fn begin(name: &str, is_present: &Once<bool>) -> Outcome<Shield> {
-    if !is_present.get_or_init(|| has_symbol(name)) {
-        return Err(Failure::new(Error::NOSYS, format!("the CUDA driver has no {name}")));
-    }
-    CALLS.fetch_add(1, Ordering::Relaxed);
-    Ok(cancel::shield())
-}
+pub(super) use {attempt, call, inferred};
 
 pub fn check(name: &str, result: CUresult) -> Outcome<()> {
     let error = match result {
@@ -58,32 +70,42 @@ pub fn check(name: &str, result: CUresult) -> Outcome<()> {
     Err(Failure::new(error, format!("{name} failed with CUDA error {}", result as u32)))
 }
 
+/// Until it is dropped, a call here does not spoil a graph that any other thread is capturing.
+pub struct Relaxed(Option<CUstreamCaptureMode>);
+
+impl Relaxed {
+    pub fn new() -> Self {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: `mode` is valid for the call.
+        Self(unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }.ok().map(|()| mode))
+    }
+}
+
+impl Drop for Relaxed {
+    fn drop(&mut self) {
+        if let Some(mode) = &mut self.0 {
+            // SAFETY: likewise. This fails only when the driver is shutting down.
+            _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(mode)) };
+        }
+    }
+}
+
 /// Makes a context current until it is dropped, and leaves the thread as the program had it.
 pub struct Current {
-    capture_mode: Option<CUstreamCaptureMode>,
+    _relaxed: Relaxed,
 }
 
 impl Current {
     pub fn push(context: Context) -> Outcome<Self> {
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the driver gave out the handle, and `mode` is valid for the call.
-        let relaxed = unsafe {
-            call!(cuCtxPushCurrent_v2(context.handle as _))?;
-            // Otherwise a poll here would spoil a graph that any other thread is capturing.
-            call!(cuThreadExchangeStreamCaptureMode(&mut mode))
-        };
-        Ok(Self { capture_mode: relaxed.ok().map(|()| mode) })
+        // SAFETY: the driver gave out the handle.
+        unsafe { call!(cuCtxPushCurrent_v2(context.handle as _))? };
+        Ok(Self { _relaxed: Relaxed::new() })
     }
 }
 
 impl Drop for Current {
     fn drop(&mut self) {
-        // SAFETY: both outputs are valid. These fail only when the driver is shutting down.
-        unsafe {
-            if let Some(mode) = &mut self.capture_mode {
-                _ = call!(cuThreadExchangeStreamCaptureMode(mode));
-            }
-            _ = call!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut()));
-        }
+        // SAFETY: the output is valid. This fails only when the driver is shutting down.
+        _ = unsafe { call!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut())) };
     }
 }

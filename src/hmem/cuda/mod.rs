@@ -13,16 +13,17 @@ use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::CUpointer_attribute::*;
 use cudarc::driver::sys::{self, CUcontext, CUctx_flags, CUmemorytype, CUresult};
 
-pub use self::call::CALLS;
-use self::call::{Current, attempt, call, check, has_symbol};
+use self::call::{Current, Relaxed, attempt, call, check};
 use self::gdrcopy::GdrCopy;
 use super::driver::{
-    Allocation, Caps, Context, Copying, Direction, Driver, IpcHandle, Mapping, Marker, Stream,
+    Allocation, Caps, Context, Copying, Direction, Driver, Found, IpcHandle, Mapping, Marker,
+    Stream,
 };
 use super::failure::{Failure, Outcome};
+use super::library;
 use super::scope::Pass;
+use super::vendor::Vendor;
 use crate::error::Error;
-use crate::sys::once::Once;
 
 struct Cuda {
     caps: Caps,
@@ -32,21 +33,16 @@ struct Cuda {
 }
 
 pub fn open() -> Outcome<&'static dyn Driver> {
-    static CUDA: Once<Outcome<Cuda>> = Once::new();
-    match CUDA.get_or_init(Cuda::discover) {
-        Ok(cuda) => Ok(cuda),
-        Err(failure) => Err(Failure::new(Error::NODEV, failure.cause.clone())),
-    }
+    Ok(Box::leak(Box::new(Cuda::discover()?)))
 }
 
 impl Cuda {
     fn discover() -> Outcome<Self> {
-        let mut devices = 0;
-        // SAFETY: the library is found before it is called, and the output is valid.
+        let (library, mut devices) = (library::of(Vendor::Cuda), 0);
+        let has_symbol = |name| library.find(name).is_some();
+        library.load()?;
+        // SAFETY: the output is valid.
         unsafe {
-            if !sys::is_culib_present() {
-                return Err(Failure::new(Error::NODEV, "libcuda.so.1 cannot be loaded"));
-            }
             call!(cuInit(0))?;
             call!(cuDeviceGetCount(&mut devices))?;
         }
@@ -69,6 +65,7 @@ impl Cuda {
             ipc: has_symbol("cuIpcOpenMemHandle_v2"),
             dmabuf: has_symbol("cuMemGetHandleForAddressRange")
                 && all_have(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED),
+            peer_memory: true,
             mapped_copy: gdrcopy.is_ok(),
             async_copy: all_have(CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT),
             virtual_memory: all_have(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED),
@@ -91,17 +88,44 @@ fn output<T>(value: &mut T) -> *mut c_void {
     from_mut(value).cast()
 }
 
+const SYNC_MEMOPS: c_uint = CUctx_flags::CU_CTX_SYNC_MEMOPS as c_uint;
+
+/// A context's flags with `SYNC_MEMOPS` added, or `None` if they have it.
+fn with_order(flags: c_uint) -> Option<c_uint> {
+    // The getters report MAP_HOST, which is always on and is not among the setters' flags.
+    let wanted = flags & !(CUctx_flags::CU_CTX_MAP_HOST as c_uint) | SYNC_MEMOPS;
+    (flags & SYNC_MEMOPS == 0).then_some(wanted)
+}
+
+fn current_flags() -> Outcome<c_uint> {
+    let mut flags = 0;
+    // SAFETY: the output is valid.
+    unsafe { call!(cuCtxGetFlags(&mut flags)) }.map(|()| flags)
+}
+
+fn current_context() -> Option<Context> {
+    let mut handle = null_mut();
+    // SAFETY: the output is valid.
+    unsafe { call!(cuCtxGetCurrent(&mut handle)) }.ok().filter(|()| !handle.is_null())?;
+    identify(handle).ok()
+}
+
 impl Driver for Cuda {
+    fn vendor(&self) -> Vendor {
+        Vendor::Cuda
+    }
+
     fn caps(&self) -> Caps {
         self.caps
     }
 
-    fn inspect(&self, pass: &Pass, address: usize) -> Outcome<Option<Allocation>> {
+    fn inspect(&self, pass: &Pass, address: usize) -> Outcome<Found> {
         let mut handle: CUcontext = null_mut();
         // The truth values start as zeroed words, so it does not matter how wide the driver's are.
-        let (mut kind, mut managed, mut shareable): (c_uint, c_uint, c_uint) = (0, 0, 0);
+        let [mut kind, mut managed, mut shareable, mut ordered]: [c_uint; _] = [0; _];
         let (mut device, mut id, mut start, mut len): (c_int, u64, usize, usize) = (0, 0, 0, 0);
-        let (mut names, mut outputs): (Vec<_>, Vec<_>) = [
+        let asked = [
+            (CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, output(&mut ordered)),
             (CU_POINTER_ATTRIBUTE_CONTEXT, output(&mut handle)),
             (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, output(&mut kind)),
             (CU_POINTER_ATTRIBUTE_IS_MANAGED, output(&mut managed)),
@@ -110,41 +134,64 @@ impl Driver for Cuda {
             (CU_POINTER_ATTRIBUTE_BUFFER_ID, output(&mut id)),
             (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, output(&mut start)),
             (CU_POINTER_ATTRIBUTE_RANGE_SIZE, output(&mut len)),
-        ]
-        .into_iter()
-        .unzip();
+        ];
+        let (mut names, mut outputs) = (asked.map(|it| it.0), asked.map(|it| it.1));
         let (count, names, outputs) = (names.len() as _, names.as_mut_ptr(), outputs.as_mut_ptr());
         // SAFETY: each output has the type of its attribute.
         unsafe { call!(cuPointerGetAttributes(count, names, outputs, address as _))? };
 
         let managed = managed != 0;
         if kind == 0 {
-            return Err(Failure::new(Error::INVAL, format!("{address:#x} is not CUDA memory")));
+            return Ok(Found::Nothing);
         }
         if kind == CUmemorytype::CU_MEMORYTYPE_HOST as c_uint && !managed {
-            return Ok(None);
+            return Ok(Found::Pinned);
         }
         let context =
             if handle.is_null() { self.context_of(Some(pass), device) } else { identify(handle) }?;
         let shareable = shareable != 0 && !managed && self.caps.ipc;
-        Ok(Some(Allocation { context, range: start..start + len, id, managed, shareable }))
+        let (range, is_ordered) = (start..start + len, ordered != 0);
+        Ok(Found::Device(Allocation { context, device, range, id, managed, shareable, is_ordered }))
     }
 
     fn order_copies(&self, _: &Pass, allocation: &Allocation) -> Outcome<()> {
         let _current = Current::push(allocation.context)?;
-        let (mut on, mut flags, address): (c_uint, _, _) = (1, 0, allocation.range.start as _);
-        let (attribute, flag) = (CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, CUctx_flags::CU_CTX_SYNC_MEMOPS);
-        // SAFETY: the value and the output are valid.
-        unsafe {
-            match call!(cuPointerSetAttribute(output(&mut on), attribute, address)) {
-                // Virtual-memory allocations have no such attribute, but their context does.
-                Err(Failure { error: Error::OPNOTSUPP, .. }) => call!(cuCtxGetFlags(&mut flags))?,
-                other => return other,
+        let (mut on, address): (c_uint, _) = (1, allocation.range.start as _);
+        let attribute = CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+        // SAFETY: the value is valid.
+        match unsafe { call!(cuPointerSetAttribute(output(&mut on), attribute, address)) } {
+            // Virtual-memory allocations have no such attribute, but their context does.
+            Err(Failure { error: Error::OPNOTSUPP, .. }) if current_flags()? & SYNC_MEMOPS != 0 => {
+                Ok(())
             }
-            // The getter reports MAP_HOST, which is always on and is not among the setter's flags.
-            let wanted = flags & !(CUctx_flags::CU_CTX_MAP_HOST as c_uint) | flag as c_uint;
-            if flags & flag as c_uint == 0 { call!(cuCtxSetFlags(wanted)) } else { Ok(()) }
+            Err(Failure { error: error @ Error::OPNOTSUPP, .. }) => {
+                let cause = "a virtual-memory allocation's context lacks CU_CTX_SYNC_MEMOPS";
+                Err(Failure::new(error, cause))
+            }
+            other => other,
         }
+    }
+
+    /// A primary context takes its flags even before it is made.
+    fn order_contexts(&self, _: &Pass) -> Outcome<()> {
+        // SAFETY: the outputs are valid.
+        unsafe {
+            for device in 0..self.caps.devices {
+                let (mut flags, mut active) = (0, 0);
+                call!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active))?;
+                if let Some(wanted) = with_order(flags) {
+                    call!(cuDevicePrimaryCtxSetFlags_v2(device, wanted))?;
+                }
+            }
+            let wanted = current_flags().ok().and_then(with_order);
+            wanted.map_or(Ok(()), |wanted| call!(cuCtxSetFlags(wanted)))
+        }
+    }
+
+    fn contexts_in_use(&self) -> Vec<Context> {
+        let active = |device| self.context_of(None, device).ok();
+        let primaries = || (0..self.caps.devices).filter_map(active).collect();
+        current_context().map_or_else(primaries, |current| vec![current])
     }
 
     /// Also the context for memory that has none of its own.
@@ -224,8 +271,8 @@ impl Driver for Cuda {
         }
     }
 
-    fn has_reached(&self, context: Context, marker: Marker) -> Outcome<bool> {
-        let _current = Current::push(context)?;
+    fn has_reached(&self, marker: Marker) -> Outcome<bool> {
+        let _relaxed = Relaxed::new();
         // SAFETY: the event lasts as long as its context.
         match unsafe { attempt!(cuEventQuery(marker.0 as _))? } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
@@ -241,7 +288,7 @@ impl Driver for Cuda {
         Ok(handle.reserved.map(|byte| byte as _))
     }
 
-    fn import(&self, _: &Pass, context: Context, handle: &IpcHandle) -> Outcome<usize> {
+    fn import(&self, _: &Pass, context: Context, handle: &IpcHandle, _: usize) -> Outcome<usize> {
         let (_current, mut address) = (Current::push(context)?, 0);
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as c_uint;
@@ -266,8 +313,7 @@ impl Driver for Cuda {
 
     fn dmabuf(&self, context: Context, range: Range<usize>) -> Outcome<(OwnedFd, usize)> {
         let (_current, mut fd) = (Current::push(context)?, -1);
-        // SAFETY: it only reads a constant.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let page = rustix::param::page_size();
         let offset = range.start % page;
         let (start, len) =
             ((range.start - offset) as _, (offset + range.len()).next_multiple_of(page));

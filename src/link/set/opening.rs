@@ -70,6 +70,11 @@ impl LinkSet {
         Ok(())
     }
 
+    /// The address of its RDMA device, if it has one.
+    pub fn card(&self) -> Option<std::net::IpAddr> {
+        self.links.verbs.as_ref().map(|verbs| verbs.address().ip())
+    }
+
     pub fn has_shm(&self) -> bool {
         self.choice.shm
     }

@@ -227,6 +227,10 @@ impl Link for Shm {
         if lane.can_copy_directly() { Some(lane) } else { None }
     }
 
+    fn hold_peer(&mut self, index: usize, is_held: bool) {
+        self.lane(index).hold_peer(is_held);
+    }
+
     fn while_attached<R>(&mut self, index: usize, copy: impl FnOnce() -> R) -> Option<R> {
         self.lane(index).while_attached(copy)
     }

@@ -57,6 +57,8 @@ pub struct Lane {
     /// Set while direct copies work.
     pid: Option<i32>,
     last_ticket: u64,
+    /// Copies into the peer's memory that a device has yet to finish.
+    holds: u32,
     /// See `Doorbell::needs_waking`.
     last_nap: u32,
     seen_alive_at: u64,
@@ -89,6 +91,7 @@ impl Lane {
             socket: Arc::new(socket),
             pid,
             last_ticket: 0,
+            holds: 0,
             last_nap: 0,
             seen_alive_at: 0,
         }

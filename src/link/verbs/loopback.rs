@@ -2,14 +2,13 @@
 //! call into the GPU's driver and no mapping, so it works under any ban but that on peer-to-peer.
 #![forbid(unsafe_code)]
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::card::{self, Card, Operation, QueuePair, Side, Sizes};
+use super::card::{self, Card, Operation, Port, QueuePair, Side, Sizes};
 use super::manager::{Event, Id, Manager, Step};
 use super::slots::{SLOT_SIZE, Slot, Slots};
 use super::{Outcome, devices, lease, shortage};
@@ -29,6 +28,8 @@ const SIZES: Sizes = Sizes {
     piece: SLOT_SIZE,
     registrations: usize::MAX,
 };
+/// Whole lines of 128 bytes, which is what a kernel that watches the memory needs.
+const PIECE: usize = SLOT_SIZE / 128 * 128;
 const IDLE: &str = "no transfer is under way";
 const PATIENCE: Duration = Duration::from_secs(30);
 /// The kernel modules that let a card register GPU memory by its address.
@@ -51,29 +52,53 @@ struct Loopback {
     requests: u64,
 }
 
-/// The process has one, on the first device that the settings allow.
-fn loopback() -> Outcome<&'static Mutex<Loopback>> {
-    static LOOPBACK: PerProcess<OnceLock<Mutex<Loopback>>> = PerProcess::new();
-    let made = LOOPBACK.get();
-    made.get().map_or_else(|| Loopback::new().map(|new| made.get_or_init(|| Mutex::new(new))), Ok)
+type Shared = &'static Mutex<Loopback>;
+
+/// The process has one for each device that it has needed, under every name that it has gone by.
+fn loopback(card: Option<IpAddr>) -> Outcome<Shared> {
+    type Named = (Option<IpAddr>, Port, Shared);
+    static LOOPBACKS: PerProcess<Mutex<Vec<Named>>> = PerProcess::new();
+    let mut made = LOOPBACKS.get().lock();
+    if let Some(&(_, _, known)) = made.iter().find(|it| it.0 == card) {
+        return Ok(known);
+    }
+    let mut usable = devices::usable_interfaces()?;
+    let place = usable.iter().position(|(interface, _)| Some(interface.address.ip()) == card);
+    let (interface, port) = usable.swap_remove(place.unwrap_or(0));
+    let loopback = match made.iter().find(|it| it.1 == port) {
+        Some(&(_, _, known)) => known,
+        None => Box::leak(Box::new(Mutex::new(Loopback::new(interface.address, &port)?))),
+    };
+    made.push((card, port, loopback));
+    Ok(loopback)
 }
 
 pub struct LoopbackCopy;
 
 impl NicCopy for LoopbackCopy {
-    fn gpu_access(&self) -> GpuAccess {
-        loopback().map_or(GpuAccess::default(), |loopback| GpuAccess {
+    fn gpu_access(&self, card: Option<IpAddr>) -> GpuAccess {
+        loopback(card).map_or(GpuAccess::default(), |loopback| GpuAccess {
             dmabuf: loopback.lock().card.takes_dmabuf(),
             peer_memory: PEER_MEMORY_MODULES.iter().any(|module| Path::new(module).exists()),
         })
     }
 
-    fn map(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Mapping>, Failure> {
-        let registered = loopback()?.lock().card.register(memory, backing);
+    fn map(
+        &self,
+        card: Option<IpAddr>,
+        memory: Grant,
+        backing: Backing<'_>,
+    ) -> Result<Box<dyn Mapping>, Failure> {
+        let registered = loopback(card)?.lock().card.register(memory, backing);
         let registration =
             registered.map_err(|error| shortage("the RDMA device cannot register it", error))?;
         let (remote, opened_in) = (registration.remote(), fork::generation());
-        Ok(Box::new(Window { registration: Mutex::new(Some(registration)), remote, opened_in }))
+        Ok(Box::new(Window {
+            registration: Mutex::new(Some(registration)),
+            card,
+            remote,
+            opened_in,
+        }))
     }
 }
 
@@ -88,10 +113,9 @@ fn too_slow() -> LaneError {
 }
 
 impl Loopback {
-    fn new() -> Outcome<Self> {
-        let (interface, port) = devices::usable_interfaces()?.swap_remove(0);
-        let (_manager, address) = (devices::open()?, interface.address);
-        let (card, mut slots) = (card::open(&port, SIZES)?, Slots::default());
+    fn new(address: SocketAddr, port: &Port) -> Outcome<Self> {
+        let _manager = devices::open()?;
+        let (card, mut slots) = (card::open(port, SIZES)?, Slots::default());
         let grown = slots.grow(&*card, 1);
         let buffer = grown.map_err(|error| shortage("cannot register a buffer", error))?.pop();
         Ok(Self { connection: None, card, _slots: slots, buffer, address, requests: 0 })
@@ -179,20 +203,21 @@ impl Loopback {
 struct Window {
     /// Only dropping takes it.
     registration: Mutex<Option<Box<dyn Registration>>>,
+    card: Option<IpAddr>,
     remote: Sge,
     opened_in: u32,
 }
 
 impl Window {
     fn piece(&self, address: usize, place: usize, len: usize) -> Sge {
-        Sge { address: (address + place * SLOT_SIZE) as u64, len, ..self.remote }
+        Sge { address: (address + place * PIECE) as u64, len, ..self.remote }
     }
 }
 
 impl Mapping for Window {
     fn read(&self, address: usize, out: &mut [u8]) -> Result<(), Failure> {
-        out.chunks_mut(SLOT_SIZE).enumerate().try_for_each(|(place, out)| {
-            let mut loopback = loopback()?.lock();
+        out.chunks_mut(PIECE).enumerate().try_for_each(|(place, out)| {
+            let mut loopback = loopback(self.card)?.lock();
             loopback.transfer(self.piece(address, place, out.len()), false)?;
             out.copy_from_slice(&loopback.bytes()[..out.len()]);
             Ok(())
@@ -200,10 +225,10 @@ impl Mapping for Window {
     }
 
     fn write(&self, address: usize, data: SharedBytes<'_>) -> Result<(), Failure> {
-        (0..data.len().div_ceil(SLOT_SIZE)).try_for_each(|place| {
-            let (_, rest) = data.split_at(place * SLOT_SIZE);
-            let (data, _) = rest.split_at(rest.len().min(SLOT_SIZE));
-            let mut loopback = loopback()?.lock();
+        (0..data.len().div_ceil(PIECE)).try_for_each(|place| {
+            let (_, rest) = data.split_at(place * PIECE);
+            let (data, _) = rest.split_at(rest.len().min(PIECE));
+            let mut loopback = loopback(self.card)?.lock();
             data.copy_plainly(&mut loopback.bytes()[..data.len()]);
             Ok(loopback.transfer(self.piece(address, place, data.len()), true)?)
         })

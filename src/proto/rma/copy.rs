@@ -34,29 +34,38 @@ impl Engine {
         let (at, lane) = (target.as_slice()[0], core.conns[conn].lane());
         let copy = |_: &_, ours: BuffersMut| {
             let ours = if is_read { Lent::ToRead(&ours) } else { Lent::ToWrite(&ours) };
-            let protocols = [Protocol::RmaCma, Protocol::RmaIpc];
-            copy_range(&mut self.transport, lane, ours, theirs, 0..at.len, protocols)
+            copy_range(&mut self.transport, lane, ours, theirs, 0..at.len, Protocol::RmaCma)
         };
-        let via = (&core.scope, &Visit::default());
+        let visit = Visit::default();
+        let via = (&core.scope, &visit);
         let moved = core.domain.regions().access(at.key, at.address, at.len, rights, via, copy);
-        let outcome = match moved {
-            Ok(Moved::Done(protocol)) if is_read => {
-                core.note_remote_read(conn, header.context, protocol, at.len);
-                Ok(())
+        match moved.unwrap_or(Moved::Refused) {
+            Moved::Started(awaits) => {
+                core.await_offer(conn, *header, (target.clone(), visit), awaits)
             }
-            Ok(Moved::Done(protocol)) => {
-                core.conns[conn].counts.add(protocol, Way::Received, at.len);
-                core.note_remote_write(conn, header, target);
-                Ok(())
-            }
-            Ok(Moved::Failed(error)) => Err(error),
-            _ => Err(DECLINED),
-        };
-        core.conns.reply(conn, outcome_frame(kind::RMA_COPY_DONE, 0, header.id, outcome));
+            moved => core.end_offer(conn, header, target, moved),
+        }
     }
 }
 
 impl Core {
+    pub fn end_offer(&mut self, conn: ConnId, offer: &Header, at: &RemoteSegments, moved: Moved) {
+        let outcome = match moved {
+            Moved::Done(protocol) if offer.flags & flag::RESULT != 0 => {
+                self.note_remote_read(conn, offer.context, protocol, at.len());
+                Ok(())
+            }
+            Moved::Done(protocol) => {
+                self.conns[conn].counts.add(protocol, Way::Received, at.len());
+                self.note_remote_write(conn, offer, at);
+                Ok(())
+            }
+            Moved::Failed(error) => Err(error),
+            _ => Err(DECLINED),
+        };
+        self.conns.reply(conn, outcome_frame(kind::RMA_COPY_DONE, 0, offer.id, outcome));
+    }
+
     pub fn on_rma_copy(
         &mut self,
         conn: ConnId,
@@ -64,6 +73,7 @@ impl Core {
         payload: SharedBytes<'_>,
     ) -> Checked {
         self.rx.check_context(header)?;
+        self.audit_rdma_requests(conn)?;
         let (target, rest) = RemoteSegments::decode(header, payload)?;
         let Rts { len, location: theirs } = Rts::decode(rest)?;
         if target.as_slice().len() != 1 || target.len() != len {

@@ -2,7 +2,7 @@
 
 use super::fast_path::{atomic_rights, split_values};
 use crate::abi::{
-    FI_ATOMIC, FI_REMOTE_CQ_DATA, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_RMA_EVENT,
+    FI_ATOMIC, FI_HMEM, FI_REMOTE_CQ_DATA, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_RMA_EVENT,
 };
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -16,6 +16,7 @@ use crate::object::region::{Region, name_rights};
 use crate::proto::completion::Counted;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
+use crate::proto::rx::notices::Notice;
 use crate::proto::tx::queue::Reply;
 use crate::proto::wire::{RemoteSegment, RemoteSegments, flag, kind, outcome_frame};
 use crate::stats::{Protocol, Way};
@@ -83,9 +84,11 @@ impl Core {
         if bytes.len() != segments.len() {
             return Err(Violation("a write whose bytes do not fill its segments"));
         }
-        let write = |memory: &BuffersMut, place| {
-            memory.write_at(0, bytes.split_at(place).1).and_then(|()| memory.settle())
-        };
+        if self.domain.caps() & FI_HMEM != 0 && !bytes.is_empty() {
+            let allowed = self.access(conn, &segments, FI_REMOTE_WRITE, |_, _| Ok(()));
+            return self.land_write_on_device(conn, (header, segments), allowed, bytes);
+        }
+        let write = |memory: &BuffersMut, place| memory.write_at(0, bytes.split_at(place).1);
         let outcome = self.access(conn, &segments, FI_REMOTE_WRITE, write);
         if outcome.is_ok() {
             self.conns[conn].counts.add(Protocol::RmaAm, Way::Received, segments.len());
@@ -167,16 +170,22 @@ impl Core {
     /// Tells this side's program of a write or an atomic, in whichever ways it has asked for.
     #[inline]
     pub fn note_remote_write(&mut self, conn: ConnId, header: &Header, segments: &RemoteSegments) {
-        let ctx = self.rx.completer(header.context);
         if header.flags & flag::HAS_DATA != 0 {
-            let source = self.peers.source(self.conns[conn].peer(), self.settings.caps);
+            let peer = self.conns[conn].peer();
+            let source = self.peers.source(peer, self.settings.caps);
             let class = if header.kind == kind::ATOMIC { FI_ATOMIC } else { FI_RMA };
             let flags = FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA | class;
             let (len, data) = (segments.len(), header.data);
-            ctx.report(Completion { flags, len, data, source, ..Completion::default() });
-            self.needs_attention |= ctx.is_backlogged();
+            let completion = Completion { flags, len, data, source, ..Completion::default() };
+            if self.settings.has_rx_cq_data {
+                self.add_notice(Notice { ctx: header.context, peer, completion });
+            } else {
+                let ctx = self.rx.completer(header.context);
+                ctx.report(completion);
+                self.needs_attention |= ctx.is_backlogged();
+            }
         }
-        ctx.count(Counted::Write, segments.len());
+        self.rx.completer(header.context).count(Counted::Write, segments.len());
         if self.settings.caps & FI_RMA_EVENT != 0 {
             for &RemoteSegment { key, address, len } in segments.as_slice() {
                 let (regions, scope) = (self.domain.regions(), &self.scope);

@@ -24,8 +24,14 @@ impl Engine {
         let (connection, transport) = (&mut self.core.conns[rndv.conn], &mut self.transport);
         let (lane, len, into) = (connection.lane(), rndv.len, &receive.buffers);
         let copy = |transport: &mut LinkSet, range: Range<usize>| {
-            let protocols = [Protocol::RndvCma, Protocol::RndvIpc];
-            copy_range(transport, lane, Lent::ToWrite(into), &rndv.location, range, protocols)
+            copy_range(
+                transport,
+                lane,
+                Lent::ToWrite(into),
+                &rndv.location,
+                range,
+                Protocol::RndvCma,
+            )
         };
         // The sender gets the smaller part of a long copy, or it falls behind a stream of offers.
         let lead = if len < UNEVEN_FROM { 0 } else { len / 128 };

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod copy;
+mod device;
 pub mod mover;
 mod rdma;
 mod stream;
@@ -38,6 +39,12 @@ pub enum Awaits {
     SendersPart,
     /// None: the network card is moving it.
     Card,
+    /// None: a device is copying it by IPC.
+    PeerCopy,
+    /// Likewise, and into the memory of a peer that is held meanwhile.
+    CopyIntoPeer,
+    /// None: all of it has come, and a device is copying the last bytes.
+    Landing,
 }
 
 struct RndvOp {
@@ -84,6 +91,8 @@ impl RndvOp {
 #[derive(Default)]
 pub struct RndvTable {
     ops: Slab<RndvOp>,
+    /// Those that wait for a device, oldest first.
+    on_device: Vec<u32>,
 }
 
 impl RndvTable {
@@ -194,6 +203,7 @@ impl Core {
         let RndvOp { conn, header, len, .. } = *rndv;
         let is_read = header.kind == kind::RDMA_READ;
         match moved {
+            Moved::Started(Awaits::PeerCopy) => self.await_device(key, Awaits::PeerCopy),
             Moved::Started(awaits) => rndv.awaits = awaits,
             Moved::Failed(error) => {
                 rndv.outcome = Err(error);
@@ -225,11 +235,13 @@ impl Core {
         }
     }
 
-    /// Fails every transfer of a connection that has ended.
+    /// Fails every transfer of a connection that has ended, unless all its bytes have come.
     pub fn fail_rndvs(&mut self, conn: ConnId, detail: &Failure) {
         let own = self.rndv.ops.iter().filter(|(_, rndv)| rndv.conn == conn);
         for key in own.map(|(key, _)| key as u32).collect::<Vec<_>>() {
-            self.end_rndv(key, Err(detail.clone()));
+            self.rndv.on_device.retain(|&other| other != key);
+            let has_come = self.rndv.ops[key as usize].awaits == Awaits::Landing;
+            self.end_rndv(key, if has_come { Ok(()) } else { Err(detail.clone()) });
         }
     }
 
@@ -248,6 +260,8 @@ impl Core {
         if let Some(connection) = self.conns.get_mut(conn) {
             connection.rx.stop_following(Following::RndvOp(key));
             match &landing {
+                // Only the end of its connection brings an offer here.
+                Destination::Regions(..) if header.kind == kind::RMA_COPY => {}
                 Destination::Regions(segments, _) => {
                     self.answer(conn, &header, answer);
                     if answer.is_ok() {

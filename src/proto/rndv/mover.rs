@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use super::Awaits;
 use crate::error::Error;
-use crate::hmem::{NicAccess, Way};
+use crate::hmem::{Dmabuf, NicAccess, Way};
 use crate::link::LinkSet;
 use crate::link::api::LaneId;
 use crate::link::caps::LinkFlags;
@@ -48,14 +48,14 @@ pub fn locate(transport: &mut LinkSet, lane: LaneId, buffers: &Buffers) -> Locat
     location.unwrap_or(Location::Unsaid)
 }
 
-/// Copies `range` between our memory and what a local peer has located, by CMA or by IPC.
+/// Copies `range` between our memory and what a local peer has located, by CMA. By IPC, it starts.
 pub fn copy_range(
     transport: &mut LinkSet,
     lane: LaneId,
     ours: Lent<'_>,
     theirs: &Location,
     range: Range<usize>,
-    [by_cma, by_ipc]: [Protocol; 2],
+    by_cma: Protocol,
 ) -> Moved {
     let (start, len) = (range.start, range.len());
     match theirs {
@@ -70,13 +70,24 @@ pub fn copy_range(
         // Only while the peer is there: once it has closed, its program may reuse the buffer.
         Location::Device(theirs) if start == 0 => {
             let way = if matches!(ours, Lent::ToRead(_)) { Way::ToPeer } else { Way::FromPeer };
-            let copied = ours.slice(0, len).on_one_device().and_then(|(device, ours)| {
-                transport.while_attached(lane, || device.copy_peer(ours, way, theirs))
-            });
-            match copied {
-                Some(Ok(true)) => Moved::Done(by_ipc),
-                Some(Err(error)) => Moved::Failed(error),
-                _ => Moved::Refused,
+            // Our own endpoints wait for the copy itself as they close.
+            let holds = way == Way::ToPeer && !theirs.is_own();
+            if holds {
+                transport.hold_peer(lane, true);
+            }
+            // If the peer leaves during the call, the end of the copy will show that.
+            let mut started = Ok(false);
+            if let Some((device, ours)) = ours.slice(0, len).on_one_device() {
+                transport.while_attached(lane, || started = device.copy_peer(ours, way, theirs));
+            }
+            if holds && started != Ok(true) {
+                transport.hold_peer(lane, false);
+            }
+            match started {
+                Ok(true) if holds => Moved::Started(Awaits::CopyIntoPeer),
+                Ok(true) => Moved::Started(Awaits::PeerCopy),
+                Ok(false) => Moved::Refused,
+                Err(error) => Moved::Failed(error),
             }
         }
         _ => Moved::Refused,
@@ -88,7 +99,7 @@ pub(super) fn register(rdma: &dyn Rdma, memory: Lent<'_>, mover: Mover) -> Optio
         |grant: Grant| match memory.device().and_then(|it| it.nic_access(grant.span())) {
             None => rdma.register(grant, Backing::Host),
             Some(NicAccess::PeerMemory) => rdma.register(grant, Backing::PeerMemory),
-            Some(NicAccess::Dmabuf { fd, offset }) => rdma
+            Some(NicAccess::Dmabuf(Dmabuf { fd, offset })) => rdma
                 .register(grant, Backing::Dmabuf(fd.as_fd(), offset))
                 .or_else(|| rdma.register(grant, Backing::PeerMemory)),
             Some(NicAccess::Never) => None,

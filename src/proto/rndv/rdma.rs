@@ -109,7 +109,7 @@ impl Core {
 
     /// A request holds a transfer until its bytes have moved, so a peer that asks beyond its limit
     /// and sends none would make us grow. They are counted only now and then.
-    fn audit_rdma_requests(&self, conn: ConnId) -> Checked {
+    pub fn audit_rdma_requests(&self, conn: ConnId) -> Checked {
         let is_own = |(_, rndv): &(usize, &RndvOp)| {
             rndv.conn == conn && matches!(rndv.landing, Destination::Regions(..))
         };

@@ -18,7 +18,7 @@ use crate::sys::bytes::SharedBytes;
 use crate::sys::span::LocalMut;
 
 /// The domain's regions, and the GPU settings of the endpoint that reaches them.
-type Reach<'a> = (&'a Regions, &'a Arc<Scope>);
+pub(super) type Reach<'a> = (&'a Regions, &'a Arc<Scope>);
 
 impl RndvOp {
     /// Calls `use_it` with the memory that the next bytes go to, and their place in it.
@@ -68,7 +68,7 @@ impl Core {
     }
 
     /// Lets `land` add up to `most` bytes to a transfer, and ends the transfer with its last.
-    fn advance<R>(
+    pub(super) fn advance<R>(
         &mut self,
         key: u32,
         most: usize,
@@ -87,7 +87,7 @@ impl Core {
                 let protocol = if is_message { Protocol::RndvStream } else { Protocol::RmaAm };
                 self.conns[rndv.conn].counts.add(protocol, Way::Received, rndv.len);
             }
-            self.end_rndv(key, Ok(()));
+            self.end_once_landed(key);
         }
         Ok(result)
     }

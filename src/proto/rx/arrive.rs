@@ -121,6 +121,10 @@ impl Core {
     ) {
         let mut landed = Ok(());
         if let Some(Receive { rx_info, buffers }) = receive {
+            if let (Some(conn), Some(_)) = (conn, buffers.device()) {
+                let receive = Receive { rx_info, buffers };
+                return self.land_message_on_device(conn, (envelope, receive), bytes);
+            }
             landed = buffers.write_at(0, bytes).and_then(|()| buffers.settle());
             let outcome = landed.map_err(|error| Failure::in_memory(error, &buffers));
             self.end_receive(envelope, rx_info, (buffers.start(), buffers.len()), outcome);

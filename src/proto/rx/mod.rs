@@ -7,9 +7,11 @@ mod budget;
 mod contexts;
 mod ending;
 mod fast_path;
+pub mod notices;
 mod post;
 pub mod shared;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
@@ -194,6 +196,7 @@ pub struct RxQueue {
     /// Unexpected messages that a peek has set aside, by the context that will come for them.
     claimed: HashMap<usize, UnexpectedId>,
     multi_buffers: Slab<MultiBuffer>,
+    notices: VecDeque<notices::Notice>,
     budget: Budget,
     membership: Option<Arc<dyn SharedRx>>,
 }

@@ -84,6 +84,7 @@ impl Node {
         let settings = Settings {
             caps,
             order: u64::MAX,
+            has_rx_cq_data: false,
             tx_contexts: 1,
             rx_contexts: 1,
             peer_timeout: None,

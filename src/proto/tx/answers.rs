@@ -80,8 +80,13 @@ impl Core {
         if operation.moved == into.len() {
             let has_failed = operation.header.flags & flag::RESULT != 0;
             let copied = if has_failed { outcome_of(&operation.header) } else { Ok(()) };
-            let outcome = copied.and_then(|()| into.settle()).map_err(Failure::from);
-            self.end_tx_op(id, outcome);
+            match copied.and_then(|()| into.has_landed()) {
+                Ok(false) => self.await_result(id),
+                landed => {
+                    let outcome = landed.and(into.settle()).map_err(Failure::from);
+                    self.end_tx_op(id, outcome);
+                }
+            }
         }
         Ok(())
     }

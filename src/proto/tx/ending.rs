@@ -81,7 +81,10 @@ impl Core {
         self.conns.get_mut(conn).into_iter().for_each(|it| it.tx.requests.clear());
         let queue = ended.unwrap_or_else(|| &self.conns[conn].tx);
         let (ids, may_have_short_rmas) = (self.tx.operations_of(queue), queue.one_sided > 0);
-        ids.into_iter().for_each(|id| self.end_tx_op(id, Err(detail.clone())));
+        for id in ids {
+            let landed = self.tx.ops[id as usize].settle();
+            self.end_tx_op(id, landed.unwrap_or_else(|| Err(detail.clone())));
+        }
         if may_have_short_rmas {
             self.end_short_rmas(|short| short.conn == conn, Err(detail.clone()));
         }

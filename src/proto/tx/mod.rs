@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod answers;
+mod device;
 mod ending;
 mod fast_path;
 mod first_frame;
@@ -13,6 +14,7 @@ pub mod short;
 
 use slab::Slab;
 
+use self::device::OnDevice;
 use self::first_frame::RemoteAccess;
 use self::inject::Copies;
 use self::queue::SendQueue;
@@ -39,6 +41,8 @@ enum Stage {
     Streaming,
     /// It waits for the peer. A read has got `moved` bytes.
     Awaiting,
+    /// Its result has come, and a device is copying it.
+    Landing,
 }
 
 struct TxOp {
@@ -69,6 +73,17 @@ impl TxOp {
         if self.is_held_back() { 0 } else { self.work.len() }
     }
 
+    /// The bytes of a message or a write on that connection.
+    #[inline(always)]
+    fn payload(&self, conn: ConnId) -> Option<&Buffers> {
+        match &self.work {
+            Work::Message { data, .. } | Work::Write { data, .. } if self.conn == conn => {
+                Some(data)
+            }
+            _ => None,
+        }
+    }
+
     fn expects_answer(&self) -> bool {
         !matches!(self.work, Work::Message { .. })
             || self.header.flags & (flag::ACK_ARRIVAL | flag::ACK_MATCH) != 0
@@ -88,6 +103,7 @@ impl TxOp {
         match self.stage {
             Stage::Queued => "queued",
             Stage::Streaming => "leaving",
+            Stage::Landing => "awaiting a device",
             Stage::Awaiting if self.is_held_back() && !self.has_cts => "awaiting a receive",
             Stage::Offered | Stage::Awaiting => "awaiting an answer",
         }
@@ -134,6 +150,7 @@ pub struct TxTable {
     short_rmas: Slab<ShortRma>,
     contexts: Box<[Completer]>,
     copies: Copies,
+    on_device: OnDevice,
     /// The next transmit makes progress first.
     owes_poll: bool,
     has_alerted_of_sends: bool,
@@ -142,8 +159,9 @@ pub struct TxTable {
 impl TxTable {
     pub fn new(contexts: usize) -> Self {
         let contexts = (0..contexts).map(|_| Completer::default()).collect();
-        let (ops, short_rmas, copies, owes_poll, has_alerted_of_sends) = Default::default();
-        Self { ops, short_rmas, contexts, copies, owes_poll, has_alerted_of_sends }
+        let (ops, short_rmas, copies, on_device, owes_poll, has_alerted_of_sends) =
+            Default::default();
+        Self { ops, short_rmas, contexts, copies, on_device, owes_poll, has_alerted_of_sends }
     }
 
     pub fn len(&self) -> usize {
@@ -165,10 +183,7 @@ impl TxTable {
 
     /// The bytes of the message or write that a peer's frame names, unless that has ended.
     pub fn payload(&self, conn: ConnId, id: u32) -> Option<&Buffers> {
-        match &self.ops.get(id as usize).filter(|operation| operation.conn == conn)?.work {
-            Work::Message { data, .. } | Work::Write { data, .. } => Some(data),
-            _ => None,
-        }
+        self.ops.get(id as usize)?.payload(conn)
     }
 
     /// Makes an operation the newest of its connection.
@@ -241,7 +256,7 @@ impl Core {
     pub fn report_failure(&mut self, tx_info: TxCompletionInfo, work: &Work, mut detail: Failure) {
         let (flags, counted) = classify(work);
         // What a peer says of a failure here is only its echo.
-        if let Some(cause) = buffers_of(work).map(Buffers::take_cause).find(|it| !it.is_empty()) {
+        if let Some(cause) = buffers_of(work).map(Buffers::cause).find(|it| !it.is_empty()) {
             detail.cause = cause;
         }
         let tag = if let Work::Message { tag, .. } = work { *tag } else { 0 };

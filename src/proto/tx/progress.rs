@@ -1,7 +1,7 @@
 //! Moving each connection's replies, requests and streams onto its lane.
 
-use super::Stage;
 use super::queue::{Reply, SendQueue, StreamSource};
+use super::{Stage, TxTable};
 use crate::abi::{
     FI_FENCE, FI_ORDER_ATOMIC_RAR, FI_ORDER_ATOMIC_WAR, FI_ORDER_RAR, FI_ORDER_RAW,
     FI_ORDER_RMA_RAR, FI_ORDER_RMA_RAW, FI_ORDER_RMA_WAR, FI_ORDER_RMA_WAW, FI_ORDER_SAR,
@@ -36,7 +36,7 @@ enum Step {
     Moved,
     /// There is nothing that may leave.
     Idle,
-    /// The lane is full.
+    /// The lane is full, or a device is fetching the bytes.
     Blocked,
 }
 
@@ -207,13 +207,19 @@ impl Engine {
         {
             return Step::Idle;
         }
-        let (operation, queue) = (&self.core.tx.ops[id as usize], &self.core.conns[conn].tx);
+        let TxTable { ops, on_device, .. } = &mut self.core.tx;
+        let (operation, queue) = (&ops[id as usize], &self.core.conns[conn].tx);
         let (order, tx_info) = (self.core.settings.order, operation.tx_info);
+        let fetch = |data: &Buffers| on_device.at_hand(data, 0..data.len());
         let sent = match operation.stage {
             Stage::Queued if queue.must_wait(order, tx_info, &operation.work) => return Step::Idle,
-            Stage::Queued => match self.start_request(conn, id) {
-                Ok(false) if self.divert_to_overflow(conn, id) => self.start_request(conn, id),
-                started => started,
+            Stage::Queued => match operation.payload_to_fetch().map(fetch) {
+                Some(Ok(None)) => return Step::Blocked,
+                Some(Err(error)) => Err(error),
+                _ => match self.start_request(conn, id) {
+                    Ok(false) if self.divert_to_overflow(conn, id) => self.start_request(conn, id),
+                    started => started,
+                },
             },
             Stage::Offered => return Step::Idle,
             _ => self.continue_request(conn, id),
@@ -270,15 +276,19 @@ impl Engine {
         Ok(has_started)
     }
 
-    /// Writes the next piece of the bytes that follow a request. False if the lane is full.
+    /// Writes the next piece of the bytes that follow a request. False if none can leave.
     fn continue_request(&mut self, conn: ConnId, id: u32) -> Result<bool> {
-        let operation = &mut self.core.tx.ops[id as usize];
+        let TxTable { ops, on_device, .. } = &mut self.core.tx;
+        let operation = &mut ops[id as usize];
         let (Work::Message { data, .. } | Work::Write { data, .. }) = &operation.work else {
             unreachable!("only messages and writes have bytes that follow");
         };
         let header = Header { kind: kind::DATA, flags: flag::MULTI_FRAGMENT, ..Header::default() };
-        let (out, rest) = (&mut self.core.conns[conn].out, operation.moved..data.len());
-        let sent = out.write_data(&mut self.transport, &header, data, rest)?;
+        let Some(ready) = on_device.at_hand(data, operation.moved..data.len())? else {
+            return Ok(false);
+        };
+        let out = &mut self.core.conns[conn].out;
+        let sent = out.write_data(&mut self.transport, &header, data, ready)?;
         operation.moved += sent;
         if operation.moved == data.len() {
             operation.stage = Stage::Awaiting;
@@ -291,20 +301,23 @@ impl Engine {
         let connection = &mut core.conns[conn];
         let Some(stream) = connection.tx.streams.front_mut() else { return Step::Idle };
         let (out, rest) = (&mut connection.out, stream.sent..stream.len);
+        let TxTable { ops, on_device, .. } = &mut core.tx;
+        let mut write = |data: &Buffers, range| match on_device.at_hand(data, range)? {
+            Some(ready) => out.write_data(transport, &stream.header, data, ready),
+            None => Ok(0),
+        };
         let sent = match &stream.from {
-            StreamSource::Message(id) => match core.tx.payload(conn, *id) {
-                Some(data) if data.len() >= stream.len => {
-                    out.write_data(transport, &stream.header, data, rest)
+            StreamSource::Message(id) => {
+                match ops.get(*id as usize).and_then(|it| it.payload(conn)) {
+                    Some(data) if data.len() >= stream.len => write(data, rest),
+                    // The receiver ended the operation while its bytes were still leaving.
+                    _ => Err(Error::PROTO),
                 }
-                // The receiver ended the operation while its bytes were still leaving.
-                _ => Err(Error::PROTO),
-            },
+            }
             StreamSource::Regions(segments, visit) => {
                 segments.at(stream.sent).map_or(Err(Error::PROTO), |segment| {
                     let RemoteSegment { key, address, len } = segment;
-                    let read = |_: &_, memory: BuffersMut| {
-                        out.write_data(transport, &stream.header, &*memory, 0..len)
-                    };
+                    let read = |_: &_, memory: BuffersMut| write(&memory, 0..len);
                     let via = (&core.scope, visit);
                     core.domain.regions().access(key, address, len, FI_REMOTE_READ, via, read)?
                 })

@@ -52,8 +52,14 @@ impl Lane {
         let result = (!self.was_dropped()).then(copy);
         // A peer that left meanwhile waits only so long.
         let result = result.filter(|_| !self.was_dropped());
-        writing.store(0, Release);
+        writing.store(self.holds.min(1), Release);
         result
+    }
+
+    /// See `LinkSet::hold_peer`.
+    pub fn hold_peer(&mut self, is_held: bool) {
+        self.holds = if is_held { self.holds + 1 } else { self.holds.saturating_sub(1) };
+        self.directions.outgoing().control.0.writing.store(self.holds.min(1), SeqCst);
     }
 
     /// Asked after a copy from the peer's memory: if it has left, the bytes may not be its message.
@@ -92,7 +98,7 @@ impl PeerMemory for Lane {
             ticket != 0 && control.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok();
         // SAFETY: as in `write_to`; the peer keeps the memory once its offer has been taken.
         let outcome = taken.then(|| unsafe { span::write_process(pid, from, to) });
-        control.writing.store(0, Release);
+        control.writing.store(self.holds.min(1), Release);
         Some(self.note_refusal(outcome?))
     }
 }

@@ -12,17 +12,22 @@ static const struct setting {
 	int on, off;
 	const char *on_text, *off_text;
 	bool is_permission;
+	enum fi_hmem_iface iface;
 } settings[] = {
 	{FI_HMEM_SETTING_API_PERMITTED, "FI_HMEM_CUDA_API_PERMITTED", FI_OPT_CUDA_API_PERMITTED,
-	 sizeof(bool), 1, 0, "yes", "0", true},
+	 sizeof(bool), 1, 0, "yes", "0", true, FI_HMEM_CUDA},
 	{FI_HMEM_SETTING_USE_P2P, "FI_HMEM_P2P", FI_OPT_FI_HMEM_P2P, sizeof(int),
-	 FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_DISABLED, "enabled", "Disabled", true},
+	 FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_DISABLED, "enabled", "Disabled", true, FI_HMEM_CUDA},
 	{FI_HMEM_SETTING_USE_DEV_REG_COPY, "FI_HMEM_CUDA_USE_GDRCOPY", FI_OPT_HMEM_DEV_REG_COPY,
-	 sizeof(bool), 1, 0, "1", "false", true},
+	 sizeof(bool), 1, 0, "1", "false", true, FI_HMEM_CUDA},
 	{FI_HMEM_SETTING_USE_DMABUF, "FI_HMEM_CUDA_USE_DMABUF", FI_OPT_HMEM_DMABUF, sizeof(bool), 1, 0,
-	 "on", "off", true},
+	 "on", "off", true, FI_HMEM_CUDA},
 	{FI_HMEM_SETTING_SYNC_MEMOPS, "FI_HMEM_CUDA_SYNC_MEMOPS", FI_OPT_CUDA_SYNC_MEMOPS,
-	 sizeof(bool), 1, 0, "1", "0", false},
+	 sizeof(bool), 1, 0, "1", "0", false, FI_HMEM_CUDA},
+	{FI_HMEM_SETTING_API_PERMITTED, "FI_HMEM_ROCR_API_PERMITTED", FI_OPT_ROCR_API_PERMITTED,
+	 sizeof(bool), 1, 0, "1", "0", true, FI_HMEM_ROCR},
+	{FI_HMEM_SETTING_USE_DMABUF, "FI_HMEM_ROCR_USE_DMABUF", FI_OPT_ROCR_DMABUF, sizeof(bool), 1, 0,
+	 "1", "0", true, FI_HMEM_ROCR},
 };
 
 /* Values that depend on the setting; any other stands for itself. */
@@ -195,7 +200,7 @@ static void check_process(const struct setting *setting, int value, int expected
 	struct fid_hmem *hmem = open_hmem();
 	enum fi_hmem_origin origin;
 	int got;
-	OK(fi_hmem_get_attr(hmem, FI_HMEM_CUDA, setting->id, &got, &origin));
+	OK(fi_hmem_get_attr(hmem, setting->iface, setting->id, &got, &origin));
 	CHECK_EQ(got, value);
 	CHECK_EQ(origin, expected_origin);
 	OK(fi_close(&hmem->fid));
@@ -206,7 +211,7 @@ static int set_process(const struct trial *trial, const struct step *step, int v
 	if (trial->door != OUR_SETOPT || step->value == WITHDRAWN)
 		return fi_param_set(NULL, trial->setting->variable, text_of(trial->setting, step->value));
 	struct fid_hmem *hmem = open_hmem();
-	int result = fi_hmem_set_attr(hmem, FI_HMEM_CUDA, trial->setting->id, value);
+	int result = fi_hmem_set_attr(hmem, trial->setting->iface, trial->setting->id, value);
 	OK(fi_close(&hmem->fid));
 	return result;
 }
@@ -289,12 +294,13 @@ TEST(the_handle_refuses_bad_arguments, .once = true)
 
 	OK(fi_param_set(NULL, "log_level", "warn"));
 	capture_stderr();
-	for (enum fi_hmem_iface iface = FI_HMEM_ROCR; iface <= FI_HMEM_SYNAPSEAI; iface++) {
+	for (enum fi_hmem_iface iface = FI_HMEM_ZE; iface <= FI_HMEM_SYNAPSEAI; iface++) {
 		RETURNS(fi_hmem_set_attr(hmem, iface, api, 0), -FI_ENOSYS);
 		RETURNS(fi_hmem_get_attr(hmem, iface, api, &value, NULL), -FI_ENOSYS);
 		RETURNS(fi_hmem_query(hmem, iface, &caps), -FI_ENOSYS);
 	}
-	CHECK_CONTAINS(captured_stderr(), "FI_HMEM_ROCR is not supported");
+	CHECK_CONTAINS(captured_stderr(), "FI_HMEM_ZE is not supported");
+	RETURNS(fi_hmem_set_attr(hmem, FI_HMEM_ROCR, FI_HMEM_SETTING_SYNC_MEMOPS, 0), -FI_EOPNOTSUPP);
 	RETURNS(fi_hmem_set_attr(hmem, FI_HMEM_SYSTEM, api, 0), -FI_EINVAL);
 	RETURNS(fi_hmem_set_attr(hmem, 99, api, 0), -FI_EINVAL);
 	RETURNS(fi_hmem_set_attr(hmem, FI_HMEM_CUDA, 99, 0), -FI_EINVAL);

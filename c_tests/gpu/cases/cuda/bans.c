@@ -9,6 +9,8 @@
 struct library {
 	struct node *a, *b;
 	struct memory from, to;
+	/* Opening a domain makes some. */
+	long calls_before_ban;
 };
 
 static struct library open_library(bool permits_cuda, enum fi_threading threading)
@@ -16,8 +18,9 @@ static struct library open_library(bool permits_cuda, enum fi_threading threadin
 	OPEN_PAIR(a, b, WITH_GPU, .threading = threading);
 	OK(set_flag(&a->domain->fid, API, permits_cuda));
 	OK(set_flag(&b->domain->fid, API, permits_cuda));
+	long calls = forbidden_calls();
 	TRANSFER(a, b, 8);
-	return (struct library){a, b, registered(a, DEVICE, MIB), registered(b, DEVICE, MIB)};
+	return (struct library){a, b, registered(a, DEVICE, MIB), registered(b, DEVICE, MIB), calls};
 }
 
 /* The forbidden calls that a small and a large message take. */
@@ -44,7 +47,7 @@ TEST(two_libraries_then_a_process_wide_ban)
 	OK(fi_param_set(NULL, "log_level", "warn"));
 	struct library nccl = open_library(false, 0);
 	CHECK_EQ(exchange(&nccl), 0);
-	CHECK_EQ(forbidden_calls(), 0);
+	CHECK_EQ(forbidden_calls(), nccl.calls_before_ban);
 	struct library mpi = open_library(true, 0);
 	long by_mpi = exchange(&mpi);
 	CHECK_RECORD(by_mpi > 0);
@@ -68,6 +71,7 @@ TEST(two_libraries_then_a_process_wide_ban)
 TEST(an_endpoint_bans_for_itself_and_may_lift_it)
 {
 	need_gdrcopy();
+	accept_bans_without_rdma();
 	struct library library = open_library(true, 0);
 	for (int permitted = 0; permitted < 2; permitted++) {
 		OK(set_flag(&library.a->ep->fid, API, permitted));
@@ -99,13 +103,57 @@ TEST(remote_access_makes_no_call_either)
 	AWAIT(it.a, NULL);
 	CHECK_MEMORY(&it.to, MIB, 3);
 	CHECK_MEMORY(&it.from, MIB, 3);
-	CHECK_EQ(forbidden_calls(), 0);
+	CHECK_EQ(forbidden_calls(), it.calls_before_ban);
+}
+
+/* NCCL's plugin takes an endpoint's ban to mean that a card writes its buffers, in order. */
+TEST(an_endpoints_ban_needs_its_card)
+{
+	need_standin();
+	struct node *node = OPEN_NODE(WITH_GPU, .disabled = true);
+	RETURNS(set_flag(&node->ep->fid, API, false), -FI_EOPNOTSUPP);
+	OK(set_flag(&node->domain->fid, API, false));
+	RETURNS(set_flag(&node->ep->fid, API, false), -FI_EOPNOTSUPP);
+	accept_bans_without_rdma();
+	OK(set_flag(&node->ep->fid, API, false));
+}
+
+/* A running kernel takes a flag to mean that the rest of its 128 bytes have come. */
+TEST(under_a_ban_no_write_ends_inside_a_line)
+{
+	need_standin();
+	struct library it = open_library(false, 0);
+	char *message = pattern_of(MIB, 4);
+	struct iovec pieces[] = {{message, 9001}, {message + 9001, 300001}, {message + 309002, MIB - 309002}};
+	POST(fi_recv(it.b->ep, it.to.bytes, MIB, it.to.desc, FI_ADDR_UNSPEC, &it.to));
+	POST(fi_sendv(it.a->ep, pieces, NULL, COUNT_OF(pieces), it.b->addr, message));
+	AWAIT(it.b, &it.to);
+	AWAIT(it.a, message);
+	CHECK_MEMORY(&it.to, MIB, 4);
+	POST(fi_writev(it.a->ep, pieces, NULL, COUNT_OF(pieces), it.b->addr, it.to.address, it.to.key, message));
+	AWAIT(it.a, message);
+	CHECK(calls_of("gdr_copy_to_mapping") > 2);
+	CHECK_EQ(standin_torn_lines(), 0);
+}
+
+/* The driver cannot be asked, so only a region tells what a bare pointer is. */
+TEST(under_a_ban_a_bare_pointer_is_found_among_the_regions)
+{
+	need_gdrcopy();
+	struct library it = open_library(false, 0);
+	struct memory host = allocate(HOST, MIB);
+	it.from.desc = it.to.desc = NULL;
+	exchange(&it);
+	MOVE(it.a, &host, it.b, &it.to, MIB);
+	RETURNS(fi_send(it.a->ep, it.from.bytes + 1, MIB, NULL, it.b->addr, NULL), -FI_EINVAL);
+	CHECK_EQ(forbidden_calls(), it.calls_before_ban);
 }
 
 /* Managed memory cannot be mapped, so it needs the calls. */
 TEST(work_that_needs_a_call_names_the_setting_and_its_setter)
 {
 	need_gdrcopy();
+	accept_bans_without_rdma();
 	OK(fi_param_set(NULL, "log_level", "warn"));
 	OPEN_PAIR(a, b, WITH_GPU);
 	struct memory from = registered(a, HOST, MIB), to = registered(b, MANAGED, MIB);
@@ -129,8 +177,8 @@ TEST(work_that_needs_a_call_names_the_setting_and_its_setter)
 		POST(fi_writemsg(a->ep, &rma, FI_DELIVERY_COMPLETE | FI_COMPLETION));
 		AWAIT_ERROR(a, &from, FI_EPERM);
 	}
-	POST(fi_fetch_atomic(a->ep, from.bytes, 1, NULL, from.bytes, NULL, b->addr, to.address, to.key,
-			     FI_UINT64, FI_SUM, &from));
+	POST(fi_fetch_atomic(a->ep, from.bytes, 1, from.desc, from.bytes, from.desc, b->addr, to.address,
+			     to.key, FI_UINT64, FI_SUM, &from));
 	AWAIT_ERROR(a, &from, FI_EPERM);
 
 	OK(set_flag(&b->domain->fid, API, false));
@@ -235,6 +283,7 @@ static void *watch_and_ban(void *argument)
 TEST(the_deadlock_itself, .once = true)
 {
 	need_standin();
+	accept_bans_without_rdma();
 	struct library library = open_library(true, FI_THREAD_SAFE);
 	struct library other = open_library(true, FI_THREAD_SAFE);
 	struct rescue rescue = {&library, &other, kernel_for(&library)};

@@ -1,6 +1,8 @@
 /* When FI_HMEM is offered, and which restrictions an object that has it accepts. */
 #include "gpu.h"
 
+#include <dlfcn.h>
+
 static int ask_for_hmem(int mr_mode)
 {
 	struct fi_info *info, *hints = hints_for(&(struct node_spec){.caps = GPU_CAPS});
@@ -10,7 +12,7 @@ static int ask_for_hmem(int mr_mode)
 	if (result)
 		return result;
 	CHECK(info->caps & info->tx_attr->caps & info->rx_attr->caps & FI_HMEM);
-	CHECK(info->domain_attr->mr_mode & FI_MR_HMEM);
+	CHECK_EQ(info->domain_attr->mr_mode & FI_MR_HMEM, mr_mode);
 	fi_freeinfo(info);
 	return 0;
 }
@@ -23,10 +25,18 @@ static void check_refused(const char *reason)
 	CHECK_CONTAINS(captured_stderr(), reason);
 }
 
-TEST(an_answer_carries_mr_hmem)
+TEST(an_answer_carries_mr_hmem_only_if_the_hints_do)
 {
 	OK(ask_for_hmem(FI_MR_HMEM));
-	RETURNS(ask_for_hmem(0), -FI_ENODATA);
+	OK(ask_for_hmem(0));
+}
+
+TEST(the_toolkits_stub_is_passed_over, .once = true)
+{
+	need_standin();
+	CUresult (*init)(unsigned) = dlsym(dlopen("libcuda.so", RTLD_NOW), "cuInit");
+	CHECK(init && init(0) != CUDA_SUCCESS);
+	OK(ask_for_hmem(FI_MR_HMEM));
 }
 
 static bool survey_has_hmem(void)
@@ -38,17 +48,21 @@ static bool survey_has_hmem(void)
 	return has_hmem;
 }
 
-TEST(a_survey_shows_it_only_if_the_variable_names_cuda, .once = true)
+/* This program has the driver loaded. scripts/suites/gpu checks that one without it loads none. */
+TEST(a_survey_shows_it_unless_the_variable_leaves_it_out, .once = true)
 {
+	setenv("FI_HMEM", "system", 1);
 	CHECK(!survey_has_hmem());
 	CHECK_RECORD(calls_of("cuInit") == 0);
+	unsetenv("FI_HMEM");
+	CHECK(survey_has_hmem());
 	setenv("FI_HMEM", "system;CUDA", 1);
 	CHECK(survey_has_hmem());
 }
 
 TEST(the_query_gives_facts_and_respects_the_size, .once = true)
 {
-	struct fi_hmem_caps caps = cuda_caps();
+	struct fi_hmem_caps caps = device_caps();
 	CHECK(caps.device_count > 0 && caps.async_copy);
 	CHECK_RECORD(caps.device_count == 2 && caps.p2p && caps.ipc && caps.dmabuf && caps.mapped_copy &&
 		     caps.virtual_memory && caps.managed_memory && !forbidden_calls());
@@ -65,7 +79,7 @@ TEST(no_device_no_offer)
 	setenv("STANDIN_DEVICES", "0", 1);
 	setenv("CUDA_VISIBLE_DEVICES", "", 1);
 	check_refused("cuInit failed with CUDA error 100");
-	CHECK_EQ(cuda_caps().device_count, 0);
+	CHECK_EQ(device_caps().device_count, 0);
 
 	struct node *node = OPEN_NODE();
 	OK(set_flag(&node->ep->fid, FI_OPT_CUDA_API_PERMITTED, false));
@@ -93,6 +107,7 @@ TEST(a_process_wide_ban_leaves_the_offer_while_gdrcopy_serves)
 TEST(a_ban_that_leaves_no_way_is_refused)
 {
 	need_gdrcopy();
+	accept_bans_without_rdma();
 	for (int on_domain = 0; on_domain < 2; on_domain++) {
 		struct node *node = OPEN_NODE(WITH_GPU);
 		struct fid *object = on_domain ? &node->domain->fid : &node->ep->fid;
@@ -114,6 +129,7 @@ TEST(without_gdrcopy_a_ban_is_refused)
 {
 	need_standin();
 	setenv("STANDIN_NO_GDRCOPY", "1", 1);
+	accept_bans_without_rdma();
 	struct node *node = OPEN_NODE(WITH_GPU, .disabled = true);
 	RETURNS(set_flag(&node->ep->fid, FI_OPT_CUDA_API_PERMITTED, false), -FI_EOPNOTSUPP);
 	RETURNS(set_flag(&node->domain->fid, FI_OPT_CUDA_API_PERMITTED, false), -FI_EOPNOTSUPP);
@@ -150,7 +166,7 @@ TEST(a_program_that_does_not_ask_makes_no_call)
 /* scripts/suites/gpu runs these two on stand-ins that lack symbols. */
 TEST(an_old_driver_serves, .on_request = true)
 {
-	CHECK(!cuda_caps().dmabuf);
+	CHECK(!device_caps().dmabuf);
 	OPEN_PAIR(a, b, WITH_GPU);
 	struct memory from = registered(a, VIRTUAL, MIB), to = registered(b, DEVICE, MIB);
 	MOVE(a, &from, b, &to, MIB);

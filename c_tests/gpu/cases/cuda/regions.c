@@ -21,8 +21,61 @@ TEST(a_send_follows_the_programs_own_copy)
 		AWAIT(b, &to);
 		AWAIT(a, &from);
 		CHECK_MEMORY(&to, KIB, kind);
-		CHECK_RECORD(calls_of("cuCtxSetFlags") == (kind == VIRTUAL));
 	}
+}
+
+static long context_changes(void)
+{
+	return calls_of("cuCtxSetFlags") + calls_of("cuDevicePrimaryCtxSetFlags_v2") + calls_of("cuMemHostAlloc");
+}
+
+/* These calls take locks that another thread's kernel launch may hold. */
+TEST(a_context_is_prepared_as_the_domain_opens, .once = true)
+{
+	CUcontext own;
+	struct memory memories[2] = {allocate(VIRTUAL, MIB)};
+	struct node *nodes[2];
+	open_group(nodes, 1, &(struct node_spec){WITH_GPU});
+	CU(cuCtxCreate_v2(&own, 0, 0));
+	memories[1] = allocate_in(own, DEVICE, MIB);
+	open_group(nodes + 1, 1, &(struct node_spec){WITH_GPU});
+	long changes = context_changes();
+	for (int i = 0; i < 2; i++) {
+		OK(try_register(nodes[i], &memories[i], 0));
+		close_with_node(nodes[i], &memories[i].mr->fid);
+		struct memory host = registered(nodes[i], HOST, MIB);
+		MOVE(nodes[i], &memories[i], nodes[i], &host, MIB);
+	}
+	CHECK_RECORD(calls_of("cuCtxSetFlags") == 1 && context_changes() == changes);
+}
+
+TEST(pins_are_made_when_needed_and_shared, .once = true)
+{
+	enum { REGIONS = 10000 };
+	need_standin();
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory from = allocate(DEVICE, MIB), to = registered(b, HOST, MIB);
+	for (int i = 0; i < REGIONS; i++) {
+		OK(try_register(a, &from, 0));
+		close_with_node(a, &from.mr->fid);
+		if (i < REGIONS - 100)
+			CHECK_EQ(standin_pinned_bytes(), 0);
+		else
+			MOVE(a, &from, b, &to, 8);
+	}
+	CHECK(calls_of("gdr_pin_buffer") == 1 && calls_of("gdr_copy_from_mapping") == 100);
+	close_node(a);
+	CHECK_EQ(standin_pinned_bytes(), 0);
+}
+
+TEST(pins_stay_within_their_budget, .once = true)
+{
+	need_standin();
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory whole = registered(a, DEVICE, 100 * MIB), from = whole, to = registered(b, HOST, KIB);
+	for (; from.bytes < whole.bytes + whole.len; from.bytes += 2 * MIB)
+		MOVE(a, &from, b, &to, 8);
+	CHECK(standin_pinned_bytes() > 0 && standin_pinned_bytes() <= 64 << 20);
 }
 
 TEST(sync_memops_follows_the_setting, .once = true)
@@ -41,9 +94,10 @@ TEST(host_allocations_need_no_cuda_call, .once = true)
 {
 	OPEN_PAIR(a, b, WITH_GPU);
 	struct memory from = allocate(PINNED, MIB), to = registered(b, HOST, MIB);
+	long before = forbidden_calls();
 	OK(try_register(a, &from, FI_HMEM_HOST_ALLOC));
 	MOVE(a, &from, b, &to, MIB);
-	CHECK_RECORD(forbidden_calls() == 0 && calls_of("gdr_pin_buffer") == 0);
+	CHECK_RECORD(forbidden_calls() == before && calls_of("gdr_pin_buffer") == 0);
 	OK(fi_close(&from.mr->fid));
 }
 
@@ -74,13 +128,12 @@ TEST(what_cannot_be_registered, .once = true)
 	RETURNS(fi_recv(node->ep, memory.bytes + 1, memory.len, memory.desc, FI_ADDR_UNSPEC, NULL),
 		-FI_EINVAL);
 	release(&memory);
-	CHECK_RECORD(calls_of("gdr_unpin_buffer") == 1);
 }
 
 /* As the NCCL plugin registers: whole pages, and an offset into them. */
 TEST(a_dmabuf_region)
 {
-	if (!cuda_caps().dmabuf)
+	if (!device_caps().dmabuf)
 		skip("needs dmabuf");
 	OPEN_PAIR(a, b, WITH_GPU);
 	struct memory from = registered(a, HOST, MIB), to = allocate(VIRTUAL, 2 * MIB);
@@ -138,10 +191,11 @@ TEST(the_programs_own_copy_functions_replace_ours)
 	OK(set_flag(&b->domain->fid, FI_OPT_HMEM_DEV_REG_COPY, false));
 	OK(set_flag(&b->domain->fid, FI_OPT_CUDA_API_PERMITTED, false));
 
+	long before = forbidden_calls();
 	struct memory from = registered(a, DEVICE, MIB), to = registered(b, DEVICE, MIB);
 	MOVE(a, &from, b, &to, 8);
 	MOVE(a, &from, b, &to, MIB);
-	CHECK_RECORD(forbidden_calls() == 0 && calls_of("gdr_pin_buffer") == 0);
+	CHECK_RECORD(forbidden_calls() == before && calls_of("gdr_pin_buffer") == 0);
 
 	const int results[][2] = {{-FI_EFAULT, FI_EFAULT}, {7, FI_EIO}};
 	for (size_t i = 0; i < COUNT_OF(results); i++) {
@@ -150,35 +204,4 @@ TEST(the_programs_own_copy_functions_replace_ours)
 		AWAIT_ERROR(b, &to, results[i][1]);
 		AWAIT(a, &from);
 	}
-}
-
-/* Once the region is closed the memory may be freed, with which no copy may be in flight. */
-TEST(closing_a_region_ends_a_peers_transfer)
-{
-	need_standin();
-	const size_t len = 32 * MIB;
-	OPEN_PAIR(a, b, WITH_GPU);
-	char *host = buffer_of(len);
-	for (int reads = 0; reads < 2; reads++) {
-		struct memory far = allocate(DEVICE, len);
-		OK(try_register(b, &far, 0));
-		POST(reads ? fi_read(a->ep, host, len, NULL, b->addr, far.address, far.key, NULL) :
-			     fi_write(a->ep, host, len, NULL, b->addr, far.address, far.key, NULL));
-		WAIT_UNTIL(calls_of(reads ? "cuMemcpyDtoHAsync_v2" : "cuMemcpyHtoDAsync_v2") >= 2);
-		release(&far);
-		AWAIT_ERROR(a, NULL, FI_ENOKEY);
-	}
-	CHECK(standin_deepest_queue() >= 2);
-}
-
-TEST(a_part_of_a_device_region_is_device_memory, .once = true)
-{
-	OPEN_PAIR(a, b, WITH_GPU);
-	struct memory from = registered(a, HOST, MIB), whole = registered(b, DEVICE, MIB), part = whole;
-	struct iovec range = {part.bytes += KIB, part.len = 64 * KIB};
-	struct fi_mr_attr attr = {.mr_iov = &range, .iov_count = 1, .access = FI_RECV, .base_mr = whole.mr};
-	OK(fi_mr_regattr(b->domain, &attr, 0, &part.mr));
-	close_with_node(b, &part.mr->fid);
-	part.desc = fi_mr_desc(part.mr);
-	MOVE(a, &from, b, &part, part.len);
 }

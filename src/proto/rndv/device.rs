@@ -1,0 +1,168 @@
+//! Transfers whose bytes a device is copying. Progress looks at them, and never waits.
+
+use super::mover::Moved;
+use super::{Awaits, Destination, RndvOp, RndvTable};
+use crate::error::Result;
+use crate::hmem::Visit;
+use crate::link::api::{Checked, Header};
+use crate::proto::conn::ConnId;
+use crate::proto::engine::{Core, Engine};
+use crate::proto::rx::{Envelope, Following, Receive};
+use crate::proto::wire::{RemoteSegments, kind};
+use crate::stats::Protocol;
+use crate::sys::bytes::SharedBytes;
+
+impl RndvOp {
+    #[inline(always)]
+    fn has_landed(&self) -> Result<bool> {
+        match &self.landing {
+            Destination::Receive(_, receive) => receive.buffers.has_landed(),
+            Destination::Regions(_, visit) => visit.has_landed(),
+            Destination::Nowhere => Ok(true),
+        }
+    }
+
+    /// Its peer's later requests must not be seen to overtake it.
+    fn is_landing_write(&self) -> bool {
+        self.awaits == Awaits::Landing && matches!(self.landing, Destination::Regions(..))
+    }
+}
+
+impl RndvTable {
+    pub fn awaits_device(&self) -> bool {
+        !self.on_device.is_empty()
+    }
+
+    pub fn is_landing_write(&self, conn: ConnId) -> bool {
+        let mut waiting = self.on_device.iter().map(|&key| &self.ops[key as usize]);
+        waiting.any(|rndv| rndv.conn == conn && rndv.is_landing_write())
+    }
+}
+
+impl Core {
+    /// For a transfer whose bytes have all come.
+    #[inline(always)]
+    pub(super) fn end_once_landed(&mut self, key: u32) {
+        let rndv = &self.rndv.ops[key as usize];
+        // Ending it finds any failure again.
+        match rndv.outcome.and_then(|()| rndv.has_landed()) {
+            Ok(false) => self.await_landing(key),
+            _ => self.end_rndv(key, Ok(())),
+        }
+    }
+
+    #[cold]
+    fn await_landing(&mut self, key: u32) {
+        self.await_device(key, Awaits::Landing);
+        let rndv = &self.rndv.ops[key as usize];
+        let (conn, is_write) = (rndv.conn, rndv.is_landing_write());
+        self.conns[conn].rx.stop_following(Following::RndvOp(key));
+        if is_write {
+            self.review_turn(conn);
+        }
+    }
+
+    fn end_landing_rndv(&mut self, key: u32) {
+        let rndv = &self.rndv.ops[key as usize];
+        if rndv.is_landing_write() {
+            self.review_turn(rndv.conn);
+        }
+        self.end_rndv(key, Ok(()));
+    }
+
+    /// Waits for the transfers that need nothing more from their peers.
+    pub fn settle_landings(&mut self) {
+        let (ops, waiting) = (&self.rndv.ops, &mut self.rndv.on_device);
+        let landing = waiting.extract_if(.., |key| ops[*key as usize].awaits == Awaits::Landing);
+        landing.collect::<Vec<_>>().into_iter().for_each(|key| self.end_landing_rndv(key));
+    }
+
+    /// For a message that came in one frame.
+    #[cold]
+    pub fn land_message_on_device(
+        &mut self,
+        conn: ConnId,
+        (envelope, receive): (&Envelope, Receive),
+        bytes: SharedBytes<'_>,
+    ) {
+        let mut rndv = RndvOp::message(conn, *envelope, Some(receive), bytes.len());
+        rndv.land((self.domain.regions(), &self.scope), bytes);
+        let key = self.rndv.ops.insert(rndv);
+        self.end_once_landed(key as u32);
+    }
+
+    /// Likewise for a write, which may be to a device.
+    #[cold]
+    pub fn land_write_on_device(
+        &mut self,
+        conn: ConnId,
+        (header, to): (&Header, RemoteSegments),
+        allowed: Result<()>,
+        bytes: SharedBytes<'_>,
+    ) -> Checked {
+        let landing = Destination::Regions(to, Visit::default());
+        let rndv = RndvOp { outcome: allowed, ..RndvOp::new(conn, *header, landing, bytes.len()) };
+        let key = self.rndv.ops.insert(rndv);
+        self.advance(key as u32, bytes.len(), |rndv, regions| rndv.land(regions, bytes))
+    }
+
+    pub(super) fn await_device(&mut self, key: u32, awaits: Awaits) {
+        self.rndv.ops[key as usize].awaits = awaits;
+        self.rndv.on_device.push(key);
+        self.needs_attention = true;
+    }
+
+    /// For a peer's write or read, whose copy between devices has started.
+    pub fn await_offer(
+        &mut self,
+        conn: ConnId,
+        header: Header,
+        (target, visit): (RemoteSegments, Visit),
+        awaits: Awaits,
+    ) {
+        let (len, landing) = (target.len(), Destination::Regions(target, visit));
+        let key = self.rndv.ops.insert(RndvOp::new(conn, header, landing, len));
+        self.await_device(key as u32, awaits);
+    }
+}
+
+impl Engine {
+    /// Ends the transfers whose copies have ended, oldest first.
+    pub fn look_at_device_copies(&mut self) {
+        let mut place = 0;
+        while let Some(&key) = self.core.rndv.on_device.get(place) {
+            match self.core.rndv.ops[key as usize].has_landed() {
+                Ok(false) => place += 1,
+                landed => {
+                    self.core.rndv.on_device.remove(place);
+                    self.end_device_copy(key, landed.map(drop));
+                }
+            }
+        }
+    }
+
+    fn end_device_copy(&mut self, key: u32, landed: Result<()>) {
+        let rndv = &mut self.core.rndv.ops[key as usize];
+        if rndv.awaits == Awaits::Landing {
+            return self.core.end_landing_rndv(key);
+        }
+        let (conn, header) = (rndv.conn, rndv.header);
+        let (lane, is_offer) = (self.core.conns[conn].lane(), header.kind == kind::RMA_COPY);
+        if std::mem::replace(&mut rndv.awaits, Awaits::Nothing) == Awaits::CopyIntoPeer {
+            self.transport.hold_peer(lane, false);
+        }
+        let moved = match landed {
+            Err(error) => Moved::Failed(error),
+            // If the peer has left, its program may have reused the buffer.
+            Ok(()) if self.transport.while_attached(lane, || ()).is_none() => Moved::Refused,
+            Ok(()) => Moved::Done(if is_offer { Protocol::RmaIpc } else { Protocol::RndvIpc }),
+        };
+        if !is_offer {
+            self.core.note_moved(key, moved);
+        } else if let Destination::Regions(target, _) =
+            self.core.rndv.ops.remove(key as usize).landing
+        {
+            self.core.end_offer(conn, &header, &target, moved);
+        }
+    }
+}
