@@ -11,7 +11,10 @@
  *   -s           ask for FI_THREAD_SAFE
  *   -i COUNT     first connect each process to this many peers, which then stay idle
  *   -p PROVIDER  the provider of those peers
+ *   -n FILE      the network namespace of the second process
+ *   -r BYTES     hold each socket to this many bytes a second, as a cloud holds each flow
  */
+#include <fcntl.h>
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_rma.h>
 
@@ -42,8 +45,18 @@ static void barrier(void)
 		DIE("the other process is gone");
 }
 
+static unsigned flow_rate;
+
+/* The library makes its sockets when it likes, so this is done between rounds. */
+static void limit_flows(void)
+{
+	for (int fd = 0; flow_rate && fd < 64; fd++)
+		setsockopt(fd, SOL_SOCKET, SO_MAX_PACING_RATE, &flow_rate, sizeof flow_rate);
+}
+
 static bool agree(bool verdict)
 {
+	limit_flows();
 	barrier();
 	return first_ranks_verdict(verdict);
 }
@@ -240,13 +253,15 @@ static struct fid_mr *share_region(size_t len)
 int main(int argc, char **argv)
 {
 	enum fi_threading threading = FI_THREAD_DOMAIN;
-	const char *idle_provider = NULL;
+	const char *idle_provider = NULL, *far_host = NULL;
 	long idle_peers = 0;
-	for (int option; (option = getopt(argc, argv, "si:p:")) != -1;) {
+	for (int option; (option = getopt(argc, argv, "si:p:n:r:")) != -1;) {
 		switch (option) {
 		case 's': threading = FI_THREAD_SAFE; break;
 		case 'i': idle_peers = atol(optarg); break;
 		case 'p': idle_provider = optarg; break;
+		case 'n': far_host = optarg; break;
+		case 'r': flow_rate = atol(optarg); break;
 		default: usage();
 		}
 	}
@@ -255,6 +270,8 @@ int main(int argc, char **argv)
 		usage();
 	const struct test *test = find_test(argv[1]);
 	split();
+	if (rank && far_host && setns(open(far_host, O_RDONLY), CLONE_NEWNET))
+		DIE("cannot enter %s", far_host);
 	size_t bytes = 8 + (test->run == posted || test->run == unexpected ? size * 8 : size);
 	out = filled_pages(bytes, 1);
 	in = memset(filled_pages(bytes, REGION_BYTE), 0, 8);

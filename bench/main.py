@@ -12,7 +12,7 @@ import report
 from rows import Catalogue
 from sampling import Result, Row, RunFailed, output_of, sample
 
-GROUPS = ["floor", "shm", "tcp", "mpi", "scaling", "trigger", "sizes"]
+GROUPS = ["floor", "shm", "tcp", "mpi", "scaling", "rails", "trigger", "sizes"]
 
 
 class Bench:
@@ -67,6 +67,8 @@ class Bench:
                 return self.table(group, self.catalogue.floors(), report.floor_table)
             case "scaling":
                 return self.table(group, self.catalogue.scaling(), report.scaling_table)
+            case "rails":
+                return self.table(group, self.catalogue.rails(), report.scaling_table)
             case "sizes":
                 return self.table(group, self.catalogue.sizes(), report.size_table)
             case "trigger":

@@ -173,6 +173,33 @@ class Catalogue:
             *self.crowded(),
         ]
 
+    def rails(self) -> list[Row]:
+        def run(name: str, rate: str, options: str = "", **settings: str) -> Run:
+            line = f"fibench -n /run/netns/right {options} tcp bw {MIB}"
+            variables = {**preloading(self.library), **settings}
+            assignments = [f"{key}={value}" for key, value in variables.items()]
+            hosts = str(Path(__file__).with_name("two-rails"))
+            return Run(name, [hosts, rate, "env", *assignments, *self.command(line)])
+
+        capped = "100gbit", "-r 200000000"
+        return [
+            Row(
+                "Two rails of 4 Gb/s, 1 MiB bandwidth",
+                [run("Weft", "4gbit"), run("one rail", "4gbit", FI_MAX_RAILS="1")],
+                Goal(Measure.SPEED, 1.8),
+                most_turns=3,
+            ),
+            Row(
+                "Four streams of 1.6 Gb/s, 1 MiB bandwidth",
+                [
+                    run("Weft", *capped, FI_MAX_RAILS="1", FI_TCP_STREAMS="4"),
+                    run("one stream", *capped, FI_MAX_RAILS="1"),
+                ],
+                Goal(Measure.SPEED, 3.5),
+                most_turns=3,
+            ),
+        ]
+
     def hybrid(self) -> list[Row]:
         return [
             Row(

@@ -15,6 +15,8 @@ pub const UNMATCHED_BYTES: usize = 4 << 20;
 /// Injects that wait for one peer to take them off its link, and for all of an endpoint's peers.
 pub const PEER_OVERFLOW: usize = 32 << 20;
 pub const ENDPOINT_OVERFLOW: usize = 128 << 20;
+/// Copies of what a tcp peer has been sent and has not confirmed.
+pub const PEER_REPLAY: usize = 32 << 20;
 /// Unfinished RMA and atomic operations to one peer.
 pub const ONE_SIDED_IN_FLIGHT: usize = 4096;
 /// Unread entries in a completion queue before new work is refused, unless its size is larger.

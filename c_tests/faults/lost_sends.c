@@ -99,8 +99,10 @@ static void reset_connections_to(struct name name)
 	CHECK(count);
 }
 
-TEST(a_reset_is_reported_although_the_peer_has_called_again, ONLY_ON("tcp", "it resets a socket"))
+TEST(a_reset_that_is_not_resumed_is_reported_although_the_peer_has_called_again,
+     ONLY_ON("tcp", "it resets a socket"))
 {
+	setenv("FI_TCP_RESUME", "0", 1);
 	OPEN_PAIR(a, b);
 	char *sent = pattern_of(4000, 1), *first = pattern_of(8, 2);
 	TRANSFER(a, b, 8);
@@ -121,6 +123,7 @@ TEST(a_reset_is_reported_although_the_peer_has_called_again, ONLY_ON("tcp", "it 
 TEST(a_new_connection_does_not_overtake_what_the_old_one_left, ONLY_ON("tcp", "it resets a socket"))
 {
 	enum { COUNT = 100, SIZE = 100 };
+	setenv("FI_TCP_RESUME", "0", 1);
 	setenv("FI_UNEXPECTED_LIMIT", "8k", 1);
 	OPEN_PAIR(a, b);
 	char *sent = buffer_of(SIZE), *received = buffer_of(SIZE);

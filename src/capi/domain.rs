@@ -13,7 +13,7 @@ use crate::abi::*;
 use crate::config;
 use crate::error::{Error, Result};
 use crate::info::names::has_part;
-use crate::info::{Info, domain_address};
+use crate::info::{Info, domain_address, domain_rails};
 use crate::limits::AUTH_KEY_SIZE;
 use crate::link::fallback;
 use crate::object::Holdable;
@@ -122,6 +122,14 @@ fn settings(provider: Provider, info: Info) -> Result<DomainSettings> {
             .filter(|source| provider == Provider::Shm || source.iter().all(|at| at.ip().is_some()))
             .ok_or_else(|| invalid!(provider, Domain, "src_addr is no address"))?,
         fallback: fallback::claim(&info.src_addr),
+        rails: matches!(provider, Provider::Hybrid | Provider::Tcp)
+            .then(|| domain_rails(&info))
+            .flatten()
+            .unwrap_or_default(),
+        dscp: [info.tx.tclass, attr.tclass]
+            .into_iter()
+            .find(|class| class & FI_TC_DSCP != 0)
+            .map(|class| class as u8),
         // SAFETY: the program has asked for the model in which it serialises every call.
         promise: is_serial.then(|| unsafe { OneAtATime::promised() }),
         has_automatic_progress: attr.data_progress == FI_PROGRESS_AUTO

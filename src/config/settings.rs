@@ -82,6 +82,12 @@ settings! {
     TCP_SECRET: Words = Secret, "", "A secret that peers must prove they share before they connect.";
     TCP_KEEPALIVE: usize = SECONDS, "0",
         "Seconds until an unreachable host is declared lost. 0 leaves that to the kernel.";
+    TCP_RESUME: bool = Bool, "1",
+        "Keep what was sent until the peer has it, so that a broken connection can be resumed.";
+    TCP_STREAMS: usize = Int(1, 16), "1",
+        "Connections on each interface over which large transfers to one peer are striped.";
+    MAX_RAILS: usize = Int(1, 8), "2",
+        "Interfaces over which large tcp transfers to one peer are striped.";
     OFI_RXM_DATA_AUTO_PROGRESS: bool = Bool, "0",
         "Give tcp;ofi_rxm and verbs;ofi_rxm automatic progress, whatever the program asks for.";
 
@@ -89,7 +95,13 @@ settings! {
         "Network interfaces whose RDMA devices hybrid and verbs may use, written like FI_TCP_IFACE.";
     VERBS_DEVICE_NAME: Words = Text, "",
         "RDMA devices that hybrid and verbs may use, written like FI_TCP_IFACE.";
+    VERBS_TOS: usize = Int(-1, 255), "-1",
+        "The RoCE traffic class, which is four times the DSCP. -1 leaves it to tclass or the port.";
+    VERBS_RELAXED_ORDERING: bool = Bool, "1",
+        "Let the card reorder its accesses to host memory within a large transfer.";
 
+    SHM_ALLOW_PTRACE: bool = Bool, "0",
+        "Let the user's other processes trace this one, which copying between them needs under Yama.";
     SHM_DIR: Words = Text, "",
         "A directory for the sockets by which local peers meet, for containers that share a volume \
          but no network namespace.";

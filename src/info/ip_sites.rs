@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use super::ranking::rank;
+use super::ranking::{rails, rank};
 use super::{End, Info, Refusal, Request, Site, aliases};
 use crate::abi::names::ADDRESS_FORMATS;
 use crate::abi::*;
@@ -74,6 +74,16 @@ pub fn domain_address(info: &Info) -> crate::error::Result<Option<Address>> {
         best.map(|(_, address)| Address::Ip(address))
     });
     Ok(best.or(source))
+}
+
+/// See `LinkChoice::rails`.
+pub fn domain_rails(info: &Info) -> Option<Vec<Interface>> {
+    let own = domain_address(info).ok()??.ip().filter(|own| !own.ip().is_loopback())?;
+    let choice = aliases::interface_setting(info.prov_name.as_deref().unwrap_or_default());
+    let (host, default_routes) = this_host(choice).ok()?;
+    let is_chosen = |at: &&Interface| host.chosen.admits_by(|name| at.goes_by(name));
+    let chosen: Vec<_> = host.interfaces.iter().filter(is_chosen).collect();
+    Some(rails(own.ip(), &chosen, &default_routes, nic::speed_of))
 }
 
 /// With the devices that hold a default route.

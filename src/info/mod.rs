@@ -15,7 +15,7 @@ pub mod shm_site;
 mod tests;
 mod verbs_sites;
 
-pub use ip_sites::domain_address;
+pub use ip_sites::{domain_address, domain_rails};
 pub use refusal::Refusal;
 pub use search::search;
 

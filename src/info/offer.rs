@@ -11,7 +11,8 @@ use crate::provider::Provider;
 pub enum Domains {
     /// One for each address of each network interface.
     EveryInterface,
-    /// Only the best of those: given several, MPI and NCCL spread their ranks over them.
+    /// Only the best of those, since MPI and NCCL spread their ranks over what they are given. It
+    /// comes once for each of the fastest RDMA devices.
     BestInterface,
     /// One for each address of each RDMA device.
     EveryDevice,

@@ -54,6 +54,33 @@ fn class(interface: &Interface, is_routed: bool, beats_routed_veth: bool) -> Cla
     }
 }
 
+/// The interface that has `own`, and those that can share its traffic: as good a kind of device, and
+/// within a factor of two in speed. They start after it, so that ranks on different cards spread out.
+pub(super) fn rails(
+    own: IpAddr,
+    ranked: &[&Interface],
+    default_routes: &[String],
+    speed_of: impl Fn(&str) -> Option<usize>,
+) -> Vec<Interface> {
+    let Some(place) = ranked.iter().position(|it| it.address.ip() == own) else { return vec![] };
+    let speed = |it: &Interface| speed_of(it.device()).unwrap_or(ASSUMED_SPEED);
+    // Inside a container, each end of a link is a card.
+    let class = |it: &Interface| class(it, default_routes.iter().any(|at| at == it.device()), true);
+    let first = ranked[place];
+    let mut found = vec![first.clone()];
+    for &other in ranked[place + 1..].iter().chain(&ranked[..place]) {
+        if (class(other) <= Class::VirtualCard || class(other) == class(first))
+            && class(other) < Class::Loopback
+            && other.address.is_ipv4() == own.is_ipv4()
+            && speed(other).max(speed(first)) <= 2 * speed(other).min(speed(first))
+            && found.iter().all(|it| it.device() != other.device())
+        {
+            found.push(other.clone());
+        }
+    }
+    if found.len() > 1 { found } else { vec![] }
+}
+
 /// `speed_of` gives what a device states, in Mb/s. `default_routes` are devices, the best first.
 pub(super) fn rank(
     interfaces: &mut [Interface],

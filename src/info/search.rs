@@ -41,7 +41,11 @@ pub fn search(
                 Domains::EveryDevice => devices.clone()?,
                 Domains::Host => vec![shm_site::site(request)?],
             };
-            Ok(place(&answer, offer.domains, wanted_sites(sites, &request.hints)?))
+            let sites = match offer.domains {
+                Domains::BestInterface => best_sites(sites, &request.hints)?,
+                _ => wanted_sites(sites, &request.hints)?,
+            };
+            Ok(place(&answer, sites))
         });
         match answers.map_err(|refusal| (offer.provider, refusal)) {
             Ok(answers) => findings.answers.extend(answers),
@@ -80,10 +84,43 @@ fn named_offers(request: &Request, selection: &Selection) -> Vec<Offer> {
 }
 
 fn wanted_sites(sites: Vec<Site>, hints: &Info) -> Result<Vec<Site>, Refusal> {
+    let sites = wanted_sites_anywhere(sites, hints)?;
+    named(sites, "domain_attr.name", &hints.domain_name, |site| site.domain.clone())
+}
+
+/// Whatever their domain.
+fn wanted_sites_anywhere(sites: Vec<Site>, hints: &Info) -> Result<Vec<Site>, Refusal> {
     let format = |site: &Site| ADDRESS_FORMATS.value(site.addr_format).to_string();
     let sites = named(sites, ADDR_FORMAT.variable, &ADDR_FORMAT.get(), format)?;
-    let sites = named(sites, "fabric_attr.name", &hints.fabric_name, |site| site.fabric.clone())?;
-    named(sites, "domain_attr.name", &hints.domain_name, |site| site.domain.clone())
+    named(sites, "fabric_attr.name", &hints.fabric_name, |site| site.fabric.clone())
+}
+
+/// The best interface, with each of the host's fastest RDMA devices if it has any.
+#[inline(never)]
+fn best_sites(sites: Vec<Site>, hints: &Info) -> Result<Vec<Site>, Refusal> {
+    let mut refusal = None;
+    let interface = wanted_sites(sites.clone(), hints).or_else(|first| {
+        // The domain that it names may be a device.
+        refusal = Some(first.clone());
+        wanted_sites_anywhere(sites, hints).or(Err(first))
+    })?;
+    let Some(best) = interface.into_iter().next() else { return Ok(Vec::new()) };
+    let mut found = verbs_sites::beside(&best);
+    match (&hints.domain_name, refusal) {
+        (Some(name), Some(refusal)) => {
+            found.retain(|site| site.domain.eq_ignore_ascii_case(name));
+            return if found.is_empty() { Err(refusal) } else { Ok(found) };
+        }
+        (Some(_), None) => {
+            found.truncate(1);
+            found.iter_mut().for_each(|site| site.domain.clone_from(&best.domain));
+        }
+        (None, _) => {}
+    }
+    if found.is_empty() {
+        found.push(Site { nic: Nic::read("net", &best.domain, best.is_up), ..best });
+    }
+    Ok(found)
 }
 
 fn named(
@@ -103,11 +140,10 @@ fn named(
 }
 
 #[inline(never)]
-fn place(answer: &Info, domains: Domains, sites: Vec<Site>) -> Vec<Info> {
-    let is_single = domains == Domains::BestInterface;
+fn place(answer: &Info, sites: Vec<Site>) -> Vec<Info> {
     let at = |site: Site| Info {
-        // MPICH spreads ranks over every card that it is told of, connected to each other or not.
-        nic: if is_single { Nic::read("net", &site.domain, site.is_up) } else { site.nic },
+        // MPICH spreads ranks over every card that it is told of, so tcp's interfaces name none.
+        nic: site.nic,
         addr_format: site.addr_format,
         src_addr: site.src_addr,
         dest_addr: site.dest_addr,
@@ -115,5 +151,5 @@ fn place(answer: &Info, domains: Domains, sites: Vec<Site>) -> Vec<Info> {
         domain_name: Some(site.domain),
         ..answer.clone()
     };
-    sites.into_iter().take(if is_single { 1 } else { usize::MAX }).map(at).collect()
+    sites.into_iter().map(at).collect()
 }

@@ -234,6 +234,11 @@ pub trait Sink {
         read: impl FnOnce(&LocalMut<'_>) -> usize,
     ) -> Checked<bool>;
 
+    /// Gives bytes of a `STEADY` stream again, from `offset`. False if the stream has been given up.
+    fn reread(&mut self, _lane: LaneId, _header: &Header, _offset: usize, _to: &mut [u8]) -> bool {
+        false
+    }
+
     /// The peer has gone while a frame waits for room. `closed` follows the last of its frames.
     fn hung_up(&mut self, _lane: LaneId, _fault: &LaneError) {}
 

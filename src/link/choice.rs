@@ -4,6 +4,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use super::handshake::Secret;
+use crate::sys::interfaces::Interface;
 
 /// Whom an endpoint takes lanes from.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -29,6 +30,12 @@ pub struct LinkChoice {
     pub interface: Option<SocketAddr>,
     /// Where an endpoint on that interface listens too.
     pub fallback: Option<Ipv4Addr>,
+    /// That interface, and then the others that are about as good. Empty if there are none.
+    pub rails: Vec<Interface>,
+    /// The domain's name, which beside tcp may be that of an RDMA device.
+    pub domain: String,
+    /// What the program's `tclass` asks for.
+    pub dscp: Option<u8>,
 }
 
 impl LinkChoice {

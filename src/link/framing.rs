@@ -9,6 +9,12 @@ use super::api::{Checked, FRAME_LIMIT, Header, NoRoom, Violation};
 pub const PREFIX_SIZE: usize = size_of::<Prefix>();
 /// The kind of the last frame of an endpoint that closes. On tcp, `data` is the bytes that it took.
 pub const GOODBYE: u8 = Header::RESERVED;
+/// `data` is how many bytes its sender has taken, which need not be kept for it any more.
+pub const RECEIPT: u8 = Header::RESERVED + 1;
+/// The payload lists the addresses at which its sender listens.
+pub const ROUTES: u8 = Header::RESERVED + 2;
+/// The top byte of a stream frame's length names the rail that has its payload, if it does not follow.
+const RAIL_SHIFT: u32 = 24;
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
@@ -29,6 +35,10 @@ pub fn encode(header: &Header, len: usize) -> [u8; PREFIX_SIZE] {
     transmute!(Prefix { len: U32::new(len as u32), kind, flags, context, id, tag, data })
 }
 
+pub fn encode_for_rail(header: &Header, len: usize, rail: u8) -> [u8; PREFIX_SIZE] {
+    encode(header, len | usize::from(rail) << RAIL_SHIFT)
+}
+
 #[inline]
 pub fn decode(bytes: &[u8; PREFIX_SIZE]) -> (Header, usize) {
     let Prefix { len, kind, flags, context, id, tag, data } = transmute!(*bytes);
@@ -42,12 +52,20 @@ pub struct Parser {
     partial: Vec<u8>,
     /// The stream frame that is arriving, and how many of its bytes are still to come.
     stream: Option<(Header, usize)>,
+    /// Where those bytes come from, if not 0. What followed the prefix is kept meanwhile.
+    rail: u8,
     goodbye: Option<Header>,
+    pub receipt: Option<u64>,
+    pub routes: Option<Vec<u8>>,
 }
 
 impl Parser {
     pub fn stream(&self) -> Option<(Header, usize)> {
         self.stream
+    }
+
+    pub fn rail(&self) -> u8 {
+        self.rail
     }
 
     pub fn goodbye(&self) -> Option<Header> {
@@ -63,6 +81,19 @@ impl Parser {
     pub fn skip_stream(&mut self, len: usize) {
         self.stream =
             self.stream.map(|(header, left)| (header, left - len)).filter(|stream| stream.1 > 0);
+        if self.stream.is_none() {
+            self.rail = 0;
+        }
+    }
+
+    /// Leaves bytes for `parse_kept`.
+    pub fn keep(&mut self, bytes: &[u8]) {
+        self.partial.extend_from_slice(bytes);
+    }
+
+    /// Drops what it has kept, which is going to come again, behind the rest of `stream`.
+    pub fn rewind(&mut self, stream: Option<(Header, usize)>) {
+        (self.partial, self.stream, self.rail) = (Vec::new(), stream, 0);
     }
 
     /// Copies the start of an unfinished frame to `buffer`, where the next read must continue it.
@@ -94,9 +125,14 @@ impl Parser {
                 let len;
                 (header, len) = decode(prefix);
                 if header.kind == Header::DATA {
+                    let (rail, len) = ((len >> RAIL_SHIFT) as u8, len % (1 << RAIL_SHIFT));
                     self.stream = (len > 0).then_some((header, len));
                     bytes = rest;
-                    continue;
+                    if rail == 0 || len == 0 {
+                        continue;
+                    }
+                    self.rail = rail;
+                    break;
                 }
                 if len > FRAME_LIMIT {
                     return Err(Violation("an oversized frame"));
@@ -106,6 +142,8 @@ impl Parser {
             }
             match header.kind {
                 GOODBYE => self.goodbye = Some(header),
+                RECEIPT => self.receipt = Some(header.data),
+                ROUTES => self.routes = Some(payload.to_vec()),
                 _ => match deliver(&header, payload) {
                     Err(NoRoom) => {
                         self.partial = start.to_vec();
@@ -118,6 +156,22 @@ impl Parser {
         self.partial.clear();
         self.partial.extend_from_slice(bytes);
         Ok(())
+    }
+
+    /// What the last `RECEIPT` says among the bytes that `parse` is going to get, or 0.
+    pub fn last_receipt(&self, bytes: &[u8]) -> u64 {
+        let (mut at, mut receipt) = (self.stream.map_or(0, |(_, left)| left), 0);
+        while let Some((header, len)) = bytes.get(at..).and_then(<[u8]>::first_chunk).map(decode) {
+            at += PREFIX_SIZE + if len >> RAIL_SHIFT == 0 { len } else { 0 };
+            receipt = if header.kind == RECEIPT { header.data } else { receipt };
+        }
+        receipt
+    }
+
+    /// Delivers what was kept behind a stream frame that has now ended.
+    pub fn parse_kept(&mut self, deliver: impl FnMut(&Header, &[u8]) -> Checked) -> Checked {
+        let kept = std::mem::take(&mut self.partial);
+        self.parse(&kept, deliver)
     }
 
     /// Delivers what was kept after `NoRoom`.

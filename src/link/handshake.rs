@@ -8,10 +8,10 @@
 use std::sync::Arc;
 
 use hmac::{Hmac, Mac};
-use sha2::Sha256;
+use sha2::{Digest, Sha256};
 
 use super::api::{Identity, LaneError};
-use super::hello::{HELLO_SIZE, Hello, Proof, wrong_secret};
+use super::hello::{HELLO_SIZE, Hello, JOIN, Nonce, Proof, wrong_secret};
 
 pub type Secret = Option<Arc<[u8]>>;
 
@@ -34,7 +34,8 @@ pub struct Handshake {
 impl Handshake {
     /// Returns it with what must be sent first.
     pub fn start(role: Role, own: Hello, secret: &Secret) -> (Self, Vec<u8>) {
-        let (own, secret) = (Hello { detail: secret.is_some().into(), ..own }, secret.clone());
+        let detail = own.detail | u8::from(secret.is_some());
+        let (own, secret) = (Hello { detail, ..own }, secret.clone());
         let output = if role == Role::Caller { own.encode().into() } else { Vec::new() };
         (
             Self {
@@ -68,6 +69,22 @@ impl Handshake {
         self.theirs.as_ref().filter(|_| self.done)
     }
 
+    /// The hello of a caller that has been refused only because it wants to join a lane.
+    pub fn joiner(&self) -> Option<&Hello> {
+        self.theirs.as_ref().filter(|it| it.detail & JOIN != 0 && self.failure.is_some())
+    }
+
+    /// What only the two sides know once it is done, and whoever saw the hellos if there is no secret.
+    pub fn key(&self) -> Option<Arc<[u8]>> {
+        let mut nonces = [self.own.nonce, self.hello()?.nonce];
+        nonces.sort();
+        let secret = self.secret.as_deref().unwrap_or_default();
+        Some(
+            Sha256::new_with_prefix(nonces.as_flattened()).chain_update(secret).finalize()[..]
+                .into(),
+        )
+    }
+
     pub fn lets_frames_leave(&self) -> bool {
         self.done || self.secret.is_none()
     }
@@ -86,6 +103,7 @@ impl Handshake {
         let Some(hello) = Hello::decode(&self.incoming)? else { return Ok(()) };
         self.incoming = Vec::new();
         if hello.detail != self.own.detail {
+            self.theirs.get_or_insert(hello);
             return Err(wrong_secret());
         }
         let proof = hello.proof;
@@ -110,6 +128,26 @@ impl Handshake {
         }
         Ok(())
     }
+}
+
+/// A proof of the secret that fits a request of rdma_cm, so that a stranger is given no queue pair.
+/// Whoever has seen one can repeat it, so the handshake still follows.
+pub fn voucher(secret: &Secret, nonce: Nonce) -> Vec<u8> {
+    let proof = |secret| [&nonce[..], &vouch(secret, &nonce).finalize().into_bytes()].concat();
+    secret.as_deref().map(proof).unwrap_or_default()
+}
+
+/// `bytes` may have padding at their end.
+pub fn check_voucher(secret: &Secret, bytes: &[u8]) -> Result<(), LaneError> {
+    let Some(secret) = secret else { return Ok(()) };
+    let (nonce, rest) = bytes.split_first_chunk().ok_or_else(wrong_secret)?;
+    let proof: &Proof = rest.first_chunk().ok_or_else(wrong_secret)?;
+    vouch(secret, nonce).verify_slice(proof).map_err(|_| wrong_secret())
+}
+
+fn vouch(secret: &[u8], nonce: &Nonce) -> Hmac<Sha256> {
+    let mac = Hmac::new_from_slice(secret).expect("HMAC takes a key of any length");
+    mac.chain_update(b"voucher").chain_update(nonce)
 }
 
 /// The role is part of it, so that a side cannot be handed its own proof.

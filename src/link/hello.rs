@@ -12,7 +12,7 @@ use crate::error::Error;
 use crate::limits::ADDRESS_SIZE;
 
 /// Raised with any change to frames, rings or this hello. The magic and the version stay first.
-pub const WIRE_VERSION: u16 = 3;
+pub const WIRE_VERSION: u16 = 4;
 const MAGIC: &[u8; 4] = b"WEFT";
 
 #[derive(FromBytes, IntoBytes)]
@@ -36,6 +36,9 @@ pub const HELLO_SIZE: usize = size_of::<Wire>();
 /// The error that `Refusal::Enquiry` is read as.
 pub const ENQUIRY: Error = Error::NOMSG;
 
+/// In `Hello::detail`: the socket is for a lane that exists.
+pub const JOIN: u8 = 2;
+
 pub type Nonce = [u8; 16];
 pub type Proof = [u8; 32];
 pub type Whereabouts = [u8; 32];
@@ -43,11 +46,12 @@ pub type Whereabouts = [u8; 32];
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
     pub identity: Identity,
-    /// On shm, the doorbell bit that stands for this lane. On tcp, whether there is a secret.
+    /// On shm, the doorbell bit that stands for this lane. On tcp, whether there is a secret, and `JOIN`.
     pub detail: u8,
     pub nonce: Nonce,
     pub proof: Proof,
-    /// On shm, where its memory can be opened. On tcp, the address of its own end of the connection.
+    /// On shm, where its memory can be opened. On tcp, the address of its own end of the connection,
+    /// or the lane that it joins.
     pub whereabouts: Whereabouts,
 }
 
@@ -58,6 +62,8 @@ pub enum Refusal {
     Secret = 2,
     Resources = 3,
     User = 4,
+    /// There is no such lane to join.
+    Unknown = 5,
     LockedMemory = 14,
     /// No refusal, but a caller that wants only the endpoint's verbs address.
     Enquiry = 15,
@@ -87,6 +93,8 @@ impl Refusal {
             LaneError::new(Error::CONNREFUSED, cause)
         } else if is(Self::User) {
             another_user()
+        } else if is(Self::Unknown) {
+            LaneError::new(Error::CONNREFUSED, "it no longer knows the connection")
         } else if is(Self::LockedMemory) {
             LaneError::new(Error::CONNREFUSED, "it is out of locked memory (ulimit -l)")
         } else if is(Self::Enquiry) {
@@ -185,11 +193,11 @@ mod tests {
     fn the_bytes_on_the_wire_are_fixed() {
         let mut hello = sample();
         hello.identity.address = Address::Ip(([10, 0, 0, 1], 0x1234).into());
-        let start = b"WEFT\x03\0\0\x05\x09\0\0\0\0\0\0\0";
+        let start = b"WEFT\x04\0\0\x05\x09\0\0\0\0\0\0\0";
         let address = b"\x02\0\x12\x34\x0a\0\0\x01";
         let bytes = [&start[..], &[1; 16], &[2; 32], &[3; 32], address, &[0; 88]].concat();
         assert_eq!(hello.encode()[..], bytes);
-        assert_eq!(Refusal::User.encode()[..], [&b"WEFT\x03\0\x04"[..], &[0; 185]].concat());
-        assert_eq!(preamble()[..PREAMBLE_SIZE], *b"WEFT\x03\0\0");
+        assert_eq!(Refusal::User.encode()[..], [&b"WEFT\x04\0\x04"[..], &[0; 185]].concat());
+        assert_eq!(preamble()[..PREAMBLE_SIZE], *b"WEFT\x04\0\0");
     }
 }

@@ -27,6 +27,7 @@ use crate::hmem::{self, Scope};
 use crate::link::fallback;
 use crate::provider::Provider;
 use crate::sys::barrier;
+use crate::sys::interfaces::Interface;
 use crate::sys::lock::{OneAtATime, Sharing};
 
 /// What a domain keeps of the `fi_info` that opened it.
@@ -38,6 +39,9 @@ pub struct DomainSettings {
     pub source: Option<Address>,
     /// See `link::fallback`.
     pub fallback: Option<Ipv4Addr>,
+    /// See `LinkChoice::rails`.
+    pub rails: Vec<Interface>,
+    pub dscp: Option<u8>,
     /// It covers control calls as well as data calls.
     pub promise: Option<OneAtATime>,
     pub has_automatic_progress: bool,
@@ -161,6 +165,14 @@ impl Domain {
 
     pub fn fallback(&self) -> Option<Ipv4Addr> {
         self.settings.fallback
+    }
+
+    pub fn rails(&self) -> &[Interface] {
+        &self.settings.rails
+    }
+
+    pub fn dscp(&self) -> Option<u8> {
+        self.settings.dscp
     }
 
     pub fn addr_format(&self) -> u32 {

@@ -123,6 +123,11 @@ impl Sink for Core {
             .or_else(|refusal| self.excuse(conn, header).map(|()| false).ok_or(refusal))
     }
 
+    fn reread(&mut self, lane: LaneId, header: &Header, offset: usize, to: &mut [u8]) -> bool {
+        let data = self.tx.payload(self.conns.on(lane), header.tag as u32);
+        data.is_some_and(|data| offset + to.len() <= data.len() && data.read_at(offset, to).is_ok())
+    }
+
     fn hung_up(&mut self, lane: LaneId, fault: &LaneError) {
         self.on_hung_up(self.conns.on(lane), fault);
     }

@@ -66,6 +66,12 @@ pub fn speed_of(device: &str) -> Option<usize> {
     text.trim().parse().ok().filter(|&speed| speed > 0)
 }
 
+/// The subnet prefix of a port's first GID.
+pub fn gid_prefix(device: &str, port: u8) -> Option<u64> {
+    let gid = kernel_file::read(format!("/sys/class/infiniband/{device}/ports/{port}/gids/0"))?;
+    Some((gid.trim().parse::<std::net::Ipv6Addr>().ok()?.to_bits() >> 64) as u64)
+}
+
 /// Reads a directory name such as `0000:3b:00.1`.
 fn pci_address(path: &Path) -> Option<fi_pci_attr> {
     let fields: Vec<&str> = path.file_name()?.to_str()?.split([':', '.']).collect();

@@ -181,6 +181,10 @@ impl Socket {
         let _ = net::shutdown(&self.0, directions);
     }
 
+    pub fn peek(&self, bytes: &mut [u8]) -> Result<usize> {
+        Ok(net::recv(&self.0, bytes, RecvFlags::PEEK)?.0)
+    }
+
     #[inline]
     pub fn send(&self, bytes: &[u8]) -> Result<usize> {
         Ok(net::send(&self.0, bytes, SEND_FLAGS)?)

@@ -1,5 +1,6 @@
 //! Runs of memory that Rust does not own: the program's buffers, or another process's.
 
+use std::collections::VecDeque;
 use std::marker::PhantomData;
 
 use arrayvec::ArrayVec;
@@ -43,6 +44,15 @@ impl<'a> Local<'a> {
 
     pub fn spans(&self) -> &[Span] {
         &self.0
+    }
+
+    /// Copies its first `len` bytes.
+    pub fn append_to(&self, len: usize, bytes: &mut VecDeque<u8>) {
+        for span in cut(self.spans(), 0, len) {
+            let start = std::ptr::with_exposed_provenance::<u8>(span.start);
+            // SAFETY: the promise of `new`.
+            bytes.extend(unsafe { std::slice::from_raw_parts(start, span.len) });
+        }
     }
 }
 

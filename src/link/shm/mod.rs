@@ -103,6 +103,10 @@ impl Shm {
         if !choice.shm {
             return Ok(None);
         }
+        if settings::SHM_ALLOW_PTRACE.get() {
+            // It fails only where there is no Yama, and so nothing to allow.
+            let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
+        }
         match Self::new(identity, choice.listens != Listens::Never, watchlist) {
             Err(error) if choice.tcp && !listener::is_out_of_descriptors(error) => {
                 log!(Warn, Core, EpCtrl, "no shared memory, so local peers use tcp too: {error}");

@@ -4,9 +4,9 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use super::input::MOST_FINAL_READS;
-use super::lane::Input;
-use super::{HEALTH_PERIOD, LISTENER, Tcp, lane_id, lender, linger, sockets};
+use super::lane::{Input, RECEIPT_FROM};
+use super::wire::Wire;
+use super::{JOINER, LISTENER, OUTBOUND_RAIL, Tcp, lane_id, lender, linger, sockets};
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::link::api::{Fill, Header, LaneError, LaneId, Sink, Source, Urgency};
@@ -59,6 +59,9 @@ impl Link for Tcp {
                 link.listen_on(socket)?;
                 let is_usual = choice.interface.is_some_and(|it| it.ip() == bound.ip());
                 link.listen_at_fallback(choice.fallback.filter(|_| is_usual));
+                if is_usual || bound.ip().is_unspecified() {
+                    link.listen_on_rails(&choice.rails);
+                }
             }
             (socket, _) => link.reserved = socket,
         }
@@ -69,12 +72,14 @@ impl Link for Tcp {
         Some(self.attempt(to.ip()?))
     }
 
-    fn close(self, deadline: Instant, unfinished: &[LaneId]) {
+    fn close(mut self, deadline: Instant, unfinished: &[LaneId]) {
+        self.finish_resuming(deadline);
         drop(self.listeners);
         let known = self.lanes.into_iter().filter(|(_, lane)| lane.known);
-        let wires = known.map(|(index, lane)| {
+        let wires = known.flat_map(|(index, lane)| {
             lane.say_goodbye();
-            (lane.wire, unfinished.contains(&lane_id(index)))
+            let is_pulling = unfinished.contains(&lane_id(index));
+            lane.rails.part().chain([lane.wire]).map(move |wire| (wire, is_pulling))
         });
         lender::close_idle_pipes();
         linger::close(wires.collect(), deadline);
@@ -93,7 +98,11 @@ impl Link for Tcp {
         if self.streak < BUSY_AFTER {
             return false;
         }
-        if self.streak >= UNLISTED_AFTER && !std::mem::replace(&mut self.unlisted, true) {
+        if self.streak >= UNLISTED_AFTER
+            && !self.unlisted
+            && !self.lanes[self.latest].rails.has_inbound()
+        {
+            self.unlisted = true;
             self.watchlist.remove(self.lanes[self.latest].wire.socket.raw());
         }
         self.read(self.latest, sink)
@@ -119,48 +128,18 @@ impl Link for Tcp {
         self.held.iter().map(|&index| self.lanes[index].wire.lock().unsent()).sum()
     }
 
-    /// With no time limit a check only tidies up, which is worth no wake-up.
+    /// With no time limit and no other route a check only tidies up, which is worth no wake-up.
     fn deadline(&self) -> Deadline {
-        if self.keepalive_seconds > 0 || self.has_unwatched {
-            self.next_check
-        } else {
-            Deadline::NEVER
-        }
+        let is_urgent = self.keepalive_seconds > 0 || self.is_check_urgent;
+        if is_urgent { self.next_check.min(self.next_round) } else { self.next_round }
     }
 
-    /// The health check of connections whose bytes the other host has yet to acknowledge.
-    ///
-    /// Keepalive does not run while data is in flight, and the kernel's own timeout for that case
-    /// also ends connections to a peer that is merely not reading. So this looks for itself.
     fn meet_deadline(&mut self, sink: &mut impl Sink) {
-        if !self.next_check.take_if_due() {
-            return;
+        if self.next_check.take_if_due() {
+            self.check_health(sink);
         }
-        self.has_unwatched = false;
-        for index in std::mem::take(&mut self.checked) {
-            let lane = &mut self.lanes[index];
-            let (socket, mut outbox) = (&lane.wire.socket, lane.wire.lock());
-            let missed =
-                lane.unanswered.take().filter(|_| socket.is_unanswered()).map_or(0, |n| n + 1);
-            let is_lost = self.keepalive_seconds > 0 && missed >= self.keepalive_seconds;
-            if is_lost {
-                let cause = "its host has stopped answering (FI_TCP_KEEPALIVE)";
-                outbox.fail(LaneError::new(Error::TIMEDOUT, cause));
-            }
-            if outbox.fault.is_some() {
-                drop(outbox);
-                // What has arrived is delivered first. The socket then reads as closed.
-                self.exhaust(index, sink);
-            } else if missed > 0 || outbox.unsent() + socket.unacknowledged() > 0 {
-                lane.unanswered = Some(missed);
-                self.checked.push(index);
-            } else {
-                outbox.owes_sends = false;
-                outbox.release_memory();
-            }
-        }
-        if !self.checked.is_empty() {
-            self.next_check.set(HEALTH_PERIOD);
+        if self.next_round.take_if_due() {
+            self.tend_outages(sink);
         }
     }
 
@@ -174,10 +153,12 @@ impl Link for Tcp {
     }
 
     fn on_event(&mut self, event: Event, sink: &mut impl Sink) -> bool {
-        if event.role == LISTENER {
-            return self.accept(sink);
+        match event.role {
+            LISTENER => return self.accept(sink),
+            JOINER => self.serve_joiner(event.index, sink),
+            OUTBOUND_RAIL => self.serve_outbound_rails(event.index),
+            _ => _ = self.serve(event.index, event.is_writable, sink),
         }
-        self.serve(event.index, event.is_writable, sink);
         false
     }
 
@@ -207,7 +188,10 @@ impl Link for Tcp {
         offset: usize,
         len: usize,
     ) -> Result<usize> {
-        self.lanes[index].wire.lock().stream(header, source, offset, len)
+        if self.lanes[index].owes_receipt(RECEIPT_FROM) {
+            self.lanes[index].write_receipt();
+        }
+        self.stripe(index, header, source, offset, len)
     }
 
     #[inline(never)]
@@ -218,7 +202,7 @@ impl Link for Tcp {
 
     fn abort(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
         let lane = &mut self.lanes[index];
-        if lane.open && lane.input == Input::Flowing {
+        if lane.open && lane.input == Input::Flowing && !lane.is_suspended {
             // The lane is ending for the reason given, whatever this read finds.
             let _ = lane.read(lane_id(index), &mut self.scratch, sink);
         }
@@ -239,8 +223,10 @@ impl Link for Tcp {
     }
 
     fn taken(&mut self, index: usize) -> u64 {
-        let wire = &self.lanes[index].wire;
-        wire.lock().bytes_sent.saturating_sub(wire.socket.unacknowledged() as u64)
+        let taken = |wire: &Wire| {
+            wire.lock().bytes_sent.saturating_sub(wire.socket.unacknowledged() as u64)
+        };
+        self.lanes[index].senders().map(taken).sum()
     }
 
     /// Has the watchlist report the lane when more can be written.
@@ -253,12 +239,11 @@ impl Link for Tcp {
         true
     }
 
+    /// The peer has made another lane, so it is not going to resume this one.
     fn exhaust(&mut self, index: usize, sink: &mut impl Sink) {
-        // A live peer could keep it going, but one that has gone has left no more than this.
-        for _ in 0..MOST_FINAL_READS {
-            if !self.serve(index, false, sink) {
-                return;
-            }
+        self.drain(index, sink);
+        if self.broken.contains(&index) && self.lanes[index].has_ended() {
+            self.give_up(index, sink);
         }
     }
 
@@ -267,7 +252,9 @@ impl Link for Tcp {
         if let Err(stop) = lane.resume(lane_id(index), sink) {
             return self.stop(index, stop, sink);
         }
-        if std::mem::replace(&mut lane.input, Input::Flowing) == Input::Stranded {
+        if std::mem::replace(&mut lane.input, Input::Flowing) == Input::Stranded
+            && !lane.is_suspended
+        {
             self.watch_again(index);
         }
         self.lanes[index].wire.watch_input(true);

@@ -3,10 +3,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::lane::{Input, Stop};
+use super::lane::{Input, RECEIPT_FROM, Stop};
 use super::{Tcp, WARM_TICKS, lane_id};
 use crate::error::Error;
-use crate::link::api::{LaneError, Sink};
+use crate::link::api::{LaneError, Sink, Urgency};
+use crate::link::contract::Link;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::poll;
 
@@ -14,7 +15,9 @@ use crate::sys::poll;
 const ABSENCE: u64 = 2 * SECOND;
 /// A read of this much may have found the receive window closed.
 const BACKLOG_FROM: usize = 32 << 10;
-pub(super) const MOST_FINAL_READS: usize = 256;
+/// Bytes taken after which a receipt is worth a system call of its own.
+const LONE_RECEIPT_FROM: u64 = 512 << 10;
+const MOST_FINAL_READS: usize = 256;
 const LONGEST_CATCH_UP: Duration = Duration::from_millis(250);
 
 impl Tcp {
@@ -23,8 +26,13 @@ impl Tcp {
     /// A system call spoils the prediction of every return after it, so `poll` ends in this call.
     #[inline(never)]
     pub(super) fn read(&mut self, index: usize, sink: &mut impl Sink) -> bool {
-        match self.lanes[index].read(lane_id(index), &mut self.scratch, sink) {
-            Ok(0) => return false,
+        let lane = &mut self.lanes[index];
+        if lane.is_suspended {
+            return false;
+        }
+        match lane.read(lane_id(index), &mut self.scratch, sink) {
+            Ok(0) if lane.rails.is_watching(lane.parser.rail()) => return false,
+            Ok(0) => {}
             Ok(len) => {
                 if index != self.latest {
                     self.end_streak();
@@ -38,7 +46,43 @@ impl Tcp {
             }
             Err(stop) => self.stop(index, stop, sink),
         }
+        if let Some(lane) = self.lanes.get(index)
+            && (lane.owes_receipt(RECEIPT_FROM)
+                || lane.parser.receipt.is_some()
+                || lane.parser.routes.is_some()
+                || !lane.rails.is_watching(lane.parser.rail()))
+        {
+            self.after_reading(index);
+        }
         true
+    }
+
+    #[inline(never)]
+    fn after_reading(&mut self, index: usize) {
+        self.watch_source(index);
+        let lane = &mut self.lanes[index];
+        if let Some(position) = lane.parser.receipt.take() {
+            lane.wire.lock().replay.confirm(position);
+        }
+        if let Some((list, session)) = lane.parser.routes.take().zip(lane.session.as_mut()) {
+            session.learn(&list);
+        }
+        if lane.owes_receipt(LONE_RECEIPT_FROM) && lane.input == Input::Flowing {
+            lane.write_receipt();
+            self.flush(index, Urgency::Now);
+        } else if lane.unanswered.is_none() {
+            self.start_checking(index);
+        }
+    }
+
+    /// Delivers all that has arrived, and the lane's end if that has come.
+    pub(super) fn drain(&mut self, index: usize, sink: &mut impl Sink) {
+        // A live peer could keep it going, but one that has gone has left no more than this.
+        for _ in 0..MOST_FINAL_READS {
+            if !self.serve(index, false, sink) {
+                return;
+            }
+        }
     }
 
     pub(super) fn note_presence(&mut self) {
@@ -60,7 +104,7 @@ impl Tcp {
         let gap = 2 * lane.wire.socket.round_trip() + Duration::from_micros(200);
         while let Some(left) = LONGEST_CATCH_UP.checked_sub(start.elapsed())
             && matches!(
-                poll::wait_readable(lane.wire.socket.raw(), Some(gap.min(left))),
+                poll::wait_readable(lane.next_socket().raw(), Some(gap.min(left))),
                 Ok(true) | Err(Error::INTR)
             )
         {
@@ -74,6 +118,7 @@ impl Tcp {
     pub(super) fn stop(&mut self, index: usize, stop: Stop, sink: &mut impl Sink) {
         match stop {
             Stop::Ended(fault) => self.remove(index, fault, sink),
+            Stop::Broken(fault, error) => self.suspend(index, fault, error, sink),
             Stop::Paused if self.lanes[index].input == Input::Flowing => {
                 if index == self.latest {
                     self.end_streak();
@@ -92,7 +137,9 @@ impl Tcp {
         if lane.input == Input::Paused && socket.has_hung_up() {
             lane.input = Input::Stranded;
             self.watchlist.remove(socket.raw());
-            sink.hung_up(lane_id(index), &LaneError::hang_up(false));
+            if !self.note_hang_up(index) {
+                sink.hung_up(lane_id(index), &LaneError::hang_up(false));
+            }
         }
     }
 }

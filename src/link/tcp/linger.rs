@@ -13,7 +13,6 @@ use super::wire::{Outbox, Wire};
 use crate::config::alert::alert;
 use crate::config::log::{Core, log};
 use crate::config::{Origin, settings};
-use crate::link::framing::PREFIX_SIZE;
 use crate::link::linger_time;
 use crate::sys::exit::at_exit;
 use crate::sys::fork::PerProcess;
@@ -66,7 +65,7 @@ pub fn advance(wire: &Wire, outbox: &mut Outbox<'_>) -> bool {
         outbox.owes_sends = false;
     }
     // The goodbye and the end-of-stream mark need no waiting for.
-    let expendable = if outbox.is_parting { PREFIX_SIZE + 1 } else { 0 };
+    let expendable = outbox.expendable() + usize::from(outbox.is_parting);
     outbox.fault.is_none()
         && outbox.unsent() + wire.socket.unacknowledged() > expendable
         && !wire.socket.has_hung_up()
@@ -121,7 +120,7 @@ fn linger_until_exit() -> Option<()> {
     };
     // The kernel delivers the rest of a closed endpoint's bytes, which have had their time.
     let is_owed = |wire: &Wire, outbox: &mut Outbox<'_>| {
-        advance(wire, outbox) && (!outbox.is_parting || outbox.unsent() > PREFIX_SIZE)
+        advance(wire, outbox) && (!outbox.is_parting || outbox.unsent() > outbox.expendable())
     };
     if wait_while(Some(Instant::now() + patience.time), || count(&is_owed) > 0) {
         return None;

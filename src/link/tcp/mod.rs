@@ -8,11 +8,17 @@ mod fallback;
 mod flusher;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod health;
 mod input;
+mod join;
 mod lane;
 mod lender;
 mod linger;
 mod origin;
+mod rails;
+mod replay;
+mod resume;
+mod session;
 mod sockets;
 #[cfg(test)]
 mod tests;
@@ -28,8 +34,10 @@ use slab::Slab;
 
 pub use self::cm_listener::CmListener;
 pub use self::cm_socket::{CmKind, CmMessage, CmSocket};
+use self::join::Joiner;
 use self::lane::{Input, Lane, SCRATCH_SIZE};
 use self::linger::Patience;
+use self::session::Paths;
 pub use self::sockets::connect_from;
 use self::sockets::listen;
 use self::wire::Wire;
@@ -59,6 +67,8 @@ const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 /// The roles of its sockets.
 const LISTENER: u8 = 0;
 const LANE: u8 = 1;
+const JOINER: u8 = 2;
+const OUTBOUND_RAIL: u8 = 3;
 
 pub struct Tcp {
     lanes: Slab<Lane>,
@@ -72,8 +82,14 @@ pub struct Tcp {
     /// Lanes whose host may not have acknowledged everything.
     checked: Vec<usize>,
     next_check: Deadline,
-    /// One of them has fallen out of the watchlist.
-    has_unwatched: bool,
+    /// That check may find something to do, and so is worth a wake-up.
+    is_check_urgent: bool,
+    /// Sockets that are on their way to becoming part of a lane.
+    joiners: Slab<Joiner>,
+    /// Lanes that have an outage.
+    broken: Vec<usize>,
+    next_round: Deadline,
+    paths: Paths,
     /// When the endpoint was last called, unless it has slept since.
     last_present: Option<u64>,
     absences: u32,
@@ -110,7 +126,11 @@ impl Tcp {
             held: Vec::new(),
             checked: Vec::new(),
             next_check: Deadline::NEVER,
-            has_unwatched: false,
+            is_check_urgent: false,
+            joiners: Slab::new(),
+            broken: Vec::new(),
+            next_round: Deadline::NEVER,
+            paths: Paths::configured(),
             last_present: Some(clock::coarse()),
             absences: 0,
             callers: VecDeque::new(),
@@ -140,6 +160,7 @@ impl Tcp {
         let token = lane_id(self.lanes.vacant_key()).token(LANE);
         let started = Handshake::start(role, origin::hello(&self.identity, &socket)?, &self.secret);
         let wire = Wire::new(socket, started, &self.watchlist, token)?;
+        wire.lock().replay.is_on = self.keeps_for_replay();
         let lane = Lane::new(wire, role == Role::Caller, remote_end);
         linger::deliver_at_exit(&lane.wire, self.patience);
         self.scratch.resize(SCRATCH_SIZE, 0);
@@ -248,7 +269,9 @@ impl Tcp {
 
     #[cold]
     fn start_checking(&mut self, index: usize) {
-        self.lanes[index].unanswered = Some(0);
+        let lane = &mut self.lanes[index];
+        lane.unanswered = Some(0);
+        self.is_check_urgent |= lane.session.as_ref().is_some_and(|it| it.has_other_route());
         self.next_check.set(HEALTH_PERIOD);
         self.checked.push(index);
     }
@@ -273,12 +296,21 @@ impl Tcp {
 
     /// Puts a socket back in the watchlist.
     fn watch_again(&mut self, index: usize) {
-        let wire = &self.lanes[index].wire;
-        if let Err(error) = self.watchlist.add(wire.socket.raw(), lane_id(index).token(LANE)) {
-            // Unwatched, it would hang for ever. The next health check removes it.
-            wire.lock().fail(LaneError::os("cannot watch its socket", error));
-            self.has_unwatched = true;
-            self.flush(index, Urgency::Now);
+        self.watch(index, self.lanes[index].wire.socket.raw());
+    }
+
+    /// Has input on one of a lane's sockets reported.
+    fn watch(&mut self, index: usize, fd: RawFd) {
+        match self.watchlist.add(fd, lane_id(index).token(LANE)) {
+            Err(error) if error.code() != libc::EEXIST => {
+                // Unwatched, it would hang for ever. The next health check removes it.
+                let lane = &self.lanes[index];
+                lane.wire.lock().fail(LaneError::os("cannot watch its socket", error));
+                lane.rails.end_input();
+                self.is_check_urgent = true;
+                self.flush(index, Urgency::Now);
+            }
+            _ => {}
         }
     }
 
@@ -296,28 +328,44 @@ impl Tcp {
             // That a peer can call us says nothing of the way back.
             let called = lane.remote_end.filter(|_| lane.known);
             if let Err(fault) = lane.shake_hands(lane_id(index), sink) {
-                self.remove(index, fault, sink);
+                let joiner = lane.wire.lock().handshake.joiner().filter(|_| !lane.known).cloned();
+                match joiner {
+                    Some(hello) => self.admit_joiner(index, &hello, sink),
+                    None => self.remove(index, fault, sink),
+                }
                 return false;
             }
             if !lane.open {
                 return false;
             }
             called.into_iter().for_each(fallback::note_success);
+            self.start_session(index);
             self.flush(index, Urgency::Now);
         }
-        self.read(index, sink)
+        self.read(index, sink) || {
+            self.look_past_rail(index);
+            false
+        }
     }
 
-    #[cold]
-    fn remove(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
+    fn take_out(&mut self, index: usize) -> Lane {
         if index == self.latest {
             (self.streak, self.unlisted) = (0, false);
         }
         let lane = self.lanes.remove(index);
-        self.watchlist.remove(lane.wire.socket.raw());
         self.held.retain(|&held| held != index);
         self.callers.retain(|&caller| caller != index);
         self.checked.retain(|&checked| checked != index);
+        self.broken.retain(|&broken| broken != index);
+        self.dismiss_joiners(|joiner| joiner.lane == index);
+        lane
+    }
+
+    #[cold]
+    fn remove(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
+        let mut lane = self.take_out(index);
+        self.watchlist.remove(lane.wire.socket.raw());
+        lane.rails.close(&self.watchlist, fault.is_orderly());
         lane.remote_end.into_iter().for_each(|called| fallback::note_failure(called, &fault));
         if !lane.known && fault.error == ENQUIRY {
             // Silence says that there is no device, and a caller that has gone needs no answer.
@@ -332,7 +380,8 @@ impl Tcp {
         // A reset tells the peer that its bytes are lost, and not to trust pages that we lent. The
         // kernel sends one by itself if there is unread input.
         let mut outbox = lane.wire.lock();
-        let has_dropped_input = lane.input != Input::Flowing || fault.error == Error::PROTO;
+        let has_dropped_input =
+            lane.input != Input::Flowing || lane.parser.rail() != 0 || fault.error == Error::PROTO;
         if lane.open && !fault.is_orderly() && (outbox.has_lent || has_dropped_input) {
             lane.wire.socket.reset();
         }

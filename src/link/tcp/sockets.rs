@@ -104,6 +104,18 @@ pub fn attempt(own: SocketAddr, endpoint: SocketAddr) -> Outcome<(Socket, Socket
     Ok((socket, to))
 }
 
+/// A socket that is connecting to exactly this address.
+pub fn call(own: SocketAddr, to: SocketAddr) -> Outcome<Socket> {
+    connect_from(Some(calling_socket(own, to, None).map_err(LaneError::connecting)?), to)
+}
+
+/// Has the kernel end a connection whose other host does not answer for that long. 0 undoes it.
+pub fn set_time_limit(socket: &Socket, seconds: usize) -> Result<()> {
+    socket.set_option(libc::SOL_SOCKET, libc::SO_KEEPALIVE, 0)?;
+    socket.set_option(libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, 1000 * seconds as i32)?;
+    tune(socket, seconds)
+}
+
 fn calling_socket(mut own: SocketAddr, to: SocketAddr, retries: Option<i32>) -> Result<Socket> {
     let socket = new_socket(to)?;
     if let Some(retries) = retries {

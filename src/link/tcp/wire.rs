@@ -6,13 +6,14 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::lender::Loan;
+use super::replay::{Piece, Replay};
 use crate::error::{Error, Result};
 use crate::limits::PEER_OVERFLOW;
 use crate::link::api::{Ending, Fill, Header, LaneError, Source};
@@ -32,18 +33,27 @@ const UNKNOWN_ROOM: usize = 64 << 10;
 /// The end of a stream, which waits until the socket has taken the rest.
 const STREAM_TAIL: usize = 8 << 10;
 /// One system call's worth of a stream. What the socket does not take of it is copied aside.
-const STREAM_PIECE: usize = 512 << 10;
+pub const STREAM_PIECE: usize = 512 << 10;
 /// Below this, a copy is cheaper than lending the pages.
 const LEND_FROM: usize = 128 << 10;
 /// A piece of memory that the kernel cannot read.
 const COPIED_PIECE: usize = 128 << 10;
 /// What an idle connection may keep allocated.
 const IDLE_CAPACITY: usize = 4 << 10;
+/// The errors by which a network ends a connection.
+const BREAKS: [i32; 6] = [
+    libc::ECONNRESET,
+    libc::ECONNABORTED,
+    libc::ETIMEDOUT,
+    libc::EHOSTUNREACH,
+    libc::EHOSTDOWN,
+    libc::ENETUNREACH,
+];
 
 pub struct Wire {
     pub socket: Socket,
     watchlist: Arc<Watchlist>,
-    token: u64,
+    token: AtomicU64,
     /// The event for which the watchlist reports input.
     input: AtomicI32,
     state: Mutex<State>,
@@ -54,13 +64,17 @@ pub struct State {
     hellos: Vec<u8>,
     frames: Vec<u8>,
     frames_sent: usize,
+    /// Those that `replay` has. It gets them after the socket, so that the copy delays no message.
+    frames_noted: usize,
+    pub replay: Replay,
+    /// It carries only the payloads of streams, whose prefixes take the lane's main wire.
+    pub is_rail: bool,
     /// The socket had no room, and has not been writable since.
     blocked: bool,
     /// Bytes that the socket is known to have room for.
     room: usize,
-    /// All that it has taken, and the peer's hellos that it has given.
+    /// All that it has taken.
     pub bytes_sent: u64,
-    pub hello_bytes: u64,
     /// Some of the waiting frames went beyond its room, and their sends are complete.
     pub has_overflow: bool,
     /// The peer's host may lack completed sends that the kernel alone would not deliver.
@@ -69,6 +83,8 @@ pub struct State {
     /// The bytes that were waiting when it failed.
     pub dropped: usize,
     pub was_reset: bool,
+    /// What ended it, if that may have been the network and not the peer.
+    pub broken_by: Option<Error>,
     /// The endpoint has closed.
     pub is_parting: bool,
     /// Once set, nothing more is sent.
@@ -95,15 +111,18 @@ impl Wire {
             hellos,
             frames: Vec::new(),
             frames_sent: 0,
+            frames_noted: 0,
+            replay: Replay::default(),
+            is_rail: false,
             blocked: false,
             room: 0,
             bytes_sent: 0,
-            hello_bytes: 0,
             has_overflow: false,
             owes_sends: false,
             has_lent: false,
             dropped: 0,
             was_reset: false,
+            broken_by: None,
             is_parting: false,
             fault: None,
             attempts: 0,
@@ -111,7 +130,7 @@ impl Wire {
         };
         watchlist.add(socket.raw(), token)?;
         let (watchlist, input) = (watchlist.clone(), libc::EPOLLIN.into());
-        Ok(Self { socket, watchlist, token, input, state: Mutex::new(state) })
+        Ok(Self { socket, watchlist, token: token.into(), input, state: Mutex::new(state) })
     }
 
     #[inline]
@@ -136,13 +155,33 @@ impl Wire {
     pub fn watch_output(&self, wanted: bool) {
         let events = self.input.load(Relaxed) | if wanted { libc::EPOLLOUT } else { 0 };
         // It fails only while the socket is out of the set, and then the endpoint is not asleep.
-        let _ = self.watchlist.watch(self.socket.raw(), self.token, events);
+        let _ = self.watchlist.watch(self.socket.raw(), self.token.load(Relaxed), events);
     }
 
     /// Whether it reports input, or else only the peer's end.
     pub fn watch_input(&self, wanted: bool) {
-        self.input.store(if wanted { libc::EPOLLIN } else { libc::EPOLLRDHUP }, Relaxed);
+        self.watch_for(if wanted { libc::EPOLLIN } else { libc::EPOLLRDHUP });
+    }
+
+    /// A reset is reported whatever the events are.
+    pub fn watch_for(&self, events: i32) {
+        self.input.store(events, Relaxed);
         self.watch_output(false);
+    }
+
+    /// Has its events go to another owner.
+    pub fn rename(&self, token: u64) {
+        self.token.store(token, Relaxed);
+        self.watch_output(false);
+    }
+
+    /// Ends it so that the peer cannot take that for the end of this process, or trust lent pages.
+    pub fn retire(&self) {
+        self.watchlist.remove(self.socket.raw());
+        self.socket.reset();
+        let mut outbox = self.lock();
+        outbox.stop(LaneError::new(Error::CONNRESET, "the connection broke"));
+        (outbox.was_reset, outbox.owes_sends) = (true, false);
     }
 }
 
@@ -164,6 +203,16 @@ impl Outbox<'_> {
     #[inline]
     pub fn unsent(&self) -> usize {
         self.hellos.len() + self.frames.len() - self.frames_sent
+    }
+
+    /// All the bytes that the lane has taken.
+    pub fn written(&self) -> u64 {
+        self.replay.end() + (self.frames.len() - self.frames_noted) as u64
+    }
+
+    /// The last bytes of a closed endpoint that need no waiting for: its goodbye.
+    pub fn expendable(&self) -> usize {
+        if self.is_parting && !self.is_rail { PREFIX_SIZE } else { 0 }
     }
 
     /// The poll event that sending is waiting for.
@@ -236,19 +285,67 @@ impl Outbox<'_> {
         true
     }
 
-    /// Adds a frame with no payload, however much is waiting.
-    pub fn append_last(&mut self, header: &Header) {
-        self.frames.extend_from_slice(&framing::encode(header, 0));
+    /// Adds one of the link's own frames, however much is waiting.
+    pub fn append_own(&mut self, header: &Header, payload: &[u8]) {
+        if self.fault.is_none() {
+            self.frames.extend_from_slice(&framing::encode(header, payload.len()));
+            self.frames.extend_from_slice(payload);
+        }
+    }
+
+    /// Adds bytes that come before any frame.
+    pub fn greet(&mut self, bytes: &[u8]) {
+        self.hellos.extend_from_slice(bytes);
+    }
+
+    /// Takes over from another wire, starting with what the peer did not get on that.
+    pub fn take_over(&mut self, replay: Replay, missed: Vec<u8>) {
+        let is_any = !missed.is_empty();
+        (self.has_overflow, self.owes_sends) = (is_any, is_any);
+        (self.replay, self.frames_noted, self.frames) = (replay, missed.len(), missed);
+    }
+
+    #[inline]
+    fn note_frames(&mut self) {
+        let state = &mut *self.state;
+        state.replay.add(&state.frames[state.frames_noted..]);
+        state.frames_noted = state.frames.len();
+    }
+
+    /// Whether a piece may go by a rail now. If it completes a send, its prefix must be sure to leave.
+    pub fn takes_prefix(&mut self, completes_send: bool) -> bool {
+        match completes_send {
+            true => !self.is_full(0),
+            false => self.fault.is_none() && self.frames.len() < 2 * STREAM_PIECE,
+        }
+    }
+
+    /// Adds the prefix of a piece that a rail has taken.
+    pub fn append_for_rail(&mut self, rail: u8, piece: Piece<'_>) {
+        self.note_frames();
+        self.frames.extend(framing::encode_for_rail(piece.header, piece.len, rail));
+        self.frames_noted = self.frames.len();
+        self.replay.add_piece(piece.header, piece);
+    }
+
+    fn append_prefix(&mut self, header: &Header, len: usize) {
+        self.note_frames();
+        if !self.is_rail {
+            self.frames.extend_from_slice(&framing::encode(header, len));
+        }
+        self.frames_noted = self.frames.len();
     }
 
     /// Sends the next piece of a stream from where it lies, with whatever was waiting before it.
-    /// Nothing of `source` is kept, so a region can be closed at any time.
+    /// Nothing of `source` is kept, so a region can be closed at any time. `most` is for a stream whose
+    /// next piece may take another socket.
     pub fn stream(
         &mut self,
         header: &Header,
         source: &impl Source,
         offset: usize,
         left: usize,
+        most: Option<usize>,
     ) -> Result<usize> {
         let is_clear = |own: &Self| {
             !own.blocked
@@ -262,7 +359,7 @@ impl Outbox<'_> {
                 return Ok(0);
             }
         }
-        let mut len = left.min(STREAM_PIECE);
+        let mut len = left.min(most.unwrap_or(STREAM_PIECE));
         // The last piece completes an eager send. A rendezvous waits for its answer.
         if len == left && header.flags & Header::STEADY == 0 && !self.has_room(len) {
             self.measure_room();
@@ -284,32 +381,38 @@ impl Outbox<'_> {
             && len >= LEND_FROM
             && let Some(loan) = Loan::of(&memory)
         {
-            let more = loan.len < left;
-            return Ok(self.send_lent(header, loan, more));
+            let (len, more) = (loan.len, loan.len < left && most.is_none());
+            self.send_lent(header, loan, more);
+            self.replay.add_piece(header, Piece { header, memory: &memory, offset, len });
+            return Ok(len);
         }
-        self.frames.extend_from_slice(&framing::encode(copied, len));
+        self.append_prefix(copied, len);
         let waiting = self.unsent();
         let outcome = self.wire.socket.send_to(&[], &self.frames[self.frames_sent..], &memory);
         let sent = self.account(outcome, waiting + len);
         if self.fault.is_some() {
             return Ok(0);
         }
+        self.replay.add_piece(copied, Piece { header, memory: &memory, offset, len });
         self.consume_frames(sent.min(waiting));
         let (payload_sent, end) = (sent.saturating_sub(waiting), self.frames.len());
         self.frames.resize(end + len - payload_sent, 0);
+        self.frames_noted = self.frames.len();
         source.read_at(offset + payload_sent, &mut self.frames[end..])?;
         Ok(len)
     }
 
-    /// Sends the lent bytes, and copies aside what does not fit.
+    /// Sends the lent bytes, and copies aside what does not fit. Some may have left even if it fails.
     ///
     /// A short segment costs about as much as a full one. So the prefix waits for the pages, and
     /// their tail for the next piece, without which the receiver could do nothing anyway.
-    fn send_lent(&mut self, header: &Header, loan: Loan, more: bool) -> usize {
+    fn send_lent(&mut self, header: &Header, loan: Loan, more: bool) {
         let len = loan.len;
         self.has_lent = true;
-        self.frames.extend_from_slice(&framing::encode(header, len));
-        self.send_frames(Socket::send_more);
+        self.append_prefix(header, len);
+        if self.unsent() > 0 {
+            self.send_frames(Socket::send_more);
+        }
         let socket = &self.wire.socket;
         let sent = match self.unsent() {
             0 if self.fault.is_none() => self.account(loan.send_to(socket, more), len),
@@ -317,15 +420,14 @@ impl Outbox<'_> {
         };
         let end = self.frames.len();
         self.frames.resize(end + len - sent, 0);
+        self.frames_noted = self.frames.len();
         if let Err(error) = loan.end(&mut self.frames[end..]) {
             self.fail(LaneError::os("cannot send", error));
         }
-        if self.fault.is_none() {
-            return len;
+        if self.fault.is_some() {
+            // Left waiting, they would keep the flusher spinning on a socket that has ended.
+            (self.frames, self.frames_noted) = (Vec::new(), 0);
         }
-        // Left waiting, they would keep the flusher spinning on a socket that has ended.
-        self.frames.clear();
-        0
     }
 
     /// Sends as much as the socket takes.
@@ -375,8 +477,9 @@ impl Outbox<'_> {
     fn consume_frames(&mut self, len: usize) {
         self.frames_sent += len;
         if self.frames_sent == self.frames.len() {
+            self.note_frames();
             self.frames.clear();
-            self.frames_sent = 0;
+            (self.frames_sent, self.frames_noted) = (0, 0);
             if std::mem::take(&mut self.has_overflow) && !self.is_parting {
                 self.release_memory();
             }
@@ -385,6 +488,7 @@ impl Outbox<'_> {
 
     pub fn release_memory(&mut self) {
         self.frames.shrink_to(IDLE_CAPACITY);
+        self.replay.release_memory();
     }
 
     /// Stops all sending. The socket then reads as closed, once what has arrived is read.
@@ -397,13 +501,24 @@ impl Outbox<'_> {
     pub fn stop(&mut self, fault: LaneError) {
         self.dropped += self.unsent();
         self.fault.get_or_insert(fault);
-        self.room = 0;
+        self.note_frames();
+        (self.room, self.frames_noted) = (0, 0);
         (self.hellos, self.frames, self.frames_sent) = (Vec::new(), Vec::new(), 0);
+    }
+
+    /// For a socket that has hung up with input left: `broken_by`, which reading has yet to find out.
+    pub fn find_break(&mut self) -> Option<Error> {
+        if let Err(error) = self.wire.socket.take_error() {
+            let fault = self.explain(error);
+            self.stop(fault);
+        }
+        self.broken_by
     }
 
     /// The fault that a socket error stands for. The end of input counts as a reset.
     pub fn explain(&mut self, error: Error) -> LaneError {
         self.was_reset |= !matches!(error.code(), libc::EPIPE | libc::ETIMEDOUT);
+        self.broken_by = self.broken_by.or(Some(error).filter(|it| BREAKS.contains(&it.code())));
         let greeted = self.handshake.peer().is_some();
         let ending = if self.bytes_sent == 0 { Ending::Unreached } else { Ending::Broken };
         match error.code() {
@@ -425,10 +540,7 @@ impl Outbox<'_> {
             let state = &mut *self.state;
             match self.wire.socket.receive(&mut bytes[..state.handshake.missing()]) {
                 Err(Error::AGAIN) => return Ok(()),
-                Ok(len @ 1..) => {
-                    state.hello_bytes += len as u64;
-                    state.handshake.receive(&bytes[..len], &mut state.hellos)?
-                }
+                Ok(len @ 1..) => state.handshake.receive(&bytes[..len], &mut state.hellos)?,
                 ended => {
                     let error = ended.err().unwrap_or(Error::CONNRESET);
                     return Err(self.fault.clone().unwrap_or_else(|| self.explain(error)));
@@ -436,6 +548,13 @@ impl Outbox<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Starts again with another handshake, whose first hello has been read.
+    pub fn restart(&mut self, handshake: Handshake, hello: &[u8]) -> Result<(), LaneError> {
+        let state = &mut *self.state;
+        state.handshake = handshake;
+        state.handshake.receive(hello, &mut state.hellos)
     }
 
     /// Moves waiting bytes along for an endpoint that is not being called.

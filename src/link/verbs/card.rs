@@ -5,12 +5,15 @@
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 #[cfg(feature = "verbs")]
-pub use super::ibverbs::open;
+pub use super::ibverbs::{check_device as check, open};
 use crate::error::Result;
 use crate::link::api::LaneError;
 use crate::mem::{Backing, Grant, Registration, Sge};
+use crate::sys::fd::Fd;
+use crate::sys::poll::Timer;
 
 /// One port of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,6 +78,13 @@ pub trait Card: Send {
     fn arm(&self);
     fn take_events(&self);
     fn event_fd(&self) -> RawFd;
+
+    /// Starts watching the device's own events, and returns a descriptor that is readable at each. The
+    /// process's endpoints share them, so one that finds another's queues broken starts their `alarm`.
+    fn watch_device(&self, alarm: Arc<Timer>) -> Result<Fd>;
+
+    /// Takes those events, and says if the queues can no longer be used.
+    fn check_device(&self) -> Result<(), LaneError>;
 }
 
 /// An `ibv_qp_attr` to fill, for code that is built without the bindings too.
@@ -108,5 +118,10 @@ pub trait QueuePair: Send {
 
 #[cfg(not(feature = "verbs"))]
 pub fn open(_: &Port, _: Sizes) -> super::Outcome<Box<dyn Card>> {
+    unreachable!("`devices::open` refuses first")
+}
+
+#[cfg(not(feature = "verbs"))]
+pub fn check(_: &Port) -> super::Outcome<()> {
     unreachable!("`devices::open` refuses first")
 }

@@ -12,12 +12,12 @@ use super::link::{Lane, Link};
 use super::manager::{Event, Id, Manager, Step};
 use super::queues::Queues;
 use super::sender::Sender;
-use super::{COMPLETIONS, ENQUIRY, Outcome, blame_descriptors, lane_id, shortage};
+use super::{COMPLETIONS, DEVICE, ENQUIRY, Outcome, blame_descriptors, lane_id, shortage};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::link::api::{Identity, LaneError, Violation};
-use crate::link::handshake::{Handshake, Role};
+use crate::link::handshake::{self, Handshake, Role};
 use crate::link::hello::{self, HELLO_SIZE, Hello, PREAMBLE_SIZE, Refusal};
 use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
@@ -32,6 +32,9 @@ const NO_SUCH_SERVICE: i32 = 8;
 /// A busy listener's kernel rejects the callers that overflow its backlog, so they try again.
 const RETRY_PAUSE: u64 = SECOND / 2;
 const MOST_RETRIES: u32 = 2000;
+/// Requests that went unanswered and are made again. Each pause is up to twice the one before.
+const MOST_TIMEOUTS: u32 = 3;
+const FIRST_TIMEOUT_PAUSE: u64 = SECOND / 4;
 /// The kernel gives up on a silent host within two minutes. It gives a quarter of an hour to one
 /// whose kernel has the request, and whose program may be computing for longer still.
 const HEARD_AFTER: u64 = 300 * SECOND;
@@ -42,17 +45,19 @@ pub struct Listener {
     pub manager: Arc<Manager>,
     port: Port,
     pub has_one_peer: bool,
+    pub traffic_class: Option<u8>,
 }
 
 impl Listener {
     pub fn new(manager: Arc<Manager>, wanted: SocketAddr) -> Result<Self> {
         let id = manager.new_id(NOBODY)?;
         let (port, address) = id.bind(wanted)?;
-        Ok(Self { id: Some(id), address, manager, port, has_one_peer: false })
+        Ok(Self { id: Some(id), address, manager, port, has_one_peer: false, traffic_class: None })
     }
 
     pub fn listen(&self) -> Result<()> {
-        self.id.as_ref().map_or(Ok(()), Id::listen)
+        let Some(id) = &self.id else { return Ok(()) };
+        id.set_traffic_class(self.traffic_class).and_then(|()| id.listen())
     }
 
     pub fn stop(&mut self) {
@@ -94,6 +99,7 @@ pub struct Attempt {
     pub expected: Option<Identity>,
     pub fallback: Option<SocketAddr>,
     retries: u32,
+    timeouts: u32,
     paused_until: Option<u64>,
     /// When the latest request left.
     asked_at: u64,
@@ -126,9 +132,17 @@ impl Link {
         } else {
             lane.id = Some(self.resolve(index, to)?);
         }
-        let (retries, paused_until, asked_at) = (0, None, 0);
-        lane.attempt =
-            Some(Attempt { to, enquiry, expected, fallback, retries, paused_until, asked_at });
+        let (retries, timeouts, paused_until, asked_at) = (0, 0, None, 0);
+        lane.attempt = Some(Attempt {
+            to,
+            enquiry,
+            expected,
+            fallback,
+            retries,
+            timeouts,
+            paused_until,
+            asked_at,
+        });
         Ok(self.lanes.insert(lane))
     }
 
@@ -137,6 +151,7 @@ impl Link {
         let mut from = self.listener.address;
         from.set_port(0);
         let id = self.listener.manager.new_id(index);
+        let id = id.and_then(|id| id.set_traffic_class(self.listener.traffic_class).map(|()| id));
         let id = id.map_err(|error| LaneError::os("cannot connect", error))?;
         id.resolve_address(from, to).map_err(|error| {
             LaneError::new(Error::HOSTUNREACH, format!("no RDMA path leads to it: {error}"))
@@ -190,12 +205,16 @@ impl Link {
 
     fn make_queues(&mut self) -> Outcome<&mut Queues> {
         if let Some(ref mut queues) = self.queues {
-            return Ok(queues);
+            return queues.card.check_device().map(|()| queues);
         }
         let Listener { port, has_one_peer, .. } = &self.listener;
         let queues = Queues::new(port, *has_one_peer).map_err(blame_descriptors)?;
+        let failed = |error| LaneError::os("cannot watch the RDMA device", error);
+        let events = queues.card.watch_device(self.timer.clone()).map_err(failed)?;
+        self.watchlist.add(events.raw(), lane_id(0).token(DEVICE)).map_err(failed)?;
         let added = self.watchlist.add(queues.card.event_fd(), lane_id(0).token(COMPLETIONS));
-        added.map_err(|error| LaneError::os("cannot watch the RDMA device", error))?;
+        added.inspect_err(|_| self.watchlist.remove(events.raw())).map_err(failed)?;
+        self.device_events = Some(events);
         Ok(self.queues.insert(queues))
     }
 
@@ -233,6 +252,7 @@ impl Link {
         let index = self.lanes.insert(Lane::default());
         id.set_owner(index);
         let accepted = check_preamble(data).and_then(|()| {
+            handshake::check_voucher(&self.secret, data.get(PREAMBLE_SIZE..).unwrap_or_default())?;
             let reads = self.add_pair(index)?.min(their_reads);
             self.start_handshake(index, Role::Answerer)?;
             let sender = self.lanes[index].sender.as_ref().expect("it has just been added");
@@ -264,7 +284,9 @@ impl Link {
             (Step::AddressResolved, ..) => id.resolve_route().map_err(refused),
             (Step::RouteResolved, Some(pair), Some(attempt)) => {
                 attempt.asked_at = clock::now();
-                id.connect(pair, reads, &hello::preamble()[..PREAMBLE_SIZE]).map_err(refused)
+                let voucher = handshake::voucher(&self.secret, random::bytes().map_err(refused)?);
+                let request = [&hello::preamble()[..PREAMBLE_SIZE], &voucher].concat();
+                id.connect(pair, reads, &request).map_err(refused)
             }
             (Step::Accepted, Some(pair), _) => {
                 id.establish(pair).map_err(refused)?;
@@ -278,27 +300,41 @@ impl Link {
             }
             (Step::Rejected(..), _, Some(attempt)) if attempt.retries < MOST_RETRIES => {
                 attempt.retries += 1;
-                self.retry_later(index);
+                self.retry_later(index, "is busy", RETRY_PAUSE);
                 Ok(())
             }
             (Step::Unanswered(_), _, Some(attempt))
                 if clock::now() - attempt.asked_at > HEARD_AFTER =>
             {
-                self.retry_later(index);
+                self.retry_later(index, "is busy", RETRY_PAUSE);
+                Ok(())
+            }
+            (step @ (Step::Unresolved(_) | Step::Unanswered(_)), _, Some(attempt))
+                if attempt.timeouts < MOST_TIMEOUTS =>
+            {
+                // Ranks that timed out together must not come back together.
+                let share = u64::from(random::bytes::<1>().map_or(0, |[byte]| byte));
+                let pause = (FIRST_TIMEOUT_PAUSE << attempt.timeouts) * (256 + share) / 512;
+                // The kernel has repeated an unanswered request for a minute already.
+                let is_long = matches!(step, Step::Unanswered(_));
+                attempt.timeouts += if is_long { MOST_TIMEOUTS } else { 1 };
+                self.retry_later(index, "has not answered", pause);
                 Ok(())
             }
             (Step::Rejected(..), ..) => Err(LaneError::hang_up(false)),
-            (Step::Failed(fault) | Step::Unanswered(fault), ..) => Err(fault),
+            (Step::Failed(fault) | Step::Unanswered(fault) | Step::Unresolved(fault), ..) => {
+                Err(fault)
+            }
             _ => Ok(()),
         }
     }
 
-    fn retry_later(&mut self, index: usize) {
+    fn retry_later(&mut self, index: usize, why: &str, pause: u64) {
         self.disconnect(index);
         if let Some(attempt) = &mut self.lanes[index].attempt {
-            log!(Info, Provider::Verbs, EpCtrl, "{} is busy, so it is called again", attempt.to);
-            attempt.paused_until = Some(clock::now() + RETRY_PAUSE);
-            self.look_again_in(RETRY_PAUSE);
+            log!(Info, Provider::Verbs, EpCtrl, "{} {why}, so it is called again", attempt.to);
+            attempt.paused_until = Some(clock::now() + pause);
+            self.look_again_in(pause);
         }
     }
 

@@ -2,10 +2,11 @@
 #![forbid(unsafe_code)]
 
 use std::cmp::Reverse;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Outcome;
-use super::card::Port;
+use super::card::{self, Port};
 use super::manager::Manager;
 use crate::config::settings::{VERBS_DEVICE_NAME, VERBS_IFACE};
 use crate::config::value::NameFilter;
@@ -43,6 +44,11 @@ pub fn usable_interfaces() -> Outcome<Vec<(Interface, Port)>> {
         let cause = "no RDMA device has an interface that is up and has an IP address";
         return Err(LaneError::new(Error::NODEV, cause));
     }
+    let mut lack = None;
+    found.retain(|(_, port)| card::check(port).map_err(|fault| lack = Some(fault)).is_ok());
+    if let Some(fault) = lack.filter(|_| found.is_empty()) {
+        return Err(fault);
+    }
     let listing: Vec<_> =
         found.iter().map(|(at, port)| format!("{} on {}", at.name, port.device)).collect();
     // As in libfabric, a name stands for all that start with it, unless it is the whole of one.
@@ -72,4 +78,16 @@ pub fn usable_interfaces() -> Outcome<Vec<(Interface, Port)>> {
         (!at.has_carrier, is_link_local, name_place, device_place, speed, at.address.is_ipv6())
     });
     Ok(found)
+}
+
+/// Of what `usable_interfaces` gave: each device that is as good as the first, once. The one that has
+/// the address `preferred` leads.
+pub fn fastest(usable: &[(Interface, Port)], preferred: IpAddr) -> Vec<&(Interface, Port)> {
+    let merit = |at: &Interface| (at.has_carrier, nic::speed_of(at.device()));
+    let best = usable.first().map(|(at, _)| merit(at));
+    let mut found: Vec<_> = usable.iter().filter(|(at, _)| Some(merit(at)) == best).collect();
+    found.sort_by_key(|(at, _)| at.address.ip() != preferred);
+    let mut seen = hashbrown::HashSet::new();
+    found.retain(|(_, port)| seen.insert(&port.device));
+    found
 }

@@ -1,6 +1,8 @@
 //! `Card` and `QueuePair` on libibverbs. Only the types come from the bindings: calling their functions
 //! would make the library need libibverbs in order to load.
 
+mod events;
+
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, RawFd};
@@ -12,14 +14,18 @@ use std::sync::{Arc, Weak};
 use ibverbs_sys::*;
 use parking_lot::Mutex;
 
+use self::events::Events;
 use super::Outcome;
 use super::card::{Attributes, Card, Completion, Operation, Port, QueuePair, Side, Sizes};
 use super::library::functions;
 use super::manager::LentFd;
+use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::link::api::LaneError;
 use crate::mem::{Backing, Grant, Registration, Sge, Usage};
+use crate::sys::fd::Fd;
 use crate::sys::fork::PerProcess;
+use crate::sys::poll::Timer;
 use crate::sys::span::Span;
 
 functions!(Functions in "libibverbs.so.1" {
@@ -45,6 +51,14 @@ functions!(Functions in "libibverbs.so.1" {
     fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+    fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+    fn ibv_ack_async_event(*mut ibv_async_event);
+    fn ibv_event_type_str(ibv_event_type) -> *const c_char;
+});
+
+// Since rdma-core 28. It leaves out an optional flag that the kernel does not know.
+functions!(OptionalFlagFunctions in "libibverbs.so.1" {
+    fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
 });
 
 // Since rdma-core 34.
@@ -87,7 +101,18 @@ fn check(status: c_int) -> Result<()> {
     if status == 0 { Ok(()) } else { Err(Error::from_code(status)) }
 }
 
-type Device = Owned<ibv_context>;
+struct Device {
+    events: Events,
+    context: Owned<ibv_context>,
+}
+
+impl Device {
+    #[inline]
+    fn raw(&self) -> *mut ibv_context {
+        self.context.raw()
+    }
+}
+
 type OpenDevices = Vec<(String, Weak<Device>)>;
 
 /// librdmacm opens each device too, but a forked child would inherit that copy and share it.
@@ -110,7 +135,8 @@ fn open_device(calls: &Functions, name: &str) -> Result<Arc<Device>> {
             .ok_or(Error::NODEV)
             .and_then(|&found| Owned::new((calls.ibv_open_device)(found), calls.ibv_close_device));
         (calls.ibv_free_device_list)(list.as_ptr());
-        Arc::new(device?)
+        let context = device?;
+        Arc::new(Device { events: Events::new(name, (*context.raw()).async_fd), context })
     };
     open.push((name.into(), Arc::downgrade(&device)));
     Ok(device)
@@ -128,12 +154,34 @@ struct Objects {
     calls: &'static Functions,
     sizes: Sizes,
     registrations: AtomicUsize,
+    /// How to register with relaxed ordering, if that is wanted.
+    relaxed: Option<&'static OptionalFlagFunctions>,
 }
 
 pub fn open(port: &Port, wanted: Sizes) -> Outcome<Box<dyn Card>> {
     let objects = Objects::new(Functions::get()?, port, wanted);
     let doing = format!("cannot make queues on {}", port.device);
     Ok(Box::new(Arc::new(objects.map_err(|error| super::shortage(&doing, error))?)))
+}
+
+/// Refuses a device that the link cannot use. One that cannot be asked now may yet work.
+pub fn check_device(port: &Port) -> Outcome<()> {
+    static SEEN: PerProcess<Mutex<Vec<(String, bool)>>> = PerProcess::new();
+    let ask = |calls: &Functions| {
+        let (device, mut limits) = (open_device(calls, &port.device).ok()?, Default::default());
+        // SAFETY: the device is open, and the structure lasts through the call.
+        check(unsafe { (calls.ibv_query_device)(device.raw(), &mut limits) }).ok()?;
+        let has_queue = limits.max_srq > 0 && limits.max_srq_wr > 0;
+        SEEN.get().lock().push((port.device.clone(), has_queue));
+        Some(has_queue)
+    };
+    let seen = SEEN.get().lock().iter().find(|it| it.0 == port.device).map(|it| it.1);
+    if seen.or_else(|| ask(Functions::get().ok()?)) == Some(false) {
+        let cause =
+            format!("{} has no shared receive queue, which Weft's verbs needs", port.device);
+        return Err(LaneError::new(Error::NODEV, cause));
+    }
+    Ok(())
 }
 
 fn fit(wanted: Sizes, device: &ibv_device_attr, port: &ibv_port_attr) -> Sizes {
@@ -183,6 +231,10 @@ impl Objects {
                 calls,
                 sizes,
                 registrations: AtomicUsize::new(0),
+                relaxed: settings::VERBS_RELAXED_ORDERING
+                    .get()
+                    .then(|| OptionalFlagFunctions::get().ok())
+                    .flatten(),
             })
         }
     }
@@ -246,12 +298,18 @@ impl Card for Arc<Objects> {
             (self.protection.raw(), access.0 as c_int, memory.span());
         // SAFETY: the grant allows this access, and the kernel checks the range.
         let region = unsafe {
-            match backing {
-                Backing::Host | Backing::PeerMemory => {
+            match (backing, self.relaxed) {
+                // A completion still covers all the bytes, and what must follow a transfer waits for that.
+                (Backing::Host, Some(calls)) => {
+                    let access = access as c_uint | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
+                    let pages = ptr::with_exposed_provenance_mut(start);
+                    (calls.ibv_reg_mr_iova2)(domain, pages, len, start as u64, access)
+                }
+                (Backing::Host | Backing::PeerMemory, _) => {
                     let start = ptr::with_exposed_provenance_mut(start);
                     (self.calls.ibv_reg_mr)(domain, start, len, access)
                 }
-                Backing::Dmabuf(fd, offset) => {
+                (Backing::Dmabuf(fd, offset), _) => {
                     let calls = DmabufFunctions::get().or(Err(Error::OPNOTSUPP))?;
                     let fd = fd.as_raw_fd();
                     (calls.ibv_reg_dmabuf_mr)(domain, offset as u64, len, start as u64, fd, access)
@@ -346,6 +404,14 @@ impl Card for Arc<Objects> {
 
     fn event_fd(&self) -> RawFd {
         self.event_fd.raw()
+    }
+
+    fn watch_device(&self, alarm: Arc<Timer>) -> Result<Fd> {
+        self.device.events.watch(self, alarm)
+    }
+
+    fn check_device(&self) -> Result<(), LaneError> {
+        self.device.events.check(self)
     }
 }
 

@@ -25,6 +25,7 @@ use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Secret};
 use crate::provider::Provider;
 use crate::sys::clock::SECOND;
+use crate::sys::fd::Fd;
 use crate::sys::poll::Timer;
 use crate::sys::watchlist::Watchlist;
 
@@ -97,7 +98,9 @@ pub struct Link {
     received: Vec<Completion>,
     keepalive: Option<u64>,
     next_keepalive: u64,
-    pub timer: Timer,
+    pub timer: Arc<Timer>,
+    /// See `Card::watch_device`.
+    pub device_events: Option<Fd>,
     timer_due: Option<u64>,
     pub listener: Listener,
     pub identity: Identity,
@@ -129,7 +132,8 @@ impl Link {
             // The card's own retries take the other half.
             keepalive: (keepalive_seconds > 0).then_some(keepalive_seconds as u64 * SECOND / 2),
             next_keepalive: 0,
-            timer: Timer::new()?,
+            timer: Arc::new(Timer::new()?),
+            device_events: None,
             timer_due: None,
             listener,
             identity: identity.clone(),

@@ -24,6 +24,7 @@ functions!(Functions in "librdmacm.so.1" {
     fn rdma_create_id(*mut RawFd, *mut *mut RawId, usize, c_int) -> c_int;
     fn rdma_destroy_id(*mut RawId) -> c_int;
     fn rdma_bind_addr(*mut RawId, *const Sockaddr) -> c_int;
+    fn rdma_set_option(*mut RawId, c_int, c_int, *const u8, usize) -> c_int;
     fn rdma_listen(*mut RawId, c_int) -> c_int;
     fn rdma_resolve_addr(*mut RawId, *const Sockaddr, *const Sockaddr, c_int) -> c_int;
     fn rdma_resolve_route(*mut RawId, c_int) -> c_int;
@@ -148,6 +149,8 @@ pub enum Step {
     Rejected(i32, Vec<u8>),
     /// The kernel has stopped repeating our request.
     Unanswered(LaneError),
+    /// ARP or the subnet manager has not answered, as happens under load.
+    Unresolved(LaneError),
     Failed(LaneError),
     Other,
 }
@@ -218,6 +221,9 @@ fn step(kind: c_int, status: c_int, data: Vec<u8>) -> Step {
         ROUTE_RESOLVED => Step::RouteResolved,
         CONNECT_RESPONSE => Step::Accepted,
         REJECTED => Step::Rejected(status, data),
+        ADDRESS_ERROR | ROUTE_ERROR if status == -libc::ETIMEDOUT => {
+            Step::Unresolved(unreachable("no RDMA path leads to it"))
+        }
         ADDRESS_ERROR | ROUTE_ERROR => Step::Failed(unreachable("no RDMA path leads to it")),
         CONNECT_ERROR => Step::Failed(unreachable("the RDMA connection could not be made")),
         UNREACHABLE => Step::Unanswered(unreachable("it does not answer by RDMA")),
@@ -260,6 +266,18 @@ impl Id {
                 Port { device: CStr::from_ptr(name).to_string_lossy().into(), number: *port };
             Ok((port, Address::from_bytes(&source.0)?.ip().ok_or(Error::INVAL)?))
         }
+    }
+
+    /// Before it resolves a route or listens. A listener's connections inherit it.
+    pub fn set_traffic_class(&self, class: Option<u8>) -> Result<()> {
+        const OPTION_ID: c_int = 0;
+        const OPTION_ID_TOS: c_int = 0;
+        let Some(class) = class else { return Ok(()) };
+        // SAFETY: the id is alive, and the option is one byte.
+        check(unsafe {
+            (self.calls().rdma_set_option)(self.0, OPTION_ID, OPTION_ID_TOS, &class, 1)
+        })
+        .map(drop)
     }
 
     pub fn listen(&self) -> Result<()> {

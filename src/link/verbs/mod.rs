@@ -21,8 +21,9 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+pub use self::card::Port;
 use self::connect::Listener;
-pub use self::devices::usable_interfaces;
+pub use self::devices::{fastest, usable_interfaces};
 use self::lease::JobLease;
 use self::link::Link;
 use super::Outcome;
@@ -34,6 +35,7 @@ use super::framing::PREFIX_SIZE;
 use super::rdma::{Job, Rdma};
 use crate::address::Address;
 use crate::config::log::log;
+use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::mem::{Backing, Grant, Lease, Registration};
 use crate::provider::Provider;
@@ -51,6 +53,7 @@ const CONNECTIONS: u8 = 0;
 const COMPLETIONS: u8 = 1;
 const ENQUIRY: u8 = 2;
 const HEALTH: u8 = 3;
+const DEVICE: u8 = 4;
 
 fn lane_id(index: usize) -> LaneId {
     LaneId::new(LinkKind::Verbs, index)
@@ -86,14 +89,15 @@ fn bind(wanted: SocketAddr) -> Outcome<Listener> {
         .map_err(|error| blame_descriptors(LaneError::os("rdma_cm", error)))
 }
 
-/// Takes one for an endpoint that goes by a tcp address: on that interface if it has a device.
-fn bind_beside(tcp: SocketAddr) -> Outcome<Listener> {
+/// Takes one for an endpoint that goes by a tcp address: on the device that its domain names, or
+/// else on one of the fastest. Among those, that interface's own comes first.
+fn bind_beside(tcp: SocketAddr, domain: &str) -> Outcome<Listener> {
     if tcp.ip().is_loopback() {
         return Err(LaneError::new(Error::NODEV, "the endpoint is on loopback"));
     }
     let usable = usable_interfaces()?;
-    let same = usable.iter().find(|(interface, _)| interface.address.ip() == tcp.ip());
-    bind(same.unwrap_or(&usable[0]).0.address)
+    let named = usable.iter().find(|(_, port)| port.device == domain);
+    bind(named.unwrap_or(fastest(&usable, tcp.ip())[0]).0.address)
 }
 
 pub struct Verbs {
@@ -175,7 +179,8 @@ impl contract::Link for Verbs {
         if only_connects {
             wanted.set_port(0);
         }
-        let listener = match if choice.tcp { bind_beside(wanted) } else { bind(wanted) } {
+        let bound = if choice.tcp { bind_beside(wanted, &choice.domain) } else { bind(wanted) };
+        let mut listener = match bound {
             Ok(listener) if choice.tcp || only_connects => listener,
             Ok(listener) => {
                 identity.address = Address::Ip(listener.address);
@@ -187,6 +192,8 @@ impl contract::Link for Verbs {
             }
             Err(fault) => return Err(fault.error),
         };
+        let asked = choice.dscp.map(|dscp| dscp << 2);
+        listener.traffic_class = u8::try_from(settings::VERBS_TOS.get()).ok().or(asked);
         if !only_connects {
             listener.listen()?;
         }
@@ -235,6 +242,7 @@ impl contract::Link for Verbs {
                 CONNECTIONS => link.take_connection_events(),
                 ENQUIRY => link.serve_enquiry(event.index),
                 HEALTH => link.check_health(),
+                DEVICE => link.check_device(),
                 _ => link.queues.iter().for_each(|queues| queues.card.take_events()),
             }
             link.poll(sink)

@@ -102,8 +102,9 @@ impl Core {
         operation.protocol =
             if operation.is_held_back() { Protocol::RndvStream } else { Protocol::RmaAm };
         let (from, len) = (StreamSource::Message(header.id), header.data as usize);
-        let id = header.tag as u32;
-        let piece = Header { kind: kind::DATA, flags: Header::STEADY, id, ..Header::default() };
+        // The tag is for `Sink::reread`.
+        let (id, tag, flags) = (header.tag as u32, header.id.into(), Header::STEADY);
+        let piece = Header { kind: kind::DATA, flags, id, tag, ..Header::default() };
         let stream = Stream { header: piece, from, sent: 0, len };
         self.conns.schedule(conn).tx.streams.push_back(stream);
         Ok(())

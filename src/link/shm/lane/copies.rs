@@ -1,7 +1,7 @@
 //! Direct copies to and from the peer's memory, and how a lane's end waits for them.
 
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicBool, fence};
 use std::time::{Duration, Instant};
 
 use super::Lane;
@@ -38,8 +38,12 @@ impl Lane {
     /// A refusal holds for every later copy, unlike a bad address.
     fn note_refusal(&mut self, outcome: Result<()>) -> Result<()> {
         if let Err(error @ (Error::PERM | Error::NOSYS | Error::ACCES)) = outcome {
-            let what = "cross-process copy is refused";
-            log!(Info, Core, EpData, "{what} ({error}): using shared buffers");
+            static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+            if !HAS_WARNED.swap(true, Relaxed) {
+                let what = "cross-process copy is refused";
+                let remedy = "under Yama, FI_SHM_ALLOW_PTRACE=1 allows it";
+                log!(Warn, Core, EpData, "{what} ({error}): using shared buffers; {remedy}");
+            }
             self.pid = None;
         }
         outcome

@@ -142,6 +142,8 @@ impl Link {
     /// Takes all memory from the card now: a lease or the exit handler may keep the link a while.
     pub fn end(&mut self) {
         let events = self.queues.as_ref().map(|queues| queues.card.event_fd());
+        let device_events = self.device_events.take();
+        let events = events.into_iter().chain(device_events.as_ref().map(|fd| fd.raw()));
         for fd in [self.listener.manager.fd(), self.timer.raw()].into_iter().chain(events) {
             self.watchlist.remove(fd);
         }

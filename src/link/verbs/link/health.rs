@@ -26,6 +26,7 @@ impl Link {
         self.timer.clear();
         self.timer_due = None;
         let now = clock::now();
+        self.check_device();
         self.destroy_retired(now);
         self.retry_paused(now);
         if let Some(period) = self.keepalive.filter(|_| now >= self.next_keepalive) {
@@ -37,6 +38,15 @@ impl Link {
             self.look_again_in(RETIREMENT);
         }
         self.plan_keepalive();
+    }
+
+    /// Fails every lane if the device or the queues have broken.
+    pub fn check_device(&mut self) {
+        if let Some(Err(fault)) = self.queues.as_ref().map(|queues| queues.card.check_device()) {
+            for index in self.lanes.iter().map(|(index, _)| index).collect::<Vec<_>>() {
+                self.fail(index, fault.clone());
+            }
+        }
     }
 
     /// The live lanes whose peer's card may not have all that was sent. Asks it to say.

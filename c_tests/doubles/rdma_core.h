@@ -1,0 +1,21 @@
+/* What a case can make rdma-core do, and what it has seen the library ask of it. */
+#pragma once
+
+#include <stdbool.h>
+
+enum { EVENT_DEVICE_FATAL = 8, EVENT_PORT_ERR = 10, EVENT_SRQ_ERR = 14 };
+
+struct rdma_core {
+	bool has_no_shared_queue;
+	/* How many of the next resolved addresses, and routes, become timeouts. */
+	int address_timeouts, route_timeouts;
+
+	int pairs_made, relaxed_registrations;
+	/* Queue pairs that were given each traffic class. */
+	int pairs_in_class[256];
+	/* The receive queues, in the order of their making. */
+	void *shared_queues[8];
+	int shared_queue_count;
+	/* Has the device that was opened last report an asynchronous event. */
+	void (*raise)(int type, void *element);
+};

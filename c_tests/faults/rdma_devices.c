@@ -1,0 +1,205 @@
+/* Devices and kernels unlike the guest's own. scripts/suites/verbs runs these one at a time, with
+ * doubles/rdma_core.c preloaded. */
+#include "../doubles/rdma_core.h"
+#include "support.h"
+
+#include <dlfcn.h>
+#include <rdma/fi_ext.h>
+#include <sys/prctl.h>
+
+#define ALONE .providers = "verbs", .on_request = true
+
+enum { LARGE = 256 * KIB };
+
+static struct rdma_core *the_double(void)
+{
+	struct rdma_core *found = dlsym(RTLD_DEFAULT, "rdma_core");
+	CHECK(found);
+	return found;
+}
+
+/* The answers' domains, or their fabrics. */
+static const char *offered(const char *name, bool fabrics)
+{
+	struct fi_info *hints = hints_for(&(struct node_spec){.provider = name, .addr_format = FI_SOCKADDR_IN});
+	struct fi_info *list = NULL;
+	char *text = buffer_of(KIB);
+	fi_getinfo(fi_version(), NULL, NULL, 0, hints, &list);
+	for (struct fi_info *info = list; info; info = info->next)
+		strcat(strcat(text, fabrics ? info->fabric_attr->name : info->domain_attr->name), " ");
+	fi_freeinfo(list);
+	fi_freeinfo(hints);
+	return text;
+}
+
+TEST(a_device_with_no_shared_receive_queue_is_refused_with_the_reason, ALONE)
+{
+	setenv("FI_LOG_LEVEL", "warn", 1);
+	the_double()->has_no_shared_queue = true;
+	capture_stderr();
+	CHECK(!*offered("verbs", false));
+	CHECK_CONTAINS(captured_stderr(), "rxe0 has no shared receive queue");
+}
+
+TEST(a_few_timeouts_of_an_address_or_a_route_are_retried, ALONE)
+{
+	OPEN_PAIR(a, b);
+	the_double()->address_timeouts = 2;
+	the_double()->route_timeouts = 1;
+	TRANSFER(a, b, 8);
+	CHECK_EQ(the_double()->address_timeouts + the_double()->route_timeouts, 0);
+}
+
+TEST(but_not_for_ever, ALONE)
+{
+	OPEN_PAIR(a, b);
+	the_double()->route_timeouts = 1000;
+	CHECK_CONTAINS(refused_send(a, b->addr).text, "no RDMA path");
+}
+
+static void ask_for_dscp(struct fi_info *hints)
+{
+	hints->tx_attr->tclass = fi_tc_dscp_set(26);
+}
+
+TEST(both_ends_take_the_programs_traffic_class_unless_the_variable_is_set, ALONE)
+{
+	OPEN_PAIR(a, b, .edit_hints = ask_for_dscp);
+	TRANSFER(a, b, 8);
+	CHECK_EQ(the_double()->pairs_in_class[4 * 26], 2);
+	setenv("FI_VERBS_TOS", "106", 1);
+	OPEN_PAIR(c, d, .edit_hints = ask_for_dscp);
+	TRANSFER(c, d, 8);
+	CHECK_EQ(the_double()->pairs_in_class[106], 2);
+}
+
+TEST(ordering_is_relaxed_unless_that_is_switched_off, ALONE)
+{
+	OPEN_PAIR(a, b);
+	TRANSFER(a, b, 8);
+	the_double()->relaxed_registrations = 0;
+	TRANSFER(a, b, LARGE);
+	CHECK_EQ(the_double()->relaxed_registrations, 2);
+	setenv("FI_VERBS_RELAXED_ORDERING", "0", 1);
+	OPEN_PAIR(c, d);
+	TRANSFER(c, d, LARGE);
+	CHECK_EQ(the_double()->relaxed_registrations, 2);
+}
+
+TEST(a_caller_with_the_wrong_secret_gets_no_queue_pair, ALONE)
+{
+	setenv("FI_TCP_SECRET", "one", 1);
+	struct node *listener = OPEN_NODE();
+	const char *secrets[] = {"another", ""};
+	for (int i = 0; i < 2; i++) {
+		setenv("FI_TCP_SECRET", secrets[i], 1);
+		struct node *caller = OPEN_NODE();
+		CHECK_EQ(refused_send(caller, insert_name(caller, name_of(listener))).err, FI_EKEYREJECTED);
+		CHECK_EQ(the_double()->pairs_made, i + 1);
+	}
+}
+
+TEST(a_fatal_event_fails_what_waits_and_blames_our_device, ALONE)
+{
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_DIRECTED_RECV);
+	char *received = buffer_of(8);
+	TRANSFER(a, b, 8);
+	POST(tagged_receive(a, b->addr, received, 8, 1, 0));
+	the_double()->raise(EVENT_PORT_ERR, NULL);
+	drive_for(0.1);
+	TRANSFER(a, b, 8);
+	b->paused = true;
+	the_double()->raise(EVENT_DEVICE_FATAL, NULL);
+	CHECK_CONTAINS(AWAIT_ERROR(a, received, FI_EIO).text, "our RDMA device rxe0");
+	CHECK_EQ(refused_send(a, b->addr).err, FI_EIO);
+}
+
+TEST(a_broken_queue_fails_only_its_endpoint_whichever_reads_the_event, ALONE)
+{
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_DIRECTED_RECV);
+	OPEN_PAIR(c, d);
+	char *received = buffer_of(8);
+	TRANSFER(a, b, 8);
+	TRANSFER(c, d, 8);
+	POST(tagged_receive(a, b->addr, received, 8, 1, 0));
+	a->paused = true;
+	the_double()->raise(EVENT_SRQ_ERR, the_double()->shared_queues[0]);
+	drive_for(0.1);
+	a->paused = false;
+	CHECK_CONTAINS(AWAIT_ERROR(a, received, FI_EIO).text, "SRQ");
+	TRANSFER(c, d, 8);
+}
+
+static void on_the_second_device(struct fi_info *hints)
+{
+	hints->domain_attr->name = strdup("rxe1");
+}
+
+static void on_the_first_interface(struct fi_info *hints)
+{
+	hints->domain_attr->name = strdup("rdma0");
+}
+
+static void on_its_subnet(struct fi_info *hints)
+{
+	hints->fabric_attr->name = strdup("198.51.100.0/24");
+}
+
+static void without_shm(struct node *node)
+{
+	OK(fi_setopt(&node->ep->fid, FI_OPT_ENDPOINT, FI_OPT_SHARED_MEMORY_PERMITTED, &(bool){false}, sizeof(bool)));
+}
+
+TEST(two_devices_on_two_subnets_are_one_fabric_and_two_domains_of_hybrid, ALONE)
+{
+	run_command("ip link add rdma1 mtu 9000 type dummy && ip address add 198.51.100.1/24 dev rdma1 && "
+		    "ip link set rdma1 up && rdma link add rxe1 type rxe netdev rdma1");
+	unsetenv("FI_TCP_IFACE");
+	const char *fabrics = offered("verbs", true), *domains = offered("hybrid", false);
+	OPEN_PAIR(a, b, .provider = "hybrid", .edit_hints = on_the_second_device, .before_enable = without_shm);
+	TRANSFER(a, b, LARGE);
+	run_command("[ $(rdma resource show qp link rxe1/1 | grep -c 'pid %d ') = 2 ]", getpid());
+	OPEN_NODE(.provider = "hybrid", .edit_hints = on_the_first_interface);
+	OPEN_NODE(.host = "198.51.100.1", .edit_hints = on_its_subnet);
+	close_all_nodes();
+	run_command("ip link set rdma1 down");
+	CHECK(!strcmp(fabrics, "IB-0xfe80000000000000 IB-0xfe80000000000000 "));
+	CHECK(!strcmp(domains, "rxe0 rxe1 "));
+}
+
+static void send_large(struct peer parent, void *argument)
+{
+	(void)argument;
+	struct node *node = OPEN_NODE(.provider = "shm");
+	SEND(node, meet(parent, node), MIB, 1);
+}
+
+/* Yama lets a parent read its child, so the child is the one that receives. */
+static void receive_large(struct peer parent, void *is_allowed)
+{
+	struct node *node = OPEN_NODE(.provider = "shm");
+	meet(parent, node);
+	capture_stderr();
+	RECEIVE(node, MIB, 1);
+	CHECK_EQ(!strstr(captured_stderr(), "FI_SHM_ALLOW_PTRACE"), *(bool *)is_allowed);
+}
+
+static void copy_as_a_plain_user(struct peer parent, void *is_allowed)
+{
+	(void)parent;
+	SYSTEM(setuid(65534));
+	SYSTEM(prctl(PR_SET_DUMPABLE, 1));
+	setenv("FI_SHM_ALLOW_PTRACE", *(bool *)is_allowed ? "1" : "0", 1);
+	struct peer receiver = start_peer(receive_large, is_allowed);
+	send_large(receiver, NULL);
+	join_peer(receiver);
+}
+
+TEST(under_yama_a_refused_copy_is_named_and_a_setting_allows_it, ALONE)
+{
+	setenv("FI_LOG_LEVEL", "warn", 1);
+	run_command("echo 1 >/proc/sys/kernel/yama/ptrace_scope");
+	join_peer(start_peer(copy_as_a_plain_user, &(bool){false}));
+	join_peer(start_peer(copy_as_a_plain_user, &(bool){true}));
+	run_command("echo 0 >/proc/sys/kernel/yama/ptrace_scope");
+}

@@ -1,0 +1,343 @@
+//! Going on after a break: a reset, or a route that has stopped answering.
+//!
+//! Whoever notices calls the peer by every route. The side that leads takes the first socket that
+//! joins, and gives up all others. Each side then says how many bytes it has, and gets the rest again.
+//! A peer that has died refuses the call, and one that has restarted does not know the lane.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::join::{Joiner, joined};
+use super::lane::{Input, Lane};
+use super::wire::Wire;
+use super::{LANE, Tcp, lane_id};
+use crate::config::alert::alert;
+use crate::config::log::{Core, log};
+use crate::error::{Error, Result};
+use crate::link::api::{
+    Alarm, Checked, Header, Identity, LaneError, LaneId, NoRoom, Sink, Urgency,
+};
+use crate::link::contract::Link;
+use crate::sys::bytes::SharedBytes;
+use crate::sys::clock::{self, MICROSECOND, SECOND};
+use crate::sys::span::LocalMut;
+
+/// As long as the kernel keeps a connection that is not answered.
+const PATIENCE: u64 = 900 * SECOND;
+/// After a reset by a peer that we have never called. It may be dead, behind a firewall.
+const BRIEF_PATIENCE: u64 = 4 * SECOND;
+const FIRST_PAUSE: u64 = 1000 * MICROSECOND;
+const LONGEST_PAUSE: u64 = SECOND / 2;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    /// A socket's bytes go unanswered. It may yet recover.
+    Stall,
+    Rail,
+    Reset,
+    /// The kernel has given the main socket up, so only another route can help.
+    Timeout,
+}
+
+pub struct Outage {
+    pub cause: Cause,
+    fault: LaneError,
+    since: u64,
+    rounds: u32,
+    /// None while the calls of a round are under way.
+    next_round: Option<u64>,
+    is_refused: bool,
+}
+
+impl Cause {
+    fn of(error: Error) -> Self {
+        if matches!(error, Error::CONNRESET | Error::CONNABORTED) {
+            Self::Reset
+        } else {
+            Self::Timeout
+        }
+    }
+}
+
+impl Lane {
+    /// Whether no more can be expected on its main socket.
+    pub fn has_ended(&self) -> bool {
+        self.is_suspended || self.wire.socket.has_hung_up()
+    }
+}
+
+impl Tcp {
+    /// The calls start at the next `tend_outages`.
+    pub(super) fn begin_outage(&mut self, index: usize, cause: Cause, fault: LaneError) {
+        let Some(session) = self.lanes[index].session.as_deref_mut() else { return };
+        if session.outage.as_ref().is_some_and(|outage| outage.cause >= cause) {
+            return;
+        }
+        if session.outage.is_none() {
+            self.broken.push(index);
+        }
+        let (since, is_refused) = (clock::now(), false);
+        session.outage =
+            Some(Outage { cause, fault, since, rounds: 0, next_round: Some(since), is_refused });
+        self.next_round.set(Duration::ZERO);
+    }
+
+    pub(super) fn end_outage(&mut self, index: usize) -> Option<Outage> {
+        self.broken.retain(|&broken| broken != index);
+        self.dismiss_joiners(|it| it.lane == index && it.rail == 0);
+        self.session(index)?.outage.take()
+    }
+
+    /// Reading has come to a break.
+    #[cold]
+    pub(super) fn suspend(
+        &mut self,
+        index: usize,
+        fault: LaneError,
+        error: Error,
+        sink: &mut impl Sink,
+    ) {
+        let cause =
+            if self.lanes[index].parser.rail() == 0 { Cause::of(error) } else { Cause::Rail };
+        self.stop_reading(index);
+        self.lanes[index].wire.lock().stop(fault.clone());
+        self.begin_outage(index, cause, fault);
+        self.tend_outage(index, sink);
+    }
+
+    /// The main socket has hung up ahead of the reading. Returns whether that may be a break.
+    #[cold]
+    pub(super) fn note_hang_up(&mut self, index: usize) -> bool {
+        let lane = &self.lanes[index];
+        let mut outbox = lane.wire.lock();
+        let Some(error) = lane.can_resume().then(|| outbox.find_break()).flatten() else {
+            return false;
+        };
+        let fault = outbox.fault.clone().unwrap_or_else(|| outbox.explain(error));
+        drop(outbox);
+        self.begin_outage(index, Cause::of(error), fault);
+        true
+    }
+
+    fn stop_reading(&mut self, index: usize) {
+        if index == self.latest {
+            (self.streak, self.unlisted) = (0, false);
+        }
+        let lane = &mut self.lanes[index];
+        lane.is_suspended = true;
+        self.watchlist.remove(lane.wire.socket.raw());
+        lane.rails.unwatch(&self.watchlist);
+    }
+
+    pub(super) fn note_failed_call(&mut self, index: usize, route: usize, fault: &LaneError) {
+        let Some(session) = self.session(index) else { return };
+        session.routes[route].note_failure();
+        let counts =
+            session.routes[route].is_trusted || session.routes.iter().all(|it| !it.is_trusted);
+        if let Some(outage) = &mut session.outage {
+            // Whatever else listens there now is not the peer either.
+            let refusals = [Error::CONNREFUSED, Error::PROTO, Error::KEYREJECTED];
+            outage.is_refused |= counts && refusals.contains(&fault.error);
+        }
+    }
+
+    pub(super) fn tend_outages(&mut self, sink: &mut impl Sink) {
+        self.broken.clone().into_iter().for_each(|index| self.tend_outage(index, sink));
+    }
+
+    /// Starts a round of calls, or sees what the last has shown.
+    pub(super) fn tend_outage(&mut self, index: usize, sink: &mut impl Sink) {
+        let is_own =
+            |it: &Joiner| it.lane == index && it.rail == 0 && (it.route.is_some() || it.is_chosen);
+        if self.joiners.iter().any(|(_, joiner)| is_own(joiner)) || !self.broken.contains(&index) {
+            return;
+        }
+        let (lane, now) = (&mut self.lanes[index], clock::now());
+        // A peer that is closing refuses too, while its last bytes are still coming.
+        let is_over = lane.has_ended() || lane.wire.socket.is_unanswered();
+        let Some(session) = lane.session.as_deref_mut() else { return };
+        let (is_proven, has_other) =
+            (session.routes.iter().any(|it| it.is_proven), session.has_other_route());
+        let Some(outage) = &mut session.outage else { return };
+        let patience = match outage.cause {
+            Cause::Timeout if !has_other => return self.give_up(index, sink),
+            Cause::Timeout => 0,
+            Cause::Stall => u64::MAX,
+            Cause::Reset if !is_proven => BRIEF_PATIENCE,
+            _ if !session.can_resume => BRIEF_PATIENCE,
+            _ if self.keepalive_seconds > 0 => SECOND.saturating_mul(self.keepalive_seconds as u64),
+            _ => PATIENCE,
+        };
+        match outage.next_round {
+            Some(due) if due > now => self.next_round.set(Duration::from_nanos(due - now)),
+            Some(_) => {
+                (outage.next_round, outage.is_refused) = (None, false);
+                for route in 0..if session.can_resume { session.routes.len() } else { 0 } {
+                    self.call_to_resume(index, route);
+                }
+                self.tend_outage(index, sink);
+            }
+            None if (outage.is_refused && is_over) || now - outage.since >= patience => {
+                self.give_up(index, sink);
+            }
+            None => {
+                let pause = LONGEST_PAUSE.min(FIRST_PAUSE << outage.rounds.min(16));
+                (outage.next_round, outage.rounds) = (Some(now + pause), outage.rounds + 1);
+                self.next_round.set(Duration::from_nanos(pause));
+            }
+        }
+    }
+
+    pub(super) fn call_to_resume(&mut self, index: usize, route: usize) {
+        let Some(to) = self.session(index).map(|session| session.routes[route].to) else { return };
+        self.dial(index, route, self.paths.source(to, &[]).unwrap_or(self.bound), 0);
+    }
+
+    /// Ends the lane as one that cannot be resumed: after delivering what has arrived.
+    pub(super) fn give_up(&mut self, index: usize, sink: &mut impl Sink) {
+        let Some(Outage { cause, fault, .. }) = self.end_outage(index) else { return };
+        self.session(index).into_iter().for_each(|session| session.can_resume = false);
+        let lane = &mut self.lanes[index];
+        if lane.is_rewound {
+            return self.remove(index, fault.lacking(u64::MAX), sink);
+        }
+        // The host of a peer that has gone goes on sending what its rails hold.
+        if cause == Cause::Timeout || !lane.wire.socket.has_hung_up() {
+            lane.rails.end_input();
+        }
+        lane.wire.lock().fail(fault.clone());
+        if lane.input == Input::Stranded {
+            return sink.hung_up(lane_id(index), &fault.lacking(u64::MAX));
+        }
+        if std::mem::take(&mut lane.is_suspended) {
+            self.watch_again(index);
+        }
+        match self.lanes[index].settle_doubt(lane_id(index), sink) {
+            Ok(()) => self.drain(index, sink),
+            Err(stop) => self.stop(index, stop, sink),
+        }
+    }
+
+    /// Gives up all of a lane's sockets for `chosen`. Returns how many of the peer's bytes we have.
+    pub(super) fn leave_sockets(&mut self, index: usize, chosen: &Arc<Wire>) -> u64 {
+        self.dismiss_joiners(|it| it.lane == index && !Arc::ptr_eq(&it.wire, chosen));
+        self.begin_outage(index, Cause::Reset, LaneError::hang_up(false));
+        self.stop_reading(index);
+        let lane = &mut self.lanes[index];
+        lane.wire.retire();
+        lane.rails.retire();
+        lane.rewind()
+    }
+
+    /// `header` is the peer's `JOINED`.
+    pub(super) fn resume_on(&mut self, joiner: Joiner, header: &Header, sink: &mut impl Sink) {
+        let Joiner { wire, lane: index, is_chosen, .. } = joiner;
+        if !is_chosen {
+            let position = self.leave_sockets(index, &wire);
+            wire.lock().greet(&joined(header.id, position));
+        }
+        self.end_outage(index);
+        let (lane, id) = (&mut self.lanes[index], lane_id(index));
+        let mut replay = std::mem::take(&mut lane.wire.lock().replay);
+        let reread = |piece: &Header, offset, to: &mut [u8]| sink.reread(id, piece, offset, to);
+        let Some(missed) = replay.since(header.data, reread) else {
+            wire.retire();
+            let cause = "the connection broke, and what the peer lacks is no longer kept";
+            return self.remove(index, LaneError::new(Error::CONNRESET, cause), sink);
+        };
+        if let Ok(to) = wire.socket.peer_address() {
+            log!(
+                Warn,
+                Core,
+                EpCtrl,
+                "resumed a connection by {}, and sends {} bytes again",
+                to.ip(),
+                missed.len()
+            );
+            lane.session
+                .iter_mut()
+                .for_each(|it| it.main = it.main.map(|_| to.ip().to_canonical()));
+        }
+        lane.session.iter_mut().for_each(|it| (it.epoch, it.next_look) = (header.id, 0));
+        wire.lock().take_over(replay, missed);
+        wire.rename(id.token(LANE));
+        if lane.input != Input::Flowing {
+            lane.input = Input::Paused;
+            wire.watch_input(false);
+        }
+        (lane.wire, lane.is_suspended, lane.is_rewound) = (wire, false, false);
+        lane.unanswered = lane.unanswered.map(|_| 0);
+        // What the engine has been holding back can leave now, and it may be asleep.
+        lane.wire.watch_output(true);
+        self.flush(index, Urgency::Now);
+    }
+
+    /// Before a close: completed sends may be waiting on a broken lane.
+    pub(super) fn finish_resuming(&mut self, deadline: Instant) {
+        let failed = self.lanes.iter().filter(|(_, lane)| lane.wire.lock().broken_by.is_some());
+        for index in failed.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.note_hang_up(index);
+        }
+        let mut sink = Closing { has_lost: false };
+        while !self.broken.is_empty() && Instant::now() < deadline {
+            self.tend_outages(&mut sink);
+            for key in self.joiners.iter().map(|(key, _)| key).collect::<Vec<_>>() {
+                self.serve_joiner(key, &mut sink);
+            }
+            for index in self.broken.clone() {
+                // Its peer has closed too.
+                if self
+                    .session(index)
+                    .and_then(|it| it.outage.as_ref())
+                    .is_some_and(|it| it.is_refused)
+                {
+                    self.end_outage(index);
+                }
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        self.dismiss_joiners(|_| true);
+        if sink.has_lost || !self.broken.is_empty() {
+            alert(format_args!(
+                "closed while a connection was broken, so its last sends may be lost"
+            ));
+        }
+    }
+}
+
+/// Stands in for the engine of an endpoint that has closed.
+struct Closing {
+    has_lost: bool,
+}
+
+impl Sink for Closing {
+    fn opened(&mut self, _: LaneId, _: &Identity) {}
+
+    fn frame(&mut self, _: LaneId, header: &Header, _: SharedBytes<'_>) -> Checked {
+        if header.kind == Header::DATA { Ok(()) } else { Err(NoRoom) }
+    }
+
+    fn stream_in_place(
+        &mut self,
+        _: LaneId,
+        _: &Header,
+        _: usize,
+        _: impl FnOnce(&LocalMut<'_>) -> usize,
+    ) -> Checked<bool> {
+        Ok(false)
+    }
+
+    fn reread(&mut self, _: LaneId, _: &Header, _: usize, _: &mut [u8]) -> bool {
+        self.has_lost = true;
+        false
+    }
+
+    fn closed(&mut self, _: LaneId, _: LaneError) {}
+
+    fn moved(&mut self, _: LaneId, _: LaneId) {}
+
+    fn rdma_ended(&mut self, _: LaneId, _: u32, _: Result<()>) {}
+
+    fn alarm(&mut self, _: Alarm) {}
+}
