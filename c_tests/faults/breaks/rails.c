@@ -56,26 +56,26 @@ static void finish(void)
 	join_peer(peer);
 }
 
-static double bytes_on(const char *network)
+static double sent_on(const char *network)
 {
 	char line[512], name[32];
-	double in, out, found = 0;
+	double out, found = 0;
 	FILE *table = fopen("/proc/self/net/dev", "r");
 	while (fgets(line, sizeof line, table))
-		if (sscanf(line, " %31[^:]: %lf %*f %*f %*f %*f %*f %*f %*f %lf", name, &in, &out) == 3 &&
+		if (sscanf(line, " %31[^:]: %*f %*f %*f %*f %*f %*f %*f %*f %lf", name, &out) == 2 &&
 		    !strcmp(name, network))
-			found = in + out;
+			found = out;
 	fclose(table);
 	return found;
 }
 
-/* Of the bytes of a few rounds, in percent. */
+/* Of the bytes that this host sends in a few rounds, in percent. */
 static int share_of_second(void)
 {
-	double first = bytes_on(NETWORKS[0]), second = bytes_on(NETWORKS[1]);
+	double first = sent_on(NETWORKS[0]), second = sent_on(NETWORKS[1]);
 	run_rounds(10);
-	first = bytes_on(NETWORKS[0]) - first;
-	second = bytes_on(NETWORKS[1]) - second;
+	first = sent_on(NETWORKS[0]) - first;
+	second = sent_on(NETWORKS[1]) - second;
 	return 100 * second / (first + second) + 0.5;
 }
 
@@ -160,6 +160,32 @@ TEST(a_slow_network_is_no_rail_but_stands_in_for_one, ON_TWO_NETWORKS)
 	run_command("ip link set second up");
 	WAIT_UNTIL(share_of_second() == 100);
 	finish();
+}
+
+TEST(one_that_loses_large_packets_is_given_up, ON_TWO_NETWORKS, .seconds = 60)
+{
+	start(1000);
+	/* It drops every packet that is longer than its burst. */
+	run_command("tc qdisc add dev second root tbf rate 100mbit burst 1000 limit 10m");
+	capture_stderr();
+	WAIT_WITHIN(30, (run_rounds(1), lseek(STDERR_FILENO, 0, SEEK_CUR) > 0));
+	CHECK_CONTAINS(captured_stderr(), "check its MTU");
+	CHECK_EQ(share_of_second(), 0);
+	finish();
+}
+
+TEST(a_peer_whose_addresses_go_with_it_fails_in_seconds, ON_TWO_NETWORKS)
+{
+	char *sent = buffer_of(8);
+	start(1000);
+	stop_peer(peer);
+	POST(tagged_send(own.node, own.to, sent, 8, 1, FI_DELIVERY_COMPLETE));
+	drive_for(scaled(0.05));
+	own.node->paused = true;
+	kill_peer(peer);
+	run_command("ip link set cable down 2>/dev/null; ip link set second down 2>/dev/null; true");
+	own.node->paused = false;
+	AWAIT_ERROR(own.node, sent, FI_ECONNRESET);
 }
 
 TEST(a_peer_that_dies_among_rails_fails_promptly, ON_TWO_NETWORKS)

@@ -238,6 +238,55 @@ TEST(a_close_first_delivers_what_a_reset_held_up_to_a_sleeping_peer, RESETS_SOCK
 	join_peer(peer);
 }
 
+static void reset_and_close(struct peer other, void *argument)
+{
+	(void)argument;
+	struct node *node = OPEN_NODE();
+	fi_addr_t to = meet(other, node);
+	if (other.is_parent)
+		RECEIVE(node, 8, 1);
+	SEND(node, to, 8, 1);
+	if (!other.is_parent)
+		RECEIVE(node, 8, 1);
+	node->paused = true;
+	barrier(other);
+	if (!other.is_parent)
+		reset_all();
+	barrier(other);
+	capture_stderr();
+	close_node(node);
+	CHECK(!*captured_stderr());
+}
+
+TEST(two_that_close_after_a_reset_do_not_wait_for_each_other, RESETS_SOCKETS)
+{
+	struct peer peer = start_peer(reset_and_close, NULL);
+	reset_and_close(peer, NULL);
+	join_peer(peer);
+}
+
+static void exit_while_broken(struct node *node, struct peer parent)
+{
+	SEND(node, 0, 8, 1);
+	barrier(parent);
+	SEND(node, 0, 8, 2);
+	reset_all();
+	drive_for(scaled(0.05));
+	exit(0);
+}
+
+TEST(an_exit_before_it_is_resumed_is_an_alert, RESETS_SOCKETS)
+{
+	struct node *node = OPEN_NODE();
+	capture_stderr();
+	struct remote remote = start_remote(node, (struct node_spec){0}, exit_while_broken);
+	RECEIVE(node, 8, 1);
+	node->paused = true;
+	barrier(remote.peer);
+	join_peer(remote.peer);
+	CHECK_CONTAINS(captured_stderr(), "exiting while a connection is broken");
+}
+
 TEST(what_is_kept_for_resending_is_given_back, RESETS_SOCKETS)
 {
 	OPEN_PAIR(a, b, .caps = FI_RMA | FI_TAGGED);

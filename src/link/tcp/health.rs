@@ -53,6 +53,7 @@ impl Tcp {
         }
         match outage {
             None if missed >= STALLED_AFTER && can_move => {
+                self.lanes[index].blame_routes();
                 self.begin_outage(index, Cause::Stall, silence("its host has stopped answering"));
             }
             None if missed == 0 && can_move => self.return_to_rail(index),

@@ -64,6 +64,9 @@ pub fn advance(wire: &Wire, outbox: &mut Outbox<'_>) -> bool {
         alert(format_args!("the last injects to a peer are lost: {}", fault.cause));
         outbox.owes_sends = false;
     }
+    if std::mem::take(&mut outbox.is_stuck) {
+        alert(format_args!("exiting while a connection is broken, so its last sends may be lost"));
+    }
     // The goodbye and the end-of-stream mark need no waiting for.
     let expendable = outbox.expendable() + usize::from(outbox.is_parting);
     outbox.fault.is_none()

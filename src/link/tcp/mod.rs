@@ -1,6 +1,7 @@
 //! The tcp link: making connections, finding the ones with input, and ending them.
 
 mod burst;
+mod closing;
 mod cm_listener;
 mod cm_socket;
 mod contract;

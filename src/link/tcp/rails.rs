@@ -12,7 +12,6 @@ use super::join::{Joiner, joined};
 use super::lane::{Input, Lane};
 use super::replay::Piece;
 use super::resume::Cause;
-use super::session::Route;
 use super::wire::Wire;
 use super::{OUTBOUND_RAIL, Tcp, flusher, lane_id, sockets};
 use crate::error::{Error, Result};
@@ -26,8 +25,11 @@ const STRIPED_FROM: usize = 64 << 10;
 /// Smaller pieces cost more system calls, and larger ones need more room at the receiver.
 const SMALLEST_PIECE: usize = 128 << 10;
 const LARGEST_PIECE: usize = 256 << 10;
-/// The receiver sends nothing on a rail, and would not otherwise notice its loss.
+/// The receiver sends nothing on a rail, and would not otherwise notice its loss. The sender must
+/// then notice too, before it sends on it again.
 const KEEPALIVE_SECONDS: usize = 10;
+/// Rails that may end with nothing on them, before the lane is resumed to be rid of their other ends.
+const MOST_SPENT: usize = 8;
 
 struct Outbound {
     wire: Arc<Wire>,
@@ -43,6 +45,8 @@ pub struct Rails {
     watched: u8,
     /// Whose turn it is among equals. The main socket is the last.
     turn: usize,
+    /// The numbers of outbound ones that have ended. The peer may still be reading them.
+    spent: Vec<u8>,
     has_unsent: bool,
     /// The position at which the last piece that took one ends.
     pub used_until: u64,
@@ -123,6 +127,16 @@ impl Rails {
 }
 
 impl Lane {
+    /// Counts a stall against each route whose bytes go unanswered.
+    pub fn blame_routes(&mut self) {
+        let Some(session) = self.session.as_deref_mut() else { return };
+        let rails = self.rails.outbound.iter().map(|it| (Some(it.route), &it.wire));
+        let all = rails.chain([(session.main_route(), &self.wire)]);
+        let stalled: Vec<_> = all.filter(|it| it.1.socket.is_unanswered()).map(|it| it.0).collect();
+        let routes = session.routes.iter_mut().enumerate();
+        routes.filter(|it| stalled.contains(&Some(it.0))).for_each(|it| it.1.note_stall());
+    }
+
     /// Gives a piece to the socket that has least waiting, so each gets as much as it delivers.
     fn stripe(
         &mut self,
@@ -213,9 +227,10 @@ impl Tcp {
         let joiners = self.joiners.iter().map(|(_, it)| it);
         let calls = joiners.filter(|it| it.lane == index && it.rail != 0 && it.route.is_some());
         sockets.extend(calls.map(|it| (it.route, it.rail, own_end(&it.wire))));
+        sockets.extend(lane.rails.spent.iter().map(|&number| (None, number, None)));
         let mut wanted = Vec::new();
         for (place, route) in session.routes.iter().enumerate() {
-            if !route.is_rail || route.retry_at > clock::coarse() {
+            if !route.is_due() {
                 continue;
             }
             let mut used: Vec<_> = sockets.iter().filter_map(|it| it.2).collect();
@@ -244,8 +259,7 @@ impl Tcp {
         let Some(session) = self.session(index).filter(|_| !is_calling) else { return };
         if session.main_route().is_some_and(|main| !session.routes[main].is_rail) {
             // One that we have never seen work is not worth a needless break.
-            let is_due = |it: &Route| it.is_rail && it.is_trusted && it.retry_at <= clock::coarse();
-            let due = session.routes.iter().position(is_due);
+            let due = session.routes.iter().position(|it| it.is_due() && it.is_trusted);
             due.into_iter().for_each(|route| self.call_to_resume(index, route));
         }
     }
@@ -254,6 +268,10 @@ impl Tcp {
         &mut self,
         Joiner { wire, lane: index, rail: number, route, .. }: Joiner,
     ) {
+        if self.lanes[index].can_resume() {
+            // It only makes a loss show sooner.
+            let _ = sockets::tune(&wire.socket, KEEPALIVE_SECONDS);
+        }
         if let Some(route) = route {
             wire.lock().is_rail = true;
             wire.rename(lane_id(index).token(OUTBOUND_RAIL));
@@ -267,10 +285,6 @@ impl Tcp {
         // A caller that gave up on a number before it had our answer uses it again.
         if lane.parser.rail() == number {
             return wire.retire();
-        }
-        if lane.can_resume() {
-            // It only makes a loss show sooner.
-            let _ = sockets::tune(&wire.socket, KEEPALIVE_SECONDS);
         }
         let mut outbox = wire.lock();
         outbox.greet(&joined(0, 0));
@@ -286,9 +300,17 @@ impl Tcp {
         let Some(lane) = self.lanes.get_mut(index) else { return };
         let has_ended = |it: &mut Outbound| it.wire.socket.receive(&mut [0]) != Err(Error::AGAIN);
         let ended: Vec<_> = lane.rails.outbound.extract_if(.., has_ended).collect();
+        let has_lost = |Outbound { wire, .. }: &Outbound| {
+            let outbox = wire.lock();
+            outbox.fault.is_some() || outbox.unsent() + wire.socket.unacknowledged() > 0
+        };
+        let is_broken = ended.iter().any(has_lost);
         ended.iter().for_each(|rail| rail.wire.retire());
-        if !ended.is_empty() {
-            self.begin_outage(index, Cause::Rail, LaneError::hang_up(false));
+        lane.rails.spent.extend(ended.iter().map(|rail| rail.number));
+        if is_broken
+            || (!ended.is_empty() && lane.rails.spent.len() > MOST_SPENT && lane.can_resume())
+        {
+            self.begin_outage(index, Cause::Cut, LaneError::hang_up(false));
         }
     }
 

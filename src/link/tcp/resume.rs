@@ -6,27 +6,25 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::join::{Joiner, joined};
 use super::lane::{Input, Lane};
+use super::session::Route;
 use super::wire::Wire;
 use super::{LANE, Tcp, lane_id};
-use crate::config::alert::alert;
 use crate::config::log::{Core, log};
-use crate::error::{Error, Result};
-use crate::link::api::{
-    Alarm, Checked, Header, Identity, LaneError, LaneId, NoRoom, Sink, Urgency,
-};
+use crate::error::Error;
+use crate::link::api::{Ending, Header, LaneError, Sink, Urgency};
 use crate::link::contract::Link;
-use crate::sys::bytes::SharedBytes;
 use crate::sys::clock::{self, MICROSECOND, SECOND};
-use crate::sys::span::LocalMut;
 
 /// As long as the kernel keeps a connection that is not answered.
 const PATIENCE: u64 = 900 * SECOND;
-/// After a reset by a peer that we have never called. It may be dead, behind a firewall.
+/// After a reset, whose way here worked. A peer that then cannot be called has most likely died.
 const BRIEF_PATIENCE: u64 = 4 * SECOND;
+/// After a refusal, for which the other routes may still show that it came from a firewall.
+const GRACE: u64 = SECOND / 4;
 const FIRST_PAUSE: u64 = 1000 * MICROSECOND;
 const LONGEST_PAUSE: u64 = SECOND / 2;
 
@@ -34,7 +32,8 @@ const LONGEST_PAUSE: u64 = SECOND / 2;
 pub enum Cause {
     /// A socket's bytes go unanswered. It may yet recover.
     Stall,
-    Rail,
+    /// A rail has ended, or this host has ended a socket.
+    Cut,
     Reset,
     /// The kernel has given the main socket up, so only another route can help.
     Timeout,
@@ -47,15 +46,15 @@ pub struct Outage {
     rounds: u32,
     /// None while the calls of a round are under way.
     next_round: Option<u64>,
-    is_refused: bool,
+    pub refused_at: Option<u64>,
 }
 
 impl Cause {
     fn of(error: Error) -> Self {
-        if matches!(error, Error::CONNRESET | Error::CONNABORTED) {
-            Self::Reset
-        } else {
-            Self::Timeout
+        match error {
+            Error::CONNRESET => Self::Reset,
+            Error::CONNABORTED => Self::Cut,
+            _ => Self::Timeout,
         }
     }
 }
@@ -77,15 +76,16 @@ impl Tcp {
         if session.outage.is_none() {
             self.broken.push(index);
         }
-        let (since, is_refused) = (clock::now(), false);
+        let (since, refused_at) = (clock::now(), None);
         session.outage =
-            Some(Outage { cause, fault, since, rounds: 0, next_round: Some(since), is_refused });
+            Some(Outage { cause, fault, since, rounds: 0, next_round: Some(since), refused_at });
         self.next_round.set(Duration::ZERO);
     }
 
     pub(super) fn end_outage(&mut self, index: usize) -> Option<Outage> {
         self.broken.retain(|&broken| broken != index);
         self.dismiss_joiners(|it| it.lane == index && it.rail == 0);
+        self.lanes.get(index)?.wire.lock().is_stuck = false;
         self.session(index)?.outage.take()
     }
 
@@ -99,7 +99,7 @@ impl Tcp {
         sink: &mut impl Sink,
     ) {
         let cause =
-            if self.lanes[index].parser.rail() == 0 { Cause::of(error) } else { Cause::Rail };
+            if self.lanes[index].parser.rail() == 0 { Cause::of(error) } else { Cause::Cut };
         self.stop_reading(index);
         self.lanes[index].wire.lock().stop(fault.clone());
         self.begin_outage(index, cause, fault);
@@ -115,6 +115,7 @@ impl Tcp {
             return false;
         };
         let fault = outbox.fault.clone().unwrap_or_else(|| outbox.explain(error));
+        outbox.is_stuck = true;
         drop(outbox);
         self.begin_outage(index, Cause::of(error), fault);
         true
@@ -125,7 +126,7 @@ impl Tcp {
             (self.streak, self.unlisted) = (0, false);
         }
         let lane = &mut self.lanes[index];
-        lane.is_suspended = true;
+        (lane.is_suspended, lane.wire.lock().is_stuck) = (true, true);
         self.watchlist.remove(lane.wire.socket.raw());
         lane.rails.unwatch(&self.watchlist);
     }
@@ -138,7 +139,16 @@ impl Tcp {
         if let Some(outage) = &mut session.outage {
             // Whatever else listens there now is not the peer either.
             let refusals = [Error::CONNREFUSED, Error::PROTO, Error::KEYREJECTED];
-            outage.is_refused |= counts && refusals.contains(&fault.error);
+            if counts && refusals.contains(&fault.error) {
+                outage.refused_at.get_or_insert(clock::now());
+            }
+            // It did listen after the reset, so it is the network that has failed since.
+            if outage.cause == Cause::Reset
+                && fault.error == Error::TIMEDOUT
+                && fault.ending == Ending::Broken
+            {
+                outage.cause = Cause::Cut;
+            }
         }
     }
 
@@ -148,40 +158,61 @@ impl Tcp {
 
     /// Starts a round of calls, or sees what the last has shown.
     pub(super) fn tend_outage(&mut self, index: usize, sink: &mut impl Sink) {
-        let is_own =
-            |it: &Joiner| it.lane == index && it.rail == 0 && (it.route.is_some() || it.is_chosen);
-        if self.joiners.iter().any(|(_, joiner)| is_own(joiner)) || !self.broken.contains(&index) {
+        if !self.broken.contains(&index) {
             return;
         }
+        let mut calls =
+            self.joiners.iter().map(|(_, it)| it).filter(|it| it.lane == index && it.rail == 0);
+        let is_answered = calls.clone().any(|it| it.wire.lock().handshake.peer().is_some());
+        let is_calling = calls.any(|it| it.route.is_some() || it.is_chosen);
         let (lane, now) = (&mut self.lanes[index], clock::now());
+        let is_ended_by_peer = !lane.is_rewound
+            && lane.wire.socket.has_hung_up()
+            && lane.wire.lock().broken_by != Some(Error::CONNABORTED);
         // A peer that is closing refuses too, while its last bytes are still coming.
         let is_over = lane.has_ended() || lane.wire.socket.is_unanswered();
         let Some(session) = lane.session.as_deref_mut() else { return };
-        let (is_proven, has_other) =
-            (session.routes.iter().any(|it| it.is_proven), session.has_other_route());
+        let is_proven = session.routes.iter().any(|it| it.is_proven);
+        let has_other = session.has_other_route();
         let Some(outage) = &mut session.outage else { return };
+        if let Some(at) = outage.refused_at.filter(|_| is_over && !is_answered) {
+            return match (at + GRACE).checked_sub(now).filter(|_| is_calling) {
+                Some(left) => self.next_round.set(Duration::from_nanos(left)),
+                None => self.give_up(index, sink),
+            };
+        }
         let patience = match outage.cause {
             Cause::Timeout if !has_other => return self.give_up(index, sink),
             Cause::Timeout => 0,
+            _ if outage.refused_at.is_some() && session.can_resume => PATIENCE,
             Cause::Stall => u64::MAX,
-            Cause::Reset if !is_proven => BRIEF_PATIENCE,
-            _ if !session.can_resume => BRIEF_PATIENCE,
-            _ if self.keepalive_seconds > 0 => SECOND.saturating_mul(self.keepalive_seconds as u64),
-            _ => PATIENCE,
+            Cause::Reset => BRIEF_PATIENCE,
+            Cause::Cut if is_ended_by_peer || !session.can_resume => BRIEF_PATIENCE,
+            Cause::Cut if self.keepalive_seconds == 0 => PATIENCE,
+            Cause::Cut => SECOND.saturating_mul(self.keepalive_seconds as u64),
         };
         match outage.next_round {
+            _ if is_calling => {}
             Some(due) if due > now => self.next_round.set(Duration::from_nanos(due - now)),
             Some(_) => {
-                (outage.next_round, outage.is_refused) = (None, false);
-                for route in 0..if session.can_resume { session.routes.len() } else { 0 } {
+                (outage.next_round, outage.refused_at) = (None, None);
+                // One that passes only small packets would answer as soon as any.
+                let is_choosy =
+                    outage.rounds == 0 && session.routes.iter().any(|it| !it.is_shunned());
+                let is_called =
+                    |route: &Route| session.can_resume && !(is_choosy && route.is_shunned());
+                let routes = session.routes.iter().enumerate().filter(|(_, it)| is_called(it));
+                for route in routes.map(|(place, _)| place).collect::<Vec<_>>() {
                     self.call_to_resume(index, route);
                 }
                 self.tend_outage(index, sink);
             }
-            None if (outage.is_refused && is_over) || now - outage.since >= patience => {
-                self.give_up(index, sink);
-            }
+            None if now - outage.since >= patience => self.give_up(index, sink),
             None => {
+                // A peer that we cannot call may know nothing of a rail's end.
+                if lane.is_suspended && !is_proven && !lane.wire.socket.has_hung_up() {
+                    lane.wire.socket.reset();
+                }
                 let pause = LONGEST_PAUSE.min(FIRST_PAUSE << outage.rounds.min(16));
                 (outage.next_round, outage.rounds) = (Some(now + pause), outage.rounds + 1);
                 self.next_round.set(Duration::from_nanos(pause));
@@ -222,7 +253,10 @@ impl Tcp {
     /// Gives up all of a lane's sockets for `chosen`. Returns how many of the peer's bytes we have.
     pub(super) fn leave_sockets(&mut self, index: usize, chosen: &Arc<Wire>) -> u64 {
         self.dismiss_joiners(|it| it.lane == index && !Arc::ptr_eq(&it.wire, chosen));
-        self.begin_outage(index, Cause::Reset, LaneError::hang_up(false));
+        // The peer has just shown that it lives, so whatever has been waited for starts anew.
+        self.broken.retain(|&broken| broken != index);
+        self.session(index).into_iter().for_each(|session| session.outage = None);
+        self.begin_outage(index, Cause::Cut, LaneError::hang_up(false));
         self.stop_reading(index);
         let lane = &mut self.lanes[index];
         lane.wire.retire();
@@ -272,72 +306,4 @@ impl Tcp {
         lane.wire.watch_output(true);
         self.flush(index, Urgency::Now);
     }
-
-    /// Before a close: completed sends may be waiting on a broken lane.
-    pub(super) fn finish_resuming(&mut self, deadline: Instant) {
-        let failed = self.lanes.iter().filter(|(_, lane)| lane.wire.lock().broken_by.is_some());
-        for index in failed.map(|(index, _)| index).collect::<Vec<_>>() {
-            self.note_hang_up(index);
-        }
-        let mut sink = Closing { has_lost: false };
-        while !self.broken.is_empty() && Instant::now() < deadline {
-            self.tend_outages(&mut sink);
-            for key in self.joiners.iter().map(|(key, _)| key).collect::<Vec<_>>() {
-                self.serve_joiner(key, &mut sink);
-            }
-            for index in self.broken.clone() {
-                // Its peer has closed too.
-                if self
-                    .session(index)
-                    .and_then(|it| it.outage.as_ref())
-                    .is_some_and(|it| it.is_refused)
-                {
-                    self.end_outage(index);
-                }
-            }
-            std::thread::sleep(Duration::from_micros(200));
-        }
-        self.dismiss_joiners(|_| true);
-        if sink.has_lost || !self.broken.is_empty() {
-            alert(format_args!(
-                "closed while a connection was broken, so its last sends may be lost"
-            ));
-        }
-    }
-}
-
-/// Stands in for the engine of an endpoint that has closed.
-struct Closing {
-    has_lost: bool,
-}
-
-impl Sink for Closing {
-    fn opened(&mut self, _: LaneId, _: &Identity) {}
-
-    fn frame(&mut self, _: LaneId, header: &Header, _: SharedBytes<'_>) -> Checked {
-        if header.kind == Header::DATA { Ok(()) } else { Err(NoRoom) }
-    }
-
-    fn stream_in_place(
-        &mut self,
-        _: LaneId,
-        _: &Header,
-        _: usize,
-        _: impl FnOnce(&LocalMut<'_>) -> usize,
-    ) -> Checked<bool> {
-        Ok(false)
-    }
-
-    fn reread(&mut self, _: LaneId, _: &Header, _: usize, _: &mut [u8]) -> bool {
-        self.has_lost = true;
-        false
-    }
-
-    fn closed(&mut self, _: LaneId, _: LaneError) {}
-
-    fn moved(&mut self, _: LaneId, _: LaneId) {}
-
-    fn rdma_ended(&mut self, _: LaneId, _: u32, _: Result<()>) {}
-
-    fn alarm(&mut self, _: Alarm) {}
 }

@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 use super::resume::Outage;
 use super::{Tcp, listen};
 use crate::address::Address;
+use crate::config::alert::alert_once;
 use crate::config::settings;
 use crate::link::api::Header;
 use crate::link::fallback;
@@ -23,6 +24,8 @@ const MOST_ROUTES: usize = 16;
 /// The longest waits before a rail is tried again: if it has worked before, and if not.
 const RETRY_PROVEN: u64 = 2 * SECOND;
 const RETRY_UNPROVEN: u64 = 64 * SECOND;
+/// For which a route that keeps stalling is left alone. It doubles each time.
+const FIRST_SHUNNING: u64 = 60 * SECOND;
 
 pub type Name = [u8; 16];
 
@@ -47,6 +50,9 @@ pub struct Route {
     pub is_proven: bool,
     pub retry_at: u64,
     failures: u32,
+    /// Times that it has stalled with no failed call since.
+    stalls: u32,
+    shunned_until: u64,
 }
 
 pub struct Session {
@@ -87,7 +93,16 @@ impl Paths {
 
 impl Route {
     fn new(to: SocketAddr) -> Self {
-        Self { to, is_rail: true, is_trusted: false, is_proven: false, retry_at: 0, failures: 0 }
+        Self {
+            to,
+            is_rail: true,
+            is_trusted: false,
+            is_proven: false,
+            retry_at: 0,
+            failures: 0,
+            stalls: 0,
+            shunned_until: 0,
+        }
     }
 
     pub fn note_success(&mut self) {
@@ -97,7 +112,27 @@ impl Route {
     pub fn note_failure(&mut self) {
         let longest = if self.is_trusted { RETRY_PROVEN } else { RETRY_UNPROVEN };
         self.retry_at = clock::coarse() + longest.min(SECOND << self.failures.min(8));
-        self.failures = self.failures.saturating_add(1);
+        (self.failures, self.stalls) = (self.failures.saturating_add(1), 0);
+    }
+
+    /// A network that takes every call and stalls again is losing its large packets.
+    pub fn note_stall(&mut self) {
+        self.stalls += 1;
+        if self.stalls > 1 {
+            self.shunned_until = clock::coarse() + (FIRST_SHUNNING << (self.stalls - 2).min(6));
+            alert_once(
+                "a network keeps stalling although it takes connections, so it is avoided; check its MTU",
+            );
+        }
+    }
+
+    pub fn is_shunned(&self) -> bool {
+        self.shunned_until > clock::coarse()
+    }
+
+    /// Whether it is a rail that may be called now.
+    pub fn is_due(&self) -> bool {
+        self.is_rail && self.retry_at <= clock::coarse() && !self.is_shunned()
     }
 }
 

@@ -85,6 +85,8 @@ pub struct State {
     pub was_reset: bool,
     /// What ended it, if that may have been the network and not the peer.
     pub broken_by: Option<Error>,
+    /// Its lane is waiting to be resumed, which an exit would put an end to.
+    pub is_stuck: bool,
     /// The endpoint has closed.
     pub is_parting: bool,
     /// Once set, nothing more is sent.
@@ -123,6 +125,7 @@ impl Wire {
             dropped: 0,
             was_reset: false,
             broken_by: None,
+            is_stuck: false,
             is_parting: false,
             fault: None,
             attempts: 0,
