@@ -302,8 +302,7 @@ impl Lane {
         let (mut room, mut total) = (SCRATCH_SIZE, 0);
         for _ in 0..READS_PER_POLL {
             let (mut outcome, mut wanted, mut is_dropped) = (Ok(0), 0, false);
-            let (stream, rail, position) =
-                (self.parser.stream(), self.parser.rail(), self.position());
+            let (stream, rail) = (self.parser.stream(), self.parser.rail());
             let source = self.source(rail)?;
             let in_place = match stream {
                 Some((header, left)) if left >= IN_PLACE_FROM => {
@@ -359,7 +358,7 @@ impl Lane {
                 && self.can_resume()
                 && let Some(error) = self.source(rail).map(|it| it.lock().find_break())?
             {
-                self.doubt = stream.map(|stream| (position, stream));
+                self.doubt = stream.map(|stream| (self.position() - stream.1 as u64, stream));
                 return Err(self.explain_end(rail, error));
             }
             if is_dropped || (rail != 0 && self.parser.rail() == 0) {

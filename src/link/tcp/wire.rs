@@ -38,6 +38,8 @@ pub const STREAM_PIECE: usize = 512 << 10;
 const LEND_FROM: usize = 128 << 10;
 /// A piece of memory that the kernel cannot read.
 const COPIED_PIECE: usize = 128 << 10;
+/// Frames that have been sent stay until there are this many bytes, and are then copied together.
+const BATCH: usize = 1 << 10;
 /// What an idle connection may keep allocated.
 const IDLE_CAPACITY: usize = 4 << 10;
 /// The errors by which a network ends a connection.
@@ -60,7 +62,7 @@ pub struct Wire {
 }
 
 pub struct State {
-    pub handshake: Handshake,
+    pub handshake: Box<Handshake>,
     hellos: Vec<u8>,
     frames: Vec<u8>,
     frames_sent: usize,
@@ -109,7 +111,7 @@ impl Wire {
         token: u64,
     ) -> Result<Self> {
         let state = State {
-            handshake,
+            handshake: Box::new(handshake),
             hellos,
             frames: Vec::new(),
             frames_sent: 0,
@@ -479,7 +481,8 @@ impl Outbox<'_> {
 
     fn consume_frames(&mut self, len: usize) {
         self.frames_sent += len;
-        if self.frames_sent == self.frames.len() {
+        if self.frames_sent == self.frames.len() && (self.frames_sent >= BATCH || self.has_overflow)
+        {
             self.note_frames();
             self.frames.clear();
             (self.frames_sent, self.frames_noted) = (0, 0);
@@ -556,7 +559,7 @@ impl Outbox<'_> {
     /// Starts again with another handshake, whose first hello has been read.
     pub fn restart(&mut self, handshake: Handshake, hello: &[u8]) -> Result<(), LaneError> {
         let state = &mut *self.state;
-        state.handshake = handshake;
+        *state.handshake = handshake;
         state.handshake.receive(hello, &mut state.hellos)
     }
 
