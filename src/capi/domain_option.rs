@@ -121,7 +121,10 @@ fn as_option(input: usize, output: usize) -> Option<(c_int, c_int)> {
     let is_providers = name >> 28 == -1 && name & 0xff00 == 0;
     let is_name = (0..FIRST_PAGE as c_int).contains(&name) || is_providers;
     let is_no_pointer = input != 0 && (input < FIRST_PAGE || !input.is_multiple_of(8));
-    (is_level && is_name || is_no_pointer).then_some((level, name))
+    // The low half of one address in a few thousand looks like a name.
+    let is_address =
+        input == 0 && output.is_multiple_of(8) && (1..1 << 24).contains(&(output >> 32));
+    (is_level && is_name && !is_address || is_no_pointer).then_some((level, name))
 }
 
 pub type Slot<In, Out> =
@@ -197,5 +200,18 @@ mod tests {
         assert_eq!(as_option(64, 3), Some((64, 3)));
         let ours = FI_OPT_HMEM_DMABUF;
         assert_eq!(as_option(0, ours as u32 as usize), Some((0, ours)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_null_input_beside_any_address_is_no_option() {
+        assert_eq!(as_option(0, 0x7ffe_f106_0040), None);
+        for register in [0xf106_0040, 0xffff_ffff_f106_0040] {
+            assert_eq!(as_option(0, register), Some((FI_OPT_ENDPOINT, register as c_int)));
+        }
     }
 }
