@@ -11,6 +11,8 @@ void add_card(const char *class, const char *name, const char *driver)
 	if (!is_mounted)
 		SYSTEM(mount("none", "/sys/class", "tmpfs", 0, NULL));
 	is_mounted = true;
+	/* rdma-core finds a real device without sysfs. */
+	setenv("FI_VERBS_IFACE", "none", 1);
 	snprintf(command, sizeof command,
 		 "d=/sys/class/%s/%s/device; mkdir -p $d && ln -s ../drivers/%s $d/driver", class, name,
 		 driver);
