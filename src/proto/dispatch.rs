@@ -20,6 +20,12 @@ impl Core {
         header: &Header,
         payload: SharedBytes<'_>,
     ) -> Checked {
+        if self.rndv.awaits_device()
+            && kind::starts_request(header.kind)
+            && header.kind != kind::RTS
+        {
+            self.hold_behind_landings(conn);
+        }
         match header.kind {
             kind::READ | kind::WRITE | kind::ATOMIC
                 if !self.must_hold(conn) && self.try_serve(conn, header, payload).is_some() => {}

@@ -232,7 +232,7 @@ impl Engine {
 
     /// Ends whatever is landing in the memory of a receive context.
     pub fn abandon_landings(&mut self, ctx: u16) {
-        self.core.settle_landings();
+        self.core.settle_landings(None);
         let landing =
             |core: &Core| core.rndv.receives().find(|it| it.1.place().ctx == ctx).map(|it| it.0);
         while let Some(conn) = landing(&self.core) {

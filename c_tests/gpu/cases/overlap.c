@@ -118,6 +118,40 @@ TEST(a_message_that_is_landing_outlives_its_sender)
 	CHECK_MEMORY(&device, KIB, 1);
 }
 
+TEST(so_does_the_entry_of_a_write)
+{
+	stage_everything();
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory device = registered(b, DEVICE, KIB);
+	TRANSFER(a, b, 8);
+	b->paused = true;
+	POST(fi_inject_writedata(a->ep, pattern_of(KIB, 1), KIB, 7, b->addr, device.address, device.key));
+	close_node(a);
+	b->paused = false;
+	CHECK_EQ(AWAIT(b, ANY_CONTEXT).data, 7);
+	CHECK_MEMORY(&device, KIB, 1);
+}
+
+TEST(a_write_does_not_overtake_a_message_that_is_landing)
+{
+	stage_everything();
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory device = registered(b, DEVICE, KIB), flag = registered(b, HOST, 8);
+	TRANSFER(a, b, 8);
+	put_pattern(&flag, 8, 2);
+	long before = stall(TO_DEVICE);
+	POST(fi_recv(b->ep, device.bytes, KIB, device.desc, FI_ADDR_UNSPEC, b));
+	POST(fi_inject(a->ep, pattern_of(KIB, 1), KIB, b->addr));
+	POST(fi_write(a->ep, pattern_of(8, 3), 8, NULL, b->addr, flag.address, flag.key, a));
+	drive_for(scaled(0.02));
+	CHECK_MEMORY(&flag, 8, 2);
+	check_progress(a, TO_DEVICE, before);
+	AWAIT(a, a);
+	CHECK_MEMORY(&device, KIB, 1);
+	CHECK_MEMORY(&flag, 8, 3);
+	AWAIT(b, b);
+}
+
 /* No descriptor becomes readable when a copy ends. */
 TEST(a_sleeper_does_not_miss_the_end_of_a_copy)
 {

@@ -221,7 +221,7 @@ hsa_status_t hsa_amd_pointer_info(const void *pointer, hsa_amd_pointer_info_t *i
 					     HSA_EXT_POINTER_TYPE_HSA,
 		.agentBaseAddress = (void *)a.start,
 		.sizeInBytes = a.size,
-		.agentOwner = {owner_of(&a)},
+		.agentOwner = {a.kind == DEVICE && getenv("STANDIN_HIDES_OWNERS") ? 0 : owner_of(&a)},
 	};
 	memcpy(info, &all, all.size);
 	return status_of(result);

@@ -24,6 +24,8 @@ use crate::error::Error;
 struct Rocr {
     caps: Caps,
     gpus: Vec<Handle>,
+    cpus: Vec<Handle>,
+    /// The one that has `host_pool`.
     cpu: Handle,
     /// Page-locked host memory that stays coherent with the devices.
     host_pool: Handle,
@@ -90,7 +92,7 @@ impl Rocr {
         let devices = gpus.len() as i32;
         let caps =
             Caps { devices, p2p: dmabuf, ipc: true, dmabuf, async_copy: true, ..Caps::default() };
-        Ok(Self { caps, gpus, cpu, host_pool })
+        Ok(Self { caps, gpus, cpus: of_kind(DEVICE_TYPE_CPU).collect(), cpu, host_pool })
     }
 }
 
@@ -119,14 +121,15 @@ impl Driver for Rocr {
         if info.kind == POINTER_TYPE_UNKNOWN {
             return Ok(Found::Nothing);
         }
-        let device = self.gpus.iter().position(|&gpu| gpu == info.owner);
-        let Some(device) = device.filter(|_| info.kind != POINTER_TYPE_LOCKED) else {
+        if info.kind == POINTER_TYPE_LOCKED || self.cpus.contains(&info.owner) {
             return Ok(Found::Pinned);
-        };
+        }
+        // The owner means nothing if `ROCR_VISIBLE_DEVICES` hides it.
+        let device = self.gpus.iter().position(|&gpu| gpu == info.owner).unwrap_or(0);
         // Only IPC needs the id, and is safe only with one.
         let id = (info.kind == POINTER_TYPE_HSA).then(|| ids::of(info.agent_base)).flatten();
         Ok(Found::Device(Allocation {
-            context: context_from(info.owner),
+            context: context_from(self.gpus[device]),
             device: device as i32,
             range: info.agent_base..info.agent_base + info.len,
             id: id.unwrap_or(0),

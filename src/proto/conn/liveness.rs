@@ -99,6 +99,8 @@ impl Core {
     }
 
     pub fn on_closed(&mut self, conn: ConnId, fault: &LaneError) {
+        // A write is reported only while its connection exists.
+        self.settle_landings(Some(conn));
         let connection = self.conns.remove(conn);
         let (peer, detail) = (connection.peer, self.explain(connection.peer, fault));
         self.cm.aborting.retain(|(aborting, _)| *aborting != conn);

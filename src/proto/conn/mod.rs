@@ -25,6 +25,8 @@ use self::writer::Writer;
 use super::engine::Engine;
 use super::rx::RecvState;
 use super::tx::queue::SendQueue;
+use crate::abi::FI_HMEM;
+use crate::hmem;
 use crate::link::api::{Alarm, LaneError, LaneId};
 use crate::stats::{self, ByLink, Counts, Protocol, Way};
 
@@ -155,7 +157,13 @@ impl Engine {
     pub fn abort(&mut self, conn: ConnId, fault: LaneError) {
         match self.core.conns[conn].lane() {
             LaneId::NONE => self.core.on_closed(conn, &fault),
-            lane => self.transport.abort(lane, fault, &mut self.core),
+            lane => {
+                // As at a close: either side has its memory back once the lane has ended.
+                let has_hmem = self.core.domain.caps() & FI_HMEM != 0;
+                has_hmem.then(hmem::await_peer_copies);
+                self.transport.abort(lane, fault, &mut self.core);
+                has_hmem.then(hmem::await_peer_copies);
+            }
         }
     }
 

@@ -56,7 +56,7 @@ impl Core {
         &mut followers[place]
     }
 
-    /// Has the connection's requests wait while a device lands its write, and is called again then.
+    /// Has the connection's requests wait while a device lands its bytes, and is called again then.
     pub fn review_turn(&mut self, conn: ConnId) {
         self.follower(conn);
     }
@@ -137,7 +137,7 @@ impl Engine {
         let may_go = |core: &Core, follower: &Follower| {
             let older = follower.older.iter().filter_map(|&it| core.conns.live(it));
             older.map(|it| &core.conns[it]).all(|it| !it.has_hung_up && !it.is_behind)
-                && !core.rndv.is_landing_write(follower.conn)
+                && !core.rndv.holds_peer(follower.conn)
         };
         while let Some(place) =
             self.core.cm.succession.followers.iter().position(|it| may_go(&self.core, it))

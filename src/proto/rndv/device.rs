@@ -23,8 +23,9 @@ impl RndvOp {
     }
 
     /// Its peer's later requests must not be seen to overtake it.
-    fn is_landing_write(&self) -> bool {
-        self.awaits == Awaits::Landing && matches!(self.landing, Destination::Regions(..))
+    fn holds_peer(&self) -> bool {
+        self.awaits == Awaits::Landing
+            && (self.is_followed || matches!(self.landing, Destination::Regions(..)))
     }
 }
 
@@ -33,9 +34,9 @@ impl RndvTable {
         !self.on_device.is_empty()
     }
 
-    pub fn is_landing_write(&self, conn: ConnId) -> bool {
+    pub fn holds_peer(&self, conn: ConnId) -> bool {
         let mut waiting = self.on_device.iter().map(|&key| &self.ops[key as usize]);
-        waiting.any(|rndv| rndv.conn == conn && rndv.is_landing_write())
+        waiting.any(|rndv| rndv.conn == conn && rndv.holds_peer())
     }
 }
 
@@ -55,7 +56,7 @@ impl Core {
     fn await_landing(&mut self, key: u32) {
         self.await_device(key, Awaits::Landing);
         let rndv = &self.rndv.ops[key as usize];
-        let (conn, is_write) = (rndv.conn, rndv.is_landing_write());
+        let (conn, is_write) = (rndv.conn, rndv.holds_peer());
         self.conns[conn].rx.stop_following(Following::RndvOp(key));
         if is_write {
             self.review_turn(conn);
@@ -64,16 +65,30 @@ impl Core {
 
     fn end_landing_rndv(&mut self, key: u32) {
         let rndv = &self.rndv.ops[key as usize];
-        if rndv.is_landing_write() {
+        if rndv.holds_peer() {
             self.review_turn(rndv.conn);
         }
         self.end_rndv(key, Ok(()));
     }
 
-    /// Waits for the transfers that need nothing more from their peers.
-    pub fn settle_landings(&mut self) {
+    /// For a read, write or atomic, which must not overtake its peer's messages either.
+    #[cold]
+    pub fn hold_behind_landings(&mut self, conn: ConnId) {
+        for key in self.rndv.on_device.clone() {
+            let rndv = &mut self.rndv.ops[key as usize];
+            if rndv.conn == conn && rndv.awaits == Awaits::Landing {
+                rndv.is_followed = true;
+                self.review_turn(conn);
+            }
+        }
+    }
+
+    /// Waits for the transfers that need nothing more from their peers: all, or one connection's.
+    pub fn settle_landings(&mut self, only: Option<ConnId>) {
         let (ops, waiting) = (&self.rndv.ops, &mut self.rndv.on_device);
-        let landing = waiting.extract_if(.., |key| ops[*key as usize].awaits == Awaits::Landing);
+        let is_due =
+            |it: &RndvOp| it.awaits == Awaits::Landing && only.is_none_or(|conn| conn == it.conn);
+        let landing = waiting.extract_if(.., |key| is_due(&ops[*key as usize]));
         landing.collect::<Vec<_>>().into_iter().for_each(|key| self.end_landing_rndv(key));
     }
 

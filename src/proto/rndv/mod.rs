@@ -59,6 +59,8 @@ struct RndvOp {
     is_own_part_refused: bool,
     /// `fi_cancel` came too late to stop it.
     is_cancelled: bool,
+    /// A request of its peer waits until it has landed.
+    is_followed: bool,
     awaits: Awaits,
     location: Location,
 }
@@ -75,6 +77,7 @@ impl RndvOp {
             outcome: Ok(()),
             is_own_part_refused: false,
             is_cancelled: false,
+            is_followed: false,
             awaits: Awaits::Nothing,
             location: Location::Unsaid,
         }
@@ -235,13 +238,12 @@ impl Core {
         }
     }
 
-    /// Fails every transfer of a connection that has ended, unless all its bytes have come.
+    /// Fails every transfer of a connection that has ended.
     pub fn fail_rndvs(&mut self, conn: ConnId, detail: &Failure) {
         let own = self.rndv.ops.iter().filter(|(_, rndv)| rndv.conn == conn);
         for key in own.map(|(key, _)| key as u32).collect::<Vec<_>>() {
             self.rndv.on_device.retain(|&other| other != key);
-            let has_come = self.rndv.ops[key as usize].awaits == Awaits::Landing;
-            self.end_rndv(key, if has_come { Ok(()) } else { Err(detail.clone()) });
+            self.end_rndv(key, Err(detail.clone()));
         }
     }
 

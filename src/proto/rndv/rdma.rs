@@ -113,7 +113,8 @@ impl Core {
         let is_own = |(_, rndv): &(usize, &RndvOp)| {
             rndv.conn == conn && matches!(rndv.landing, Destination::Regions(..))
         };
-        if self.rndv.ops.len().is_multiple_of(TRANSFERS_PER_AUDIT)
+        if self.rndv.ops.len() > ONE_SIDED_IN_FLIGHT
+            && self.rndv.ops.len().is_multiple_of(TRANSFERS_PER_AUDIT)
             && self.rndv.ops.iter().filter(is_own).count() > ONE_SIDED_IN_FLIGHT
         {
             return Err(Violation("more RDMA requests than it may have under way"));

@@ -46,7 +46,10 @@ impl Engine {
         memory: ContiguousMut<'static>,
     ) -> bool {
         let Some(Route { peer: source, .. }) = route else { return false };
-        if recv.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0 || self.core.rx.is_tight() {
+        if recv.flags & (FI_MULTI_RECV | FI_TRIGGER) != 0
+            || self.core.rx.is_tight()
+            || (recv.queue == Queue::Untagged && self.core.has_notices())
+        {
             return false;
         }
         let Some(receive) = self.core.rx.contexts.get_mut(recv.ctx) else {

@@ -295,6 +295,10 @@ impl Core {
         if operation.remote_buffer().is_some() {
             operation.remote_access = RemoteAccess::Hidden;
         }
+        if let (Err(_), Work::Read { into, .. }) = (&outcome, &operation.work) {
+            // It has failed already.
+            let _ = into.settle();
+        }
         let TxOp { tx_info, work, .. } = &self.tx.ops[id as usize];
         match outcome {
             Ok(()) => self.report_success(*tx_info, classify(work), work.len()),

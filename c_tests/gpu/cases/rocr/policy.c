@@ -94,3 +94,13 @@ TEST(both_vendors_in_one_process, .on_request = true)
 	AWAIT(b, &between);
 	CHECK_MEMORY(&to, MIB, 1);
 }
+
+/* As another process's memory is, when ROCR_VISIBLE_DEVICES hides its GPU. */
+TEST(memory_whose_owner_is_hidden_is_still_a_devices)
+{
+	need_standin();
+	setenv("STANDIN_HIDES_OWNERS", "1", 1);
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory from = registered(a, DEVICE, KIB), to = registered(b, HOST, KIB);
+	MOVE(a, &from, b, &to, KIB);
+}
