@@ -177,6 +177,7 @@ class Catalogue:
         def run(name: str, rate: str, options: str = "", **settings: str) -> Run:
             line = f"fibench -n /run/netns/right {options} tcp bw {MIB}"
             variables = {**preloading(self.library), **settings}
+            variables["FI_TCP_IFACE"] = "fast,slow"
             assignments = [f"{key}={value}" for key, value in variables.items()]
             hosts = str(Path(__file__).with_name("two-rails"))
             return Run(name, [hosts, rate, "env", *assignments, *self.command(line)])
