@@ -201,11 +201,6 @@ mod tests {
         let ours = FI_OPT_HMEM_DMABUF;
         assert_eq!(as_option(0, ours as u32 as usize), Some((0, ours)));
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
 
     #[test]
     fn a_null_input_beside_any_address_is_no_option() {
