@@ -129,7 +129,12 @@ impl Engine {
         fn part<T: Default>() -> Box<T> {
             Box::default()
         }
-        let mut engine = Self::assemble(domain, settings, transport, part(), part());
+        #[inline(never)]
+        fn rx_queue(contexts: usize) -> Box<RxQueue> {
+            Box::new(RxQueue::new(contexts))
+        }
+        let rx = rx_queue(settings.rx_contexts);
+        let mut engine = Self::assemble(domain, settings, transport, part(), rx);
         engine.finish_opening();
         engine
     }
@@ -167,7 +172,6 @@ impl Engine {
     #[inline(never)]
     fn finish_opening(&mut self) {
         self.core.scope.set_card(self.transport.card());
-        self.core.rx.open_contexts(self.core.settings.rx_contexts);
         self.set_silence_alarm();
     }
 

@@ -11,7 +11,7 @@ use std::cell::{Cell, UnsafeCell};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicUsize, compiler_fence};
 
 use parking_lot::RawMutex;
 use parking_lot::lock_api::RawMutex as _;
@@ -41,10 +41,12 @@ impl OneAtATime {
     }
 }
 
-// These are no thread's identity.
+// These are no thread's identity, and like one they are even.
 const NOBODY: usize = 0;
 const SERIAL: usize = 2;
 const VACANT: usize = 4;
+/// Added to a seat.
+const INSIDE: usize = 1;
 
 const SEATS: usize = 4;
 /// In `Gate::way_in`, in place of a seat.
@@ -63,10 +65,8 @@ thread_local! {
 struct Gate {
     /// A thread, `SERIAL` or `NOBODY`.
     owner: AtomicUsize,
-    /// `VACANT`, or a thread, which alone writes that seat of `is_inside`.
+    /// `VACANT`, or a thread, which alone writes it.
     seats: [AtomicUsize; SEATS],
-    /// Apart from the seat, so that each mark is a constant and waits for no earlier one.
-    is_inside: [AtomicBool; SEATS],
     /// The thread that holds the mutex.
     holder: AtomicUsize,
     mutex: RawMutex,
@@ -90,11 +90,7 @@ impl Gate {
                 return false;
             }
         }
-        if self.is_inside[seat].load(Relaxed) {
-            unlikely();
-            return false;
-        }
-        self.is_inside[seat].store(true, Relaxed);
+        self.seats[seat].store(occupant + INSIDE, Relaxed);
         // The barrier in `turn_owner_out` makes this a real fence when it matters.
         compiler_fence(SeqCst);
         if self.owner.load(Acquire) != occupant {
@@ -105,9 +101,10 @@ impl Gate {
         true
     }
 
+    /// Reads the seat again, so that the caller need not keep a register for it.
     #[inline(always)]
     fn leave_by(&self, seat: usize) {
-        self.is_inside[seat].store(false, Release);
+        self.seats[seat].store(self.seats[seat].load(Relaxed) - INSIDE, Release);
     }
 
     #[cold]
@@ -165,7 +162,7 @@ impl Gate {
     fn turn_owner_out(&self) {
         self.owner.store(NOBODY, SeqCst);
         barrier::fence_every_thread();
-        while self.is_inside[usize::from(self.owners_seat.load(Relaxed))].load(Acquire) {
+        while self.seats[usize::from(self.owners_seat.load(Relaxed))].load(Acquire) & INSIDE != 0 {
             std::thread::yield_now();
         }
     }
@@ -213,11 +210,8 @@ impl Gate {
         }
     }
 
-    /// A signal handler may find its thread's seat marked, and must not give that up.
     fn seat_of(&self, occupant: usize) -> Option<usize> {
-        (0..SEATS).find(|&seat| {
-            self.seats[seat].load(Relaxed) == occupant && !self.is_inside[seat].load(Relaxed)
-        })
+        self.seats.iter().position(|seat| seat.load(Relaxed) == occupant)
     }
 }
 
@@ -249,7 +243,6 @@ impl<T> Lock<T> {
         let gate = Gate {
             owner: owner.into(),
             seats: std::array::from_fn(|seat| if seat == 0 { first_seat } else { VACANT }.into()),
-            is_inside: Default::default(),
             holder: NOBODY.into(),
             mutex: RawMutex::INIT,
             way_in: BY_MUTEX.into(),
@@ -263,14 +256,12 @@ impl<T> Lock<T> {
     }
 
     pub fn is_serial(&self) -> bool {
-        self.gate.seats[0].load(Relaxed) == SERIAL
+        self.gate.seats[0].load(Relaxed) & !INSIDE == SERIAL
     }
 
     /// Makes a `Serial` lock a real one, in a call that the program's promise still covers.
     pub fn end_serial_use(&self) {
-        if !self.gate.is_inside[0].load(Relaxed)
-            && self.gate.seats[0].compare_exchange(SERIAL, VACANT, Relaxed, Relaxed).is_ok()
-        {
+        if self.gate.seats[0].compare_exchange(SERIAL, VACANT, Relaxed, Relaxed).is_ok() {
             self.gate.owner.store(NOBODY, Relaxed);
         }
     }

@@ -28,7 +28,7 @@ pub fn id() -> i32 {
     unsafe { libc::syscall(libc::SYS_gettid) as i32 }
 }
 
-/// An address that no other live thread has. Thread-local storage would cost a call.
+/// An even address that no other live thread has. Thread-local storage would cost a call.
 #[inline(always)]
 pub fn identity() -> usize {
     let pointer: usize;

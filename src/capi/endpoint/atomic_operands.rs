@@ -61,7 +61,7 @@ unsafe fn buffers(own: &Context, operation: Operation, values: Values) -> Result
 
 /// # Safety
 /// As for `Context::buffers`.
-#[inline(always)]
+#[inline]
 pub unsafe fn atomic(
     own: &Context,
     (kind, datatype, op): (Kind, fi_datatype, fi_op),

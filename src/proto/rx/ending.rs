@@ -43,7 +43,7 @@ impl Core {
             return self.end_unusual_receive(*envelope, rx_info, (buf, room), outcome);
         }
         let completion = Completion { buf, ..self.describe(envelope, rx_info.context) };
-        let ctx = &self.rx.contexts[place.ctx].completer;
+        let ctx = &self.rx.contexts[usize::from(place.ctx)].completer;
         if rx_info.is_reported {
             ctx.report(completion);
         }

@@ -52,14 +52,14 @@ impl Engine {
         {
             return false;
         }
-        let Some(receive) = self.core.rx.contexts.get_mut(recv.ctx) else {
+        let Some(receive) = self.core.rx.contexts.get_mut(usize::from(recv.ctx)) else {
             return false;
         };
         let match_queues = &mut receive.queues[recv.queue as usize];
-        if receive.completer.is_backlogged()
+        if (CALLS_NOTHING
+            && !(match_queues.unexpected.is_empty() && match_queues.posted.has_room()))
             || match_queues.posted.len() >= QUEUE_SIZE
-            || (CALLS_NOTHING
-                && !(match_queues.unexpected.is_empty() && match_queues.posted.has_room()))
+            || receive.completer.is_backlogged()
         {
             return false;
         }
@@ -90,7 +90,8 @@ impl Core {
             self.rx.match_queues(place).posted.push_plain(pattern, plain);
             return true;
         };
-        let match_queues = &mut self.rx.contexts[place.ctx].queues[place.queue as usize];
+        let match_queues =
+            &mut self.rx.contexts[usize::from(place.ctx)].queues[place.queue as usize];
         let UnexpectedMsg { envelope, sender, contents: Contents::Whole, bounce, .. } =
             match_queues.unexpected.get(key.node)
         else {
@@ -124,7 +125,7 @@ impl Core {
             return None;
         }
         let connection = self.conns.get_mut(conn).filter(|it| !it.is_behind())?;
-        let receive = self.rx.contexts.get_mut(header.context)?;
+        let receive = self.rx.contexts.get_mut(usize::from(header.context))?;
         let is_tagged = header.flags & Queue::Tagged as u8 != 0;
         let queue = if is_tagged { Queue::Tagged } else { Queue::Untagged };
         let posted = &mut receive.queues[queue as usize].posted;

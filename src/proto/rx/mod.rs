@@ -4,7 +4,6 @@
 mod arrive;
 pub mod bounce;
 mod budget;
-mod contexts;
 mod ending;
 mod fast_path;
 pub mod notices;
@@ -19,7 +18,6 @@ use slab::Slab;
 
 use self::bounce::BounceBuffer;
 use self::budget::Budget;
-use self::contexts::RxContexts;
 use self::shared::SharedRx;
 use super::completion::Completer;
 use super::conn::Lifetime;
@@ -34,11 +32,19 @@ use crate::object::buffer::{BuffersMut, ContiguousMut};
 use crate::object::cq::Completion;
 use crate::stats::Stamp;
 
+const DEFAULT_MIN_MULTI_RECV: usize = 64;
+
 #[derive(Default)]
 struct MatchQueues {
     posted: Posted<Receive, PlainReceive>,
     /// Those that a peek has claimed are hidden.
     unexpected: Unexpected<UnexpectedMsg>,
+}
+
+struct RxContext {
+    completer: Completer,
+    queues: [MatchQueues; Queue::COUNT],
+    min_multi_recv: usize,
 }
 
 /// Which `MatchQueues`.
@@ -190,9 +196,8 @@ impl RecvState {
     }
 }
 
-#[derive(Default)]
 pub struct RxQueue {
-    contexts: RxContexts,
+    contexts: Box<[RxContext]>,
     /// Unexpected messages that a peek has set aside, by the context that will come for them.
     claimed: HashMap<usize, UnexpectedId>,
     multi_buffers: Slab<MultiBuffer>,
@@ -202,8 +207,14 @@ pub struct RxQueue {
 }
 
 impl RxQueue {
-    pub fn open_contexts(&mut self, count: usize) {
-        self.contexts.resize(count);
+    pub fn new(contexts: usize) -> Self {
+        let context = |_| {
+            let (completer, queues) = Default::default();
+            RxContext { completer, queues, min_multi_recv: DEFAULT_MIN_MULTI_RECV }
+        };
+        let (claimed, multi_buffers, budget, membership) = Default::default();
+        let contexts = (0..contexts).map(context).collect();
+        Self { notices: Default::default(), contexts, claimed, multi_buffers, budget, membership }
     }
 
     #[inline(always)]
@@ -214,12 +225,12 @@ impl RxQueue {
 
     #[inline(always)]
     pub fn try_completer(&self, ctx: u16) -> Option<&Completer> {
-        Some(&self.contexts.get(ctx)?.completer)
+        Some(&self.contexts.get(usize::from(ctx))?.completer)
     }
 
     #[inline(always)]
     pub fn completer(&mut self, ctx: u16) -> &mut Completer {
-        &mut self.contexts[ctx].completer
+        &mut self.contexts[usize::from(ctx)].completer
     }
 
     pub fn completers(&self) -> impl Iterator<Item = &Completer> {
@@ -256,12 +267,12 @@ impl RxQueue {
 
     #[inline(always)]
     fn match_queues(&mut self, place: Place) -> &mut MatchQueues {
-        &mut self.contexts[place.ctx].queues[place.queue as usize]
+        &mut self.contexts[usize::from(place.ctx)].queues[place.queue as usize]
     }
 
     #[inline(always)]
     fn unexpected(&self, place: Place) -> &Unexpected<UnexpectedMsg> {
-        &self.contexts[place.ctx].queues[place.queue as usize].unexpected
+        &self.contexts[usize::from(place.ctx)].queues[place.queue as usize].unexpected
     }
 
     #[inline(always)]
@@ -293,7 +304,7 @@ impl RxQueue {
 
     /// `None` if it was a multi-receive buffer with too little left, which is now released.
     fn take_from(&mut self, place: Place, node: NodeId, len: usize) -> Option<Receive> {
-        let posted = &mut self.contexts[place.ctx].queues[place.queue as usize].posted;
+        let posted = &mut self.contexts[usize::from(place.ctx)].queues[place.queue as usize].posted;
         let whole = posted.get(node);
         let Some(key) = whole.rx_info.multi else { return Some(posted.remove(node)) };
         let (multi, rx_info) = (&mut self.multi_buffers[key as usize], whole.rx_info);
@@ -354,7 +365,7 @@ impl RxQueue {
 
 impl Core {
     pub fn min_multi_recv(&mut self, ctx: u16) -> &mut usize {
-        &mut self.rx.contexts[ctx].min_multi_recv
+        &mut self.rx.contexts[usize::from(ctx)].min_multi_recv
     }
 
     /// Takes the receive, or the part of a multi-receive buffer, that a message goes to.

@@ -23,7 +23,7 @@ impl Engine {
     pub fn receive(&mut self, recv: &RecvRequest, buffers: BuffersMut) -> Result<()> {
         let (pattern, place, mut rx_info) =
             (self.core.pattern(recv)?, recv.place(), self.rx_info(recv));
-        let ctx = &self.core.rx.contexts[place.ctx];
+        let ctx = &self.core.rx.contexts[usize::from(place.ctx)];
         if ctx.completer.is_backlogged()
             || ctx.queues[place.queue as usize].posted.len() >= QUEUE_SIZE
         {
@@ -76,7 +76,7 @@ impl Engine {
     fn rx_info(&self, recv: &RecvRequest) -> RxCompletionInfo {
         RxCompletionInfo {
             context: recv.context,
-            is_reported: self.core.rx.contexts[recv.ctx].completer.reports(recv.flags),
+            is_reported: self.core.rx.contexts[usize::from(recv.ctx)].completer.reports(recv.flags),
             is_deferred: recv.flags & DEFERRED != 0,
             multi: None,
             posted_at: self.core.clock.stamp(),
