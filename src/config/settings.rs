@@ -82,6 +82,8 @@ settings! {
     TCP_SECRET: Words = Secret, "", "A secret that peers must prove they share before they connect.";
     TCP_KEEPALIVE: usize = SECONDS, "0",
         "Seconds until an unreachable host is declared lost. 0 leaves that to the kernel.";
+    TCP_KEEP_BBR: bool = Bool, "0",
+        "Where the host's congestion control is BBR, use it for nearby peers too.";
     TCP_RESUME: bool = Bool, "1",
         "Keep what was sent until the peer has it, so that a broken connection can be resumed.";
     TCP_STREAMS: usize = Int(1, 16), "1",

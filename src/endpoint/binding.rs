@@ -107,10 +107,14 @@ impl Endpoint {
         })?;
         counter.attach(self.clone())?;
         self.state.lock().bound.push(Bound::Counter(counter.clone()));
-        self.with_core(|core| {
+        self.configure(|engine| {
             for (side, kind) in slots() {
-                core.completer(side).bind_counter(kind, Held::new(counter));
+                engine.core.completer(side).bind_counter(kind, Held::new(counter));
+                if matches!(side, Side::Receive(_)) && kind != Counted::Message {
+                    engine.transport.hide_regions();
+                }
             }
+            Ok(())
         })
     }
 

@@ -314,8 +314,21 @@ fn link_choice(domain: &Domain, auth_key: &[u8]) -> Result<LinkChoice> {
     let secret = if tcp || verbs { job_secret(auth_key)? } else { None };
     let (listens, interface) = (Listens::ToAnyone, domain.source().and_then(Address::ip));
     let (shm, fallback, rails) = (offers_shm(provider), domain.fallback(), domain.rails().to_vec());
+    let directory = Some(domain.regions().directory().clone());
     let (dscp, domain) = (domain.dscp(), domain.name().into());
-    Ok(LinkChoice { shm, tcp, verbs, secret, listens, interface, fallback, rails, domain, dscp })
+    Ok(LinkChoice {
+        shm,
+        tcp,
+        verbs,
+        secret,
+        listens,
+        interface,
+        fallback,
+        rails,
+        domain,
+        dscp,
+        directory,
+    })
 }
 
 impl Engine {

@@ -16,7 +16,7 @@ pub const FRAME_LIMIT: usize = 2 * ATOMIC_SIZE + 128;
 /// The largest payload that shares a cache line with its header on shm.
 pub const INLINE_SIZE: usize = 32;
 
-/// The start of every frame. Links read only `kind`.
+/// The start of every frame. Links read only what its constants name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Header {
@@ -36,10 +36,19 @@ impl Header {
         u32::from(self.kind) | u32::from(self.flags) << 8 | u32::from(self.context) << 16
     }
 
+    #[inline(always)]
+    pub fn is_claimable(&self) -> bool {
+        self.flags & Self::CLAIMABLE == Self::CLAIMABLE
+    }
+
     /// The one kind whose payload a link may cut anywhere, repeating the header for each piece.
     pub const DATA: u8 = 1;
     /// A flag of a stream: its sender leaves the bytes alone until the receiver says it has them all.
     pub const STEADY: u8 = 1 << 7;
+    /// Beside that flag: its sender has other transfers under way.
+    pub const BACKLOG: u8 = 1;
+    /// Flags of a frame that its writer may take back: see `PassiveTarget`.
+    pub const CLAIMABLE: u8 = 3;
     /// Kinds from here up belong to the links.
     pub const RESERVED: u8 = 0xf0;
 }
@@ -254,6 +263,15 @@ pub trait Sink {
     /// The coarse clock has moved on.
     fn tick(&mut self) {}
 
+    /// Many polls in a row have found nothing.
+    fn idle(&mut self) {}
+
+    /// Comes in place of a claimable frame that its writer has carried out.
+    fn forgo(&mut self, _lane: LaneId, _header: &Header) {}
+
+    /// What the peer has read or written by itself since the last such call.
+    fn visited(&mut self, _lane: LaneId, _is_read: bool, _operations: u64, _bytes: u64) {}
+
     /// The time given to `LinkSet::set_alarm` has passed.
     fn alarm(&mut self, alarm: Alarm);
 }
@@ -274,6 +292,11 @@ pub trait Run {
 pub trait Source {
     fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()>;
     fn host_iovecs(&self, offset: usize, len: usize) -> Option<Local<'_>>;
+
+    /// Those bytes, if they are in one piece of host memory.
+    fn host_bytes(&self, _offset: usize, _len: usize) -> Option<&[u8]> {
+        None
+    }
 }
 
 /// When written frames must leave.
@@ -301,18 +324,9 @@ pub fn copy_of(payload: &[u8]) -> impl Fill {
     }
 }
 
-/// Direct copies between two processes, and the means to share one between both.
-///
-/// The receiver offers part of a copy and does the rest. Then it retracts the offer, which fails
-/// only if the sender has taken it up; so the copy never waits for a sender that is not running.
+/// Direct copies between two processes.
 pub trait PeerMemory {
     fn read(&mut self, from: &[Span], to: &LocalMut<'_>) -> Result<()>;
 
     fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()>;
-
-    /// Returns the ticket that names the offer.
-    fn offer(&mut self) -> u64;
-
-    /// Takes up the peer's offer and does the copy; `None` if the offer is gone.
-    fn write_offered(&mut self, ticket: u64, from: &Local<'_>, to: &[Span]) -> Option<Result<()>>;
 }

@@ -90,7 +90,7 @@ pub struct LinkCaps {
     costs: Costs,
     /// Above it, a message in host memory takes a rendezvous.
     pub eager_limit: usize,
-    /// Above it, a write or a read is done by CMA or by the card.
+    /// Above it, a write or a read is done by the card.
     pub rma_am_limit: usize,
     /// Above it, device memory is moved by IPC or by the card, and not through the host.
     pub device_limit: usize,

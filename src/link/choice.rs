@@ -2,8 +2,10 @@
 #![forbid(unsafe_code)]
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use super::handshake::Secret;
+use crate::mem::directory::Directory;
 use crate::sys::interfaces::Interface;
 
 /// Whom an endpoint takes lanes from.
@@ -36,6 +38,8 @@ pub struct LinkChoice {
     pub domain: String,
     /// What the program's `tclass` asks for.
     pub dscp: Option<u8>,
+    /// The regions that local peers may reach by themselves.
+    pub directory: Option<Arc<Directory>>,
 }
 
 impl LinkChoice {

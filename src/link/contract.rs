@@ -12,6 +12,7 @@ use super::caps::{LinkCaps, LinkFlags};
 use super::choice::LinkChoice;
 use super::deadlines::Deadline;
 use super::pace::Pace;
+use super::passive::PassiveTarget;
 use super::rdma::Rdma;
 use crate::address::Address;
 use crate::error::Result;
@@ -183,9 +184,11 @@ pub trait Link: Sized {
 
     fn hold_peer(&mut self, _index: usize, _is_held: bool) {}
 
-    fn retract_offer(&mut self, _index: usize, _ticket: u64) -> bool {
-        true
+    fn passive_target(&mut self, _index: usize) -> Option<&mut dyn PassiveTarget> {
+        None
     }
+
+    fn hide_regions(&mut self) {}
 }
 
 #[inline(never)]

@@ -13,6 +13,7 @@ mod hello;
 mod list;
 mod listener;
 pub mod pace;
+pub mod passive;
 pub mod rdma;
 #[cfg(test)]
 mod recorder;

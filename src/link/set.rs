@@ -18,6 +18,7 @@ use super::contract::{Event, Link};
 use super::deadlines::{Deadline, WakeUp};
 use super::list::{Links, each_link, on_link};
 use super::pace::Pace;
+use super::passive::PassiveTarget;
 use super::rdma::Rdma;
 use crate::address::Address;
 use crate::error::Result;
@@ -174,18 +175,17 @@ impl LinkSet {
             self.tick(sink);
             look = true;
         }
-        if look || (!worked && self.pace.should_look_at_quiet_sockets()) {
+        if !worked && self.pace.should_look_at_quiet_sockets() {
+            sink.idle();
+            look = true;
+        }
+        if look {
             if worked {
                 self.note_event();
             }
             worked |= self.serve_sockets(sink).anything;
         }
         worked
-    }
-
-    /// False if the peer has taken the offer up. It works after direct copies have stopped working.
-    pub fn retract_offer(&mut self, lane: LaneId, ticket: u64) -> bool {
-        on_lane!(self, lane.retract_offer(ticket), true)
     }
 
     /// Accepts waiting connections now, in case one makes connecting needless.
@@ -318,6 +318,17 @@ impl LinkSet {
     /// until this is called again with false.
     pub fn hold_peer(&mut self, lane: LaneId, is_held: bool) {
         on_lane!(self, lane.hold_peer(is_held), ());
+    }
+
+    /// The peer's regions, while this process can reach them with no help.
+    pub fn passive_target(&mut self, lane: LaneId) -> Option<&mut dyn PassiveTarget> {
+        on_lane!(self, lane.passive_target(), None)
+    }
+
+    /// From now on, every access to our regions comes as a frame.
+    pub fn hide_regions(&mut self) {
+        self.choice.directory = None;
+        each_link!(self.as_mut(), link => link.hide_regions());
     }
 
     /// The peer's memory, while this process can copy to and from it.

@@ -1,5 +1,6 @@
 //! Memory as a network card knows it: what links, regions and device memory have in common.
 
+pub mod directory;
 mod grant;
 pub mod nic_copy;
 
@@ -57,8 +58,8 @@ pub trait Registration: Send {
 /// Registrations, seen as one run of bytes.
 pub type Registrations = Vec<Box<dyn Registration>>;
 
-/// A job's hold on its local memory.
+/// A hold that a card or a peer has on our memory.
 pub trait Lease: Send + Sync {
-    /// Returns once the card is done with the memory. Any thread may call it, with no lock held.
+    /// Returns once it is done with the memory. Any thread may call it, with no lock held.
     fn revoke(&self);
 }

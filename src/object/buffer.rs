@@ -188,6 +188,14 @@ impl Buffers {
         (len <= only.len.checked_sub(offset)?).then_some(Span { start, len })
     }
 
+    /// `host_span`, to be read.
+    #[inline]
+    pub fn host_bytes(&self, offset: usize, len: usize) -> Option<&[u8]> {
+        let span = self.host_span(offset, len)?;
+        // SAFETY: the constructor's promise, and `host_span` gives nothing at NULL.
+        Some(unsafe { std::slice::from_raw_parts(pointer(span), span.len) })
+    }
+
     pub fn spans(&self) -> &[Span] {
         &self.segments
     }

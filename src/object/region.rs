@@ -20,6 +20,7 @@ use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::hmem::{Registered, Scope, Visit};
 use crate::mem::Lease;
+use crate::mem::directory::{Directory, Entry};
 use crate::sys::thread;
 
 /// What the program asks to register.
@@ -93,12 +94,37 @@ impl Region {
             log!(Info, domain.provider(), Mr, "another region has the key {key:#x}");
             return Err(Error::NOKEY);
         }
+        region.entry().into_iter().for_each(|entry| regions.directory.insert(entry));
         Ok(region)
+    }
+
+    /// How peers find it, if it is one piece of host memory that they may reach.
+    fn entry(&self) -> Option<Entry> {
+        let Registration { memory, device: None, rights, .. } = &self.registration else {
+            return None;
+        };
+        let [only] = memory.spans() else { return None };
+        let (start, len) = (only.start as u64, only.len as u64);
+        self.is_remote().then_some(Entry {
+            key: self.key,
+            base: self.base,
+            start,
+            len,
+            rights: *rights,
+        })
+    }
+
+    fn leave_directory(&self) {
+        self.entry()
+            .into_iter()
+            .for_each(|entry| self.domain.regions().directory.remove(entry.key));
     }
 
     /// Returns once no peer is accessing the memory, nor ever will.
     pub fn close(&self) {
         if self.is_remote() {
+            // While the key is still ours.
+            self.leave_directory();
             let mut by_key = self.domain.regions().change();
             if by_key.get(&self.key).is_some_and(|holder| std::ptr::eq(&**holder, self)) {
                 by_key.remove(&self.key);
@@ -147,6 +173,7 @@ impl Region {
             log!(Warn, self.domain.provider(), Mr, "the region already has a counter");
             Error::INVAL
         })?;
+        self.leave_directory();
         self.domain.be_driven_by(counter)
     }
 
@@ -194,6 +221,7 @@ pub struct Regions {
     needs_descriptors: bool,
     /// `None` where the program chooses the keys.
     keys: Option<RandomKeys>,
+    directory: Arc<Directory>,
 }
 
 struct Reading<'a>(&'a AtomicUsize);
@@ -213,7 +241,12 @@ impl Regions {
             has_virtual_addresses: mr_mode & (FI_MR_VIRT_ADDR | FI_MR_BASIC) != 0,
             needs_descriptors: mr_mode & FI_MR_HMEM != 0,
             keys: (mr_mode & (FI_MR_PROV_KEY | FI_MR_BASIC) != 0).then(RandomKeys::default),
+            directory: Arc::default(),
         }
+    }
+
+    pub fn directory(&self) -> &Arc<Directory> {
+        &self.directory
     }
 
     /// MPICH registers each GPU buffer like this, only for its descriptor, and closes none. Its

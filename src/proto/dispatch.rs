@@ -3,12 +3,14 @@
 
 use super::conn::ConnId;
 use super::engine::Core;
+use super::ticket::Ticket;
 use super::tx::short::SHORT_RMA;
 use super::wire::{flag, kind};
 use crate::error::Result;
 use crate::link::api::{
     Alarm, Checked, Header, Identity, LaneError, LaneId, Origin, Run, Sink, Violation,
 };
+use crate::stats::{Count, Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::LocalMut;
 
@@ -47,10 +49,21 @@ impl Core {
     fn excuse(&self, conn: ConnId, header: &Header) -> Option<()> {
         let is_answer = match header.kind {
             kind::DATA => header.flags & flag::RESULT != 0,
-            other => [kind::ACK, kind::RESULT, kind::CTS, kind::SPLIT, kind::RMA_COPY_DONE]
-                .contains(&other),
+            other => [kind::ACK, kind::RESULT, kind::CTS, kind::RMA_COPY_DONE].contains(&other),
         };
         (is_answer && self.conns[conn].has_hung_up()).then_some(())
+    }
+
+    /// Whether a frame is for a stream whose bytes this side has fetched by itself.
+    #[inline(always)]
+    fn is_late(&self, conn: ConnId, header: &Header) -> bool {
+        Ticket::of(header).is_some_and(|ticket| {
+            if header.kind == kind::ACK || header.flags & flag::RESULT != 0 {
+                !self.tx.holds(conn, header.id, ticket)
+            } else {
+                !self.rndv.holds(header.id, ticket)
+            }
+        })
     }
 
     #[inline(never)]
@@ -64,11 +77,10 @@ impl Core {
             self.check_turn(conn)?;
         }
         match header.kind {
+            kind::DATA | kind::ACK | kind::ABORT if self.is_late(conn, header) => {}
             kind::DATA => self.on_stream(conn, header, payload)?,
             kind::RTS => self.on_rts(conn, header, payload)?,
             kind::CTS => self.on_cts(conn, header)?,
-            kind::SPLIT => self.on_split(conn, header, payload)?,
-            kind::SPLIT_DONE => self.on_split_done(conn, header)?,
             kind::ABORT => self.on_abort(conn, header)?,
             kind::RMA_COPY => self.on_rma_copy(conn, header, payload)?,
             kind::RMA_COPY_DONE => self.on_rma_copy_done(conn, header)?,
@@ -125,6 +137,9 @@ impl Sink for Core {
         read: impl FnOnce(&LocalMut<'_>) -> usize,
     ) -> Checked<bool> {
         let conn = self.conns.on(lane);
+        if self.is_late(conn, header) {
+            return Ok(false);
+        }
         self.on_stream_in_place(conn, header, limit, |memory| read(memory))
             .or_else(|refusal| self.excuse(conn, header).map(|()| false).ok_or(refusal))
     }
@@ -158,12 +173,29 @@ impl Sink for Core {
 
     fn tick(&mut self) {
         self.clock.tick();
+        self.wonder_about_targets();
+    }
+
+    fn idle(&mut self) {
+        self.wonder_about_targets();
+    }
+
+    fn visited(&mut self, lane: LaneId, is_read: bool, operations: u64, bytes: u64) {
+        let (conn, way) = (self.conns.on(lane), if is_read { Way::Sent } else { Way::Received });
+        self.conns[conn].counts.add_many(Protocol::RmaCma, way, Count { operations, bytes });
+    }
+
+    fn forgo(&mut self, lane: LaneId, header: &Header) {
+        self.forgo_write(self.conns.on(lane), header);
     }
 
     fn alarm(&mut self, alarm: Alarm) {
         match alarm {
             Alarm::Silence => self.look_for_silent_peers(),
-            Alarm::Retry => self.on_retry_alarm(),
+            Alarm::Retry => {
+                self.on_retry_alarm();
+                self.wonder_about_targets();
+            }
         }
     }
 }

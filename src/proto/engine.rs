@@ -184,6 +184,7 @@ impl Engine {
         let mut worked = self.transport.poll(&mut self.core);
         if !self.core.conns.scheduled().is_empty() {
             worked |= self.progress_scheduled();
+            self.finish_pipelines();
         }
         worked
     }
@@ -192,6 +193,10 @@ impl Engine {
     #[cold]
     fn attend(&mut self) -> bool {
         self.attend_to_conns();
+        self.finish_pipelines();
+        if self.core.tx.looks_for_targets() {
+            self.look_for_absent_targets();
+        }
         self.look_at_device_copies();
         self.core.look_at_own_device_copies();
         self.core.deliver_notices();
@@ -209,11 +214,16 @@ impl Engine {
     /// Attending makes progress, which may leave more to do.
     fn has_more_to_attend(&self) -> bool {
         let Core { cm, rx, rndv, tx, .. } = &self.core;
-        cm.has_work() || rx.has_work() || rndv.awaits_device() || tx.awaits_device()
+        cm.has_work()
+            || rx.has_work()
+            || rndv.awaits_device()
+            || rndv.has_pipelines()
+            || tx.awaits_device()
     }
 
     /// Does what needs no input. False if that is not all done, or has sent something.
     pub fn settle(&mut self) -> bool {
+        self.core.wonder_about_targets();
         (!self.core.needs_attention || self.attend())
             && !self.progress_scheduled()
             && !self.core.tx.take_is_fetching()

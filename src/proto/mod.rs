@@ -14,6 +14,7 @@ pub mod rx;
 pub mod select;
 #[cfg(any(test, fuzzing))]
 pub mod simulation;
+mod ticket;
 pub mod triggered;
 mod tx;
 mod wire;

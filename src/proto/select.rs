@@ -65,8 +65,6 @@ pub fn for_rma(link: &LinkCaps, memory: Memory, len: usize) -> Protocol {
         Protocol::RmaIpc
     } else if takes_rdma(link, memory, len, link.rma_am_limit) {
         Protocol::RmaRdma
-    } else if link.flags.contains(LinkFlags::CMA) && len > link.rma_am_limit {
-        Protocol::RmaCma
     } else {
         Protocol::RmaAm
     }
@@ -135,7 +133,7 @@ mod tests {
     #[test]
     fn each_write_takes_its_protocol() {
         for (link, memory, large) in [
-            (SHM, Memory::Host, Some((past(4096), RmaCma))),
+            (SHM, Memory::Host, None),
             (SHM, Memory::Device, Some((past(16), RmaIpc))),
             (SHM_WITHOUT_CMA, Memory::Host, None),
             (TCP, Memory::Device, None),

@@ -20,19 +20,15 @@ pub mod kind {
     pub const EAGER: u8 = 2;
     /// A message's `Rts`. Its bytes follow, or wait for `CTS` or a copy.
     pub const RTS: u8 = 3;
-    /// Asks for `data` bytes of a rendezvous, as inbound transfer `tag`.
+    /// Asks for `data` bytes of a rendezvous, as inbound transfer `tag`, which may have a `Ticket`.
     pub const CTS: u8 = 4;
-    /// Offers the sender the `Split` of inbound transfer `data` under ticket `tag`.
-    pub const SPLIT: u8 = 5;
-    /// The sender has copied its share of inbound transfer `id`, with outcome `data`.
-    pub const SPLIT_DONE: u8 = 6;
     /// The stream that `DATA` would name ends early, with outcome `data`.
     pub const ABORT: u8 = 7;
     /// The operation has ended, with outcome `data`.
     pub const ACK: u8 = 8;
     /// `tag` remote segments, then the bytes unless they follow.
     pub const WRITE: u8 = 9;
-    /// `tag` remote segments.
+    /// `tag` remote segments. One that is answered by a stream has a `Ticket`.
     pub const READ: u8 = 10;
     /// As `WRITE`, with the operation in the upper half of `tag`, then any values to compare.
     pub const ATOMIC: u8 = 11;
@@ -199,29 +195,6 @@ impl Rts {
             _ => None,
         };
         Ok(Self { len, location: location.ok_or(Violation("a malformed announcement"))? })
-    }
-}
-
-/// The part of a message that its sender is offered to copy, and where in the receiver it goes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Split {
-    pub offset: usize,
-    pub len: usize,
-    pub destination: Spans,
-}
-
-impl Split {
-    pub fn encode(&self) -> Preface {
-        let mut preface = Preface::new();
-        put(&mut preface, &[self.offset as u64]);
-        put_spans(&mut preface, &self.destination);
-        preface
-    }
-
-    pub fn decode(mut bytes: SharedBytes<'_>) -> Checked<Self> {
-        let offset = take_size(&mut bytes)?;
-        let (destination, len) = take_spans(bytes)?;
-        Ok(Self { offset, len, destination })
     }
 }
 

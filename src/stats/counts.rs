@@ -62,11 +62,11 @@ impl Counts {
     }
 }
 
-/// The bytes wrap, as a peer may claim any size.
+/// They wrap, as a peer may claim any number.
 impl AddAssign for Count {
     #[inline(always)]
     fn add_assign(&mut self, more: Self) {
-        self.operations += more.operations;
+        self.operations = self.operations.wrapping_add(more.operations);
         self.bytes = self.bytes.wrapping_add(more.bytes);
     }
 }

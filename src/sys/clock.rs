@@ -14,6 +14,23 @@ pub fn coarse() -> u64 {
     read(libc::CLOCK_MONOTONIC_COARSE)
 }
 
+/// A count for comparing short spans on one core, read once all earlier stores have left it.
+pub fn after_stores() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has these instructions.
+    unsafe {
+        use std::arch::x86_64::{_mm_lfence, _mm_mfence, _rdtsc};
+        _mm_mfence();
+        _mm_lfence();
+        _rdtsc()
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        now()
+    }
+}
+
 #[cfg(any(test, fuzzing))]
 thread_local! {
     /// While it is set, this thread's `now` moves only by being read, and `coarse` stands still.

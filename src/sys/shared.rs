@@ -68,6 +68,8 @@ pub struct Mapping<T: Plain> {
 
 // SAFETY: the mapping is owned, and belongs to no thread.
 unsafe impl<T: Plain> Send for Mapping<T> {}
+// SAFETY: `Plain` allows another process to write at any time, and so another thread.
+unsafe impl<T: Plain> Sync for Mapping<T> {}
 
 impl<T: Plain> Mapping<T> {
     /// Zeroed memory, and the descriptor by which a peer can map it.

@@ -141,6 +141,14 @@ impl Socket {
         Duration::from_micros(self.tcp_info().map_or(0, |info| info.tcpi_rtt.into()))
     }
 
+    pub fn congestion_control(&self) -> Result<String> {
+        Ok(net::sockopt::tcp_congestion(&self.0)?)
+    }
+
+    pub fn set_congestion_control(&self, name: &str) -> Result<()> {
+        Ok(net::sockopt::set_tcp_congestion(&self.0, name)?)
+    }
+
     /// Takes the error with which a connection has failed, if it has.
     pub fn take_error(&self) -> Result<()> {
         Ok(net::sockopt::socket_error(&self.0)??)

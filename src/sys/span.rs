@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::marker::PhantomData;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use arrayvec::ArrayVec;
 
@@ -16,6 +18,24 @@ use crate::limits::IOV_LIMIT;
 pub struct Span {
     pub start: usize,
     pub len: usize,
+}
+
+/// An `iovec` that another process may empty.
+#[repr(C)]
+pub struct SharedSpan {
+    start: AtomicUsize,
+    len: AtomicUsize,
+}
+
+impl SharedSpan {
+    pub fn set(&self, Span { start, len }: Span) {
+        self.start.store(start, SeqCst);
+        self.len.store(len, SeqCst);
+    }
+
+    pub fn clear(&self) {
+        self.len.store(0, SeqCst);
+    }
 }
 
 pub type Spans = ArrayVec<Span, IOV_LIMIT>;
@@ -42,8 +62,17 @@ impl<'a> Local<'a> {
         Self(spans, PhantomData)
     }
 
+    pub fn of(bytes: &'a [u8]) -> Self {
+        let only = Span { start: bytes.as_ptr().expose_provenance(), len: bytes.len() };
+        Self([only].into_iter().collect(), PhantomData)
+    }
+
     pub fn spans(&self) -> &[Span] {
         &self.0
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|span| span.len).sum()
     }
 
     /// Copies its first `len` bytes.
@@ -69,6 +98,15 @@ impl<'a> LocalMut<'a> {
     pub fn spans(&self) -> &[Span] {
         self.0.spans()
     }
+
+    pub fn of(bytes: &'a mut [u8]) -> Self {
+        let only = Span { start: bytes.as_mut_ptr().expose_provenance(), len: bytes.len() };
+        Self(Local([only].into_iter().collect(), PhantomData))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
 }
 
 pub fn read_process(pid: i32, from: &[Span], to: &LocalMut<'_>) -> Result<()> {
@@ -79,6 +117,35 @@ pub fn read_process(pid: i32, from: &[Span], to: &LocalMut<'_>) -> Result<()> {
 /// If `pid` is this process, `to` is memory that the program has lent for writing.
 pub unsafe fn write_process(pid: i32, from: &Local<'_>, to: &[Span]) -> Result<()> {
     copy_across(libc::SYS_process_vm_writev, pid, from.spans(), to)
+}
+
+/// One call, into `to` from `offset`. Returns how many bytes it has moved.
+pub fn read_shared(pid: i32, from: &SharedSpan, to: &LocalMut<'_>, offset: usize) -> Result<usize> {
+    copy_shared(libc::SYS_process_vm_readv, pid, (to.spans(), offset), from)
+}
+
+/// # Safety
+/// As for `write_process`.
+pub unsafe fn write_shared(
+    pid: i32,
+    from: &Local<'_>,
+    offset: usize,
+    to: &SharedSpan,
+) -> Result<usize> {
+    copy_shared(libc::SYS_process_vm_writev, pid, (from.spans(), offset), to)
+}
+
+fn copy_shared(
+    call: libc::c_long,
+    pid: i32,
+    (local, offset): (&[Span], usize),
+    remote: &SharedSpan,
+) -> Result<usize> {
+    let (here, there): (Spans, _) = (cut(local, offset, usize::MAX).collect(), &raw const *remote);
+    // SAFETY: as in `copy_across`.
+    let moved =
+        unsafe { libc::syscall(call, pid, here.as_ptr(), here.len(), there, 1usize, 0usize) };
+    check(moved).map(|moved| moved as usize)
 }
 
 fn copy_across(call: libc::c_long, pid: i32, local: &[Span], remote: &[Span]) -> Result<()> {

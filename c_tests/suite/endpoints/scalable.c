@@ -149,6 +149,8 @@ TEST(a_closed_context_starts_nothing_and_reads_into_nothing)
 
 TEST(a_write_takes_nothing_from_a_context_that_has_closed)
 {
+	/* Or the write would be over before the call returns. */
+	setenv("FI_SHM_DISABLE_CMA", "1", 1);
 	OPEN_SCALABLE_PAIR(a, b);
 	struct region region = new_region(b.owner, MIB, REMOTE_ACCESS);
 	char *written = buffer_of(MIB);

@@ -234,10 +234,14 @@ impl Context {
             Role::SharedReceive(shared) => Some(shared.holder(wanted)?),
             _ => None,
         };
-        holder.as_ref().unwrap_or(&self.endpoint).post(|engine| match search {
-            0 => engine.receive(wanted, buffers),
-            _ if search & FI_PEEK != 0 => engine.peek(wanted),
-            _ => engine.receive_claimed(wanted, buffers),
+        holder.as_ref().unwrap_or(&self.endpoint).post(|engine| {
+            let posted = match search {
+                0 => engine.receive(wanted, buffers),
+                _ if search & FI_PEEK != 0 => engine.peek(wanted),
+                _ => engine.receive_claimed(wanted, buffers),
+            };
+            engine.finish_pipelines();
+            posted
         })
     }
 }

@@ -58,13 +58,14 @@ impl Shm {
         handshake::greet(socket, self.hello(self.lanes.vacant_key()), &self.files(rings))
     }
 
-    fn add(&mut self, lane: Lane, rings: Option<Fd>) -> Result<usize> {
+    fn add(&mut self, mut lane: Lane, rings: Option<Fd>) -> Result<usize> {
         let index = self.lanes.vacant_key();
         self.watchlist.add(lane.socket.raw(), lane_id(index).token(LANE))?;
         if !lane.has_passed_memory {
             self.unpassed.push(Unpassed { index, rings });
             self.next_passing.set(PASSING_PERIOD);
         }
+        self.regions.iter().for_each(|regions| lane.show_regions(regions));
         self.lanes.insert(lane);
         self.heat(index);
         Ok(index)

@@ -12,25 +12,23 @@ use crate::link::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags};
 use crate::link::choice::Listens;
 use crate::link::contract::{Connected, Event, Link, Opening};
 use crate::link::deadlines::Deadline;
+use crate::link::passive::PassiveTarget;
 use crate::sys::{cache, clock};
 
 /// How long a producer's store may take to be seen, for an endpoint that is about to sleep.
 const STORE_VISIBLE_WITHIN: u64 = 100 * clock::MICROSECOND;
 
-/// Host memory was measured by ping-pong on two cores of a virtual Ice Lake Xeon: messages of 9 to
-/// 256 KiB, and RMA of 16 KiB to 1 MiB. Frames were the quicker throughout, so the bounds decide.
+/// Host memory was measured by ping-pong of 9 to 256 KiB, on two cores of a virtual Ice Lake Xeon.
+/// Frames were the quicker throughout, so the bound decides.
 const COSTS: Costs = Costs {
     eager: Some(Cost { fixed_ns: 2400, ps_per_byte: 143 }),
     rndv_stream: Some(Cost { fixed_ns: 3300, ps_per_byte: 143 }),
     rndv_direct: Some(Cost { fixed_ns: 3800, ps_per_byte: 166 }),
-    rma_am: Some(Cost { fixed_ns: 2650, ps_per_byte: 172 }),
-    rma_direct: Some(Cost { fixed_ns: 3200, ps_per_byte: 248 }),
     ..Costs::DEVICE
 };
 
-/// CMA needs only one side to be running. A longer message may find no room for its frames, and a
-/// longer write or read takes several calls at each end.
-const WITHOUT_THE_PEER: Bounds = Bounds { eager: 20 << 10, rma_am: 4 << 20 };
+/// CMA needs only one side to be running, and a longer message may find no room for its frames.
+const WITHOUT_THE_PEER: Bounds = Bounds { eager: 20 << 10, ..Bounds::RECEIVER_MEMORY };
 
 impl Link for Shm {
     const CAPS: &'static LinkCaps = &LinkCaps::new(
@@ -82,6 +80,10 @@ impl Link for Shm {
         self.overflow_used();
         // A program that seldom polls gets all that is waiting, not just the first frame.
         for index in self.hot.clone() {
+            self.lanes
+                .get_mut(index)
+                .into_iter()
+                .for_each(|it| it.report_visits(lane_id(index), sink));
             self.serve_ring(index, sink);
         }
         let lanes = &mut self.lanes;
@@ -235,7 +237,13 @@ impl Link for Shm {
         self.lane(index).while_attached(copy)
     }
 
-    fn retract_offer(&mut self, index: usize, ticket: u64) -> bool {
-        self.lane(index).retract_offer(ticket)
+    fn passive_target(&mut self, index: usize) -> Option<&mut dyn PassiveTarget> {
+        let lane = self.lane(index);
+        if lane.shows_us_regions() { Some(lane) } else { None }
+    }
+
+    fn hide_regions(&mut self) {
+        self.regions = None;
+        self.lanes.iter_mut().for_each(|(_, lane)| lane.hide_regions());
     }
 }

@@ -4,21 +4,25 @@
 #[expect(unsafe_code, reason = "it writes where the peer says")]
 mod copies;
 mod overflow;
+#[expect(unsafe_code, reason = "likewise")]
+mod passive;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
 
+use self::passive::Passive;
+use super::claim::Turn;
 use super::handshake::{Memory, Remote};
 use super::layout::Lanes;
 use super::pool::Chunks;
 use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use super::spill::{Reader, Writer};
+use super::stores::Stores;
 use super::wake::Attention;
 use crate::error::{Error, Result};
-use crate::link::api::{Checked, Fill, Header, LaneError, LaneId, Sink, Violation};
-use crate::sys::copier;
+use crate::link::api::{Checked, Fill, Header, LaneError, LaneId, Sink, Source, Violation};
 use crate::sys::socket::{Shutdown, Socket};
 
 /// Frames taken from one ring in one go, so that a flood does not starve the others.
@@ -37,6 +41,7 @@ pub struct Lane {
     directions: Lanes,
     producer: Producer,
     consumer: Consumer,
+    pub stores: Stores,
     pub borrowed: Chunks,
     /// The last poll found a frame, or the next frame is for `drain` for another reason.
     is_flowing: bool,
@@ -56,7 +61,7 @@ pub struct Lane {
     pub socket: Arc<Socket>,
     /// Set while direct copies work.
     pid: Option<i32>,
-    last_ticket: u64,
+    passive: Box<Passive>,
     /// Copies into the peer's memory that a device has yet to finish.
     holds: u32,
     /// See `Doorbell::needs_waking`.
@@ -82,6 +87,7 @@ impl Lane {
             has_passed_memory,
             producer,
             consumer: Consumer::default(),
+            stores: Stores::default(),
             borrowed: Chunks::default(),
             is_flowing: true,
             quiet_ticks: None,
@@ -90,7 +96,7 @@ impl Lane {
             fault: None,
             socket: Arc::new(socket),
             pid,
-            last_ticket: 0,
+            passive: Box::default(),
             holds: 0,
             last_nap: 0,
             seen_alive_at: 0,
@@ -118,7 +124,7 @@ impl Lane {
     pub fn send(&mut self, header: &Header, payload: &[u8]) -> bool {
         self.try_reopen();
         let fill = |to: &mut [u8]| {
-            copier::copy(to, payload.into());
+            self.stores.copy(to, payload);
             Ok(())
         };
         let ring = &self.directions.outgoing().ring;
@@ -129,7 +135,14 @@ impl Lane {
         written
     }
 
-    pub fn write_piece(&mut self, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
+    pub fn write_piece(
+        &mut self,
+        header: &Header,
+        len: usize,
+        source: &impl Source,
+        offset: usize,
+    ) -> Result<bool> {
+        let fill = |to: &mut [u8]| self.stores.fill(to, source, offset);
         self.producer.write(&self.directions.outgoing().ring, header, len, fill)
     }
 
@@ -227,7 +240,7 @@ impl Lane {
 
     #[inline(always)]
     fn publish_taken(&self) {
-        self.directions.incoming().taken.0.store(self.consumer.taken(), Relaxed);
+        self.directions.incoming().taken.0.store(self.consumer.taken(), Release);
     }
 
     #[inline(always)]
@@ -244,14 +257,21 @@ impl Lane {
     #[inline(always)]
     pub fn end_burst(&mut self) {
         self.producer.end_burst(&self.directions.outgoing().ring);
+        // In an exchange, the frame that is waiting by now is the only one.
+        self.pause();
+    }
+
+    #[inline(always)]
+    fn pause(&mut self) {
+        if std::mem::replace(&mut self.is_flowing, !self.introduced) {
+            self.return_owed_space();
+        }
     }
 
     #[inline(always)]
     pub fn poll(&mut self) -> Polled {
         if !self.has_frame() {
-            if std::mem::replace(&mut self.is_flowing, !self.introduced) {
-                self.return_owed_space();
-            }
+            self.pause();
             return Polled::Empty;
         }
         if std::mem::replace(&mut self.is_flowing, true) { Polled::Flowing } else { Polled::Lone }
@@ -302,7 +322,14 @@ impl Lane {
         if borrowed {
             self.consumer.read_next(self.incoming());
         }
-        sink.frame(id, &header, payload).inspect_err(|_| self.consumer = before)?;
+        let claims = &self.directions.incoming().claims.0;
+        match if header.is_claimable() { claims.turn(before.taken()) } else { Turn::Serve } {
+            Turn::Serve => {
+                sink.frame(id, &header, payload).inspect_err(|_| self.consumer = before)?
+            }
+            Turn::Forgo => self.forgo(id, &{ header }, sink),
+            Turn::Wait => self.consumer = before,
+        }
         self.publish_taken();
         if borrowed {
             self.return_space();
@@ -333,6 +360,7 @@ impl Lane {
             let ring = &self.directions.incoming().ring;
             if !self.consumer.has_frame(ring)
                 || self.consumer.taken().wrapping_sub(start) >= FRAMES_PER_POLL
+                || self.consumer.taken() == before
             {
                 self.publish_taken();
                 return Ok(());
@@ -360,6 +388,11 @@ impl Lane {
 
     pub fn set_attention(&self, attention: Attention) {
         self.directions.incoming().signals.set_attention(attention);
+    }
+
+    /// The peer has gone, perhaps in the middle of one of its own writes.
+    pub fn reclaim(&self) {
+        self.directions.incoming().claims.0.reclaim();
     }
 
     pub fn say_goodbye(&self) {

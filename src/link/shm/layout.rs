@@ -2,8 +2,11 @@
 
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
+use super::claim::Claims;
+use super::gate::Gate;
 use super::ring::{Padded, Ring};
 use super::spill::Cursors;
 use super::wake::{Doorbell, Signals};
@@ -45,16 +48,16 @@ impl Home {
 pub struct Direction {
     pub signals: Signals,
     pub control: Padded<Control>,
-    /// The frames that the consumer has taken. The producer reads it only once the consumer has gone.
+    /// The frames that the consumer has taken. The producer reads it only if the consumer seems absent.
     pub taken: Padded<AtomicU32>,
+    pub claims: Padded<Claims>,
+    pub gate: Padded<Gate>,
     pub spill: Cursors,
     pub ring: Ring,
 }
 
 #[repr(C)]
 pub struct Control {
-    /// The ticket of the copy that the consumer offers to the producer, or 0.
-    pub offer: AtomicU64,
     /// Set while the producer may be writing into the consumer's memory.
     pub writing: AtomicU32,
     /// The producer has dropped the lane, so what it announced may have been freed.
@@ -73,20 +76,23 @@ pub struct Pair([Direction; 2]);
 unsafe impl Plain for Pair {}
 
 /// A mapped pair as one side sees it. Working out which direction is which would cost every message.
+#[derive(Clone)]
 pub struct Lanes {
     outgoing: NonNull<Direction>,
     incoming: NonNull<Direction>,
-    _pair: Mapping<Pair>,
+    _pair: Arc<Mapping<Pair>>,
 }
 
 // SAFETY: the pointers lead into the mapping, which moves with them.
 unsafe impl Send for Lanes {}
+// SAFETY: as for the mapping.
+unsafe impl Sync for Lanes {}
 
 impl Lanes {
     pub fn new(pair: Mapping<Pair>, attempt: bool) -> Self {
         let [outgoing, incoming] =
             [!attempt, attempt].map(|back| NonNull::from(&pair.0[usize::from(back)]));
-        Self { outgoing, incoming, _pair: pair }
+        Self { outgoing, incoming, _pair: Arc::new(pair) }
     }
 
     #[inline(always)]

@@ -2,10 +2,12 @@
 //!
 //! Rings with recent frames are *hot* and polled one by one; the rest ring a doorbell.
 
+mod claim;
 mod connect;
 mod contract;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod gate;
 mod handshake;
 mod lane;
 mod layout;
@@ -15,6 +17,7 @@ mod reply;
 mod reply_spin;
 mod ring;
 mod spill;
+mod stores;
 #[cfg(test)]
 mod tests;
 mod wake;
@@ -41,6 +44,7 @@ use super::listener;
 use crate::config::log::{Core, log};
 use crate::config::settings;
 use crate::error::Result;
+use crate::mem::directory::Directory;
 use crate::sys::fd::Fd;
 use crate::sys::shared::Mapping;
 use crate::sys::watchlist::Watchlist;
@@ -85,6 +89,8 @@ pub struct Shm {
     identity: Identity,
     directory: Option<PathBuf>,
     direct_copies: bool,
+    /// What peers may reach by themselves.
+    regions: Option<Arc<Directory>>,
     watchlist: Arc<Watchlist>,
 }
 
@@ -113,7 +119,10 @@ impl Shm {
                 choice.shm = false;
                 Ok(None)
             }
-            shm => shm.map(Some),
+            shm => shm.map(|mut shm| {
+                shm.regions = choice.directory.clone().filter(|_| shm.direct_copies);
+                Some(shm)
+            }),
         }
     }
 
@@ -145,6 +154,7 @@ impl Shm {
             identity: identity.clone(),
             directory,
             direct_copies: !settings::SHM_DISABLE_CMA.get(),
+            regions: None,
             watchlist: watchlist.clone(),
         })
     }
@@ -168,6 +178,7 @@ impl Shm {
     /// Delivers all that a peer has left, and ends its lane. What finds no room stays where it is.
     fn finish(&mut self, index: usize, fault: LaneError, sink: &mut impl Sink) {
         let lane = &mut self.lanes[index];
+        lane.reclaim();
         let fault = fault.lacking(lane.frames_not_taken());
         let mut outcome = if lane.is_held { Err(NoRoom) } else { Ok(()) };
         // It is bounded, in case the peer has hung up and still writes.
@@ -201,7 +212,8 @@ impl Shm {
         self.hot.retain(|hot| *hot != index);
         self.spilling.retain(|&spilling| spilling != index);
         self.unpassed.retain(|unpassed| unpassed.index != index);
-        let lane = self.lanes.remove(index);
+        let mut lane = self.lanes.remove(index);
+        lane.report_visits(lane_id(index), sink);
         self.pool.recall(&lane);
         self.watchlist.remove(lane.socket.raw());
         if let Some(remote) = lane.remote.as_ref().filter(|_| !fault.is_orderly())

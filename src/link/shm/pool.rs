@@ -78,20 +78,19 @@ impl Pool {
         if !lanes[index].has_slots(1) {
             return Ok(0);
         }
-        let piece = |to: &mut [u8]| source.read_at(offset, to);
-        if len <= RING_PIECE && lanes[index].write_piece(header, len, piece)? {
+        if len <= RING_PIECE && lanes[index].write_piece(header, len, source, offset)? {
             return Ok(len);
         }
         if !self.can_lend(1, lanes, index) {
             // A lane that has chunks out gets one back sooner than small pieces would help.
             let is_written = len > RING_PIECE
                 && lanes[index].borrowed.len() == 0
-                && lanes[index].write_piece(header, RING_PIECE, piece)?;
+                && lanes[index].write_piece(header, RING_PIECE, source, offset)?;
             return Ok(if is_written { RING_PIECE } else { 0 });
         }
         let chunk = self.unavailable().next_absent(self.next);
         let len = len.min(CHUNK_SIZE);
-        let fill = |to: &mut [u8]| source.read_at(offset, &mut to[..len]);
+        let fill = |to: &mut [u8]| lanes[index].stores.fill(&mut to[..len], source, offset);
         // SAFETY: this pool lends `home`'s chunks, and this one has come back.
         unsafe { home.fill_chunk(chunk, fill) }?;
         let frame = lanes[index].write_pooled(header, len, chunk);

@@ -1,7 +1,6 @@
-//! Staying in a poll for a tiny reply, when `spin` allows it.
+//! Staying in a poll for a reply, when `ReplySpin` allows it.
 //!
-//! The sink is offered the reply before it has come, so that its look-ups are done by then. For
-//! any other frame, staying costs more than it saves.
+//! The sink is offered the reply before it has come, so that its look-ups are done by then.
 #![forbid(unsafe_code)]
 
 use super::Shm;
@@ -38,7 +37,7 @@ impl Run for Awaited<'_> {
             let is_last_round = shm.has_input();
             // With no pause instruction: one takes as long as staying saves.
             if (0..LOOKS).any(|_| consumer.has_frame(ring)) {
-                return consumer.offer_inline(ring, take);
+                return consumer.offer(ring, take);
             }
             if is_last_round {
                 return;

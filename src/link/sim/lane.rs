@@ -1,12 +1,14 @@
 //! One end of a cable: its frames, and direct copies to and from the other end.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::card::Transfer;
 use super::network::{Cable, Copies, Medium, Network, Pipe};
+use super::passive;
 use crate::error::{Error, Result};
 use crate::link::api::{
     Checked, FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink,
@@ -21,15 +23,14 @@ pub struct Lane {
     pub side: usize,
     pub parser: Parser,
     pub is_open: bool,
-    pub is_held: bool,
     pub transfers: Mutex<VecDeque<Arc<Transfer>>>,
-    last_ticket: u64,
+    pub claimed: RangeInclusive<u32>,
 }
 
 impl Lane {
     pub fn new(id: LaneId, network: Arc<Network>, cable: Arc<Cable>, side: usize) -> Self {
-        let (parser, transfers, is_open, is_held, last_ticket) = Default::default();
-        Self { id, network, cable, side, parser, is_open, is_held, transfers, last_ticket }
+        let (parser, transfers, is_open) = Default::default();
+        Self { id, network, cable, side, parser, is_open, transfers, claimed: 0..=0 }
     }
 
     pub fn outgoing(&self) -> MutexGuard<'_, Pipe> {
@@ -58,6 +59,8 @@ impl Lane {
         }
         let mut payload = vec![0; len];
         fill(&mut payload)?;
+        let start = pipe.bytes.len();
+        pipe.starts.insert(start);
         pipe.bytes.extend_from_slice(&framing::encode(header, len));
         pipe.bytes.extend_from_slice(&payload);
         Ok(true)
@@ -68,7 +71,7 @@ impl Lane {
         let worked = self.deliver(self.network.weather().read_size, sink)? | self.run_card(sink)?;
         let pipe = self.incoming();
         match &pipe.end {
-            Some(fault) if self.is_held => sink.hung_up(self.id, fault),
+            Some(fault) if pipe.is_held => sink.hung_up(self.id, fault),
             Some(fault) if pipe.read == pipe.pushed => return Err(fault.clone()),
             _ => {}
         }
@@ -84,7 +87,7 @@ impl Lane {
         }
         let mut pipe = self.cable.pipes[1 - self.side].lock();
         let arrived = &pipe.bytes[pipe.read..pipe.pushed.min(pipe.read.saturating_add(most))];
-        if arrived.is_empty() || self.is_held {
+        if arrived.is_empty() || pipe.is_held {
             return Ok(opens);
         }
         let mut taken = 0;
@@ -105,9 +108,10 @@ impl Lane {
             let kept = self.parser.restore(&mut bytes);
             bytes.truncate(kept);
             bytes.extend_from_slice(arrived);
-            let deliver = |header: &Header, payload: &[u8]| sink.frame(id, header, payload.into());
+            let deliver =
+                |header: &Header, payload: &[u8]| passive::deliver(sink, id, header, payload);
             match self.parser.parse(&bytes, deliver) {
-                Err(NoRoom) => self.is_held = true,
+                Err(NoRoom) => pipe.is_held = true,
                 parsed => parsed?,
             }
         }
@@ -159,18 +163,6 @@ impl PeerMemory for Lane {
     fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()> {
         // SAFETY: as for `read`.
         unsafe { self.copy_across(from.spans(), to) }
-    }
-
-    fn offer(&mut self) -> u64 {
-        self.last_ticket += 1;
-        self.incoming().offer = Some(self.last_ticket);
-        self.last_ticket
-    }
-
-    fn write_offered(&mut self, ticket: u64, from: &Local<'_>, to: &[Span]) -> Option<Result<()>> {
-        let is_taken = self.outgoing().take_offer(ticket);
-        // SAFETY: as for `read`.
-        is_taken.then(|| unsafe { self.copy_across(from.spans(), to) })
     }
 }
 

@@ -4,6 +4,7 @@
 mod card;
 mod lane;
 mod network;
+mod passive;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -20,6 +21,7 @@ use super::api::{
 };
 use super::caps::{Bounds, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::contract::{Connected, Event, Link, Opening};
+use super::passive::PassiveTarget;
 use super::rdma::Rdma;
 use crate::address::Address;
 use crate::error::{Error, Result};
@@ -32,7 +34,7 @@ const LOCAL: LinkFlags = LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW)
 /// By `Medium`, which is a lane's index modulo their number. The simulation's transfers are short.
 const MEDIA: &[LinkCaps; 3] = &[
     caps(LinkFlags::COALESCES.union(LinkFlags::OPENS_LATE), 256 << 10, usize::MAX),
-    caps(LOCAL.union(LinkFlags::CMA), 12 << 10, (64 << 10) - 1),
+    caps(LOCAL.union(LinkFlags::CMA), 12 << 10, usize::MAX),
     caps(LinkFlags::RDMA, 12 << 10, 12 << 10),
 ];
 
@@ -125,8 +127,12 @@ impl Link for Sim {
     const CAPS: &'static LinkCaps = &MEDIA[0];
 
     /// It replaces the random incarnation, on which a history would depend.
-    fn open(Opening { identity, .. }: Opening<'_>) -> Result<Option<Self>> {
-        Ok(Self::listen(identity.address.clone()).inspect(|it| *identity = it.identity.clone()))
+    fn open(Opening { identity, choice, .. }: Opening<'_>) -> Result<Option<Self>> {
+        Ok(Self::listen(identity.address.clone()).inspect(|link| {
+            *identity = link.identity.clone();
+            let directory = choice.directory.clone().map(|it| (identity.incarnation, it));
+            link.network.directories.lock().extend(directory);
+        }))
     }
 
     fn connect(&mut self, to: &Address) -> Option<Connected> {
@@ -160,8 +166,9 @@ impl Link for Sim {
 
     fn resume(&mut self, index: usize, sink: &mut impl Sink) {
         let lane = self.lane_mut(index);
-        match lane.parser.resume(|header, payload| sink.frame(lane.id, header, payload.into())) {
-            Ok(()) => lane.is_held = false,
+        match lane.parser.resume(|header, payload| passive::deliver(sink, lane.id, header, payload))
+        {
+            Ok(()) => lane.incoming().is_held = false,
             Err(NoRoom) => {}
             Err(violation) => self.abort(index, violation.into(), sink),
         }
@@ -219,7 +226,8 @@ impl Link for Sim {
         (lane.cable.medium == Medium::Local && !lane.incoming().has_writer_left).then(copy)
     }
 
-    fn retract_offer(&mut self, index: usize, ticket: u64) -> bool {
-        self.lane(index).incoming().take_offer(ticket)
+    fn passive_target(&mut self, index: usize) -> Option<&mut dyn PassiveTarget> {
+        let lane = self.lane_mut(index);
+        (lane.cable.medium == Medium::Local).then_some(lane)
     }
 }

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 use super::card::Keys;
 use crate::address::Address;
 use crate::link::api::{Identity, LaneError};
+use crate::mem::directory::Directory;
 use crate::sys::clock;
 
 /// How every lane behaves for now. The link itself makes no random choice.
@@ -63,13 +65,10 @@ pub struct Pipe {
     pub end: Option<LaneError>,
     pub is_answered: bool,
     pub has_writer_left: bool,
-    pub offer: Option<u64>,
-}
-
-impl Pipe {
-    pub fn take_offer(&mut self, ticket: u64) -> bool {
-        self.offer.take_if(|offer| *offer == ticket).is_some()
-    }
+    /// Its reader keeps a frame that has found no room.
+    pub is_held: bool,
+    /// Where the frames begin.
+    pub starts: BTreeSet<usize>,
 }
 
 pub struct Cable {
@@ -90,6 +89,8 @@ pub struct Network {
     /// Every endpoint that there has been, and whether it still listens.
     pub(super) endpoints: Mutex<Vec<(Identity, bool)>>,
     pub(super) cables: Mutex<Vec<Arc<Cable>>>,
+    /// By incarnation.
+    pub(super) directories: Mutex<BTreeMap<u64, Arc<Directory>>>,
     pub(super) keys: Mutex<Keys>,
     pub(super) hides_ends: Mutex<bool>,
 }
@@ -109,6 +110,7 @@ impl Network {
             medium_between: Box::new(between),
             endpoints: Mutex::default(),
             cables: Mutex::default(),
+            directories: Mutex::default(),
             keys: Mutex::default(),
             hides_ends: Mutex::default(),
         });

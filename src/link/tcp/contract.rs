@@ -22,8 +22,8 @@ const BUSY_AFTER: u32 = 3;
 const UNLISTED_AFTER: u32 = 64;
 /// Polls between looks at the other sockets, while one is read directly.
 const BUSY_SOCKET_POLLS: u32 = 16;
-/// On an idle connection, the round trip of a rendezvous costs more than lending saves up to here.
-const LONE_EAGER_LIMIT: usize = 512 << 10;
+/// On an idle connection, the round trip of a rendezvous costs more than it saves below this.
+const LONE_EAGER_LIMIT: usize = 1 << 20;
 
 /// Measured by ping-pong of 64 KiB to 1 MiB, on two cores of a virtual Ice Lake Xeon with an MTU of
 /// 1500 and no real network. Eager was the quicker throughout, so the bound decides.
@@ -172,7 +172,7 @@ impl Link for Tcp {
     }
 
     fn has_eager_room(&mut self, _index: usize, len: usize) -> bool {
-        len <= LONE_EAGER_LIMIT
+        len < LONE_EAGER_LIMIT
     }
 
     #[inline]

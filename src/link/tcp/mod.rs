@@ -4,6 +4,7 @@ mod burst;
 mod closing;
 mod cm_listener;
 mod cm_socket;
+mod congestion;
 mod contract;
 mod fallback;
 mod flusher;

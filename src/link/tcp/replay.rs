@@ -171,7 +171,6 @@ impl Replay {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::link::tcp::tests::local;
 
     #[test]
     fn it_gives_again_exactly_what_came_after_any_unconfirmed_position() {
@@ -186,7 +185,7 @@ mod tests {
             if random.bool() {
                 replay.add(bytes);
             } else {
-                replay.add_piece(header, Piece { header, memory: &local(bytes), offset, len });
+                replay.add_piece(header, Piece { header, memory: &Local::of(bytes), offset, len });
                 all.extend(framing::encode(header, len));
             }
             all.extend(bytes);

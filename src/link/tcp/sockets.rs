@@ -3,7 +3,7 @@
 
 use std::net::SocketAddr;
 
-use super::fallback;
+use super::{congestion, fallback};
 use crate::address::Address;
 use crate::config::settings;
 use crate::error::{Error, Result};
@@ -13,7 +13,8 @@ use crate::sys::interfaces;
 use crate::sys::socket::Socket;
 
 fn new_socket(address: SocketAddr) -> Result<Socket> {
-    Socket::new(if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }, libc::SOCK_STREAM)
+    let family = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    Socket::new(family, libc::SOCK_STREAM).inspect(congestion::assume_short_path)
 }
 
 pub fn tune(socket: &Socket, keepalive_seconds: usize) -> Result<()> {

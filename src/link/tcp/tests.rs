@@ -4,7 +4,6 @@ use std::time::Duration;
 use super::*;
 use crate::address::Address;
 use crate::link::recorder::Recorder;
-use crate::sys::span::{Local, Span};
 
 fn await_input(fd: i32) {
     assert_eq!(poll::wait_readable(fd, Some(Duration::from_secs(30))), Ok(true));
@@ -34,10 +33,4 @@ fn a_silent_caller_that_follows_a_brief_one_is_dismissed_once() {
         assert!(tcp.dismiss_callers(0, 0, &mut Recorder::default()));
         assert!(tcp.lanes.is_empty() && tcp.callers.is_empty());
     }
-}
-
-pub fn local(bytes: &[u8]) -> Local<'_> {
-    let span = Span { start: bytes.as_ptr().expose_provenance(), len: bytes.len() };
-    // SAFETY: it is a slice.
-    unsafe { Local::new([span].into_iter().collect()) }
 }

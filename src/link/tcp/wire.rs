@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::congestion;
 use super::lender::Loan;
 use super::replay::{Piece, Replay};
 use crate::error::{Error, Result};
@@ -33,9 +34,11 @@ const UNKNOWN_ROOM: usize = 64 << 10;
 /// The end of a stream, which waits until the socket has taken the rest.
 const STREAM_TAIL: usize = 8 << 10;
 /// One system call's worth of a stream. What the socket does not take of it is copied aside.
-pub const STREAM_PIECE: usize = 512 << 10;
+pub const STREAM_PIECE: usize = 1 << 20;
 /// Below this, a copy is cheaper than lending the pages.
 const LEND_FROM: usize = 128 << 10;
+/// Lending spares the sender and burdens the receiver, so a lone message gains only from here.
+const LEND_ALONE_FROM: usize = 4 << 20;
 /// A piece of memory that the kernel cannot read.
 const COPIED_PIECE: usize = 128 << 10;
 /// Frames that have been sent stay until there are this many bytes, and are then copied together.
@@ -384,6 +387,7 @@ impl Outbox<'_> {
         };
         if header.flags & Header::STEADY != 0
             && len >= LEND_FROM
+            && (header.flags & Header::BACKLOG != 0 || offset + left >= LEND_ALONE_FROM)
             && let Some(loan) = Loan::of(&memory)
         {
             let (len, more) = (loan.len, loan.len < left && most.is_none());
@@ -546,7 +550,10 @@ impl Outbox<'_> {
             let state = &mut *self.state;
             match self.wire.socket.receive(&mut bytes[..state.handshake.missing()]) {
                 Err(Error::AGAIN) => return Ok(()),
-                Ok(len @ 1..) => state.handshake.receive(&bytes[..len], &mut state.hellos)?,
+                Ok(len @ 1..) => {
+                    congestion::review_path(&self.wire.socket);
+                    state.handshake.receive(&bytes[..len], &mut state.hellos)?;
+                }
                 ended => {
                     let error = ended.err().unwrap_or(Error::CONNRESET);
                     return Err(self.fault.clone().unwrap_or_else(|| self.explain(error)));

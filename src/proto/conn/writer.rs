@@ -93,6 +93,12 @@ impl Writer {
         Ok(sent)
     }
 
+    /// For bytes of a pipeline, which is counted whole as a direct copy.
+    pub fn discount(&mut self, len: usize) {
+        self.traffic.all.bytes -= len as u64;
+        self.traffic.general.bytes -= len as u64;
+    }
+
     /// Counts the frame of `len` bytes that `send` writes and flushes.
     #[inline(always)]
     pub fn send_reply(&mut self, len: usize, send: impl FnOnce(LaneId) -> bool) -> bool {

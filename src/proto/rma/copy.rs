@@ -1,4 +1,4 @@
-//! Large writes and reads between local peers, in one copy.
+//! Large writes and reads between the GPUs of local peers, in one copy.
 //!
 //! The initiator describes its memory in a `RMA_COPY` frame, and the target checks the access and
 //! does the copy. If the target declines, the operation starts again in the usual way.

@@ -17,6 +17,7 @@ use crate::proto::completion::Counted;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
 use crate::proto::rx::notices::Notice;
+use crate::proto::ticket::Ticket;
 use crate::proto::tx::queue::Reply;
 use crate::proto::wire::{RemoteSegment, RemoteSegments, flag, kind, outcome_frame};
 use crate::stats::{Protocol, Way};
@@ -116,7 +117,8 @@ impl Core {
             })
         };
         if outcome.is_err() {
-            self.answer(conn, header, outcome);
+            let refusal = outcome_frame(kind::ACK, 0, header.id, outcome);
+            self.conns.reply(conn, Header { tag: Ticket::encode(Ticket::of(header)), ..refusal });
         }
         Ok(())
     }

@@ -1,83 +1,106 @@
-//! A rendezvous between local peers: one copy, which both cores share if it is long.
+//! A rendezvous between local peers.
+//!
+//! Two copies through shared memory, one by each core, are quicker than the kernel's one, but need
+//! the sender to be making progress. So the receiver asks for a stream, and for as long as none of it
+//! comes, copies from the other end by CMA. It stays until the two meet, so neither side waits for
+//! another call by the other.
 
 use std::ops::Range;
 
 use super::mover::{Moved, copy_range};
 use super::{Awaits, Destination};
-use crate::link::LinkSet;
-use crate::link::api::{Checked, Header, Urgency};
 use crate::object::buffer::Lent;
-use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
-use crate::proto::wire::{Location, Split, kind, outcome_frame, outcome_of};
+use crate::proto::wire::Location;
 use crate::stats::Protocol;
+use crate::sys::clock::{self, MICROSECOND};
 
-/// Below this, a second system call costs more than half of the copy.
-const SPLIT_FROM: usize = 24 << 10;
-const UNEVEN_FROM: usize = 128 << 10;
-const PAGE: usize = 4 << 10;
+/// Below this, the round trip of asking costs more than a stream saves.
+const STREAMED_FROM: usize = 16 << 10;
+/// A sender that is polling sends the next piece within this time.
+const PATIENCE: u64 = 5 * MICROSECOND;
+/// It may be slower while it has other frames to take or to send.
+const PATIENCE_WHILE_BUSY: u64 = 100 * MICROSECOND;
+/// Copies start short, in case the sender is about to come, and double while it does not.
+const COPIES: Range<usize> = 64 << 10..1 << 20;
 
 impl Engine {
     pub(super) fn copy_rndv(&mut self, key: u32) -> Moved {
-        let rndv = &mut self.core.rndv.ops[key as usize];
-        let Destination::Receive(_, receive) = &rndv.landing else { return Moved::Refused };
-        let (connection, transport) = (&mut self.core.conns[rndv.conn], &mut self.transport);
-        let (lane, len, into) = (connection.lane(), rndv.len, &receive.buffers);
-        let copy = |transport: &mut LinkSet, range: Range<usize>| {
-            copy_range(
-                transport,
-                lane,
-                Lent::ToWrite(into),
-                &rndv.location,
-                range,
-                Protocol::RndvCma,
-            )
-        };
-        // The sender gets the smaller part of a long copy, or it falls behind a stream of offers.
-        let lead = if len < UNEVEN_FROM { 0 } else { len / 128 };
-        let own = (len / 2 + lead).next_multiple_of(PAGE);
-        if len >= SPLIT_FROM
+        let rndv = &self.core.rndv.ops[key as usize];
+        if rndv.len >= STREAMED_FROM
             && matches!(rndv.location, Location::Host(_))
-            && let Some(memory) = into.host_iovecs_mut(own, len - own)
-            && let Some(ticket) = transport.peer_memory(lane).map(|peer| peer.offer())
+            && matches!(&rndv.landing, Destination::Receive(_, it) if it.buffers.device().is_none())
+            && self.transport.peer_memory(self.core.conns[rndv.conn].lane()).is_some()
         {
-            let destination = memory.spans().iter().copied().collect();
-            let split = Split { offset: own, len: len - own, destination }.encode();
-            let (id, data) = (rndv.header.id, key.into());
-            let header = Header { kind: kind::SPLIT, id, tag: ticket, data, ..Header::default() };
-            if connection.out.write_frame(transport, &header, &split) {
-                transport.flush(lane, Urgency::Now);
-                let ours = copy(transport, 0..own);
-                return match transport.retract_offer(lane, ticket) {
-                    true => ours.and(|| copy(transport, own..len)),
-                    false => {
-                        rndv.is_own_part_refused = ours == Moved::Refused;
-                        Moved::Started(Awaits::SendersPart)
-                    }
-                };
-            }
-            transport.retract_offer(lane, ticket);
+            self.core.start_pipeline(key);
+            return Moved::Started(Awaits::Stream);
         }
-        copy(transport, 0..len)
+        self.copy_part(key, 0..rndv.len)
     }
 
-    /// Takes up a receiver's offer, if it still stands, and gives the frame that says so.
-    pub fn copy_split(&mut self, conn: ConnId, offer: &Header, split: &Split) -> Option<Header> {
-        // If the operation has ended, the offer was retracted before that.
-        let memory = self.core.tx.payload(conn, offer.id)?.host_iovecs(split.offset, split.len)?;
-        let peer = self.transport.peer_memory(self.core.conns[conn].lane())?;
-        let copied = peer.write_offered(offer.tag, &memory, &split.destination)?;
-        Some(outcome_frame(kind::SPLIT_DONE, 0, offer.data as u32, copied))
+    fn copy_part(&mut self, key: u32, range: Range<usize>) -> Moved {
+        let rndv = &self.core.rndv.ops[key as usize];
+        let Destination::Receive(_, receive) = &rndv.landing else { return Moved::Refused };
+        let (lane, into) = (self.core.conns[rndv.conn].lane(), Lent::ToWrite(&receive.buffers));
+        copy_range(&mut self.transport, lane, into, &rndv.location, range, Protocol::RndvCma)
+    }
+
+    /// Ends the pipelines that have been started, but not those that start meanwhile.
+    #[inline(always)]
+    pub fn finish_pipelines(&mut self) {
+        if self.core.rndv.has_pipelines() {
+            self.run_pipelines();
+        }
+    }
+
+    #[inline(never)]
+    fn run_pipelines(&mut self) {
+        let newest = self.core.rndv.tickets.last();
+        let (mut piece, mut streamed) = (COPIES.start, self.core.rndv.pipelined_bytes);
+        let mut heard_at = clock::now();
+        let mut worked_at = heard_at;
+        while let Some(&(key, ticket)) = self.core.rndv.pipelines.front()
+            && ticket.is_up_to(newest)
+        {
+            if !self.core.rndv.holds(key, ticket) {
+                self.core.rndv.pipelines.pop_front();
+                continue;
+            }
+            let has_worked = (!self.core.is_stalled() && self.transport.poll(&mut self.core))
+                | self.progress_scheduled();
+            let now = clock::now();
+            if std::mem::replace(&mut streamed, self.core.rndv.pipelined_bytes) != streamed {
+                (piece, heard_at, worked_at) = (COPIES.start, now, now);
+            } else if has_worked && now - heard_at < PATIENCE_WHILE_BUSY {
+                worked_at = now;
+            } else if now - worked_at >= PATIENCE && self.core.rndv.holds(key, ticket) {
+                self.copy_from_the_end(key, piece);
+                (piece, heard_at) = (COPIES.end.min(2 * piece), 0);
+            }
+        }
+        self.progress_scheduled();
+    }
+
+    fn copy_from_the_end(&mut self, key: u32, most: usize) {
+        let rndv = &self.core.rndv.ops[key as usize];
+        let end = rndv.len - rndv.copied;
+        let start = end.saturating_sub(most).max(rndv.received);
+        if self.copy_part(key, start..end) == Moved::Refused {
+            // The stream has been asked for, and brings it all.
+            self.core.rndv.pipelines.pop_front();
+        } else {
+            self.core.rndv.ops[key as usize].copied += end - start;
+            self.core.end_if_whole(key);
+        }
     }
 }
 
 impl Core {
-    pub fn on_split_done(&mut self, conn: ConnId, header: &Header) -> Checked {
-        let rndv = self.rndv.awaiting(conn, header.id, Awaits::SendersPart)?;
-        let is_whole = !rndv.is_own_part_refused && outcome_of(header).is_ok();
-        self.stats.copies_split += u64::from(is_whole);
-        let moved = if is_whole { Moved::Done(Protocol::RndvCma) } else { Moved::Refused };
-        self.note_moved(header.id, moved);
-        Ok(())
+    fn start_pipeline(&mut self, key: u32) {
+        let ticket = self.rndv.tickets.next();
+        self.rndv.ops[key as usize].ticket = Some(ticket);
+        self.rndv.pipelines.push_back((key, ticket));
+        self.needs_attention = true;
+        self.ask_for_stream(key);
     }
 }

@@ -9,6 +9,8 @@ pub mod mover;
 mod rdma;
 mod stream;
 
+use std::collections::VecDeque;
+
 use slab::Slab;
 
 use self::mover::Moved;
@@ -16,6 +18,7 @@ use super::completion::Outcome;
 use super::conn::ConnId;
 use super::engine::{Core, Engine};
 use super::rx::{Envelope, Following, Receive};
+use super::ticket::{Ticket, Tickets};
 use super::tx::queue::Reply;
 use super::wire::{Location, Queue, RemoteSegments, kind};
 use crate::error::{Failure, Result};
@@ -36,7 +39,6 @@ pub enum Awaits {
     /// None: it is the one that follows, or is yet to be started.
     Nothing,
     Stream,
-    SendersPart,
     /// None: the network card is moving it.
     Card,
     /// None: a device is copying it by IPC.
@@ -54,9 +56,12 @@ struct RndvOp {
     landing: Destination,
     len: usize,
     received: usize,
+    /// The last bytes of a pipeline, which its stream need not bring.
+    copied: usize,
+    /// Only a pipeline has one.
+    ticket: Option<Ticket>,
     /// After an error the rest of the bytes are dropped.
     outcome: Result<()>,
-    is_own_part_refused: bool,
     /// `fi_cancel` came too late to stop it.
     is_cancelled: bool,
     /// A request of its peer waits until it has landed.
@@ -74,8 +79,9 @@ impl RndvOp {
             landing,
             len,
             received: 0,
+            copied: 0,
+            ticket: None,
             outcome: Ok(()),
-            is_own_part_refused: false,
             is_cancelled: false,
             is_followed: false,
             awaits: Awaits::Nothing,
@@ -96,9 +102,23 @@ pub struct RndvTable {
     ops: Slab<RndvOp>,
     /// Those that wait for a device, oldest first.
     on_device: Vec<u32>,
+    /// Oldest first. Some may have ended.
+    pipelines: VecDeque<(u32, Ticket)>,
+    /// What their streams have brought.
+    pipelined_bytes: usize,
+    tickets: Tickets,
 }
 
 impl RndvTable {
+    #[inline(always)]
+    pub fn has_pipelines(&self) -> bool {
+        !self.pipelines.is_empty()
+    }
+
+    pub fn holds(&self, key: u32, ticket: Ticket) -> bool {
+        self.ops.get(key as usize).is_some_and(|rndv| rndv.ticket == Some(ticket))
+    }
+
     /// The messages that are landing in receives.
     pub fn receives(&self) -> impl Iterator<Item = (ConnId, &Envelope)> {
         self.ops.iter().filter_map(|(_, rndv)| match &rndv.landing {
@@ -231,10 +251,29 @@ impl Core {
             Moved::Refused => {
                 rndv.awaits = Awaits::Stream;
                 self.stats.pulled += 1;
-                let (id, tag, data) = (header.id, key.into(), len as u64);
-                let cts = Header { kind: kind::CTS, id, tag, data, ..Header::default() };
-                self.conns.reply(conn, cts);
+                self.ask_for_stream(key);
             }
+        }
+    }
+
+    fn ask_for_stream(&mut self, key: u32) {
+        let RndvOp { conn, header: Header { id, .. }, len, ticket, .. } =
+            self.rndv.ops[key as usize];
+        let (tag, data) = (u64::from(key) | Ticket::encode(ticket), len as u64);
+        self.conns.reply(conn, Header { kind: kind::CTS, id, tag, data, ..Header::default() });
+    }
+
+    /// The initiator has done the rest of the write that this piece belongs to.
+    pub fn forgo_write(&mut self, conn: ConnId, piece: &Header) {
+        if let Some(following @ Following::RndvOp(key)) = self.conns[conn].rx.following()
+            && let RndvOp { header, landing: Destination::Regions(_, visit), .. } =
+                &self.rndv.ops[key as usize]
+            && (piece.kind, piece.id) == (kind::DATA, header.id)
+        {
+            // The initiator reaches no device, and so this has nothing to report.
+            let _ = visit.settle();
+            self.conns[conn].rx.stop_following(following);
+            self.rndv.ops.remove(key as usize);
         }
     }
 

@@ -27,13 +27,6 @@ pub enum Moved {
     Failed(Error),
 }
 
-impl Moved {
-    /// Of two ranges together.
-    pub fn and(self, next: impl FnOnce() -> Self) -> Self {
-        if matches!(self, Self::Done(_)) { next() } else { self }
-    }
-}
-
 /// Where a local peer can copy all of `buffers` from, or to.
 #[inline(always)]
 pub fn locate(transport: &mut LinkSet, lane: LaneId, buffers: &Buffers) -> Location {

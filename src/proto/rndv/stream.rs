@@ -79,17 +79,32 @@ impl Core {
             return Err(Violation("more bytes than it announced"));
         }
         let result = land(rndv, (self.domain.regions(), &self.scope));
-        if rndv.received == rndv.len {
-            let is_message = rndv.header.kind == kind::RTS;
-            // An eager message was counted at its first frame.
-            let is_eager = is_message && rndv.header.flags & flag::MULTI_FRAGMENT != 0;
-            if rndv.outcome.is_ok() && !is_eager {
-                let protocol = if is_message { Protocol::RndvStream } else { Protocol::RmaAm };
-                self.conns[rndv.conn].counts.add(protocol, Way::Received, rndv.len);
-            }
-            self.end_once_landed(key);
-        }
+        self.rndv.pipelined_bytes += if rndv.ticket.is_some() { most } else { 0 };
+        self.end_if_whole(key);
         Ok(result)
+    }
+
+    pub(super) fn end_if_whole(&mut self, key: u32) {
+        let rndv = &self.rndv.ops[key as usize];
+        if rndv.received + rndv.copied < rndv.len {
+            return;
+        }
+        let protocol = match rndv.header.kind {
+            _ if rndv.outcome.is_err() => None,
+            _ if rndv.ticket.is_some() => Some(Protocol::RndvCma),
+            // An eager message was counted at its first frame.
+            kind::RTS if rndv.header.flags & flag::MULTI_FRAGMENT != 0 => None,
+            kind::RTS => Some(Protocol::RndvStream),
+            _ => Some(Protocol::RmaAm),
+        };
+        if let Some(protocol) = protocol {
+            self.conns[rndv.conn].counts.add(protocol, Way::Received, rndv.len);
+        }
+        if rndv.ticket.is_some() {
+            self.stats.copied_directly += 1;
+            self.stats.copies_split += u64::from(rndv.received > 0);
+        }
+        self.end_once_landed(key);
     }
 
     pub fn on_stream(&mut self, conn: ConnId, header: &Header, bytes: SharedBytes<'_>) -> Checked {

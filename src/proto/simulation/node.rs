@@ -92,7 +92,9 @@ impl Node {
             unexpected_limit: usize::MAX,
             orphan_limit: usize::MAX,
         };
-        let links = LinkSet::open(&address_of(own), LinkChoice::default()).unwrap();
+        let directory = Some(domain.regions().directory().clone());
+        let choice = LinkChoice { directory, ..LinkChoice::default() };
+        let links = LinkSet::open(&address_of(own), choice).unwrap();
         let mut engine = Engine::new(Held::new(&domain), settings, links);
         let core = &mut engine.core;
         core.peers.set_vector(Some(Held::new(&vector)));

@@ -266,6 +266,10 @@ impl World {
             580..595 if is_stormy => self.make_trouble(),
             // More than the receiver has credit for.
             595 => (0..UNMATCHED_BYTES / 200_000 + 2).for_each(|_| self.send(node, peer, 200_000)),
+            // Each read of the clock takes so long that the second look finds its targets absent.
+            596..640 => (0..2).for_each(|_| {
+                self.on(node, |node| node.engine.look_for_absent_targets());
+            }),
             _ => drop(self.on(node, |node| node.engine.progress())),
         }
         self.read_queues();

@@ -1,6 +1,6 @@
 //! What a peer says of our operations.
 
-use super::queue::{Reply, Stream, StreamSource};
+use super::queue::{Stream, StreamSource};
 use super::{Stage, TxOp, classify};
 use crate::error::{Error, Failure};
 use crate::link::api::{Checked, Header, Violation};
@@ -10,9 +10,9 @@ use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
 use crate::proto::request::Work;
 use crate::proto::rma::copy::DECLINED;
-use crate::proto::wire::{Split, flag, kind, outcome_of};
+use crate::proto::ticket::Ticket;
+use crate::proto::wire::{flag, kind, outcome_of};
 use crate::stats::Protocol;
-use crate::sys::bytes::SharedBytes;
 
 impl Core {
     /// The operation that a peer's answer names.
@@ -61,6 +61,8 @@ impl Core {
         most: usize,
         land: impl FnOnce(&BuffersMut, usize) -> crate::error::Result<usize>,
     ) -> Checked {
+        let pieces = &mut self.conns[conn].tx.result_pieces;
+        *pieces = pieces.wrapping_add(1);
         let operation = self.awaiting(conn, id)?;
         let (Work::Read { into, .. } | Work::Atomic { result: into, .. }) = &operation.work else {
             return Err(Violation("bytes for an operation that reads none"));
@@ -98,26 +100,21 @@ impl Core {
         {
             return Err(Violation("a request for bytes that we did not announce"));
         }
-        operation.has_cts = true;
-        operation.protocol =
-            if operation.is_held_back() { Protocol::RndvStream } else { Protocol::RmaAm };
+        let ticket = Ticket::of(header).filter(|_| operation.is_held_back());
+        (operation.has_cts, operation.ticket) = (true, ticket);
+        operation.protocol = match ticket {
+            Some(_) => Protocol::RndvCma,
+            None if operation.is_held_back() => Protocol::RndvStream,
+            None => Protocol::RmaAm,
+        };
         let (from, len) = (StreamSource::Message(header.id), header.data as usize);
         // The tag is for `Sink::reread`.
-        let (id, tag, flags) = (header.tag as u32, header.id.into(), Header::STEADY);
+        let (id, tag) = (header.tag as u32, u64::from(header.id) | Ticket::encode(ticket));
+        let has_company = self.conns[conn].tx.under_way > 1;
+        let flags = Header::STEADY | if has_company { Header::BACKLOG } else { 0 };
         let piece = Header { kind: kind::DATA, flags, id, tag, ..Header::default() };
         let stream = Stream { header: piece, from, sent: 0, len };
         self.conns.schedule(conn).tx.streams.push_back(stream);
-        Ok(())
-    }
-
-    pub fn on_split(&mut self, conn: ConnId, header: &Header, payload: SharedBytes<'_>) -> Checked {
-        let (operation, split) = (self.awaiting(conn, header.id)?, Split::decode(payload)?);
-        if !operation.is_held_back()
-            || split.offset.saturating_add(split.len) > operation.work.len()
-        {
-            return Err(Violation("a request for bytes that we did not announce"));
-        }
-        self.conns.schedule(conn).tx.owe(Reply::Split { offer: *header, split });
         Ok(())
     }
 

@@ -179,7 +179,7 @@ impl TxOp {
                 connection.counts.add(self.protocol, Way::Sent, self.work.len());
             }
             // If it is declined it starts again, so it is counted at its answer.
-            (_, Protocol::RmaCma | Protocol::RmaIpc) => {}
+            (_, Protocol::RmaIpc) => {}
             (Work::Message { .. }, _) => stats.rndv_sends += 1,
             (Work::Write { .. }, _) => stats.writes += 1,
             (Work::Read { .. }, _) => stats.reads += 1,

@@ -80,6 +80,10 @@ impl Engine {
         {
             return Err(self.try_later());
         }
+        // What has gone to the overflow cannot be claimed.
+        if !matches!(work, Work::Message { .. }) {
+            self.look_at_target(conn, 0);
+        }
         self.accept(request, work, true)
     }
 
@@ -116,6 +120,22 @@ impl Engine {
             is_stalled = self.core.conns.live(own).and_then(|it| self.is_stalled(it));
         }
         is_stalled.is_some()
+    }
+
+    /// Stays until a long write to a local peer has left, so that it needs no further call.
+    #[inline(never)]
+    pub(super) fn see_write_off(&mut self, conn: ConnId, id: u32) {
+        let own = self.core.conns.lifetime(conn);
+        while self.core.conns.live(own).is_some()
+            && self.core.conns[conn].tx.requests.front() == Some(&id)
+            && self.core.tx.ops[id as usize].stage == Stage::Streaming
+            && self.core.tx.ops[id as usize].payload(conn).is_some_and(|it| it.device().is_none())
+        {
+            if self.is_stalled(conn) == Some(true) {
+                return self.look_at_target(conn, 0);
+            }
+            self.progress();
+        }
     }
 
     /// Gives a small send that has found its lane full a copy, if that is to go to the overflow.

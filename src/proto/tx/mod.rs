@@ -7,6 +7,7 @@ mod ending;
 mod fast_path;
 mod first_frame;
 mod inject;
+mod passive;
 mod post;
 mod progress;
 pub mod queue;
@@ -23,6 +24,7 @@ use super::completion::{Completer, Counted, Outcome, TxCompletionInfo, message_f
 use super::conn::{ConnId, Connection, Conns};
 use super::engine::Core;
 use super::request::Work;
+use super::ticket::{Ticket, Tickets};
 use super::triggered::DEFERRED_CTX;
 use super::wire::{flag, kind};
 use crate::abi::{FI_READ, FI_RMA, FI_SEND, FI_WRITE};
@@ -60,6 +62,8 @@ struct TxOp {
     copy: Option<Box<[u8]>>,
     /// The peer has asked for its bytes as a stream.
     has_cts: bool,
+    /// That of a streamed read, or of the receiver's pipeline.
+    ticket: Option<Ticket>,
     /// The connection's count of frames when it was accepted.
     follows: u64,
     /// Its neighbours among the connection's operations.
@@ -145,6 +149,7 @@ fn buffers_of(work: &Work) -> impl Iterator<Item = &Buffers> {
     all.into_iter().flatten()
 }
 
+#[derive(Default)]
 pub struct TxTable {
     ops: Slab<TxOp>,
     short_rmas: Slab<ShortRma>,
@@ -154,14 +159,29 @@ pub struct TxTable {
     /// The next transmit makes progress first.
     owes_poll: bool,
     has_alerted_of_sends: bool,
+    tickets: Tickets,
+    /// Some of `ops` may be reads or writes for a local peer.
+    has_local_rma: bool,
+    looks_for_targets: bool,
 }
 
 impl TxTable {
     pub fn new(contexts: usize) -> Self {
-        let contexts = (0..contexts).map(|_| Completer::default()).collect();
-        let (ops, short_rmas, copies, on_device, owes_poll, has_alerted_of_sends) =
-            Default::default();
-        Self { ops, short_rmas, contexts, copies, on_device, owes_poll, has_alerted_of_sends }
+        Self { contexts: (0..contexts).map(|_| Completer::default()).collect(), ..Self::default() }
+    }
+
+    #[inline(always)]
+    pub fn may_have_rma(&self) -> bool {
+        self.has_local_rma || !self.short_rmas.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn looks_for_targets(&self) -> bool {
+        self.looks_for_targets
+    }
+
+    pub fn holds(&self, conn: ConnId, id: u32, ticket: Ticket) -> bool {
+        self.ops.get(id as usize).is_some_and(|it| it.conn == conn && it.ticket == Some(ticket))
     }
 
     pub fn len(&self) -> usize {

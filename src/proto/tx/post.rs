@@ -16,6 +16,7 @@ use crate::proto::conn::ConnId;
 use crate::proto::engine::Engine;
 use crate::proto::request::{SILENT, TxRequest, Work};
 use crate::proto::select::{self, Memory};
+use crate::proto::ticket::Ticket;
 use crate::proto::wire::{SMALL, flag, kind};
 use crate::stats::Protocol;
 
@@ -97,6 +98,7 @@ impl Engine {
             && !connection.is_parked()
             && (!connection.is_tentative() || connection.tx.replies.is_empty())
             && copy.is_none()
+            && !connection.tx.is_target_away()
             && !connection.lane().has(LinkFlags::RDMA)
             && !connection.tx.must_wait(core.settings.order, tx_info, &work);
         copy.iter().for_each(|copy| core.tx.copies.add(copy));
@@ -113,6 +115,7 @@ impl Engine {
             work,
             copy,
             has_cts: false,
+            ticket: Ticket::of(&header).filter(|_| header.kind == kind::READ),
             follows: 0,
             older: None,
             newer: None,
@@ -147,6 +150,9 @@ impl Engine {
                 {
                     let work = self.core.tx.withdraw(id, &mut self.core.conns).work;
                     return self.inject_late(conn, request, work);
+                }
+                if header.kind == kind::WRITE && connection.lane().has(LinkFlags::CMA) {
+                    self.see_write_off(conn, id);
                 }
             }
         }
@@ -232,17 +238,23 @@ impl Engine {
         }
         connection.tx.one_sided += 1;
         let mut header = request.header(kind, context, tag);
+        if kind != kind::ATOMIC && header.flags & flag::HAS_DATA == 0 {
+            header.flags |= Header::CLAIMABLE;
+        }
+        if work.is_streamed_read() {
+            header.tag |= Ticket::encode(Some(self.core.tx.tickets.next()));
+        }
+        self.core.tx.has_local_rma |= lane.has(LinkFlags::CMA);
         if kind == kind::WRITE && len > SMALL {
             header.flags |= flag::MULTI_FRAGMENT;
         }
         if let Some((buffers, remote)) = work.as_rma()
             && let caps = self.transport.caps(lane)
-            && let copy @ (Protocol::RmaCma | Protocol::RmaIpc) =
-                select::for_rma(caps, Memory::of(buffers), len)
+            && select::for_rma(caps, Memory::of(buffers), len) == Protocol::RmaIpc
             && remote.as_slice().len() == 1
             && request.flags & FI_INJECT == 0
         {
-            return Some((header, copy));
+            return Some((header, Protocol::RmaIpc));
         }
         Some((header, Protocol::RmaAm))
     }

@@ -16,6 +16,7 @@ use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::Work;
 use crate::proto::rx::bounce::BounceBuffer;
+use crate::proto::ticket::Ticket;
 use crate::proto::wire::{RemoteSegment, flag, kind, outcome_frame};
 use crate::stats::Protocol;
 use crate::sys::span::Local;
@@ -66,6 +67,10 @@ impl Source for Buffers {
 
     fn host_iovecs(&self, offset: usize, len: usize) -> Option<Local<'_>> {
         self.host_iovecs(offset, len)
+    }
+
+    fn host_bytes(&self, offset: usize, len: usize) -> Option<&[u8]> {
+        self.host_bytes(offset, len)
     }
 }
 
@@ -182,11 +187,6 @@ impl Engine {
                 self.take_offer(conn, offer);
                 true
             }
-            Reply::Split { offer, split } => {
-                let done = self.copy_split(conn, offer, split).map(Reply::Frame);
-                done.into_iter().for_each(|done| self.core.conns[conn].tx.replies.push_front(done));
-                true
-            }
         };
         if !written {
             self.core.conns[conn].tx.replies.push_front(reply);
@@ -206,6 +206,9 @@ impl Engine {
             || (connection.lane().has(LinkFlags::RDMA) && self.waits_for_rdma(conn, id))
         {
             return Step::Idle;
+        }
+        if self.core.conns[conn].tx.is_target_away() && self.finish_alone(conn, id) {
+            return Step::Moved;
         }
         let TxTable { ops, on_device, .. } = &mut self.core.tx;
         let (operation, queue) = (&ops[id as usize], &self.core.conns[conn].tx);
@@ -283,7 +286,9 @@ impl Engine {
         let (Work::Message { data, .. } | Work::Write { data, .. }) = &operation.work else {
             unreachable!("only messages and writes have bytes that follow");
         };
-        let header = Header { kind: kind::DATA, flags: flag::MULTI_FRAGMENT, ..Header::default() };
+        let is_claimable = operation.header.is_claimable();
+        let flags = flag::MULTI_FRAGMENT | if is_claimable { Header::CLAIMABLE } else { 0 };
+        let header = Header { kind: kind::DATA, flags, id, ..Header::default() };
         let Some(ready) = on_device.at_hand(data, operation.moved..data.len())? else {
             return Ok(false);
         };
@@ -300,6 +305,14 @@ impl Engine {
         let (core, transport) = (&mut self.core, &mut self.transport);
         let connection = &mut core.conns[conn];
         let Some(stream) = connection.tx.streams.front_mut() else { return Step::Idle };
+        let ticket = Ticket::of(&stream.header);
+        if let (StreamSource::Message(id), Some(ticket)) = (&stream.from, ticket)
+            && !core.tx.holds(conn, *id, ticket)
+        {
+            // The receiver has copied the rest.
+            connection.tx.streams.pop_front();
+            return Step::Moved;
+        }
         let (out, rest) = (&mut connection.out, stream.sent..stream.len);
         let TxTable { ops, on_device, .. } = &mut core.tx;
         let mut write = |data: &Buffers, range| match on_device.at_hand(data, range)? {
@@ -325,7 +338,12 @@ impl Engine {
         };
         match sent {
             Ok(0) if stream.sent < stream.len => return Step::Blocked,
-            Ok(sent) => stream.sent += sent,
+            Ok(sent) => {
+                stream.sent += sent;
+                if ticket.is_some() && matches!(stream.from, StreamSource::Message(_)) {
+                    connection.out.discount(sent);
+                }
+            }
             Err(_) => stream.sent = stream.len,
         }
         if let Some(stream) = connection.tx.streams.pop_front_if(|it| it.sent == it.len) {
@@ -337,7 +355,8 @@ impl Engine {
                 Ok(_) => {}
                 Err(error) => {
                     let kind = if is_read { kind::ACK } else { kind::ABORT };
-                    core.conns.reply(conn, outcome_frame(kind, 0, stream.header.id, Err(error)));
+                    let frame = outcome_frame(kind, 0, stream.header.id, Err(error));
+                    core.conns.reply(conn, Header { tag: Ticket::encode(ticket), ..frame });
                 }
             }
         }

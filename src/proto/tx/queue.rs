@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 
+use super::passive::Presence;
 use crate::hmem::Visit;
 use crate::limits::{ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
 use crate::link::api::{Checked, Header, Violation};
 use crate::proto::rma::copy::Offer;
 use crate::proto::rx::bounce::BounceBuffer;
-use crate::proto::wire::{RemoteSegments, Split};
+use crate::proto::wire::RemoteSegments;
 
 /// More than a peer that keeps to its limits can have us owe it.
 const MOST_OWED: usize = QUEUE_SIZE + 16 * ONE_SIDED_IN_FLIGHT;
@@ -22,11 +23,6 @@ pub enum Reply {
     },
     /// Get the bytes of this `RndvOp`.
     Rendezvous(u32),
-    /// Copy part of our message into the receiver, as its `SPLIT` frame offers.
-    Split {
-        offer: Header,
-        split: Split,
-    },
     RmaCopy(Box<Offer>),
 }
 
@@ -66,6 +62,9 @@ pub struct SendQueue {
     pub(super) has_refused_inject: bool,
     /// `LinkSet::taken` when the lane was last found full, and since when it has had that value.
     pub(super) stall: Option<(u64, u64)>,
+    pub(super) presence: Presence,
+    /// The pieces of our reads that have come. It wraps.
+    pub(super) result_pieces: u32,
     audits: u32,
 }
 
@@ -86,6 +85,11 @@ impl SendQueue {
     #[inline(always)]
     pub fn is_clear(&self) -> bool {
         self.requests.is_empty() && self.streamed_reads | self.rdma_writes == 0
+    }
+
+    #[inline(always)]
+    pub(super) fn is_target_away(&self) -> bool {
+        matches!(self.presence, Presence::Away(_))
     }
 
     /// Whether none of our operations is using the connection.

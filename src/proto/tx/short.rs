@@ -70,6 +70,7 @@ impl Engine {
             || connection.is_tentative()
             || core.rx.is_tight()
             || !connection.is_clear()
+            || connection.tx.is_target_away()
             || connection.tx.one_sided >= ONE_SIDED_IN_FLIGHT
             || (request.flags & SILENT == 0 && ctx.is_backlogged())
         {
@@ -90,6 +91,9 @@ impl Engine {
             ),
         };
         let mut header = request.header(kind, context, 1 | u64::from(code) << 32);
+        if kind != kind::ATOMIC && header.flags == 0 {
+            header.flags = Header::CLAIMABLE;
+        }
         header.id = core.tx.short_rmas.vacant_key() as u32 | SHORT_RMA;
         let len = SEGMENT_SIZE + parts.source.len() + parts.compare.len();
         let lane = connection.lane();
@@ -146,10 +150,10 @@ impl Core {
         let short = self.tx.short_rmas.get(key).filter(|short| short.conn == conn);
         let short = short.ok_or(Violation("an answer to nothing that we asked"))?;
         match outcome_of(header) {
-            Err(error) => self.end_short_rma(key, Err(self.refusal(conn, error))),
+            Err(error) => self.end_short_rma(key, Protocol::RmaAm, Err(self.refusal(conn, error))),
             Ok(()) if payload.len() == short.result.len() => {
                 short.result.write(payload);
-                self.end_short_rma(key, Ok(()));
+                self.end_short_rma(key, Protocol::RmaAm, Ok(()));
             }
             Ok(()) => return Err(Violation("an answer of the wrong size")),
         }
@@ -163,12 +167,12 @@ impl Core {
     ) {
         let chosen = self.tx.short_rmas.iter().filter(|(_, short)| is_chosen(short));
         for key in chosen.map(|(key, _)| key).collect::<Vec<_>>() {
-            self.end_short_rma(key, outcome.clone());
+            self.end_short_rma(key, Protocol::RmaAm, outcome.clone());
         }
     }
 
     #[inline(always)]
-    fn end_short_rma(&mut self, key: usize, outcome: Outcome) {
+    pub(super) fn end_short_rma(&mut self, key: usize, protocol: Protocol, outcome: Outcome) {
         let ShortRma { conn, tx_info, class: (flags, counted), len, .. } =
             self.tx.short_rmas.remove(key);
         let ctx = &self.tx.contexts[usize::from(tx_info.ctx)];
@@ -187,7 +191,7 @@ impl Core {
         if let Some(connection) = self.conns.get_mut(conn) {
             if has_succeeded {
                 let way = if flags == FI_RMA | FI_READ { Way::Received } else { Way::Sent };
-                connection.counts.add(Protocol::RmaAm, way, len);
+                connection.counts.add(protocol, way, len);
             }
             connection.note_heard();
             connection.tx.one_sided -= 1;

@@ -1,6 +1,8 @@
-//! The library's own ring and wake-up code, compiled against loom. `docs/testing.md` says what the
+//! The library's own ring, claim and wake-up code, compiled against loom. `docs/testing.md` says what the
 //! models cover. The other modules here stand in for the little that those import.
 
+#[path = "../../../src/link/shm/claim.rs"]
+pub mod claim;
 #[path = "../../../src/link/shm/ring/mod.rs"]
 pub mod ring;
 #[path = "../../../src/link/shm/wake.rs"]

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use loom::cell::UnsafeCell;
 use loom::thread::{JoinHandle, spawn, yield_now};
 
+use crate::claim::{Claims, Turn};
 use crate::link::api::{FRAME_LIMIT, Header, Run};
 use crate::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use crate::sys::bytes::SharedBytes;
@@ -281,4 +282,45 @@ fn returned_space_wakes_a_producer_that_waits_for_it() {
         let sleeps = !producer.refresh(&direction.ring);
         assert!(consumer.join().unwrap() || !sleeps, "a wake-up was lost");
     });
+}
+
+/// Two writes to one place. The producer tries to do each, and gives up the second if `fails`.
+fn writes_are_done_once_and_in_order(fails: bool) {
+    loom::model(move || {
+        let shared = Rc::new((Claims::default(), UnsafeCell::new(()), RefCell::new(Vec::new())));
+        let write = |(_, place, done): &(Claims, UnsafeCell<()>, RefCell<Vec<u32>>), frame| {
+            place.with_mut(drop);
+            done.borrow_mut().push(frame);
+        };
+        let theirs = shared.clone();
+        let producer = spawn(move || {
+            for frame in 0..2 {
+                let Some(claim) = theirs.0.begin(frame, frame, 2) else { return };
+                let is_done = frame == 0 || !fails;
+                is_done.then(|| write(&theirs, frame));
+                theirs.0.end(claim, is_done);
+            }
+        });
+        for frame in 0..2 {
+            loop {
+                match shared.0.turn(frame) {
+                    Turn::Wait => yield_now(),
+                    Turn::Serve => break write(&shared, frame),
+                    Turn::Forgo => break,
+                }
+            }
+        }
+        producer.join().unwrap();
+        assert_eq!(*shared.2.borrow(), [0, 1]);
+    });
+}
+
+#[test]
+fn a_claimed_write_is_not_served_or_overtaken() {
+    writes_are_done_once_and_in_order(false);
+}
+
+#[test]
+fn a_write_that_its_claimer_gives_up_is_served() {
+    writes_are_done_once_and_in_order(true);
 }

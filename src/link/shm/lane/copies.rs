@@ -2,31 +2,23 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
-use std::time::{Duration, Instant};
 
 use super::Lane;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
 use crate::link::api::PeerMemory;
+use crate::link::shm::gate;
 use crate::sys::clock;
 use crate::sys::span::{self, Local, LocalMut, Span};
-
-/// How long dropping a lane waits for a copy into our memory that the peer has begun.
-const COPY_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Lane {
     pub fn can_copy_directly(&self) -> bool {
         self.pid.is_some()
     }
 
-    pub fn retract_offer(&self, ticket: u64) -> bool {
-        let offer = &self.directions.incoming().control.0.offer;
-        offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok()
-    }
-
     /// The pid, unless the peer has died and it may now be another process's. No pid comes round
     /// again within one tick of the clock.
-    fn live_pid(&mut self) -> Result<i32> {
+    pub(super) fn live_pid(&mut self) -> Result<i32> {
         let now = clock::coarse();
         if now != self.seen_alive_at && self.socket.has_hung_up() {
             self.pid = None;
@@ -36,7 +28,7 @@ impl Lane {
     }
 
     /// A refusal holds for every later copy, unlike a bad address.
-    fn note_refusal(&mut self, outcome: Result<()>) -> Result<()> {
+    pub(super) fn note_refusal(&mut self, outcome: Result<()>) -> Result<()> {
         if let Err(error @ (Error::PERM | Error::NOSYS | Error::ACCES)) = outcome {
             static HAS_WARNED: AtomicBool = AtomicBool::new(false);
             if !HAS_WARNED.swap(true, Relaxed) {
@@ -87,24 +79,6 @@ impl PeerMemory for Lane {
         let outcome = self.while_attached(|| unsafe { span::write_process(pid, from, to) });
         self.note_refusal(outcome.ok_or(Error::CONNRESET)?)
     }
-
-    fn offer(&mut self) -> u64 {
-        self.last_ticket += 1;
-        self.directions.incoming().control.0.offer.store(self.last_ticket, Release);
-        self.last_ticket
-    }
-
-    fn write_offered(&mut self, ticket: u64, from: &Local<'_>, to: &[Span]) -> Option<Result<()>> {
-        let pid = self.live_pid().ok()?;
-        let control = &self.directions.outgoing().control.0;
-        control.writing.store(1, SeqCst);
-        let taken =
-            ticket != 0 && control.offer.compare_exchange(ticket, 0, SeqCst, SeqCst).is_ok();
-        // SAFETY: as in `write_to`; the peer keeps the memory once its offer has been taken.
-        let outcome = taken.then(|| unsafe { span::write_process(pid, from, to) });
-        control.writing.store(self.holds.min(1), Release);
-        Some(self.note_refusal(outcome?))
-    }
 }
 
 impl Drop for Lane {
@@ -113,12 +87,8 @@ impl Drop for Lane {
         self.directions.outgoing().control.0.dropped.store(1, SeqCst);
         // Pairs with `was_dropped`. On aarch64 the program's later stores could otherwise come first.
         fence(SeqCst);
-        let deadline = Instant::now() + COPY_PATIENCE;
-        while self.directions.incoming().control.0.writing.load(SeqCst) == 1
-            && !self.socket.has_hung_up()
-            && Instant::now() < deadline
-        {
-            std::thread::sleep(Duration::from_micros(50));
-        }
+        self.hide_regions();
+        let writing = &self.directions.incoming().control.0.writing;
+        gate::await_copy(&self.socket, || writing.load(SeqCst) == 1);
     }
 }

@@ -97,6 +97,10 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    pub(super) fn at(slots: u32) -> Self {
+        Self { next: Position { slots, bytes: 0 }, returned: Position::default() }
+    }
+
     #[inline(always)]
     pub fn has_frame(&self, ring: &Ring) -> bool {
         ring.has_frame_at(self.next.slots)
@@ -128,18 +132,14 @@ impl Consumer {
         Ok((header, Payload::Here(payload)))
     }
 
-    /// After `has_frame`: passes the next frame, if it fits its slot and `take` takes it.
+    /// After `has_frame`: passes the next frame, if its payload is in the ring and `take` takes it.
     #[inline(always)]
-    pub fn offer_inline(
-        &mut self,
-        ring: &Ring,
-        mut take: impl FnMut(&Header, SharedBytes<'_>) -> bool,
-    ) {
-        let slot = ring.slot(self.next.slots);
-        if let Some(payload) = slot.inline(slot.len())
-            && take(&slot.header(), payload)
+    pub fn offer(&mut self, ring: &Ring, mut take: impl FnMut(&Header, SharedBytes<'_>) -> bool) {
+        let mut after = *self;
+        if let Ok((header, Payload::Here(payload))) = after.take(ring)
+            && take(&header, payload)
         {
-            self.next.slots = self.next.slots.wrapping_add(1);
+            *self = after;
         }
     }
 

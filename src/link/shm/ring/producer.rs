@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{DATA, LINE, Place, Position, READ_AHEAD, Ring, SLOTS, Slot};
+use super::{Consumer, DATA, LINE, Place, Position, READ_AHEAD, Ring, SLOTS, Slot};
 use crate::error::Result;
 use crate::link::api::{FRAME_LIMIT, Header, INLINE_SIZE, words_of};
 use crate::sys::cache;
@@ -114,6 +114,11 @@ impl Producer {
     /// How many frames have been written. It wraps.
     pub fn written(&self) -> u32 {
         self.next.slots
+    }
+
+    /// What reads our own frames from number `first`, if that can still be in the ring.
+    pub fn reread(&self, first: u32) -> Option<Consumer> {
+        (self.next.slots.wrapping_sub(first) <= SLOTS).then(|| Consumer::at(first))
     }
 
     /// Has the ring count as full until `resume`.
