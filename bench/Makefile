@@ -5,22 +5,34 @@ OUT ?= ../build/bench
 LIB ?= ../target/release
 
 CFLAGS ?= -O2 -g
-compile = $(CC) -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -pthread $(CFLAGS) $(LDFLAGS) -o $@ $<
+compile = $(CC) -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -pthread $(CFLAGS) $(LDFLAGS) -o $@ \
+	$(filter %.c,$^)
 
 .PHONY: all
-all: $(patsubst %.c,$(OUT)/%,$(wildcard *.c)) $(OUT)/mpichbench
+all: $(patsubst %.c,$(OUT)/%,$(wildcard *.c)) $(OUT)/mpichbench $(OUT)/mpichpatterns
 
 # No run path: each run names its library in LD_PRELOAD.
 $(OUT)/%: %.c $(wildcard *.h ../include/rdma/*.h) | $(OUT)
 	$(compile) -I../include -Wl,--as-needed -L$(LIB) -l:libfabric.so.1
 
-with_mpi = -isystem $1/include -L$1/lib -Wl,-rpath,$1/lib -lmpi
+from_prefix = -isystem $1/include -L$1/lib -Wl,-rpath,$1/lib
 
-$(OUT)/mpibench: mpibench.c common.h $(OPENMPI)/.complete | $(OUT)
-	$(compile) $(call with_mpi,$(OPENMPI))
+$(OUT)/mpibench $(OUT)/patterns: $(OUT)/%: %.c $(wildcard *.h) $(OPENMPI)/.complete | $(OUT)
+	$(compile) $(call from_prefix,$(OPENMPI)) -lmpi
 
-$(OUT)/mpichbench: mpibench.c common.h $(MPICH)/.complete | $(OUT)
-	$(compile) $(call with_mpi,$(MPICH))
+$(OUT)/mpichbench: mpibench.c
+$(OUT)/mpichpatterns: patterns.c
+$(OUT)/mpichbench $(OUT)/mpichpatterns: $(wildcard *.h) $(MPICH)/.complete | $(OUT)
+	$(compile) $(call from_prefix,$(MPICH)) -lmpi
+
+# Scalar loops over the data would hide the library's share of the time.
+$(OUT)/patterns $(OUT)/mpichpatterns: override CFLAGS += -O3 -march=native
+
+$(OUT)/ucxbench: ucxbench.c $(wildcard *.h) $(OPENMPI)/.complete | $(OUT)
+	$(compile) $(call from_prefix,$(OPENMPI)) -lucp -lucs
+
+$(OUT)/witness: witness.c common.h | $(OUT)
+	$(compile) -shared -fPIC -ldl
 
 $(OUT):
 	mkdir -p $@

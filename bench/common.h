@@ -17,7 +17,9 @@
 
 /* A sample is the median of ROUNDS rounds, each at least ROUND_SECONDS long. */
 enum { ROUNDS = 7, WINDOW = 64, PAGE = 4096 };
-static const double ROUND_SECONDS = 0.008;
+#ifndef ROUND_SECONDS
+#define ROUND_SECONDS 0.008
+#endif
 
 static inline bool is(const char *a, const char *b)
 {

@@ -19,31 +19,15 @@
 #include <rdma/fi_rma.h>
 
 #include "endpoint.h"
-#include "pair.h"
+#include "tagged.h"
 
-enum { PING_TAG = 1, STREAM_TAG, ACK_TAG, LAST_TAG, FIRST_DEEP_TAG = 100 };
+enum { LAST_TAG = FIRST_FREE_TAG, FIRST_DEEP_TAG = 100 };
 enum { CQ_SIZE = 65536, REGION_BYTE = 7 };
 
 static struct site site;
 static struct end me;
 static fi_addr_t peer;
-static char *out, *in;
-static size_t size;
 static struct { uint64_t address, key; } remote;
-
-/* Meets the other process while keeping the endpoint progressing. */
-static void barrier(void)
-{
-	char byte = 0;
-	ssize_t got;
-	if (send(side_channel, &byte, 1, MSG_NOSIGNAL) != 1)
-		DIE("the other process is gone");
-	while ((got = recv(side_channel, &byte, 1, MSG_DONTWAIT)) < 0)
-		for (int i = 0; i < 200; i++)
-			progress(&me);
-	if (!got)
-		DIE("the other process is gone");
-}
 
 static unsigned flow_rate;
 
@@ -61,7 +45,6 @@ static bool agree(bool verdict)
 	return first_ranks_verdict(verdict);
 }
 
-/* Returns the completions that the send will produce. */
 static long send_tagged(const void *buf, size_t len, uint64_t tag)
 {
 	if (len <= site.info->tx_attr->inject_size) {
@@ -77,44 +60,14 @@ static void post_receive(void *buf, size_t len, uint64_t tag)
 	POST(&me, fi_trecv(me.ep, buf, len, NULL, peer, tag, 0, in));
 }
 
-static double ping_pong(long count)
+static void drive(void)
 {
-	double start = now();
-	for (long i = 0; i < count; i++) {
-		stamp(out, size, i);
-		post_receive(in, size, PING_TAG);
-		if (rank) {
-			await(&me, 1);
-			await(&me, send_tagged(out, size, PING_TAG));
-		} else {
-			await(&me, 1 + send_tagged(out, size, PING_TAG));
-		}
-		check_stamp(in, size, i);
-	}
-	return (now() - start) / count / 2;
+	progress(&me);
 }
 
-static double stream(long count)
+static void complete(long count)
 {
-	char ack;
-	double start = now();
-	for (long i = 0; i < count; i++) {
-		if (rank) {
-			for (int w = 0; w < WINDOW; w++)
-				post_receive(in, size, STREAM_TAG);
-			await(&me, WINDOW);
-			check_stamp(in, size, i);
-			await(&me, send_tagged(out, 1, ACK_TAG));
-		} else {
-			long pending = 0;
-			stamp(out, size, i);
-			post_receive(&ack, 1, ACK_TAG);
-			for (int w = 0; w < WINDOW; w++)
-				pending += send_tagged(out, size, STREAM_TAG);
-			await(&me, pending + 1);
-		}
-	}
-	return (now() - start) / count / WINDOW;
+	await(&me, count);
 }
 
 static void post_in_reverse(uint64_t *slots, uint64_t depth)

@@ -8,13 +8,12 @@
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
 
+#include "line.h"
 #include "pair.h"
 
-static struct line { _Alignas(256) _Atomic long turn; } *lines;
 static char *from, *to;
 static size_t size;
 static int connection;
@@ -44,23 +43,6 @@ static void transfer(bool sending, size_t len)
 		else if (!moved || errno != EAGAIN)
 			DIE("the other process is gone");
 	}
-}
-
-static double pass_line(long count)
-{
-	static long turns_taken;
-	struct line *mine = &lines[rank], *theirs = &lines[!rank];
-	double start = now();
-	for (long turn = turns_taken + 1, last = turns_taken + count; turn <= last; turn++) {
-		if (!rank)
-			atomic_store_explicit(&mine->turn, turn, memory_order_release);
-		while (atomic_load_explicit(&theirs->turn, memory_order_acquire) != turn)
-			;
-		if (rank)
-			atomic_store_explicit(&mine->turn, turn, memory_order_release);
-	}
-	turns_taken += count;
-	return (now() - start) / count / 2;
 }
 
 static double tcp_ping_pong(long count)

@@ -10,9 +10,11 @@ from pathlib import Path
 import plot
 import report
 from rows import Catalogue
-from sampling import Result, Row, RunFailed, output_of, sample
+from sampling import Result, Row, Run, RunFailed, output_of, sample
+from survey import Findings, Survey
 
-GROUPS = ["floor", "shm", "tcp", "mpi", "scaling", "rails", "trigger", "sizes"]
+GROUPS = ["floor", "shm", "tcp", "ucx", "mpi", "patterns", "one-sided", "application"]
+GROUPS += ["scaling", "rails", "trigger", "sizes"]
 
 
 class Bench:
@@ -20,6 +22,12 @@ class Bench:
         self.catalogue, self.page, self.turns = catalogue, page, turns
         self.missed: list[str] = []
         self.failed: list[str] = []
+
+    def note_failure(self, place: str, run: Run, failure: RunFailed | None) -> None:
+        if failure:
+            print(f"    {run.name} {failure}", flush=True)
+        if failure and not run.is_peer:
+            self.failed.append(place)
 
     def measure(self, group: str, rows: list[Row]) -> list[Result]:
         results = []
@@ -29,10 +37,7 @@ class Bench:
             result = sample(row, self.turns)
             print(report.progress_line(result), flush=True)
             for series in result.series:
-                if series.failure:
-                    print(f"    {series.run.name} {series.failure}", flush=True)
-                if series.failure and not series.run.is_peer:
-                    self.failed.append(f"{group}: {label}")
+                self.note_failure(f"{group}: {label}", series.run, series.failure)
             if row.goal and not result.is_met:
                 self.missed.append(f"{group}: {label}")
             results.append(result)
@@ -50,18 +55,42 @@ class Bench:
         plot.draw(results, picture)
         return f"![Latency and bandwidth against size]({picture.name})\n\n{text}"
 
+    def conduct(self, group: str, survey: Survey) -> Findings:
+        place = f"{group}: {survey.label.replace('`', '')}"
+        findings = Findings(survey)
+        print(f"[{place}] ", end="", flush=True)
+        for _ in range(self.turns * survey.repeats):
+            findings.take_turn()
+            print(".", end="", flush=True)
+        print()
+        for run in survey.runs:
+            self.note_failure(place, run, findings.failures.get(run.name))
+        return findings
+
+    def surveys(self, group: str, surveys: list[Survey]) -> str:
+        findings = [self.conduct(group, survey) for survey in surveys]
+        verdicts = [verdict for each in findings for verdict in each.verdicts()]
+        self.missed += [f"{group}: {v.goal.label}" for v in verdicts if not v.is_met]
+        summary = report.class_table(verdicts)
+        print(summary, flush=True)
+        tables = map(report.survey_table, findings)
+        return "\n\n".join([summary, *tables, report.caption(findings[0].turns)])
+
     def trigger(self) -> str:
         print("[trigger]", flush=True)
-        try:
-            output = output_of(self.catalogue.weft("trigger"))
-        except RunFailed as failure:
-            print(f"    {failure}", flush=True)
-            self.failed.append("trigger")
-            return f"The benchmark {failure.word}."
+        output = output_of(self.catalogue.weft("trigger"))
         print(output, end="", flush=True)
         return f"{report.trigger_table(output)}\n\n{report.caption(None)}"
 
     def section(self, group: str) -> str:
+        try:
+            return self.measured(group)
+        except RunFailed as failure:
+            print(f"    {group} {failure}", flush=True)
+            self.failed.append(group)
+            return f"The benchmark {failure.word}."
+
+    def measured(self, group: str) -> str:
         match group:
             case "floor":
                 return self.table(group, self.catalogue.floors(), report.floor_table)
@@ -71,6 +100,16 @@ class Bench:
                 return self.table(group, self.catalogue.rails(), report.scaling_table)
             case "sizes":
                 return self.table(group, self.catalogue.sizes(), report.size_table)
+            case "ucx":
+                rows = self.catalogue.against_ucx()
+                return self.table(group, rows, report.speed_up_table)
+            case "application":
+                rows = self.catalogue.application()
+                return self.table(group, rows, report.scaling_table)
+            case "patterns":
+                return self.surveys(group, self.catalogue.patterns())
+            case "one-sided":
+                return self.surveys(group, [self.catalogue.one_sided()])
             case "trigger":
                 return self.trigger()
             case _:
@@ -80,7 +119,7 @@ class Bench:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
-    for name in ("programs", "library", "openmpi", "mpich"):
+    for name in ("programs", "library", "openmpi", "mpich", "lammps"):
         parser.add_argument(f"--{name}", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--page", type=Path, help="the page with the tables' markers")
     parser.add_argument("--turns", type=int, default=7, help="runs of each contender")
@@ -105,7 +144,11 @@ def main() -> int:
     arguments = parse_arguments()
     page, start = arguments.page, time.monotonic()
     catalogue = Catalogue(
-        arguments.programs, arguments.library, arguments.openmpi, arguments.mpich
+        arguments.programs,
+        arguments.library,
+        arguments.openmpi,
+        arguments.mpich,
+        arguments.lammps,
     )
     bench = Bench(catalogue, page, arguments.turns)
     for group in arguments.groups:

@@ -4,13 +4,11 @@
  *   bw N       the same, as bandwidth
  *   allreduce  the sum of one integer from every rank
  */
-#include <mpi.h>
-
-#include "common.h"
+#include "ranks.h"
 
 enum { PING_TAG = 1, STREAM_TAG, ACK_TAG };
 
-static int rank, ranks, size;
+static int size;
 static char *out, *in;
 
 static double ping_pong(long count)
@@ -65,18 +63,9 @@ static double allreduce(long count)
 	return (now() - start) / count;
 }
 
-static bool agree(bool verdict)
-{
-	MPI_Bcast(&verdict, 1, MPI_C_BOOL, 0, MPI_COMM_WORLD);
-	return verdict;
-}
-
 int main(int argc, char **argv)
 {
-	MPI_Init(&argc, &argv);
-	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-	prove_library();
+	join_job();
 	const char *name = argc > 1 ? argv[1] : "";
 	double (*test)(long) = NULL;
 	if (is(name, "allreduce"))

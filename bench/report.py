@@ -10,8 +10,10 @@ from statistics import median
 
 from rows import SIZES, SWEEP_PROVIDERS, SWEEP_TESTS, Catalogue, size_name, sweep_label
 from sampling import Measure, Result, Series
+from survey import PLACEMENTS, Findings, Test, Verdict
 
 FLOOR_HEADING = "Cache line, us"
+PATTERN_NAMES = {"pingpong": "Ping-pong"}
 
 
 def number(value: float) -> str:
@@ -79,7 +81,7 @@ def speed_up_table(results: list[Result]) -> str:
             score.replace(" the speed", ""),
             goal.removeprefix("at least ") + "x",
             met,
-            *([span(result.floor)] if result.floor else []),
+            *([span(result.floor)] if floor else []),
         ]
 
     names = [run.name for run in results[0].row.runs]
@@ -120,6 +122,49 @@ def size_table(results: list[Result]) -> str:
         for provider, test in panels
     ]
     return table(["Size", *headings, FLOOR_HEADING], map(cells, SIZES))
+
+
+def test_name(test: Test) -> str:
+    pattern, size = test
+    return f"{PATTERN_NAMES.get(pattern, pattern.capitalize())}, {size_name(size)}"
+
+
+def class_table(verdicts: list[Verdict]) -> str:
+    def cells(verdict: Verdict) -> list[str]:
+        goal = verdict.goal
+        bounds = f"{goal.mean}x, {goal.worst}x"
+        compared = f"{verdict.compared} of {len(verdict.tests)}"
+        if not verdict.cells:
+            return [goal.label, compared, "", "", bounds, "**no result**"]
+        worst = verdict.worst
+        return [
+            goal.label,
+            compared,
+            f"{number(verdict.mean)}x",
+            f"{number(worst.speed_up)}x ({test_name(worst.test)}, {worst.placement})",
+            bounds,
+            "yes" if verdict.is_met else "**no**",
+        ]
+
+    headings = ["Class", "Tests compared", "Geometric mean", "Worst", "Goals", "Met"]
+    return table(headings, map(cells, verdicts))
+
+
+def survey_table(findings: Findings) -> str:
+    """Each entry has a figure for each placement."""
+    names = [run.name for run in findings.survey.runs]
+
+    def column(test: Test, placement: str) -> list[str]:
+        if cell := findings.cell(test, placement):
+            return [*map(figure, cell.series), f"{number(cell.speed_up)}x"]
+        return ["-"] * (len(names) + 1)
+
+    def cells(test: Test) -> list[str]:
+        entries = zip(*(column(test, placement) for placement in PLACEMENTS))
+        return [test_name(test), *map(" / ".join, entries)]
+
+    headings = [findings.survey.label, *(f"{name}, us" for name in names), "Speed-up"]
+    return table(headings, map(cells, findings.survey.tests))
 
 
 def trigger_table(output: str) -> str:

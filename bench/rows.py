@@ -1,11 +1,13 @@
 """What is measured, against what, and each goal."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sampling import Goal, Measure, Row, Run
+from sampling import Goal, Measure, Row, Run, output_of
+from survey import Class, Survey
 
+HERE = Path(__file__).parent
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [8 * 4**step for step in range(10)]
 SWEEP_PROVIDERS = ["shm", "tcp"]
@@ -15,7 +17,10 @@ LABELS = {
     "lat 8": "8 B latency",
     "lat 4096": "4 KiB latency",
     "lat 65536": "64 KiB latency",
+    "lat 1048576": "1 MiB latency",
     "rate 8": "8 B message rate",
+    "rate 256": "256 B message rate",
+    "bw 65536": "64 KiB bandwidth",
     "bw 1048576": "1 MiB bandwidth",
     "posted 1000": "1,000 posted",
     "unexp 1000": "1,000 unexpected",
@@ -44,6 +49,27 @@ SPEED_UPS: dict[str, dict[str, float]] = {
     },
     "mpi": {"lat 8": 1.05, "lat 65536": 1.2, "rate 8": 1.1, "bw 1048576": 1.2},
 }
+UCX_TESTS = [test for test in LABELS if test.startswith(("lat", "rate", "bw"))]
+UCX_SETTINGS = {
+    "shm": {"UCX_TLS": "sm,self"},
+    "tcp": {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"},
+}
+
+ROUND_SIZES = [8, 256, 2 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB]
+# A library's thresholds are powers of two, and it is slowest just past them.
+ODD_SIZES = [48, 768, 6 * KIB, 96 * KIB, 384 * KIB, 3 * MIB]
+PATTERNS = {
+    "pingpong": sorted(ROUND_SIZES + ODD_SIZES),
+    "exchange": sorted(ROUND_SIZES + ODD_SIZES),
+    "stream": [8, 2 * KIB, 64 * KIB, MIB],
+    "allreduce": [8, 2 * KIB, 64 * KIB, MIB],
+}
+ONE_SIDED_SIZES = [8, 256, 4 * KIB, 64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
+SMALL, LARGE = range(2 * KIB + 1), range(2 * KIB + 1, 64 * MIB + 1)
+# The geometric mean and the worst speed-up, for small and for large messages.
+PATTERN_GOALS = {"shm": [(1.05, 0.8), (1.9, 1.0)], "tcp": [(1.7, 1.05), (1.7, 1.0)]}
+PATHS = {"shm": "One host", "tcp": "Over tcp"}
+
 FLOORS = {
     "line": "A cache line from core to core",
     "tcp": "8 B over a loopback socket",
@@ -68,12 +94,22 @@ def preloading(library: Path) -> dict[str, str]:
     return {"LD_PRELOAD": str(library), "BENCH_LIBRARY": str(library)}
 
 
+def classes(
+    label: str, small: tuple[float, float], large: tuple[float, float]
+) -> list[Class]:
+    return [
+        Class(f"{label}, up to 2 KiB", SMALL, *small),
+        Class(f"{label}, larger", LARGE, *large),
+    ]
+
+
 @dataclass(frozen=True)
 class Catalogue:
     programs: Path
     library: Path
     openmpi: Path
     mpich: Path
+    lammps: Path
 
     @property
     def libfabric(self) -> Path:
@@ -89,13 +125,17 @@ class Catalogue:
     def stock(self, line: str, name: str = "libfabric") -> Run:
         return Run(name, self.command(line), preloading(self.libfabric), is_peer=True)
 
+    def ucx(self, command: list[str], path: str) -> Run:
+        proof = {"BENCH_LIBRARY": str(self.openmpi / "lib/libucp.so.0")}
+        return Run("UCX", command, UCX_SETTINGS[path] | proof, is_peer=True)
+
     def bare(self, test: str) -> Run:
         return Run("bare machine", self.command(f"floor {test}"), is_peer=True)
 
     def floor_for(self, provider: str) -> Run | None:
         return None if provider == "tcp" else self.bare("line")
 
-    def mpi(self, test: str, ranks: int, **parameters: str) -> list[str]:
+    def mpi(self, program: list[str], ranks: int, **parameters: str) -> list[str]:
         """Open MPI fails when it cannot use a named component; it takes no other."""
         command = [str(self.openmpi / "bin/mpiexec"), "--allow-run-as-root"]
         if ranks == 2:
@@ -105,11 +145,11 @@ class Catalogue:
             parameters["mpi_yield_when_idle"] = "1"
         for name, value in parameters.items():
             command += ["--mca", name, value]
-        return [*command, "-n", str(ranks), *self.command(f"mpibench {test}")]
+        return [*command, "-n", str(ranks), *program]
 
-    def mpi_on_ofi(self, test: str, ranks: int, provider: str) -> list[str]:
+    def mpi_on_ofi(self, program: list[str], ranks: int, provider: str) -> list[str]:
         return self.mpi(
-            test,
+            program,
             ranks,
             pml="cm",
             mtl="ofi",
@@ -118,20 +158,42 @@ class Catalogue:
             coll="basic,tuned,libnbc,self",
         )
 
-    def mpi_contenders(self, test: str) -> list[Run]:
-        ucx = self.mpi(test, 2, pml="ucx", pml_ucx_tls="any", pml_ucx_devices="any")
-        ucp = str(self.openmpi / "lib/libucp.so.0")
-        own = self.mpi(test, 2, pml="ob1", btl="self,sm")
-        libmpi = str(self.openmpi / "lib/libmpi.so")
-        return [
-            Run("Weft", self.mpi_on_ofi(test, 2, "hybrid"), preloading(self.library)),
-            Run("UCX", ucx, {"UCX_TLS": "sm,self", "BENCH_LIBRARY": ucp}, is_peer=True),
-            Run("Open MPI's own", own, {"BENCH_LIBRARY": libmpi}, is_peer=True),
+    def mpi_contenders(self, program: list[str], path: str) -> list[Run]:
+        def on_ofi(provider: str) -> list[str]:
+            return self.mpi_on_ofi(program, 2, provider)
+
+        def own(**transport: str) -> Run:
+            command = self.mpi(program, 2, pml="ob1", **transport)
+            proof = {"BENCH_LIBRARY": str(self.openmpi / "lib/libmpi.so")}
+            return Run("Open MPI's own", command, proof, is_peer=True)
+
+        on_ucx = self.mpi(
+            program, 2, pml="ucx", pml_ucx_tls="any", pml_ucx_devices="any"
+        )
+        ucx, weft = self.ucx(on_ucx, path), preloading(self.library)
+        if path == "shm":
+            return [Run("Weft", on_ofi("hybrid"), weft), ucx, own(btl="self,sm")]
+        stock = preloading(self.libfabric)
+        runs = [
+            Run("Weft", on_ofi("tcp"), weft),
+            Run("libfabric", on_ofi("tcp;ofi_rxm"), stock, is_peer=True),
+            ucx,
+            own(btl="self,tcp", btl_tcp_if_include="lo"),
         ]
+        ethernet = str(HERE / "ethernet")
+        return [replace(run, command=[ethernet, *run.command]) for run in runs]
+
+    def mpich_on_ofi(self, line: str, ranks: int, provider: str) -> list[str]:
+        command = ["env", f"FI_PROVIDER={provider}", "MPIR_CVAR_NOLOCAL=1"]
+        command += ["MPIR_CVAR_CH4_NETMOD=ofi", str(self.mpich / "bin/mpiexec")]
+        command += ["-launcher", "fork", "-hosts", "127.0.0.1"]
+        if ranks == 2:
+            command += ["-bind-to", "core"]
+        return [*command, "-n", str(ranks), *self.command(line)]
 
     def contenders(self, group: str, test: str) -> list[Run]:
         if group == "mpi":
-            return self.mpi_contenders(test)
+            return self.mpi_contenders(self.command(f"mpibench {test}"), "shm")
         line = f"fibench {group} {test}"
         return [self.weft(line), self.stock(line)]
 
@@ -144,6 +206,74 @@ class Catalogue:
                 self.floor_for(group),
             )
             for test, bound in SPEED_UPS[group].items()
+        ]
+
+    def against_ucx(self) -> list[Row]:
+        return [
+            Row(
+                f"`{path}`, {LABELS[test]}",
+                [
+                    self.weft(f"fibench {path} {test}"),
+                    self.ucx(self.command(f"ucxbench {test}"), path),
+                ],
+                Goal(Measure.SPEED, 1),
+                self.floor_for(path),
+            )
+            for path in PATHS
+            for test in UCX_TESTS
+        ]
+
+    def patterns(self) -> list[Survey]:
+        return [
+            Survey(
+                label,
+                [(name, size) for name, sizes in PATTERNS.items() for size in sizes],
+                self.mpi_contenders(self.command("patterns"), path),
+                classes(label, *PATTERN_GOALS[path]),
+                repeats=2,
+            )
+            for path, label in PATHS.items()
+        ]
+
+    def one_sided(self) -> Survey:
+        command = self.mpich_on_ofi("mpichpatterns", 2, "shm")
+        return Survey(
+            "`shm`",
+            [(name, size) for name in ("put", "get") for size in ONE_SIDED_SIZES],
+            [
+                Run("Weft", command, preloading(self.library)),
+                Run("libfabric", command, preloading(self.libfabric), is_peer=True),
+            ],
+            classes("Put and get", (1, 1), (1, 1)),
+            repeats=2,
+        )
+
+    def application(self) -> list[Row]:
+        """Two ranks add in one order, so every run must end with the same energy, to the bit."""
+        program = [str(self.lammps / "bin/lmp"), "-in", str(HERE / "melt.lmp")]
+        program += ["-screen", "none", "-log", "none", "-nocite"]
+        with_its_mpi = replace(self, openmpi=self.lammps)
+        contenders = {
+            path: with_its_mpi.mpi_contenders(program, path) for path in PATHS
+        }
+        energy = output_of(contenders["shm"][-1]).splitlines()[-2]
+        proofs = [energy, *(f"rank {rank} proved its library" for rank in (0, 1))]
+
+        def witnessed(run: Run) -> Run:
+            preloads = (
+                f"{self.programs / 'witness'} {run.environment.get('LD_PRELOAD', '')}"
+            )
+            environment = {**run.environment, "LD_PRELOAD": preloads}
+            return replace(run, environment=environment, proofs=proofs)
+
+        return [
+            Row(
+                f"{label}, a time step",
+                [*map(witnessed, contenders[path])],
+                Goal(Measure.SPEED, 1),
+                self.floor_for(path),
+            )
+            for path, label in PATHS.items()
         ]
 
     def floors(self) -> list[Row]:
@@ -179,7 +309,7 @@ class Catalogue:
             variables = {**preloading(self.library), **settings}
             variables["FI_TCP_IFACE"] = "fast,slow"
             assignments = [f"{key}={value}" for key, value in variables.items()]
-            hosts = str(Path(__file__).with_name("two-rails"))
+            hosts = str(HERE / "two-rails")
             return Run(name, [hosts, rate, "env", *assignments, *self.command(line)])
 
         capped = "100gbit", "-r 200000000"
@@ -300,13 +430,10 @@ class Catalogue:
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
 
         def on_mpich(provider: str) -> list[str]:
-            settings = [f"FI_PROVIDER={provider}", "MPIR_CVAR_NOLOCAL=1"]
-            settings += ["MPIR_CVAR_CH4_NETMOD=ofi", str(self.mpich / "bin/mpiexec")]
-            placing = ["-launcher", "fork", "-hosts", "127.0.0.1", "-n", "8"]
-            return ["env", *settings, *placing, *self.command("mpichbench allreduce")]
+            return self.mpich_on_ofi("mpichbench allreduce", 8, provider)
 
         def on_open_mpi(provider: str) -> list[str]:
-            return self.mpi_on_ofi("allreduce", 8, provider)
+            return self.mpi_on_ofi(self.command("mpibench allreduce"), 8, provider)
 
         return [
             Row(

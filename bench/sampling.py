@@ -3,15 +3,18 @@
 import os
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from statistics import median
+from typing import TypeVar
 
 SECONDS_FOR_A_RUN = 20
 TURNS_FOR_AN_INTERVAL = 30
 TUNING_PREFIXES = ("FI_", "OMPI_", "MPIR_", "UCX_", "LD_PRELOAD")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Run:
     command: list[str]
     environment: Mapping[str, str] = field(default_factory=dict)
     is_peer: bool = False
+    # For a program that does not check itself: lines that it must print.
+    proofs: Sequence[str] = ()
 
 
 class Measure(Enum):
@@ -165,15 +170,22 @@ def output_of(run: Run) -> str:
     if process.returncode:
         said = " ".join((errors or output).replace("--", "").split())[:300]
         raise RunFailed("fails", said or f"status {process.returncode}")
+    for proof in run.proofs:
+        if proof not in output.splitlines():
+            raise RunFailed("fails", f"printed {output[:200]!r}, without {proof!r}")
     return output
+
+
+def in_turn(contenders: list[T], turn: int) -> list[T]:
+    """The order alternates, so that no run always follows the same one."""
+    return contenders[::-1] if turn % 2 else contenders
 
 
 def sample(row: Row, turns: int) -> Result:
     series = [Series(run) for run in row.runs]
     floor = Series(row.floor) if row.floor else None
     for turn in range(min(turns, row.most_turns or turns) * row.repeats):
-        # The order alternates, so that no run always follows the same one.
-        for each in reversed(series) if turn % 2 else series:
+        for each in in_turn(series, turn):
             each.take_turn()
         if floor:
             floor.take_turn()
