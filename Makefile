@@ -77,8 +77,15 @@ install: all
 uninstall:
 	@packaging/uninstall
 
+ifdef WEFT_LIB
 dist: all
 	@packaging/dist $(tree) $(version) $(BUILD)/dist
+else
+# A build of its own, since other flags would make cargo throw away the usual one.
+dist:
+	@packaging/anonymously $(MAKE) all BUILD=$(BUILD)/release CARGO_TARGET_DIR=$(BUILD)/release/target
+	@packaging/dist $(BUILD)/release/weft $(version) $(BUILD)/dist
+endif
 
 # The flags are spelt out only for a machine with no pkg-config.
 $(BUILD)/demo: examples/demo.c $(development)
