@@ -75,7 +75,13 @@ TEST(a_read_that_the_target_leaves_half_done_ends_and_gets_nothing_later, TESTS_
 	AWAIT(a, read);
 	CHECK_PATTERN(read, 8 * MIB, 1);
 	memset(read, 0, 8 * MIB);
+	/* The first rendezvous has the read's id, and the same ticket. */
+	char *sent = pattern_of(MIB, 2), *received = buffer_of(MIB);
+	POST(tagged_receive(b, FI_ADDR_UNSPEC, received, MIB, 2, 0));
+	POST(tagged_send(a, b->addr, sent, MIB, 2, 0));
 	b->paused = false;
+	AWAIT(b, received);
+	AWAIT(a, sent);
 	write_and_read(a, b->addr, region, MIB);
 	CHECK_FILLED(read, 8 * MIB, 0);
 }
@@ -151,6 +157,33 @@ TEST(no_write_overtakes_an_atomic_or_a_message, TESTS_SHM)
 		AWAIT(a, &written);
 		CHECK_EQ(*target, 7);
 	}
+}
+
+static void promise_no_order(struct node *node)
+{
+	node->info->tx_attr->msg_order = 0;
+	OK(fi_close(&node->ep->fid));
+	OK(fi_endpoint(node->domain, node->info, &node->ep, NULL));
+	OK(fi_ep_bind(node->ep, &node->av->fid, 0));
+	OK(fi_ep_bind(node->ep, &node->tx_cq->fid, FI_TRANSMIT | FI_RECV));
+}
+
+TEST(with_no_order_only_a_fence_keeps_a_write_behind_a_send, TESTS_SHM)
+{
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA | FI_FENCE, .before_enable = promise_no_order);
+	struct region region = new_region(b, 8, REMOTE_ACCESS);
+	char *sent = pattern_of(MIB, 1), *fenced = buffer_of(8);
+	TRANSFER(a, b, 8);
+	b->paused = true;
+	POST(tagged_send(a, b->addr, sent, MIB, 1, 0));
+	write_and_read(a, b->addr, region, 8);
+	POST(rma_write(a, b->addr, fenced, 8, region.address, region.key, FI_FENCE));
+	check_waits(a);
+	CHECK_PATTERN(region.bytes, 8, 8);
+	b->paused = false;
+	RECEIVE(b, MIB, 1);
+	AWAIT(a, sent);
+	AWAIT(a, fenced);
 }
 
 static struct fid_cntr *remote_writes;

@@ -11,8 +11,7 @@ use crate::sys::span::{Local, LocalMut};
 pub struct Unread {
     pub number: u32,
     pub header: Header,
-    pub len: usize,
-    /// Empty unless it starts a claimable operation.
+    /// It may be left out, unless the frame starts a claimable operation.
     pub payload: Vec<u8>,
 }
 

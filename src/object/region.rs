@@ -94,6 +94,8 @@ impl Region {
             log!(Info, domain.provider(), Mr, "another region has the key {key:#x}");
             return Err(Error::NOKEY);
         }
+        // The directory may be waiting for a peer, which must not hold up every access.
+        drop(by_key);
         region.entry().into_iter().for_each(|entry| regions.directory.insert(entry));
         Ok(region)
     }

@@ -56,10 +56,11 @@ impl Core {
 
     /// Whether a frame is for a stream whose bytes this side has fetched by itself.
     #[inline(always)]
-    fn is_late(&self, conn: ConnId, header: &Header) -> bool {
+    fn is_late(&mut self, conn: ConnId, header: &Header) -> bool {
         Ticket::of(header).is_some_and(|ticket| {
             if header.kind == kind::ACK || header.flags & flag::RESULT != 0 {
-                !self.tx.holds(conn, header.id, ticket)
+                self.conns[conn].tx.note_result();
+                !self.tx.holds(conn, header.id, ticket, true)
             } else {
                 !self.rndv.holds(header.id, ticket)
             }
@@ -81,6 +82,7 @@ impl Core {
             kind::DATA => self.on_stream(conn, header, payload)?,
             kind::RTS => self.on_rts(conn, header, payload)?,
             kind::CTS => self.on_cts(conn, header)?,
+            kind::CANCEL => self.conns[conn].tx.cancel_read(Ticket::of(header)),
             kind::ABORT => self.on_abort(conn, header)?,
             kind::RMA_COPY => self.on_rma_copy(conn, header, payload)?,
             kind::RMA_COPY_DONE => self.on_rma_copy_done(conn, header)?,

@@ -22,6 +22,8 @@ pub mod kind {
     pub const RTS: u8 = 3;
     /// Asks for `data` bytes of a rendezvous, as inbound transfer `tag`, which may have a `Ticket`.
     pub const CTS: u8 = 4;
+    /// No more is needed of the read with this `Ticket`.
+    pub const CANCEL: u8 = 5;
     /// The stream that `DATA` would name ends early, with outcome `data`.
     pub const ABORT: u8 = 7;
     /// The operation has ended, with outcome `data`.

@@ -162,6 +162,21 @@ TEST(a_write_takes_nothing_from_a_context_that_has_closed)
 	CHECK(!memchr(region.bytes, 0xee, MIB));
 }
 
+TEST(a_closed_context_leaves_its_write_to_a_target_that_is_away, TESTS_SHM)
+{
+	OPEN_SCALABLE_PAIR(a, b);
+	struct region region = new_region(b.owner, 64 * KIB, REMOTE_ACCESS);
+	char *written = pattern_of(64 * KIB, 1);
+	TRANSFER(a.tx[0], b.rx[0], 8);
+	OK(rma_write(a.tx[1], b.rx[0]->addr, written, 64 * KIB, region.address, region.key, 0));
+	close_context(a.tx[1]);
+	memset(written, 0xee, 64 * KIB);
+	for (double end = now() + 0.03; now() < end;)
+		RETURNS(fi_cq_read(a.tx[0]->tx_cq, NULL, 0), -FI_EAGAIN);
+	TRANSFER(a.tx[0], b.rx[0], 8);
+	CHECK_PATTERN(region.bytes, 64 * KIB, 1);
+}
+
 TEST(contexts_have_their_own_flags_and_misuse_is_refused)
 {
 	struct scalable a = open_scalable();

@@ -52,6 +52,10 @@ impl Claims {
         }
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.0.load(Acquire) & BUSY != 0
+    }
+
     /// The last frame that the producer has done, until the consumer has passed it.
     pub fn done_up_to(&self) -> Option<u32> {
         let word = self.0.load(Acquire);

@@ -62,6 +62,8 @@ pub struct Lane {
     /// Set while direct copies work.
     pid: Option<i32>,
     passive: Box<Passive>,
+    /// The last frame that has met the peer's claim.
+    claimed_frame: Option<u32>,
     /// Copies into the peer's memory that a device has yet to finish.
     holds: u32,
     /// See `Doorbell::needs_waking`.
@@ -97,6 +99,7 @@ impl Lane {
             socket: Arc::new(socket),
             pid,
             passive: Box::default(),
+            claimed_frame: None,
             holds: 0,
             last_nap: 0,
             seen_alive_at: 0,
@@ -328,7 +331,7 @@ impl Lane {
                 sink.frame(id, &header, payload).inspect_err(|_| self.consumer = before)?
             }
             Turn::Forgo => self.forgo(id, &{ header }, sink),
-            Turn::Wait => self.consumer = before,
+            Turn::Wait => (self.consumer, self.claimed_frame) = (before, Some(before.taken())),
         }
         self.publish_taken();
         if borrowed {

@@ -243,6 +243,7 @@ impl Shm {
                     let outcome = lane.deliver_next(lane_id(index), sink);
                     self.note_delivery(index, outcome, sink);
                 }
+                Polled::Flowing if lane.awaits_claim() => continue,
                 Polled::Flowing => self.drain(index, sink),
             }
             worked = true;
@@ -337,7 +338,7 @@ impl Shm {
 
     #[inline(always)]
     fn has_input(&self) -> bool {
-        self.home.bell.is_rung() || self.any_hot(Lane::has_frame)
+        self.home.bell.is_rung() || self.any_hot(|lane| lane.has_frame() && !lane.awaits_claim())
     }
 
     /// A plain loop, because `Iterator::any` stays a call here.

@@ -57,7 +57,7 @@ impl PassiveTarget for Lane {
         while let Some((prefix, rest)) = pipe.bytes[at..].split_first_chunk() {
             let (header, len) = framing::decode(prefix);
             if header.kind != FORGONE {
-                frames.push(Unread { number: at as u32, header, len, payload: rest[..len].into() });
+                frames.push(Unread { number: at as u32, header, payload: rest[..len].into() });
             }
             at += PREFIX_SIZE + len;
         }
@@ -73,7 +73,7 @@ impl PassiveTarget for Lane {
         let is_ours = |it: &Unread| self.claimed.contains(&it.number) && it.header.is_claimable();
         for frame in self.unread().into_iter().flatten().filter(|it| is_done && is_ours(it)) {
             let (mut pipe, mut at) = (self.outgoing(), frame.number as usize);
-            let (mut left, tag) = (PREFIX_SIZE + frame.len, frame.header.kind.into());
+            let (mut left, tag) = (PREFIX_SIZE + frame.payload.len(), frame.header.kind.into());
             // Only a stream's frame may be long, so a long one becomes several.
             while left > 0 {
                 let size = if left > 8 << 10 { 4 << 10 } else { left };

@@ -97,6 +97,7 @@ impl Writer {
     pub fn discount(&mut self, len: usize) {
         self.traffic.all.bytes -= len as u64;
         self.traffic.general.bytes -= len as u64;
+        self.traffic.discounted += len as u64;
     }
 
     /// Counts the frame of `len` bytes that `send` writes and flushes.
@@ -122,6 +123,7 @@ impl Writer {
 pub struct Traffic {
     all: Count,
     general: Count,
+    discounted: u64,
     /// The count of all frames after the last general one.
     after_general: u64,
     /// See `unanswered`. It lacks the fast sends since the last general frame.
@@ -151,6 +153,12 @@ impl Traffic {
     #[inline(always)]
     pub fn all(&self) -> Count {
         self.all
+    }
+
+    /// The bytes of all payloads.
+    #[inline(always)]
+    pub fn written(&self) -> u64 {
+        self.all.bytes + self.discounted
     }
 
     pub fn fast_sends(&self) -> Count {

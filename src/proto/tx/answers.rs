@@ -61,8 +61,6 @@ impl Core {
         most: usize,
         land: impl FnOnce(&BuffersMut, usize) -> crate::error::Result<usize>,
     ) -> Checked {
-        let pieces = &mut self.conns[conn].tx.result_pieces;
-        *pieces = pieces.wrapping_add(1);
         let operation = self.awaiting(conn, id)?;
         let (Work::Read { into, .. } | Work::Atomic { result: into, .. }) = &operation.work else {
             return Err(Violation("bytes for an operation that reads none"));

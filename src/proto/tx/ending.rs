@@ -6,7 +6,7 @@ use super::queue::SendQueue;
 use super::{Stage, TxOp, TxTable};
 use crate::abi::FI_COMPLETION;
 use crate::error::{Error, Failure};
-use crate::link::api::LaneId;
+use crate::link::api::{Header, LaneId};
 use crate::proto::completion::{Completer, TxCompletionInfo};
 use crate::proto::conn::{ConnId, Conns};
 use crate::proto::engine::{Core, Engine};
@@ -128,6 +128,9 @@ impl Core {
                 self.cancel_queued(id);
             } else if operation.uses_memory() {
                 busy.push(operation.conn);
+            } else if operation.header.is_claimable() {
+                // Only its frames have the bytes now.
+                operation.header.flags &= !Header::CLAIMABLE;
             }
         }
         busy

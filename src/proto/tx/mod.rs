@@ -180,8 +180,12 @@ impl TxTable {
         self.looks_for_targets
     }
 
-    pub fn holds(&self, conn: ConnId, id: u32, ticket: Ticket) -> bool {
-        self.ops.get(id as usize).is_some_and(|it| it.conn == conn && it.ticket == Some(ticket))
+    /// The ticket of a read is ours and that of a message its receiver's, so the two may be equal.
+    pub fn holds(&self, conn: ConnId, id: u32, ticket: Ticket, is_read: bool) -> bool {
+        self.ops.get(id as usize).is_some_and(|it| {
+            (it.conn, it.ticket) == (conn, Some(ticket))
+                && matches!(it.work, Work::Read { .. }) == is_read
+        })
     }
 
     pub fn len(&self) -> usize {

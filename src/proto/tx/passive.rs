@@ -13,9 +13,10 @@ use crate::link::api::{Alarm, Header};
 use crate::link::caps::LinkFlags;
 use crate::link::passive::{PassiveTarget, RegionAt, Unread};
 use crate::object::buffer::{BuffersMut, Lent};
-use crate::proto::conn::ConnId;
+use crate::proto::conn::{ConnId, Connection};
 use crate::proto::engine::{Core, Engine};
 use crate::proto::request::Work;
+use crate::proto::ticket::Ticket;
 use crate::proto::wire::{RemoteSegments, flag, kind};
 use crate::stats::Protocol;
 use crate::sys::clock::{self, MICROSECOND};
@@ -25,6 +26,8 @@ use crate::sys::span::Local;
 const ABSENCE: u64 = 5 * MICROSECOND;
 /// When an initiator that sleeps looks again.
 const NEXT_LOOK: Duration = Duration::from_micros(200);
+/// The target may take a message that is in the way, and leave again with no word.
+const NEXT_LOOK_WHILE_NEEDED: Duration = Duration::from_millis(50);
 
 /// The frames that a target has taken, and the pieces of reads that it has sent.
 type Activity = (u32, u32);
@@ -36,8 +39,8 @@ pub enum Presence {
     Unknown,
     /// It has done nothing since that time.
     Still(Activity, u64),
-    /// Only it can do the next operation.
-    Needed(Activity),
+    /// Only it can do the next operation, while we have so many and have written so many frames.
+    Needed(Activity, (usize, u64)),
     /// Operations need no frames until it takes one.
     Away(u32),
 }
@@ -88,6 +91,7 @@ fn write_frame(target: &mut dyn PassiveTarget, header: &Header, payload: &[u8]) 
 impl TxOp {
     fn access_alone(&self, target: &mut dyn PassiveTarget, done: usize) -> Option<()> {
         match (&self.work, &self.copy) {
+            _ if !self.header.is_claimable() => None,
             (Work::Write { .. }, Some(copy)) => write_frame(target, &self.header, copy),
             (Work::Write { data, remote }, None) => {
                 access(target, remote, Bytes::Lent(Lent::ToRead(data)), done)
@@ -121,9 +125,9 @@ impl Core {
                 && self.settings.order & (FI_ORDER_RAS | FI_ORDER_WAS) != 0)
     }
 
-    /// Does the operation that these frames belong to.
-    fn access_for(&self, target: &mut dyn PassiveTarget, frames: &[&Unread]) -> Option<()> {
-        let Unread { header, payload, .. } = frames[0];
+    /// Does the operation that a frame belongs to.
+    fn access_for(&self, target: &mut dyn PassiveTarget, frame: &Unread) -> Option<()> {
+        let Unread { header, payload, .. } = frame;
         if header.kind == kind::WRITE && header.flags & flag::MULTI_FRAGMENT == 0 {
             return write_frame(target, header, payload);
         }
@@ -134,8 +138,8 @@ impl Core {
             return access(target, &remote, Bytes::Lent(Lent::ToWrite(&into)), 0);
         }
         let operation = self.tx.ops.get(header.id as usize)?;
-        let pieces = frames.iter().filter(|it| it.header.kind == kind::DATA);
-        operation.access_alone(target, operation.moved.checked_sub(pieces.map(|it| it.len).sum())?)
+        // From its start, as the target may have refused the pieces that it has taken.
+        operation.access_alone(target, 0)
     }
 
     fn is_under_way(&self, conn: ConnId, id: u32) -> bool {
@@ -167,7 +171,7 @@ impl Core {
         queue.one_sided - queue.requests.iter().filter(is_queued).count()
     }
 
-    /// Ends the reads that the target has left in mid-stream. What it still sends is dropped.
+    /// Ends the reads that the target has left in mid-stream.
     fn finish_reads(&mut self, conn: ConnId, target: &mut dyn PassiveTarget, unread: &[Unread]) {
         for id in self.tx.operations_of(&self.conns[conn].tx) {
             let operation = &self.tx.ops[id as usize];
@@ -177,6 +181,8 @@ impl Core {
                 && !unread.iter().any(|it| it.header.kind == kind::READ && it.header.id == id)
                 && operation.access_alone(target, operation.moved).is_some()
             {
+                let tag = Ticket::encode(operation.ticket);
+                self.conns.reply(conn, Header { kind: kind::CANCEL, tag, ..Header::default() });
                 self.end_alone(conn, id);
             }
         }
@@ -200,7 +206,7 @@ impl Core {
             let (first, last) = (own[0], own[own.len() - 1]);
             let is_ours = first.header.is_claimable() && self.is_under_way(conn, first.header.id);
             (is_ours && target.claim(first.number..=last.number)).then_some(())?;
-            let outcome = self.access_for(target, own);
+            let outcome = self.access_for(target, first);
             target.end_claim(outcome.is_some());
             outcome?;
             self.end_alone(conn, first.header.id);
@@ -226,8 +232,11 @@ impl Engine {
         let connection = &mut self.core.conns[conn];
         let Some(target) = self.transport.passive_target(connection.lane()) else { return };
         let (activity, now) = ((target.taken(), connection.tx.result_pieces), clock::now());
+        let own = |it: &Connection| (it.tx.one_sided, it.out.traffic().frames());
         let since = match connection.tx.presence {
-            Presence::Needed(before) if before == activity => return,
+            needed if needed == Presence::Needed(activity, own(connection)) => {
+                return self.transport.set_alarm(Alarm::Retry, NEXT_LOOK_WHILE_NEEDED);
+            }
             Presence::Still(before, since) if before == activity => since,
             _ => now,
         };
@@ -239,7 +248,10 @@ impl Engine {
             Some(()) if target.has_frames_to_take() => Presence::Away(activity.0),
             // Nothing would show its return.
             Some(()) => Presence::Unknown,
-            None => Presence::Needed(activity),
+            None => {
+                self.transport.set_alarm(Alarm::Retry, NEXT_LOOK_WHILE_NEEDED);
+                Presence::Needed(activity, own(&self.core.conns[conn]))
+            }
         };
     }
 
@@ -247,13 +259,14 @@ impl Engine {
     #[cold]
     pub(super) fn finish_alone(&mut self, conn: ConnId, id: u32) -> bool {
         let (operation, connection) = (&self.core.tx.ops[id as usize], &self.core.conns[conn]);
-        if matches!(operation.work, Work::Message { .. }) {
+        if matches!(operation.work, Work::Message { .. })
+            || connection.tx.must_wait(self.core.settings.order, operation.tx_info, &operation.work)
+        {
             return false;
         }
         let core = &self.core;
         let is_done = self.transport.passive_target(connection.lane()).is_some_and(|target| {
             connection.tx.presence == Presence::Away(target.taken())
-                && operation.header.is_claimable()
                 && target.unread().is_some_and(|all| !all.iter().any(|it| core.is_in_the_way(it)))
                 && operation.access_alone(target, 0).is_some()
         });

@@ -134,7 +134,7 @@ impl Engine {
     /// Returns whether anything left, and whether the connection needs another turn.
     fn progress_conn(&mut self, conn: ConnId, urgency: Urgency) -> (bool, bool) {
         let connection = &self.core.conns[conn];
-        let (lane, start) = (connection.lane(), connection.out.traffic().all());
+        let (lane, start) = (connection.lane(), connection.out.traffic().written());
         let mut moved = false;
         let has_more = loop {
             let mut step = self.send_reply(conn);
@@ -155,7 +155,7 @@ impl Engine {
             if queue.requests.is_empty() && queue.replies.is_empty() && queue.streams.is_empty() {
                 break false;
             }
-            if connection.out.traffic().all().since(start).bytes >= STREAM_BUDGET as u64 {
+            if connection.out.traffic().written() - start >= STREAM_BUDGET as u64 {
                 break true;
             }
         };
@@ -307,7 +307,7 @@ impl Engine {
         let Some(stream) = connection.tx.streams.front_mut() else { return Step::Idle };
         let ticket = Ticket::of(&stream.header);
         if let (StreamSource::Message(id), Some(ticket)) = (&stream.from, ticket)
-            && !core.tx.holds(conn, *id, ticket)
+            && !core.tx.holds(conn, *id, ticket, false)
         {
             // The receiver has copied the rest.
             connection.tx.streams.pop_front();

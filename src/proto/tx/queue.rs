@@ -8,6 +8,7 @@ use crate::limits::{ONE_SIDED_IN_FLIGHT, QUEUE_SIZE};
 use crate::link::api::{Checked, Header, Violation};
 use crate::proto::rma::copy::Offer;
 use crate::proto::rx::bounce::BounceBuffer;
+use crate::proto::ticket::Ticket;
 use crate::proto::wire::RemoteSegments;
 
 /// More than a peer that keeps to its limits can have us owe it.
@@ -90,6 +91,18 @@ impl SendQueue {
     #[inline(always)]
     pub(super) fn is_target_away(&self) -> bool {
         matches!(self.presence, Presence::Away(_))
+    }
+
+    pub fn note_result(&mut self) {
+        self.result_pieces = self.result_pieces.wrapping_add(1);
+    }
+
+    /// The peer has fetched the rest of that read by itself.
+    pub fn cancel_read(&mut self, ticket: Option<Ticket>) {
+        let found = self.streams.iter().position(|stream| {
+            matches!(stream.from, StreamSource::Regions(..)) && Ticket::of(&stream.header) == ticket
+        });
+        found.map(|place| self.streams.remove(place));
     }
 
     /// Whether none of our operations is using the connection.

@@ -73,9 +73,9 @@ impl Lane {
         if direction.spill.is_empty() { in_ring.into() } else { u64::MAX }
     }
 
-    /// Whether the ring or the spill has a frame.
+    /// Whether the ring or the spill has a frame that can be taken.
     pub fn has_input(&self) -> bool {
-        self.has_frame() || self.end_of_spill().is_some()
+        (self.has_frame() || self.end_of_spill().is_some()) && !self.awaits_claim()
     }
 
     fn end_of_spill(&self) -> Option<u64> {

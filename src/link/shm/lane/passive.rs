@@ -71,6 +71,14 @@ impl Lane {
         self.report_visits(id, sink);
     }
 
+    /// Whether the next frame waits for the end of the peer's own copy, of which the peer tells us.
+    #[inline(always)]
+    pub fn awaits_claim(&self) -> bool {
+        self.claimed_frame.is_some_and(|frame| {
+            frame == self.consumer.taken() && self.directions.incoming().claims.0.is_busy()
+        })
+    }
+
     pub fn shows_us_regions(&self) -> bool {
         self.can_copy_directly() && self.directions.outgoing().gate.0.directory.load(Acquire) != 0
     }
@@ -139,14 +147,13 @@ impl PassiveTarget for Lane {
         while reader.taken() != self.producer.written() {
             let number = reader.taken();
             let (header, payload) = reader.take(&direction.ring).ok()?;
-            let (len, payload) = match payload {
+            let payload = match payload {
                 Payload::Here(bytes) if header.is_claimable() && header.kind != Header::DATA => {
-                    (bytes.len(), bytes.to_vec())
+                    bytes.to_vec()
                 }
-                Payload::Here(bytes) => (bytes.len(), Vec::new()),
-                Payload::Pooled { len, .. } => (len, Vec::new()),
+                _ => Vec::new(),
             };
-            frames.push(Unread { number, header, len, payload });
+            frames.push(Unread { number, header, payload });
         }
         Some(frames)
     }

@@ -16,6 +16,9 @@ use crate::sys::sync::{AtomicU32, AtomicU64, UnsafeCell};
 const SLOTS: u32 = if cfg!(loom) { 4 } else { 256 };
 const DATA: u32 = if cfg!(loom) { 512 } else { 32 << 10 };
 const LINE: u32 = 64;
+/// Left free after a lone payload. Reading one makes the processor fetch the lines behind it, which
+/// would take them from a producer that is about to write there.
+const LONE_GAP: u32 = if cfg!(loom) { 0 } else { 7 * LINE };
 /// Slots ahead whose lines are asked for, so that a stream of frames overlaps its cache misses.
 const READ_AHEAD: u32 = 4;
 /// The same for a consumer that has fallen behind, and so takes no line from the producer.
@@ -24,8 +27,8 @@ const BACKLOG_READ_AHEAD: u32 = 12;
 const RETURN_SLOTS: u32 = if cfg!(loom) { 2 } else { SLOTS / 4 };
 const RETURN_DATA: u32 = if cfg!(loom) { DATA / 4 } else { 7 << 10 };
 const _: () = assert!(
-    cfg!(loom) || RETURN_DATA as usize + 3 * FRAME_LIMIT <= DATA as usize,
-    "a drained ring must have room for a lone frame that is not yet returned, a gap and a frame"
+    cfg!(loom) || (RETURN_DATA + LONE_GAP) as usize + 3 * FRAME_LIMIT <= DATA as usize,
+    "a drained ring must have room for a lone frame that is not yet returned, two gaps and a frame"
 );
 
 /// Keeps a value off its neighbours' cache lines, and off the line that is prefetched with them.

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{Consumer, DATA, LINE, Place, Position, READ_AHEAD, Ring, SLOTS, Slot};
+use super::{Consumer, DATA, LINE, LONE_GAP, Place, Position, READ_AHEAD, Ring, SLOTS, Slot};
 use crate::error::Result;
 use crate::link::api::{FRAME_LIMIT, Header, INLINE_SIZE, words_of};
 use crate::sys::cache;
@@ -105,7 +105,8 @@ impl Producer {
         }
         let slot = ring.slot(self.next.slots);
         cache::prefetch_for_writing(slot);
-        if let len @ 1..=PREPARED_REPLY = self.next.bytes.wrapping_sub(before.bytes) {
+        let last_reply = self.next.bytes.wrapping_sub(before.bytes);
+        if let len @ 1..=PREPARED_REPLY = last_reply.wrapping_sub(LONE_GAP) {
             ring.prepare_bytes(self.next.bytes, len);
         }
         Some(NonNull::from(slot).addr())
@@ -205,7 +206,7 @@ impl Producer {
                 fill(std::slice::from_raw_parts_mut(ring.data_at(at), len))?;
                 slot.inline.get().cast::<Place>().write(Place { in_pool: 0, at });
             }
-            self.next.bytes = end;
+            self.next.bytes = end.wrapping_add(if self.is_in_burst() { 0 } else { LONE_GAP });
         }
         slot.set_header(header, len);
         slot.publish(self.advance(slot));
