@@ -62,6 +62,7 @@ impl Core {
                 self.conns[conn].tx.note_result();
                 !self.tx.holds(conn, header.id, ticket, true)
             } else {
+                self.rndv.note_piece();
                 !self.rndv.holds(header.id, ticket)
             }
         })

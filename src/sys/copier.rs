@@ -58,7 +58,7 @@ impl Copier {
 /// `copy_from_slice`, tuned for the sizes of a frame.
 #[inline(never)]
 pub fn copy(to: &mut [u8], from: SharedBytes<'_>) {
-    if (2 << 10..=32 << 10).contains(&from.len()) {
+    if (2 << 10..=128 << 10).contains(&from.len()) {
         Copier::usual().copy(to, from);
     } else {
         from.copy_plainly(to);

@@ -318,7 +318,7 @@ impl Lane {
             Payload::Here(payload) => (payload, false),
             Payload::Pooled { chunk, len } => {
                 let home = self.remote.as_ref().filter(|_| header.kind == Header::DATA);
-                let payload = home.and_then(|remote| remote.home.chunk(chunk, len));
+                let payload = home.and_then(|remote| remote.home.chunks(chunk, len));
                 (payload.ok_or(Violation("a payload outside its pool"))?, true)
             }
         };

@@ -21,25 +21,34 @@ pub const CHUNK_SIZE: usize = 32 << 10;
 pub struct Home {
     pub bell: Doorbell,
     /// Its outgoing bulk data, whichever peer that is for.
-    pool: [Padded<UnsafeCell<[u8; CHUNK_SIZE]>>; CHUNKS],
+    pool: Padded<UnsafeCell<[u8; CHUNKS * CHUNK_SIZE]>>,
 }
 
 // SAFETY: atomics and cells of bytes.
 unsafe impl Plain for Home {}
 
 impl Home {
-    /// A chunk that its owner has lent to us.
-    pub fn chunk(&self, index: usize, len: usize) -> Option<SharedBytes<'_>> {
-        let chunk = self.pool.get(index)?.0.get();
-        // SAFETY: the cell has `CHUNK_SIZE` bytes, and only its owner borrows them mutably.
-        unsafe { SharedBytes::new(chunk.cast(), CHUNK_SIZE) }.get(0..len)
+    /// Bytes from the start of a chunk on, which their owner has lent to us.
+    pub fn chunks(&self, first: usize, len: usize) -> Option<SharedBytes<'_>> {
+        let start = Some(first).filter(|&it| it < CHUNKS)? * CHUNK_SIZE;
+        (len <= CHUNKS * CHUNK_SIZE - start).then(|| {
+            // SAFETY: the range is in the cell, and its owner does not borrow what it has lent.
+            unsafe { SharedBytes::new(self.pool.0.get().cast::<u8>().add(start), len) }
+        })
     }
 
     /// # Safety
-    /// This is the caller's own segment, and the chunk is not on loan.
-    pub unsafe fn fill_chunk<R>(&self, index: usize, fill: impl FnOnce(&mut [u8]) -> R) -> R {
-        // SAFETY: the caller's promise.
-        fill(unsafe { &mut *self.pool[index].0.get() })
+    /// This is the caller's own segment, and none of the chunks is on loan.
+    pub unsafe fn fill_chunks<R>(
+        &self,
+        first: usize,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> R,
+    ) -> R {
+        assert!(first * CHUNK_SIZE + len <= CHUNKS * CHUNK_SIZE);
+        let start = self.pool.0.get().cast::<u8>().wrapping_add(first * CHUNK_SIZE);
+        // SAFETY: the range is in the cell, and the caller promises the rest.
+        fill(unsafe { std::slice::from_raw_parts_mut(start, len) })
     }
 }
 

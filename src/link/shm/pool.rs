@@ -16,6 +16,8 @@ const RING_PIECE: usize = 8 << 10;
 /// A stream of up to this many chunks is short. It is quicker than a direct copy, whose system calls
 /// it does without.
 const SHORT_CHUNKS: usize = 8;
+/// A longer one goes in runs of up to this many, as each frame costs a wait for a cache line.
+const LONGEST_RUN: usize = 4;
 
 /// A set of chunks.
 #[derive(Clone, Copy, Default)]
@@ -36,6 +38,11 @@ impl Chunks {
     /// The first that is not in the set, from `start` and round again.
     fn next_absent(self, start: usize) -> usize {
         (start + self.0.rotate_right(start as u32).trailing_ones() as usize) % CHUNKS
+    }
+
+    /// How many from `start` on are not in the set.
+    fn absent_from(self, start: usize) -> usize {
+        ((self.0 >> start).trailing_zeros() as usize).min(CHUNKS - start)
     }
 
     fn insert(&mut self, chunk: usize) {
@@ -81,23 +88,32 @@ impl Pool {
         if len <= RING_PIECE && lanes[index].write_piece(header, len, source, offset)? {
             return Ok(len);
         }
-        if !self.can_lend(1, lanes, index) {
+        // The first piece is short, so that the receiver starts soon.
+        let run = if offset == 0 { 1 } else { (offset + len) / (SHORT_CHUNKS * CHUNK_SIZE) };
+        let mut run = run.clamp(1, LONGEST_RUN);
+        if run > 1 && !self.can_lend(run, lanes, index) && lanes[index].borrowed.len() < run {
+            run = 1;
+        }
+        if !self.can_lend(run, lanes, index) {
             // A lane that has chunks out gets one back sooner than small pieces would help.
             let is_written = len > RING_PIECE
                 && lanes[index].borrowed.len() == 0
                 && lanes[index].write_piece(header, RING_PIECE, source, offset)?;
             return Ok(if is_written { RING_PIECE } else { 0 });
         }
-        let chunk = self.unavailable().next_absent(self.next);
-        let len = len.min(CHUNK_SIZE);
-        let fill = |to: &mut [u8]| lanes[index].stores.fill(&mut to[..len], source, offset);
-        // SAFETY: this pool lends `home`'s chunks, and this one has come back.
-        unsafe { home.fill_chunk(chunk, fill) }?;
-        let frame = lanes[index].write_pooled(header, len, chunk);
-        self.loans[chunk] = Loan { lane: index, frame };
-        self.open.insert(chunk);
-        lanes[index].borrowed.insert(chunk);
-        self.next = chunk + 1;
+        let unavailable = self.unavailable();
+        let first = unavailable.next_absent(self.next);
+        let len = len.min(run.min(unavailable.absent_from(first)) * CHUNK_SIZE);
+        let fill = |to: &mut [u8]| lanes[index].stores.fill(to, source, offset);
+        // SAFETY: this pool lends `home`'s chunks, and these have come back.
+        unsafe { home.fill_chunks(first, len, fill) }?;
+        let frame = lanes[index].write_pooled(header, len, first);
+        self.next = first + len.div_ceil(CHUNK_SIZE);
+        for chunk in first..self.next {
+            self.loans[chunk] = Loan { lane: index, frame };
+            self.open.insert(chunk);
+            lanes[index].borrowed.insert(chunk);
+        }
         Ok(len)
     }
 

@@ -17,8 +17,9 @@ use crate::sys::clock::{self, MICROSECOND};
 
 /// Below this, the round trip of asking costs more than a stream saves.
 const STREAMED_FROM: usize = 16 << 10;
-/// A sender that is polling sends the next piece within this time.
+/// A sender that is polling sends its first piece within this time, and each longer one within that.
 const PATIENCE: u64 = 5 * MICROSECOND;
+const PATIENCE_IN_FLOW: u64 = 25 * MICROSECOND;
 /// It may be slower while it has other frames to take or to send.
 const PATIENCE_WHILE_BUSY: u64 = 100 * MICROSECOND;
 /// Copies start short, in case the sender is about to come, and double while it does not.
@@ -56,9 +57,9 @@ impl Engine {
     #[inline(never)]
     fn run_pipelines(&mut self) {
         let newest = self.core.rndv.tickets.last();
-        let (mut piece, mut streamed) = (COPIES.start, self.core.rndv.pipelined_bytes);
+        let (mut piece, mut streamed) = (COPIES.start, self.core.rndv.pieces);
         let mut heard_at = clock::now();
-        let mut worked_at = heard_at;
+        let (mut worked_at, mut patience) = (heard_at, PATIENCE);
         while let Some(&(key, ticket)) = self.core.rndv.pipelines.front()
             && ticket.is_up_to(newest)
         {
@@ -69,11 +70,11 @@ impl Engine {
             let has_worked = (!self.core.is_stalled() && self.transport.poll(&mut self.core))
                 | self.progress_scheduled();
             let now = clock::now();
-            if std::mem::replace(&mut streamed, self.core.rndv.pipelined_bytes) != streamed {
-                (piece, heard_at, worked_at) = (COPIES.start, now, now);
+            if std::mem::replace(&mut streamed, self.core.rndv.pieces) != streamed {
+                (piece, heard_at, worked_at, patience) = (COPIES.start, now, now, PATIENCE_IN_FLOW);
             } else if has_worked && now - heard_at < PATIENCE_WHILE_BUSY {
                 worked_at = now;
-            } else if now - worked_at >= PATIENCE && self.core.rndv.holds(key, ticket) {
+            } else if now - worked_at >= patience && self.core.rndv.holds(key, ticket) {
                 self.copy_from_the_end(key, piece);
                 (piece, heard_at) = (COPIES.end.min(2 * piece), 0);
             }

@@ -104,8 +104,8 @@ pub struct RndvTable {
     on_device: Vec<u32>,
     /// Oldest first. Some may have ended.
     pipelines: VecDeque<(u32, Ticket)>,
-    /// What their streams have brought.
-    pipelined_bytes: usize,
+    /// Those of their streams, late ones too: a sender of those is about to go on to the next.
+    pieces: u64,
     tickets: Tickets,
 }
 
@@ -113,6 +113,10 @@ impl RndvTable {
     #[inline(always)]
     pub fn has_pipelines(&self) -> bool {
         !self.pipelines.is_empty()
+    }
+
+    pub fn note_piece(&mut self) {
+        self.pieces += 1;
     }
 
     pub fn holds(&self, key: u32, ticket: Ticket) -> bool {

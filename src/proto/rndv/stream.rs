@@ -79,7 +79,6 @@ impl Core {
             return Err(Violation("more bytes than it announced"));
         }
         let result = land(rndv, (self.domain.regions(), &self.scope));
-        self.rndv.pipelined_bytes += if rndv.ticket.is_some() { most } else { 0 };
         self.end_if_whole(key);
         Ok(result)
     }
