@@ -173,7 +173,7 @@ static void leave_early(struct peer parent, void *len)
 	struct completion done;
 	char *sent = pattern_of((size_t)len, 2);
 	size_t count = 0;
-	SEND(node, to, 2 * MIB, 1);
+	SEND(node, to, 8 * MIB, 1);
 	barrier(parent);
 	for (bool is_done = true; is_done && count < 200000; count += is_done) {
 		OK(tagged_send(node, to, sent, (size_t)len, 2, 0));
@@ -195,7 +195,7 @@ TEST(every_completed_send_arrives_after_its_sender_has_ended, .seconds = 90)
 		size_t count;
 		note("%zu bytes", len);
 		meet(sender, node);
-		RECEIVE(node, 2 * MIB, 1);
+		RECEIVE(node, 8 * MIB, 1);
 		node->paused = true;
 		barrier(sender);
 		HEAR(sender, count);

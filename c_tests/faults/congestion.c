@@ -25,11 +25,7 @@ static void check_congestion_control(bool keeps_bbr)
 	close(probe);
 	OPEN_PAIR(a, b, .provider = "tcp");
 	TRANSFER(a, b, MIB);
-	const char *used = congestion_control();
-	if (keeps_bbr || strcmp(usual, "bbr"))
-		CHECK(!strcmp(used, usual));
-	else
-		CHECK(!strcmp(used, "cubic") || !strcmp(used, "reno"));
+	CHECK(!strcmp(congestion_control(), keeps_bbr || strcmp(usual, "bbr") ? usual : "reno"));
 }
 
 TEST(a_nearby_peer_gets_the_hosts_congestion_control_unless_that_is_bbr, .once = true)

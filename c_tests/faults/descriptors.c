@@ -136,7 +136,7 @@ TEST(large_sends_leave_no_large_pipe_behind, ONLY_ON("tcp", "only tcp uses pipes
 	for (int fd = 0; fd < 256; fd++)
 		was_open[fd] = fcntl(fd, F_GETFD) >= 0;
 	for (size_t i = 1; i < COUNT_OF(nodes); i++)
-		TRANSFER(nodes[i], nodes[0], 2 * MIB);
+		TRANSFER(nodes[i], nodes[0], 8 * MIB);
 	for (int fd = 0; fd < 256; fd++) {
 		int size = was_open[fd] ? -1 : fcntl(fd, F_GETPIPE_SZ);
 		CHECK(size <= getpagesize());

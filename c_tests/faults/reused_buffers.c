@@ -4,11 +4,13 @@
 static void close_and_reuse(int rounds)
 {
 	/* Announced first, yet small enough to wait in socket buffers that have grown. */
-	enum { LEN = 300 * 1024 };
+	enum { LEN = MIB };
 	char *sent = malloc(LEN), *received = calloc(LEN, 1), last = 7, got = 0;
 	OPEN_PAIR(a, b);
 	note("closing after %d rounds of progress", rounds);
 	TRANSFER(a, b, 8 * MIB);
+	/* On tcp, pages are lent while other transfers are under way. */
+	POST(fi_tsend(a->ep, buffer_of(LEN), LEN, NULL, b->addr, 3, NULL));
 	fill_pattern(sent, LEN, 1);
 	POST(fi_trecv(b->ep, received, LEN, NULL, FI_ADDR_UNSPEC, 1, 0, received));
 	POST(fi_trecv(b->ep, &got, 1, NULL, FI_ADDR_UNSPEC, 2, 0, &got));

@@ -9,7 +9,7 @@ TEST(stray_connections_are_dropped, DIALS_SOCKETS, .quick = true)
 	static const char *const greetings[] = {"x", "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", "WEFX"};
 	OPEN_PAIR(a, b);
 	/* The first large message opens the pipe that the endpoint then keeps. */
-	TRANSFER(a, b, MIB);
+	TRANSFER(a, b, 8 * MIB);
 	size_t descriptors = open_descriptors();
 	for (int i = 0; i < 12; i++) {
 		int stray = i % 2 || provider_is("shm") ? dial_link(b) : dial_port(name_of(b));

@@ -12,8 +12,8 @@ use crate::config::settings;
 use crate::sys::socket::Socket;
 
 const PACED: &str = "bbr";
-/// Plain users may have the first only if the administrator allows it, and the second always.
-const UNPACED: [&str; 2] = ["cubic", "reno"];
+/// Every user may have it. CUBIC, which most may not, also takes longer to open its window.
+const UNPACED: &str = "reno";
 /// Beyond this a path may well lose packets, which BBR takes better.
 const LONG_PATH: Duration = Duration::from_millis(1);
 
@@ -23,7 +23,7 @@ static HAS_REPLACED: AtomicBool = AtomicBool::new(false);
 pub fn assume_short_path(socket: &Socket) {
     if socket.congestion_control().is_ok_and(|name| name == PACED)
         && !settings::TCP_KEEP_BBR.get()
-        && UNPACED.iter().any(|name| socket.set_congestion_control(name).is_ok())
+        && socket.set_congestion_control(UNPACED).is_ok()
     {
         HAS_REPLACED.store(true, Relaxed);
     }

@@ -38,7 +38,7 @@ pub const STREAM_PIECE: usize = 1 << 20;
 /// Below this, a copy is cheaper than lending the pages.
 const LEND_FROM: usize = 128 << 10;
 /// Lending spares the sender and burdens the receiver, so a lone message gains only from here.
-const LEND_ALONE_FROM: usize = 4 << 20;
+const LEND_ALONE_FROM: usize = 8 << 20;
 /// A piece of memory that the kernel cannot read.
 const COPIED_PIECE: usize = 128 << 10;
 /// Frames that have been sent stay until there are this many bytes, and are then copied together.
