@@ -68,6 +68,12 @@ REPLACE(int, ibv_query_device, (void *context, void *limits))
 	return result;
 }
 
+REPLACE(void *, ibv_alloc_pd, (void *context))
+{
+	rdma_core.protection_domains++;
+	return real_ibv_alloc_pd(context);
+}
+
 REPLACE(void *, ibv_create_srq, (void *domain, void *attributes))
 {
 	return rdma_core.shared_queues[rdma_core.shared_queue_count++ % 8] = real_ibv_create_srq(domain, attributes);
@@ -89,6 +95,7 @@ REPLACE(int, ibv_modify_qp, (void *pair, void *attributes, int mask))
 REPLACE(void *, ibv_reg_mr_iova2, (void *domain, void *start, size_t len, uint64_t address, unsigned access))
 {
 	rdma_core.relaxed_registrations += !!(access & ACCESS_RELAXED_ORDERING);
+	rdma_core.registrations += (uintptr_t)start - (uintptr_t)rdma_core.counted < rdma_core.counted_len;
 	return real_ibv_reg_mr_iova2(domain, start, len, address, access);
 }
 
@@ -117,6 +124,7 @@ void *dlsym(void *library, const char *name)
 	OFFER(ibv_get_async_event)
 	OFFER(ibv_ack_async_event)
 	OFFER(ibv_query_device)
+	OFFER(ibv_alloc_pd)
 	OFFER(ibv_create_srq)
 	OFFER(ibv_create_qp)
 	OFFER(ibv_modify_qp)

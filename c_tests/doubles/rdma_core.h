@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 
 enum { EVENT_DEVICE_FATAL = 8, EVENT_PORT_ERR = 10, EVENT_SRQ_ERR = 14 };
 
@@ -10,6 +11,11 @@ struct rdma_core {
 	/* How many of the next resolved addresses, and routes, become timeouts. */
 	int address_timeouts, route_timeouts;
 
+	/* Registrations that start in this range are counted. */
+	const char *counted;
+	size_t counted_len;
+
+	int protection_domains, registrations;
 	int pairs_made, relaxed_registrations;
 	/* Queue pairs that were given each traffic class. */
 	int pairs_in_class[256];

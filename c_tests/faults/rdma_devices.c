@@ -5,6 +5,7 @@
 
 #include <dlfcn.h>
 #include <rdma/fi_ext.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 
 #define ALONE .providers = "verbs", .on_request = true
@@ -84,6 +85,66 @@ TEST(ordering_is_relaxed_unless_that_is_switched_off, ALONE)
 	OPEN_PAIR(c, d);
 	TRANSFER(c, d, LARGE);
 	CHECK_EQ(the_double()->relaxed_registrations, 2);
+}
+
+/* The least that goes by RDMA. */
+enum { LEAST = 64 * KIB + 1 };
+
+static char *count_in(int kind, size_t len)
+{
+	char *pages = mmap(NULL, len, PROT_READ | PROT_WRITE, kind | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	CHECK(pages != MAP_FAILED);
+	*the_double() = (struct rdma_core){.counted = pages, .counted_len = len};
+	return pages;
+}
+
+static void send_between(struct node *a, char *from, struct node *b, char *to)
+{
+	to[LEAST - 1] = ~++from[LEAST - 1];
+	POST(tagged_receive(b, FI_ADDR_UNSPEC, to, LEAST, 1, 0));
+	POST(tagged_send(a, b->addr, from, LEAST, 1, 0));
+	AWAIT(b, to);
+	AWAIT(a, from);
+	CHECK_EQ(to[LEAST - 1], from[LEAST - 1]);
+}
+
+TEST(a_thousand_transfers_of_a_region_through_two_endpoints_register_it_once, ALONE)
+{
+	char *own = count_in(MAP_PRIVATE, LARGE), *far = buffer_of(LEAST);
+	OPEN_PAIR(a, b);
+	struct node *twin = OPEN_NODE(.domain_of = a);
+	insert_name(twin, name_of(a));
+	insert_name(twin, name_of(b));
+	close_with_node(a, &register_region(a, own, LARGE, FI_SEND | FI_RECV).mr->fid);
+	close_with_node(b, &register_region(b, far, LEAST, FI_SEND | FI_RECV).mr->fid);
+	for (int i = 0; i < 500; i++) {
+		send_between(i % 2 ? twin : a, own + i, b, far);
+		send_between(b, far, a, own + 2 * i);
+	}
+	CHECK_EQ(the_double()->registrations, 1);
+	CHECK_EQ(the_double()->protection_domains, 2);
+	close_node(twin);
+}
+
+/* The registrations that two messages make of a new region. */
+static int registrations_of(int kind, size_t len, const char *setting)
+{
+	setenv("FI_VERBS_KEEP_REGIONS", setting, 1);
+	char *own = count_in(kind, len);
+	OPEN_PAIR(a, b);
+	close_with_node(a, &register_region(a, own, len, FI_SEND).mr->fid);
+	for (int i = 0; i < 2; i++)
+		send_between(a, own, b, buffer_of(LEAST));
+	close_all_nodes();
+	return the_double()->registrations;
+}
+
+TEST(shared_memory_is_kept_only_on_a_promise_and_a_reservation_never, ALONE)
+{
+	CHECK_EQ(registrations_of(MAP_SHARED, LARGE, "watched"), 2);
+	CHECK_EQ(registrations_of(MAP_SHARED, LARGE, "always"), 1);
+	CHECK_EQ(registrations_of(MAP_PRIVATE, LARGE, "never"), 2);
+	CHECK_EQ(registrations_of(MAP_PRIVATE, 1024 * MIB, "always"), 2);
 }
 
 TEST(a_caller_with_the_wrong_secret_gets_no_queue_pair, ALONE)

@@ -123,6 +123,85 @@ TEST(no_stale_pages_after_munmap_mremap_or_madvise, VERBS)
 	CHECK_EQ(close_and_count(b).transfers, 12);
 }
 
+static void send_between(struct node *a, char *from, struct node *b, char *to, uint64_t seed)
+{
+	fill_pattern(from, LARGE, seed);
+	POST(tagged_receive(b, a->addr, to, LARGE, 1, 0));
+	POST(tagged_send(a, b->addr, from, LARGE, 1, 0));
+	AWAIT(b, to);
+	AWAIT(a, from);
+	CHECK_PATTERN(to, LARGE, seed);
+}
+
+static size_t pinned_bytes(void)
+{
+	char status[4 * KIB] = "";
+	FILE *file = fopen("/proc/self/status", "r");
+	CHECK(file && fread(status, 1, sizeof status - 1, file));
+	fclose(file);
+	return KIB * number_after(status, "VmPin", ":");
+}
+
+static void close_inherited(struct peer parent, void *mr)
+{
+	(void)parent;
+	OK(fi_close(mr));
+}
+
+TEST(a_kept_region_follows_its_pages_as_a_plain_user, VERBS)
+{
+	limit_locked_memory(8 * MIB);
+	OPEN_PAIR(a, b, .caps = CAPS);
+	char *other = buffer_of(LARGE);
+	TRANSFER(a, b, 8);
+	size_t before = pinned_bytes();
+	for (int way = 0; way < 3; way++) {
+		note("way %d", way);
+		char *pages = map_at(NULL, 0);
+		/* The first shares pages with the second, which must still be watched when it has closed. */
+		struct region first = register_region(a, pages, LARGE, FI_SEND);
+		send_between(a, pages, b, other, 1);
+		struct region second = register_region(b, pages, LARGE, FI_RECV);
+		send_between(a, other, b, pages, 2);
+		OK(fi_close(&first.mr->fid));
+		join_peer(start_peer(close_inherited, second.mr));
+		send_between(b, pages, a, other, 3);
+		CHECK_EQ(pinned_bytes() - before, LARGE);
+		replace_pages(pages, way);
+		send_between(a, other, b, pages, 4);
+		CHECK_EQ(pinned_bytes(), before);
+		OK(fi_close(&second.mr->fid));
+	}
+}
+
+TEST(a_send_outlives_its_region, VERBS)
+{
+	OPEN_PAIR(a, b);
+	char *sent = pattern_of(LARGE, 1);
+	TRANSFER(a, b, 8);
+	size_t before = pinned_bytes();
+	struct region region = register_region(a, sent, LARGE, FI_SEND);
+	POST(tagged_send(a, b->addr, sent, LARGE, 1, 0));
+	AWAIT_ARRIVAL(b, 1);
+	OK(fi_close(&region.mr->fid));
+	RECEIVE(b, LARGE, 1);
+	AWAIT(a, sent);
+	CHECK_EQ(pinned_bytes(), before);
+}
+
+TEST(kept_regions_give_way_to_the_queues_of_a_later_endpoint, VERBS)
+{
+	enum { LEN = 3 * MIB / 2 };
+	limit_locked_memory(4 * MIB);
+	OPEN_PAIR(a, b, .caps = CAPS);
+	struct region region = new_region(a, LEN, FI_SEND);
+	send_between(a, region.bytes, b, buffer_of(LARGE), 1);
+	CHECK(pinned_bytes() > 2 * 3 * MIB / 4 + LEN - LARGE);
+	OPEN_PAIR(c, d);
+	TRANSFER(c, d, 8);
+	send_between(a, region.bytes, b, buffer_of(LARGE), 2);
+}
+
 TEST(closing_a_region_stops_the_card_and_spares_the_connection, VERBS)
 {
 	enum { LEN = 16 * MIB };

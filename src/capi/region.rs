@@ -187,7 +187,7 @@ unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_voi
     status(|| unsafe {
         let region = RegionHandle::get(fid)?;
         match command {
-            // A region is enabled from the start, and pins no pages that could go stale.
+            // A region is enabled from the start, and lets go of pages that go stale.
             FI_ENABLE => Ok(()),
             FI_REFRESH => {
                 let flags = *input(argument.cast::<u64>())?;

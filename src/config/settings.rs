@@ -102,6 +102,9 @@ settings! {
     VERBS_RELAXED_ORDERING: bool = Bool, "1",
         "Let the card reorder its accesses to host memory within a large transfer.";
 
+    VERBS_KEEP_REGIONS: usize = Choice(&["never", "watched", "always"]), "watched",
+        "Which regions stay registered with the card: never, watched or always. always promises \
+         that the pages under an open region do not change.";
     SHM_ALLOW_PTRACE: bool = Bool, "0",
         "Let the user's other processes trace this one, which copying between them needs under Yama.";
     SHM_DIR: Words = Text, "",

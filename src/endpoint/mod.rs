@@ -315,7 +315,7 @@ fn link_choice(domain: &Domain, auth_key: &[u8]) -> Result<LinkChoice> {
     let (listens, interface) = (Listens::ToAnyone, domain.source().and_then(Address::ip));
     let (shm, fallback, rails) = (offers_shm(provider), domain.fallback(), domain.rails().to_vec());
     let directory = Some(domain.regions().directory().clone());
-    let (dscp, domain) = (domain.dscp(), domain.name().into());
+    let (dscp, domain_id, domain) = (domain.dscp(), domain.id(), domain.name().into());
     Ok(LinkChoice {
         shm,
         tcp,
@@ -326,6 +326,7 @@ fn link_choice(domain: &Domain, auth_key: &[u8]) -> Result<LinkChoice> {
         fallback,
         rails,
         domain,
+        domain_id,
         dscp,
         directory,
     })

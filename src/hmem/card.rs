@@ -3,6 +3,8 @@
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -14,7 +16,7 @@ use super::policy::Setting;
 use super::scope::Scope;
 use crate::config::log::{Core, log};
 use crate::mem::nic_copy::{self, GpuAccess};
-use crate::mem::{Backing, Grant, Usage};
+use crate::mem::{Backing, Grant, Lasting, Protection, Registration, Usage};
 use crate::sys::span::Span;
 
 /// Memory that starts at `offset` in a descriptor.
@@ -57,6 +59,9 @@ pub struct CardState {
     /// memory from being freed, and MPICH closes no region.
     pub dmabuf: OnceLock<Dmabuf>,
     windows: Mutex<Vec<Window>>,
+    /// Each with whether it is by dmabuf.
+    kept: Mutex<Vec<(Lasting, bool)>>,
+    may_keep_more: AtomicBool,
 }
 
 impl DeviceMemory {
@@ -105,6 +110,47 @@ impl DeviceMemory {
         if caps.peer_memory && self.stays_put() { NicAccess::PeerMemory } else { NicAccess::Never }
     }
 
+    #[expect(unsafe_code, reason = "only this type knows what the range is")]
+    fn grant(&self) -> Grant {
+        let span = Span { start: self.range.start, len: self.range.len() };
+        // SAFETY: the program has lent this device memory until its region and its transfers have
+        // ended, and so its registrations.
+        unsafe { Grant::new(span, Usage::PeerReadsAndWrites) }
+    }
+
+    pub(super) fn let_cards_keep(&self) {
+        self.for_cards.may_keep_more.store(true, Relaxed);
+    }
+
+    /// Registers all of it on first need, if the settings now in force allow that.
+    pub(super) fn kept(
+        &self,
+        scope: &Scope,
+        card: &dyn Protection,
+        part: Grant,
+    ) -> Option<Box<dyn Registration>> {
+        let CardState { kept, may_keep_more, .. } = &self.for_cards;
+        let mut kept = self.may_reach_card(scope).then(|| kept.lock())?;
+        let may_use_dmabuf = scope.permits(self.driver.vendor().dmabuf());
+        let mut allowed = kept.iter().filter(|(_, is_dmabuf)| may_use_dmabuf || !is_dmabuf);
+        let known = allowed.find_map(|(lasting, _)| lasting.part(card, part));
+        if known.is_some() || !may_keep_more.load(Relaxed) {
+            return known;
+        }
+        let keep = |backing: Backing<'_>| Lasting::new(card, self.grant(), part, backing).ok();
+        let exported = match self.nic_access(scope) {
+            NicAccess::Never => return None,
+            NicAccess::Dmabuf(Dmabuf { fd, offset }) => keep(Backing::Dmabuf(fd.as_fd(), offset)),
+            NicAccess::PeerMemory => None,
+        };
+        let is_dmabuf = exported.is_some();
+        let made = exported.or_else(|| keep(Backing::PeerMemory));
+        // The card may yet have room for one transfer's part.
+        may_keep_more.store(made.is_some(), Relaxed);
+        kept.push((made?, is_dmabuf));
+        kept.last()?.0.part(card, part)
+    }
+
     /// The way to have an RDMA device copy this memory, if the settings now in force leave one.
     pub(super) fn window(&self, scope: &Scope) -> Option<Arc<dyn Mapping>> {
         if !scope.permits(Setting::P2p) {
@@ -116,13 +162,9 @@ impl DeviceMemory {
             return Some(known.mapping.clone());
         }
         let takes = Some(access(self.driver, card)).filter(|it| it.dmabuf || it.peer_memory)?;
-        let span = Span { start: self.range.start, len: self.range.len() };
-        #[expect(unsafe_code, reason = "only this type knows what the range is")]
-        // SAFETY: the program has lent this device memory, and the window ends with `self`.
-        let memory = unsafe { Grant::new(span, Usage::PeerReadsAndWrites) };
         let open = |backing: Backing<'_>| {
             let note = |it: &Failure| log!(Info, Core, Mr, "no copy by RDMA: {}", it.cause);
-            nic_copy::PROVIDER.get()?.map(card, memory, backing).inspect_err(note).ok()
+            nic_copy::PROVIDER.get()?.map(card, self.grant(), backing).inspect_err(note).ok()
         };
         let exported = match self.nic_access(scope) {
             NicAccess::Never => return None,

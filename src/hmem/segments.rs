@@ -21,6 +21,7 @@ use super::staging::Patience;
 use crate::abi::{FI_HMEM_DEVICE_ONLY, fi_hmem_iface};
 use crate::error::{Error, Result};
 use crate::limits::IOV_LIMIT;
+use crate::mem::{Grant, Protection, Registration};
 use crate::sys::span::Span;
 
 fn range_of(span: Span) -> Range<usize> {
@@ -104,6 +105,10 @@ impl Registered {
             }
         }
         Ok((!memories.is_empty()).then(|| Self::of(memories)))
+    }
+
+    pub fn let_cards_keep(&self) {
+        self.memories.iter().for_each(|memory| memory.let_cards_keep());
     }
 
     /// For a region that is a part of this one.
@@ -272,6 +277,12 @@ impl Segments {
             self.scope.note_lent_to_card();
         }
         Some(access)
+    }
+
+    /// The registration for a transfer, if its buffer lies in a region that cards keep.
+    pub fn kept(&self, card: &dyn Protection, part: Grant) -> Option<Box<dyn Registration>> {
+        let memory = self.state.lock().at(part.span())?.memory().clone();
+        memory.kept(&self.scope, card, part).inspect(|_| self.scope.note_lent_to_card())
     }
 
     /// What a local peer needs to reach a buffer, if it may.

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use super::handshake::Secret;
+use crate::mem::Serial;
 use crate::mem::directory::Directory;
 use crate::sys::interfaces::Interface;
 
@@ -36,6 +37,8 @@ pub struct LinkChoice {
     pub rails: Vec<Interface>,
     /// The domain's name, which beside tcp may be that of an RDMA device.
     pub domain: String,
+    /// The endpoints of one domain share their registrations.
+    pub domain_id: Serial,
     /// What the program's `tclass` asks for.
     pub dscp: Option<u8>,
     /// The regions that local peers may reach by themselves.

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::api::LaneId;
-use crate::mem::{Backing, Grant, Lease, Registration, Registrations, Sge};
+use crate::mem::{Backing, Grant, Lease, Protection, Registration, Registrations, Sge};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -24,6 +24,11 @@ pub struct Job {
 pub trait Rdma {
     /// `None` if the card cannot have the memory now; a stream then carries it.
     fn register(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>>;
+
+    /// Where regions stay registered, on a card that can keep them.
+    fn protection(&self) -> Option<Arc<dyn Protection>> {
+        None
+    }
 
     /// The job ends with `Sink::rdma_ended` or with its lane. Its lease lasts until then.
     fn start(&self, lane: LaneId, job: Job) -> Arc<dyn Lease>;

@@ -29,7 +29,12 @@ impl Grant {
         self.span
     }
 
-    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card asks"))]
+    /// For one of the usages that a grant for `PeerReadsAndWrites` includes.
+    pub(super) fn only(self, usage: Usage) -> Self {
+        assert_eq!(self.usage, Usage::PeerReadsAndWrites);
+        Self { usage, ..self }
+    }
+
     pub fn usage(self) -> Usage {
         self.usage
     }

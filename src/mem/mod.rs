@@ -2,11 +2,15 @@
 
 pub mod directory;
 mod grant;
+pub mod kept;
+mod lasting;
+mod monitor;
 pub mod nic_copy;
 
 use std::os::fd::BorrowedFd;
 
 pub use self::grant::{Grant, Mover};
+pub use self::lasting::{Lasting, Protection, Serial};
 
 /// Registered memory, as one card or the other names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,7 +54,7 @@ pub enum Backing<'a> {
 }
 
 /// Dropping it ends all access by the card, which must happen before the memory is given back.
-pub trait Registration: Send {
+pub trait Registration: Send + Sync {
     fn local(&self) -> Sge;
     fn remote(&self) -> Sge;
 }

@@ -346,6 +346,14 @@ impl BuffersMut {
         Self(self.0.with_device(device))
     }
 
+    /// Each segment of a region that has bytes, for a card that keeps it.
+    pub fn lasting_grants(&self) -> impl Iterator<Item = Grant> {
+        // SAFETY: a region is lent until it closes. The card starts, and a peer is given a key for,
+        // only what a transfer's own grant or the region's rights allow.
+        let grant = |&span| unsafe { Grant::new(span, Usage::PeerReadsAndWrites) };
+        self.segments.iter().filter(|span| span.len > 0).map(grant)
+    }
+
     /// See `Buffers::host_span`.
     #[inline(always)]
     pub fn contiguous(&self, offset: usize, len: usize) -> Option<ContiguousMut<'_>> {

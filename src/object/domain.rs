@@ -18,17 +18,22 @@ use super::roaming_counters::RoamingCounters;
 use super::roster::Roster;
 use super::trigger::Triggers;
 use super::wait::{Wait, WaitKind};
-use crate::abi::{FI_ADDR_STR, FI_COLLECTIVE, FI_HMEM, FI_XPU_TRIGGER};
+use crate::abi::{
+    FI_ADDR_STR, FI_COLLECTIVE, FI_HMEM, FI_MR_ALLOCATED, FI_MR_BASIC, FI_XPU_TRIGGER,
+};
 use crate::address::{Address, AddressBytes};
 use crate::config::audit::warn_once;
 use crate::config::log::log;
+use crate::config::settings::VERBS_KEEP_REGIONS;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Scope};
 use crate::link::fallback;
+use crate::mem::Serial;
+use crate::mem::kept::Keeping;
 use crate::provider::Provider;
-use crate::sys::barrier;
 use crate::sys::interfaces::Interface;
 use crate::sys::lock::{OneAtATime, Sharing};
+use crate::sys::{barrier, nic};
 
 /// What a domain keeps of the `fi_info` that opened it.
 #[derive(Default)]
@@ -58,6 +63,8 @@ pub struct Domain {
     fabric: Held<Fabric>,
     settings: DomainSettings,
     regions: Regions,
+    id: Serial,
+    keeping: Keeping,
     roaming_counters: Mutex<RoamingCounters>,
     /// Needless beside a thread, which serves every endpoint.
     roster: Option<Arc<Roster>>,
@@ -72,6 +79,17 @@ pub struct Domain {
 
 holdable!(Domain);
 
+fn keeping(provider: Provider, mr_mode: i32) -> Keeping {
+    let may_have_card = cfg!(feature = "verbs")
+        && matches!(provider, Provider::Hybrid | Provider::Verbs)
+        && nic::has_rdma_device();
+    let choices = [Keeping::Never, Keeping::Watched, Keeping::Always];
+    match choices[if may_have_card { VERBS_KEEP_REGIONS.get() } else { 0 }] {
+        Keeping::Watched if mr_mode & (FI_MR_ALLOCATED | FI_MR_BASIC) != 0 => Keeping::Always,
+        chosen => chosen,
+    }
+}
+
 impl Domain {
     pub fn new(fabric: &Arc<Fabric>, settings: DomainSettings) -> Self {
         let scope = Scope::of_domain();
@@ -81,6 +99,8 @@ impl Domain {
         Self {
             fabric: Held::new(fabric),
             regions: Regions::new(settings.mr_mode),
+            id: Serial::default(),
+            keeping: keeping(fabric.provider(), settings.mr_mode),
             roaming_counters: Mutex::default(),
             roster: (!settings.has_automatic_progress).then(Arc::default),
             thread: settings.has_automatic_progress.then(ProgressThread::new),
@@ -153,6 +173,14 @@ impl Domain {
 
     pub fn regions(&self) -> &Regions {
         &self.regions
+    }
+
+    pub fn id(&self) -> Serial {
+        self.id
+    }
+
+    pub fn keeping(&self) -> Keeping {
+        self.keeping
     }
 
     pub fn auth_key(&self) -> &[u8] {

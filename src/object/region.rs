@@ -21,6 +21,7 @@ use crate::error::{Error, Result};
 use crate::hmem::{Registered, Scope, Visit};
 use crate::mem::Lease;
 use crate::mem::directory::{Directory, Entry};
+use crate::mem::kept::{Keeping, Kept};
 use crate::sys::thread;
 
 /// What the program asks to register.
@@ -35,6 +36,20 @@ pub struct Registration {
     pub parent: Option<Held<Region>>,
 }
 
+impl Registration {
+    /// One that `is_for_descriptor` is never closed, and would keep its memory from being freed.
+    fn list_for_cards(&self, domain: &Domain, is_for_descriptor: bool) -> Vec<Kept> {
+        let Some(device) = &self.device else {
+            let list = |segment| Kept::list(domain.id(), segment, domain.keeping());
+            return self.memory.lasting_grants().filter_map(list).collect();
+        };
+        if domain.keeping() != Keeping::Never && !is_for_descriptor {
+            device.let_cards_keep();
+        }
+        Vec::new()
+    }
+}
+
 pub struct Region {
     registration: Registration,
     key: u64,
@@ -43,6 +58,8 @@ pub struct Region {
     counter: OnceLock<Held<Counter>>,
     /// A network card's transfers, which go on between two accesses.
     leases: Mutex<Vec<Weak<dyn Lease>>>,
+    /// Its segments of host memory that a card may keep registered.
+    kept: Vec<Kept>,
     domain: Held<Domain>,
     users: Users,
 }
@@ -75,6 +92,7 @@ impl Region {
         let start = registration.memory.start() as u64;
         let region = Arc::new(Self {
             base: if regions.has_virtual_addresses { start } else { 0 },
+            kept: registration.list_for_cards(domain, is_for_descriptor),
             registration,
             key,
             counter: OnceLock::new(),
@@ -124,6 +142,7 @@ impl Region {
 
     /// Returns once no peer is accessing the memory, nor ever will.
     pub fn close(&self) {
+        self.kept.iter().for_each(Kept::close);
         if self.is_remote() {
             // While the key is still ours.
             self.leave_directory();

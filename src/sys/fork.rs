@@ -26,10 +26,30 @@ pub fn epoch() -> u32 {
     EPOCH.load(Relaxed)
 }
 
+/// The generation that has a `Bystander`.
+static BYSTANDER_IN: AtomicU32 = AtomicU32::new(0);
+
+/// Marks the one thread that never touches an object which a child inherits, and so does not count.
+pub struct Bystander(());
+
+impl Bystander {
+    pub fn new() -> Self {
+        BYSTANDER_IN.store(generation(), Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Bystander {
+    fn drop(&mut self) {
+        BYSTANDER_IN.store(0, Relaxed);
+    }
+}
+
 /// False where it cannot be told.
 pub fn is_only_thread() -> bool {
+    let links = if BYSTANDER_IN.load(Relaxed) == generation() { 4 } else { 3 };
     // The folder has two links, and one for each thread.
-    rustix::fs::stat(c"/proc/self/task").is_ok_and(|status| status.st_nlink == 3)
+    rustix::fs::stat(c"/proc/self/task").is_ok_and(|status| status.st_nlink == links)
 }
 
 /// Which descriptor numbers are the library's.

@@ -11,7 +11,8 @@ use super::{cancel, kernel_file};
 
 /// Under `ulimit -s unlimited`, the main thread is told of far more than its stack.
 const MOST_STACK: usize = 8 << 20;
-/// The place of `start_brk` among the fields of `/proc/self/stat` that follow the command's name.
+/// Places among the fields of `/proc/self/stat` that follow the command's name.
+const END_DATA: usize = 43;
 const START_BRK: usize = 44;
 
 /// Whether it is on the heap that `brk` bounds, or on this thread's stack.
@@ -26,10 +27,20 @@ pub fn is_heap_or_stack(address: usize) -> bool {
         || STACK.with(|stack| stack.get_or_init(own_stack).contains(&address))
 }
 
-fn heap_start() -> Option<usize> {
+/// Where the program's initialised variables end.
+pub fn end_of_data() -> Option<usize> {
+    static END: Once<Option<usize>> = Once::new();
+    *END.get_or_init(|| status_field(END_DATA))
+}
+
+fn status_field(place: usize) -> Option<usize> {
     let _shield = cancel::shield();
     let stat = kernel_file::read("/proc/self/stat")?;
-    let start = stat.rsplit_once(')')?.1.split_whitespace().nth(START_BRK)?.parse().ok()?;
+    stat.rsplit_once(')')?.1.split_whitespace().nth(place)?.parse().ok()
+}
+
+fn heap_start() -> Option<usize> {
+    let start = status_field(START_BRK)?;
     // SAFETY: as above.
     (start != 0 && unsafe { libc::sbrk(0) }.addr() != usize::MAX).then_some(start)
 }

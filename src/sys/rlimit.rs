@@ -15,3 +15,8 @@ pub fn check_file_size(len: usize) -> Result<()> {
 pub fn is_in_lower_half(fd: std::os::fd::RawFd) -> bool {
     getrlimit(Resource::Nofile).current.is_none_or(|limit| (fd as u64) < limit / 2)
 }
+
+/// What `ulimit -l` says, in bytes.
+pub fn locked_memory() -> usize {
+    getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| limit as usize)
+}

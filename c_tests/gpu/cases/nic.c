@@ -40,14 +40,43 @@ static void move_without(int option, long dmabufs, long peer_memory)
 
 TEST(dmabuf_serves_a_ban_on_driver_calls, VERBS)
 {
-	/* With no GDRCopy, each endpoint also registers its region for the card's own copies. */
-	move_without(OPT_API, ON_CUDA ? 6 : 8, 0);
+	/* One for each region, and one for the peer to write into the initiator's. With no GDRCopy, each
+	 * endpoint also registers its region for the card's own copies. */
+	move_without(OPT_API, ON_CUDA ? 3 : 5, 0);
 }
 
-/* The guest has no peer-memory module, so each initiator's attempt fails and the data is staged. */
+/* The guest has no peer-memory module, so the attempt to keep the initiator's region fails. So does
+ * that of each transfer, and the data is staged. */
 TEST(without_dmabuf_peer_memory_is_tried_and_then_a_copy, VERBS)
 {
-	move_without(OPT_DMABUF, 0, ON_CUDA ? 3 : 0);
+	move_without(OPT_DMABUF, 0, ON_CUDA ? 4 : 0);
+}
+
+static void choose_keys(struct fi_info *hints)
+{
+	hints->domain_attr->mr_mode = FI_MR_HMEM;
+}
+
+TEST(a_region_stays_registered_unless_it_is_only_for_a_descriptor, VERBS)
+{
+	need_double();
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory from = registered(a, HOST, LEN);
+	for (int is_mpichs = 0; is_mpichs < 2; is_mpichs++) {
+		struct node *receiver = b;
+		if (is_mpichs) {
+			receiver = OPEN_NODE(.caps = FI_TAGGED | FI_HMEM, .edit_hints = choose_keys);
+			receiver->addr = insert_name(a, name_of(receiver));
+		}
+		struct memory to = allocate(DEVICE, LEN);
+		OK(register_as(receiver, &to, REMOTE_ACCESS, 0, 0));
+		MOVE(a, &from, receiver, &to, LEN);
+		long before = gpu_nic_dmabufs, exports = calls_of(EXPORT);
+		MOVE(a, &from, receiver, &to, LEN);
+		CHECK_EQ(gpu_nic_dmabufs - before, is_mpichs);
+		CHECK_EQ(calls_of(EXPORT) - exports, is_mpichs);
+		release(&to);
+	}
 }
 
 TEST(the_programs_own_dmabuf_is_used, VERBS)

@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub use super::ibverbs::{check_device as check, open};
 use crate::error::Result;
 use crate::link::api::LaneError;
-use crate::mem::{Backing, Grant, Registration, Sge};
+use crate::mem::{Backing, Grant, Protection, Registration, Sge};
 use crate::sys::fd::Fd;
 use crate::sys::poll::Timer;
 
@@ -58,12 +58,14 @@ pub struct Completion {
     pub fault: Option<Box<LaneError>>,
 }
 
-/// One endpoint's protection domain, shared receive queue and two completion queues.
+/// One endpoint's shared receive queue and two completion queues, in its domain's protection domain.
 pub trait Card: Send {
     fn sizes(&self) -> Sizes;
 
     /// Fails with `FI_EAGAIN` beyond `Sizes::registrations`.
     fn register(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>>;
+
+    fn protection(&self) -> Arc<dyn Protection>;
 
     fn takes_dmabuf(&self) -> bool;
 
@@ -117,7 +119,7 @@ pub trait QueuePair: Send {
 }
 
 #[cfg(not(feature = "verbs"))]
-pub fn open(_: &Port, _: Sizes) -> super::Outcome<Box<dyn Card>> {
+pub fn open(_: &Port, _: crate::mem::Serial, _: Sizes) -> super::Outcome<Box<dyn Card>> {
     unreachable!("`devices::open` refuses first")
 }
 

@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::link::api::{Identity, LaneError, Violation};
 use crate::link::handshake::{self, Handshake, Role};
 use crate::link::hello::{self, HELLO_SIZE, Hello, PREAMBLE_SIZE, Refusal};
+use crate::mem::{Serial, kept};
 use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::random;
@@ -46,13 +47,15 @@ pub struct Listener {
     port: Port,
     pub has_one_peer: bool,
     pub traffic_class: Option<u8>,
+    pub domain: Serial,
 }
 
 impl Listener {
     pub fn new(manager: Arc<Manager>, wanted: SocketAddr) -> Result<Self> {
         let id = manager.new_id(NOBODY)?;
         let (port, address) = id.bind(wanted)?;
-        Ok(Self { id: Some(id), address, manager, port, has_one_peer: false, traffic_class: None })
+        let (has_one_peer, traffic_class, domain) = Default::default();
+        Ok(Self { id: Some(id), address, manager, port, has_one_peer, traffic_class, domain })
     }
 
     pub fn listen(&self) -> Result<()> {
@@ -207,8 +210,8 @@ impl Link {
         if let Some(ref mut queues) = self.queues {
             return queues.card.check_device().map(|()| queues);
         }
-        let Listener { port, has_one_peer, .. } = &self.listener;
-        let queues = Queues::new(port, *has_one_peer).map_err(blame_descriptors)?;
+        let Listener { port, has_one_peer, domain, .. } = &self.listener;
+        let queues = Queues::new(port, *domain, *has_one_peer).map_err(blame_descriptors)?;
         let failed = |error| LaneError::os("cannot watch the RDMA device", error);
         let events = queues.card.watch_device(self.timer.clone()).map_err(failed)?;
         self.watchlist.add(events.raw(), lane_id(0).token(DEVICE)).map_err(failed)?;
@@ -221,7 +224,7 @@ impl Link {
     /// Gives a lane its queue pair, and returns how many RDMA reads it can have under way.
     fn add_pair(&mut self, index: usize) -> Outcome<u8> {
         let queues = self.make_queues()?;
-        let pair = queues.card.create_pair();
+        let pair = kept::make_room(|| queues.card.create_pair());
         let reads = queues.sizes.reads;
         let pair = pair.map_err(|error| shortage("cannot make a queue pair", error))?;
         self.pairs_made = self.pairs_made.wrapping_add(1);

@@ -2,31 +2,29 @@
 //! would make the library need libibverbs in order to load.
 
 mod events;
+mod protection;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use ibverbs_sys::*;
 use parking_lot::Mutex;
 
 use self::events::Events;
+use self::protection::ProtectionDomain;
 use super::Outcome;
 use super::card::{Attributes, Card, Completion, Operation, Port, QueuePair, Side, Sizes};
 use super::library::functions;
 use super::manager::LentFd;
-use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::link::api::LaneError;
-use crate::mem::{Backing, Grant, Registration, Sge, Usage};
+use crate::mem::{Backing, Grant, Protection, Registration, Serial, Sge, kept};
 use crate::sys::fd::Fd;
 use crate::sys::fork::PerProcess;
 use crate::sys::poll::Timer;
-use crate::sys::span::Span;
 
 functions!(Functions in "libibverbs.so.1" {
     fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
@@ -149,17 +147,17 @@ struct Objects {
     completions: [Owned<ibv_cq>; 2],
     event_fd: LentFd,
     events: Owned<ibv_comp_channel>,
-    protection: Owned<ibv_pd>,
+    protection: Arc<ProtectionDomain>,
     device: Arc<Device>,
     calls: &'static Functions,
     sizes: Sizes,
-    registrations: AtomicUsize,
-    /// How to register with relaxed ordering, if that is wanted.
-    relaxed: Option<&'static OptionalFlagFunctions>,
+    /// Each of the endpoint's own registrations holds it.
+    registrations: Arc<()>,
 }
 
-pub fn open(port: &Port, wanted: Sizes) -> Outcome<Box<dyn Card>> {
-    let objects = Objects::new(Functions::get()?, port, wanted);
+pub fn open(port: &Port, domain: Serial, wanted: Sizes) -> Outcome<Box<dyn Card>> {
+    let calls = Functions::get()?;
+    let objects = kept::make_room(|| Objects::new(calls, port, domain, wanted));
     let doing = format!("cannot make queues on {}", port.device);
     Ok(Box::new(Arc::new(objects.map_err(|error| super::shortage(&doing, error))?)))
 }
@@ -200,7 +198,7 @@ fn fit(wanted: Sizes, device: &ibv_device_attr, port: &ibv_port_attr) -> Sizes {
 }
 
 impl Objects {
-    fn new(calls: &'static Functions, port: &Port, wanted: Sizes) -> Result<Self> {
+    fn new(calls: &'static Functions, port: &Port, domain: Serial, wanted: Sizes) -> Result<Self> {
         let device = open_device(calls, &port.device)?;
         let (mut limits, mut port_limits) = Default::default();
         // SAFETY: each call gets live objects, and structures that last through it.
@@ -209,7 +207,7 @@ impl Objects {
             check((calls.ibv_query_device)(context, &mut limits))?;
             check((calls.ibv_query_port)(context, port.number, &mut port_limits))?;
             let sizes = fit(wanted, &limits, &port_limits);
-            let protection = Owned::new((calls.ibv_alloc_pd)(context), calls.ibv_dealloc_pd)?;
+            let protection = ProtectionDomain::of(domain, &device, calls)?;
             let events = (calls.ibv_create_comp_channel)(context);
             let events = Owned::new(events, calls.ibv_destroy_comp_channel)?;
             let queue = |len: usize| {
@@ -230,11 +228,7 @@ impl Objects {
                 device,
                 calls,
                 sizes,
-                registrations: AtomicUsize::new(0),
-                relaxed: settings::VERBS_RELAXED_ORDERING
-                    .get()
-                    .then(|| OptionalFlagFunctions::get().ok())
-                    .flatten(),
+                registrations: Arc::default(),
             })
         }
     }
@@ -278,50 +272,14 @@ impl Card for Arc<Objects> {
     }
 
     fn register(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>> {
-        if self.registrations.load(Relaxed) >= self.sizes.registrations {
+        if Arc::strong_count(&self.registrations) > self.sizes.registrations {
             return Err(Error::AGAIN);
         }
-        let write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-        let peer_reads = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
-        let peer_writes = write | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
-        let access = match memory.usage() {
-            Usage::WeRead => ibv_access_flags(0),
-            Usage::WeWrite => write,
-            Usage::PeerReads => peer_reads,
-            Usage::PeerWrites => peer_writes,
-            Usage::PeerReadsAndWrites => peer_reads | peer_writes,
-        };
-        // Before Linux 6.2, a registration only to read gets even pages that the process cannot
-        // reach. With no peer-memory module those would be blank ones, in place of the GPU's.
-        let access = if matches!(backing, Backing::PeerMemory) { access | write } else { access };
-        let (domain, access, Span { start, len }) =
-            (self.protection.raw(), access.0 as c_int, memory.span());
-        // SAFETY: the grant allows this access, and the kernel checks the range.
-        let region = unsafe {
-            match (backing, self.relaxed) {
-                // A completion still covers all the bytes, and what must follow a transfer waits for that.
-                (Backing::Host, Some(calls)) => {
-                    let access = access as c_uint | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
-                    let pages = ptr::with_exposed_provenance_mut(start);
-                    (calls.ibv_reg_mr_iova2)(domain, pages, len, start as u64, access)
-                }
-                (Backing::Host | Backing::PeerMemory, _) => {
-                    let start = ptr::with_exposed_provenance_mut(start);
-                    (self.calls.ibv_reg_mr)(domain, start, len, access)
-                }
-                (Backing::Dmabuf(fd, offset), _) => {
-                    let calls = DmabufFunctions::get().or(Err(Error::OPNOTSUPP))?;
-                    let fd = fd.as_raw_fd();
-                    (calls.ibv_reg_dmabuf_mr)(domain, offset as u64, len, start as u64, fd, access)
-                }
-            }
-        };
-        let region = Owned::new(region, self.calls.ibv_dereg_mr)?;
-        self.registrations.fetch_add(1, Relaxed);
-        // SAFETY: the region is alive.
-        let ibv_mr { lkey, rkey, .. } = unsafe { *region.raw() };
-        let local = Sge { address: start as u64, len, key: lkey };
-        Ok(Box::new(Region { _region: region, local, remote_key: rkey, objects: self.clone() }))
+        self.protection.register(memory, backing, Some(self.registrations.clone()))
+    }
+
+    fn protection(&self) -> Arc<dyn Protection> {
+        Arc::new(self.protection.clone())
     }
 
     fn takes_dmabuf(&self) -> bool {
@@ -412,29 +370,6 @@ impl Card for Arc<Objects> {
 
     fn check_device(&self) -> Result<(), LaneError> {
         self.device.events.check(self)
-    }
-}
-
-struct Region {
-    _region: Owned<ibv_mr>,
-    local: Sge,
-    remote_key: u32,
-    objects: Arc<Objects>,
-}
-
-impl Registration for Region {
-    fn local(&self) -> Sge {
-        self.local
-    }
-
-    fn remote(&self) -> Sge {
-        Sge { key: self.remote_key, ..self.local }
-    }
-}
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        self.objects.registrations.fetch_sub(1, Relaxed);
     }
 }
 

@@ -15,9 +15,9 @@ use super::{Outcome, devices, lease, shortage};
 use crate::error::{Error, Failure};
 use crate::link::api::LaneError;
 use crate::mem::nic_copy::{GpuAccess, Mapping, NicCopy};
-use crate::mem::{Backing, Grant, Registration, Sge};
+use crate::mem::{Backing, Grant, Registration, Serial, Sge};
 use crate::sys::bytes::SharedBytes;
-use crate::sys::fork::{self, PerProcess};
+use crate::sys::fork::PerProcess;
 use crate::sys::random;
 
 const SIZES: Sizes = Sizes {
@@ -92,13 +92,7 @@ impl NicCopy for LoopbackCopy {
         let registered = loopback(card)?.lock().card.register(memory, backing);
         let registration =
             registered.map_err(|error| shortage("the RDMA device cannot register it", error))?;
-        let (remote, opened_in) = (registration.remote(), fork::generation());
-        Ok(Box::new(Window {
-            registration: Mutex::new(Some(registration)),
-            card,
-            remote,
-            opened_in,
-        }))
+        Ok(Box::new(Window { registration, card }))
     }
 }
 
@@ -115,7 +109,7 @@ fn too_slow() -> LaneError {
 impl Loopback {
     fn new(address: SocketAddr, port: &Port) -> Outcome<Self> {
         let _manager = devices::open()?;
-        let (card, mut slots) = (card::open(port, SIZES)?, Slots::default());
+        let (card, mut slots) = (card::open(port, Serial::default(), SIZES)?, Slots::default());
         let grown = slots.grow(&*card, 1);
         let buffer = grown.map_err(|error| shortage("cannot register a buffer", error))?.pop();
         Ok(Self { connection: None, card, _slots: slots, buffer, address, requests: 0 })
@@ -201,16 +195,13 @@ impl Loopback {
 
 /// GPU memory that the card has registered.
 struct Window {
-    /// Only dropping takes it.
-    registration: Mutex<Option<Box<dyn Registration>>>,
+    registration: Box<dyn Registration>,
     card: Option<IpAddr>,
-    remote: Sge,
-    opened_in: u32,
 }
 
 impl Window {
     fn piece(&self, address: usize, place: usize, len: usize) -> Sge {
-        Sge { address: (address + place * PIECE) as u64, len, ..self.remote }
+        Sge { address: (address + place * PIECE) as u64, len, ..self.registration.remote() }
     }
 }
 
@@ -232,14 +223,5 @@ impl Mapping for Window {
             data.copy_plainly(&mut loopback.bytes()[..data.len()]);
             Ok(loopback.transfer(self.piece(address, place, data.len()), true)?)
         })
-    }
-}
-
-impl Drop for Window {
-    fn drop(&mut self) {
-        // A forked child shares the open device, and would end its parent's registration.
-        if self.opened_in != fork::generation() {
-            std::mem::forget(self.registration.get_mut().take());
-        }
     }
 }

@@ -37,11 +37,11 @@ use crate::address::Address;
 use crate::config::log::log;
 use crate::config::settings;
 use crate::error::{Error, Result};
-use crate::mem::{Backing, Grant, Lease, Registration};
+use crate::mem::{Backing, Grant, Lease, Protection, Registration};
 use crate::provider::Provider;
-use crate::sys::cancel;
 use crate::sys::poll::EventFd;
 use crate::sys::socket::Socket;
+use crate::sys::{cancel, rlimit};
 
 /// With its prefix, a piece of a stream fills a whole number of packets.
 const STREAM_PIECE: usize = (8 << 10) - PREFIX_SIZE;
@@ -61,7 +61,7 @@ fn lane_id(index: usize) -> LaneId {
 
 /// A failure to get something from the card, which most often comes of the locked-memory limit.
 fn shortage(doing: &str, error: Error) -> LaneError {
-    match (error, slots::locked_memory_limit()) {
+    match (error, rlimit::locked_memory()) {
         (Error::NOMEM | Error::PERM, limit @ ..usize::MAX) => {
             let kib = limit >> 10;
             let cause =
@@ -194,6 +194,7 @@ impl contract::Link for Verbs {
         };
         let asked = choice.dscp.map(|dscp| dscp << 2);
         listener.traffic_class = u8::try_from(settings::VERBS_TOS.get()).ok().or(asked);
+        listener.domain = choice.domain_id;
         if !only_connects {
             listener.listen()?;
         }
@@ -339,6 +340,10 @@ impl Rdma for Verbs {
             }
             registered.ok()
         })
+    }
+
+    fn protection(&self) -> Option<Arc<dyn Protection>> {
+        self.locked(|link| Some(link.queues.as_ref()?.protection.clone()))
     }
 
     fn start(&self, lane: LaneId, job: Job) -> Arc<dyn Lease> {

@@ -1,10 +1,14 @@
 //! What an endpoint's lanes share: the card, its buffers, and room in its completion queue.
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
+
 use super::card::{self, Card, Port, Sizes};
-use super::slots::{Posted, SLOT_SIZE, Slot, Slots, locked_memory_limit};
+use super::slots::{Posted, SLOT_SIZE, Slot, Slots};
 use super::{Outcome, shortage};
 use crate::error::Result;
+use crate::mem::{Protection, Serial, kept};
+use crate::sys::rlimit;
 
 const WANTED: Sizes = Sizes {
     receives: 512,
@@ -22,11 +26,12 @@ const SEND_SLOTS_PER_BLOCK: usize = 32;
 /// The slots that receiving may lock, and sending too. Most of a low limit is left for transfers
 /// and for the process's other endpoints.
 fn share_of_locked_memory() -> usize {
-    locked_memory_limit() / 8 / SLOT_SIZE
+    rlimit::locked_memory() / 8 / SLOT_SIZE
 }
 
 pub struct Queues {
     pub card: Box<dyn Card>,
+    pub protection: Arc<dyn Protection>,
     pub sizes: Sizes,
     _receive_slots: Slots,
     send_slots: Slots,
@@ -40,16 +45,18 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn new(port: &Port, has_one_peer: bool) -> Outcome<Self> {
+    pub fn new(port: &Port, domain: Serial, has_one_peer: bool) -> Outcome<Self> {
         let wanted = if has_one_peer { FOR_ONE_PEER } else { WANTED };
         let receives = share_of_locked_memory().clamp(FEWEST_RECEIVES, wanted.receives);
-        let card = card::open(port, Sizes { receives, ..wanted })?;
+        let card = card::open(port, domain, Sizes { receives, ..wanted })?;
         let sizes = card.sizes();
         let (mut receive_slots, mut send_slots) = (Slots::default(), Slots::default());
         let no_buffers = |error| shortage("cannot register buffers", error);
-        let receives = receive_slots.grow(&*card, sizes.receives).map_err(no_buffers)?;
-        let free_slots = send_slots.grow(&*card, SEND_SLOTS_PER_BLOCK).map_err(no_buffers)?;
+        let grow = |slots: &mut Slots, count| kept::make_room(|| slots.grow(&*card, count));
+        let receives = grow(&mut receive_slots, sizes.receives).map_err(no_buffers)?;
+        let free_slots = grow(&mut send_slots, SEND_SLOTS_PER_BLOCK).map_err(no_buffers)?;
         let mut queues = Self {
+            protection: card.protection(),
             card,
             sizes,
             _receive_slots: receive_slots,

@@ -3,8 +3,6 @@
 use std::ptr;
 use std::sync::Arc;
 
-use rustix::process::{Resource, getrlimit};
-
 use super::card::Card;
 use crate::error::Result;
 use crate::link::api::FRAME_LIMIT;
@@ -81,9 +79,4 @@ impl Slots {
         };
         Ok((0..count).map(slot).collect())
     }
-}
-
-/// What `ulimit -l` says, in bytes.
-pub fn locked_memory_limit() -> usize {
-    getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| limit as usize)
 }

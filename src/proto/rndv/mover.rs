@@ -11,7 +11,7 @@ use crate::link::LinkSet;
 use crate::link::api::LaneId;
 use crate::link::caps::LinkFlags;
 use crate::link::rdma::Rdma;
-use crate::mem::{Backing, Grant, Mover, Registrations, Sge};
+use crate::mem::{Backing, Grant, Mover, Registration, Registrations, Sge, kept};
 use crate::object::buffer::{Buffers, Lent};
 use crate::proto::wire::{Location, RemoteSegment, RemoteSegments};
 use crate::stats::Protocol;
@@ -87,6 +87,15 @@ pub fn copy_range(
     }
 }
 
+/// The registration of the region that holds one segment of `memory`.
+fn kept(rdma: &dyn Rdma, memory: &Buffers, segment: Grant) -> Option<Box<dyn Registration>> {
+    let card = rdma.protection()?;
+    match memory.device() {
+        Some(device) => device.kept(&*card, segment),
+        None => kept::find(&*card, segment),
+    }
+}
+
 pub(super) fn register(rdma: &dyn Rdma, memory: Lent<'_>, mover: Mover) -> Option<Registrations> {
     let register_one =
         |grant: Grant| match memory.device().and_then(|it| it.nic_access(grant.span())) {
@@ -97,7 +106,7 @@ pub(super) fn register(rdma: &dyn Rdma, memory: Lent<'_>, mover: Mover) -> Optio
                 .or_else(|| rdma.register(grant, Backing::PeerMemory)),
             Some(NicAccess::Never) => None,
         };
-    memory.grants(mover).map(register_one).collect()
+    memory.grants(mover).map(|it| kept(rdma, &memory, it).or_else(|| register_one(it))).collect()
 }
 
 /// Registers memory for a peer's card, and gives its rkeys.
