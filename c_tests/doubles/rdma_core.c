@@ -81,6 +81,8 @@ REPLACE(void *, ibv_create_srq, (void *domain, void *attributes))
 
 REPLACE(void *, ibv_create_qp, (void *domain, void *attributes))
 {
+	if (rdma_core.most_pairs && rdma_core.pairs_made == rdma_core.most_pairs)
+		return errno = ENOMEM, NULL;
 	void *pair = real_ibv_create_qp(domain, attributes);
 	rdma_core.pairs_made += !!pair;
 	return pair;

@@ -11,6 +11,8 @@ struct rdma_core {
 	/* How many of the next resolved addresses, and routes, become timeouts. */
 	int address_timeouts, route_timeouts;
 
+	/* Unless it is 0, no more queue pairs than this are made. */
+	int most_pairs;
 	/* Registrations that start in this range are counted. */
 	const char *counted;
 	size_t counted_len;

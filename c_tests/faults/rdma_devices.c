@@ -126,6 +126,53 @@ TEST(a_thousand_transfers_of_a_region_through_two_endpoints_register_it_once, AL
 	close_node(twin);
 }
 
+TEST(a_thousand_reads_and_writes_register_each_region_once, ALONE)
+{
+	char *pages = count_in(MAP_PRIVATE, 2 * LARGE);
+	OPEN_PAIR(a, b, .caps = FI_RMA);
+	struct region near = register_region(a, pages, LARGE, FI_READ | FI_WRITE);
+	struct region far = register_region(b, pages + LARGE, LARGE, REMOTE_ACCESS);
+	for (int i = 0; i < 1000; i++) {
+		POST((i % 2 ? rma_read : rma_write)(a, b->addr, pages + i, LEAST, far.address, far.key, 0));
+		AWAIT(a, pages + i);
+	}
+	CHECK_EQ(the_double()->registrations, 2);
+	OK(fi_close(&near.mr->fid));
+	OK(fi_close(&far.mr->fid));
+}
+
+TEST(a_key_that_passes_from_region_to_region_breaks_no_queue_pair, ALONE)
+{
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
+	for (int i = 0; i < 10; i++) {
+		char *far = buffer_of(LEAST), *near = pattern_of(LEAST, i);
+		struct fid_mr *mr;
+		OK(fi_mr_reg(b->domain, far, LEAST, FI_REMOTE_WRITE, 0, 7, 0, &mr, NULL));
+		SEND(b, a->addr, 8, 1);
+		RECEIVE(a, 8, 1);
+		POST(rma_write(a, b->addr, near, LEAST, 0, 7, 0));
+		AWAIT(a, near);
+		CHECK_PATTERN(far, LEAST, i);
+		OK(fi_close(&mr->fid));
+	}
+	CHECK_EQ(the_double()->pairs_made, 4);
+}
+
+TEST(with_no_second_queue_pair_at_either_end_the_target_serves, ALONE)
+{
+	for (int most = 2; most < 4; most++) {
+		*the_double() = (struct rdma_core){.most_pairs = most};
+		OPEN_PAIR(a, b, .caps = FI_RMA);
+		struct region region = new_region(b, LEAST, REMOTE_ACCESS);
+		for (int i = 0; i < 2; i++) {
+			POST(rma_write(a, b->addr, pattern_of(LEAST, i), LEAST, region.address, region.key, 0));
+			AWAIT(a, ANY_CONTEXT);
+			CHECK_PATTERN(region.bytes, LEAST, i);
+		}
+		close_all_nodes();
+	}
+}
+
 /* The registrations that two messages make of a new region. */
 static int registrations_of(int kind, size_t len, const char *setting)
 {

@@ -56,8 +56,8 @@ TEST(large_transfers_are_not_copied, VERBS)
 	TRANSFER(a, b, LEN);
 	write_and_read(a, b, new_region(b, LARGE, REMOTE_ACCESS), LARGE);
 	struct counters target = close_and_count(b), initiator = close_and_count(a);
-	CHECK_EQ(target.transfers, 3);
-	CHECK_EQ(target.moved, LEN + 2 * LARGE);
+	CHECK(target.transfers == 1 && initiator.transfers == 2);
+	CHECK(target.moved == LEN && initiator.moved == 2 * LARGE);
 	CHECK(initiator.copied > 0 && initiator.copied + target.copied < KIB);
 }
 
@@ -202,10 +202,11 @@ TEST(kept_regions_give_way_to_the_queues_of_a_later_endpoint, VERBS)
 	send_between(a, region.bytes, b, buffer_of(LARGE), 2);
 }
 
+/* With FI_RMA_EVENT, it is the target's card that moves the bytes. */
 TEST(closing_a_region_stops_the_card_and_spares_the_connection, VERBS)
 {
 	enum { LEN = 16 * MIB };
-	OPEN_PAIR(a, b, .caps = CAPS);
+	OPEN_PAIR(a, b, .caps = CAPS | FI_RMA_EVENT);
 	char *near = buffer_of(LEN), *far = buffer_of(LEN);
 	for (int is_read = 0; is_read < 2; is_read++) {
 		struct region region = register_region(b, far, LEN, REMOTE_ACCESS);
@@ -224,10 +225,10 @@ TEST(closing_a_region_stops_the_card_and_spares_the_connection, VERBS)
 	CHECK_CONTAINS(close_and_count(a).text, "link verbs: connections 1,");
 }
 
-TEST(nothing_overtakes_a_write_that_the_card_is_fetching, VERBS)
+static void follow_a_long_write(uint64_t caps)
 {
 	enum { LEN = 6 * MIB };
-	OPEN_PAIR(a, b, .caps = CAPS);
+	OPEN_PAIR(a, b, .caps = caps);
 	struct region region = new_region(b, LEN, REMOTE_ACCESS);
 	char *sent = pattern_of(LEN, 1), last = ~sent[LEN - 1], note_sent, note_taken;
 	POST(tagged_receive(b, a->addr, &note_taken, 0, 1, 0));
@@ -238,6 +239,12 @@ TEST(nothing_overtakes_a_write_that_the_card_is_fetching, VERBS)
 	CHECK(!memcmp(region.bytes, sent, LEN - 1) && region.bytes[LEN - 1] == last);
 	for (int i = 0; i < 3; i++)
 		AWAIT(a, ANY_CONTEXT);
+}
+
+TEST(nothing_overtakes_a_write_that_either_card_is_moving, VERBS)
+{
+	follow_a_long_write(CAPS | FI_RMA_EVENT);
+	follow_a_long_write(CAPS);
 }
 
 static size_t retries_for_lack_of_a_buffer(void)

@@ -4,6 +4,7 @@
 use std::borrow::Cow;
 
 use super::caps::{LinkFlags, LinkKind};
+use super::native::Report;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::limits::ATOMIC_SIZE;
@@ -259,6 +260,9 @@ pub trait Sink {
 
     /// A job of `Rdma::start` has ended, and the card is done with its memory.
     fn rdma_ended(&mut self, lane: LaneId, ticket: u32, outcome: Result<()>);
+
+    /// News of the accesses of `NativeRma::start_access`.
+    fn native(&mut self, _lane: LaneId, _report: Report<'_>) {}
 
     /// The coarse clock has moved on.
     fn tick(&mut self) {}

@@ -12,6 +12,7 @@ mod handshake;
 mod hello;
 mod list;
 mod listener;
+pub mod native;
 pub mod pace;
 pub mod passive;
 pub mod rdma;

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::api::LaneId;
+use super::native::NativeRma;
 use crate::mem::{Backing, Grant, Lease, Protection, Registration, Registrations, Sge};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +28,10 @@ pub trait Rdma {
 
     /// Where regions stay registered, on a card that can keep them.
     fn protection(&self) -> Option<Arc<dyn Protection>> {
+        None
+    }
+
+    fn native(&self) -> Option<&dyn NativeRma> {
         None
     }
 

@@ -14,7 +14,8 @@ use std::sync::Arc;
 use parking_lot::ReentrantMutex;
 
 use super::lasting::{Lasting, Protection, Serial};
-use super::{Backing, Grant, Registration, monitor};
+use super::monitor::{self, Gate, Guarded};
+use super::{Backing, Grant, Registration, Sge, Usage};
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
 use crate::sys::fork::PerProcess;
@@ -46,6 +47,8 @@ struct Entry {
     memory: Grant,
     keeping: Keeping,
     registrations: Vec<Lasting>,
+    /// For peers' native accesses, by card. No transfer of ours holds one, so it can end at once.
+    windows: Vec<(Serial, Box<dyn Registration>)>,
 }
 
 impl Entry {
@@ -64,7 +67,7 @@ impl Entry {
     }
 
     fn pinned(&self) -> usize {
-        self.registrations.len() * self.pages().len()
+        (self.registrations.len() + self.windows.len()) * self.pages().len()
     }
 }
 
@@ -120,6 +123,7 @@ impl Table {
         };
         self.pinned -= entry.pinned();
         entry.registrations.clear();
+        entry.windows.clear();
         let (Keeping::Watched, Some(Ok(events))) = (entry.keeping, &self.events) else { return };
         let mut rest = entry.watched_pages();
         let others = self.kept.range(..(rest.end, Serial::FIRST)).map(|key| &self.entries[key]);
@@ -215,8 +219,8 @@ impl Kept {
         {
             return None;
         }
-        let (key, registrations) = ((start, Serial::default()), Vec::new());
-        let entry = Entry { domain, memory, keeping, registrations };
+        let (key, registrations, windows) = ((start, Serial::default()), Vec::new(), Vec::new());
+        let entry = Entry { domain, memory, keeping, registrations, windows };
         with_table(|table| {
             table.longest = table.longest.max(entry.pages().len());
             table.entries.insert(key, entry);
@@ -224,6 +228,21 @@ impl Kept {
         Some(Self(key))
     }
 
+    /// The segment as a peer's card names it. `usage` is the same at every call.
+    pub fn window(&self, card: &dyn Protection, usage: Usage) -> Option<Sge> {
+        let known = |entry: &Entry| {
+            entry.windows.iter().find(|it| it.0 == card.id()).map(|it| it.1.remote())
+        };
+        let open = |entry: &mut Entry| {
+            entry.windows.push((card.id(), card.open_window(entry.memory.only(usage))?));
+            Ok(())
+        };
+        with_table(|table| {
+            known(table.entries.get(&self.0)?).or_else(|| known(table.add(self.0, open)?))
+        })
+    }
+
+    /// Returns once no peer's card can reach it. It is not kept again.
     pub fn close(&self) {
         with_table(|table| {
             table.release(self.0);
@@ -241,6 +260,12 @@ impl Drop for Kept {
 /// The registration for a transfer, if its memory lies in a region that is kept.
 pub fn find(card: &dyn Protection, part: Grant) -> Option<Box<dyn Registration>> {
     with_table(|table| table.find(card, part))
+}
+
+/// Returns once no stale window lies behind a new gate, which its peer may then be told of.
+pub fn guard(gate: Arc<dyn Gate>) -> Guarded {
+    let guarded = Guarded::new(gate);
+    with_table(|_| guarded)
 }
 
 /// For what cannot do without locked memory: if it finds none, the regions give theirs back.

@@ -30,6 +30,8 @@ pub trait Protection: Send + Sync {
     fn domain(&self) -> Serial;
     /// Our own card may read and write the memory, whatever the grant's usage.
     fn keep(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>>;
+    /// For peers' native accesses to host memory.
+    fn open_window(&self, memory: Grant) -> Result<Box<dyn Registration>>;
 }
 
 /// A whole region on one card. Its transfers hold it too, so closing the region breaks none of them.

@@ -4,7 +4,7 @@ pub mod directory;
 mod grant;
 pub mod kept;
 mod lasting;
-mod monitor;
+pub mod monitor;
 pub mod nic_copy;
 
 use std::os::fd::BorrowedFd;

@@ -19,9 +19,10 @@ use crate::abi::{
 use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::hmem::{Registered, Scope, Visit};
-use crate::mem::Lease;
+use crate::link::native::Window;
 use crate::mem::directory::{Directory, Entry};
 use crate::mem::kept::{Keeping, Kept};
+use crate::mem::{Lease, Protection, Usage};
 use crate::sys::thread;
 
 /// What the program asks to register.
@@ -159,6 +160,19 @@ impl Region {
         }
     }
 
+    /// How peers' cards reach it, unless its accesses need the processor. Only during an access.
+    pub fn window(&self, card: &dyn Protection) -> Option<Window> {
+        let Registration { memory, rights, .. } = &self.registration;
+        let [may_read, may_write] = [FI_REMOTE_READ, FI_REMOTE_WRITE].map(|it| rights & it != 0);
+        let usage = match (may_read, may_write) {
+            (true, true) => Usage::PeerReadsAndWrites,
+            (true, false) => Usage::PeerReads,
+            (false, _) => Usage::PeerWrites,
+        };
+        let only = self.kept.first().filter(|_| memory.spans().len() == 1)?;
+        Some(Window { base: self.base, memory: only.window(card, usage)?, may_read, may_write })
+    }
+
     /// Has closing revoke a lease. Only during an access.
     pub fn lend(&self, lease: &Arc<dyn Lease>) {
         let mut leases = self.leases.lock();
@@ -195,6 +209,8 @@ impl Region {
             Error::INVAL
         })?;
         self.leave_directory();
+        // A card would not count.
+        self.kept.iter().for_each(Kept::close);
         self.domain.be_driven_by(counter)
     }
 

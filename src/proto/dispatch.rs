@@ -4,12 +4,14 @@
 use super::conn::ConnId;
 use super::engine::Core;
 use super::ticket::Ticket;
+use super::tx::queue::Reply;
 use super::tx::short::SHORT_RMA;
 use super::wire::{flag, kind};
 use crate::error::Result;
 use crate::link::api::{
     Alarm, Checked, Header, Identity, LaneError, LaneId, Origin, Run, Sink, Violation,
 };
+use crate::link::native::Report;
 use crate::stats::{Count, Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::LocalMut;
@@ -92,6 +94,7 @@ impl Core {
             kind::READ => self.on_read(conn, header, payload)?,
             kind::ATOMIC => self.on_atomic(conn, header, payload)?,
             kind::RDMA_WRITE | kind::RDMA_READ => self.on_rdma_request(conn, header, payload)?,
+            kind::KEY => _ = self.conns.schedule(conn).tx.owe(Reply::Key(*header)),
             kind::RESULT => self.on_result(conn, header.id, payload.len(), |into, at| {
                 into.write_at(at, payload).map(|()| payload.len())
             })?,
@@ -172,6 +175,10 @@ impl Sink for Core {
 
     fn rdma_ended(&mut self, lane: LaneId, ticket: u32, outcome: Result<()>) {
         self.on_rdma_ended(self.conns.on(lane), ticket, outcome);
+    }
+
+    fn native(&mut self, lane: LaneId, report: Report<'_>) {
+        self.on_native_report(self.conns.on(lane), report);
     }
 
     fn tick(&mut self) {

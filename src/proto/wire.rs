@@ -55,9 +55,14 @@ pub mod kind {
     pub const RDMA_WRITE: u8 = 32;
     /// Likewise, with the buffer that it is to write.
     pub const RDMA_READ: u8 = 33;
+    /// Asks how a card can reach the region that has key `tag` and address `data`. The link answers.
+    pub const KEY: u8 = 34;
 
     pub fn starts_request(kind: u8) -> bool {
-        matches!(kind, EAGER | RTS | WRITE | READ | ATOMIC | RMA_COPY | RDMA_WRITE | RDMA_READ)
+        matches!(
+            kind,
+            EAGER | RTS | WRITE | READ | ATOMIC | RMA_COPY | RDMA_WRITE | RDMA_READ | KEY
+        )
     }
 }
 

@@ -11,6 +11,7 @@ use std::sync::Arc;
 pub use super::ibverbs::{check_device as check, open};
 use crate::error::Result;
 use crate::link::api::LaneError;
+use crate::link::rdma::Direction;
 use crate::mem::{Backing, Grant, Protection, Registration, Sge};
 use crate::sys::fd::Fd;
 use crate::sys::poll::Timer;
@@ -45,6 +46,31 @@ pub enum Operation<'a> {
     Write { local: Sge, remote: Sge },
 }
 
+impl Operation<'_> {
+    pub fn moving(direction: Direction, local: Sge, remote: Sge) -> Self {
+        match direction {
+            Direction::FromPeer => Self::Read { local, remote },
+            Direction::ToPeer => Self::Write { local, remote },
+        }
+    }
+}
+
+/// What a queue pair is for. The last two are the ends of native reads and writes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Frames,
+    Initiator,
+    Target,
+}
+
+/// The other end of a pair that rdma_cm knows nothing of.
+#[derive(Clone, Copy)]
+pub struct Counterpart {
+    pub number: u32,
+    /// In both directions.
+    pub first_packet: u32,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
     Send,
@@ -56,6 +82,8 @@ pub struct Completion {
     pub pair: u32,
     pub len: usize,
     pub fault: Option<Box<LaneError>>,
+    /// The fault is the peer's card's word, which has done all earlier requests and no later one.
+    pub is_refusal: bool,
 }
 
 /// One endpoint's shared receive queue and two completion queues, in its domain's protection domain.
@@ -69,7 +97,7 @@ pub trait Card: Send {
 
     fn takes_dmabuf(&self) -> bool;
 
-    fn create_pair(&self) -> Result<Box<dyn QueuePair>>;
+    fn create_pair(&self, purpose: Purpose) -> Result<Box<dyn QueuePair>>;
 
     fn post_receive(&self, id: u64, buffer: Sge) -> Result<()>;
 
@@ -109,11 +137,13 @@ impl PairAttributes<'_> {
 pub type Attributes<'a> = &'a dyn Fn(PairAttributes<'_>) -> Result<i32>;
 
 /// A reliable queue pair.
-pub trait QueuePair: Send {
+pub trait QueuePair: Send + Sync {
     fn number(&self) -> u32;
     fn inline_limit(&self) -> usize;
-    fn make_ready(&self, attributes: Attributes<'_>) -> Result<()>;
+    fn make_ready(&self, attributes: Attributes<'_>, other: Option<Counterpart>) -> Result<()>;
     fn post(&self, id: u64, operation: Operation<'_>, signalled: bool) -> Result<()>;
+    /// Has the card refuse the peer's reads and writes from now on. It does not allocate.
+    fn refuse_access(&self);
     /// Ends all its work, unfinished.
     fn halt(&self);
 }

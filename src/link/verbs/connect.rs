@@ -7,7 +7,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::card::Port;
+use super::card::{Port, Purpose};
 use super::link::{Lane, Link};
 use super::manager::{Event, Id, Manager, Step};
 use super::queues::Queues;
@@ -224,12 +224,11 @@ impl Link {
     /// Gives a lane its queue pair, and returns how many RDMA reads it can have under way.
     fn add_pair(&mut self, index: usize) -> Outcome<u8> {
         let queues = self.make_queues()?;
-        let pair = kept::make_room(|| queues.card.create_pair());
+        let pair = kept::make_room(|| queues.card.create_pair(Purpose::Frames));
         let reads = queues.sizes.reads;
         let pair = pair.map_err(|error| shortage("cannot make a queue pair", error))?;
-        self.pairs_made = self.pairs_made.wrapping_add(1);
         self.by_pair.insert(pair.number(), index);
-        let id = u64::from(self.pairs_made) << 32 | index as u64;
+        let id = self.new_request_id(index);
         self.lanes[index].sender = Some(Sender::new(pair, id));
         Ok(reads)
     }

@@ -16,7 +16,9 @@ use parking_lot::Mutex;
 use self::events::Events;
 use self::protection::ProtectionDomain;
 use super::Outcome;
-use super::card::{Attributes, Card, Completion, Operation, Port, QueuePair, Side, Sizes};
+use super::card::{
+    Attributes, Card, Completion, Counterpart, Operation, Port, Purpose, QueuePair, Side, Sizes,
+};
 use super::library::functions;
 use super::manager::LentFd;
 use crate::error::{Error, Result};
@@ -69,6 +71,13 @@ const POLL_BATCH: usize = 16;
 const INLINE_SIZES: [u32; 4] = [220, 92, 44, 0];
 /// 0.64 ms between tries while a receiver has no buffer. rdma_cm's own choice is 655 ms.
 const RECEIVER_NOT_READY_TIMER: u8 = 12;
+const REFUSALS: [ibv_wc_status::Type; 3] = [
+    ibv_wc_status::IBV_WC_REM_ACCESS_ERR,
+    ibv_wc_status::IBV_WC_REM_INV_REQ_ERR,
+    ibv_wc_status::IBV_WC_REM_OP_ERR,
+];
+/// Numbers of packets, and of pairs, have 24 bits.
+const NUMBER_MASK: u32 = (1 << 24) - 1;
 
 /// An object of libibverbs, with the function that destroys it.
 struct Owned<T>(NonNull<T>, unsafe extern "C" fn(*mut T) -> c_int);
@@ -292,17 +301,21 @@ impl Card for Arc<Objects> {
         })
     }
 
-    fn create_pair(&self) -> Result<Box<dyn QueuePair>> {
+    fn create_pair(&self, purpose: Purpose) -> Result<Box<dyn QueuePair>> {
+        let has_frames = purpose == Purpose::Frames;
+        let sends = if purpose == Purpose::Target { 1 } else { self.sizes.work_per_pair };
         let create = |max_inline_data| {
             let mut attr = ibv_qp_init_attr {
                 send_cq: self.completions[Side::Send as usize].raw(),
                 recv_cq: self.completions[Side::Receive as usize].raw(),
-                srq: self.receive_queue.raw(),
+                srq: if has_frames { self.receive_queue.raw() } else { ptr::null_mut() },
                 cap: ibv_qp_cap {
-                    max_send_wr: self.sizes.work_per_pair as u32,
+                    max_send_wr: sends as u32,
                     max_send_sge: 1,
                     max_inline_data,
-                    ..Default::default()
+                    // Some drivers refuse an empty queue.
+                    max_recv_wr: (!has_frames).into(),
+                    max_recv_sge: (!has_frames).into(),
                 },
                 qp_type: ibv_qp_type::IBV_QPT_RC,
                 ..Default::default()
@@ -310,10 +323,12 @@ impl Card for Arc<Objects> {
             // SAFETY: the objects are alive, and the pair will hold them.
             let pair = unsafe { (self.calls.ibv_create_qp)(self.protection.raw(), &mut attr) };
             let pair = Owned::new(pair, self.calls.ibv_destroy_qp)?;
-            Ok(IbvQueuePair { pair, inline_limit: max_inline_data as usize, objects: self.clone() })
+            let inline_limit = max_inline_data as usize;
+            Ok(IbvQueuePair { pair, purpose, inline_limit, objects: self.clone() })
         };
         let first = |made: Result<_>, size| made.or_else(|_| create(size));
-        Ok(Box::new(INLINE_SIZES.into_iter().fold(Err(Error::INVAL), first)?))
+        let sizes = INLINE_SIZES.into_iter().filter(|&size| has_frames || size == 0);
+        Ok(Box::new(sizes.fold(Err(Error::INVAL), first)?))
     }
 
     fn post_receive(&self, id: u64, buffer: Sge) -> Result<()> {
@@ -338,6 +353,7 @@ impl Card for Arc<Objects> {
             pair: entry.qp_num,
             len: entry.len(),
             fault: entry.error().map(|(status, vendor_code)| explain(status, vendor_code)),
+            is_refusal: entry.error().is_some_and(|(status, _)| REFUSALS.contains(&status)),
         }));
         found.len() == POLL_BATCH
     }
@@ -375,6 +391,7 @@ impl Card for Arc<Objects> {
 
 struct IbvQueuePair {
     pair: Owned<ibv_qp>,
+    purpose: Purpose,
     inline_limit: usize,
     objects: Arc<Objects>,
 }
@@ -396,7 +413,7 @@ impl QueuePair for IbvQueuePair {
         self.inline_limit
     }
 
-    fn make_ready(&self, attributes: Attributes<'_>) -> Result<()> {
+    fn make_ready(&self, attributes: Attributes<'_>, other: Option<Counterpart>) -> Result<()> {
         use ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
         let reads = self.objects.sizes.reads;
         [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|qp_state| {
@@ -405,6 +422,14 @@ impl QueuePair for IbvQueuePair {
             attr.max_rd_atomic = attr.max_rd_atomic.min(reads);
             attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(reads);
             attr.min_rnr_timer = RECEIVER_NOT_READY_TIMER;
+            if let Some(Counterpart { number, first_packet }) = other {
+                attr.dest_qp_num = number & NUMBER_MASK;
+                (attr.rq_psn, attr.sq_psn) =
+                    (first_packet & NUMBER_MASK, first_packet & NUMBER_MASK);
+            }
+            if self.purpose == Purpose::Initiator {
+                attr.qp_access_flags = 0;
+            }
             self.modify(attr, mask)
         })
     }
@@ -433,6 +458,16 @@ impl QueuePair for IbvQueuePair {
         let post = self.objects.driver().post_send.expect(EVERY_DRIVER_HAS_IT);
         // SAFETY: the request and any inline bytes last through the call; the card checks keys.
         check(unsafe { post(self.pair.raw(), &mut request, &mut ptr::null_mut()) })
+    }
+
+    fn refuse_access(&self) {
+        // Halting refuses too, but in silence, and the peer would take that for a broken path.
+        if self
+            .modify(Default::default(), ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS.0 as c_int)
+            .is_err()
+        {
+            self.halt();
+        }
     }
 
     fn halt(&self) {

@@ -3,6 +3,7 @@
 
 mod ending;
 mod health;
+mod native;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use slab::Slab;
 
+use self::native::{Ended, Native};
 use super::card::{Completion, Side};
 use super::connect::{Attempt, Listener};
 use super::lane_id;
@@ -32,10 +34,17 @@ use crate::sys::watchlist::Watchlist;
 /// The kinds of the link's own frames. Each lets the peer send `tag` more of the engine's.
 const HELLO: u8 = Header::RESERVED + 1;
 const GRANT: u8 = Header::RESERVED + 2;
+/// Those for native reads and writes: making a pair, and what a region's key leads to.
+const CALL: u8 = Header::RESERVED + 3;
+const ANSWER: u8 = Header::RESERVED + 4;
+const KEY: u8 = Header::RESERVED + 5;
+const CLOSED_KEYS: u8 = Header::RESERVED + 6;
 
 #[derive(Default)]
 pub struct Lane {
     pub sender: Option<Sender>,
+    /// From the first read or write.
+    native: Option<Box<Native>>,
     pub id: Option<Id>,
     /// Until the lane is open, if we are the caller.
     pub attempt: Option<Attempt>,
@@ -68,6 +77,15 @@ impl Lane {
             (self.taken + 1, self.frames_delivered.wrapping_add(1));
     }
 
+    #[inline]
+    fn owes_native_frames(&self) -> bool {
+        self.native.as_ref().is_some_and(|native| native.owes_frames())
+    }
+
+    fn has_accesses(&self) -> bool {
+        self.native.as_ref().is_some_and(|native| !native.is_idle())
+    }
+
     /// See `LaneError::missing`.
     fn frames_not_taken(&self) -> u64 {
         self.frames_sent.wrapping_sub(self.frames_confirmed).into()
@@ -87,13 +105,14 @@ pub struct Link {
     /// Made for the first lane, so that an endpoint with only local peers locks no memory.
     pub queues: Option<Queues>,
     pub by_pair: HashMap<u32, usize>,
-    pub pairs_made: u32,
+    pairs_made: u32,
     pub has_warned_of_copying: bool,
     /// Lanes with a job, a hello or a grant that is waiting for room or for a completion.
     busy: Vec<usize>,
     failed: Vec<usize>,
     pub fallbacks: Vec<(LaneId, std::net::SocketAddr)>,
     ended_jobs: Vec<(usize, u32, Result<()>)>,
+    ended_accesses: Vec<Ended>,
     sent: Vec<Completion>,
     received: Vec<Completion>,
     keepalive: Option<u64>,
@@ -127,6 +146,7 @@ impl Link {
             failed: Vec::new(),
             fallbacks: Vec::new(),
             ended_jobs: Vec::new(),
+            ended_accesses: Vec::new(),
             sent: Vec::new(),
             received: Vec::new(),
             // The card's own retries take the other half.
@@ -142,6 +162,12 @@ impl Link {
         })
     }
 
+    /// For the requests of a new pair. Its lower half is the lane's index, and its upper is never 0.
+    pub fn new_request_id(&mut self, index: usize) -> u64 {
+        self.pairs_made = self.pairs_made.checked_add(1).unwrap_or(1);
+        u64::from(self.pairs_made) << 32 | index as u64
+    }
+
     /// False if the lane is full, has failed or is not open yet.
     #[inline]
     pub fn write(
@@ -151,13 +177,16 @@ impl Link {
         len: usize,
         fill: impl Fill,
     ) -> Result<bool> {
+        let cost = u64::from(header.kind < Header::RESERVED);
+        if cost > 0 && self.lanes[index].owes_native_frames() && !self.send_owed(index) {
+            return Ok(false);
+        }
         let lane = &mut self.lanes[index];
         let (Some(sender), Some(queues)) = (&mut lane.sender, &mut self.queues) else {
             return Ok(false);
         };
         // A short frame needs no slot, and so could overtake a hello that waits for one.
         let has_greeted = lane.is_open && lane.unsent_hello.is_empty();
-        let cost = u64::from(header.kind < Header::RESERVED);
         if lane.fault.is_some() || !(has_greeted || header.kind == HELLO) || lane.allowance < cost {
             return Ok(false);
         }
@@ -215,7 +244,7 @@ impl Link {
                 self.lanes[index].taken = 0;
             }
         }
-        let owes_grant = self.is_grant_due(index);
+        let has_more = self.work_on_native(index) || self.is_grant_due(index);
         let lane = &mut self.lanes[index];
         let (Some(sender), Some(queues), None) = (&mut lane.sender, &mut self.queues, &lane.fault)
         else {
@@ -224,30 +253,31 @@ impl Link {
         sender.run_jobs(queues, |ticket, outcome| self.ended_jobs.push((index, ticket, outcome)));
         let (has_jobs, fault) = (sender.has_jobs(), sender.fault.clone());
         fault.into_iter().for_each(|fault| self.fail(index, fault));
-        has_jobs || owes_grant
+        has_jobs || has_more
     }
 
     /// Takes the completions of what was sent, and returns whether there were any.
     pub fn reap_sends(&mut self) -> bool {
-        let Some(queues) = self.queues.as_mut().filter(|queues| queues.work > 0) else {
-            return false;
-        };
-        while queues.card.poll(Side::Send, &mut self.sent) {}
+        let Some(queues) = &self.queues else { return false };
+        while queues.work > 0 && queues.card.poll(Side::Send, &mut self.sent) {}
         if self.sent.is_empty() {
             return false;
         }
-        let mut sent = std::mem::take(&mut self.sent);
-        for Completion { id, fault, .. } in sent.drain(..) {
-            let index = id as u32 as usize;
+        let (mut sent, mut refused) = (std::mem::take(&mut self.sent), Vec::new());
+        for completion in sent.drain(..) {
+            let (id, index) = (completion.id, completion.id as u32 as usize);
             let lane = self.lanes.get_mut(index).filter(|lane| lane.fault.is_none());
             let sender = lane.and_then(|it| it.sender.as_mut()).filter(|it| it.id == id);
-            match (sender.zip(self.queues.as_mut()), fault) {
-                (Some((sender, queues)), None) => sender.complete(queues),
-                (Some(_), Some(fault)) => self.fail(index, *fault),
-                (None, _) => {}
+            match (sender.zip(self.queues.as_mut()), completion) {
+                (Some((sender, queues)), Completion { fault: None, .. }) => sender.complete(queues),
+                (Some(_), Completion { fault: Some(fault), .. }) => self.fail(index, *fault),
+                (None, other) => {
+                    refused.extend(self.complete_access(index, other).then_some(index))
+                }
             }
         }
         self.sent = sent;
+        refused.into_iter().for_each(|index| self.start_over(index));
         self.work_on_busy();
         true
     }
@@ -272,7 +302,7 @@ impl Link {
             return false;
         }
         let mut received = std::mem::take(&mut self.received);
-        for Completion { id, pair, len, fault } in received.drain(..) {
+        for Completion { id, pair, len, fault, .. } in received.drain(..) {
             let mut slot = self.queues.as_mut().expect(LASTING).take_receive(id);
             match (self.by_pair.get(&pair), fault) {
                 (Some(&index), None) => take(self, index, &mut slot, len),
@@ -327,6 +357,7 @@ impl Link {
                 lane.allowance = lane.allowance.saturating_add(header.tag);
                 Ok(())
             }
+            (CALL..=CLOSED_KEYS, true) => Ok(self.on_native_frame(index, &header, payload)?),
             (_, true) => {
                 let outcome = match lane.held.is_empty() {
                     true => sink.frame(lane_id(index), &header, payload[..].into()),
@@ -374,7 +405,7 @@ impl Link {
 
     /// Delivers what has happened, and returns whether anything has.
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let mut worked = self.receive(false, sink) | self.reap_sends();
+        let mut worked = self.receive(false, sink) | self.reap_sends() | self.report_accesses(sink);
         for (index, ticket, outcome) in self.ended_jobs.drain(..) {
             sink.rdma_ended(lane_id(index), ticket, outcome);
             worked = true;
@@ -391,6 +422,9 @@ impl Link {
         let Some(queues) = &self.queues else { return true };
         queues.card.arm();
         queues.card.poll(Side::Receive, &mut self.received);
-        !self.reap_sends() && self.received.is_empty() && self.ended_jobs.is_empty()
+        !self.reap_sends()
+            && self.received.is_empty()
+            && self.ended_jobs.is_empty()
+            && self.ended_accesses.is_empty()
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::card::{self, Card, Operation, Port, QueuePair, Side, Sizes};
+use super::card::{self, Card, Operation, Port, Purpose, QueuePair, Side, Sizes};
 use super::manager::{Event, Id, Manager, Step};
 use super::slots::{SLOT_SIZE, Slot, Slots};
 use super::{Outcome, devices, lease, shortage};
@@ -118,7 +118,7 @@ impl Loopback {
     fn connect(&self) -> Outcome<Connection> {
         let failed = |error| LaneError::os("cannot connect the RDMA device to itself", error);
         let (manager, deadline) = (Manager::new()?, Instant::now() + PATIENCE);
-        let new_pair = || self.card.create_pair().map_err(failed);
+        let new_pair = || self.card.create_pair(Purpose::Frames).map_err(failed);
         let (pairs, reads) = ([new_pair()?, new_pair()?], self.card.sizes().reads);
         let [listener, caller] = [0, 1].map(|owner| manager.new_id(owner).map_err(failed));
         let (listener, caller) = (listener?, caller?);

@@ -8,7 +8,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::Outcome;
-use super::card::{Port, QueuePair};
+use super::card::{Counterpart, PairAttributes, Port, QueuePair};
 use super::library::functions;
 use crate::address::Address;
 use crate::error::{Error, Result};
@@ -319,14 +319,16 @@ impl Id {
         check(unsafe { call(self.0, &parameters) }).map(drop)
     }
 
-    fn make_ready(&self, pair: &dyn QueuePair) -> Result<()> {
-        pair.make_ready(&|attributes| {
+    /// With `other`, for a further pair on the path of a connection that is established.
+    pub fn make_ready(&self, pair: &dyn QueuePair, other: Option<Counterpart>) -> Result<()> {
+        let fill = |attributes: PairAttributes<'_>| {
             let (fill, mut mask) = (self.calls().rdma_init_qp_attr, 0);
             // SAFETY: the id is alive, and `attributes` borrows an `ibv_qp_attr`.
             check(unsafe { fill(self.0, attributes.as_ptr(), &mut mask) })
                 .map_err(as_withdrawal)?;
             Ok(mask)
-        })
+        };
+        pair.make_ready(&fill, other)
     }
 
     pub fn connect(&self, pair: &dyn QueuePair, reads: u8, data: &[u8]) -> Result<()> {
@@ -334,13 +336,13 @@ impl Id {
     }
 
     pub fn accept(&self, pair: &dyn QueuePair, reads: u8) -> Result<()> {
-        self.make_ready(pair)?;
+        self.make_ready(pair, None)?;
         self.offer(self.calls().rdma_accept, pair, reads, &[])
     }
 
     /// The caller's last step, after `Step::Accepted`.
     pub fn establish(&self, pair: &dyn QueuePair) -> Result<()> {
-        self.make_ready(pair)?;
+        self.make_ready(pair, None)?;
         // SAFETY: the id is alive.
         check(unsafe { (self.calls().rdma_establish)(self.0) }).map(drop).map_err(as_withdrawal)
     }

@@ -6,6 +6,8 @@ mod connect;
 mod devices;
 #[cfg(feature = "verbs")]
 mod ibverbs;
+mod initiator;
+mod keys;
 mod lease;
 mod library;
 mod link;
@@ -15,6 +17,7 @@ mod queues;
 mod sender;
 mod slots;
 
+use std::cell::Cell;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
@@ -32,7 +35,8 @@ use super::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::choice::Listens;
 use super::contract::{self, Connected, Event, Opening};
 use super::framing::PREFIX_SIZE;
-use super::rdma::{Job, Rdma};
+use super::native::{Access, Answer, Lookup, NativeRma};
+use super::rdma::{Direction, Job, Rdma};
 use crate::address::Address;
 use crate::config::log::log;
 use crate::config::settings;
@@ -104,7 +108,7 @@ pub struct Verbs {
     /// Locked for the sake of `lease`; the endpoint's own calls never meet each other.
     link: Arc<Mutex<Link>>,
     /// While it is 0, a completion raises an event.
-    warm_ticks: u8,
+    warm_ticks: Cell<u8>,
     /// Lanes that failed before they opened, and whose end the sink has not heard of. Each must
     /// go on over tcp before this link makes another.
     pub fallbacks: Vec<(LaneId, SocketAddr)>,
@@ -203,7 +207,7 @@ impl contract::Link for Verbs {
         watchlist.add(link.timer.raw(), lane_id(0).token(HEALTH))?;
         let link = Arc::new(Mutex::new(link));
         lease::deliver_at_exit(&link, super::linger_time());
-        Ok(Some(Self { link, warm_ticks: 0, fallbacks: Vec::new() }))
+        Ok(Some(Self { link, warm_ticks: Cell::new(0), fallbacks: Vec::new() }))
     }
 
     /// Says goodbye on every connection, and waits until `deadline` for what is undelivered.
@@ -224,14 +228,14 @@ impl contract::Link for Verbs {
 
     #[inline(always)]
     fn is_warm(&self) -> bool {
-        self.warm_ticks > 0
+        self.warm_ticks.get() > 0
     }
 
     #[inline(never)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let worked = self.ending_lanes(|link| link.poll(sink));
         if worked {
-            self.warm_ticks = WARM_TICKS;
+            self.warm_ticks.set(WARM_TICKS);
         }
         worked
     }
@@ -248,7 +252,7 @@ impl contract::Link for Verbs {
             }
             link.poll(sink)
         });
-        self.warm_ticks = WARM_TICKS;
+        self.warm_ticks.set(WARM_TICKS);
         false
     }
 
@@ -267,15 +271,15 @@ impl contract::Link for Verbs {
         if self.is_warm() {
             let is_cooling = self.locked(|link| {
                 link.queues.iter_mut().for_each(|queues| queues.may_grow = true);
-                self.warm_ticks > 1 || link.arm()
+                self.warm_ticks.get() > 1 || link.arm()
             });
-            self.warm_ticks -= u8::from(is_cooling);
+            *self.warm_ticks.get_mut() -= u8::from(is_cooling);
         }
     }
 
     fn arm(&mut self) -> bool {
         let is_quiet = self.locked(Link::arm);
-        self.warm_ticks = if is_quiet { 0 } else { WARM_TICKS };
+        self.warm_ticks.set(if is_quiet { 0 } else { WARM_TICKS });
         is_quiet
     }
 
@@ -294,7 +298,7 @@ impl contract::Link for Verbs {
     /// Out of line, like all that `LinkSet` calls here, to keep it out of the other links' way.
     #[inline(never)]
     fn write(&mut self, lane: usize, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
-        self.warm_ticks = WARM_TICKS;
+        self.warm_ticks.set(WARM_TICKS);
         self.locked(|link| link.write(lane, header, len, fill))
     }
 
@@ -315,7 +319,7 @@ impl contract::Link for Verbs {
     }
 
     fn resume(&mut self, index: usize, sink: &mut impl Sink) {
-        self.warm_ticks = WARM_TICKS;
+        self.warm_ticks.set(WARM_TICKS);
         self.locked(|link| link.resume(index, sink));
     }
 }
@@ -346,6 +350,10 @@ impl Rdma for Verbs {
         self.locked(|link| Some(link.queues.as_ref()?.protection.clone()))
     }
 
+    fn native(&self) -> Option<&dyn NativeRma> {
+        Some(self)
+    }
+
     fn start(&self, lane: LaneId, job: Job) -> Arc<dyn Lease> {
         let index = lane.index();
         let lease = JobLease::new(&self.link, index);
@@ -358,5 +366,24 @@ impl Rdma for Verbs {
             }
         });
         lease
+    }
+}
+
+impl NativeRma for Verbs {
+    fn look_up(&self, lane: LaneId, key: u64) -> Lookup {
+        self.locked(|link| link.look_up(lane.index(), key))
+    }
+
+    fn answer(&self, lane: LaneId, key: u64, answer: Answer) -> Option<Arc<dyn Lease>> {
+        self.locked(|link| link.answer_key(lane.index(), key, answer))
+    }
+
+    fn is_ready(&self, lane: LaneId, direction: Direction, latest: u64) -> bool {
+        self.warm_ticks.set(WARM_TICKS);
+        self.locked(|link| link.is_ready_for(lane.index(), direction, latest))
+    }
+
+    fn start_access(&self, lane: LaneId, access: Access<'_>) -> bool {
+        self.locked(|link| link.start_access(lane.index(), access))
     }
 }

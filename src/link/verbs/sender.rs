@@ -10,7 +10,7 @@ use super::queues::Queues;
 use super::slots::Posted;
 use crate::error::{Error, Result};
 use crate::link::api::{Fill, LaneError};
-use crate::link::rdma::{Direction, Job};
+use crate::link::rdma::Job;
 use crate::mem::{Sge, sge_at};
 
 const SIGNAL_EVERY: usize = 16;
@@ -129,8 +129,8 @@ impl Sender {
         }
     }
 
-    pub fn has_delivered_all(&self) -> bool {
-        self.work == 0
+    pub fn has_delivered_all_but(&self, latest: u64) -> bool {
+        self.work as u64 <= latest
     }
 
     pub fn add_job(&mut self, job: Job, lease: Arc<JobLease>) {
@@ -156,10 +156,7 @@ impl Sender {
             running.posted += local.len;
             running.in_flight += 1;
             self.pieces += 1;
-            let operation = match running.job.direction {
-                Direction::FromPeer => Operation::Read { local, remote },
-                Direction::ToPeer => Operation::Write { local, remote },
-            };
+            let operation = Operation::moving(running.job.direction, local, remote);
             self.post(queues, operation, Some(Holds::Sge));
         }
         while let Some(Running { job, posted, .. }) =

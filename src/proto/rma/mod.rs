@@ -3,4 +3,5 @@
 
 pub mod copy;
 mod fast_path;
+mod keys;
 mod target;

@@ -96,7 +96,12 @@ fn kept(rdma: &dyn Rdma, memory: &Buffers, segment: Grant) -> Option<Box<dyn Reg
     }
 }
 
-pub(super) fn register(rdma: &dyn Rdma, memory: Lent<'_>, mover: Mover) -> Option<Registrations> {
+/// `register` for our own card, if that takes no registration for the one transfer.
+pub fn find_kept(rdma: &dyn Rdma, memory: Lent<'_>) -> Option<Registrations> {
+    memory.grants(Mover::We).map(|segment| kept(rdma, &memory, segment)).collect()
+}
+
+pub fn register(rdma: &dyn Rdma, memory: Lent<'_>, mover: Mover) -> Option<Registrations> {
     let register_one =
         |grant: Grant| match memory.device().and_then(|it| it.nic_access(grant.span())) {
             None => rdma.register(grant, Backing::Host),

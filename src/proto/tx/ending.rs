@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::first_frame::RemoteAccess;
 use super::queue::SendQueue;
 use super::{Stage, TxOp, TxTable};
 use crate::abi::FI_COMPLETION;
@@ -17,7 +18,8 @@ use crate::proto::wire::flag;
 impl TxOp {
     /// Whether an operation that has begun may yet read or write the program's memory.
     fn uses_memory(&self) -> bool {
-        self.stage != Stage::Awaiting
+        let is_bounced = matches!(self.remote_access, RemoteAccess::Bounced(_));
+        (self.stage != Stage::Awaiting && !is_bounced)
             || match &self.work {
                 Work::Message { .. } => self.is_held_back(),
                 Work::Write { .. } => self.is_rdma_write(),
@@ -92,7 +94,9 @@ impl Core {
 
     /// An inject that has left is complete, though its answer will never be read.
     pub fn complete_sent_injects(&mut self) {
-        let is_sent = |it: &TxOp| it.tx_info.flags & SILENT != 0 && it.stage == Stage::Awaiting;
+        let is_sent = |it: &TxOp| {
+            it.tx_info.flags & SILENT != 0 && matches!(it.stage, Stage::Awaiting | Stage::Native)
+        };
         self.tx.ids_where(is_sent).into_iter().for_each(|id| self.end_tx_op(id, Ok(())));
         self.end_short_rmas(|short| short.tx_info.flags & SILENT != 0, Ok(()));
     }
@@ -160,9 +164,13 @@ impl Engine {
             let (core, connection) = (&self.core, &self.core.conns[conn]);
             let is_unwatched =
                 |&id: &u32| core.tx.ops[id as usize].tx_info.flags & FI_COMPLETION == 0;
+            let may_be_repeated =
+                |id: &u32| core.tx.ops[*id as usize].stage == Stage::Native && is_unwatched(id);
             !connection.has_hung_up()
                 && (!connection.tx.replies.is_empty()
                     || connection.tx.requests.iter().any(is_unwatched)
+                    || (connection.tx.has_native()
+                        && core.tx.operations_of(&connection.tx).iter().any(may_be_repeated))
                     || self.holds_inject(conn))
         })
     }

@@ -18,7 +18,11 @@ use crate::sys::span::copy_bytes;
 /// Whether a peer's card may reach an operation's buffer.
 pub enum RemoteAccess {
     Undecided,
+    /// Undecided, but it goes by frames.
+    NotNative,
     Hidden,
+    /// It is native, through the link's buffers. An inject has its payload, in case it is repeated.
+    Bounced(Option<Box<[u8]>>),
     Rkeys(Box<(RemoteSegments, Registrations)>),
 }
 
@@ -86,7 +90,7 @@ impl TxOp {
             _ => return,
         };
         let choose = if kind == kind::RTS { select::for_message } else { select::for_rma };
-        if matches!(self.remote_access, RemoteAccess::Undecided)
+        if matches!(self.remote_access, RemoteAccess::Undecided | RemoteAccess::NotNative)
             && let protocol @ (Protocol::RndvRead | Protocol::RmaRdma) =
                 choose(transport.caps(lane), Memory::of(&memory), memory.len())
             && let Some(rdma) = transport.rdma(lane)

@@ -7,6 +7,7 @@ mod ending;
 mod fast_path;
 mod first_frame;
 mod inject;
+mod native;
 mod passive;
 mod post;
 mod progress;
@@ -45,6 +46,8 @@ enum Stage {
     Awaiting,
     /// Its result has come, and a device is copying it.
     Landing,
+    /// Our card has it, and the peer hears nothing.
+    Native,
 }
 
 struct TxOp {
@@ -103,11 +106,17 @@ impl TxOp {
         self.header.kind == kind::RDMA_WRITE
     }
 
+    #[inline]
+    fn holds_up_frames(&self) -> bool {
+        self.is_rdma_write() || self.stage == Stage::Native
+    }
+
     fn state(&self) -> &'static str {
         match self.stage {
             Stage::Queued => "queued",
             Stage::Streaming => "leaving",
             Stage::Landing => "awaiting a device",
+            Stage::Native => "awaiting the card",
             Stage::Awaiting if self.is_held_back() && !self.has_cts => "awaiting a receive",
             Stage::Offered | Stage::Awaiting => "awaiting an answer",
         }
@@ -119,14 +128,14 @@ impl SendQueue {
     fn note_start(&mut self, operation: &TxOp) {
         self.under_way += 1;
         self.streamed_reads += usize::from(operation.work.is_streamed_read());
-        self.rdma_writes += usize::from(operation.is_rdma_write());
+        self.rdma_writes += usize::from(operation.holds_up_frames());
     }
 
     #[inline(always)]
     fn note_end(&mut self, operation: &TxOp) {
         self.under_way -= 1;
         self.streamed_reads -= usize::from(operation.work.is_streamed_read());
-        self.rdma_writes -= usize::from(operation.is_rdma_write());
+        self.rdma_writes -= usize::from(operation.holds_up_frames());
     }
 }
 

@@ -33,7 +33,7 @@ const ORDERS_AFTER_WRITE: u64 = FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_RMA_RAW |
 
 /// How an attempt to send one thing went.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Step {
+pub(super) enum Step {
     Moved,
     /// There is nothing that may leave.
     Idle,
@@ -187,6 +187,7 @@ impl Engine {
                 self.take_offer(conn, offer);
                 true
             }
+            Reply::Key(request) => self.answer_key(conn, request),
         };
         if !written {
             self.core.conns[conn].tx.replies.push_front(reply);
@@ -202,10 +203,16 @@ impl Engine {
     fn send_request(&mut self, conn: ConnId) -> Step {
         let connection = &self.core.conns[conn];
         let Some(&id) = connection.tx.requests.front() else { return Step::Idle };
-        if connection.is_parked()
-            || (connection.lane().has(LinkFlags::RDMA) && self.waits_for_rdma(conn, id))
-        {
+        if connection.is_parked() {
             return Step::Idle;
+        }
+        if connection.lane().has(LinkFlags::RDMA) {
+            let native = self.try_native(conn, id);
+            if let Some(step) =
+                native.or_else(|| self.waits_for_rdma(conn, id).then_some(Step::Idle))
+            {
+                return step;
+            }
         }
         if self.core.conns[conn].tx.is_target_away() && self.finish_alone(conn, id) {
             return Step::Moved;

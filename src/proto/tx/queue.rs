@@ -25,6 +25,8 @@ pub enum Reply {
     /// Get the bytes of this `RndvOp`.
     Rendezvous(u32),
     RmaCopy(Box<Offer>),
+    /// Answer this `KEY` frame.
+    Key(Header),
 }
 
 /// Bytes that the peer has asked for.
@@ -54,8 +56,10 @@ pub struct SendQueue {
     pub(super) under_way: usize,
     /// Reads among them that the target answers bit by bit.
     pub(super) streamed_reads: usize,
-    /// Writes among them that the target's card fetches.
+    /// Writes among them that the target's card fetches, or else native accesses.
     pub(super) rdma_writes: usize,
+    /// The count of frames when requests turned native, until one goes by frames again.
+    pub(super) native_from: Option<u64>,
     /// RMA and atomic operations that have been accepted and have not ended.
     pub(super) one_sided: usize,
     /// The count of frames up to which they are known to have arrived.

@@ -6,6 +6,7 @@
 use crate::abi::{FI_ATOMIC, FI_FENCE, FI_READ, FI_RMA, FI_TRIGGER, FI_WRITE};
 use crate::limits::{ONE_SIDED_IN_FLIGHT, ORDERED_READ_SIZE};
 use crate::link::api::{Checked, Header, Violation};
+use crate::link::caps::LinkFlags;
 use crate::object::atomic::{Kind, Operation};
 use crate::object::buffer::{Contiguous, ContiguousMut};
 use crate::object::cq::Completion;
@@ -68,6 +69,7 @@ impl Engine {
         if remote.len > ORDERED_READ_SIZE
             || request.flags & (FI_FENCE | FI_TRIGGER) != 0
             || connection.is_tentative()
+            || connection.lane().has(LinkFlags::RDMA)
             || core.rx.is_tight()
             || !connection.is_clear()
             || connection.tx.is_target_away()

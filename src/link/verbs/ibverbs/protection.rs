@@ -4,6 +4,8 @@ use std::ffi::{c_int, c_uint};
 use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use ibverbs_sys::*;
@@ -15,8 +17,10 @@ use crate::error::{Error, Result};
 use crate::mem::{Backing, Grant, Protection, Registration, Serial, Sge, Usage};
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::span::Span;
+use crate::sys::{cancel, random};
 
 const LOCAL_WRITE: ibv_access_flags = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+const LARGEST_PAGE: u64 = 1 << 30;
 
 /// The fields are in the order in which they must be destroyed.
 pub struct ProtectionDomain {
@@ -25,6 +29,8 @@ pub struct ProtectionDomain {
     calls: &'static Functions,
     id: Serial,
     domain: Serial,
+    /// Cards use a key again, so each window gets addresses that no other memory has ever had.
+    next_window: AtomicU64,
     /// How to register with relaxed ordering, if that is wanted.
     relaxed: Option<&'static OptionalFlagFunctions>,
 }
@@ -60,7 +66,10 @@ impl ProtectionDomain {
         let relaxed = settings::VERBS_RELAXED_ORDERING.get().then(OptionalFlagFunctions::get);
         let (device, id, relaxed) =
             (device.clone(), Serial::default(), relaxed.and_then(Result::ok));
-        let made = Arc::new(Self { raw, device, calls, id, domain, relaxed });
+        // Above the process's own addresses, and not to be guessed.
+        let first = 1 << 62 | (u64::from_ne_bytes(random::bytes()?) >> 3 & !(LARGEST_PAGE - 1));
+        let made =
+            Arc::new(Self { raw, device, calls, id, domain, next_window: first.into(), relaxed });
         open.push(Arc::downgrade(&made));
         Ok(made)
     }
@@ -135,6 +144,20 @@ impl Protection for Arc<ProtectionDomain> {
     fn keep(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>> {
         self.register(memory, backing, None)
     }
+
+    fn open_window(&self, memory: Grant) -> Result<Box<dyn Registration>> {
+        let calls = OptionalFlagFunctions::get().or(Err(Error::OPNOTSUPP))?;
+        let Span { start, len } = memory.span();
+        // It keeps its place in a page of any size.
+        let stride = (start as u64 % LARGEST_PAGE + len as u64).next_multiple_of(LARGEST_PAGE);
+        let address = self.next_window.fetch_add(stride, Relaxed) + start as u64 % LARGEST_PAGE;
+        // Not relaxed: one write must not overtake another.
+        let access = access_for(memory.usage()) | LOCAL_WRITE;
+        let pages = ptr::with_exposed_provenance_mut(start);
+        // SAFETY: the grant allows this access, and the kernel checks the range.
+        let region = unsafe { (calls.ibv_reg_mr_iova2)(self.raw(), pages, len, address, access.0) };
+        self.adopt(region, address, len, None)
+    }
 }
 
 struct Region {
@@ -159,7 +182,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         // A forked child shares the open device, and would end its parent's registration.
         if self.made_in == fork::generation() {
-            let _shield = crate::sys::cancel::shield();
+            let _shield = cancel::shield();
             // SAFETY: nothing uses them after this.
             unsafe { ManuallyDrop::drop(&mut self.objects) };
         }

@@ -2,7 +2,7 @@
 //!
 //! A lane fails in `fail`, from anywhere, and the engine hears of it only in `remove_failed`.
 
-use super::{Lane, Link, lane_id};
+use super::{Lane, Link, Native, lane_id};
 use crate::config::log::log;
 use crate::error::Error;
 use crate::link::api::{Header, Identity, LaneError, Sink};
@@ -27,6 +27,7 @@ impl Link {
         if lane.fault.is_none() {
             lane.fault = Some(fault);
             lane.sender.as_mut().map(Sender::halt);
+            lane.native.as_deref_mut().map(Native::halt);
             self.failed.push(index);
             self.look_again_in(0);
         }
@@ -38,6 +39,7 @@ impl Link {
 
     /// Leaves a lane as it was before it had a connection.
     pub fn disconnect(&mut self, index: usize) {
+        self.destroy_initiator(index);
         let lane = &mut self.lanes[index];
         if let Some(mut sender) = lane.sender.take() {
             if lane.fault.is_none() {
@@ -56,6 +58,9 @@ impl Link {
         // Only these are sure to have no frame left once the queue has been emptied.
         let failed = std::mem::take(&mut self.failed);
         self.receive(true, sink);
+        // A peer may close as soon as it sees a write.
+        self.reap_sends();
+        self.report_accesses(sink);
         for index in failed {
             let lane = &mut self.lanes[index];
             let (fault, was_open) = (lane.fault.clone(), lane.is_open);
@@ -127,7 +132,10 @@ impl Link {
         self.take_frames(true, |_, _, _, _| {});
         silent.retain(|&index| {
             let goodbye = Header { kind: GOODBYE, ..Header::default() };
-            self.write(index, &goodbye, 0, |_| Ok(())) != Ok(true) && !self.has_failed(index)
+            // A goodbye would overtake them, and end their pair.
+            (self.lanes[index].has_accesses()
+                || self.write(index, &goodbye, 0, |_| Ok(())) != Ok(true))
+                && !self.has_failed(index)
         });
         self.count_undelivered().max(silent.len())
     }
@@ -136,6 +144,9 @@ impl Link {
     pub fn begin_closing(&mut self) -> Vec<usize> {
         self.listener.stop();
         self.busy.clear();
+        let initiators =
+            self.lanes.iter_mut().filter_map(|(_, it)| it.native.as_mut()?.initiator());
+        initiators.for_each(|initiator| initiator.drop_unposted());
         self.lanes.iter().filter(|(_, it)| it.is_open).map(|(index, _)| index).collect()
     }
 
@@ -148,6 +159,7 @@ impl Link {
             self.watchlist.remove(fd);
         }
         self.lanes.clear();
+        self.ended_accesses.clear();
         self.by_pair.clear();
         self.retired.clear();
         self.queues = None;

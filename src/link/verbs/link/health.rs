@@ -29,6 +29,8 @@ impl Link {
         self.check_device();
         self.destroy_retired(now);
         self.retry_paused(now);
+        let owing = self.lanes.iter().filter(|(_, lane)| lane.owes_native_frames());
+        owing.map(|it| it.0).collect::<Vec<_>>().into_iter().for_each(|it| self.set_to_work(it));
         if let Some(period) = self.keepalive.filter(|_| now >= self.next_keepalive) {
             self.next_keepalive = now + period;
             // An idle connection would never notice that its peer's host has gone.
@@ -53,9 +55,10 @@ impl Link {
     pub fn count_undelivered(&mut self) -> usize {
         self.take_connection_events();
         self.reap_sends();
-        self.ask_for_receipts(|lane| {
-            lane.is_open && lane.sender.as_ref().is_some_and(|it| !it.has_delivered_all())
-        })
+        let is_accessing = |(_, lane): &(usize, &Lane)| lane.has_accesses() && lane.fault.is_none();
+        self.lanes.iter().filter(is_accessing).count().max(self.ask_for_receipts(|lane| {
+            lane.is_open && lane.sender.as_ref().is_some_and(|it| !it.has_delivered_all_but(0))
+        }))
     }
 
     /// Returns how many peers' cards were asked.
