@@ -315,13 +315,15 @@ TEST(a_read_from_a_busy_peer_does_not_wait_behind_sends_to_it, VERBS)
 static bool knock(const struct name *name, const char *start)
 {
 	enum { TCP_PORT_SPACE = 0x106, MILLISECONDS = 10000 };
-	static uint32_t last_pair = 0xffff00;
+	/* The kernel takes a number that it has seen for a stale connection, so cases must not share any. */
+	static uint32_t knocks;
+	uint32_t pair = 0x800000 | (getpid() & 0x7fff) << 8 | knocks++;
 	char data[16] = "";
 	struct {
 		char *data;
 		uint8_t len, limits[6];
 		uint32_t pair;
-	} request = {strcpy(data, start), sizeof data, {0}, last_pair++};
+	} request = {strcpy(data, start), sizeof data, {0}, pair};
 	void *id;
 	SYSTEM(RDMA_CM(create_id, NULL, &id, NULL, TCP_PORT_SPACE));
 	SYSTEM(RDMA_CM(resolve_addr, id, NULL, name->bytes, MILLISECONDS));
@@ -363,6 +365,41 @@ TEST(stray_and_half_open_callers_keep_nobody_out, VERBS)
 	join_peer(stranger);
 	WAIT_UNTIL((drive_for(0.5), has_queue_pairs(2)));
 	TRANSFER(b, a, 8);
+}
+
+static void knock_in_a_crowd(struct peer parent, void *name)
+{
+	char preamble[] = "WEFT\x01";
+	while (!knock(name, preamble))
+		CHECK(++preamble[4] < 0x63);
+	for (int i = 1; i < 70; i++)
+		CHECK(knock(name, preamble));
+	barrier(parent);
+	sleep_for(10.1);
+	CHECK(knock(name, preamble));
+	barrier(parent);
+	barrier(parent);
+}
+
+TEST(only_64_callers_may_wait_for_long_and_an_honest_one_calls_again, VERBS)
+{
+	OPEN_PAIR(a, b);
+	POST(tagged_send(a, b->addr, pattern_of(8, 1), 8, 1, 0));
+	for (int pairs = 1; pairs <= 2; pairs++) {
+		b->paused = !(a->paused = pairs == 2);
+		WAIT_UNTIL((drive_for(0.05), has_queue_pairs(pairs)));
+	}
+	struct name name = name_of(b);
+	struct peer stranger = start_peer(knock_in_a_crowd, &name);
+	barrier(stranger);
+	sleep_for(10);
+	barrier(stranger);
+	WAIT_UNTIL((drive_for(0.3), has_queue_pairs(1 + 64)));
+	a->paused = false;
+	RECEIVE(b, 8, 1);
+	AWAIT(a, ANY_CONTEXT);
+	barrier(stranger);
+	join_peer(stranger);
 }
 
 TEST(an_inject_to_nobody_is_refused_in_the_end, VERBS)

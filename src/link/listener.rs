@@ -11,6 +11,7 @@ use super::hello::{HELLO_SIZE, Refusal};
 use crate::config::alert::alert;
 use crate::config::log::{Core, log};
 use crate::error::Error;
+use crate::sys::clock::SECOND;
 use crate::sys::fork::PerProcess;
 use crate::sys::poll::EventFd;
 use crate::sys::socket::Socket;
@@ -21,6 +22,10 @@ static SPARE_DESCRIPTOR: PerProcess<Mutex<Option<EventFd>>> = PerProcess::new();
 
 /// Connections taken in one go, so that a crowd does not starve the established peers.
 pub const ACCEPTS_PER_POLL: usize = 64;
+/// Callers that have not finished the handshake: this many are kept for any time, and more for
+/// `CALLER_PATIENCE`. On tcp, none that is a second old is kept when descriptors run out.
+pub const PATIENT_CALLERS: usize = 64;
+pub const CALLER_PATIENCE: u64 = 10 * SECOND;
 
 pub fn keep_spare_descriptor() {
     let mut spare = SPARE_DESCRIPTOR.get().lock();

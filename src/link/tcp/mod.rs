@@ -49,7 +49,7 @@ use super::contract::{Connected, Link};
 use super::deadlines::Deadline;
 use super::handshake::{Handshake, Role, Secret};
 use super::hello::{ENQUIRY, Hello, Refusal};
-use super::listener::{self, ACCEPTS_PER_POLL};
+use super::listener::{self, ACCEPTS_PER_POLL, CALLER_PATIENCE, PATIENT_CALLERS};
 use crate::config::log::{Core, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
@@ -60,10 +60,6 @@ use crate::sys::watchlist::Watchlist;
 
 /// Ticks after the last traffic for which sockets are looked at in every poll.
 const WARM_TICKS: u8 = 3;
-/// Callers that have not finished the handshake: this many are kept for any time, more for
-/// `CALLER_PATIENCE`, and none that is a second old when descriptors run out.
-const PATIENT_CALLERS: usize = 64;
-const CALLER_PATIENCE: u64 = 10 * SECOND;
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 
 /// The roles of its sockets.

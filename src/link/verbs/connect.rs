@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::link::api::{Identity, LaneError, Violation};
 use crate::link::handshake::{self, Handshake, Role};
 use crate::link::hello::{self, HELLO_SIZE, Hello, PREAMBLE_SIZE, Refusal};
+use crate::link::listener::CALLER_PATIENCE;
 use crate::mem::{Serial, kept};
 use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
@@ -243,11 +244,22 @@ impl Link {
                         && !self.has_failed(index)
                         && let Err(fault) = self.take_step(index, step)
                     {
-                        self.fail(index, fault);
+                        if fault.error == Error::CONNRESET && self.may_be_dismissed(index) {
+                            self.retry_later(index, "has stopped waiting", RETRY_PAUSE);
+                        } else {
+                            self.fail(index, fault);
+                        }
                     }
                 }
             }
         }
+    }
+
+    /// Whether our call is so old that a listener with many may have hung up on it.
+    fn may_be_dismissed(&self, index: usize) -> bool {
+        let lane = &self.lanes[index];
+        let is_old = |it: &Attempt| clock::now() - it.asked_at > CALLER_PATIENCE;
+        lane.sender.is_some() && lane.attempt.as_ref().is_some_and(is_old)
     }
 
     fn answer(&mut self, mut id: Id, data: &[u8], their_reads: u8) {
@@ -261,7 +273,11 @@ impl Link {
             id.accept(&*sender.pair, reads).map_err(|error| LaneError::os("cannot accept", error))
         });
         match accepted {
-            Ok(()) => self.lanes[index].id = Some(id),
+            Ok(()) => {
+                let lane = &mut self.lanes[index];
+                (lane.id, lane.caller_heard_at) = (Some(id), Some(clock::now()));
+                self.has_new_callers = true;
+            }
             Err(fault) => {
                 log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause);
                 let refusal = match fault.error {
@@ -354,6 +370,13 @@ impl Link {
     /// Takes a hello, and returns the peer if that has opened the lane.
     #[cold]
     pub fn shake_hands(&mut self, index: usize, hello: &[u8]) -> Outcome<Option<Identity>> {
+        // Once the lane is open, a hang-up that is waiting here would fail its operations.
+        if self.may_be_dismissed(index) {
+            self.take_connection_events();
+            if self.lanes[index].sender.is_none() {
+                return Ok(None);
+            }
+        }
         let lane = &mut self.lanes[index];
         let handshake = lane.handshake.as_mut().filter(|it| hello.len() == it.missing());
         let handshake = handshake.ok_or(Violation("a greeting that is out of place"))?;
@@ -368,6 +391,8 @@ impl Link {
                 None
             }
         };
+        lane.caller_heard_at =
+            lane.caller_heard_at.filter(|_| peer.is_none()).map(|_| clock::now());
         if let Some(peer) = &peer {
             let expected = lane.attempt.as_ref().and_then(|attempt| attempt.expected.as_ref());
             if expected.is_some_and(|expected| expected.incarnation != peer.incarnation) {

@@ -1,6 +1,7 @@
 //! The link's lanes: what arrives on them, and what has left.
 #![forbid(unsafe_code)]
 
+mod callers;
 mod ending;
 mod health;
 mod native;
@@ -48,6 +49,8 @@ pub struct Lane {
     pub id: Option<Id>,
     /// Until the lane is open, if we are the caller.
     pub attempt: Option<Attempt>,
+    /// Until the lane is open, if the peer is.
+    pub caller_heard_at: Option<u64>,
     /// From when the queue pair is ready until the lane is open.
     pub handshake: Option<Box<Handshake>>,
     pub unsent_hello: Vec<u8>,
@@ -107,6 +110,7 @@ pub struct Link {
     pub by_pair: HashMap<u32, usize>,
     pairs_made: u32,
     pub has_warned_of_copying: bool,
+    pub has_new_callers: bool,
     /// Lanes with a job, a hello or a grant that is waiting for room or for a completion.
     busy: Vec<usize>,
     failed: Vec<usize>,
@@ -142,6 +146,7 @@ impl Link {
             by_pair: HashMap::new(),
             pairs_made: 0,
             has_warned_of_copying: false,
+            has_new_callers: false,
             busy: Vec::new(),
             failed: Vec::new(),
             fallbacks: Vec::new(),

@@ -244,7 +244,10 @@ impl contract::Link for Verbs {
     fn on_event(&mut self, event: Event, sink: &mut impl Sink) -> bool {
         self.ending_lanes(|link| {
             match event.role {
-                CONNECTIONS => link.take_connection_events(),
+                CONNECTIONS => {
+                    link.take_connection_events();
+                    link.dismiss_callers(sink);
+                }
                 ENQUIRY => link.serve_enquiry(event.index),
                 HEALTH => link.check_health(),
                 DEVICE => link.check_device(),
