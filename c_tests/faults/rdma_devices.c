@@ -7,6 +7,7 @@
 #include <rdma/fi_ext.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 
 #define ALONE .providers = "verbs", .on_request = true
 
@@ -192,6 +193,52 @@ TEST(shared_memory_is_kept_only_on_a_promise_and_a_reservation_never, ALONE)
 	CHECK_EQ(registrations_of(MAP_SHARED, LARGE, "always"), 1);
 	CHECK_EQ(registrations_of(MAP_PRIVATE, LARGE, "never"), 2);
 	CHECK_EQ(registrations_of(MAP_PRIVATE, 1024 * MIB, "always"), 2);
+}
+
+static size_t retries_for_lack_of_a_buffer(void)
+{
+	size_t count;
+	FILE *file = fopen("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_rnr_err", "r");
+	CHECK(file && fscanf(file, "%zu", &count) == 1);
+	fclose(file);
+	return count;
+}
+
+/* Gives whether a card had to try again. Root is not held to the limit, but the library goes by it. */
+static bool flood_from_eight(rlim_t locked_memory)
+{
+	enum { SENDERS = 8 };
+	struct node *nodes[SENDERS + 1];
+	size_t counts[SENDERS] = {0}, retries = retries_for_lack_of_a_buffer();
+	SYSTEM(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){locked_memory, RLIM_INFINITY}));
+	open_group(nodes, COUNT_OF(nodes), &(struct node_spec){.caps = FI_TAGGED | FI_DIRECTED_RECV});
+	struct node *stalled = nodes[SENDERS];
+	for (int i = 0; i < SENDERS; i++)
+		TRANSFER(nodes[i], stalled, 8);
+	/* In the second round, each has been lent more. */
+	for (int round = 0; round < 2; round++) {
+		stalled->paused = true;
+		for (double last = now(); now() - last < scaled(0.02); drive())
+			for (int i = 0; i < SENDERS; i++)
+				if (!fi_tinject(nodes[i]->ep, "", 0, stalled->addr, counts[i]))
+					counts[i]++, last = now();
+		stalled->paused = false;
+		drive_for(scaled(0.02));
+	}
+	for (int i = 0; i < SENDERS; i++)
+		for (size_t tag = 0; tag < counts[i]; tag++) {
+			POST(fi_trecv(stalled->ep, NULL, 0, NULL, nodes[i]->addr, 0, ~0ull, stalled));
+			CHECK_EQ(AWAIT(stalled, stalled).tag, tag);
+		}
+	close_all_nodes();
+	return retries_for_lack_of_a_buffer() > retries;
+}
+
+TEST(eight_senders_fit_the_queue_of_a_paused_peer_or_else_their_cards_try_again, ALONE)
+{
+	CHECK(!flood_from_eight(RLIM_INFINITY));
+	CHECK(!flood_from_eight(8 * MIB));
+	CHECK(flood_from_eight(MIB));
 }
 
 TEST(a_caller_with_the_wrong_secret_gets_no_queue_pair, ALONE)

@@ -247,16 +247,6 @@ TEST(nothing_overtakes_a_write_that_either_card_is_moving, VERBS)
 	follow_a_long_write(CAPS);
 }
 
-static size_t retries_for_lack_of_a_buffer(void)
-{
-	size_t count;
-	FILE *file = fopen("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_rnr_err", "r");
-	CHECK(file && fscanf(file, "%zu", &count) == 1);
-	fclose(file);
-	return count;
-}
-
-/* Three senders overflow the shared receive queue, so their cards have to try again. */
 TEST(a_flooded_peer_that_takes_nothing_holds_up_nobody_else, VERBS, .seconds = 60)
 {
 	enum { LEN = 1024, SENDERS = 3 };
@@ -267,7 +257,7 @@ TEST(a_flooded_peer_that_takes_nothing_holds_up_nobody_else, VERBS, .seconds = 6
 	for (int i = 0; i < SENDERS; i++)
 		TRANSFER(nodes[i], stalled, 8);
 	stalled->paused = true;
-	size_t counts[SENDERS] = {0}, before = resident_bytes(), retries = retries_for_lack_of_a_buffer();
+	size_t counts[SENDERS] = {0}, before = resident_bytes();
 	for (int i = 0; i < SENDERS; i++) {
 		for (double last = now(); now() - last < scaled(0.05); drive())
 			if (!fi_tinject(nodes[i]->ep, sent, LEN, stalled->addr, counts[i])) {
@@ -277,7 +267,6 @@ TEST(a_flooded_peer_that_takes_nothing_holds_up_nobody_else, VERBS, .seconds = 6
 		CHECK(counts[i] > 100);
 	}
 	CHECK(resident_bytes() - before < 16 * MIB);
-	WAIT_UNTIL(retries_for_lack_of_a_buffer() > retries);
 	TRANSFER(nodes[SENDERS - 1], bystander, LEN);
 	TRANSFER(bystander, nodes[SENDERS - 1], LARGE);
 	/* What was accepted arrives with no further call by the sender. */

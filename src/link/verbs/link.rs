@@ -40,6 +40,8 @@ const CALL: u8 = Header::RESERVED + 3;
 const ANSWER: u8 = Header::RESERVED + 4;
 const KEY: u8 = Header::RESERVED + 5;
 const CLOSED_KEYS: u8 = Header::RESERVED + 6;
+/// Its sender has run out of its allowance.
+const SHORT: u8 = Header::RESERVED + 7;
 
 #[derive(Default)]
 pub struct Lane {
@@ -58,8 +60,14 @@ pub struct Lane {
     /// Frames that the peer has room for. Without it, the card would repeat all that a busy peer
     /// has not taken a thousand times a second, and hold RDMA up behind it.
     allowance: u64,
+    /// We have said that it ran out, since the last grant.
+    has_asked: bool,
+    /// The peer's share of our queue, from our first hello.
+    window: usize,
+    is_peer_short: bool,
     /// Frames taken since our last grant.
     taken: usize,
+    unsent_grant: usize,
     /// Counts of the engine's frames. The card gives a frame's length, so in place of that each
     /// prefix has its sender's `frames_delivered`, which here becomes `frames_confirmed`.
     frames_sent: u32,
@@ -192,7 +200,13 @@ impl Link {
         };
         // A short frame needs no slot, and so could overtake a hello that waits for one.
         let has_greeted = lane.is_open && lane.unsent_hello.is_empty();
-        if lane.fault.is_some() || !(has_greeted || header.kind == HELLO) || lane.allowance < cost {
+        if lane.fault.is_some() || !(has_greeted || header.kind == HELLO) {
+            return Ok(false);
+        }
+        if lane.allowance < cost {
+            if !lane.has_asked {
+                self.ask_for_more(index);
+            }
             return Ok(false);
         }
         let written = sender.send(queues, PREFIX_SIZE + len, |bytes| {
@@ -211,14 +225,30 @@ impl Link {
         written
     }
 
-    /// The frames that a peer may have on their way here. Two peers never overflow the shared
-    /// queue by much; more may, and their cards then try again.
-    fn window(&self) -> usize {
-        self.queues.as_ref().map_or(0, |queues| queues.sizes.receives.div_ceil(2))
+    fn is_grant_due(&self, index: usize) -> bool {
+        let lane = &self.lanes[index];
+        lane.taken > lane.window / 2 || lane.unsent_grant > 0
     }
 
-    fn is_grant_due(&self, index: usize) -> bool {
-        self.lanes[index].taken > self.window() / 2
+    fn grant(&mut self, index: usize) {
+        let (lane, Some(queues)) = (&mut self.lanes[index], &mut self.queues) else { return };
+        if lane.unsent_grant == 0 {
+            let (taken, is_short) =
+                (std::mem::take(&mut lane.taken), std::mem::take(&mut lane.is_peer_short));
+            let window = queues.shares.review(lane.window, taken, is_short);
+            (lane.unsent_grant, lane.window) = (taken + window - lane.window, window);
+            queues.back_shares();
+        }
+        let grant = Header { kind: GRANT, tag: lane.unsent_grant as u64, ..Header::default() };
+        if self.write(index, &grant, 0, |_| Ok(())) == Ok(true) {
+            self.lanes[index].unsent_grant = 0;
+        }
+    }
+
+    #[cold]
+    fn ask_for_more(&mut self, index: usize) {
+        let short = Header { kind: SHORT, ..Header::default() };
+        self.lanes[index].has_asked = self.write(index, &short, 0, |_| Ok(())) == Ok(true);
     }
 
     /// Starts on a lane's hello, grant or jobs, and keeps at them until they are done.
@@ -232,7 +262,14 @@ impl Link {
     fn work_on(&mut self, index: usize) -> bool {
         let hello = std::mem::take(&mut self.lanes[index].unsent_hello);
         if !hello.is_empty() {
-            let header = Header { kind: HELLO, tag: self.window() as u64, ..Header::default() };
+            if let (lane @ Lane { window: 0, .. }, Some(queues)) =
+                (&mut self.lanes[index], &mut self.queues)
+            {
+                lane.window = queues.shares.open();
+                queues.back_shares();
+            }
+            let header =
+                Header { kind: HELLO, tag: self.lanes[index].window as u64, ..Header::default() };
             let fill = |to: &mut [u8]| {
                 to.copy_from_slice(&hello);
                 Ok(())
@@ -243,11 +280,7 @@ impl Link {
             }
         }
         if self.is_grant_due(index) {
-            let tag = self.lanes[index].taken as u64;
-            let grant = Header { kind: GRANT, tag, ..Header::default() };
-            if self.write(index, &grant, 0, |_| Ok(())) == Ok(true) {
-                self.lanes[index].taken = 0;
-            }
+            self.grant(index);
         }
         let has_more = self.work_on_native(index) || self.is_grant_due(index);
         let lane = &mut self.lanes[index];
@@ -343,7 +376,6 @@ impl Link {
         len: usize,
         sink: &mut impl Sink,
     ) -> super::Outcome<()> {
-        let queues = self.queues.as_mut().expect("a frame came through the queues");
         let frame = slot.bytes().get(..len).and_then(|it| it.split_first_chunk());
         let (prefix, payload) = frame.ok_or(Violation("a frame that is cut short"))?;
         let (header, confirmed) = framing::decode(prefix);
@@ -359,7 +391,12 @@ impl Link {
                 Ok(())
             }
             (GRANT, true) => {
-                lane.allowance = lane.allowance.saturating_add(header.tag);
+                (lane.allowance, lane.has_asked) =
+                    (lane.allowance.saturating_add(header.tag), false);
+                Ok(())
+            }
+            (SHORT, true) => {
+                lane.is_peer_short = true;
                 Ok(())
             }
             (CALL..=CLOSED_KEYS, true) => Ok(self.on_native_frame(index, &header, payload)?),
@@ -369,7 +406,7 @@ impl Link {
                     false => Err(NoRoom),
                 };
                 match outcome {
-                    Err(NoRoom) if lane.held.len() >= queues.sizes.receives => {
+                    Err(NoRoom) if lane.held.len() >= lane.window => {
                         return Err(Violation("more frames than it was granted").into());
                     }
                     Err(NoRoom) => lane.held.push_back((header, payload.to_vec())),

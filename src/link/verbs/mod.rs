@@ -15,6 +15,7 @@ pub mod loopback;
 mod manager;
 mod queues;
 mod sender;
+mod shares;
 mod slots;
 
 use std::cell::Cell;

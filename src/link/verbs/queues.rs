@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::card::{self, Card, Port, Sizes};
+use super::shares::{FOR_ONE_LANE, Shares};
 use super::slots::{Posted, SLOT_SIZE, Slot, Slots};
 use super::{Outcome, shortage};
 use crate::error::Result;
@@ -11,7 +12,7 @@ use crate::mem::{Protection, Serial, kept};
 use crate::sys::rlimit;
 
 const WANTED: Sizes = Sizes {
-    receives: 512,
+    receives: 4096,
     work_per_pair: 128,
     work: 8192,
     reads: 16,
@@ -21,7 +22,7 @@ const WANTED: Sizes = Sizes {
 };
 const FOR_ONE_PEER: Sizes = Sizes { receives: 128, work: 512, ..WANTED };
 const FEWEST_RECEIVES: usize = 16;
-const SEND_SLOTS_PER_BLOCK: usize = 32;
+const SLOTS_PER_BLOCK: usize = 32;
 
 /// The slots that receiving may lock, and sending too. Most of a low limit is left for transfers
 /// and for the process's other endpoints.
@@ -33,7 +34,8 @@ pub struct Queues {
     pub card: Box<dyn Card>,
     pub protection: Arc<dyn Protection>,
     pub sizes: Sizes,
-    _receive_slots: Slots,
+    pub shares: Shares,
+    receive_slots: Slots,
     send_slots: Slots,
     /// By the id of their requests. `None` while a frame is read from it.
     receives: Vec<Option<Posted>>,
@@ -53,24 +55,48 @@ impl Queues {
         let (mut receive_slots, mut send_slots) = (Slots::default(), Slots::default());
         let no_buffers = |error| shortage("cannot register buffers", error);
         let grow = |slots: &mut Slots, count| kept::make_room(|| slots.grow(&*card, count));
-        let receives = grow(&mut receive_slots, sizes.receives).map_err(no_buffers)?;
-        let free_slots = grow(&mut send_slots, SEND_SLOTS_PER_BLOCK).map_err(no_buffers)?;
+        let receives =
+            grow(&mut receive_slots, sizes.receives.min(FOR_ONE_LANE)).map_err(no_buffers)?;
+        let free_slots = grow(&mut send_slots, SLOTS_PER_BLOCK).map_err(no_buffers)?;
         let mut queues = Self {
             protection: card.protection(),
             card,
             sizes,
-            _receive_slots: receive_slots,
+            shares: Shares::new(sizes.receives, has_one_peer),
+            receive_slots,
             send_slots,
-            receives: receives.iter().map(|_| None).collect(),
+            receives: Vec::new(),
             free_slots,
             work: 0,
             may_grow: true,
         };
-        for (id, slot) in (0..).zip(receives) {
-            queues.post_receive(id, slot).map_err(no_buffers)?;
-        }
+        queues.add_receives(receives).map_err(no_buffers)?;
         queues.card.arm();
         Ok(queues)
+    }
+
+    fn add_receives(&mut self, slots: Vec<Slot>) -> Result<()> {
+        slots.into_iter().try_for_each(|slot| {
+            self.receives.push(None);
+            self.post_receive(self.receives.len() as u64 - 1, slot)
+        })
+    }
+
+    /// Posts buffers for all that has been promised. Where it cannot, peers' cards may have to try again.
+    pub fn back_shares(&mut self) {
+        let count = self.receives.len();
+        let lacking =
+            self.shares.promised().saturating_sub(count).next_multiple_of(SLOTS_PER_BLOCK);
+        let more = lacking.min(self.shares.capacity - count);
+        if more > 0
+            && self
+                .receive_slots
+                .grow(&*self.card, more)
+                .and_then(|it| self.add_receives(it))
+                .is_err()
+        {
+            self.shares.capacity = self.receives.len();
+        }
     }
 
     pub fn post_receive(&mut self, id: u64, slot: Slot) -> Result<()> {
@@ -97,8 +123,8 @@ impl Queues {
     /// A slot for a lane that has `held`, by the same rule.
     pub fn take_slot(&mut self, held: usize) -> Option<Slot> {
         if self.free_slots.len() <= held && self.may_grow {
-            let fits = self.send_slots.count + SEND_SLOTS_PER_BLOCK <= share_of_locked_memory();
-            match fits.then(|| self.send_slots.grow(&*self.card, SEND_SLOTS_PER_BLOCK)) {
+            let fits = self.send_slots.count + SLOTS_PER_BLOCK <= share_of_locked_memory();
+            match fits.then(|| self.send_slots.grow(&*self.card, SLOTS_PER_BLOCK)) {
                 Some(Ok(slots)) => self.free_slots.extend(slots),
                 _ => self.may_grow = false,
             }

@@ -48,6 +48,9 @@ impl Link {
             self.by_pair.remove(&sender.pair.number());
             self.retired.push_back((sender, clock::now() + RETIREMENT));
         }
+        if let Some(queues) = self.queues.as_mut().filter(|_| lane.window > 0) {
+            queues.shares.close(lane.window);
+        }
         *lane = Lane { attempt: lane.attempt.take(), ..Lane::default() };
         self.busy.retain(|&busy| busy != index);
         self.look_again_in(RETIREMENT);
