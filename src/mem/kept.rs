@@ -100,6 +100,8 @@ impl Table {
         self.entries.range((lowest, Serial::FIRST)..(range.end, Serial::FIRST)).rev()
     }
 
+    /// Out of line, for its list is large and the program's stack may be small.
+    #[inline(never)]
     fn apply_changes(&mut self) {
         for change in monitor::take_changes() {
             let is_hit = |(_, it): &(&Key, &Entry)| {

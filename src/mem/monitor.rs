@@ -18,7 +18,7 @@ use crate::sys::userfault::Userfault;
 use crate::sys::{poll, thread};
 
 /// Beyond this, changes are joined into one that covers them.
-const MOST_CHANGES: usize = 64;
+const MOST_CHANGES: usize = 32;
 
 type Changes = ArrayVec<Range<usize>, MOST_CHANGES>;
 
