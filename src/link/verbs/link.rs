@@ -5,6 +5,7 @@ mod callers;
 mod ending;
 mod health;
 mod native;
+mod tally;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -42,6 +43,7 @@ const KEY: u8 = Header::RESERVED + 5;
 const CLOSED_KEYS: u8 = Header::RESERVED + 6;
 /// Its sender has run out of its allowance.
 const SHORT: u8 = Header::RESERVED + 7;
+const TALLY: u8 = Header::RESERVED + 8;
 
 #[derive(Default)]
 pub struct Lane {
@@ -395,6 +397,7 @@ impl Link {
                     (lane.allowance.saturating_add(header.tag), false);
                 Ok(())
             }
+            (TALLY, true) => Ok(self.on_tally(index, payload, sink)?),
             (SHORT, true) => {
                 lane.is_peer_short = true;
                 Ok(())

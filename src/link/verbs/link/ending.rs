@@ -134,11 +134,13 @@ impl Link {
     pub fn part(&mut self, silent: &mut Vec<usize>) -> usize {
         self.take_frames(true, |_, _, _, _| {});
         silent.retain(|&index| {
-            let goodbye = Header { kind: GOODBYE, ..Header::default() };
             // A goodbye would overtake them, and end their pair.
-            (self.lanes[index].has_accesses()
-                || self.write(index, &goodbye, 0, |_| Ok(())) != Ok(true))
-                && !self.has_failed(index)
+            if self.lanes[index].has_accesses() {
+                return !self.has_failed(index);
+            }
+            self.send_tally(index, true);
+            let goodbye = Header { kind: GOODBYE, ..Header::default() };
+            self.write(index, &goodbye, 0, |_| Ok(())) != Ok(true) && !self.has_failed(index)
         });
         self.count_undelivered().max(silent.len())
     }

@@ -29,8 +29,11 @@ impl Link {
         self.check_device();
         self.destroy_retired(now);
         self.retry_paused(now);
-        let owing = self.lanes.iter().filter(|(_, lane)| lane.owes_native_frames());
-        owing.map(|it| it.0).collect::<Vec<_>>().into_iter().for_each(|it| self.set_to_work(it));
+        let native = self.lanes.iter().filter(|(_, it)| it.native.is_some() && it.fault.is_none());
+        for index in native.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.send_tally(index, false);
+            self.set_to_work(index);
+        }
         if let Some(period) = self.keepalive.filter(|_| now >= self.next_keepalive) {
             self.next_keepalive = now + period;
             // An idle connection would never notice that its peer's host has gone.

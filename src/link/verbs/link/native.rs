@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::tally::Tally;
 use super::{ANSWER, CALL, CLOSED_KEYS, KEY, Link, lane_id};
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -56,6 +57,7 @@ pub struct Native {
     inbound: Option<Guarded>,
     known: Known,
     told: Told,
+    pub(super) tally: Tally,
     /// A `CALL` and an `ANSWER` that have found no room.
     unsent: [Option<Header>; 2],
 }
@@ -90,7 +92,7 @@ fn note_lack(error: Error) {
 }
 
 impl Link {
-    fn native(&mut self, index: usize) -> &mut Native {
+    pub(super) fn native(&mut self, index: usize) -> &mut Native {
         self.lanes[index].native.get_or_insert_default()
     }
 
@@ -274,8 +276,13 @@ impl Link {
         let initiator = initiator.filter(|initiator| initiator.id == completion.id);
         let Some((initiator, queues)) = initiator.zip(self.queues.as_mut()) else { return false };
         let Some(fault) = completion.fault else {
-            self.ended_accesses.extend(initiator.complete(queues).map(|it| (index, Some(it))));
-            return initiator.must_start_over();
+            let (piece, must_start_over) =
+                (initiator.complete(queues), initiator.must_start_over());
+            if let Some(last) = piece.as_ref().filter(|piece| piece.registrations.is_some()) {
+                self.count_access(index, last.direction, last.offset + last.local.len);
+            }
+            self.ended_accesses.extend(piece.map(|piece| (index, Some(piece))));
+            return must_start_over;
         };
         // The rest of its completions say only that they were flushed.
         initiator.id = 0;
