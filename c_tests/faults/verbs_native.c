@@ -1,6 +1,7 @@
 /* Reads and writes that the initiator's card does alone. They run in scripts/rdma-guest. */
 #include "support.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 
 #define VERBS .providers = "verbs"
@@ -189,6 +190,21 @@ TEST(no_access_reaches_pages_that_have_been_replaced, VERBS)
 	}
 	b->paused = true;
 	introduce(a, b, bystander);
+}
+
+/* The allocator holds its lock while the kernel waits for the library to hear of the change. */
+TEST(the_heap_may_be_trimmed_under_an_open_region, VERBS)
+{
+	enum { LEN = 100 * KIB };
+	OPEN_PAIR(a, b, .caps = CAPS);
+	struct region region = register_region(b, malloc(LEN), LEN, REMOTE_ACCESS);
+	struct region bystander = new_region(b, 8, REMOTE_ACCESS);
+	introduce(a, b, region);
+	introduce(a, b, bystander);
+	free(region.bytes);
+	CHECK(malloc_trim(0));
+	introduce(a, b, bystander);
+	OK(fi_close(&region.mr->fid));
 }
 
 TEST(frames_and_the_card_keep_one_order, VERBS)
