@@ -5,12 +5,7 @@
 
 static void write_and_read(struct node *node, fi_addr_t to, struct region region, size_t len)
 {
-	char *written = pattern_of(len, len), *read = buffer_of(len);
-	POST(rma_write(node, to, written, len, region.address, region.key, 0));
-	POST(rma_read(node, to, read, len, region.address, region.key, 0));
-	AWAIT(node, written);
-	AWAIT(node, read);
-	CHECK_PATTERN(read, len, len);
+	write_then_read(node, to, region, len, len);
 }
 
 /* Drives for long enough that the operation would have ended if its initiator could end it. */

@@ -62,6 +62,16 @@ void echo_once(struct node *node, struct peer parent)
 	SEND(node, 0, 8, ECHO_TAG);
 }
 
+void write_then_read(struct node *node, fi_addr_t to, struct region region, size_t len, uint64_t seed)
+{
+	char *written = pattern_of(len, seed), *read = buffer_of(len);
+	POST(rma_write(node, to, written, len, region.address, region.key, 0));
+	POST(rma_read(node, to, read, len, region.address, region.key, 0));
+	AWAIT(node, written);
+	AWAIT(node, read);
+	CHECK_PATTERN(read, len, seed);
+}
+
 void echo(struct node *node, fi_addr_t to)
 {
 	SEND(node, to, ECHO_SIZE, ECHO_TAG);

@@ -24,6 +24,8 @@ void dismiss_remote(struct remote remote);
 /* A body that answers one echo(). */
 void echo_once(struct node *node, struct peer parent);
 void echo(struct node *node, fi_addr_t to);
+/* The read is posted at once, so this checks their order too. */
+void write_then_read(struct node *node, fi_addr_t to, struct region region, size_t len, uint64_t seed);
 
 /* Waits PROMPTLY for an operation to fail, and checks that the text names the peer. */
 struct completion await_failure(const char *where, struct node *node, void *context, struct name peer);

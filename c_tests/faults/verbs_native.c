@@ -9,32 +9,21 @@
 
 enum { LARGE = 256 * KIB };
 
-/* The read follows at once, so this checks their order too. */
-static void write_and_read(struct node *a, fi_addr_t to, struct region region, size_t len, uint64_t seed)
-{
-	char *written = pattern_of(len, seed), *read = buffer_of(len);
-	POST(rma_write(a, to, written, len, region.address, region.key, 0));
-	POST(rma_read(a, to, read, len, region.address, region.key, 0));
-	AWAIT(a, written);
-	AWAIT(a, read);
-	CHECK_PATTERN(read, len, seed);
-}
-
 static void introduce(struct node *a, struct node *b, struct region region)
 {
-	write_and_read(a, b->addr, region, 8, 0);
+	write_then_read(a, b->addr, region, 8, 0);
 }
 
 TEST(a_stopped_target_is_read_and_written_at_every_size, VERBS)
 {
 	struct node *node = OPEN_NODE(.caps = CAPS);
 	struct remote target = start_remote(node, (struct node_spec){.caps = CAPS}, NULL);
-	write_and_read(node, target.addr, target.region, 8, 0);
+	write_then_read(node, target.addr, target.region, 8, 0);
 	stop_peer(target.peer);
 	POST(fi_tinject(node->ep, "", 0, target.addr, 1));
 	FOR_SOME_SIZES(len)
-		write_and_read(node, target.addr, target.region, len + 1, len);
-	write_and_read(node, target.addr, target.region, 64 * KIB, 1);
+		write_then_read(node, target.addr, target.region, len + 1, len);
+	write_then_read(node, target.addr, target.region, 64 * KIB, 1);
 	uint64_t *read = buffer_of(8);
 	for (uint64_t i = 0; i < 300; i++)
 		POST(fi_inject_write(node->ep, &i, 8, target.addr, target.region.address, target.region.key));
@@ -94,7 +83,7 @@ TEST(a_stale_key_fails_only_its_own_operation, VERBS)
 		CHECK_PATTERN(seen, 8, is_read ? 1 : 2);
 		CHECK(!memcmp(seen + 8, first + 8, len - 8));
 		b->paused = true;
-		write_and_read(a, b->addr, open, LARGE, 4);
+		write_then_read(a, b->addr, open, LARGE, 4);
 		b->paused = false;
 	}
 }
@@ -184,7 +173,7 @@ TEST(no_access_reaches_pages_that_have_been_replaced, VERBS)
 		POST(rma_read(a, b->addr, read, 8, region.address, region.key, 0));
 		AWAIT(a, read);
 		CHECK_PATTERN(read, 8, 1);
-		write_and_read(a, b->addr, region, LARGE, 2);
+		write_then_read(a, b->addr, region, LARGE, 2);
 		CHECK_PATTERN(pages, LARGE, 2);
 		OK(fi_close(&region.mr->fid));
 	}
@@ -235,7 +224,7 @@ static void write_and_close(struct peer parent, void *region_)
 	struct region *region = region_;
 	struct node *node = OPEN_NODE(.caps = CAPS);
 	fi_addr_t to = meet(parent, node);
-	write_and_read(node, to, *region, 8, 0);
+	write_then_read(node, to, *region, 8, 0);
 	for (uint64_t i = 0; i < 100; i++)
 		POST(fi_inject_write(node->ep, &i, 8, to, region->address + 8 * i, region->key));
 }
@@ -256,7 +245,7 @@ TEST(a_dead_target_fails_what_the_card_was_given, VERBS)
 	struct node *node = OPEN_NODE(.caps = CAPS);
 	struct remote target = start_remote(node, (struct node_spec){.caps = CAPS}, NULL);
 	char *written = buffer_of(LARGE);
-	write_and_read(node, target.addr, target.region, 8, 0);
+	write_then_read(node, target.addr, target.region, 8, 0);
 	node->paused = true;
 	kill_peer(target.peer);
 	POST(rma_write(node, target.addr, written, LARGE, target.region.address, target.region.key, 0));
