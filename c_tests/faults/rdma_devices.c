@@ -5,7 +5,9 @@
 
 #include <dlfcn.h>
 #include <rdma/fi_ext.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 
 #define ALONE .providers = "verbs", .on_request = true
 
@@ -84,6 +86,159 @@ TEST(ordering_is_relaxed_unless_that_is_switched_off, ALONE)
 	OPEN_PAIR(c, d);
 	TRANSFER(c, d, LARGE);
 	CHECK_EQ(the_double()->relaxed_registrations, 2);
+}
+
+/* The least that goes by RDMA. */
+enum { LEAST = 64 * KIB + 1 };
+
+static char *count_in(int kind, size_t len)
+{
+	char *pages = mmap(NULL, len, PROT_READ | PROT_WRITE, kind | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	CHECK(pages != MAP_FAILED);
+	*the_double() = (struct rdma_core){.counted = pages, .counted_len = len};
+	return pages;
+}
+
+static void send_between(struct node *a, char *from, struct node *b, char *to)
+{
+	to[LEAST - 1] = ~++from[LEAST - 1];
+	POST(tagged_receive(b, FI_ADDR_UNSPEC, to, LEAST, 1, 0));
+	POST(tagged_send(a, b->addr, from, LEAST, 1, 0));
+	AWAIT(b, to);
+	AWAIT(a, from);
+	CHECK_EQ(to[LEAST - 1], from[LEAST - 1]);
+}
+
+TEST(a_thousand_transfers_of_a_region_through_two_endpoints_register_it_once, ALONE)
+{
+	char *own = count_in(MAP_PRIVATE, LARGE), *far = buffer_of(LEAST);
+	OPEN_PAIR(a, b);
+	struct node *twin = OPEN_NODE(.domain_of = a);
+	insert_name(twin, name_of(a));
+	insert_name(twin, name_of(b));
+	close_with_node(a, &register_region(a, own, LARGE, FI_SEND | FI_RECV).mr->fid);
+	close_with_node(b, &register_region(b, far, LEAST, FI_SEND | FI_RECV).mr->fid);
+	for (int i = 0; i < 500; i++) {
+		send_between(i % 2 ? twin : a, own + i, b, far);
+		send_between(b, far, a, own + 2 * i);
+	}
+	CHECK_EQ(the_double()->registrations, 1);
+	CHECK_EQ(the_double()->protection_domains, 2);
+	close_node(twin);
+}
+
+TEST(a_thousand_reads_and_writes_register_each_region_once, ALONE)
+{
+	char *pages = count_in(MAP_PRIVATE, 2 * LARGE);
+	OPEN_PAIR(a, b, .caps = FI_RMA);
+	struct region near = register_region(a, pages, LARGE, FI_READ | FI_WRITE);
+	struct region far = register_region(b, pages + LARGE, LARGE, REMOTE_ACCESS);
+	for (int i = 0; i < 1000; i++) {
+		POST((i % 2 ? rma_read : rma_write)(a, b->addr, pages + i, LEAST, far.address, far.key, 0));
+		AWAIT(a, pages + i);
+	}
+	CHECK_EQ(the_double()->registrations, 2);
+	OK(fi_close(&near.mr->fid));
+	OK(fi_close(&far.mr->fid));
+}
+
+TEST(a_key_that_passes_from_region_to_region_breaks_no_queue_pair, ALONE)
+{
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
+	for (int i = 0; i < 10; i++) {
+		char *far = buffer_of(LEAST), *near = pattern_of(LEAST, i);
+		struct fid_mr *mr;
+		OK(fi_mr_reg(b->domain, far, LEAST, FI_REMOTE_WRITE, 0, 7, 0, &mr, NULL));
+		SEND(b, a->addr, 8, 1);
+		RECEIVE(a, 8, 1);
+		POST(rma_write(a, b->addr, near, LEAST, 0, 7, 0));
+		AWAIT(a, near);
+		CHECK_PATTERN(far, LEAST, i);
+		OK(fi_close(&mr->fid));
+	}
+	CHECK_EQ(the_double()->pairs_made, 4);
+}
+
+TEST(with_no_second_queue_pair_at_either_end_the_target_serves, ALONE)
+{
+	for (int most = 2; most < 4; most++) {
+		*the_double() = (struct rdma_core){.most_pairs = most};
+		OPEN_PAIR(a, b, .caps = FI_RMA);
+		struct region region = new_region(b, LEAST, REMOTE_ACCESS);
+		for (int i = 0; i < 2; i++) {
+			POST(rma_write(a, b->addr, pattern_of(LEAST, i), LEAST, region.address, region.key, 0));
+			AWAIT(a, ANY_CONTEXT);
+			CHECK_PATTERN(region.bytes, LEAST, i);
+		}
+		close_all_nodes();
+	}
+}
+
+/* The registrations that two messages make of a new region. */
+static int registrations_of(int kind, size_t len, const char *setting)
+{
+	setenv("FI_VERBS_KEEP_REGIONS", setting, 1);
+	char *own = count_in(kind, len);
+	OPEN_PAIR(a, b);
+	close_with_node(a, &register_region(a, own, len, FI_SEND).mr->fid);
+	for (int i = 0; i < 2; i++)
+		send_between(a, own, b, buffer_of(LEAST));
+	close_all_nodes();
+	return the_double()->registrations;
+}
+
+TEST(shared_memory_is_kept_only_on_a_promise_and_a_reservation_never, ALONE)
+{
+	CHECK_EQ(registrations_of(MAP_SHARED, LARGE, "watched"), 2);
+	CHECK_EQ(registrations_of(MAP_SHARED, LARGE, "always"), 1);
+	CHECK_EQ(registrations_of(MAP_PRIVATE, LARGE, "never"), 2);
+	CHECK_EQ(registrations_of(MAP_PRIVATE, 1024 * MIB, "always"), 2);
+}
+
+static size_t retries_for_lack_of_a_buffer(void)
+{
+	size_t count;
+	FILE *file = fopen("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_rnr_err", "r");
+	CHECK(file && fscanf(file, "%zu", &count) == 1);
+	fclose(file);
+	return count;
+}
+
+/* Gives whether a card had to try again. Root is not held to the limit, but the library goes by it. */
+static bool flood_from_eight(rlim_t locked_memory)
+{
+	enum { SENDERS = 8 };
+	struct node *nodes[SENDERS + 1];
+	size_t counts[SENDERS] = {0}, retries = retries_for_lack_of_a_buffer();
+	SYSTEM(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){locked_memory, RLIM_INFINITY}));
+	open_group(nodes, COUNT_OF(nodes), &(struct node_spec){.caps = FI_TAGGED | FI_DIRECTED_RECV});
+	struct node *stalled = nodes[SENDERS];
+	for (int i = 0; i < SENDERS; i++)
+		TRANSFER(nodes[i], stalled, 8);
+	/* In the second round, each has been lent more. */
+	for (int round = 0; round < 2; round++) {
+		stalled->paused = true;
+		for (double last = now(); now() - last < scaled(0.02); drive())
+			for (int i = 0; i < SENDERS; i++)
+				if (!fi_tinject(nodes[i]->ep, "", 0, stalled->addr, counts[i]))
+					counts[i]++, last = now();
+		stalled->paused = false;
+		drive_for(scaled(0.02));
+	}
+	for (int i = 0; i < SENDERS; i++)
+		for (size_t tag = 0; tag < counts[i]; tag++) {
+			POST(fi_trecv(stalled->ep, NULL, 0, NULL, nodes[i]->addr, 0, ~0ull, stalled));
+			CHECK_EQ(AWAIT(stalled, stalled).tag, tag);
+		}
+	close_all_nodes();
+	return retries_for_lack_of_a_buffer() > retries;
+}
+
+TEST(eight_senders_fit_the_queue_of_a_paused_peer_or_else_their_cards_try_again, ALONE)
+{
+	CHECK(!flood_from_eight(RLIM_INFINITY));
+	CHECK(!flood_from_eight(8 * MIB));
+	CHECK(flood_from_eight(MIB));
 }
 
 TEST(a_caller_with_the_wrong_secret_gets_no_queue_pair, ALONE)

@@ -56,8 +56,8 @@ TEST(large_transfers_are_not_copied, VERBS)
 	TRANSFER(a, b, LEN);
 	write_and_read(a, b, new_region(b, LARGE, REMOTE_ACCESS), LARGE);
 	struct counters target = close_and_count(b), initiator = close_and_count(a);
-	CHECK_EQ(target.transfers, 3);
-	CHECK_EQ(target.moved, LEN + 2 * LARGE);
+	CHECK(target.transfers == 1 && initiator.transfers == 2);
+	CHECK(target.moved == LEN && initiator.moved == 2 * LARGE);
 	CHECK(initiator.copied > 0 && initiator.copied + target.copied < KIB);
 }
 
@@ -123,10 +123,90 @@ TEST(no_stale_pages_after_munmap_mremap_or_madvise, VERBS)
 	CHECK_EQ(close_and_count(b).transfers, 12);
 }
 
+static void send_between(struct node *a, char *from, struct node *b, char *to, uint64_t seed)
+{
+	fill_pattern(from, LARGE, seed);
+	POST(tagged_receive(b, a->addr, to, LARGE, 1, 0));
+	POST(tagged_send(a, b->addr, from, LARGE, 1, 0));
+	AWAIT(b, to);
+	AWAIT(a, from);
+	CHECK_PATTERN(to, LARGE, seed);
+}
+
+static size_t pinned_bytes(void)
+{
+	char status[4 * KIB] = "";
+	FILE *file = fopen("/proc/self/status", "r");
+	CHECK(file && fread(status, 1, sizeof status - 1, file));
+	fclose(file);
+	return KIB * number_after(status, "VmPin", ":");
+}
+
+static void close_inherited(struct peer parent, void *mr)
+{
+	(void)parent;
+	OK(fi_close(mr));
+}
+
+TEST(a_kept_region_follows_its_pages_as_a_plain_user, VERBS)
+{
+	limit_locked_memory(8 * MIB);
+	OPEN_PAIR(a, b, .caps = CAPS);
+	char *other = buffer_of(LARGE);
+	TRANSFER(a, b, 8);
+	size_t before = pinned_bytes();
+	for (int way = 0; way < 3; way++) {
+		note("way %d", way);
+		char *pages = map_at(NULL, 0);
+		/* The first shares pages with the second, which must still be watched when it has closed. */
+		struct region first = register_region(a, pages, LARGE, FI_SEND);
+		send_between(a, pages, b, other, 1);
+		struct region second = register_region(b, pages, LARGE, FI_RECV);
+		send_between(a, other, b, pages, 2);
+		OK(fi_close(&first.mr->fid));
+		join_peer(start_peer(close_inherited, second.mr));
+		send_between(b, pages, a, other, 3);
+		CHECK_EQ(pinned_bytes() - before, LARGE);
+		replace_pages(pages, way);
+		send_between(a, other, b, pages, 4);
+		CHECK_EQ(pinned_bytes(), before);
+		OK(fi_close(&second.mr->fid));
+	}
+}
+
+TEST(a_send_outlives_its_region, VERBS)
+{
+	OPEN_PAIR(a, b);
+	char *sent = pattern_of(LARGE, 1);
+	TRANSFER(a, b, 8);
+	size_t before = pinned_bytes();
+	struct region region = register_region(a, sent, LARGE, FI_SEND);
+	POST(tagged_send(a, b->addr, sent, LARGE, 1, 0));
+	AWAIT_ARRIVAL(b, 1);
+	OK(fi_close(&region.mr->fid));
+	RECEIVE(b, LARGE, 1);
+	AWAIT(a, sent);
+	CHECK_EQ(pinned_bytes(), before);
+}
+
+TEST(kept_regions_give_way_to_the_queues_of_a_later_endpoint, VERBS)
+{
+	enum { LEN = 3 * MIB / 2 };
+	limit_locked_memory(4 * MIB);
+	OPEN_PAIR(a, b, .caps = CAPS);
+	struct region region = new_region(a, LEN, FI_SEND);
+	send_between(a, region.bytes, b, buffer_of(LARGE), 1);
+	CHECK(pinned_bytes() > 2 * 3 * MIB / 4 + LEN - LARGE);
+	OPEN_PAIR(c, d);
+	TRANSFER(c, d, 8);
+	send_between(a, region.bytes, b, buffer_of(LARGE), 2);
+}
+
+/* With FI_RMA_EVENT, it is the target's card that moves the bytes. */
 TEST(closing_a_region_stops_the_card_and_spares_the_connection, VERBS)
 {
 	enum { LEN = 16 * MIB };
-	OPEN_PAIR(a, b, .caps = CAPS);
+	OPEN_PAIR(a, b, .caps = CAPS | FI_RMA_EVENT);
 	char *near = buffer_of(LEN), *far = buffer_of(LEN);
 	for (int is_read = 0; is_read < 2; is_read++) {
 		struct region region = register_region(b, far, LEN, REMOTE_ACCESS);
@@ -145,10 +225,10 @@ TEST(closing_a_region_stops_the_card_and_spares_the_connection, VERBS)
 	CHECK_CONTAINS(close_and_count(a).text, "link verbs: connections 1,");
 }
 
-TEST(nothing_overtakes_a_write_that_the_card_is_fetching, VERBS)
+static void follow_a_long_write(uint64_t caps)
 {
 	enum { LEN = 6 * MIB };
-	OPEN_PAIR(a, b, .caps = CAPS);
+	OPEN_PAIR(a, b, .caps = caps);
 	struct region region = new_region(b, LEN, REMOTE_ACCESS);
 	char *sent = pattern_of(LEN, 1), last = ~sent[LEN - 1], note_sent, note_taken;
 	POST(tagged_receive(b, a->addr, &note_taken, 0, 1, 0));
@@ -161,16 +241,12 @@ TEST(nothing_overtakes_a_write_that_the_card_is_fetching, VERBS)
 		AWAIT(a, ANY_CONTEXT);
 }
 
-static size_t retries_for_lack_of_a_buffer(void)
+TEST(nothing_overtakes_a_write_that_either_card_is_moving, VERBS)
 {
-	size_t count;
-	FILE *file = fopen("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_rnr_err", "r");
-	CHECK(file && fscanf(file, "%zu", &count) == 1);
-	fclose(file);
-	return count;
+	follow_a_long_write(CAPS | FI_RMA_EVENT);
+	follow_a_long_write(CAPS);
 }
 
-/* Three senders overflow the shared receive queue, so their cards have to try again. */
 TEST(a_flooded_peer_that_takes_nothing_holds_up_nobody_else, VERBS, .seconds = 60)
 {
 	enum { LEN = 1024, SENDERS = 3 };
@@ -181,7 +257,7 @@ TEST(a_flooded_peer_that_takes_nothing_holds_up_nobody_else, VERBS, .seconds = 6
 	for (int i = 0; i < SENDERS; i++)
 		TRANSFER(nodes[i], stalled, 8);
 	stalled->paused = true;
-	size_t counts[SENDERS] = {0}, before = resident_bytes(), retries = retries_for_lack_of_a_buffer();
+	size_t counts[SENDERS] = {0}, before = resident_bytes();
 	for (int i = 0; i < SENDERS; i++) {
 		for (double last = now(); now() - last < scaled(0.05); drive())
 			if (!fi_tinject(nodes[i]->ep, sent, LEN, stalled->addr, counts[i])) {
@@ -191,7 +267,6 @@ TEST(a_flooded_peer_that_takes_nothing_holds_up_nobody_else, VERBS, .seconds = 6
 		CHECK(counts[i] > 100);
 	}
 	CHECK(resident_bytes() - before < 16 * MIB);
-	WAIT_UNTIL(retries_for_lack_of_a_buffer() > retries);
 	TRANSFER(nodes[SENDERS - 1], bystander, LEN);
 	TRANSFER(bystander, nodes[SENDERS - 1], LARGE);
 	/* What was accepted arrives with no further call by the sender. */
@@ -229,13 +304,15 @@ TEST(a_read_from_a_busy_peer_does_not_wait_behind_sends_to_it, VERBS)
 static bool knock(const struct name *name, const char *start)
 {
 	enum { TCP_PORT_SPACE = 0x106, MILLISECONDS = 10000 };
-	static uint32_t last_pair = 0xffff00;
+	/* The kernel takes a number that it has seen for a stale connection, so cases must not share any. */
+	static uint32_t knocks;
+	uint32_t pair = 0x800000 | (getpid() & 0x7fff) << 8 | knocks++;
 	char data[16] = "";
 	struct {
 		char *data;
 		uint8_t len, limits[6];
 		uint32_t pair;
-	} request = {strcpy(data, start), sizeof data, {0}, last_pair++};
+	} request = {strcpy(data, start), sizeof data, {0}, pair};
 	void *id;
 	SYSTEM(RDMA_CM(create_id, NULL, &id, NULL, TCP_PORT_SPACE));
 	SYSTEM(RDMA_CM(resolve_addr, id, NULL, name->bytes, MILLISECONDS));
@@ -277,6 +354,41 @@ TEST(stray_and_half_open_callers_keep_nobody_out, VERBS)
 	join_peer(stranger);
 	WAIT_UNTIL((drive_for(0.5), has_queue_pairs(2)));
 	TRANSFER(b, a, 8);
+}
+
+static void knock_in_a_crowd(struct peer parent, void *name)
+{
+	char preamble[] = "WEFT\x01";
+	while (!knock(name, preamble))
+		CHECK(++preamble[4] < 0x63);
+	for (int i = 1; i < 70; i++)
+		CHECK(knock(name, preamble));
+	barrier(parent);
+	sleep_for(10.1);
+	CHECK(knock(name, preamble));
+	barrier(parent);
+	barrier(parent);
+}
+
+TEST(only_64_callers_may_wait_for_long_and_an_honest_one_calls_again, VERBS)
+{
+	OPEN_PAIR(a, b);
+	POST(tagged_send(a, b->addr, pattern_of(8, 1), 8, 1, 0));
+	for (int pairs = 1; pairs <= 2; pairs++) {
+		b->paused = !(a->paused = pairs == 2);
+		WAIT_UNTIL((drive_for(0.05), has_queue_pairs(pairs)));
+	}
+	struct name name = name_of(b);
+	struct peer stranger = start_peer(knock_in_a_crowd, &name);
+	barrier(stranger);
+	sleep_for(10);
+	barrier(stranger);
+	WAIT_UNTIL((drive_for(0.3), has_queue_pairs(1 + 64)));
+	a->paused = false;
+	RECEIVE(b, 8, 1);
+	AWAIT(a, ANY_CONTEXT);
+	barrier(stranger);
+	join_peer(stranger);
 }
 
 TEST(an_inject_to_nobody_is_refused_in_the_end, VERBS)

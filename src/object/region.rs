@@ -19,8 +19,10 @@ use crate::abi::{
 use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::hmem::{Registered, Scope, Visit};
-use crate::mem::Lease;
+use crate::link::native::Window;
 use crate::mem::directory::{Directory, Entry};
+use crate::mem::kept::{Keeping, Kept};
+use crate::mem::{Lease, Protection, Usage};
 use crate::sys::thread;
 
 /// What the program asks to register.
@@ -35,6 +37,20 @@ pub struct Registration {
     pub parent: Option<Held<Region>>,
 }
 
+impl Registration {
+    /// One that `is_for_descriptor` is never closed, and would keep its memory from being freed.
+    fn list_for_cards(&self, domain: &Domain, is_for_descriptor: bool) -> Vec<Kept> {
+        let Some(device) = &self.device else {
+            let list = |segment| Kept::list(domain.id(), segment, domain.keeping());
+            return self.memory.lasting_grants().filter_map(list).collect();
+        };
+        if domain.keeping() != Keeping::Never && !is_for_descriptor {
+            device.let_cards_keep();
+        }
+        Vec::new()
+    }
+}
+
 pub struct Region {
     registration: Registration,
     key: u64,
@@ -43,6 +59,8 @@ pub struct Region {
     counter: OnceLock<Held<Counter>>,
     /// A network card's transfers, which go on between two accesses.
     leases: Mutex<Vec<Weak<dyn Lease>>>,
+    /// Its segments of host memory that a card may keep registered.
+    kept: Vec<Kept>,
     domain: Held<Domain>,
     users: Users,
 }
@@ -75,6 +93,7 @@ impl Region {
         let start = registration.memory.start() as u64;
         let region = Arc::new(Self {
             base: if regions.has_virtual_addresses { start } else { 0 },
+            kept: registration.list_for_cards(domain, is_for_descriptor),
             registration,
             key,
             counter: OnceLock::new(),
@@ -124,6 +143,7 @@ impl Region {
 
     /// Returns once no peer is accessing the memory, nor ever will.
     pub fn close(&self) {
+        self.kept.iter().for_each(Kept::close);
         if self.is_remote() {
             // While the key is still ours.
             self.leave_directory();
@@ -138,6 +158,19 @@ impl Region {
                 device.close();
             }
         }
+    }
+
+    /// How peers' cards reach it, unless its accesses need the processor. Only during an access.
+    pub fn window(&self, card: &dyn Protection) -> Option<Window> {
+        let Registration { memory, rights, .. } = &self.registration;
+        let [may_read, may_write] = [FI_REMOTE_READ, FI_REMOTE_WRITE].map(|it| rights & it != 0);
+        let usage = match (may_read, may_write) {
+            (true, true) => Usage::PeerReadsAndWrites,
+            (true, false) => Usage::PeerReads,
+            (false, _) => Usage::PeerWrites,
+        };
+        let only = self.kept.first().filter(|_| memory.spans().len() == 1)?;
+        Some(Window { base: self.base, memory: only.window(card, usage)?, may_read, may_write })
     }
 
     /// Has closing revoke a lease. Only during an access.
@@ -176,6 +209,8 @@ impl Region {
             Error::INVAL
         })?;
         self.leave_directory();
+        // A card would not count.
+        self.kept.iter().for_each(Kept::close);
         self.domain.be_driven_by(counter)
     }
 

@@ -7,7 +7,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::card::Port;
+use super::card::{Port, Purpose};
 use super::link::{Lane, Link};
 use super::manager::{Event, Id, Manager, Step};
 use super::queues::Queues;
@@ -19,6 +19,8 @@ use crate::error::{Error, Result};
 use crate::link::api::{Identity, LaneError, Violation};
 use crate::link::handshake::{self, Handshake, Role};
 use crate::link::hello::{self, HELLO_SIZE, Hello, PREAMBLE_SIZE, Refusal};
+use crate::link::listener::CALLER_PATIENCE;
+use crate::mem::{Serial, kept};
 use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::random;
@@ -46,13 +48,15 @@ pub struct Listener {
     port: Port,
     pub has_one_peer: bool,
     pub traffic_class: Option<u8>,
+    pub domain: Serial,
 }
 
 impl Listener {
     pub fn new(manager: Arc<Manager>, wanted: SocketAddr) -> Result<Self> {
         let id = manager.new_id(NOBODY)?;
         let (port, address) = id.bind(wanted)?;
-        Ok(Self { id: Some(id), address, manager, port, has_one_peer: false, traffic_class: None })
+        let (has_one_peer, traffic_class, domain) = Default::default();
+        Ok(Self { id: Some(id), address, manager, port, has_one_peer, traffic_class, domain })
     }
 
     pub fn listen(&self) -> Result<()> {
@@ -207,8 +211,8 @@ impl Link {
         if let Some(ref mut queues) = self.queues {
             return queues.card.check_device().map(|()| queues);
         }
-        let Listener { port, has_one_peer, .. } = &self.listener;
-        let queues = Queues::new(port, *has_one_peer).map_err(blame_descriptors)?;
+        let Listener { port, has_one_peer, domain, .. } = &self.listener;
+        let queues = Queues::new(port, *domain, *has_one_peer).map_err(blame_descriptors)?;
         let failed = |error| LaneError::os("cannot watch the RDMA device", error);
         let events = queues.card.watch_device(self.timer.clone()).map_err(failed)?;
         self.watchlist.add(events.raw(), lane_id(0).token(DEVICE)).map_err(failed)?;
@@ -221,12 +225,11 @@ impl Link {
     /// Gives a lane its queue pair, and returns how many RDMA reads it can have under way.
     fn add_pair(&mut self, index: usize) -> Outcome<u8> {
         let queues = self.make_queues()?;
-        let pair = queues.card.create_pair();
+        let pair = kept::make_room(|| queues.card.create_pair(Purpose::Frames));
         let reads = queues.sizes.reads;
         let pair = pair.map_err(|error| shortage("cannot make a queue pair", error))?;
-        self.pairs_made = self.pairs_made.wrapping_add(1);
         self.by_pair.insert(pair.number(), index);
-        let id = u64::from(self.pairs_made) << 32 | index as u64;
+        let id = self.new_request_id(index);
         self.lanes[index].sender = Some(Sender::new(pair, id));
         Ok(reads)
     }
@@ -241,11 +244,22 @@ impl Link {
                         && !self.has_failed(index)
                         && let Err(fault) = self.take_step(index, step)
                     {
-                        self.fail(index, fault);
+                        if fault.error == Error::CONNRESET && self.may_be_dismissed(index) {
+                            self.retry_later(index, "has stopped waiting", RETRY_PAUSE);
+                        } else {
+                            self.fail(index, fault);
+                        }
                     }
                 }
             }
         }
+    }
+
+    /// Whether our call is so old that a listener with many may have hung up on it.
+    fn may_be_dismissed(&self, index: usize) -> bool {
+        let lane = &self.lanes[index];
+        let is_old = |it: &Attempt| clock::now() - it.asked_at > CALLER_PATIENCE;
+        lane.sender.is_some() && lane.attempt.as_ref().is_some_and(is_old)
     }
 
     fn answer(&mut self, mut id: Id, data: &[u8], their_reads: u8) {
@@ -259,7 +273,11 @@ impl Link {
             id.accept(&*sender.pair, reads).map_err(|error| LaneError::os("cannot accept", error))
         });
         match accepted {
-            Ok(()) => self.lanes[index].id = Some(id),
+            Ok(()) => {
+                let lane = &mut self.lanes[index];
+                (lane.id, lane.caller_heard_at) = (Some(id), Some(clock::now()));
+                self.has_new_callers = true;
+            }
             Err(fault) => {
                 log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause);
                 let refusal = match fault.error {
@@ -352,6 +370,13 @@ impl Link {
     /// Takes a hello, and returns the peer if that has opened the lane.
     #[cold]
     pub fn shake_hands(&mut self, index: usize, hello: &[u8]) -> Outcome<Option<Identity>> {
+        // Once the lane is open, a hang-up that is waiting here would fail its operations.
+        if self.may_be_dismissed(index) {
+            self.take_connection_events();
+            if self.lanes[index].sender.is_none() {
+                return Ok(None);
+            }
+        }
         let lane = &mut self.lanes[index];
         let handshake = lane.handshake.as_mut().filter(|it| hello.len() == it.missing());
         let handshake = handshake.ok_or(Violation("a greeting that is out of place"))?;
@@ -366,6 +391,8 @@ impl Link {
                 None
             }
         };
+        lane.caller_heard_at =
+            lane.caller_heard_at.filter(|_| peer.is_none()).map(|_| clock::now());
         if let Some(peer) = &peer {
             let expected = lane.attempt.as_ref().and_then(|attempt| attempt.expected.as_ref());
             if expected.is_some_and(|expected| expected.incarnation != peer.incarnation) {

@@ -2,31 +2,31 @@
 //! would make the library need libibverbs in order to load.
 
 mod events;
+mod protection;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use ibverbs_sys::*;
 use parking_lot::Mutex;
 
 use self::events::Events;
+use self::protection::ProtectionDomain;
 use super::Outcome;
-use super::card::{Attributes, Card, Completion, Operation, Port, QueuePair, Side, Sizes};
+use super::card::{
+    Attributes, Card, Completion, Counterpart, Operation, Port, Purpose, QueuePair, Side, Sizes,
+};
 use super::library::functions;
 use super::manager::LentFd;
-use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::link::api::LaneError;
-use crate::mem::{Backing, Grant, Registration, Sge, Usage};
+use crate::mem::{Backing, Grant, Protection, Registration, Serial, Sge, kept};
 use crate::sys::fd::Fd;
 use crate::sys::fork::PerProcess;
 use crate::sys::poll::Timer;
-use crate::sys::span::Span;
 
 functions!(Functions in "libibverbs.so.1" {
     fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
@@ -71,6 +71,13 @@ const POLL_BATCH: usize = 16;
 const INLINE_SIZES: [u32; 4] = [220, 92, 44, 0];
 /// 0.64 ms between tries while a receiver has no buffer. rdma_cm's own choice is 655 ms.
 const RECEIVER_NOT_READY_TIMER: u8 = 12;
+const REFUSALS: [ibv_wc_status::Type; 3] = [
+    ibv_wc_status::IBV_WC_REM_ACCESS_ERR,
+    ibv_wc_status::IBV_WC_REM_INV_REQ_ERR,
+    ibv_wc_status::IBV_WC_REM_OP_ERR,
+];
+/// Numbers of packets, and of pairs, have 24 bits.
+const NUMBER_MASK: u32 = (1 << 24) - 1;
 
 /// An object of libibverbs, with the function that destroys it.
 struct Owned<T>(NonNull<T>, unsafe extern "C" fn(*mut T) -> c_int);
@@ -149,17 +156,17 @@ struct Objects {
     completions: [Owned<ibv_cq>; 2],
     event_fd: LentFd,
     events: Owned<ibv_comp_channel>,
-    protection: Owned<ibv_pd>,
+    protection: Arc<ProtectionDomain>,
     device: Arc<Device>,
     calls: &'static Functions,
     sizes: Sizes,
-    registrations: AtomicUsize,
-    /// How to register with relaxed ordering, if that is wanted.
-    relaxed: Option<&'static OptionalFlagFunctions>,
+    /// Each of the endpoint's own registrations holds it.
+    registrations: Arc<()>,
 }
 
-pub fn open(port: &Port, wanted: Sizes) -> Outcome<Box<dyn Card>> {
-    let objects = Objects::new(Functions::get()?, port, wanted);
+pub fn open(port: &Port, domain: Serial, wanted: Sizes) -> Outcome<Box<dyn Card>> {
+    let calls = Functions::get()?;
+    let objects = kept::make_room(|| Objects::new(calls, port, domain, wanted));
     let doing = format!("cannot make queues on {}", port.device);
     Ok(Box::new(Arc::new(objects.map_err(|error| super::shortage(&doing, error))?)))
 }
@@ -200,7 +207,7 @@ fn fit(wanted: Sizes, device: &ibv_device_attr, port: &ibv_port_attr) -> Sizes {
 }
 
 impl Objects {
-    fn new(calls: &'static Functions, port: &Port, wanted: Sizes) -> Result<Self> {
+    fn new(calls: &'static Functions, port: &Port, domain: Serial, wanted: Sizes) -> Result<Self> {
         let device = open_device(calls, &port.device)?;
         let (mut limits, mut port_limits) = Default::default();
         // SAFETY: each call gets live objects, and structures that last through it.
@@ -209,7 +216,7 @@ impl Objects {
             check((calls.ibv_query_device)(context, &mut limits))?;
             check((calls.ibv_query_port)(context, port.number, &mut port_limits))?;
             let sizes = fit(wanted, &limits, &port_limits);
-            let protection = Owned::new((calls.ibv_alloc_pd)(context), calls.ibv_dealloc_pd)?;
+            let protection = ProtectionDomain::of(domain, &device, calls)?;
             let events = (calls.ibv_create_comp_channel)(context);
             let events = Owned::new(events, calls.ibv_destroy_comp_channel)?;
             let queue = |len: usize| {
@@ -230,11 +237,7 @@ impl Objects {
                 device,
                 calls,
                 sizes,
-                registrations: AtomicUsize::new(0),
-                relaxed: settings::VERBS_RELAXED_ORDERING
-                    .get()
-                    .then(|| OptionalFlagFunctions::get().ok())
-                    .flatten(),
+                registrations: Arc::default(),
             })
         }
     }
@@ -278,50 +281,14 @@ impl Card for Arc<Objects> {
     }
 
     fn register(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>> {
-        if self.registrations.load(Relaxed) >= self.sizes.registrations {
+        if Arc::strong_count(&self.registrations) > self.sizes.registrations {
             return Err(Error::AGAIN);
         }
-        let write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-        let peer_reads = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
-        let peer_writes = write | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
-        let access = match memory.usage() {
-            Usage::WeRead => ibv_access_flags(0),
-            Usage::WeWrite => write,
-            Usage::PeerReads => peer_reads,
-            Usage::PeerWrites => peer_writes,
-            Usage::PeerReadsAndWrites => peer_reads | peer_writes,
-        };
-        // Before Linux 6.2, a registration only to read gets even pages that the process cannot
-        // reach. With no peer-memory module those would be blank ones, in place of the GPU's.
-        let access = if matches!(backing, Backing::PeerMemory) { access | write } else { access };
-        let (domain, access, Span { start, len }) =
-            (self.protection.raw(), access.0 as c_int, memory.span());
-        // SAFETY: the grant allows this access, and the kernel checks the range.
-        let region = unsafe {
-            match (backing, self.relaxed) {
-                // A completion still covers all the bytes, and what must follow a transfer waits for that.
-                (Backing::Host, Some(calls)) => {
-                    let access = access as c_uint | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
-                    let pages = ptr::with_exposed_provenance_mut(start);
-                    (calls.ibv_reg_mr_iova2)(domain, pages, len, start as u64, access)
-                }
-                (Backing::Host | Backing::PeerMemory, _) => {
-                    let start = ptr::with_exposed_provenance_mut(start);
-                    (self.calls.ibv_reg_mr)(domain, start, len, access)
-                }
-                (Backing::Dmabuf(fd, offset), _) => {
-                    let calls = DmabufFunctions::get().or(Err(Error::OPNOTSUPP))?;
-                    let fd = fd.as_raw_fd();
-                    (calls.ibv_reg_dmabuf_mr)(domain, offset as u64, len, start as u64, fd, access)
-                }
-            }
-        };
-        let region = Owned::new(region, self.calls.ibv_dereg_mr)?;
-        self.registrations.fetch_add(1, Relaxed);
-        // SAFETY: the region is alive.
-        let ibv_mr { lkey, rkey, .. } = unsafe { *region.raw() };
-        let local = Sge { address: start as u64, len, key: lkey };
-        Ok(Box::new(Region { _region: region, local, remote_key: rkey, objects: self.clone() }))
+        self.protection.register(memory, backing, Some(self.registrations.clone()))
+    }
+
+    fn protection(&self) -> Arc<dyn Protection> {
+        Arc::new(self.protection.clone())
     }
 
     fn takes_dmabuf(&self) -> bool {
@@ -334,17 +301,21 @@ impl Card for Arc<Objects> {
         })
     }
 
-    fn create_pair(&self) -> Result<Box<dyn QueuePair>> {
+    fn create_pair(&self, purpose: Purpose) -> Result<Box<dyn QueuePair>> {
+        let has_frames = purpose == Purpose::Frames;
+        let sends = if purpose == Purpose::Target { 1 } else { self.sizes.work_per_pair };
         let create = |max_inline_data| {
             let mut attr = ibv_qp_init_attr {
                 send_cq: self.completions[Side::Send as usize].raw(),
                 recv_cq: self.completions[Side::Receive as usize].raw(),
-                srq: self.receive_queue.raw(),
+                srq: if has_frames { self.receive_queue.raw() } else { ptr::null_mut() },
                 cap: ibv_qp_cap {
-                    max_send_wr: self.sizes.work_per_pair as u32,
+                    max_send_wr: sends as u32,
                     max_send_sge: 1,
                     max_inline_data,
-                    ..Default::default()
+                    // Some drivers refuse an empty queue.
+                    max_recv_wr: (!has_frames).into(),
+                    max_recv_sge: (!has_frames).into(),
                 },
                 qp_type: ibv_qp_type::IBV_QPT_RC,
                 ..Default::default()
@@ -352,10 +323,12 @@ impl Card for Arc<Objects> {
             // SAFETY: the objects are alive, and the pair will hold them.
             let pair = unsafe { (self.calls.ibv_create_qp)(self.protection.raw(), &mut attr) };
             let pair = Owned::new(pair, self.calls.ibv_destroy_qp)?;
-            Ok(IbvQueuePair { pair, inline_limit: max_inline_data as usize, objects: self.clone() })
+            let inline_limit = max_inline_data as usize;
+            Ok(IbvQueuePair { pair, purpose, inline_limit, objects: self.clone() })
         };
         let first = |made: Result<_>, size| made.or_else(|_| create(size));
-        Ok(Box::new(INLINE_SIZES.into_iter().fold(Err(Error::INVAL), first)?))
+        let sizes = INLINE_SIZES.into_iter().filter(|&size| has_frames || size == 0);
+        Ok(Box::new(sizes.fold(Err(Error::INVAL), first)?))
     }
 
     fn post_receive(&self, id: u64, buffer: Sge) -> Result<()> {
@@ -380,6 +353,7 @@ impl Card for Arc<Objects> {
             pair: entry.qp_num,
             len: entry.len(),
             fault: entry.error().map(|(status, vendor_code)| explain(status, vendor_code)),
+            is_refusal: entry.error().is_some_and(|(status, _)| REFUSALS.contains(&status)),
         }));
         found.len() == POLL_BATCH
     }
@@ -415,31 +389,9 @@ impl Card for Arc<Objects> {
     }
 }
 
-struct Region {
-    _region: Owned<ibv_mr>,
-    local: Sge,
-    remote_key: u32,
-    objects: Arc<Objects>,
-}
-
-impl Registration for Region {
-    fn local(&self) -> Sge {
-        self.local
-    }
-
-    fn remote(&self) -> Sge {
-        Sge { key: self.remote_key, ..self.local }
-    }
-}
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        self.objects.registrations.fetch_sub(1, Relaxed);
-    }
-}
-
 struct IbvQueuePair {
     pair: Owned<ibv_qp>,
+    purpose: Purpose,
     inline_limit: usize,
     objects: Arc<Objects>,
 }
@@ -461,7 +413,7 @@ impl QueuePair for IbvQueuePair {
         self.inline_limit
     }
 
-    fn make_ready(&self, attributes: Attributes<'_>) -> Result<()> {
+    fn make_ready(&self, attributes: Attributes<'_>, other: Option<Counterpart>) -> Result<()> {
         use ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
         let reads = self.objects.sizes.reads;
         [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|qp_state| {
@@ -470,6 +422,14 @@ impl QueuePair for IbvQueuePair {
             attr.max_rd_atomic = attr.max_rd_atomic.min(reads);
             attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(reads);
             attr.min_rnr_timer = RECEIVER_NOT_READY_TIMER;
+            if let Some(Counterpart { number, first_packet }) = other {
+                attr.dest_qp_num = number & NUMBER_MASK;
+                (attr.rq_psn, attr.sq_psn) =
+                    (first_packet & NUMBER_MASK, first_packet & NUMBER_MASK);
+            }
+            if self.purpose == Purpose::Initiator {
+                attr.qp_access_flags = 0;
+            }
             self.modify(attr, mask)
         })
     }
@@ -498,6 +458,16 @@ impl QueuePair for IbvQueuePair {
         let post = self.objects.driver().post_send.expect(EVERY_DRIVER_HAS_IT);
         // SAFETY: the request and any inline bytes last through the call; the card checks keys.
         check(unsafe { post(self.pair.raw(), &mut request, &mut ptr::null_mut()) })
+    }
+
+    fn refuse_access(&self) {
+        // Halting refuses too, but in silence, and the peer would take that for a broken path.
+        if self
+            .modify(Default::default(), ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS.0 as c_int)
+            .is_err()
+        {
+            self.halt();
+        }
     }
 
     fn halt(&self) {

@@ -1,8 +1,11 @@
 //! The link's lanes: what arrives on them, and what has left.
 #![forbid(unsafe_code)]
 
+mod callers;
 mod ending;
 mod health;
+mod native;
+mod tally;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,6 +13,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use slab::Slab;
 
+use self::native::{Ended, Native};
 use super::card::{Completion, Side};
 use super::connect::{Attempt, Listener};
 use super::lane_id;
@@ -32,13 +36,25 @@ use crate::sys::watchlist::Watchlist;
 /// The kinds of the link's own frames. Each lets the peer send `tag` more of the engine's.
 const HELLO: u8 = Header::RESERVED + 1;
 const GRANT: u8 = Header::RESERVED + 2;
+/// Those for native reads and writes: making a pair, and what a region's key leads to.
+const CALL: u8 = Header::RESERVED + 3;
+const ANSWER: u8 = Header::RESERVED + 4;
+const KEY: u8 = Header::RESERVED + 5;
+const CLOSED_KEYS: u8 = Header::RESERVED + 6;
+/// Its sender has run out of its allowance.
+const SHORT: u8 = Header::RESERVED + 7;
+const TALLY: u8 = Header::RESERVED + 8;
 
 #[derive(Default)]
 pub struct Lane {
     pub sender: Option<Sender>,
+    /// From the first read or write.
+    native: Option<Box<Native>>,
     pub id: Option<Id>,
     /// Until the lane is open, if we are the caller.
     pub attempt: Option<Attempt>,
+    /// Until the lane is open, if the peer is.
+    pub caller_heard_at: Option<u64>,
     /// From when the queue pair is ready until the lane is open.
     pub handshake: Option<Box<Handshake>>,
     pub unsent_hello: Vec<u8>,
@@ -46,8 +62,14 @@ pub struct Lane {
     /// Frames that the peer has room for. Without it, the card would repeat all that a busy peer
     /// has not taken a thousand times a second, and hold RDMA up behind it.
     allowance: u64,
+    /// We have said that it ran out, since the last grant.
+    has_asked: bool,
+    /// The peer's share of our queue, from our first hello.
+    window: usize,
+    is_peer_short: bool,
     /// Frames taken since our last grant.
     taken: usize,
+    unsent_grant: usize,
     /// Counts of the engine's frames. The card gives a frame's length, so in place of that each
     /// prefix has its sender's `frames_delivered`, which here becomes `frames_confirmed`.
     frames_sent: u32,
@@ -66,6 +88,15 @@ impl Lane {
     fn note_delivery(&mut self) {
         (self.taken, self.frames_delivered) =
             (self.taken + 1, self.frames_delivered.wrapping_add(1));
+    }
+
+    #[inline]
+    fn owes_native_frames(&self) -> bool {
+        self.native.as_ref().is_some_and(|native| native.owes_frames())
+    }
+
+    fn has_accesses(&self) -> bool {
+        self.native.as_ref().is_some_and(|native| !native.is_idle())
     }
 
     /// See `LaneError::missing`.
@@ -87,13 +118,15 @@ pub struct Link {
     /// Made for the first lane, so that an endpoint with only local peers locks no memory.
     pub queues: Option<Queues>,
     pub by_pair: HashMap<u32, usize>,
-    pub pairs_made: u32,
+    pairs_made: u32,
     pub has_warned_of_copying: bool,
+    pub has_new_callers: bool,
     /// Lanes with a job, a hello or a grant that is waiting for room or for a completion.
     busy: Vec<usize>,
     failed: Vec<usize>,
     pub fallbacks: Vec<(LaneId, std::net::SocketAddr)>,
     ended_jobs: Vec<(usize, u32, Result<()>)>,
+    ended_accesses: Vec<Ended>,
     sent: Vec<Completion>,
     received: Vec<Completion>,
     keepalive: Option<u64>,
@@ -123,10 +156,12 @@ impl Link {
             by_pair: HashMap::new(),
             pairs_made: 0,
             has_warned_of_copying: false,
+            has_new_callers: false,
             busy: Vec::new(),
             failed: Vec::new(),
             fallbacks: Vec::new(),
             ended_jobs: Vec::new(),
+            ended_accesses: Vec::new(),
             sent: Vec::new(),
             received: Vec::new(),
             // The card's own retries take the other half.
@@ -142,6 +177,12 @@ impl Link {
         })
     }
 
+    /// For the requests of a new pair. Its lower half is the lane's index, and its upper is never 0.
+    pub fn new_request_id(&mut self, index: usize) -> u64 {
+        self.pairs_made = self.pairs_made.checked_add(1).unwrap_or(1);
+        u64::from(self.pairs_made) << 32 | index as u64
+    }
+
     /// False if the lane is full, has failed or is not open yet.
     #[inline]
     pub fn write(
@@ -151,14 +192,23 @@ impl Link {
         len: usize,
         fill: impl Fill,
     ) -> Result<bool> {
+        let cost = u64::from(header.kind < Header::RESERVED);
+        if cost > 0 && self.lanes[index].owes_native_frames() && !self.send_owed(index) {
+            return Ok(false);
+        }
         let lane = &mut self.lanes[index];
         let (Some(sender), Some(queues)) = (&mut lane.sender, &mut self.queues) else {
             return Ok(false);
         };
         // A short frame needs no slot, and so could overtake a hello that waits for one.
         let has_greeted = lane.is_open && lane.unsent_hello.is_empty();
-        let cost = u64::from(header.kind < Header::RESERVED);
-        if lane.fault.is_some() || !(has_greeted || header.kind == HELLO) || lane.allowance < cost {
+        if lane.fault.is_some() || !(has_greeted || header.kind == HELLO) {
+            return Ok(false);
+        }
+        if lane.allowance < cost {
+            if !lane.has_asked {
+                self.ask_for_more(index);
+            }
             return Ok(false);
         }
         let written = sender.send(queues, PREFIX_SIZE + len, |bytes| {
@@ -177,14 +227,30 @@ impl Link {
         written
     }
 
-    /// The frames that a peer may have on their way here. Two peers never overflow the shared
-    /// queue by much; more may, and their cards then try again.
-    fn window(&self) -> usize {
-        self.queues.as_ref().map_or(0, |queues| queues.sizes.receives.div_ceil(2))
+    fn is_grant_due(&self, index: usize) -> bool {
+        let lane = &self.lanes[index];
+        lane.taken > lane.window / 2 || lane.unsent_grant > 0
     }
 
-    fn is_grant_due(&self, index: usize) -> bool {
-        self.lanes[index].taken > self.window() / 2
+    fn grant(&mut self, index: usize) {
+        let (lane, Some(queues)) = (&mut self.lanes[index], &mut self.queues) else { return };
+        if lane.unsent_grant == 0 {
+            let (taken, is_short) =
+                (std::mem::take(&mut lane.taken), std::mem::take(&mut lane.is_peer_short));
+            let window = queues.shares.review(lane.window, taken, is_short);
+            (lane.unsent_grant, lane.window) = (taken + window - lane.window, window);
+            queues.back_shares();
+        }
+        let grant = Header { kind: GRANT, tag: lane.unsent_grant as u64, ..Header::default() };
+        if self.write(index, &grant, 0, |_| Ok(())) == Ok(true) {
+            self.lanes[index].unsent_grant = 0;
+        }
+    }
+
+    #[cold]
+    fn ask_for_more(&mut self, index: usize) {
+        let short = Header { kind: SHORT, ..Header::default() };
+        self.lanes[index].has_asked = self.write(index, &short, 0, |_| Ok(())) == Ok(true);
     }
 
     /// Starts on a lane's hello, grant or jobs, and keeps at them until they are done.
@@ -198,7 +264,14 @@ impl Link {
     fn work_on(&mut self, index: usize) -> bool {
         let hello = std::mem::take(&mut self.lanes[index].unsent_hello);
         if !hello.is_empty() {
-            let header = Header { kind: HELLO, tag: self.window() as u64, ..Header::default() };
+            if let (lane @ Lane { window: 0, .. }, Some(queues)) =
+                (&mut self.lanes[index], &mut self.queues)
+            {
+                lane.window = queues.shares.open();
+                queues.back_shares();
+            }
+            let header =
+                Header { kind: HELLO, tag: self.lanes[index].window as u64, ..Header::default() };
             let fill = |to: &mut [u8]| {
                 to.copy_from_slice(&hello);
                 Ok(())
@@ -209,13 +282,9 @@ impl Link {
             }
         }
         if self.is_grant_due(index) {
-            let tag = self.lanes[index].taken as u64;
-            let grant = Header { kind: GRANT, tag, ..Header::default() };
-            if self.write(index, &grant, 0, |_| Ok(())) == Ok(true) {
-                self.lanes[index].taken = 0;
-            }
+            self.grant(index);
         }
-        let owes_grant = self.is_grant_due(index);
+        let has_more = self.work_on_native(index) || self.is_grant_due(index);
         let lane = &mut self.lanes[index];
         let (Some(sender), Some(queues), None) = (&mut lane.sender, &mut self.queues, &lane.fault)
         else {
@@ -224,30 +293,31 @@ impl Link {
         sender.run_jobs(queues, |ticket, outcome| self.ended_jobs.push((index, ticket, outcome)));
         let (has_jobs, fault) = (sender.has_jobs(), sender.fault.clone());
         fault.into_iter().for_each(|fault| self.fail(index, fault));
-        has_jobs || owes_grant
+        has_jobs || has_more
     }
 
     /// Takes the completions of what was sent, and returns whether there were any.
     pub fn reap_sends(&mut self) -> bool {
-        let Some(queues) = self.queues.as_mut().filter(|queues| queues.work > 0) else {
-            return false;
-        };
-        while queues.card.poll(Side::Send, &mut self.sent) {}
+        let Some(queues) = &self.queues else { return false };
+        while queues.work > 0 && queues.card.poll(Side::Send, &mut self.sent) {}
         if self.sent.is_empty() {
             return false;
         }
-        let mut sent = std::mem::take(&mut self.sent);
-        for Completion { id, fault, .. } in sent.drain(..) {
-            let index = id as u32 as usize;
+        let (mut sent, mut refused) = (std::mem::take(&mut self.sent), Vec::new());
+        for completion in sent.drain(..) {
+            let (id, index) = (completion.id, completion.id as u32 as usize);
             let lane = self.lanes.get_mut(index).filter(|lane| lane.fault.is_none());
             let sender = lane.and_then(|it| it.sender.as_mut()).filter(|it| it.id == id);
-            match (sender.zip(self.queues.as_mut()), fault) {
-                (Some((sender, queues)), None) => sender.complete(queues),
-                (Some(_), Some(fault)) => self.fail(index, *fault),
-                (None, _) => {}
+            match (sender.zip(self.queues.as_mut()), completion) {
+                (Some((sender, queues)), Completion { fault: None, .. }) => sender.complete(queues),
+                (Some(_), Completion { fault: Some(fault), .. }) => self.fail(index, *fault),
+                (None, other) => {
+                    refused.extend(self.complete_access(index, other).then_some(index))
+                }
             }
         }
         self.sent = sent;
+        refused.into_iter().for_each(|index| self.start_over(index));
         self.work_on_busy();
         true
     }
@@ -272,7 +342,7 @@ impl Link {
             return false;
         }
         let mut received = std::mem::take(&mut self.received);
-        for Completion { id, pair, len, fault } in received.drain(..) {
+        for Completion { id, pair, len, fault, .. } in received.drain(..) {
             let mut slot = self.queues.as_mut().expect(LASTING).take_receive(id);
             match (self.by_pair.get(&pair), fault) {
                 (Some(&index), None) => take(self, index, &mut slot, len),
@@ -308,7 +378,6 @@ impl Link {
         len: usize,
         sink: &mut impl Sink,
     ) -> super::Outcome<()> {
-        let queues = self.queues.as_mut().expect("a frame came through the queues");
         let frame = slot.bytes().get(..len).and_then(|it| it.split_first_chunk());
         let (prefix, payload) = frame.ok_or(Violation("a frame that is cut short"))?;
         let (header, confirmed) = framing::decode(prefix);
@@ -324,16 +393,23 @@ impl Link {
                 Ok(())
             }
             (GRANT, true) => {
-                lane.allowance = lane.allowance.saturating_add(header.tag);
+                (lane.allowance, lane.has_asked) =
+                    (lane.allowance.saturating_add(header.tag), false);
                 Ok(())
             }
+            (TALLY, true) => Ok(self.on_tally(index, payload, sink)?),
+            (SHORT, true) => {
+                lane.is_peer_short = true;
+                Ok(())
+            }
+            (CALL..=CLOSED_KEYS, true) => Ok(self.on_native_frame(index, &header, payload)?),
             (_, true) => {
                 let outcome = match lane.held.is_empty() {
                     true => sink.frame(lane_id(index), &header, payload[..].into()),
                     false => Err(NoRoom),
                 };
                 match outcome {
-                    Err(NoRoom) if lane.held.len() >= queues.sizes.receives => {
+                    Err(NoRoom) if lane.held.len() >= lane.window => {
                         return Err(Violation("more frames than it was granted").into());
                     }
                     Err(NoRoom) => lane.held.push_back((header, payload.to_vec())),
@@ -374,7 +450,7 @@ impl Link {
 
     /// Delivers what has happened, and returns whether anything has.
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let mut worked = self.receive(false, sink) | self.reap_sends();
+        let mut worked = self.receive(false, sink) | self.reap_sends() | self.report_accesses(sink);
         for (index, ticket, outcome) in self.ended_jobs.drain(..) {
             sink.rdma_ended(lane_id(index), ticket, outcome);
             worked = true;
@@ -391,6 +467,9 @@ impl Link {
         let Some(queues) = &self.queues else { return true };
         queues.card.arm();
         queues.card.poll(Side::Receive, &mut self.received);
-        !self.reap_sends() && self.received.is_empty() && self.ended_jobs.is_empty()
+        !self.reap_sends()
+            && self.received.is_empty()
+            && self.ended_jobs.is_empty()
+            && self.ended_accesses.is_empty()
     }
 }

@@ -29,6 +29,11 @@ impl Link {
         self.check_device();
         self.destroy_retired(now);
         self.retry_paused(now);
+        let native = self.lanes.iter().filter(|(_, it)| it.native.is_some() && it.fault.is_none());
+        for index in native.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.send_tally(index, false);
+            self.set_to_work(index);
+        }
         if let Some(period) = self.keepalive.filter(|_| now >= self.next_keepalive) {
             self.next_keepalive = now + period;
             // An idle connection would never notice that its peer's host has gone.
@@ -53,9 +58,10 @@ impl Link {
     pub fn count_undelivered(&mut self) -> usize {
         self.take_connection_events();
         self.reap_sends();
-        self.ask_for_receipts(|lane| {
-            lane.is_open && lane.sender.as_ref().is_some_and(|it| !it.has_delivered_all())
-        })
+        let is_accessing = |(_, lane): &(usize, &Lane)| lane.has_accesses() && lane.fault.is_none();
+        self.lanes.iter().filter(is_accessing).count().max(self.ask_for_receipts(|lane| {
+            lane.is_open && lane.sender.as_ref().is_some_and(|it| !it.has_delivered_all_but(0))
+        }))
     }
 
     /// Returns how many peers' cards were asked.
