@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::mem::size_of;
 
-use super::layout::{CHUNK_SIZE, Home};
+use super::layout::{CHUNK_SIZE, CHUNKS, Home};
 use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use crate::link::api::{FRAME_LIMIT, Header, Run};
 use crate::sys::bytes::SharedBytes;
@@ -96,8 +96,8 @@ fn take(consumer: &mut Consumer, ring: &Ring, in_run: bool, is_intact: bool) -> 
     let frame = taken.or_else(|| match consumer.take(ring).ok()? {
         (header, Payload::Here(payload)) => Some(check(&header, payload)),
         (header, Payload::Pooled { chunk, len }) => HOME.with(|home| {
-            if let Some(payload) = home.chunk(chunk, len) {
-                assert!(payload.len() == len && len <= CHUNK_SIZE);
+            if let Some(payload) = home.chunks(chunk, len) {
+                assert!(payload.len() == len && len <= (CHUNKS - chunk) * CHUNK_SIZE);
                 assert_inside(payload, &**home);
             }
             Some((header, len))
