@@ -112,7 +112,7 @@ impl Tcp {
     pub(super) fn dial(&mut self, lane: usize, route: usize, own: SocketAddr, rail: u8) {
         self.warm_ticks = WARM_TICKS;
         if let Err(fault) = self.try_dial(lane, route, own, rail) {
-            self.note_failed_call(lane, route, &fault);
+            self.note_failed_call(lane, route, rail, &fault);
         }
     }
 
@@ -198,9 +198,9 @@ impl Tcp {
         }
         self.warm_ticks = WARM_TICKS;
         if let Err(fault) = self.advance_joiner(key, sink) {
-            let Joiner { wire, lane, route, .. } = self.joiners.remove(key);
+            let Joiner { wire, lane, route, rail, .. } = self.joiners.remove(key);
             wire.retire();
-            route.into_iter().for_each(|route| self.note_failed_call(lane, route, &fault));
+            route.into_iter().for_each(|route| self.note_failed_call(lane, route, rail, &fault));
             self.tend_outage(lane, sink);
         }
     }

@@ -131,12 +131,19 @@ impl Tcp {
         lane.rails.unwatch(&self.watchlist);
     }
 
-    pub(super) fn note_failed_call(&mut self, index: usize, route: usize, fault: &LaneError) {
+    pub(super) fn note_failed_call(
+        &mut self,
+        index: usize,
+        route: usize,
+        rail: u8,
+        fault: &LaneError,
+    ) {
         let Some(session) = self.session(index) else { return };
         session.routes[route].note_failure();
         let counts =
             session.routes[route].is_trusted || session.routes.iter().all(|it| !it.is_trusted);
-        if let Some(outage) = &mut session.outage {
+        // A peer that lives may refuse a rail, for want of descriptors.
+        if let Some(outage) = session.outage.as_mut().filter(|_| rail == 0) {
             // Whatever else listens there now is not the peer either.
             let refusals = [Error::CONNREFUSED, Error::PROTO, Error::KEYREJECTED];
             if counts && refusals.contains(&fault.error) {
