@@ -61,11 +61,17 @@ int posix_memalign(void **block, size_t alignment, size_t len)
 	return (*block = memalign(alignment, len)) ? 0 : FI_ENOMEM;
 }
 
-/* The finer clocks become system calls, so reading one for each message is counted too. */
+/* The finer clocks become system calls, so reading one for each message is counted too. Each
+ * reading also gains 10 us, so that a short wait takes as many turns on any machine. */
 int clock_gettime(clockid_t clock, struct timespec *time)
 {
-	if (clock != CLOCK_MONOTONIC_COARSE)
-		return syscall(SYS_clock_gettime, clock, time);
+	static _Thread_local long gained;
+	if (clock != CLOCK_MONOTONIC_COARSE) {
+		int result = syscall(SYS_clock_gettime, clock, time);
+		long later = time->tv_nsec + (gained += 10000);
+		*time = (struct timespec){time->tv_sec + later / 1000000000, later % 1000000000};
+		return result;
+	}
 	long nanoseconds = (ticks + 1) * TICK_NS;
 	atomic_store_explicit(&coarse_readings, 1, memory_order_relaxed);
 	*time = (struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000};

@@ -73,7 +73,8 @@ pub struct Shm {
     last_heard: usize,
     spin: ReplySpin,
     home: Mapping<Home>,
-    pool: Pool,
+    /// Boxed, as the links are built on a stack that may be small.
+    pool: Box<Pool>,
     /// Above zero while this endpoint is one that sleeps.
     sleepy_ticks: u8,
     next_to_sweep: usize,
@@ -113,23 +114,21 @@ impl Shm {
             // It fails only where there is no Yama, and so nothing to allow.
             let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
         }
-        match Self::new(identity, choice.listens != Listens::Never, watchlist) {
+        match Self::new(identity, choice, watchlist) {
             Err(error) if choice.tcp && !listener::is_out_of_descriptors(error) => {
                 log!(Warn, Core, EpCtrl, "no shared memory, so local peers use tcp too: {error}");
                 choice.shm = false;
                 Ok(None)
             }
-            shm => shm.map(|mut shm| {
-                shm.regions = choice.directory.clone().filter(|_| shm.direct_copies);
-                Some(shm)
-            }),
+            shm => shm.map(Some),
         }
     }
 
-    fn new(identity: &Identity, listens: bool, watchlist: &Arc<Watchlist>) -> Result<Self> {
+    fn new(identity: &Identity, choice: &LinkChoice, watchlist: &Arc<Watchlist>) -> Result<Self> {
         let directory = settings::SHM_DIR.get().map(PathBuf::from);
         let name = SocketName::of(&identity.address, directory.as_deref())?;
-        let listening = listens.then(|| name.listen()).transpose()?;
+        let direct_copies = !settings::SHM_DISABLE_CMA.get();
+        let listening = (choice.listens != Listens::Never).then(|| name.listen()).transpose()?;
         let (home, home_fd) = Mapping::create(c"weft-endpoint")?;
         if let Some(listening) = &listening {
             watchlist.add(listening.socket.raw(), lane_id(0).token(LISTENER))?;
@@ -141,7 +140,7 @@ impl Shm {
             last_heard: 0,
             spin: ReplySpin::default(),
             home,
-            pool: Pool::default(),
+            pool: Box::default(),
             sleepy_ticks: 0,
             next_to_sweep: 0,
             spilling: Vec::new(),
@@ -153,8 +152,8 @@ impl Shm {
             callers: Slab::new(),
             identity: identity.clone(),
             directory,
-            direct_copies: !settings::SHM_DISABLE_CMA.get(),
-            regions: None,
+            direct_copies,
+            regions: choice.directory.clone().filter(|_| direct_copies),
             watchlist: watchlist.clone(),
         })
     }

@@ -28,7 +28,7 @@ fn star() -> (Shm, [Shm; 2]) {
     let [mut centre, first, second] = [(); 3].map(|()| {
         let address = Address::Token(u64::from_ne_bytes(random::bytes().unwrap()));
         let watchlist = Watchlist::long().unwrap();
-        Shm::new(&Identity { address, incarnation: 1 }, true, &watchlist).unwrap()
+        Shm::new(&Identity { address, incarnation: 1 }, &LinkChoice::default(), &watchlist).unwrap()
     });
     let peers = [first, second].map(|mut peer| {
         peer.attempt(&centre.identity.address).unwrap();

@@ -111,8 +111,8 @@ impl Core {
         let has_company = self.conns[conn].tx.under_way > 1;
         let flags = Header::STEADY | if has_company { Header::BACKLOG } else { 0 };
         let piece = Header { kind: kind::DATA, flags, id, tag, ..Header::default() };
-        let stream = Stream { header: piece, from, sent: 0, len };
-        self.conns.schedule(conn).tx.streams.push_back(stream);
+        let streams = &mut self.conns.schedule(conn).tx.streams;
+        streams.push_back(Stream { header: piece, from, sent: 0, len, is_new: streams.is_empty() });
         Ok(())
     }
 

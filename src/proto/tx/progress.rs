@@ -37,6 +37,8 @@ pub(super) enum Step {
     Moved,
     /// There is nothing that may leave.
     Idle,
+    /// There is more, after a poll.
+    Paused,
     /// The lane is full, or a device is fetching the bytes.
     Blocked,
 }
@@ -147,7 +149,8 @@ impl Engine {
                 }
             }
             if step != Step::Moved {
-                break step == Step::Blocked;
+                moved |= step == Step::Paused;
+                break step != Step::Idle;
             }
             moved = true;
             let connection = &self.core.conns[conn];
@@ -313,12 +316,16 @@ impl Engine {
         let connection = &mut core.conns[conn];
         let Some(stream) = connection.tx.streams.front_mut() else { return Step::Idle };
         let ticket = Ticket::of(&stream.header);
-        if let (StreamSource::Message(id), Some(ticket)) = (&stream.from, ticket)
-            && !core.tx.holds(conn, *id, ticket, false)
-        {
-            // The receiver has copied the rest.
-            connection.tx.streams.pop_front();
-            return Step::Moved;
+        if let (StreamSource::Message(id), Some(ticket)) = (&stream.from, ticket) {
+            if !core.tx.holds(conn, *id, ticket, false) {
+                // The receiver has copied the rest.
+                connection.tx.streams.pop_front();
+                return Step::Moved;
+            }
+            // If we come late, the `ACK` is right behind the `CTS`.
+            if std::mem::take(&mut stream.is_new) {
+                return Step::Paused;
+            }
         }
         let (out, rest) = (&mut connection.out, stream.sent..stream.len);
         let TxTable { ops, on_device, .. } = &mut core.tx;

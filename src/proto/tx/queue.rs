@@ -36,6 +36,8 @@ pub(super) struct Stream {
     pub from: StreamSource,
     pub sent: usize,
     pub len: usize,
+    /// No poll has followed the request for it.
+    pub is_new: bool,
 }
 
 pub(super) enum StreamSource {
@@ -84,7 +86,7 @@ impl SendQueue {
     /// Likewise, for a read that is answered bit by bit.
     pub fn owe_stream(&mut self, header: Header, segments: RemoteSegments) {
         let (len, from) = (segments.len(), StreamSource::Regions(segments, Visit::default()));
-        self.streams.push_back(Stream { header, from, sent: 0, len });
+        self.streams.push_back(Stream { header, from, sent: 0, len, is_new: false });
     }
 
     #[inline(always)]
