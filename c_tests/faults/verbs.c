@@ -174,6 +174,22 @@ TEST(a_kept_region_follows_its_pages_as_a_plain_user, VERBS)
 	}
 }
 
+static void ask_for_basic_mode(struct fi_info *hints)
+{
+	hints->domain_attr->mr_mode = FI_MR_BASIC;
+}
+
+TEST(a_region_that_is_closed_late_lends_no_old_pages_in_basic_mode, VERBS)
+{
+	OPEN_PAIR(a, b, .edit_hints = ask_for_basic_mode);
+	char *pages = map_at(NULL, 0), *other = buffer_of(LARGE);
+	for (int round = 0; round < 2; round++) {
+		close_with_node(a, &register_region(a, pages, LARGE, FI_SEND).mr->fid);
+		send_between(a, pages, b, other, 1 + round);
+		replace_pages(pages, 0);
+	}
+}
+
 TEST(a_send_outlives_its_region, VERBS)
 {
 	OPEN_PAIR(a, b);

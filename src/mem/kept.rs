@@ -35,8 +35,17 @@ const MOST_SEARCHED: usize = 64;
 pub enum Keeping {
     Never,
     Watched,
+    /// Kept even if it cannot be watched. Programs in such a mode do free memory before they close
+    /// its region, and the next buffer at that address must not get the old pages.
+    Promised,
     /// The program leaves their pages alone.
     Always,
+}
+
+impl Keeping {
+    fn is_watched(self) -> bool {
+        matches!(self, Self::Watched | Self::Promised)
+    }
 }
 
 /// A region's start, and its age.
@@ -104,9 +113,8 @@ impl Table {
     #[inline(never)]
     fn apply_changes(&mut self) {
         for change in monitor::take_changes() {
-            let is_hit = |(_, it): &(&Key, &Entry)| {
-                it.keeping == Keeping::Watched && it.pages().end > change.start
-            };
+            let is_hit =
+                |(_, it): &(&Key, &Entry)| it.keeping.is_watched() && it.pages().end > change.start;
             for key in self.near(&change).filter(is_hit).map(|it| *it.0).collect::<Vec<_>>() {
                 self.give_up(key, "its pages have changed");
             }
@@ -126,10 +134,10 @@ impl Table {
         self.pinned -= entry.pinned();
         entry.registrations.clear();
         entry.windows.clear();
-        let (Keeping::Watched, Some(Ok(events))) = (entry.keeping, &self.events) else { return };
+        let (true, Some(Ok(events))) = (entry.keeping.is_watched(), &self.events) else { return };
         let mut rest = entry.watched_pages();
         let others = self.kept.range(..(rest.end, Serial::FIRST)).map(|key| &self.entries[key]);
-        for other in others.filter(|it| it.keeping == Keeping::Watched).map(Entry::pages) {
+        for other in others.filter(|it| it.keeping.is_watched()).map(Entry::pages) {
             if rest.start < other.start {
                 events.unwatch(&(rest.start..other.start));
             }
@@ -153,6 +161,12 @@ impl Table {
         }
         let events = self.events.get_or_insert_with(monitor::start).as_ref();
         let watched = events.map_err(|&error| error).and_then(|events| events.watch(&pages));
+        if entry.keeping == Keeping::Promised {
+            let keeping = if watched.is_ok() { Keeping::Promised } else { Keeping::Always };
+            self.entries.entry(key).and_modify(|entry| entry.keeping = keeping);
+            self.kept.insert(key);
+            return Ok(());
+        }
         watched.map_err(|error| format!("userfaultfd cannot watch it: {error}"))?;
         self.kept.insert(key);
         let is_anonymous = mappings::is_anonymous(&pages);

@@ -85,7 +85,7 @@ fn keeping(provider: Provider, mr_mode: i32) -> Keeping {
         && nic::has_rdma_device();
     let choices = [Keeping::Never, Keeping::Watched, Keeping::Always];
     match choices[if may_have_card { VERBS_KEEP_REGIONS.get() } else { 0 }] {
-        Keeping::Watched if mr_mode & (FI_MR_ALLOCATED | FI_MR_BASIC) != 0 => Keeping::Always,
+        Keeping::Watched if mr_mode & (FI_MR_ALLOCATED | FI_MR_BASIC) != 0 => Keeping::Promised,
         chosen => chosen,
     }
 }
