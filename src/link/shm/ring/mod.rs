@@ -16,7 +16,7 @@ use crate::sys::sync::{AtomicU32, AtomicU64, UnsafeCell};
 const SLOTS: u32 = if cfg!(loom) { 4 } else { 256 };
 const DATA: u32 = if cfg!(loom) { 512 } else { 32 << 10 };
 const LINE: u32 = 64;
-/// Left free after a lone payload. Reading one makes the processor fetch the lines behind it, which
+/// Left free after a short, lone payload. Reading one makes the processor fetch the lines behind it, which
 /// would take them from a producer that is about to write there.
 const LONE_GAP: u32 = if cfg!(loom) { 0 } else { 7 * LINE };
 /// Slots ahead whose lines are asked for, so that a stream of frames overlaps its cache misses.

@@ -65,6 +65,8 @@ pub struct Producer {
     burst_start: Position,
     /// `next` at the last `expect_reply`.
     replied_up_to: Position,
+    /// Behind the last payload.
+    gap: u32,
     is_paused: bool,
 }
 
@@ -106,7 +108,7 @@ impl Producer {
         let slot = ring.slot(self.next.slots);
         cache::prefetch_for_writing(slot);
         let last_reply = self.next.bytes.wrapping_sub(before.bytes);
-        if let len @ 1..=PREPARED_REPLY = last_reply.wrapping_sub(LONE_GAP) {
+        if let len @ 1..=PREPARED_REPLY = last_reply.wrapping_sub(self.gap) {
             ring.prepare_bytes(self.next.bytes, len);
         }
         Some(NonNull::from(slot).addr())
@@ -206,7 +208,8 @@ impl Producer {
                 fill(std::slice::from_raw_parts_mut(ring.data_at(at), len))?;
                 slot.inline.get().cast::<Place>().write(Place { in_pool: 0, at });
             }
-            self.next.bytes = end.wrapping_add(if self.is_in_burst() { 0 } else { LONE_GAP });
+            self.gap = if self.is_in_burst() || len > PREPARED_PAYLOAD { 0 } else { LONE_GAP };
+            self.next.bytes = end.wrapping_add(self.gap);
         }
         slot.set_header(header, len);
         slot.publish(self.advance(slot));
