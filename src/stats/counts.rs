@@ -52,7 +52,7 @@ impl Counts {
     }
 
     pub fn bytes(&self, way: Way) -> u64 {
-        self.0.iter().map(|both| both[way as usize].bytes).sum()
+        self.0.iter().map(|both| both[way as usize].bytes).fold(0, u64::wrapping_add)
     }
 
     /// Each protocol that was used, with what it sent and received.

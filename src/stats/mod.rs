@@ -83,8 +83,8 @@ impl Stats {
         let by_link = used.flat_map(|(kind, LinkStats { connections, frames, counts })| {
             let (name, Count { operations: frames, bytes: framed }) = (kind.name(), frames);
             let copies = [Protocol::RndvCma, Protocol::RndvIpc, Protocol::RmaCma, Protocol::RmaIpc];
-            let copied: u64 = copies.iter().map(|&it| counts.get(it, Way::Sent).bytes).sum();
-            let bytes = framed + copied;
+            let copied = copies.iter().map(|&it| counts.get(it, Way::Sent).bytes);
+            let bytes = copied.fold(*framed, u64::wrapping_add);
             let total = format!(
                 "link {name}: connections {connections}, frames sent {frames}, bytes sent {bytes}"
             );
