@@ -14,6 +14,7 @@
 
 enum { CONTEXT_ASYNC_FD = 268, DEVICE_MAX_SRQ = 212, DEVICE_MAX_SRQ_WR = 216, PAIR_TRAFFIC_CLASS = 78 };
 enum { CM_EVENT_TYPE = 16, CM_EVENT_STATUS = 20, ADDRESS_RESOLVED = 0, ROUTE_RESOLVED = 2 };
+enum { REGION_START = 16 };
 enum { PAIR_HAS_PATH = 1 << 7, ACCESS_RELAXED_ORDERING = 1 << 20 };
 
 struct event {
@@ -94,11 +95,27 @@ REPLACE(int, ibv_modify_qp, (void *pair, void *attributes, int mask))
 	return real_ibv_modify_qp(pair, attributes, mask);
 }
 
+static bool is_counted(void *start)
+{
+	return (uintptr_t)start - (uintptr_t)rdma_core.counted < rdma_core.counted_len;
+}
+
 REPLACE(void *, ibv_reg_mr_iova2, (void *domain, void *start, size_t len, uint64_t address, unsigned access))
 {
 	rdma_core.relaxed_registrations += !!(access & ACCESS_RELAXED_ORDERING);
-	rdma_core.registrations += (uintptr_t)start - (uintptr_t)rdma_core.counted < rdma_core.counted_len;
-	return real_ibv_reg_mr_iova2(domain, start, len, address, access);
+	void *region = real_ibv_reg_mr_iova2(domain, start, len, address, access);
+	if (region && is_counted(start)) {
+		rdma_core.registrations++;
+		rdma_core.live_registrations++;
+		rdma_core.latest_len = len;
+	}
+	return region;
+}
+
+REPLACE(int, ibv_dereg_mr, (void *region))
+{
+	rdma_core.live_registrations -= is_counted(FIELD(void *, region, REGION_START));
+	return real_ibv_dereg_mr(region);
 }
 
 REPLACE(int, rdma_get_cm_event, (void *channel, void **event))
@@ -131,6 +148,7 @@ void *dlsym(void *library, const char *name)
 	OFFER(ibv_create_qp)
 	OFFER(ibv_modify_qp)
 	OFFER(ibv_reg_mr_iova2)
+	OFFER(ibv_dereg_mr)
 	OFFER(rdma_get_cm_event)
 	return find(library, name);
 }

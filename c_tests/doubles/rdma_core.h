@@ -18,6 +18,9 @@ struct rdma_core {
 	size_t counted_len;
 
 	int protection_domains, registrations;
+	/* Of the counted ones: the length of the latest, and how many have yet to end. */
+	size_t latest_len;
+	_Atomic int live_registrations;
 	int pairs_made, relaxed_registrations;
 	/* Queue pairs that were given each traffic class. */
 	int pairs_in_class[256];

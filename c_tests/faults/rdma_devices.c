@@ -1,24 +1,9 @@
-/* Devices and kernels unlike the guest's own. scripts/suites/verbs runs these one at a time, with
- * doubles/rdma_core.c preloaded. */
-#include "../doubles/rdma_core.h"
-#include "support.h"
+/* Devices and kernels unlike the guest's own. */
+#include "rdma_double.h"
 
-#include <dlfcn.h>
 #include <rdma/fi_ext.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
-
-#define ALONE .providers = "verbs", .on_request = true
-
-enum { LARGE = 256 * KIB };
-
-static struct rdma_core *the_double(void)
-{
-	struct rdma_core *found = dlsym(RTLD_DEFAULT, "rdma_core");
-	CHECK(found);
-	return found;
-}
 
 /* The answers' domains, or their fabrics. */
 static const char *offered(const char *name, bool fabrics)
@@ -88,27 +73,6 @@ TEST(ordering_is_relaxed_unless_that_is_switched_off, ALONE)
 	CHECK_EQ(the_double()->relaxed_registrations, 2);
 }
 
-/* The least that goes by RDMA. */
-enum { LEAST = 64 * KIB + 1 };
-
-static char *count_in(int kind, size_t len)
-{
-	char *pages = mmap(NULL, len, PROT_READ | PROT_WRITE, kind | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-	CHECK(pages != MAP_FAILED);
-	*the_double() = (struct rdma_core){.counted = pages, .counted_len = len};
-	return pages;
-}
-
-static void send_between(struct node *a, char *from, struct node *b, char *to)
-{
-	to[LEAST - 1] = ~++from[LEAST - 1];
-	POST(tagged_receive(b, FI_ADDR_UNSPEC, to, LEAST, 1, 0));
-	POST(tagged_send(a, b->addr, from, LEAST, 1, 0));
-	AWAIT(b, to);
-	AWAIT(a, from);
-	CHECK_EQ(to[LEAST - 1], from[LEAST - 1]);
-}
-
 TEST(a_thousand_transfers_of_a_region_through_two_endpoints_register_it_once, ALONE)
 {
 	char *own = count_in(MAP_PRIVATE, LARGE), *far = buffer_of(LEAST);
@@ -174,10 +138,11 @@ TEST(with_no_second_queue_pair_at_either_end_the_target_serves, ALONE)
 	}
 }
 
-/* The registrations that two messages make of a new region. */
+/* The registrations that two messages make of a new region, with no help from the cache. */
 static int registrations_of(int kind, size_t len, const char *setting)
 {
 	setenv("FI_VERBS_KEEP_REGIONS", setting, 1);
+	setenv("FI_MR_CACHE_MAX_COUNT", "0", 1);
 	char *own = count_in(kind, len);
 	OPEN_PAIR(a, b);
 	close_with_node(a, &register_region(a, own, len, FI_SEND).mr->fid);

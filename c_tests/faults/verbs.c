@@ -148,8 +148,15 @@ static void close_inherited(struct peer parent, void *mr)
 	OK(fi_close(mr));
 }
 
+/* Then only regions and queues stay pinned. */
+static void cache_nothing(void)
+{
+	setenv("FI_MR_CACHE_MAX_COUNT", "0", 1);
+}
+
 TEST(a_kept_region_follows_its_pages_as_a_plain_user, VERBS)
 {
+	cache_nothing();
 	limit_locked_memory(8 * MIB);
 	OPEN_PAIR(a, b, .caps = CAPS);
 	char *other = buffer_of(LARGE);
@@ -192,6 +199,7 @@ TEST(a_region_that_is_closed_late_lends_no_old_pages_in_basic_mode, VERBS)
 
 TEST(a_send_outlives_its_region, VERBS)
 {
+	cache_nothing();
 	OPEN_PAIR(a, b);
 	char *sent = pattern_of(LARGE, 1);
 	TRANSFER(a, b, 8);

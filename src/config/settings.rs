@@ -105,6 +105,12 @@ settings! {
     VERBS_KEEP_REGIONS: usize = Choice(&["never", "watched", "always"]), "watched",
         "Which regions stay registered with the card: never, watched or always. always promises \
          that the pages under an open region do not change.";
+    MR_CACHE_MAX_COUNT: usize = Int(-1, i32::MAX), "1024",
+        "Buffers outside any region that may stay registered with a card. 0 turns that off, and -1 is \
+         no limit.";
+    MR_CACHE_MAX_SIZE: usize = Size, "0",
+        "Memory that those buffers may lock, within a quarter of ulimit -l. 0 is 4 GiB.";
+
     SHM_ALLOW_PTRACE: bool = Bool, "0",
         "Let the user's other processes trace this one, which copying between them needs under Yama.";
     SHM_DIR: Words = Text, "",

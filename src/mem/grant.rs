@@ -19,8 +19,8 @@ pub struct Grant {
 
 impl Grant {
     /// # Safety
-    /// The memory is lent for `usage` until every registration of it has been dropped, and no Rust
-    /// reference covers bytes while the card writes them.
+    /// The memory is lent for `usage` until every registration that was returned for it has been
+    /// dropped, and no Rust reference covers bytes while the card writes them.
     pub unsafe fn new(span: Span, usage: Usage) -> Self {
         Self { span, usage }
     }
@@ -33,6 +33,11 @@ impl Grant {
     pub(super) fn only(self, usage: Usage) -> Self {
         assert_eq!(self.usage, Usage::PeerReadsAndWrites);
         Self { usage, ..self }
+    }
+
+    /// For a registration that outlasts the loan. Only our own requests can write through it.
+    pub(super) fn for_cache(self) -> Self {
+        Self { usage: Usage::PeerReads, ..self }
     }
 
     pub fn usage(self) -> Usage {

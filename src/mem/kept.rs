@@ -2,7 +2,7 @@
 //!
 //! They are found by address: a receive does not keep its descriptor, and a program need not pass
 //! one. Unless the program has promised otherwise, it may put other pages under an open region. So
-//! the pages are watched, and a region whose pages have changed is registered for each transfer
+//! the pages are watched, and a region whose pages have changed is treated like other memory
 //! from then on. It cannot be kept anew, since `madvise` is reported before it has taken effect.
 #![forbid(unsafe_code)]
 
@@ -14,14 +14,14 @@ use std::sync::Arc;
 use parking_lot::ReentrantMutex;
 
 use super::lasting::{Lasting, Protection, Serial};
-use super::monitor::{self, Gate, Guarded};
-use super::{Backing, Grant, Registration, Sge, Usage};
+use super::monitor::{self, Gate, Guarded, Watch};
+use super::{Backing, Grant, Registration, Sge, Usage, cache};
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
 use crate::sys::fork::PerProcess;
 use crate::sys::span::Span;
 use crate::sys::userfault::Userfault;
-use crate::sys::{cancel, host_memory, mappings, rlimit, thread};
+use crate::sys::{cancel, mappings, rlimit, thread};
 
 /// Each may split a mapping in three, and a process gets 65,530.
 const MOST_KEPT: usize = 4096;
@@ -62,17 +62,7 @@ struct Entry {
 
 impl Entry {
     fn pages(&self) -> Range<usize> {
-        let (Span { start, len }, page) = (self.memory.span(), rustix::param::page_size());
-        start / page * page..(start + len).next_multiple_of(page)
-    }
-
-    /// A static array may start in the page where the program's own data ends. That is a file's and
-    /// cannot be watched, but no program survives replacing it.
-    fn watched_pages(&self) -> Range<usize> {
-        let Range { start, end } = self.pages();
-        let after = start + rustix::param::page_size();
-        let is_data = host_memory::end_of_data().is_some_and(|it| start < it && it < after);
-        (if is_data { after } else { start })..end
+        monitor::pages_of(self.memory.span())
     }
 
     fn pinned(&self) -> usize {
@@ -88,7 +78,7 @@ struct Table {
     /// Those that have registrations, and are watched if they need it.
     kept: BTreeSet<Key>,
     pinned: usize,
-    events: Option<Result<Arc<Userfault>>>,
+    events: Option<Result<&'static Userfault>>,
 }
 
 /// Every use starts by ending the registrations that have gone stale.
@@ -112,7 +102,7 @@ impl Table {
     /// Out of line, for its list is large and the program's stack may be small.
     #[inline(never)]
     fn apply_changes(&mut self) {
-        for change in monitor::take_changes() {
+        for change in monitor::take_changes(Watch::Regions) {
             let is_hit =
                 |(_, it): &(&Key, &Entry)| it.keeping.is_watched() && it.pages().end > change.start;
             for key in self.near(&change).filter(is_hit).map(|it| *it.0).collect::<Vec<_>>() {
@@ -122,7 +112,7 @@ impl Table {
     }
 
     fn give_up(&mut self, key: Key, why: &str) {
-        log!(Info, Core, Mr, "the region at {:#x} is registered for each transfer: {why}", key.0);
+        log!(Info, Core, Mr, "the region at {:#x} does not stay registered: {why}", key.0);
         self.release(key);
         self.entries.entry(key).and_modify(|entry| entry.keeping = Keeping::Never);
     }
@@ -135,7 +125,8 @@ impl Table {
         entry.registrations.clear();
         entry.windows.clear();
         let (true, Some(Ok(events))) = (entry.keeping.is_watched(), &self.events) else { return };
-        let mut rest = entry.watched_pages();
+        let pages = monitor::pages_to_watch(entry.memory.span());
+        let mut rest = pages.clone();
         let others = self.kept.range(..(rest.end, Serial::FIRST)).map(|key| &self.entries[key]);
         for other in others.filter(|it| it.keeping.is_watched()).map(Entry::pages) {
             if rest.start < other.start {
@@ -146,6 +137,7 @@ impl Table {
         if !rest.is_empty() {
             events.unwatch(&rest);
         }
+        cache::rejoin(&pages);
     }
 
     /// Makes sure that a registration made from now on is the region's for as long as it is kept.
@@ -154,13 +146,13 @@ impl Table {
         if !mappings::lacks_at_most(&entry.pages(), MOST_UNTOUCHED) {
             return Err("much of it has never been touched".into());
         }
-        let pages = entry.watched_pages();
+        let pages = monitor::pages_to_watch(entry.memory.span());
         if entry.keeping == Keeping::Always || pages.is_empty() {
             self.kept.insert(key);
             return Ok(());
         }
-        let events = self.events.get_or_insert_with(monitor::start).as_ref();
-        let watched = events.map_err(|&error| error).and_then(|events| events.watch(&pages));
+        let events = *self.events.get_or_insert_with(|| monitor::events(Watch::Regions));
+        let watched = events.and_then(|events| cache::hand_over(&pages, events));
         if entry.keeping == Keeping::Promised {
             let keeping = if watched.is_ok() { Keeping::Promised } else { Keeping::Always };
             self.entries.entry(key).and_modify(|entry| entry.keeping = keeping);
@@ -169,8 +161,8 @@ impl Table {
         }
         watched.map_err(|error| format!("userfaultfd cannot watch it: {error}"))?;
         self.kept.insert(key);
-        let is_anonymous = mappings::is_anonymous(&pages);
-        is_anonymous.then_some(()).ok_or("it is not private anonymous memory".into())
+        let anonymous = mappings::anonymous_over(&pages);
+        anonymous.map(drop).or(Err("it is not private anonymous memory".into()))
     }
 
     /// Has `register` add one registration to a region, if that may be.
@@ -284,7 +276,7 @@ pub fn guard(gate: Arc<dyn Gate>) -> Guarded {
     with_table(|_| guarded)
 }
 
-/// For what cannot do without locked memory: if it finds none, the regions give theirs back.
+/// For what cannot do without locked memory: if it finds none, regions and buffers give theirs back.
 pub fn make_room<T>(mut make: impl FnMut() -> Result<T>) -> Result<T> {
     let release_all = |table: &mut Table| {
         let had_any = table.pinned > 0;
@@ -293,7 +285,7 @@ pub fn make_room<T>(mut make: impl FnMut() -> Result<T>) -> Result<T> {
         }
         had_any
     };
-    match make() {
+    match cache::make_room(&mut make) {
         Err(Error::NOMEM) if with_table(release_all) => make(),
         made => made,
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Backing, Grant, Registration, Sge, Usage};
+use super::{Backing, Grant, Registration, Sge, Usage, cache};
 use crate::error::Result;
 use crate::sys::span::Span;
 
@@ -28,13 +28,14 @@ impl Default for Serial {
 pub trait Protection: Send + Sync {
     fn id(&self) -> Serial;
     fn domain(&self) -> Serial;
+    fn cache_limits(&self) -> cache::Limits;
     /// Our own card may read and write the memory, whatever the grant's usage.
     fn keep(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>>;
     /// For peers' native accesses to host memory.
     fn open_window(&self, memory: Grant) -> Result<Box<dyn Registration>>;
 }
 
-/// A whole region on one card. Its transfers hold it too, so closing the region breaks none of them.
+/// A whole region or buffer on one card. Its transfers hold it too, so dropping it breaks none of them.
 pub struct Lasting {
     card: Serial,
     usage: Usage,
@@ -56,6 +57,16 @@ impl Lasting {
     ) -> Result<Self> {
         let usage = kept_as(part.usage());
         Ok(Self { card: card.id(), usage, whole: card.keep(region.only(usage), backing)?.into() })
+    }
+
+    /// Registers a buffer for any transfer but a peer's write.
+    pub(super) fn of_buffer(card: &dyn Protection, buffer: Grant) -> Result<Self> {
+        let whole = card.keep(buffer.for_cache(), Backing::Host)?.into();
+        Ok(Self { card: card.id(), usage: Usage::PeerReads, whole })
+    }
+
+    pub(super) fn card(&self) -> Serial {
+        self.card
     }
 
     /// `None` unless it serves that card and usage. `part` lies in the region.

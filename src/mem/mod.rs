@@ -1,11 +1,14 @@
 //! Memory as a network card knows it: what links, regions and device memory have in common.
 
+pub mod cache;
 pub mod directory;
 mod grant;
 pub mod kept;
 mod lasting;
 pub mod monitor;
 pub mod nic_copy;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::BorrowedFd;
 

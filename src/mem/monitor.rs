@@ -4,29 +4,49 @@
 //! allocates or frees, and nor does anyone who holds its lock. That rules out ending a registration
 //! here: the monitor only notes the change, for whoever next uses one. Peers use one with no call,
 //! so their gates are shut first. That has to be all of them, because reading which pages have
-//! changed lets the thread go on.
+//! changed lets the thread go on. Cached buffers come and go all the time and lie behind no gate, so
+//! they have a userfaultfd of their own.
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
 use crate::error::{Error, Result};
 use crate::sys::fork::{self, PerProcess};
+use crate::sys::span::Span;
 use crate::sys::userfault::Userfault;
-use crate::sys::{poll, thread};
+use crate::sys::{host_memory, last_thread, poll, thread};
 
 /// Beyond this, changes are joined into one that covers them.
 const MOST_CHANGES: usize = 32;
 
 type Changes = ArrayVec<Range<usize>, MOST_CHANGES>;
 
+/// A page has at most one.
+#[derive(Clone, Copy)]
+pub(super) enum Watch {
+    Regions,
+    Buffers,
+}
+
 #[derive(Default)]
 struct Log {
-    changes: Changes,
+    /// By `Watch`.
+    changes: [Changes; 2],
     gates: Vec<Arc<dyn Gate>>,
 }
+
+/// The standard library's lock and condition variable never allocate.
+#[derive(Default)]
+struct Shared {
+    log: Mutex<Log>,
+    has_changes: Condvar,
+}
+
+static SHARED: PerProcess<Shared> = PerProcess::new();
 
 /// A way by which a peer's card reaches regions.
 pub trait Gate: Send + Sync {
@@ -63,47 +83,84 @@ impl Drop for Guarded {
     }
 }
 
-/// The standard library's lock never allocates.
 fn log() -> MutexGuard<'static, Log> {
-    static LOG: PerProcess<Mutex<Log>> = PerProcess::new();
-    LOG.get().lock().unwrap_or_else(PoisonError::into_inner)
+    SHARED.get().log.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Every change whose thread has gone on, and that no earlier call has given.
-pub(super) fn take_changes() -> Changes {
-    log().changes.take()
+pub(super) fn take_changes(watch: Watch) -> Changes {
+    log().changes[watch as usize].take()
 }
 
-/// Nothing may be watched before this has returned.
-pub(super) fn start() -> Result<Arc<Userfault>> {
-    let (events, (started, has_started)) = (Arc::new(Userfault::open()?), mpsc::channel());
-    let own = events.clone();
+/// Returns early if a cached buffer may have changed.
+pub(super) fn await_changes(most: Duration) {
+    let is_quiet = |log: &mut Log| log.changes[Watch::Buffers as usize].is_empty();
+    drop(SHARED.get().has_changes.wait_timeout_while(log(), most, is_quiet));
+}
+
+/// Starts the thread if this is the first call.
+pub(super) fn events(watch: Watch) -> Result<&'static Userfault> {
+    static EVENTS: PerProcess<OnceLock<Result<Arc<[Userfault; 2]>>>> = PerProcess::new();
+    EVENTS.get().get_or_init(start).as_ref().map(|all| &all[watch as usize]).map_err(|&error| error)
+}
+
+fn start() -> Result<Arc<[Userfault; 2]>> {
+    let events = Arc::new([Userfault::open()?, Userfault::open()?]);
+    let (own, (started, has_started)) = (events.clone(), mpsc::channel());
     thread::spawn("weft-monitor", move || {
         let _bystander = fork::Bystander::new();
         drop(log());
         // The sender outlives the loop, as dropping it might free.
         let _ = started.send(());
-        while note_changes(&own) == Error::AGAIN {}
+        while note_changes(&own) {}
     })?;
-    has_started.recv().map(|()| events).or(Err(Error::NOMEM))
+    has_started.recv().or(Err(Error::NOMEM))?;
+    last_thread::exit_after_the_programs();
+    Ok(events)
 }
 
-/// Waits for changes, notes them, and returns why there are no more.
-fn note_changes(events: &Userfault) -> Error {
-    let waited = poll::wait_or_nap(&mut [poll::interest(events.raw(), libc::POLLIN)], None);
-    if waited == Err(Error::INTR) {
-        return Error::AGAIN;
-    }
+/// Waits for changes and notes them. False if there can be no more.
+fn note_changes(events: &[Userfault; 2]) -> bool {
+    let mut fds = events.each_ref().map(|it| poll::interest(it.raw(), libc::POLLIN));
+    let has_waited = match poll::wait_or_nap(&mut fds, None) {
+        Err(Error::INTR) => return true,
+        waited => waited == Ok(true),
+    };
     let mut log = log();
-    log.gates.iter().for_each(|gate| gate.shut());
+    let is_due = |watch: &Watch| !has_waited || fds[*watch as usize].revents != 0;
+    [Watch::Regions, Watch::Buffers].into_iter().filter(is_due).all(|watch| {
+        match watch {
+            Watch::Regions => log.gates.iter().for_each(|gate| gate.shut()),
+            Watch::Buffers => SHARED.get().has_changes.notify_one(),
+        }
+        drain(&events[watch as usize], &mut log.changes[watch as usize]) == Error::AGAIN
+    })
+}
+
+/// Returns why there are no more.
+fn drain(events: &Userfault, changes: &mut Changes) -> Error {
     loop {
         let mut change = match events.next_change() {
             Ok(change) => change,
             Err(error) => return error,
         };
-        if let Some(last) = log.changes.pop_at(MOST_CHANGES - 1) {
+        if let Some(last) = changes.pop_at(MOST_CHANGES - 1) {
             change = change.start.min(last.start)..change.end.max(last.end);
         }
-        log.changes.push(change);
+        changes.push(change);
     }
+}
+
+pub(super) fn pages_of(Span { start, len }: Span) -> Range<usize> {
+    let page = rustix::param::page_size();
+    start / page * page..(start + len).next_multiple_of(page)
+}
+
+/// A static array may start in the page where the program's own data ends. That is a file's and
+/// cannot be watched, but no program survives replacing it.
+pub(super) fn pages_to_watch(memory: Span) -> Range<usize> {
+    let Range { start, end } = pages_of(memory);
+    let after = start + rustix::param::page_size();
+    let is_data = host_memory::end_of_data().is_some_and(|it| start < it && it < after);
+    (if is_data { after } else { start })..end
 }

@@ -121,7 +121,7 @@ mod tests {
             (SHM_WITHOUT_CMA, Memory::Host, 256, RndvStream),
             (TCP, Memory::Host, 256, RndvStream),
             (TCP, Memory::Device, 256, RndvStream),
-            (VERBS, Memory::Host, 64, RndvRead),
+            (VERBS, Memory::Host, 16, RndvRead),
             (VERBS, Memory::Device, 16, RndvRead),
         ] {
             let expected = [(0, Eager), (past(8), EagerMulti), (past(limit), rendezvous)];

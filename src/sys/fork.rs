@@ -26,30 +26,30 @@ pub fn epoch() -> u32 {
     EPOCH.load(Relaxed)
 }
 
-/// The generation that has a `Bystander`.
-static BYSTANDER_IN: AtomicU32 = AtomicU32::new(0);
+static BYSTANDERS: AtomicU32 = AtomicU32::new(0);
 
-/// Marks the one thread that never touches an object which a child inherits, and so does not count.
-pub struct Bystander(());
+/// Marks a thread that never touches an object which a child inherits, and so does not count.
+pub struct Bystander(u32);
 
 impl Bystander {
     pub fn new() -> Self {
-        BYSTANDER_IN.store(generation(), Relaxed);
-        Self(())
+        BYSTANDERS.fetch_add(1, AcqRel);
+        Self(generation())
     }
 }
 
 impl Drop for Bystander {
     fn drop(&mut self) {
-        BYSTANDER_IN.store(0, Relaxed);
+        BYSTANDERS.fetch_sub((self.0 == generation()).into(), AcqRel);
     }
 }
 
 /// False where it cannot be told.
 pub fn is_only_thread() -> bool {
-    let links = if BYSTANDER_IN.load(Relaxed) == generation() { 4 } else { 3 };
+    let bystanders = BYSTANDERS.load(Acquire);
     // The folder has two links, and one for each thread.
-    rustix::fs::stat(c"/proc/self/task").is_ok_and(|status| status.st_nlink == links)
+    let links = rustix::fs::stat(c"/proc/self/task").map(|status| status.st_nlink as u32);
+    links == Ok(3 + bystanders) && BYSTANDERS.load(Acquire) == bystanders
 }
 
 /// Which descriptor numbers are the library's.
@@ -102,6 +102,7 @@ extern "C" fn enter_parent() {
 extern "C" fn enter_child() {
     GENERATION.fetch_add(1, Relaxed);
     EPOCH.fetch_add(HAS_THREADS.load(Relaxed).into(), Relaxed);
+    BYSTANDERS.store(0, Relaxed);
     fork_gate::reset();
     // SAFETY: `lock` ran before the fork, and the child has only this thread.
     let descriptors = unsafe { &mut *REGISTRY.1.get() };

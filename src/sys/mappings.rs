@@ -4,34 +4,52 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 
-/// Whether all of it is mapped, private and anonymous. Any other memory can lose its pages to
-/// another process, as by a hole in its file.
-pub fn is_anonymous(pages: &Range<usize>) -> bool {
-    File::open("/proc/self/maps").is_ok_and(|maps| {
-        lists_as_anonymous(BufReader::new(maps).split(b'\n').map_while(Result::ok), pages)
-    })
+pub struct Mapping {
+    pub pages: Range<usize>,
+    /// And private. Any other memory can lose its pages to another process, as by a hole in its file.
+    pub is_anonymous: bool,
 }
 
-fn lists_as_anonymous(lines: impl Iterator<Item = Vec<u8>>, pages: &Range<usize>) -> bool {
-    let parse = |line: Vec<u8>| {
-        let line = String::from_utf8_lossy(&line);
-        let mut fields = line.split(' ');
-        let (start, end) = fields.next()?.split_once('-')?;
-        let [start, end] = [start, end].map(|text| usize::from_str_radix(text, 16).ok());
-        let is_private = fields.next()?.ends_with('p');
-        Some((start?..end?, is_private && fields.nth(1)? == "00:00" && fields.next()? == "0"))
-    };
-    let mut next = pages.start;
-    for (mapping, is_anonymous) in lines.map_while(parse).filter(|it| it.0.end > pages.start) {
-        if !is_anonymous || mapping.start > next {
-            return false;
+/// The process's, from the lowest. There are none if they cannot be read.
+pub fn all() -> impl Iterator<Item = Mapping> {
+    let lines = |maps| BufReader::new(maps).split(b'\n').map_while(Result::ok);
+    File::open("/proc/self/maps").into_iter().flat_map(lines).map_while(|line| parse(&line))
+}
+
+fn parse(line: &[u8]) -> Option<Mapping> {
+    let line = String::from_utf8_lossy(line);
+    let mut fields = line.split(' ');
+    let (start, end) = fields.next()?.split_once('-')?;
+    let [start, end] = [start, end].map(|text| usize::from_str_radix(text, 16).ok());
+    let is_private = fields.next()?.ends_with('p');
+    let is_anonymous = is_private && fields.nth(1)? == "00:00" && fields.next()? == "0";
+    Some(Mapping { pages: start?..end?, is_anonymous })
+}
+
+/// The anonymous mappings that hold all of `pages`, or else the first mapping or hole that is not one.
+pub fn anonymous_over(pages: &Range<usize>) -> Result<Vec<Range<usize>>, Range<usize>> {
+    anonymous_among(all(), pages)
+}
+
+fn anonymous_among(
+    mappings: impl Iterator<Item = Mapping>,
+    pages: &Range<usize>,
+) -> Result<Vec<Range<usize>>, Range<usize>> {
+    let (mut found, mut next) = (Vec::new(), pages.start);
+    for mapping in mappings.filter(|it| it.pages.end > pages.start) {
+        if mapping.pages.start > next {
+            break;
         }
-        next = mapping.end;
+        if !mapping.is_anonymous {
+            return Err(mapping.pages);
+        }
+        next = mapping.pages.end;
+        found.push(mapping.pages);
         if next >= pages.end {
-            return true;
+            return Ok(found);
         }
     }
-    false
+    Err(next..pages.end)
 }
 
 /// Whether pinning the pages would bring at most `most` bytes into memory.
@@ -62,7 +80,9 @@ mod tests {
                     3000-5000 rw-p 00000000 00:00 0    [heap]\n\
                     6000-7000 rw-p 00000000 00:00 0 \n\
                     7000-8000 rw-s 00000000 00:01 9 /dev/zero (deleted)";
-        let is = |pages| lists_as_anonymous(maps.lines().map(Vec::from), &pages);
+        let all = || maps.lines().filter_map(|line| parse(line.as_bytes()));
+        let is = |pages| anonymous_among(all(), &pages).is_ok();
+        assert_eq!(anonymous_among(all(), &(0x2000..0x4000)).unwrap()[1], 0x3000..0x5000);
         assert!(is(0x2000..0x5000) && is(0x4000..0x5000) && is(0x6000..0x7000));
         assert!(
             ![0x1000..0x3000, 0x4000..0x7000, 0x6000..0x8000, 0x8000..0x9000].into_iter().any(is)
@@ -73,6 +93,6 @@ mod tests {
     fn untouched_pages_are_lacking() {
         let start = crate::sys::memory::map(1 << 20, None).unwrap().addr().get();
         let pages = start..start + (1 << 20);
-        assert!(is_anonymous(&pages) && !lacks_at_most(&pages, 1 << 19));
+        assert!(anonymous_over(&pages).is_ok() && !lacks_at_most(&pages, 1 << 19));
     }
 }

@@ -17,6 +17,7 @@ pub mod fork_gate;
 pub mod host_memory;
 pub mod interfaces;
 pub mod kernel_file;
+pub mod last_thread;
 pub mod lasting;
 pub mod loader;
 pub mod lock;

@@ -16,6 +16,7 @@ const API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(TYPE, 0x3f);
 const REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(TYPE, 0);
 const UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(TYPE, 1);
 const WRITEPROTECT: libc::Ioctl = libc::_IOWR::<[u64; 3]>(TYPE, 6);
+const CONTINUE: libc::Ioctl = libc::_IOWR::<[u64; 4]>(TYPE, 7);
 const MODE_WP: u64 = 1 << 1;
 const FEATURE_EVENTS: u64 = 1 << 2 | 1 << 3 | 1 << 6;
 /// Asked for only as the mark of Linux 5.18. By then `is_changing` counts concurrent changes, and a
@@ -24,6 +25,15 @@ const FEATURE_EXACT_ADDRESS: u64 = 1 << 11;
 const EVENT_REMAP: u8 = 0x14;
 
 pub struct Userfault(Fd);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Probed {
+    /// One anonymous mapping holds the pages, some userfaultfd watches it, and ours is not changing.
+    Watched,
+    Unwatched,
+    /// See `Userfault::is_changing`.
+    Changing,
+}
 
 impl Userfault {
     /// A plain user may have one too, unless a seccomp filter forbids it.
@@ -48,13 +58,26 @@ impl Userfault {
         check(unsafe { libc::ioctl(self.raw(), request, words.as_mut_ptr()) }).map(drop)
     }
 
+    /// `EBUSY` if another userfaultfd has any of them. Pages that we watch already are left alone.
     pub fn watch(&self, pages: &Range<usize>) -> Result<()> {
         self.control(REGISTER, [pages.start as u64, pages.len() as u64, MODE_WP, 0])
     }
 
-    pub fn unwatch(&self, pages: &Range<usize>) {
-        // They may have been unmapped.
-        let _ = self.control(UNREGISTER, [pages.start as u64, pages.len() as u64, 0, 0]);
+    /// They may have been unmapped, or be another userfaultfd's by now. Older kernels would end its
+    /// watch too, so they are claimed first. Returns whether they could be.
+    pub fn unwatch(&self, pages: &Range<usize>) -> bool {
+        let unregister =
+            |()| self.control(UNREGISTER, [pages.start as u64, pages.len() as u64, 0, 0]);
+        self.watch(pages).map(unregister).is_ok()
+    }
+
+    /// It touches no page: the kernel finds the mapping, and then objects that it has no file.
+    pub fn probe(&self, pages: &Range<usize>) -> Probed {
+        match self.control(CONTINUE, [pages.start as u64, pages.len() as u64, 0, 0]) {
+            Err(Error::INVAL) => Probed::Watched,
+            Err(Error::AGAIN) => Probed::Changing,
+            _ => Probed::Unwatched,
+        }
     }
 
     /// Whether an event may be unread. The kernel raises one only after it has unmapped the pages,

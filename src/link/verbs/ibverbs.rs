@@ -23,7 +23,7 @@ use super::library::functions;
 use super::manager::LentFd;
 use crate::error::{Error, Result};
 use crate::link::api::LaneError;
-use crate::mem::{Backing, Grant, Protection, Registration, Serial, Sge, kept};
+use crate::mem::{Backing, Grant, Protection, Registration, Serial, Sge, cache, kept};
 use crate::sys::fd::Fd;
 use crate::sys::fork::PerProcess;
 use crate::sys::poll::Timer;
@@ -162,6 +162,13 @@ struct Objects {
     sizes: Sizes,
     /// Each of the endpoint's own registrations holds it.
     registrations: Arc<()>,
+}
+
+/// Cached registrations would keep the device open, and their keys would outlive the endpoint.
+impl Drop for Objects {
+    fn drop(&mut self) {
+        cache::forget(self.protection.id());
+    }
 }
 
 pub fn open(port: &Port, domain: Serial, wanted: Sizes) -> Outcome<Box<dyn Card>> {

@@ -42,7 +42,7 @@ use crate::address::Address;
 use crate::config::log::log;
 use crate::config::settings;
 use crate::error::{Error, Result};
-use crate::mem::{Backing, Grant, Lease, Protection, Registration};
+use crate::mem::{Backing, Grant, Lease, Protection, Registration, cache};
 use crate::provider::Provider;
 use crate::sys::poll::EventFd;
 use crate::sys::socket::Socket;
@@ -110,6 +110,7 @@ pub struct Verbs {
     link: Arc<Mutex<Link>>,
     /// While it is 0, a completion raises an event.
     warm_ticks: Cell<u8>,
+    has_cache: bool,
     /// Lanes that failed before they opened, and whose end the sink has not heard of. Each must
     /// go on over tcp before this link makes another.
     pub fallbacks: Vec<(LaneId, SocketAddr)>,
@@ -161,16 +162,24 @@ impl Verbs {
     }
 }
 
-/// Estimates, not measured: 80 ps a byte on a 100 Gb/s wire, to which frames add a copy at each end
-/// and RDMA a registration at each end.
+/// Estimates, not measured: 80 ps a byte on a 100 Gb/s wire, to which frames add a copy at each end,
+/// and RDMA a round trip and, unless they are cached, a registration at each end.
 const FRAMES: Option<Cost> = Some(Cost { fixed_ns: 2000, ps_per_byte: 280 });
 const RDMA: Option<Cost> = Some(Cost { fixed_ns: 17_000, ps_per_byte: 80 });
-const COSTS: Costs =
-    Costs { eager: FRAMES, rndv_direct: RDMA, rma_am: FRAMES, rma_direct: RDMA, ..Costs::DEVICE };
+const CACHED: Option<Cost> = Some(Cost { fixed_ns: 6000, ps_per_byte: 80 });
+
+const fn caps_with(rndv_direct: Option<Cost>) -> LinkCaps {
+    let costs =
+        Costs { eager: FRAMES, rndv_direct, rma_am: FRAMES, rma_direct: RDMA, ..Costs::DEVICE };
+    LinkCaps::new("verbs", LinkFlags::RDMA, costs, Bounds::RECEIVER_MEMORY)
+}
 
 impl contract::Link for Verbs {
-    const CAPS: &'static LinkCaps =
-        &LinkCaps::new("verbs", LinkFlags::RDMA, COSTS, Bounds::RECEIVER_MEMORY);
+    const CAPS: &'static LinkCaps = &caps_with(CACHED);
+
+    fn caps(&mut self, _index: usize) -> &'static LinkCaps {
+        if self.has_cache { Self::CAPS } else { const { &caps_with(RDMA) } }
+    }
 
     /// Alone, the link gives the endpoint its port. Beside tcp it is optional.
     #[inline(never)]
@@ -208,7 +217,8 @@ impl contract::Link for Verbs {
         watchlist.add(link.timer.raw(), lane_id(0).token(HEALTH))?;
         let link = Arc::new(Mutex::new(link));
         lease::deliver_at_exit(&link, super::linger_time());
-        Ok(Some(Self { link, warm_ticks: Cell::new(0), fallbacks: Vec::new() }))
+        let has_cache = cache::is_possible();
+        Ok(Some(Self { link, warm_ticks: Cell::new(0), has_cache, fallbacks: Vec::new() }))
     }
 
     /// Says goodbye on every connection, and waits until `deadline` for what is undelivered.

@@ -11,11 +11,14 @@ use crate::link::LinkSet;
 use crate::link::api::LaneId;
 use crate::link::caps::LinkFlags;
 use crate::link::rdma::Rdma;
-use crate::mem::{Backing, Grant, Mover, Registration, Registrations, Sge, kept};
+use crate::mem::{Backing, Grant, Mover, Registration, Registrations, Sge, cache, kept};
 use crate::object::buffer::{Buffers, Lent};
 use crate::proto::wire::{Location, RemoteSegment, RemoteSegments};
 use crate::stats::Protocol;
 use crate::sys::span::{Spans, cut};
+
+/// A segment up to this long costs less to copy than a miss in the registration cache might.
+const MOST_COPIED: usize = 16 << 10;
 
 /// What has become of a range, whichever way it was to move.
 #[derive(Clone, Copy, PartialEq)]
@@ -96,15 +99,22 @@ fn kept(rdma: &dyn Rdma, memory: &Buffers, segment: Grant) -> Option<Box<dyn Reg
     }
 }
 
+fn cached(rdma: &dyn Rdma, segment: Grant) -> Option<Box<dyn Registration>> {
+    cache::find(&*rdma.protection()?, segment)
+}
+
 /// `register` for our own card, if that takes no registration for the one transfer.
 pub fn find_kept(rdma: &dyn Rdma, memory: Lent<'_>) -> Option<Registrations> {
-    memory.grants(Mover::We).map(|segment| kept(rdma, &memory, segment)).collect()
+    let is_worth_caching = |it: Grant| memory.device().is_none() && it.span().len > MOST_COPIED;
+    let find =
+        |it| kept(rdma, &memory, it).or_else(|| cached(rdma, is_worth_caching(it).then_some(it)?));
+    memory.grants(Mover::We).map(find).collect()
 }
 
 pub fn register(rdma: &dyn Rdma, memory: Lent<'_>, mover: Mover) -> Option<Registrations> {
     let register_one =
         |grant: Grant| match memory.device().and_then(|it| it.nic_access(grant.span())) {
-            None => rdma.register(grant, Backing::Host),
+            None => cached(rdma, grant).or_else(|| rdma.register(grant, Backing::Host)),
             Some(NicAccess::PeerMemory) => rdma.register(grant, Backing::PeerMemory),
             Some(NicAccess::Dmabuf(Dmabuf { fd, offset })) => rdma
                 .register(grant, Backing::Dmabuf(fd.as_fd(), offset))

@@ -1,4 +1,4 @@
-//! Large transfers by RDMA. The side that asks registers its buffer for the one operation; the
+//! Large transfers by RDMA. The side that asks gives the keys of its buffer; the
 //! other side checks the request and moves the bytes. Whatever cannot be registered is streamed.
 
 use super::mover::{Moved, register};

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::{Device, DmabufFunctions, Functions, OptionalFlagFunctions, Owned};
 use crate::config::settings;
 use crate::error::{Error, Result};
-use crate::mem::{Backing, Grant, Protection, Registration, Serial, Sge, Usage};
+use crate::mem::{Backing, Grant, Protection, Registration, Serial, Sge, Usage, cache};
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::span::Span;
 use crate::sys::{cancel, random};
@@ -33,6 +33,7 @@ pub struct ProtectionDomain {
     next_window: AtomicU64,
     /// How to register with relaxed ordering, if that is wanted.
     relaxed: Option<&'static OptionalFlagFunctions>,
+    cache_limits: cache::Limits,
 }
 
 fn access_for(usage: Usage) -> ibv_access_flags {
@@ -68,8 +69,9 @@ impl ProtectionDomain {
             (device.clone(), Serial::default(), relaxed.and_then(Result::ok));
         // Above the process's own addresses, and not to be guessed.
         let first = 1 << 62 | (u64::from_ne_bytes(random::bytes()?) >> 3 & !(LARGEST_PAGE - 1));
+        let (next_window, cache_limits) = (first.into(), cache::Limits::from_settings());
         let made =
-            Arc::new(Self { raw, device, calls, id, domain, next_window: first.into(), relaxed });
+            Arc::new(Self { raw, device, calls, id, domain, next_window, relaxed, cache_limits });
         open.push(Arc::downgrade(&made));
         Ok(made)
     }
@@ -80,6 +82,15 @@ impl ProtectionDomain {
 
     /// One for an endpoint holds its `count`. One with none is kept, and our card may write to it.
     pub fn register(
+        self: &Arc<Self>,
+        memory: Grant,
+        backing: Backing<'_>,
+        count: Option<Arc<()>>,
+    ) -> Result<Box<dyn Registration>> {
+        cache::make_room(|| self.try_to_register(memory, backing, count.clone()))
+    }
+
+    fn try_to_register(
         self: &Arc<Self>,
         memory: Grant,
         backing: Backing<'_>,
@@ -141,6 +152,11 @@ impl Protection for Arc<ProtectionDomain> {
         self.domain
     }
 
+    fn cache_limits(&self) -> cache::Limits {
+        // Each registration holds the domain.
+        self.cache_limits.beside(Arc::strong_count(self))
+    }
+
     fn keep(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>> {
         self.register(memory, backing, None)
     }
@@ -154,9 +170,12 @@ impl Protection for Arc<ProtectionDomain> {
         // Not relaxed: one write must not overtake another.
         let access = access_for(memory.usage()) | LOCAL_WRITE;
         let pages = ptr::with_exposed_provenance_mut(start);
-        // SAFETY: the grant allows this access, and the kernel checks the range.
-        let region = unsafe { (calls.ibv_reg_mr_iova2)(self.raw(), pages, len, address, access.0) };
-        self.adopt(region, address, len, None)
+        cache::make_room(|| {
+            // SAFETY: the grant allows this access, and the kernel checks the range.
+            let region =
+                unsafe { (calls.ibv_reg_mr_iova2)(self.raw(), pages, len, address, access.0) };
+            self.adopt(region, address, len, None)
+        })
     }
 }
 
