@@ -34,5 +34,8 @@ $(OUT)/ucxbench: ucxbench.c $(wildcard *.h) $(OPENMPI)/.complete | $(OUT)
 $(OUT)/witness: witness.c common.h | $(OUT)
 	$(compile) -shared -fPIC -ldl
 
+$(OUT)/counter: counter.c $(wildcard *.h) $(OPENMPI)/.complete | $(OUT)
+	$(compile) -isystem $(OPENMPI)/include -shared -fPIC -ldl
+
 $(OUT):
 	mkdir -p $@

@@ -6,6 +6,7 @@
  *   unexp N   N messages waiting, received in reverse order
  *   read N    one N-byte RMA read
  *   fadd      one 64-bit fetch-and-add
+ *   count N   what a message of `lat` asks of Soft-RoCE, with counter.c preloaded
  *   start     fi_getinfo to an enabled endpoint, the first in its process
  *
  *   -s           ask for FI_THREAD_SAFE
@@ -160,13 +161,14 @@ static const struct test {
 	{"unexp", unexpected, 0},
 	{"read", remote_read, FI_RMA},
 	{"fadd", fetch_add, FI_RMA | FI_ATOMIC},
+	{"count", NULL, 0},
 	{"start", NULL, 0},
 };
 
 static void usage(void)
 {
 	DIE("usage: fibench [-s] [-i COUNT] [-p PROVIDER] PROVIDER "
-	    "lat|rate|bw|posted|unexp|read|fadd|start [N]");
+	    "lat|rate|bw|posted|unexp|read|fadd|count|start [N]");
 }
 
 static const struct test *find_test(const char *name)
@@ -242,7 +244,9 @@ int main(int argc, char **argv)
 	peer = insert(&site, theirs);
 	struct fid_mr *region = test->caps ? share_region(bytes) : NULL;
 	double each = test->run ? measure(test->run, agree) : 0;
-	if (!rank && test->run)
+	if (is(test->name, "count"))
+		count_ping_pong();
+	else if (!rank && test->run)
 		report_messages(test->name, size, each);
 	else if (!rank)
 		report(start_up * 1e3, "ms");

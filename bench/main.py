@@ -9,12 +9,13 @@ from pathlib import Path
 
 import plot
 import report
+import verbs
 from rows import Catalogue
 from sampling import Result, Row, Run, RunFailed, output_of, sample
 from survey import Findings, Survey
 
 GROUPS = ["floor", "shm", "tcp", "ucx", "mpi", "patterns", "one-sided", "application"]
-GROUPS += ["scaling", "rails", "trigger", "sizes"]
+GROUPS += ["scaling", "rails", "trigger", "sizes", "verbs"]
 
 
 class Bench:
@@ -82,6 +83,13 @@ class Bench:
         print(output, end="", flush=True)
         return f"{report.trigger_table(output)}\n\n{report.caption(None)}"
 
+    def verbs(self) -> str:
+        print("[verbs]", flush=True)
+        costs = verbs.measure(self.catalogue)
+        self.missed += [f"verbs: {row}" for row in costs.missed()]
+        print(costs.table(), flush=True)
+        return f"{costs.table()}\n\n{report.caption(None)}"
+
     def section(self, group: str) -> str:
         try:
             return self.measured(group)
@@ -110,6 +118,8 @@ class Bench:
                 return self.surveys(group, self.catalogue.patterns())
             case "one-sided":
                 return self.surveys(group, [self.catalogue.one_sided()])
+            case "verbs":
+                return self.verbs()
             case "trigger":
                 return self.trigger()
             case _:
@@ -121,6 +131,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     for name in ("programs", "library", "openmpi", "mpich", "lammps"):
         parser.add_argument(f"--{name}", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--guest", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--page", type=Path, help="the page with the tables' markers")
     parser.add_argument("--turns", type=int, default=7, help="runs of each contender")
     parser.add_argument("groups", nargs="*", default=GROUPS, help=" ".join(GROUPS))
@@ -135,7 +146,7 @@ def parse_arguments() -> argparse.Namespace:
     if not arguments.page.is_file():
         parser.error(f"{arguments.page} does not exist")
     for name in ("machine", *arguments.groups):
-        if not report.has_section(arguments.page, name):
+        if name != "verbs" and not report.has_section(arguments.page, name):
             parser.error(f"{arguments.page} lacks {' '.join(report.markers(name))}")
     return arguments
 
@@ -152,9 +163,18 @@ def main() -> int:
     )
     bench = Bench(catalogue, page, arguments.turns)
     for group in arguments.groups:
-        report.replace_section(page, group, bench.section(group))
-        report.replace_section(page, "machine", report.machine_table(catalogue))
-    print(f"wrote {page} in {time.monotonic() - start:.0f} s")
+        if group != "verbs":
+            report.replace_section(page, group, bench.section(group))
+            report.replace_section(page, "machine", report.machine_table(catalogue))
+        elif arguments.guest:
+            text, own_page = bench.section(group), page.with_name("verbs.md")
+            if own_page.is_file() and report.has_section(own_page, group):
+                report.replace_section(own_page, group, text)
+        else:
+            print("[verbs] left out: it needs a library with verbs, and the guest")
+    print(
+        f"measured in {time.monotonic() - start:.0f} s; the pages are in {page.parent}"
+    )
     for heading, rows in (("short of goal", bench.missed), ("failed", bench.failed)):
         for row in rows:
             print(f"{heading}: {row}")

@@ -53,6 +53,7 @@ UCX_TESTS = [test for test in LABELS if test.startswith(("lat", "rate", "bw"))]
 UCX_SETTINGS = {
     "shm": {"UCX_TLS": "sm,self"},
     "tcp": {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"},
+    "verbs": {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_NET_DEVICES": "rxe0:1"},
 }
 
 ROUND_SIZES = [8, 256, 2 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB]

@@ -148,7 +148,7 @@ def stop(process: subprocess.Popen[str]) -> None:
             process.wait(3)
 
 
-def output_of(run: Run) -> str:
+def output_of(run: Run, seconds: int = SECONDS_FOR_A_RUN) -> str:
     untuned = {k: v for k, v in os.environ.items() if not k.startswith(TUNING_PREFIXES)}
     with subprocess.Popen(
         run.command,
@@ -161,9 +161,9 @@ def output_of(run: Run) -> str:
         start_new_session=True,
     ) as process:
         try:
-            output, errors = process.communicate(timeout=SECONDS_FOR_A_RUN)
+            output, errors = process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
-            raise RunFailed("hangs", f"no result in {SECONDS_FOR_A_RUN} s") from None
+            raise RunFailed("hangs", f"no result in {seconds} s") from None
         finally:
             if process.returncode is None:
                 stop(process)

@@ -3,6 +3,7 @@
 
 #include <stdint.h>
 
+#include "counts.h"
 #include "pair.h"
 
 enum { PING_TAG = 1, STREAM_TAG, ACK_TAG, FIRST_FREE_TAG };
@@ -45,6 +46,28 @@ static double ping_pong(long count)
 		check_stamp(in, size, i);
 	}
 	return (now() - start) / count / 2;
+}
+
+/* Prints what a message of a steady ping-pong costs its two processes together. */
+static void count_ping_pong(void)
+{
+	long rounds = size >= 1 << 20 ? 32 : 256, before[COUNTS], own[COUNTS], theirs[COUNTS];
+	if (!start_counting)
+		DIE("needs the counter in LD_PRELOAD");
+	start_counting();
+	ping_pong(rounds / 4);
+	stop_clocks(true);
+	ping_pong(1);
+	read_counts(before);
+	ping_pong(rounds);
+	read_counts(own);
+	stop_clocks(false);
+	barrier();
+	for (int i = 0; i < COUNTS; i++)
+		own[i] -= before[i];
+	swap(own, theirs, sizeof own);
+	for (int i = 0; !rank && i < COUNTS; i++)
+		printf("%.3f %s", (own[i] + theirs[i]) / 2.0 / rounds, i + 1 < COUNTS ? "" : "counts\n");
 }
 
 static double stream(long count)

@@ -1,4 +1,4 @@
-/* ucxbench lat|rate|bw N: fibench's tests of those names, through UCX's own tagged calls.
+/* ucxbench lat|rate|bw|count N: fibench's tests of those names, through UCX's own tagged calls.
  * UCX_TLS chooses the transport. Prints "VALUE UNIT".
  */
 #include <ucp/api/ucp.h>
@@ -108,15 +108,18 @@ int main(int argc, char **argv)
 	double (*test)(long) = is(name, "lat")			  ? ping_pong :
 			       is(name, "rate") || is(name, "bw") ? stream :
 								    NULL;
-	if (!test || !(size = strtoul(argv[2], NULL, 0)))
-		DIE("usage: ucxbench lat|rate|bw N");
+	bool counts = is(name, "count");
+	if (!(test || counts) || !(size = strtoul(argv[2], NULL, 0)))
+		DIE("usage: ucxbench lat|rate|bw|count N");
 	split();
 	out = filled_pages(size, 1);
 	in = filled_pages(size, 1);
 	connect_workers();
 	prove_library();
-	double each = measure(test, agree);
-	if (!rank)
+	double each = test ? measure(test, agree) : 0;
+	if (counts)
+		count_ping_pong();
+	else if (!rank)
 		report_messages(name, size, each);
 
 	complete(is_pending(ucp_ep_close_nbx(peer, &SENDING)));
