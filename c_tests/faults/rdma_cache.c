@@ -103,7 +103,7 @@ static void overwrite_and_unmap(struct peer parent, void *own)
 	SYSTEM(munmap(own, LARGE));
 }
 
-TEST(a_fork_leaves_each_process_its_own_pages, ALONE)
+static void fork_beside_a_cached_buffer(void)
 {
 	char *own = count_in(MAP_PRIVATE, LARGE);
 	OPEN_PAIR(a, b);
@@ -115,6 +115,32 @@ TEST(a_fork_leaves_each_process_its_own_pages, ALONE)
 	join_peer(child);
 	check_both_ways(a, own, b, 4);
 	CHECK_EQ(the_double()->registrations, 1);
+}
+
+TEST(a_fork_leaves_each_process_its_own_pages, ALONE)
+{
+	fork_beside_a_cached_buffer();
+}
+
+TEST(even_if_rdma_core_is_told_to_keep_pages_from_children, ALONE)
+{
+	setenv("RDMAV_FORK_SAFE", "1", 1);
+	fork_beside_a_cached_buffer();
+}
+
+static void find_unmapped(struct peer parent, void *own)
+{
+	(void)parent;
+	CHECK(msync(own, PAGE, MS_ASYNC) && errno == ENOMEM);
+}
+
+TEST(pages_that_the_program_keeps_from_children_stay_so, ALONE)
+{
+	char *own = count_in(MAP_PRIVATE, LARGE);
+	SYSTEM(madvise(own, LARGE, MADV_DONTFORK));
+	OPEN_PAIR(a, b);
+	check_both_ways(a, own, b, 1);
+	join_peer(start_peer(find_unmapped, own));
 }
 
 TEST(a_mapping_can_grow_after_parts_of_it_have_been_sent_and_been_a_region, ALONE)

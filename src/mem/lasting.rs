@@ -29,6 +29,10 @@ pub trait Protection: Send + Sync {
     fn id(&self) -> Serial;
     fn domain(&self) -> Serial;
     fn cache_limits(&self) -> cache::Limits;
+    /// Whether registering marks pages `MADV_DONTFORK`.
+    fn hides_from_children(&self) -> bool {
+        false
+    }
     /// Our own card may read and write the memory, whatever the grant's usage.
     fn keep(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>>;
     /// For peers' native accesses to host memory.

@@ -1,5 +1,6 @@
 //! Mapping memory, asking whether the process can have more, and giving freed memory back.
 
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 
@@ -19,6 +20,14 @@ pub fn map(len: usize, file: Option<(RawFd, usize)>) -> Result<NonNull<u8>> {
         libc::madvise(start.as_ptr().cast(), len, libc::MADV_DONTFORK);
         Ok(start)
     }
+}
+
+/// Undoes `MADV_DONTFORK`.
+pub fn let_children_inherit(pages: &Range<usize>) {
+    // SAFETY: the advice changes nothing in this process's memory.
+    unsafe {
+        libc::madvise(ptr::without_provenance_mut(pages.start), pages.len(), libc::MADV_DOFORK)
+    };
 }
 
 /// Checks the result of `mmap` or `mremap`.

@@ -2,6 +2,7 @@
 //! would make the library need libibverbs in order to load.
 
 mod events;
+mod fork_safety;
 mod protection;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};

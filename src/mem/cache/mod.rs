@@ -24,7 +24,7 @@ use crate::sys::clock::{self, SECOND};
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::span::Span;
 use crate::sys::userfault::{Probed, Userfault};
-use crate::sys::{cancel, fork_gate, rlimit, thread};
+use crate::sys::{cancel, fork_gate, memory, rlimit, thread};
 
 /// How long an entry lasts without being renewed. Registering again that seldom costs little.
 const LIFE: u64 = 4 * SECOND;
@@ -279,6 +279,10 @@ pub fn find(card: &dyn Protection, buffer: Grant) -> Option<Box<dyn Registration
     };
     // Other threads' transfers need not wait for this.
     let registered = Lasting::of_buffer(card, buffer);
+    // The program may fork once its transfer has ended. A kernel that can watch needs no such help.
+    if card.hides_from_children() {
+        memory::let_children_inherit(&monitor::pages_of(span));
+    }
     with_cache(|cache| {
         let registration = registered.inspect_err(|error| {
             if let Some(Ok(watcher)) = &mut cache.watcher {

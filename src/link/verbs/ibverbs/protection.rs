@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use ibverbs_sys::*;
 use parking_lot::Mutex;
 
-use super::{Device, DmabufFunctions, Functions, OptionalFlagFunctions, Owned};
+use super::{Device, DmabufFunctions, Functions, OptionalFlagFunctions, Owned, fork_safety};
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::mem::{Backing, Grant, Protection, Registration, Serial, Sge, Usage, cache};
@@ -34,6 +34,7 @@ pub struct ProtectionDomain {
     /// How to register with relaxed ordering, if that is wanted.
     relaxed: Option<&'static OptionalFlagFunctions>,
     cache_limits: cache::Limits,
+    hides_from_children: bool,
 }
 
 fn access_for(usage: Usage) -> ibv_access_flags {
@@ -70,8 +71,18 @@ impl ProtectionDomain {
         // Above the process's own addresses, and not to be guessed.
         let first = 1 << 62 | (u64::from_ne_bytes(random::bytes()?) >> 3 & !(LARGEST_PAGE - 1));
         let (next_window, cache_limits) = (first.into(), cache::Limits::from_settings());
-        let made =
-            Arc::new(Self { raw, device, calls, id, domain, next_window, relaxed, cache_limits });
+        let hides_from_children = fork_safety::is_on(&raw, calls);
+        let made = Arc::new(Self {
+            raw,
+            device,
+            calls,
+            id,
+            domain,
+            next_window,
+            relaxed,
+            cache_limits,
+            hides_from_children,
+        });
         open.push(Arc::downgrade(&made));
         Ok(made)
     }
@@ -155,6 +166,10 @@ impl Protection for Arc<ProtectionDomain> {
     fn cache_limits(&self) -> cache::Limits {
         // Each registration holds the domain.
         self.cache_limits.beside(Arc::strong_count(self))
+    }
+
+    fn hides_from_children(&self) -> bool {
+        self.hides_from_children
     }
 
     fn keep(&self, memory: Grant, backing: Backing<'_>) -> Result<Box<dyn Registration>> {
