@@ -3,6 +3,7 @@
  *
  * Each has a card if sysfs shows one. SITE_API is the minor version of an older library.
  * SITE_NO_P2P makes efa refuse the ban on CUDA calls.
+ * SITE_CLOSE_ERROR is the code with which a close fails. As on efa, only FI_EBUSY leaves the object.
  * Under SITE_EXIT, opening a domain names it and ends the process.
  */
 
@@ -147,8 +148,14 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
 
 static int close_object(struct fid *fid)
 {
+	int status = getenv("SITE_CLOSE_ERROR") ? -atoi(getenv("SITE_CLOSE_ERROR")) : 0;
+	if (status == -FI_EBUSY)
+		return status;
+	/* A later call through it then crashes, with or without a sanitizer. */
+	if (fid->fclass == FI_CLASS_EP)
+		explicit_bzero(fid, sizeof(struct endpoint));
 	free(fid);
-	return 0;
+	return status;
 }
 
 /* Its extension: the text of a variable as it was read. */

@@ -121,6 +121,28 @@ TEST(a_ban_on_the_process_reaches_every_endpoint, .once = true, .quick = true)
 	close_site(&after);
 }
 
+static void fail_to_close(struct fid_ep *ep, int error)
+{
+	char code[16];
+	snprintf(code, sizeof code, "%d", error);
+	setenv("SITE_CLOSE_ERROR", code, 1);
+	RETURNS(fi_close(&ep->fid), -error);
+	unsetenv("SITE_CLOSE_ERROR");
+}
+
+TEST(after_a_failed_close_a_ban_reaches_only_a_busy_endpoint, .once = true, .quick = true)
+{
+	make_efa_host();
+	struct site site = open_site("efa");
+	struct fid_ep *freed = open_endpoint(&site), *busy = open_endpoint(&site);
+	fail_to_close(freed, FI_EINVAL);
+	fail_to_close(busy, FI_EBUSY);
+	OK(fi_param_set(NULL, "hmem_cuda_api_permitted", "0"));
+	CHECK(!may_call_cuda(&busy->fid));
+	OK(fi_close(&busy->fid));
+	close_site(&site);
+}
+
 TEST(a_ban_on_a_domain_reaches_its_endpoints_only, .once = true, .quick = true)
 {
 	make_efa_host();

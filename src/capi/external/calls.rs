@@ -95,7 +95,10 @@ unsafe extern "C" fn close(handle: *mut fid) -> c_int {
             Some(Object::Endpoint(domain)) => domain.close_endpoint(handle.addr(), close),
             _ => close(),
         };
-        closed.inspect_err(|_| OBJECTS.with(|all| all.extend(Some(handle.addr()).zip(object))))
+        if policy::stays_open(closed) {
+            OBJECTS.with(|all| all.extend(Some(handle.addr()).zip(object)));
+        }
+        closed
     })
 }
 

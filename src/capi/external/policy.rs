@@ -43,6 +43,12 @@ pub fn position(option: c_int) -> Option<usize> {
     OPTIONS.iter().position(|row| row.1 == option)
 }
 
+/// Only `FI_EBUSY` promises that a close did nothing. `efa` frees an endpoint and then reports what
+/// went wrong on the way.
+pub fn stays_open(closed: Result<()>) -> bool {
+    closed == Err(Error::BUSY)
+}
+
 impl Domain {
     pub fn new(owner: Owner, name: String, hmem_info: Option<OwnedInfo>) -> Self {
         Self {
@@ -114,10 +120,16 @@ impl Domain {
         Ok(())
     }
 
-    /// Forgets the endpoint if `close` succeeds.
+    /// Forgets the endpoint, unless it stays open.
     pub fn close_endpoint(&self, address: usize, close: impl FnOnce() -> Result<()>) -> Result<()> {
         let endpoint = self.endpoints.lock().remove(&address);
-        close().inspect_err(|_| self.endpoints.lock().extend(Some(address).zip(endpoint)))
+        let closed = close();
+        if stays_open(closed) {
+            self.endpoints.lock().extend(Some(address).zip(endpoint));
+            // A setting may have changed meanwhile.
+            self.apply_settings();
+        }
+        closed
     }
 
     /// The program's own `fi_setopt` on an endpoint, which `forward` passes to the provider.
