@@ -97,7 +97,7 @@ impl Access {
     /// For a piece of a transfer that `is_small`, so far as can be told.
     fn path(&self, address: usize, is_read: bool, is_small: bool) -> Outcome<Path> {
         let Direct { memory, scope, .. } = &self.direct;
-        let is_fetching = self.pipeline.as_ref().is_some_and(|it| it.is_fetching(address));
+        let is_staging = self.pipeline.as_ref().is_some_and(|it| it.is_in_the_way(address));
         if scope.requires_p2p() {
             return Err(scope.refusal("copies through the host", Setting::P2p));
         }
@@ -115,7 +115,7 @@ impl Access {
             }
             None if !self.may_call() => Path::Direct(self.direct.under_ban()),
             None if is_small
-                && !is_fetching
+                && !is_staging
                 && memory.driver.caps().mapped_copy
                 && memory.mapping(scope, address, false).is_ok() =>
             {
@@ -134,7 +134,7 @@ impl Access {
         }
         match self.pipeline().and_then(|(pipeline, scope)| pipeline.ready(scope, whole, address)) {
             Err(banned) if banned.error == Error::PERM => Ok(all),
-            ready => Ok(ready?.unwrap_or(all)),
+            ready => ready,
         }
     }
 
@@ -210,6 +210,12 @@ impl Access {
             Err(banned) if banned.error == Error::PERM => self.leave_pipeline().map(|()| otherwise),
             other => other,
         }
+    }
+
+    /// See `Pipeline::is_congested`.
+    pub fn is_congested(&mut self) -> Outcome<bool> {
+        let staged = self.pipeline.as_mut().map(|it| it.is_congested(&self.direct.scope));
+        self.survive_ban(staged.unwrap_or(Ok(false)), false)
     }
 
     /// Whether everything written has landed. After a failure nothing is in flight.

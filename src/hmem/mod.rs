@@ -31,6 +31,7 @@ use self::driver::Driver;
 pub use self::driver::{Caps, OwnCopies, Place};
 pub use self::failure::{Failure, Outcome};
 pub use self::ipc::Description;
+pub use self::pipeline::FETCH_UNIT;
 use self::policy::Means;
 pub use self::policy::{Origin, Setting};
 pub use self::reach::Reach;

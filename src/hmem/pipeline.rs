@@ -9,14 +9,16 @@ use super::driver::{Copying, Direction, Marker};
 use super::failure::Outcome;
 use super::ipc::Reached;
 use super::scope::Scope;
-use super::staging::{Patience, SLOT_SIZE, Slot, Staging};
+use super::staging::{Flight, Patience, SLOT_SIZE, Slot, Staging};
 use crate::sys::bytes::SharedBytes;
 
 /// Below this, a copy costs little more than the call that starts it.
 const SMALLEST_READ_AHEAD: usize = 64 << 10;
+/// Each piece that is fetched starts at a multiple of this, counted from the first.
+pub const FETCH_UNIT: usize = 32 << 10;
 /// Copies in flight for one transfer.
 const DEPTH: usize = 4;
-/// Pieces that may wait on the heap for a slot, before the link has to wait for the device.
+/// Pieces that may wait on the heap for a slot, before their source is held back.
 const MOST_WAITING: usize = 32;
 
 /// Bytes on their way to the device, whose copy has not started.
@@ -35,6 +37,8 @@ impl Waiting {
         match &mut self.room {
             Room::Pinned(slot) => &mut slot.bytes()[..self.range.len()],
             Room::Heap(bytes) => {
+                // Doubling from an odd size would take up to twice a slot's.
+                bytes.reserve_exact(self.range.len().next_power_of_two() - bytes.len());
                 bytes.resize(self.range.len(), 0);
                 bytes
             }
@@ -45,10 +49,10 @@ impl Waiting {
 pub struct Pipeline {
     staging: &'static Staging,
     /// Adjacent device addresses that have been fetched, or are being fetched.
-    fetched: VecDeque<(Range<usize>, Slot)>,
+    fetched: VecDeque<(Range<usize>, Flight)>,
     /// The last takes more until it is full.
     waiting: VecDeque<Waiting>,
-    landing: VecDeque<Slot>,
+    landing: VecDeque<Flight>,
     peer_copies: VecDeque<(Marker, Reached)>,
 }
 
@@ -58,44 +62,38 @@ impl Pipeline {
         Self { staging, fetched, waiting, landing, peer_copies }
     }
 
-    pub fn is_fetching(&self, address: usize) -> bool {
-        self.fetched.iter().any(|(range, _)| range.contains(&address))
+    /// Whether another path to an address would first have to wait for it.
+    pub fn is_in_the_way(&self, address: usize) -> bool {
+        !self.peer_copies.is_empty() || self.fetched.iter().any(|it| it.0.contains(&address))
     }
 
-    /// Has the first slot hold `address`, and the others what follows in `whole`. False if no slot
-    /// is to be had.
-    fn fetch(&mut self, scope: &Scope, whole: &Range<usize>, address: usize) -> Outcome<bool> {
-        while let Some((_, slot)) = self.fetched.pop_front_if(|it| !it.0.contains(&address)) {
-            self.staging.give_back(slot)?;
+    /// Has the first copy fetch `address`, and the others what follows in `whole`, as far as there
+    /// are slots.
+    fn fetch(&mut self, scope: &Scope, whole: &Range<usize>, address: usize) -> Outcome<()> {
+        while let Some((_, flight)) = self.fetched.pop_front_if(|it| !it.0.contains(&address)) {
+            self.staging.end(flight)?;
         }
         let piece = (whole.len() / DEPTH).clamp(SMALLEST_READ_AHEAD, SLOT_SIZE);
         while let start = self.fetched.back().map_or(address, |(range, _)| range.end)
             && start < whole.end
             && self.fetched.len() < DEPTH
-            && let Some(mut slot) = self.staging.take_slot(self.fetched.is_empty())
+            && let range = (start..whole.end.min(start + piece.next_multiple_of(FETCH_UNIT)))
+            && let Some(flight) =
+                self.staging.fetch(scope, range.clone(), self.fetched.is_empty())?
         {
-            let range = start..whole.end.min(start + piece);
-            match self.staging.start(scope, &mut slot, Direction::ToHost, range.clone()) {
-                Ok(()) => self.fetched.push_back((range, slot)),
-                Err(failure) => return self.staging.give_back(slot).and(Err(failure)),
-            }
+            self.fetched.push_back((range, flight));
         }
-        Ok(!self.fetched.is_empty())
+        Ok(())
     }
 
-    /// How many bytes from `address` are at hand. `None` if waiting would bring none.
-    pub fn ready(
-        &mut self,
-        scope: &Scope,
-        whole: &Range<usize>,
-        address: usize,
-    ) -> Outcome<Option<usize>> {
+    /// How many bytes from `address` are at hand.
+    pub fn ready(&mut self, scope: &Scope, whole: &Range<usize>, address: usize) -> Outcome<usize> {
         if !self.land(scope, Patience::Looks)? {
-            return Ok(Some(0));
+            return Ok(0);
         }
         self.fetch(scope, whole, address)?;
-        let Some((range, slot)) = self.fetched.front_mut() else { return Ok(None) };
-        Ok(Some(if self.staging.is_idle(slot, Patience::Looks)? { range.end - address } else { 0 }))
+        let Some((range, flight)) = self.fetched.front_mut() else { return Ok(0) };
+        Ok(if self.staging.has_ended(flight, Patience::Looks)? { range.end - address } else { 0 })
     }
 
     /// Reads part of `whole`, and starts on what follows it. It waits for what is not `ready`.
@@ -108,29 +106,21 @@ impl Pipeline {
     ) -> Outcome<()> {
         self.land(scope, Patience::Waits)?;
         while !out.is_empty() {
-            let (staging, mut spare) = (self.staging, None);
-            let (range, slot) = if self.fetch(scope, whole, address)? {
-                let (range, slot) = &mut self.fetched[0];
-                (range.clone(), slot)
-            } else {
-                let range = address..address + out.len().min(SLOT_SIZE);
-                let slot = &mut **spare.insert(staging.spare());
-                staging.start(scope, slot, Direction::ToHost, range.clone())?;
-                (range, slot)
+            self.fetch(scope, whole, address)?;
+            let Some((range, flight)) = self.fetched.front_mut() else {
+                std::thread::yield_now();
+                continue;
             };
-            staging.is_idle(slot, Patience::Waits)?;
+            self.staging.has_ended(flight, Patience::Waits)?;
             let (now, later) = out.split_at_mut(out.len().min(range.end - address));
-            now.copy_from_slice(&slot.bytes()[address - range.start..][..now.len()]);
+            now.copy_from_slice(&flight.bytes()[address - range.start..][..now.len()]);
             (address, out) = (address + now.len(), later);
         }
         if address == whole.end { self.drop_fetched() } else { Ok(()) }
     }
 
     pub fn drop_fetched(&mut self) -> Outcome<()> {
-        self.fetched
-            .drain(..)
-            .map(|(_, slot)| self.staging.give_back(slot))
-            .fold(Ok(()), Result::and)
+        self.fetched.drain(..).map(|(_, flight)| self.staging.end(flight)).fold(Ok(()), Result::and)
     }
 
     fn take_slot(&self) -> Option<Slot> {
@@ -149,7 +139,7 @@ impl Pipeline {
             let goes_on =
                 |last: &Waiting| last.range.end == address && last.range.len() < SLOT_SIZE;
             if !self.waiting.back().is_some_and(goes_on) {
-                outcome = outcome.and_then(|()| self.make_room(scope));
+                outcome = outcome.and_then(|()| self.start_waiting(scope));
                 let slot = self.waiting.is_empty().then(|| self.take_slot()).flatten();
                 let room = slot.map_or(Room::Heap(Vec::new()), Room::Pinned);
                 self.waiting.push_back(Waiting { range: address..address, room });
@@ -164,21 +154,21 @@ impl Pipeline {
         outcome
     }
 
-    fn make_room(&mut self, scope: &Scope) -> Outcome<()> {
-        self.start_waiting(scope)?;
-        while self.waiting.len() >= MOST_WAITING {
-            std::thread::yield_now();
+    /// Whether so much is waiting for the device that no more should be written for now.
+    pub fn is_congested(&mut self, scope: &Scope) -> Outcome<bool> {
+        // Otherwise the last piece would start before it is full.
+        if self.waiting.len() >= MOST_WAITING {
             self.start_waiting(scope)?;
         }
-        Ok(())
+        Ok(self.waiting.len() >= MOST_WAITING)
     }
 
     /// Gives back the slots whose copies have landed.
     fn reap(&mut self, patience: Patience) -> Outcome<()> {
-        while let Some(slot) = self.landing.front_mut()
-            && self.staging.is_idle(slot, patience)?
+        while let Some(flight) = self.landing.front_mut()
+            && self.staging.has_ended(flight, patience)?
         {
-            self.landing.pop_front().map_or(Ok(()), |slot| self.staging.give_back(slot))?;
+            self.landing.pop_front().map_or(Ok(()), |flight| self.staging.end(flight))?;
         }
         Ok(())
     }
@@ -198,12 +188,9 @@ impl Pipeline {
                 Room::Pinned(slot) => {
                     staging.start(scope, slot, Direction::ToDevice, range).map(|()| true)
                 }
-                // Other transfers hold every slot, and may never give one back.
                 Room::Heap(bytes) if self.landing.is_empty() => {
-                    let mut spare = staging.spare();
-                    spare.bytes()[..bytes.len()].copy_from_slice(bytes);
-                    let started = staging.start(scope, &mut spare, Direction::ToDevice, range);
-                    started.and_then(|()| staging.is_idle(&mut spare, Patience::Waits))
+                    let started = staging.start_on_spare(scope, range, Some(bytes));
+                    started.map(|flight| flight.map(|it| self.landing.push_back(it)).is_some())
                 }
                 Room::Heap(_) => Ok(false),
             };
@@ -212,7 +199,7 @@ impl Pipeline {
                 return has_started.map(drop);
             }
             if let Room::Pinned(slot) = first.room {
-                self.landing.push_back(slot);
+                self.landing.push_back(Flight::Own(slot));
             }
         }
         Ok(())
@@ -224,7 +211,7 @@ impl Pipeline {
         for mut waiting in self.waiting.drain(..) {
             outcome = outcome.and_then(|()| write(waiting.range.start, waiting.bytes()));
             if let Room::Pinned(slot) = waiting.room {
-                outcome = outcome.and(self.staging.give_back(slot));
+                self.staging.give_back(slot);
             }
         }
         outcome
@@ -253,11 +240,12 @@ impl Pipeline {
     pub fn land(&mut self, scope: &Scope, patience: Patience) -> Outcome<bool> {
         self.reap_peer_copies(patience)?;
         self.start_waiting(scope)?;
-        while patience == Patience::Waits && !self.landing.is_empty() {
-            self.reap(patience)?;
+        let is_writing = |it: &Self| !it.landing.is_empty() || !it.waiting.is_empty();
+        while patience == Patience::Waits && is_writing(self) {
+            std::thread::yield_now();
             self.start_waiting(scope)?;
         }
-        Ok(self.landing.is_empty() && self.peer_copies.is_empty())
+        Ok(!is_writing(self) && self.peer_copies.is_empty())
     }
 }
 
@@ -265,7 +253,7 @@ impl Drop for Pipeline {
     /// A transfer that ends with copies left has failed or been abandoned already.
     fn drop(&mut self) {
         _ = self.drop_fetched();
-        self.landing.drain(..).for_each(|slot| _ = self.staging.give_back(slot));
+        self.landing.drain(..).for_each(|flight| _ = self.staging.end(flight));
         _ = self.hand_over(|_, _| Ok(()));
         while self.reap_peer_copies(Patience::Waits).is_err() {}
     }

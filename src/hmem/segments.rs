@@ -62,12 +62,27 @@ pub struct Registered {
 pub struct Visit(RefCell<Option<Arc<Segments>>>);
 
 impl Visit {
+    /// Asks about every region that it has been to, and gives whether all answers are true.
+    fn all(&self, ask: impl Fn(&Segments) -> Result<bool>) -> Result<bool> {
+        let latest = self.0.borrow();
+        let visited = std::iter::successors(latest.as_deref(), |it| it.visited_before.as_deref());
+        // A failure does not spare the others: their copies must end too.
+        visited.map(ask).reduce(|all, one| Ok(all? & one?)).unwrap_or(Ok(true))
+    }
+
     pub fn settle(&self) -> Result<()> {
-        self.0.take().map_or(Ok(()), |segments| segments.settle())
+        let outcome = self.all(|segments| segments.settle().map(|()| true));
+        self.0.take();
+        outcome.map(drop)
     }
 
     pub fn has_landed(&self) -> Result<bool> {
-        self.0.borrow().as_ref().map_or(Ok(true), |segments| segments.has_landed())
+        self.all(Segments::has_landed)
+    }
+
+    /// See `Segments::is_congested`.
+    pub fn is_congested(&self) -> bool {
+        self.all(|segments| Ok(!segments.is_congested())) == Ok(false)
     }
 }
 
@@ -133,7 +148,8 @@ impl Registered {
         if let Some(kept) = kept.filter(|kept| kept.starts_with(is_same)) {
             return Ok(Some(kept));
         }
-        visit.settle()?;
+        // This starts the last copies into the region before.
+        visit.has_landed()?;
         let mut memories = self.memories.clone();
         for &span in part.iter().filter(|_| self.memories.is_empty()) {
             memories.extend(find(scope, span)?);
@@ -141,7 +157,9 @@ impl Registered {
         if memories.is_empty() {
             return Ok(None);
         }
-        let segments = Arc::new(Segments::new(scope, &memories, true));
+        let visited_before = visit.0.take();
+        let segments =
+            Arc::new(Segments { visited_before, ..Segments::new(scope, &memories, true) });
         let mut visits = self.visits.lock();
         visits.retain(|visit| visit.strong_count() > 0);
         visits.push(Arc::downgrade(&segments));
@@ -160,18 +178,28 @@ impl Registered {
 pub struct Segments {
     scope: Arc<Scope>,
     state: Mutex<State>,
+    /// The region that the same `Visit` came from, whose copies may still be in flight.
+    visited_before: Option<Arc<Segments>>,
 }
 
 struct State {
     accesses: Vec<Access>,
+    /// Where an operation's own buffers start, one for each access, as they may share their memory.
+    starts: ArrayVec<usize, IOV_LIMIT>,
     /// The messages of a multi-receive buffer share their copies, so any may have lost bytes.
     lost: Option<Error>,
     cause: String,
 }
 
 impl State {
+    fn place_of(&self, buffer: Span) -> Option<usize> {
+        let own = self.starts.iter().position(|&start| start == buffer.start);
+        let mut places = own.into_iter().chain(0..self.accesses.len());
+        places.find(|&place| holds(self.accesses[place].memory(), buffer))
+    }
+
     fn at(&mut self, buffer: Span) -> Option<&mut Access> {
-        self.accesses.iter_mut().find(|access| holds(access.memory(), buffer))
+        self.place_of(buffer).map(|place| &mut self.accesses[place])
     }
 
     fn note<T>(&mut self, outcome: Outcome<T>) -> Result<T> {
@@ -186,8 +214,9 @@ impl State {
 impl Segments {
     fn new(scope: &Arc<Scope>, memories: &[Arc<DeviceMemory>], is_for_peer: bool) -> Self {
         let accesses = memories.iter().map(|it| Access::new(it, scope, is_for_peer)).collect();
-        let state = Mutex::new(State { accesses, lost: None, cause: String::new() });
-        Self { scope: scope.clone(), state }
+        let (starts, cause) = Default::default();
+        let state = Mutex::new(State { accesses, starts, lost: None, cause });
+        Self { scope: scope.clone(), state, visited_before: None }
     }
 
     /// For an operation that is being posted, from each buffer that may be a device's and its
@@ -212,7 +241,9 @@ impl Segments {
         if memories.is_empty() {
             return Ok(None);
         }
-        let (segments, mut starts) = (Self::new(scope, &memories, false), starts.into_iter());
+        let mut segments = Self::new(scope, &memories, false);
+        segments.state.get_mut().starts.clone_from(&starts);
+        let mut starts = starts.into_iter();
         segments.each(|access| starts.next().map_or(Ok(()), |start| access.check(start)))?;
         Ok(Some(segments))
     }
@@ -222,6 +253,11 @@ impl Segments {
         let memories: Vec<_> =
             self.state.lock().accesses.iter().map(|it| it.memory().clone()).collect();
         Self::new(scope, &memories, false)
+    }
+
+    /// The same memory, for a transfer whose copies are not to disturb this one's.
+    pub fn apart(&self) -> Self {
+        self.under(&self.scope)
     }
 
     fn starts_with(&self, is_it: impl Fn(&Arc<DeviceMemory>) -> bool) -> bool {
@@ -252,6 +288,29 @@ impl Segments {
         let (mut state, range) = (self.state.lock(), range_of(whole));
         let outcome = state.at(whole).map_or(Ok(range.end - at), |access| access.ready(&range, at));
         state.note(outcome)
+    }
+
+    /// Whether these buffers, which fit in one frame, can be read with no wait for a device.
+    pub fn are_ready(&self, buffers: &[Span]) -> Result<bool> {
+        let (mut state, mut asked) = (self.state.lock(), ArrayVec::<_, IOV_LIMIT>::new());
+        let mut are_ready = true;
+        for &buffer in buffers.iter().filter(|buffer| buffer.len > 0) {
+            // An access fetches one range at a time, so two would push each other out for ever.
+            if let Some(place) = state.place_of(buffer).filter(|place| !asked.contains(place)) {
+                asked.push(place);
+                let outcome = state.accesses[place].ready(&range_of(buffer), buffer.start);
+                are_ready &= state.note(outcome)? > 0;
+            }
+        }
+        Ok(are_ready)
+    }
+
+    /// Whether so much is waiting for a device that no more should be written for now. A failure
+    /// is kept for the end of the transfer.
+    pub fn is_congested(&self) -> bool {
+        let mut is_congested = false;
+        self.each(|access| access.is_congested().map(|it| is_congested |= it)).is_ok()
+            && is_congested
     }
 
     /// Returns when everything written has landed.

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::driver::{Context, Copying, Direction, Driver, Marker, Stream};
 use super::failure::Outcome;
@@ -23,11 +24,37 @@ pub struct Staging {
     /// One for each `Direction`.
     streams: [Stream; 3],
     idle: Mutex<Vec<Slot>>,
-    /// For a transfer that finds none idle. It waits for its copy, and so gives this back at once.
-    spare: Mutex<Slot>,
+    spare: Mutex<Spare>,
     idle_markers: Mutex<Vec<Marker>>,
     /// Of the copies between devices that are in flight.
     busy_markers: Mutex<Vec<Marker>>,
+}
+
+/// For transfers that find no slot idle. Those that hold the others may be stalled for good, or
+/// their endpoints not polled. So nobody holds this one: whoever sees its copy end frees it.
+struct Spare {
+    slot: Slot,
+    /// Whom its copy is for, and how many bytes it fetches.
+    loan: Option<(Report, usize)>,
+}
+
+/// How a copy through the spare slot ended, with the bytes that it fetched.
+type Report = Arc<OnceLock<Outcome<Vec<u8>>>>;
+
+/// A copy that has started.
+pub enum Flight {
+    Own(Slot),
+    Spare(Report),
+}
+
+impl Flight {
+    /// What it has fetched, once it has ended well.
+    pub fn bytes(&mut self) -> &[u8] {
+        match self {
+            Self::Own(slot) => slot.bytes(),
+            Self::Spare(report) => report.get().and_then(|it| it.as_deref().ok()).unwrap_or(&[]),
+        }
+    }
 }
 
 static STAGINGS: PerProcess<Mutex<Vec<&'static Staging>>> = PerProcess::new();
@@ -83,7 +110,7 @@ impl Staging {
             context,
             streams: [stream()?, stream()?, stream()?],
             idle: Mutex::new((0..SLOTS).map(slot).collect::<Outcome<_>>()?),
-            spare: Mutex::new(slot(SLOTS)?),
+            spare: Mutex::new(Spare { slot: slot(SLOTS)?, loan: None }),
             idle_markers: Mutex::default(),
             busy_markers: Mutex::default(),
         })
@@ -94,15 +121,91 @@ impl Staging {
         (is_first || idle.len() > FIRST_SLOTS).then(|| idle.pop())?
     }
 
-    /// Waits for its copy, if it has one.
-    pub fn give_back(&self, mut slot: Slot) -> Outcome<()> {
-        let outcome = self.is_idle(&mut slot, Patience::Waits);
+    pub fn give_back(&self, slot: Slot) {
+        assert!(!slot.is_busy);
         self.idle.lock().push(slot);
+    }
+
+    /// Whether a copy has ended. A failure ends it too.
+    pub fn has_ended(&self, flight: &mut Flight, patience: Patience) -> Outcome<bool> {
+        let report = match flight {
+            Flight::Own(slot) => return self.is_idle(slot, patience),
+            Flight::Spare(report) => report,
+        };
+        loop {
+            if report.get().is_none()
+                && let Some(mut spare) = self.spare.try_lock()
+            {
+                self.try_free(&mut spare);
+            }
+            match report.get() {
+                Some(outcome) => return outcome.as_ref().map(|_| true).map_err(Clone::clone),
+                None if patience == Patience::Looks => return Ok(false),
+                None => std::thread::yield_now(),
+            }
+        }
+    }
+
+    /// Waits for a copy, and gives back its slot.
+    pub fn end(&self, mut flight: Flight) -> Outcome<()> {
+        let outcome = self.has_ended(&mut flight, Patience::Waits);
+        if let Flight::Own(slot) = flight {
+            self.give_back(slot);
+        }
         outcome.map(drop)
     }
 
-    pub fn spare(&self) -> MutexGuard<'_, Slot> {
-        self.spare.lock()
+    fn try_free(&self, Spare { slot, loan }: &mut Spare) -> bool {
+        let has_ended = self.is_idle(slot, Patience::Looks);
+        if !slot.is_busy
+            && let Some((report, len)) = loan.take()
+        {
+            _ = report.set(has_ended.map(|_| slot.bytes()[..len].to_vec()));
+        }
+        loan.is_none()
+    }
+
+    /// Starts to write `data` to `device` through the spare slot, or with none to fetch that.
+    /// `None` while another copy has the slot.
+    pub fn start_on_spare(
+        &self,
+        scope: &Scope,
+        device: Range<usize>,
+        data: Option<&[u8]>,
+    ) -> Outcome<Option<Flight>> {
+        let Some(mut spare) = self.spare.try_lock() else { return Ok(None) };
+        if !self.try_free(&mut spare) {
+            return Ok(None);
+        }
+        let (direction, fetched) = match data {
+            Some(data) => {
+                spare.slot.bytes()[..data.len()].copy_from_slice(data);
+                (Direction::ToDevice, 0)
+            }
+            None => (Direction::ToHost, device.len()),
+        };
+        self.start(scope, &mut spare.slot, direction, device)?;
+        let (report, _) = spare.loan.insert((Report::default(), fetched));
+        Ok(Some(Flight::Spare(report.clone())))
+    }
+
+    /// Starts to fetch `device`, unless no slot is to be had now.
+    pub fn fetch(
+        &self,
+        scope: &Scope,
+        device: Range<usize>,
+        is_first: bool,
+    ) -> Outcome<Option<Flight>> {
+        let Some(mut slot) = self.take_slot(is_first) else {
+            return if is_first { self.start_on_spare(scope, device, None) } else { Ok(None) };
+        };
+        match self.start(scope, &mut slot, Direction::ToHost, device) {
+            Ok(()) => Ok(Some(Flight::Own(slot))),
+            Err(failure) => {
+                self.give_back(slot);
+                Err(failure)
+            }
+        }
     }
 
     /// Starts a copy between the start of an idle slot and `device`.
@@ -132,7 +235,7 @@ impl Staging {
     }
 
     /// Whether the slot's copy has ended. A failure ends it too.
-    pub fn is_idle(&self, slot: &mut Slot, patience: Patience) -> Outcome<bool> {
+    fn is_idle(&self, slot: &mut Slot, patience: Patience) -> Outcome<bool> {
         let outcome = if slot.is_busy { self.has_reached(slot.marker, patience) } else { Ok(true) };
         slot.is_busy = matches!(outcome, Ok(false));
         outcome
