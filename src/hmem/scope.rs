@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{Mutex, RwLock};
 
 use super::driver::OwnCopies;
 use super::failure::{Failure, Outcome};
@@ -40,7 +40,6 @@ pub struct Scope {
     /// A domain's.
     registry: OnceLock<Arc<Registry>>,
     own_copies: RwLock<Option<Arc<dyn OwnCopies>>>,
-    updates: Mutex<()>,
 }
 
 pub(super) static PROCESS: Scope = Scope::new(Level::Process, None);
@@ -75,7 +74,6 @@ impl Scope {
             has_lent_to_card: AtomicBool::new(false),
             registry: OnceLock::new(),
             own_copies: RwLock::new(None),
-            updates: Mutex::new(()),
         }
     }
 
@@ -279,11 +277,6 @@ impl Scope {
 
     pub(super) fn own_copies(&self) -> Option<Arc<dyn OwnCopies>> {
         self.domain().own_copies.read().clone()
-    }
-
-    /// Makes a read, a change and a write of device memory one step for the whole domain.
-    pub fn lock_updates(&self) -> MutexGuard<'_, ()> {
-        self.domain().updates.lock()
     }
 }
 

@@ -308,6 +308,26 @@ impl Buffers {
         Ok(len)
     }
 
+    /// Whether all of it, which fits in one frame, can be read with no wait. Asking has a device
+    /// fetch it.
+    #[inline(always)]
+    pub fn is_at_hand(&self) -> Result<bool> {
+        self.device().map_or(Ok(true), |device| device.are_ready(&self.segments))
+    }
+
+    /// Whether a device is so far behind that no more should be written for now.
+    #[inline(always)]
+    pub fn is_congested(&self) -> bool {
+        self.device().is_some_and(Segments::is_congested)
+    }
+
+    /// For a slice that is used while others are, whose copies would otherwise be in its way.
+    #[inline(always)]
+    pub fn apart(mut self) -> Self {
+        self.device = self.device.map(|shared| Arc::new(shared.apart()));
+        self
+    }
+
     /// Why a copy to or from a device failed; empty if none did.
     #[cold]
     pub fn cause(&self) -> String {
@@ -346,6 +366,12 @@ impl BuffersMut {
         Self(self.0.with_device(device))
     }
 
+    /// See `Buffers::apart`.
+    #[inline(always)]
+    pub fn apart(self) -> Self {
+        Self(self.0.apart())
+    }
+
     /// Each segment of a region that has bytes, for a card that keeps it.
     pub fn lasting_grants(&self) -> impl Iterator<Item = Grant> {
         // SAFETY: a region is lent until it closes. The card starts, and a peer is given a key for,
@@ -382,6 +408,7 @@ impl BuffersMut {
     }
 
     /// Applies an atomic operation to all of the memory. Slices that it does not use are empty.
+    /// On a device it is atomic only within a `RemoteAccess`, and has yet to land.
     #[inline]
     pub fn apply_atomic(
         &self,
@@ -396,8 +423,8 @@ impl BuffersMut {
         {
             return Err(Error::INVAL);
         }
-        if let Some(device) = &self.device {
-            return self.apply_to_copy(device, operation, [operand, compare], previous);
+        if self.device.is_some() {
+            return self.apply_to_copy(operation, [operand, compare], previous);
         }
         self.visit(0, self.len, |place, piece| {
             let range = place..place + piece.len;
@@ -412,19 +439,15 @@ impl BuffersMut {
     #[cold]
     fn apply_to_copy(
         &self,
-        device: &Segments,
         operation: Operation,
         [operand, compare]: [SharedBytes<'_>; 2],
         previous: &mut [u8],
     ) -> Result<()> {
-        let (mut copy, _alone) = (vec![0; self.len], device.scope().lock_updates());
+        let mut copy = vec![0; self.len];
         self.read_at(0, &mut copy)?;
         // SAFETY: the copy is ours alone.
         unsafe { operation.apply(copy.as_mut_ptr(), self.len, operand, compare, previous) };
-        if operation.has_operand() {
-            self.write_at(0, copy[..].into())?;
-        }
-        self.settle()
+        if operation.has_operand() { self.write_at(0, copy[..].into()) } else { Ok(()) }
     }
 }
 

@@ -17,6 +17,7 @@ pub mod poll_set;
 pub mod progress;
 mod progress_thread;
 pub mod region;
+pub mod remote_access;
 mod roaming_counters;
 mod roster;
 mod shared_table;

@@ -12,6 +12,7 @@ use super::buffer::{BuffersMut, ContiguousMut};
 use super::counter::Counter;
 use super::domain::Domain;
 use super::held::{Held, Users, holdable};
+use super::remote_access::Turns;
 use crate::abi::{
     FI_KEY_NOTAVAIL, FI_MR_BASIC, FI_MR_HMEM, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR, FI_REMOTE_READ,
     FI_REMOTE_WRITE,
@@ -259,6 +260,7 @@ pub struct Regions {
     /// `None` where the program chooses the keys.
     keys: Option<RandomKeys>,
     directory: Arc<Directory>,
+    turns: Turns,
 }
 
 struct Reading<'a>(&'a AtomicUsize);
@@ -279,11 +281,16 @@ impl Regions {
             needs_descriptors: mr_mode & FI_MR_HMEM != 0,
             keys: (mr_mode & (FI_MR_PROV_KEY | FI_MR_BASIC) != 0).then(RandomKeys::default),
             directory: Arc::default(),
+            turns: Turns::default(),
         }
     }
 
     pub fn directory(&self) -> &Arc<Directory> {
         &self.directory
+    }
+
+    pub(super) fn turns(&self) -> &Turns {
+        &self.turns
     }
 
     /// MPICH registers each GPU buffer like this, only for its descriptor, and closes none. Its

@@ -16,6 +16,7 @@ use super::rx::RxQueue;
 use super::rx::bounce::BouncePool;
 use super::triggered::Deferred;
 use super::tx::TxTable;
+use crate::abi::FI_HMEM;
 use crate::address::Address;
 use crate::error::Error;
 use crate::hmem::Scope;
@@ -71,6 +72,11 @@ pub struct Core {
 impl Core {
     pub fn domain(&self) -> &Domain {
         &self.domain
+    }
+
+    #[inline(always)]
+    pub(super) fn has_hmem(&self) -> bool {
+        self.domain.caps() & FI_HMEM != 0
     }
 
     /// The endpoint's GPU settings.
@@ -189,7 +195,8 @@ impl Engine {
         worked
     }
 
-    /// Returns false while peers' writes have filled a completion queue: their frames then wait.
+    /// Returns false while peers' writes have filled a completion queue, or a device is far behind
+    /// with their bytes. Their frames then wait.
     #[cold]
     fn attend(&mut self) -> bool {
         self.attend_to_conns();
@@ -200,15 +207,18 @@ impl Engine {
         self.look_at_device_copies();
         self.core.look_at_own_device_copies();
         self.core.deliver_notices();
-        if !self.core.is_backlogged() {
+        let is_congested = self.core.is_congested();
+        if is_congested {
+            self.progress_scheduled();
+        } else if !self.core.is_backlogged() {
             self.review_succession();
             self.review_budget();
         }
         let must_retry = self.advance_collectives();
-        let is_backlogged = self.core.is_backlogged();
+        let must_pause = is_congested || self.core.is_backlogged();
         self.core.needs_attention =
-            is_backlogged || must_retry || self.core.has_notices() || self.has_more_to_attend();
-        !is_backlogged
+            must_pause || must_retry || self.core.has_notices() || self.has_more_to_attend();
+        !must_pause
     }
 
     /// Attending makes progress, which may leave more to do.
@@ -217,6 +227,7 @@ impl Engine {
         cm.has_work()
             || rx.has_work()
             || rndv.awaits_device()
+            || rndv.has_congestion()
             || rndv.has_pipelines()
             || tx.awaits_device()
     }

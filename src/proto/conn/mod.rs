@@ -25,7 +25,6 @@ use self::writer::Writer;
 use super::engine::Engine;
 use super::rx::RecvState;
 use super::tx::queue::SendQueue;
-use crate::abi::FI_HMEM;
 use crate::hmem;
 use crate::link::api::{Alarm, LaneError, LaneId};
 use crate::stats::{self, ByLink, Counts, Protocol, Way};
@@ -159,7 +158,7 @@ impl Engine {
             LaneId::NONE => self.core.on_closed(conn, &fault),
             lane => {
                 // As at a close: either side has its memory back once the lane has ended.
-                let has_hmem = self.core.domain.caps() & FI_HMEM != 0;
+                let has_hmem = self.core.has_hmem();
                 has_hmem.then(hmem::await_peer_copies);
                 self.transport.abort(lane, fault, &mut self.core);
                 has_hmem.then(hmem::await_peer_copies);

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod copy;
+pub mod device;
 mod fast_path;
 mod keys;
 mod target;

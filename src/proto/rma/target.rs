@@ -2,7 +2,7 @@
 
 use super::fast_path::{atomic_rights, split_values};
 use crate::abi::{
-    FI_ATOMIC, FI_HMEM, FI_REMOTE_CQ_DATA, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_RMA_EVENT,
+    FI_ATOMIC, FI_REMOTE_CQ_DATA, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_RMA_EVENT,
 };
 use crate::config::log::log;
 use crate::error::{Error, Result};
@@ -16,6 +16,7 @@ use crate::object::region::{Region, name_rights};
 use crate::proto::completion::Counted;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
+use crate::proto::rx::bounce::BounceBuffer;
 use crate::proto::rx::notices::Notice;
 use crate::proto::ticket::Ticket;
 use crate::proto::tx::queue::Reply;
@@ -85,7 +86,7 @@ impl Core {
         if bytes.len() != segments.len() {
             return Err(Violation("a write whose bytes do not fill its segments"));
         }
-        if self.domain.caps() & FI_HMEM != 0 && !bytes.is_empty() {
+        if self.has_hmem() && !bytes.is_empty() {
             let allowed = self.access(conn, &segments, FI_REMOTE_WRITE, |_, _| Ok(()));
             return self.land_write_on_device(conn, (header, segments), allowed, bytes);
         }
@@ -106,21 +107,30 @@ impl Core {
         let outcome = if len > ORDERED_READ_SIZE {
             self.access(conn, &segments, FI_REMOTE_READ, |_, _| Ok(()))
                 .map(|()| self.stream_result(conn, header, segments))
+        } else if self.has_hmem() && self.serve_on_device(conn, (header, &segments), None) {
+            Ok(())
         } else {
             let mut bytes = self.bounces.take(len);
             self.access(conn, &segments, FI_REMOTE_READ, |memory, place| {
                 memory.read_at(0, &mut bytes[place..place + memory.len()])
             })
-            .map(|()| {
-                self.note_remote_read(conn, header.context, Protocol::RmaAm, len);
-                self.conns.schedule(conn).tx.owe(Reply::Result { id: header.id, bytes });
-            })
+            .map(|()| self.answer_read(conn, header, bytes))
         };
-        if outcome.is_err() {
-            let refusal = outcome_frame(kind::ACK, 0, header.id, outcome);
-            self.conns.reply(conn, Header { tag: Ticket::encode(Ticket::of(header)), ..refusal });
-        }
+        outcome.unwrap_or_else(|error| self.refuse(conn, header, error));
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn answer_read(&mut self, conn: ConnId, header: &Header, bytes: BounceBuffer) {
+        self.note_remote_read(conn, header.context, Protocol::RmaAm, bytes.len());
+        self.conns.schedule(conn).tx.owe(Reply::Result { id: header.id, bytes });
+    }
+
+    /// For a read or an atomic.
+    pub(super) fn refuse(&mut self, conn: ConnId, header: &Header, error: Error) {
+        let ticket = Ticket::of(header).filter(|_| header.kind == kind::READ);
+        let refusal = outcome_frame(kind::ACK, 0, header.id, Err(error));
+        self.conns.reply(conn, Header { tag: Ticket::encode(ticket), ..refusal });
     }
 
     /// Answers a read bit by bit.
@@ -139,6 +149,10 @@ impl Core {
         let (operand, compare) = split_values(operation, segments.len(), values)
             .filter(|_| segments.len() <= ATOMIC_SIZE && segments.as_slice().iter().all(is_aligned))
             .ok_or(Violation("an atomic whose values do not fill its segments"))?;
+        let atomic = Some((operation, [operand, compare]));
+        if self.has_hmem() && self.serve_on_device(conn, (header, &segments), atomic) {
+            return Ok(());
+        }
         let (fetches, rights) = (operation.kind() != Kind::Write, atomic_rights(operation));
         let mut previous = self.bounces.take(if fetches { segments.len() } else { 0 });
         let outcome = self.access(conn, &segments, rights, |memory, place| {
@@ -148,20 +162,32 @@ impl Core {
             let previous = previous.get_mut(range).unwrap_or_default();
             memory.apply_atomic(operation, operand, compare, previous)
         });
-        if outcome.is_ok() {
-            self.conns[conn].counts.add(Protocol::RmaAm, Way::Received, segments.len());
-            if operation.has_operand() {
-                self.note_remote_write(conn, header, &segments);
-            } else {
-                self.rx.completer(header.context).count(Counted::Read, segments.len());
-            }
-        }
-        if outcome.is_ok() && fetches {
-            self.conns.schedule(conn).tx.owe(Reply::Result { id: header.id, bytes: previous });
-        } else {
-            self.answer(conn, header, outcome);
+        match outcome {
+            Ok(()) => self.answer_atomic(conn, (header, &segments), operation, previous),
+            Err(error) => self.refuse(conn, header, error),
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn answer_atomic(
+        &mut self,
+        conn: ConnId,
+        (header, segments): (&Header, &RemoteSegments),
+        operation: Operation,
+        previous: BounceBuffer,
+    ) {
+        self.conns[conn].counts.add(Protocol::RmaAm, Way::Received, segments.len());
+        if operation.has_operand() {
+            self.note_remote_write(conn, header, segments);
+        } else {
+            self.rx.completer(header.context).count(Counted::Read, segments.len());
+        }
+        if operation.kind() == Kind::Write {
+            self.answer(conn, header, Ok(()));
+        } else {
+            self.conns.schedule(conn).tx.owe(Reply::Result { id: header.id, bytes: previous });
+        }
     }
 
     pub fn note_remote_read(&mut self, conn: ConnId, ctx: u16, protocol: Protocol, len: usize) {

@@ -7,10 +7,18 @@ use crate::hmem::Visit;
 use crate::link::api::{Checked, Header};
 use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
+use crate::proto::rma::device::Serving;
 use crate::proto::rx::{Envelope, Following, Receive};
 use crate::proto::wire::{RemoteSegments, kind};
 use crate::stats::Protocol;
 use crate::sys::bytes::SharedBytes;
+
+/// What a stream's bytes are for: a `RndvOp`, or a read of ours.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Inflow {
+    Rndv(u32),
+    Read(u32),
+}
 
 impl RndvOp {
     #[inline(always)]
@@ -19,6 +27,14 @@ impl RndvOp {
             Destination::Receive(_, receive) => receive.buffers.has_landed(),
             Destination::Regions(_, visit) => visit.has_landed(),
             Destination::Nowhere => Ok(true),
+        }
+    }
+
+    fn is_congested(&self) -> bool {
+        match &self.landing {
+            Destination::Receive(_, receive) => receive.buffers.is_congested(),
+            Destination::Regions(_, visit) => visit.is_congested(),
+            Destination::Nowhere => false,
         }
     }
 
@@ -32,6 +48,10 @@ impl RndvOp {
 impl RndvTable {
     pub fn awaits_device(&self) -> bool {
         !self.on_device.is_empty()
+    }
+
+    pub fn has_congestion(&self) -> bool {
+        !self.congested.is_empty()
     }
 
     pub fn holds_peer(&self, conn: ConnId) -> bool {
@@ -68,7 +88,51 @@ impl Core {
         if rndv.holds_peer() {
             self.review_turn(rndv.conn);
         }
-        self.end_rndv(key, Ok(()));
+        let Some(serving) = self.rndv.servings.remove(&key) else {
+            return self.end_rndv(key, Ok(()));
+        };
+        let RndvOp { conn, header, .. } = self.rndv.ops.remove(key as usize);
+        self.end_serving(conn, &header, serving);
+    }
+
+    pub fn await_serving(&mut self, conn: ConnId, header: Header, serving: Serving) {
+        let rndv =
+            RndvOp { is_followed: true, ..RndvOp::new(conn, header, Destination::Nowhere, 0) };
+        let key = self.rndv.ops.insert(rndv) as u32;
+        self.rndv.servings.insert(key, serving);
+        self.await_landing(key);
+    }
+
+    fn has_ended_on_device(&self, key: u32) -> Result<bool> {
+        match self.rndv.servings.get(&key) {
+            Some(serving) => Ok(serving.access.advance(self.domain.regions())),
+            None => self.rndv.ops[key as usize].has_landed(),
+        }
+    }
+
+    /// After a piece of a stream.
+    #[inline(always)]
+    pub(super) fn watch_inflow(&mut self, inflow: Inflow) {
+        if self.has_hmem() && !self.rndv.congested.contains(&inflow) && self.is_behind(inflow) {
+            self.rndv.congested.push(inflow);
+            self.needs_attention = true;
+        }
+    }
+
+    #[cold]
+    fn is_behind(&self, inflow: Inflow) -> bool {
+        match inflow {
+            Inflow::Rndv(key) => self.rndv.ops.get(key as usize).is_some_and(RndvOp::is_congested),
+            Inflow::Read(id) => self.tx.is_congested(id),
+        }
+    }
+
+    /// Whether the links are to be left unread, since none can keep a piece of a stream for later.
+    pub fn is_congested(&mut self) -> bool {
+        while self.rndv.congested.last().is_some_and(|&inflow| !self.is_behind(inflow)) {
+            self.rndv.congested.pop();
+        }
+        self.rndv.has_congestion()
     }
 
     /// For a read, write or atomic, which must not overtake its peer's messages either.
@@ -146,7 +210,7 @@ impl Engine {
     pub fn look_at_device_copies(&mut self) {
         let mut place = 0;
         while let Some(&key) = self.core.rndv.on_device.get(place) {
-            match self.core.rndv.ops[key as usize].has_landed() {
+            match self.core.has_ended_on_device(key) {
                 Ok(false) => place += 1,
                 landed => {
                     self.core.rndv.on_device.remove(place);

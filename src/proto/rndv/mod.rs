@@ -9,14 +9,16 @@ pub mod mover;
 mod rdma;
 mod stream;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use slab::Slab;
 
+use self::device::Inflow;
 use self::mover::Moved;
 use super::completion::Outcome;
 use super::conn::ConnId;
 use super::engine::{Core, Engine};
+use super::rma::device::Serving;
 use super::rx::{Envelope, Following, Receive};
 use super::ticket::{Ticket, Tickets};
 use super::tx::queue::Reply;
@@ -102,6 +104,10 @@ pub struct RndvTable {
     ops: Slab<RndvOp>,
     /// Those that wait for a device, oldest first.
     on_device: Vec<u32>,
+    /// Of those, the short reads and atomics, for which no bytes come.
+    servings: BTreeMap<u32, Serving>,
+    /// The streams that have brought more than their devices can take. Some may have ended.
+    congested: Vec<Inflow>,
     /// Oldest first. Some may have ended.
     pipelines: VecDeque<(u32, Ticket)>,
     /// Those of their streams, late ones too: a sender of those is about to go on to the next.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::device::Inflow;
 use super::{Awaits, Destination, RndvOp};
 use crate::abi::FI_REMOTE_WRITE;
 use crate::error::{Error, Result};
@@ -109,12 +110,16 @@ impl Core {
     pub fn on_stream(&mut self, conn: ConnId, header: &Header, bytes: SharedBytes<'_>) -> Checked {
         if header.flags & flag::RESULT != 0 {
             let land = |into: &BuffersMut, at| into.write_at(at, bytes).map(|()| bytes.len());
-            return self.on_result(conn, header.id, bytes.len(), land);
+            self.on_result(conn, header.id, bytes.len(), land)?;
+            self.watch_inflow(Inflow::Read(header.id));
+            return Ok(());
         }
         match self.stream_target(conn, header)? {
             Following::UnexpectedMsg(key) => self.fill_unexpected(conn, key, bytes),
             Following::RndvOp(key) => {
-                self.advance(key, bytes.len(), |rndv, regions| rndv.land(regions, bytes))
+                self.advance(key, bytes.len(), |rndv, regions| rndv.land(regions, bytes))?;
+                self.watch_inflow(Inflow::Rndv(key));
+                Ok(())
             }
         }
     }

@@ -30,16 +30,37 @@ impl OnDevice {
         }
         Ok(Some(range.start..range.start + len))
     }
+
+    /// Whether the device has fetched all that an operation's only frame carries.
+    #[cold]
+    pub fn has_fetched(&mut self, work: &Work) -> Result<bool> {
+        let has_fetched = match work {
+            Work::Message { data, .. } | Work::Write { data, .. } => data.is_at_hand()?,
+            Work::Atomic { operand, compare, .. } => {
+                operand.is_at_hand()? & compare.is_at_hand()?
+            }
+            Work::Read { .. } => true,
+        };
+        self.is_fetching |= !has_fetched;
+        Ok(has_fetched)
+    }
 }
 
 impl TxOp {
-    /// The device memory that its only frame is to carry, unless the program needs that back at once.
+    /// Whether its only frame is to carry device memory that the program does not need back at once.
     #[inline(always)]
-    pub(super) fn payload_to_fetch(&self) -> Option<&Buffers> {
-        let data = self.payload(self.conn).filter(|data| data.device().is_some())?;
-        let is_whole = matches!(self.protocol, Protocol::Eager | Protocol::RmaAm)
-            && self.header.flags & flag::MULTI_FRAGMENT == 0;
-        (is_whole && self.tx_info.flags & FI_INJECT == 0).then_some(data)
+    pub(super) fn must_fetch(&self) -> bool {
+        let has_device = match &self.work {
+            Work::Message { data, .. } | Work::Write { data, .. } => data.device().is_some(),
+            Work::Atomic { operand, compare, .. } => {
+                operand.device().or(compare.device()).is_some()
+            }
+            Work::Read { .. } => false,
+        };
+        has_device
+            && matches!(self.protocol, Protocol::Eager | Protocol::RmaAm)
+            && self.header.flags & flag::MULTI_FRAGMENT == 0
+            && self.tx_info.flags & FI_INJECT == 0
     }
 
     /// Where a result goes, once all of it has come.
@@ -59,6 +80,17 @@ impl TxOp {
 impl TxTable {
     pub fn awaits_device(&self) -> bool {
         !self.on_device.landing.is_empty()
+    }
+
+    /// Whether a read has brought more than its device can take.
+    pub fn is_congested(&self, id: u32) -> bool {
+        let work = self.ops.get(id as usize).map(|operation| &operation.work);
+        matches!(work, Some(Work::Read { into, .. }) if into.is_congested())
+    }
+
+    /// Keeps threads from sleeping, for a copy that is not one of its operations'.
+    pub fn note_fetching(&mut self) {
+        self.on_device.is_fetching = true;
     }
 
     pub fn take_is_fetching(&mut self) -> bool {

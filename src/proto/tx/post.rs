@@ -121,7 +121,7 @@ impl Engine {
             newer: None,
         });
         // With nothing in its way, the first frame leaves before the rest of the bookkeeping.
-        let started = match is_next && operation.payload_to_fetch().is_none() {
+        let started = match is_next && !operation.must_fetch() {
             true => operation.start(&mut self.transport, connection, &mut core.stats),
             false => Ok(false),
         };

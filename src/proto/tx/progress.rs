@@ -223,11 +223,11 @@ impl Engine {
         let TxTable { ops, on_device, .. } = &mut self.core.tx;
         let (operation, queue) = (&ops[id as usize], &self.core.conns[conn].tx);
         let (order, tx_info) = (self.core.settings.order, operation.tx_info);
-        let fetch = |data: &Buffers| on_device.at_hand(data, 0..data.len());
+        let fetch = || on_device.has_fetched(&operation.work);
         let sent = match operation.stage {
             Stage::Queued if queue.must_wait(order, tx_info, &operation.work) => return Step::Idle,
-            Stage::Queued => match operation.payload_to_fetch().map(fetch) {
-                Some(Ok(None)) => return Step::Blocked,
+            Stage::Queued => match operation.must_fetch().then(fetch) {
+                Some(Ok(false)) => return Step::Blocked,
                 Some(Err(error)) => Err(error),
                 _ => match self.start_request(conn, id) {
                     Ok(false) if self.divert_to_overflow(conn, id) => self.start_request(conn, id),
@@ -336,6 +336,10 @@ impl Engine {
         let sent = match &stream.from {
             StreamSource::Message(id) => {
                 match ops.get(*id as usize).and_then(|it| it.payload(conn)) {
+                    // A device must not fetch beyond a truncation: the end would wait for that.
+                    Some(data) if data.len() > stream.len && data.device().is_some() => {
+                        write(&data.slice(0, stream.len), rest)
+                    }
                     Some(data) if data.len() >= stream.len => write(data, rest),
                     // The receiver ended the operation while its bytes were still leaving.
                     _ => Err(Error::PROTO),
