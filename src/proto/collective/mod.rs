@@ -3,6 +3,7 @@
 //! A group has one tag and runs one operation at a time, so its messages match by order alone.
 
 mod address_set;
+mod rewrite;
 mod run;
 mod schedule;
 mod workspace;

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use super::rewrite::Rewrite;
 use super::schedule::{Schedule, Shape, Span, Step};
 use super::workspace::Workspace;
 use super::{Collectives, Ending, Membership, Task};
@@ -22,6 +23,8 @@ pub(super) struct Run {
     task: Task,
     shape: Shape,
     membership: Arc<Membership>,
+    /// The local step that is under way. It comes before the workspace, whose memory it uses.
+    rewrite: Option<Rewrite>,
     workspace: Workspace,
     ending: Ending,
     /// Last first. Made when the run starts, so that those that wait hold no scratch space.
@@ -42,6 +45,8 @@ enum Stop {
     Waiting,
     /// The engine has no room for the next step, and no completion will say when it has.
     Refused,
+    /// Nor will one say when a device has ended its copies.
+    OnDevice,
 }
 
 impl Run {
@@ -52,7 +57,8 @@ impl Run {
         workspace: Workspace,
         ending: Ending,
     ) -> Self {
-        Self { task, shape, membership, workspace, ending, steps: None, in_flight: 0, detail: None }
+        let (rewrite, steps, in_flight, detail) = Default::default();
+        Self { task, shape, membership, rewrite, workspace, ending, steps, in_flight, detail }
     }
 
     fn steps(&mut self) -> &mut Vec<Step> {
@@ -61,9 +67,21 @@ impl Run {
             schedule.steps.reverse();
             self.steps = Some(schedule.steps);
             let prepared = self.workspace.prepare(schedule.scratch);
+            let prepared = prepared.map(|copy| self.rewrite = copy);
             self.note(prepared, self.shape.rank);
         }
         self.steps.get_or_insert_default()
+    }
+
+    /// Whether a local step is still waiting for a device.
+    fn is_rewriting(&mut self, bounce: &mut Vec<u8>) -> bool {
+        let Some(rewrite) = &mut self.rewrite else { return false };
+        let has_landed = rewrite.advance(bounce);
+        if has_landed != Ok(false) {
+            self.rewrite = None;
+            self.note(has_landed.map(drop), self.shape.rank);
+        }
+        self.rewrite.is_some()
     }
 
     /// Keeps the first failure, which came from or by way of the member `rank`.
@@ -101,6 +119,11 @@ impl Engine {
                         refused.push(tag);
                         break;
                     }
+                    Stop::OnDevice => {
+                        self.core.tx.note_fetching();
+                        refused.push(tag);
+                        break;
+                    }
                 }
             }
             if !lane.is_empty() {
@@ -117,7 +140,12 @@ impl Engine {
     }
 
     fn advance(&mut self, all: &mut Collectives, tag: u64, run: &mut Run) -> Stop {
-        while let Some(&step) = run.steps().last() {
+        loop {
+            let next = run.steps().last().copied();
+            if run.is_rewriting(&mut all.bounce) {
+                return Stop::OnDevice;
+            }
+            let Some(step) = next else { return Stop::Finished };
             let own = run.shape.rank;
             let (outcome, rank) = match step {
                 Step::Wait if run.in_flight > 0 => return Stop::Waiting,
@@ -136,15 +164,18 @@ impl Engine {
                 }
                 _ if run.detail.is_some() => (Ok(()), own),
                 Step::Wait => (Ok(()), own),
-                Step::Copy { from, to } => (run.workspace.copy(from, to, &mut all.bounce), own),
+                Step::Copy { from, to } => {
+                    run.rewrite = Some(run.workspace.copy(from, to));
+                    (Ok(()), own)
+                }
                 Step::Reduce { from, into } => {
-                    (run.workspace.reduce(from, into, run.task, &mut all.bounce), own)
+                    run.rewrite = Some(run.workspace.reduce(from, into, run.task));
+                    (Ok(()), own)
                 }
             };
             run.note(outcome, rank);
             run.steps().pop();
         }
-        Stop::Finished
     }
 
     fn post_step(

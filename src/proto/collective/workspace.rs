@@ -1,13 +1,10 @@
 //! The memory of one collective operation: the program's buffers, and the library's own.
 
 use super::Task;
+use super::rewrite::Rewrite;
 use super::schedule::{Buffer, Span};
 use crate::error::{Error, Result};
 use crate::object::buffer::{Buffers, BuffersMut};
-
-/// Local steps go through host memory in pieces of this size, so that they work on device memory
-/// too. It is a whole number of elements of any datatype, and two fit a core's own cache.
-const PIECE: usize = 32 << 10;
 
 pub struct Workspace {
     input: Buffers,
@@ -42,14 +39,14 @@ impl Workspace {
 
     /// Whoever lends this to a send or a receive keeps the workspace until that has ended.
     pub fn span(&self, span: Span) -> Buffers {
-        self.whole(span.buffer).slice(span.offset, span.len)
+        self.whole(span.buffer).slice(span.offset, span.len).apart()
     }
 
     /// As `span`, to be written. No schedule writes to its input.
     pub fn span_mut(&self, span: Span) -> BuffersMut {
         match span.buffer {
             Buffer::Input => unreachable!("a step writes to the input"),
-            Buffer::Output => self.output.slice(span.offset, span.len),
+            Buffer::Output => self.output.slice(span.offset, span.len).apart(),
             Buffer::Scratch => self.scratch.slice(span.offset, span.len),
         }
     }
@@ -62,64 +59,45 @@ impl Workspace {
         }
     }
 
-    fn adopt(&mut self, buffer: Buffer, mut bytes: Vec<u8>) -> Result<()> {
+    fn adopt(&mut self, buffer: Buffer, mut bytes: Vec<u8>) -> Result<BuffersMut> {
         // SAFETY: `owned` keeps the bytes in place, and untouched, for as long as `span` requires.
         let memory = unsafe { Buffers::single(bytes.as_mut_ptr().cast(), bytes.len())?.into_mut() };
         match buffer {
-            Buffer::Input => self.input = memory.into(),
-            Buffer::Output => self.output = memory,
-            Buffer::Scratch => self.scratch = memory,
+            Buffer::Input => self.input = memory.clone().into(),
+            Buffer::Output => self.output = memory.clone(),
+            Buffer::Scratch => self.scratch = memory.clone(),
         }
         self.owned.push(bytes);
-        Ok(())
+        Ok(memory)
     }
 
     /// Replaces one of the program's buffers with a copy.
     pub fn make_private(&mut self, buffer: Buffer) -> Result<()> {
         let mut copy = zeroed(self.len(buffer))?;
         self.whole(buffer).read_at(0, &mut copy)?;
-        self.adopt(buffer, copy)
+        self.adopt(buffer, copy).map(drop)
     }
 
-    /// Makes the scratch space, and parts an input from an output that shares its memory.
-    pub fn prepare(&mut self, scratch: usize) -> Result<()> {
+    /// Makes the scratch space, and parts an input from an output that shares its memory. That takes
+    /// a copy, which must end before the first step.
+    pub fn prepare(&mut self, scratch: usize) -> Result<Option<Rewrite>> {
+        self.adopt(Buffer::Scratch, zeroed(scratch)?)?;
         let [input, output] =
             [&self.input, &self.output].map(|it| (it.start(), it.start() + it.len()));
-        if input.0.max(output.0) < input.1.min(output.1) {
-            self.make_private(Buffer::Input)?;
+        if input.0.max(output.0) >= input.1.min(output.1) {
+            return Ok(None);
         }
-        self.adopt(Buffer::Scratch, zeroed(scratch)?)
+        let shared = self.input.clone();
+        let private = self.adopt(Buffer::Input, zeroed(shared.len())?)?;
+        Ok(Some(Rewrite::new(shared, None, private)))
     }
 
-    pub fn copy(&self, from: Span, to: Span, bounce: &mut Vec<u8>) -> Result<()> {
-        self.rewrite(from, to, bounce, |_, _, _| Ok(()))
+    pub fn copy(&self, from: Span, to: Span) -> Rewrite {
+        Rewrite::new(self.span(from), None, self.span_mut(to))
     }
 
-    pub fn reduce(&self, from: Span, into: Span, task: Task, bounce: &mut Vec<u8>) -> Result<()> {
-        let operands = self.span(from);
-        self.rewrite(into, into, bounce, |at, piece, spare| {
-            operands.read_at(at, spare).map(|()| task.datatype.reduce(task.operator, piece, spare))
-        })
-    }
-
-    /// Copies piece by piece. `change` gets each piece's offset, its bytes, and as much spare room.
-    fn rewrite(
-        &self,
-        from: Span,
-        to: Span,
-        bounce: &mut Vec<u8>,
-        change: impl Fn(usize, &mut [u8], &mut [u8]) -> Result<()>,
-    ) -> Result<()> {
-        bounce.resize(2 * PIECE, 0);
-        let ((piece, spare), from, to) =
-            (bounce.split_at_mut(PIECE), self.span(from), self.span_mut(to));
-        for at in (0..from.len()).step_by(PIECE) {
-            let len = PIECE.min(from.len() - at);
-            from.read_at(at, &mut piece[..len])?;
-            change(at, &mut piece[..len], &mut spare[..len])?;
-            to.write_at(at, piece[..len].into())?;
-        }
-        to.settle()
+    pub fn reduce(&self, from: Span, into: Span, task: Task) -> Rewrite {
+        Rewrite::new(self.span(into), Some((self.span(from), task)), self.span_mut(into))
     }
 }
 
