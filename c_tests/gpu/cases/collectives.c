@@ -13,9 +13,9 @@ static void bind_event_queue(struct node *node)
 	close_with_node(node, &eq->fid);
 }
 
-TEST(an_allreduce_works_in_place_on_a_device)
+static void allreduce_in_place(bool in_steps)
 {
-	static const size_t counts[] = {5, 50001};
+	static const size_t counts[] = {5, 50001, MIB / 4 - 1};
 	struct node *nodes[MEMBERS];
 	struct fid_mc *groups[MEMBERS];
 	struct memory memories[MEMBERS];
@@ -29,6 +29,8 @@ TEST(an_allreduce_works_in_place_on_a_device)
 		OK(fi_close(&set->fid));
 		memories[i] = registered(nodes[i], DEVICE, MIB);
 	}
+	if (in_steps)
+		standin_stall_copies(true);
 	for (const size_t *count = counts; count < counts + COUNT_OF(counts); count++) {
 		for (int i = 0; i < MEMBERS; i++) {
 			struct memory *m = &memories[i];
@@ -40,7 +42,7 @@ TEST(an_allreduce_works_in_place_on_a_device)
 						fi_mc_addr(groups[i]), FI_UINT32, FI_SUM, 0, m) == 0);
 		}
 		for (int i = 0; i < MEMBERS; i++) {
-			AWAIT(nodes[i], &memories[i]);
+			in_steps ? await_in_steps(nodes[i], &memories[i]) : AWAIT(nodes[i], &memories[i]);
 			get_bytes(&memories[i], 0, words, 4 * *count);
 			for (size_t at = 0; at < *count; at++)
 				CHECK_EQ(words[at], 7 * at);
@@ -48,4 +50,15 @@ TEST(an_allreduce_works_in_place_on_a_device)
 	}
 	for (int i = 0; i < MEMBERS; i++)
 		OK(fi_close(&groups[i]->fid));
+}
+
+TEST(an_allreduce_works_in_place_on_a_device)
+{
+	allreduce_in_place(false);
+}
+
+TEST(a_collective_waits_for_no_copy)
+{
+	stage_everything();
+	allreduce_in_place(true);
 }

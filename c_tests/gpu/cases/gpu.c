@@ -155,3 +155,18 @@ void accept_bans_without_rdma(void)
 {
 	OK(fi_param_set_bool(NULL, "hmem_ban_without_rdma", true));
 }
+
+void stage_everything(void)
+{
+	need_standin();
+	OK(fi_param_set_bool(NULL, "hmem_cuda_use_gdrcopy", false));
+	OK(fi_param_set(NULL, "hmem_p2p", "disabled"));
+}
+
+struct completion await_in_steps(struct node *node, void *context)
+{
+	struct completion entry;
+	WAIT_UNTIL((standin_end_copies(), take_completion(node, context, &entry)));
+	CHECK_EQ(entry.err, 0);
+	return entry;
+}

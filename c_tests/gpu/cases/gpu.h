@@ -92,3 +92,10 @@ extern __attribute__((weak)) ino_t gpu_nic_holds_writes_to;
 long calls_of(const char *function);
 long forbidden_calls(void);
 #define CHECK_RECORD(condition) (standin_calls ? CHECK(condition) : (void)0)
+
+#define TO_DEVICE "cuMemcpyHtoDAsync_v2"
+#define TO_HOST "cuMemcpyDtoHAsync_v2"
+/* Leaves the stand-in's asynchronous copies as the only path. */
+void stage_everything(void);
+/* AWAIT while copies are stalled. They end only between calls, so one that waited would hang. */
+struct completion await_in_steps(struct node *node, void *context);

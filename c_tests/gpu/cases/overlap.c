@@ -1,13 +1,6 @@
 /* Progress goes on while a device copies, and a message costs a known number of driver calls. */
 #include "gpu.h"
 
-static void stage_everything(void)
-{
-	need_standin();
-	OK(fi_param_set_bool(NULL, "hmem_cuda_use_gdrcopy", false));
-	OK(fi_param_set(NULL, "hmem_p2p", "disabled"));
-}
-
 /* With copies stalled, a call that waited for one would never return. */
 static void check_progress(struct node *waiting, const char *copy, long before)
 {
@@ -24,8 +17,6 @@ static long stall(const char *copy)
 	return calls_of(copy);
 }
 
-#define TO_DEVICE "cuMemcpyHtoDAsync_v2"
-#define TO_HOST "cuMemcpyDtoHAsync_v2"
 #define FOR_EACH_PROTOCOL(len) for (size_t len = 8; len <= 2 * MIB && (note("%zu bytes", len), true); len *= 64)
 
 TEST(a_message_waits_for_no_copy)

@@ -24,6 +24,8 @@ STANDIN_EXPORT long standin_deepest_queue(void);
 
 /* While this is set, no asynchronous copy ends. */
 STANDIN_EXPORT void standin_stall_copies(bool is_stalled);
+/* Ends those that have started, stalled or not. */
+STANDIN_EXPORT void standin_end_copies(void);
 /* The bytes that GDRCopy has pinned now. Like BAR1, it refuses more than 256 MiB. */
 STANDIN_EXPORT long standin_pinned_bytes(void);
 /* GDRCopy's writes that ended inside an aligned line of 128 bytes. */

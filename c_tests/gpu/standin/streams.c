@@ -20,6 +20,7 @@ struct work {
 };
 
 struct CUstream_st {
+	CUstream older;
 	CUcontext context;
 	struct work *first, *last;
 	unsigned long queued, done;
@@ -32,14 +33,15 @@ struct CUevent_st {
 	unsigned long position;
 };
 
+static CUstream newest_stream;
 static long deepest_queue;
 static bool copies_are_stalled;
 
 static CUstream new_stream(CUcontext context)
 {
 	CUstream stream = calloc(1, sizeof(*stream));
-	stream->context = context;
-	return stream;
+	*stream = (struct CUstream_st){ .older = newest_stream, .context = context };
+	return newest_stream = stream;
 }
 
 static CUstream default_stream(CUcontext context)
@@ -112,6 +114,13 @@ void standin_stall_copies(bool is_stalled)
 {
 	RECORD(NEEDS_NO_INIT);
 	copies_are_stalled = is_stalled;
+}
+
+void standin_end_copies(void)
+{
+	RECORD(NEEDS_NO_INIT);
+	for (CUstream stream = newest_stream; stream; stream = stream->older)
+		advance(stream, stream->queued);
 }
 
 long standin_deepest_queue(void)
