@@ -30,7 +30,9 @@ static void raise_event(int type, void *element)
 		_exit(1);
 }
 
-struct rdma_core rdma_core = {.raise = raise_event};
+static bool break_pair(size_t choice);
+
+struct rdma_core rdma_core = {.raise = raise_event, .break_pair = break_pair};
 
 #define REPLACE(result, name, parameters) \
 	static result (*real_##name) parameters; \
@@ -80,17 +82,48 @@ REPLACE(void *, ibv_create_srq, (void *domain, void *attributes))
 	return rdma_core.shared_queues[rdma_core.shared_queue_count++ % 8] = real_ibv_create_srq(domain, attributes);
 }
 
+enum { PAIR_DESTINATION = 28, PAIR_TIMEOUT = 130, PAIR_HAS_STATE = 1, STATE_ERROR = 6, NOWHERE = 0xfffff0 };
+
+/* Those that work, as far as this knows. */
+static void *pairs[256], *mute_pair;
+static size_t pair_count;
+
+static void forget_pair(void *pair)
+{
+	for (size_t i = 0; i < pair_count; i++)
+		if (pairs[i] == pair)
+			pairs[i] = pairs[--pair_count];
+}
+
+REPLACE(int, ibv_destroy_qp, (void *pair))
+{
+	forget_pair(pair);
+	if (pair == mute_pair)
+		mute_pair = NULL;
+	return real_ibv_destroy_qp(pair);
+}
+
 REPLACE(void *, ibv_create_qp, (void *domain, void *attributes))
 {
 	if (rdma_core.most_pairs && rdma_core.pairs_made == rdma_core.most_pairs)
 		return errno = ENOMEM, NULL;
 	void *pair = real_ibv_create_qp(domain, attributes);
 	rdma_core.pairs_made += !!pair;
+	if (pair && pair_count < sizeof pairs / sizeof *pairs)
+		pairs[pair_count++] = pair;
+	if (rdma_core.pairs_made == rdma_core.mute_pair)
+		mute_pair = pair;
 	return pair;
 }
 
 REPLACE(int, ibv_modify_qp, (void *pair, void *attributes, int mask))
 {
+	if (mask & PAIR_HAS_STATE && FIELD(int, attributes, 0) == STATE_ERROR)
+		forget_pair(pair);
+	if (rdma_core.timeout)
+		FIELD(uint8_t, attributes, PAIR_TIMEOUT) = rdma_core.timeout;
+	if (pair == mute_pair)
+		FIELD(uint32_t, attributes, PAIR_DESTINATION) = NOWHERE;
 	rdma_core.pairs_in_class[FIELD(uint8_t, attributes, PAIR_TRAFFIC_CLASS)] += !!(mask & PAIR_HAS_PATH);
 	return real_ibv_modify_qp(pair, attributes, mask);
 }
@@ -133,6 +166,12 @@ REPLACE(int, rdma_get_cm_event, (void *channel, void **event))
 	return 0;
 }
 
+static bool break_pair(size_t choice)
+{
+	int attributes[64] = {STATE_ERROR};
+	return pair_count && !own_ibv_modify_qp(pairs[choice % pair_count], attributes, PAIR_HAS_STATE);
+}
+
 void *dlsym(void *library, const char *name)
 {
 	void *(*find)(void *, const char *) = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34");
@@ -145,6 +184,7 @@ void *dlsym(void *library, const char *name)
 	OFFER(ibv_query_device)
 	OFFER(ibv_alloc_pd)
 	OFFER(ibv_create_srq)
+	OFFER(ibv_destroy_qp)
 	OFFER(ibv_create_qp)
 	OFFER(ibv_modify_qp)
 	OFFER(ibv_reg_mr_iova2)

@@ -29,4 +29,11 @@ struct rdma_core {
 	int shared_queue_count;
 	/* Has the device that was opened last report an asynchronous event. */
 	void (*raise)(int type, void *element);
+
+	/* Puts one of the process's queue pairs in the error state. False if it has none. */
+	bool (*break_pair)(size_t choice);
+	/* Unless it is 0, each try of a pair waits 4 microseconds times 2 to this power. */
+	int timeout;
+	/* The pair that is made when `pairs_made` reaches this number sends its packets nowhere. */
+	int mute_pair;
 };

@@ -240,6 +240,33 @@ TEST(injected_writes_outlive_their_endpoint, VERBS)
 		CHECK_EQ(((uint64_t *)region.bytes)[i], i);
 }
 
+static void write_and_exit(struct peer parent, void *region_)
+{
+	struct region *region = region_;
+	struct node *node = OPEN_NODE(.caps = CAPS);
+	fi_addr_t to = meet(parent, node);
+	write_then_read(node, to, *region, 8, 0);
+	barrier(parent);
+	barrier(parent);
+	POST(fi_inject_write(node->ep, "injected", 8, to, region->address, region->key));
+	exit(EXIT_SUCCESS);
+}
+
+TEST(an_exit_says_that_an_injected_write_met_a_stale_key, VERBS)
+{
+	struct node *node = OPEN_NODE(.caps = CAPS);
+	struct region region = register_region(node, buffer_of(8), 8, REMOTE_ACCESS);
+	capture_stderr();
+	struct peer peer = start_peer(write_and_exit, &region);
+	meet(peer, node);
+	barrier(peer);
+	node->paused = true;
+	OK(fi_close(&region.mr->fid));
+	barrier(peer);
+	join_peer(peer);
+	CHECK_CONTAINS(captured_stderr(), "exited before writes that a peer's card refused");
+}
+
 TEST(a_dead_target_fails_what_the_card_was_given, VERBS)
 {
 	struct node *node = OPEN_NODE(.caps = CAPS);

@@ -89,7 +89,7 @@ settings! {
     TCP_STREAMS: usize = Int(1, 16), "1",
         "Connections on each interface over which large transfers to one peer are striped.";
     MAX_RAILS: usize = Int(1, 8), "2",
-        "Interfaces over which large tcp transfers to one peer are striped.";
+        "Interfaces or cards that an endpoint stripes large transfers over and fails over to.";
     OFI_RXM_DATA_AUTO_PROGRESS: bool = Bool, "0",
         "Give tcp;ofi_rxm and verbs;ofi_rxm automatic progress, whatever the program asks for.";
 

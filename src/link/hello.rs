@@ -12,7 +12,7 @@ use crate::error::Error;
 use crate::limits::ADDRESS_SIZE;
 
 /// Raised with any change to frames, rings or this hello. The magic and the version stay first.
-pub const WIRE_VERSION: u16 = 4;
+pub const WIRE_VERSION: u16 = 5;
 const MAGIC: &[u8; 4] = b"WEFT";
 
 #[derive(FromBytes, IntoBytes)]
@@ -35,6 +35,8 @@ pub const HELLO_SIZE: usize = size_of::<Wire>();
 
 /// The error that `Refusal::Enquiry` is read as.
 pub const ENQUIRY: Error = Error::NOMSG;
+/// Likewise for `Refusal::Rejoin`.
+pub const REJOIN: Error = Error::ISCONN;
 
 /// In `Hello::detail`: the socket is for a lane that exists.
 pub const JOIN: u8 = 2;
@@ -64,6 +66,8 @@ pub enum Refusal {
     User = 4,
     /// There is no such lane to join.
     Unknown = 5,
+    /// No refusal, but a caller that has a further carrier for a verbs lane.
+    Rejoin = 13,
     LockedMemory = 14,
     /// No refusal, but a caller that wants only the endpoint's verbs address.
     Enquiry = 15,
@@ -94,7 +98,9 @@ impl Refusal {
         } else if is(Self::User) {
             another_user()
         } else if is(Self::Unknown) {
-            LaneError::new(Error::CONNREFUSED, "it no longer knows the connection")
+            unknown_lane()
+        } else if is(Self::Rejoin) {
+            LaneError::new(REJOIN, "it asked to resume a verbs connection")
         } else if is(Self::LockedMemory) {
             LaneError::new(Error::CONNREFUSED, "it is out of locked memory (ulimit -l)")
         } else if is(Self::Enquiry) {
@@ -108,6 +114,10 @@ impl Refusal {
 pub fn wrong_secret() -> LaneError {
     let cause = "the two sides' job secrets (auth_key or FI_TCP_SECRET) differ";
     LaneError::new(Error::KEYREJECTED, cause)
+}
+
+pub fn unknown_lane() -> LaneError {
+    LaneError::new(Error::CONNREFUSED, "it no longer knows the connection")
 }
 
 pub fn another_user() -> LaneError {
@@ -193,11 +203,11 @@ mod tests {
     fn the_bytes_on_the_wire_are_fixed() {
         let mut hello = sample();
         hello.identity.address = Address::Ip(([10, 0, 0, 1], 0x1234).into());
-        let start = b"WEFT\x04\0\0\x05\x09\0\0\0\0\0\0\0";
+        let start = b"WEFT\x05\0\0\x05\x09\0\0\0\0\0\0\0";
         let address = b"\x02\0\x12\x34\x0a\0\0\x01";
         let bytes = [&start[..], &[1; 16], &[2; 32], &[3; 32], address, &[0; 88]].concat();
         assert_eq!(hello.encode()[..], bytes);
-        assert_eq!(Refusal::User.encode()[..], [&b"WEFT\x04\0\x04"[..], &[0; 185]].concat());
-        assert_eq!(preamble()[..PREAMBLE_SIZE], *b"WEFT\x04\0\0");
+        assert_eq!(Refusal::User.encode()[..], [&b"WEFT\x05\0\x04"[..], &[0; 185]].concat());
+        assert_eq!(preamble()[..PREAMBLE_SIZE], *b"WEFT\x05\0\0");
     }
 }

@@ -18,6 +18,7 @@ pub mod passive;
 pub mod rdma;
 #[cfg(test)]
 mod recorder;
+mod resuming;
 mod set;
 mod shm;
 #[cfg(any(test, fuzzing))]

@@ -5,7 +5,11 @@ use std::sync::Arc;
 
 use super::api::LaneId;
 use super::native::NativeRma;
+use crate::error::Error;
 use crate::mem::{Backing, Grant, Lease, Protection, Registration, Registrations, Sge};
+
+/// The end of a job that a break has cut short, on a lane that goes on.
+pub const INTERRUPTED: Error = Error::AGAIN;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -35,6 +39,7 @@ pub trait Rdma {
         None
     }
 
-    /// The job ends with `Sink::rdma_ended` or with its lane. Its lease lasts until then.
+    /// The job ends with `Sink::rdma_ended` or with its lane. Its lease lasts until then. One that
+    /// ends with `INTERRUPTED` is to be streamed.
     fn start(&self, lane: LaneId, job: Job) -> Arc<dyn Lease>;
 }

@@ -60,6 +60,10 @@ pub fn has_rdma_device() -> bool {
     fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
 }
 
+pub fn has_several_rdma_devices() -> bool {
+    fs::read_dir("/sys/class/infiniband").is_ok_and(|devices| devices.count() > 1)
+}
+
 /// The speed that a network device states, in Mb/s.
 pub fn speed_of(device: &str) -> Option<usize> {
     let text = kernel_file::read(Path::new("/sys/class/net").join(device).join("speed"))?;

@@ -47,6 +47,10 @@ impl Socket {
         self.0.raw()
     }
 
+    pub fn duplicate(&self) -> Result<Self> {
+        Fd::open(|| self.0.as_fd().try_clone_to_owned()).map(Self)
+    }
+
     pub fn fd(&self) -> &Fd {
         &self.0
     }

@@ -47,15 +47,6 @@ static void reset_at_random(void)
 	}
 }
 
-static void start_both(struct traffic *sides, struct node *a, fi_addr_t to, struct node *b, size_t largest)
-{
-	check_transfer(HERE, a, to, b, 8);
-	sides[0] = start_traffic(a, to, largest);
-	sides[1] = start_traffic(b, a->addr, largest);
-	sides[0].theirs = sides[1].own;
-	sides[1].theirs = sides[0].own;
-}
-
 static void soak(int count, size_t largest)
 {
 	struct traffic sides[2];

@@ -11,6 +11,15 @@ struct traffic start_traffic(struct node *node, fi_addr_t to, size_t largest)
 				.received = buffer_of((WINDOW + 1) * largest), .sizes = 1};
 }
 
+void start_both(struct traffic *sides, struct node *a, fi_addr_t to, struct node *b, size_t largest)
+{
+	check_transfer(HERE, a, to, b, 8);
+	sides[0] = start_traffic(a, to, largest);
+	sides[1] = start_traffic(b, a->addr, largest);
+	sides[0].theirs = sides[1].own;
+	sides[1].theirs = sides[0].own;
+}
+
 struct traffic meet_for_traffic(struct peer peer, struct node *node, size_t largest)
 {
 	struct traffic own = start_traffic(node, meet(peer, node), largest);

@@ -22,6 +22,8 @@ extern uint64_t traffic_completions;
 
 /* With messages of up to `largest` bytes. Set `theirs` to the other side's `own`. */
 struct traffic start_traffic(struct node *node, fi_addr_t to, size_t largest);
+/* Connects two nodes of this process, and starts both sides. `to` is b's address at a. */
+void start_both(struct traffic *sides, struct node *a, fi_addr_t to, struct node *b, size_t largest);
 /* The same between processes, where the swap of regions makes the connection. */
 struct traffic meet_for_traffic(struct peer peer, struct node *node, size_t largest);
 /* A round for one side, or for both if they are in one process. */

@@ -41,10 +41,11 @@ impl LinkSet {
         }
     }
 
-    /// Has tcp take over the lanes that verbs could not open.
+    /// Has tcp take over the lanes that verbs could not open, and verbs the sockets that are for it.
     #[inline(never)]
     pub(super) fn fall_back(&mut self, sink: &mut impl Sink) {
         let (Some(verbs), Some(tcp)) = (&mut self.links.verbs, &mut self.links.tcp) else { return };
+        tcp.referred.drain(..).for_each(|socket| verbs.take_socket(socket));
         for (lane, to) in verbs.fallbacks.drain(..) {
             match tcp.attempt(to) {
                 Ok(other) => sink.moved(lane, other),

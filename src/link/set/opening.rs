@@ -45,6 +45,7 @@ impl LinkSet {
         }
         if let Links { tcp: Some(tcp), verbs: Some(verbs), .. } = &mut set.links {
             tcp.referral = Some(Identity { address: Address::Ip(verbs.address()), ..set.identity });
+            verbs.detour_by(tcp.dialler());
         }
         Ok(set)
     }

@@ -9,7 +9,7 @@ use super::lane::{Lane, copy};
 use super::{Network, Sim};
 use crate::error::Error;
 use crate::link::api::{Checked, LaneId, Sink, Violation};
-use crate::link::rdma::{Direction, Job, Rdma};
+use crate::link::rdma::{Direction, INTERRUPTED, Job, Rdma};
 use crate::mem::{Backing, Grant, Lease, Registration, Sge, Usage, sge_at};
 use crate::sys::span::Span;
 
@@ -88,12 +88,14 @@ impl Lane {
         }
         let mut outcome = Err(Error::NOKEY);
         if let Some((job, moved)) = &mut *transfer.job.lock() {
-            if let Some(local) = sge_at(job.local.iter().map(|part| part.local()), *moved) {
+            let is_interrupted = self.network.weather().interrupts_jobs;
+            let local = sge_at(job.local.iter().map(|part| part.local()), *moved);
+            if let Some(local) = local.filter(|_| !is_interrupted) {
                 let remote = sge_at(job.remote.iter().copied(), *moved).expect("it is as long");
                 *moved += self.move_piece(job.direction, local, remote)?;
                 return Ok(true);
             }
-            outcome = Ok(());
+            outcome = if is_interrupted { Err(INTERRUPTED) } else { Ok(()) };
         }
         transfer.revoke();
         self.transfers.get_mut().pop_front();

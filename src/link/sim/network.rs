@@ -25,6 +25,8 @@ pub struct Weather {
     pub copies: Copies,
     /// How many an endpoint may have at once.
     pub registrations: usize,
+    /// Lanes keep breaking and being resumed, which cuts their jobs short.
+    pub interrupts_jobs: bool,
 }
 
 impl Weather {
@@ -35,6 +37,7 @@ impl Weather {
         reads_in_place: true,
         copies: Copies::Made,
         registrations: usize::MAX,
+        interrupts_jobs: false,
     };
 }
 

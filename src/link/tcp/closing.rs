@@ -4,11 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::Tcp;
-use crate::config::alert::alert;
-use crate::error::Result;
-use crate::link::api::{Alarm, Checked, Header, Identity, LaneError, LaneId, NoRoom, Sink};
-use crate::sys::bytes::SharedBytes;
-use crate::sys::span::LocalMut;
+use crate::link::resuming::{self, Closing};
 
 const PAUSE: Duration = Duration::from_micros(200);
 
@@ -19,7 +15,7 @@ impl Tcp {
             self.serve_outbound_rails(index);
             self.note_hang_up(index);
         }
-        let mut sink = Closing { has_lost: false };
+        let mut sink = Closing { drops_streams: true, has_lost: false };
         while !self.broken.is_empty() && Instant::now() < deadline {
             self.tend_outages(&mut sink);
             // The peer may be doing the same, and waiting for us.
@@ -40,47 +36,9 @@ impl Tcp {
             std::thread::sleep(PAUSE);
         }
         if sink.has_lost || !self.broken.is_empty() {
-            alert(format_args!(
-                "closed while a connection was broken, so its last sends may be lost"
-            ));
+            resuming::alert_loss("closed");
         }
         self.broken.clone().into_iter().for_each(|index| _ = self.end_outage(index));
         self.dismiss_joiners(|_| true);
     }
-}
-
-/// Stands in for the engine of an endpoint that has closed.
-struct Closing {
-    has_lost: bool,
-}
-
-impl Sink for Closing {
-    fn opened(&mut self, _: LaneId, _: &Identity) {}
-
-    fn frame(&mut self, _: LaneId, header: &Header, _: SharedBytes<'_>) -> Checked {
-        if header.kind == Header::DATA { Ok(()) } else { Err(NoRoom) }
-    }
-
-    fn stream_in_place(
-        &mut self,
-        _: LaneId,
-        _: &Header,
-        _: usize,
-        _: impl FnOnce(&LocalMut<'_>) -> usize,
-    ) -> Checked<bool> {
-        Ok(false)
-    }
-
-    fn reread(&mut self, _: LaneId, _: &Header, _: usize, _: &mut [u8]) -> bool {
-        self.has_lost = true;
-        false
-    }
-
-    fn closed(&mut self, _: LaneId, _: LaneError) {}
-
-    fn moved(&mut self, _: LaneId, _: LaneId) {}
-
-    fn rdma_ended(&mut self, _: LaneId, _: u32, _: Result<()>) {}
-
-    fn alarm(&mut self, _: Alarm) {}
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
-use super::session::{Name, Session};
+use super::session::Session;
 use super::wire::Wire;
 use super::{JOINER, Tcp, WARM_TICKS, lane_id, linger, sockets};
 use crate::error::Error;
@@ -20,6 +20,7 @@ use crate::link::framing::{self, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Role};
 use crate::link::hello::{Hello, JOIN, Refusal};
 use crate::link::listener;
+use crate::link::resuming::Name;
 use crate::sys::{random, rlimit};
 
 /// `id` is the epoch, and `data` how many of the lane's bytes its sender has.

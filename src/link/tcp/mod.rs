@@ -48,8 +48,9 @@ use super::caps::LinkKind;
 use super::contract::{Connected, Link};
 use super::deadlines::Deadline;
 use super::handshake::{Handshake, Role, Secret};
-use super::hello::{ENQUIRY, Hello, Refusal};
+use super::hello::{ENQUIRY, Hello, REJOIN, Refusal};
 use super::listener::{self, ACCEPTS_PER_POLL, CALLER_PATIENCE, PATIENT_CALLERS};
+use super::resuming::Dial;
 use crate::config::log::{Core, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
@@ -106,6 +107,8 @@ pub struct Tcp {
     watchlist: Arc<Watchlist>,
     /// The answer to an enquiry: the endpoint under its address on a faster link.
     pub referral: Option<Identity>,
+    /// Sockets that have asked for that link.
+    pub referred: Vec<Socket>,
 }
 
 fn lane_id(index: usize) -> LaneId {
@@ -142,6 +145,7 @@ impl Tcp {
             patience: Patience::configured(),
             watchlist: watchlist.clone(),
             referral: None,
+            referred: Vec::new(),
         }
     }
 
@@ -175,6 +179,16 @@ impl Tcp {
     /// A socket for asking a peer for its referral.
     pub fn enquire(&self, to: SocketAddr) -> Result<Socket, LaneError> {
         sockets::attempt(self.bound, to).map(|(socket, _)| socket)
+    }
+
+    /// Makes sockets as this link would, for another that has lanes to carry on them.
+    pub fn dialler(&self) -> Dial {
+        let (bound, keepalive_seconds) = (self.bound, self.keepalive_seconds);
+        Box::new(move |to| {
+            let (socket, _) = sockets::attempt(bound, to)?;
+            sockets::tune(&socket, keepalive_seconds).map_err(LaneError::connecting)?;
+            Ok(socket)
+        })
     }
 
     pub fn is_wildcard(&self) -> bool {
@@ -369,6 +383,9 @@ impl Tcp {
             // Silence says that there is no device, and a caller that has gone needs no answer.
             let answer = self.referral.as_ref().map(|it| Hello::new(it, 0).encode());
             let _ = answer.map(|answer| lane.wire.socket.send(&answer));
+        } else if !lane.known && fault.error == REJOIN && self.referral.is_some() {
+            // With no descriptor to spare, it is hung up on and calls again.
+            self.referred.extend(lane.wire.socket.duplicate());
         // A caller that leaves without a word is a health check, or changed its mind.
         } else if !lane.known && fault.error != Error::CONNRESET {
             let caller = lane.remote_end.map_or("a caller".into(), |address| address.to_string());

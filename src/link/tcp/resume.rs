@@ -17,16 +17,11 @@ use crate::config::log::{Core, log};
 use crate::error::Error;
 use crate::link::api::{Ending, Header, LaneError, Sink, Urgency};
 use crate::link::contract::Link;
-use crate::sys::clock::{self, MICROSECOND, SECOND};
+use crate::link::resuming::{self, BRIEF_PATIENCE, PATIENCE};
+use crate::sys::clock::{self, SECOND};
 
-/// As long as the kernel keeps a connection that is not answered.
-const PATIENCE: u64 = 900 * SECOND;
-/// After a reset, whose way here worked. A peer that then cannot be called has most likely died.
-const BRIEF_PATIENCE: u64 = 4 * SECOND;
 /// After a refusal, for which the other routes may still show that it came from a firewall.
 const GRACE: u64 = SECOND / 4;
-const FIRST_PAUSE: u64 = 1000 * MICROSECOND;
-const LONGEST_PAUSE: u64 = SECOND / 2;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
@@ -220,7 +215,7 @@ impl Tcp {
                 if lane.is_suspended && !is_proven && !lane.wire.socket.has_hung_up() {
                     lane.wire.socket.reset();
                 }
-                let pause = LONGEST_PAUSE.min(FIRST_PAUSE << outage.rounds.min(16));
+                let pause = resuming::pause_after(outage.rounds);
                 (outage.next_round, outage.rounds) = (Some(now + pause), outage.rounds + 1);
                 self.next_round.set(Duration::from_nanos(pause));
             }
@@ -284,8 +279,7 @@ impl Tcp {
         let reread = |piece: &Header, offset, to: &mut [u8]| sink.reread(id, piece, offset, to);
         let Some(missed) = replay.since(header.data, reread) else {
             wire.retire();
-            let cause = "the connection broke, and what the peer lacks is no longer kept";
-            return self.remove(index, LaneError::new(Error::CONNRESET, cause), sink);
+            return self.remove(index, resuming::no_longer_kept(), sink);
         };
         if let Ok(to) = wire.socket.peer_address() {
             log!(

@@ -4,8 +4,6 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
-
 use super::resume::Outage;
 use super::{Tcp, listen};
 use crate::address::Address;
@@ -15,6 +13,7 @@ use crate::link::api::Header;
 use crate::link::fallback;
 use crate::link::framing::ROUTES;
 use crate::link::handshake::Role;
+use crate::link::resuming::{self, Name};
 use crate::sys::clock::{self, SECOND};
 use crate::sys::interfaces::{Interface, source_for};
 
@@ -26,8 +25,6 @@ const RETRY_PROVEN: u64 = 2 * SECOND;
 const RETRY_UNPROVEN: u64 = 64 * SECOND;
 /// For which a route that keeps stalling is left alone. It doubles each time.
 const FIRST_SHUNNING: u64 = 60 * SECOND;
-
-pub type Name = [u8; 16];
 
 /// This endpoint's side of the routes.
 pub struct Paths {
@@ -209,8 +206,7 @@ impl Tcp {
             is_proven: leads,
             ..Route::new(to)
         });
-        let mut name = Name::default();
-        name.copy_from_slice(&Sha256::digest(&key)[..size_of::<Name>()]);
+        let name = resuming::name_of(&key);
         // On one host, every route is the same.
         let is_local = lane.wire.socket.own_address().is_ok_and(|own| own.ip() == seen.ip());
         if !self.paths.list.is_empty() && !is_local {

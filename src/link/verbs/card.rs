@@ -63,6 +63,9 @@ pub enum Purpose {
     Target,
 }
 
+/// Numbers of packets, and of pairs, have 24 bits.
+pub const NUMBER_MASK: u32 = (1 << 24) - 1;
+
 /// The other end of a pair that rdma_cm knows nothing of.
 #[derive(Clone, Copy)]
 pub struct Counterpart {
@@ -144,6 +147,8 @@ pub trait QueuePair: Send + Sync {
     fn post(&self, id: u64, operation: Operation<'_>, signalled: bool) -> Result<()>;
     /// Has the card refuse the peer's reads and writes from now on. It does not allocate.
     fn refuse_access(&self);
+    /// The number of the packet that it expects next, and the most bytes that one holds.
+    fn next_packet(&self) -> Option<(u32, usize)>;
     /// Ends all its work, unfinished.
     fn halt(&self);
 }

@@ -5,29 +5,27 @@
 #![forbid(unsafe_code)]
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 
-use super::card::{Port, Purpose};
-use super::link::{Lane, Link};
-use super::manager::{Event, Id, Manager, Step};
+use super::card::Purpose;
+use super::link::{Lane, Link, strip_mark};
+use super::manager::{Event, Id, Step};
 use super::queues::Queues;
+use super::rails::NOBODY;
 use super::sender::Sender;
 use super::{COMPLETIONS, DEVICE, ENQUIRY, Outcome, blame_descriptors, lane_id, shortage};
 use crate::address::Address;
 use crate::config::log::log;
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::link::api::{Identity, LaneError, Violation};
 use crate::link::handshake::{self, Handshake, Role};
 use crate::link::hello::{self, HELLO_SIZE, Hello, PREAMBLE_SIZE, Refusal};
 use crate::link::listener::CALLER_PATIENCE;
-use crate::mem::{Serial, kept};
+use crate::mem::kept;
 use crate::provider::Provider;
 use crate::sys::clock::{self, SECOND};
 use crate::sys::random;
 use crate::sys::socket::Socket;
 
-/// The owner of the listener's id: no lane.
-const NOBODY: usize = usize::MAX;
 const EVENTS_PER_POLL: usize = 64;
 /// InfiniBand's reason for a rejection where nobody listens.
 const NO_SUCH_SERVICE: i32 = 8;
@@ -39,35 +37,7 @@ const MOST_TIMEOUTS: u32 = 3;
 const FIRST_TIMEOUT_PAUSE: u64 = SECOND / 4;
 /// The kernel gives up on a silent host within two minutes. It gives a quarter of an hour to one
 /// whose kernel has the request, and whose program may be computing for longer still.
-const HEARD_AFTER: u64 = 300 * SECOND;
-
-pub struct Listener {
-    id: Option<Id>,
-    pub address: SocketAddr,
-    pub manager: Arc<Manager>,
-    port: Port,
-    pub has_one_peer: bool,
-    pub traffic_class: Option<u8>,
-    pub domain: Serial,
-}
-
-impl Listener {
-    pub fn new(manager: Arc<Manager>, wanted: SocketAddr) -> Result<Self> {
-        let id = manager.new_id(NOBODY)?;
-        let (port, address) = id.bind(wanted)?;
-        let (has_one_peer, traffic_class, domain) = Default::default();
-        Ok(Self { id: Some(id), address, manager, port, has_one_peer, traffic_class, domain })
-    }
-
-    pub fn listen(&self) -> Result<()> {
-        let Some(id) = &self.id else { return Ok(()) };
-        id.set_traffic_class(self.traffic_class).and_then(|()| id.listen())
-    }
-
-    pub fn stop(&mut self) {
-        self.id = None;
-    }
-}
+pub const HEARD_AFTER: u64 = 300 * SECOND;
 
 /// The question to a peer's tcp port, and as much of the answer as has come.
 struct Enquiry {
@@ -106,7 +76,15 @@ pub struct Attempt {
     timeouts: u32,
     paused_until: Option<u64>,
     /// When the latest request left.
-    asked_at: u64,
+    pub asked_at: u64,
+}
+
+impl Attempt {
+    fn new(to: SocketAddr) -> Self {
+        let (enquiry, expected, fallback, paused_until) = Default::default();
+        let (retries, timeouts, asked_at) = Default::default();
+        Self { to, enquiry, expected, fallback, retries, timeouts, paused_until, asked_at }
+    }
 }
 
 /// Reads the start of a hello, which is all that a request or a rejection has room for.
@@ -134,28 +112,28 @@ impl Link {
             self.watchlist.watch_output(fd, token, true).map_err(LaneError::connecting)?;
             enquiry = Some(Enquiry { socket, is_sent: false, answer: Vec::new() });
         } else {
-            lane.id = Some(self.resolve(index, to)?);
+            lane.id = Some(self.resolve(index, 0, to)?);
         }
-        let (retries, timeouts, paused_until, asked_at) = (0, 0, None, 0);
-        lane.attempt = Some(Attempt {
-            to,
-            enquiry,
-            expected,
-            fallback,
-            retries,
-            timeouts,
-            paused_until,
-            asked_at,
-        });
+        lane.attempt = Some(Attempt { enquiry, expected, fallback, ..Attempt::new(to) });
         Ok(self.lanes.insert(lane))
     }
 
-    fn resolve(&mut self, index: usize, to: SocketAddr) -> Outcome<Id> {
-        self.make_queues()?;
-        let mut from = self.listener.address;
+    /// For a joiner, whose lane decides when to try again.
+    pub fn attempt_once(&mut self, rail: usize, to: SocketAddr) -> Outcome<usize> {
+        let id = Some(self.resolve(self.lanes.vacant_key(), rail, to)?);
+        let mut lane = Lane::default();
+        let attempt =
+            Attempt { retries: MOST_RETRIES, timeouts: MOST_TIMEOUTS, ..Attempt::new(to) };
+        (lane.id, lane.rail, lane.attempt) = (id, rail, Some(attempt));
+        Ok(self.lanes.insert(lane))
+    }
+
+    fn resolve(&mut self, index: usize, rail: usize, to: SocketAddr) -> Outcome<Id> {
+        self.make_queues(rail)?;
+        let mut from = self.rails[rail].address;
         from.set_port(0);
-        let id = self.listener.manager.new_id(index);
-        let id = id.and_then(|id| id.set_traffic_class(self.listener.traffic_class).map(|()| id));
+        let id = self.rails.manager.new_id(index);
+        let id = id.and_then(|id| id.set_traffic_class(self.rails.traffic_class).map(|()| id));
         let id = id.map_err(|error| LaneError::os("cannot connect", error))?;
         id.resolve_address(from, to).map_err(|error| {
             LaneError::new(Error::HOSTUNREACH, format!("no RDMA path leads to it: {error}"))
@@ -164,7 +142,7 @@ impl Link {
     }
 
     fn resolve_or_fail(&mut self, index: usize, to: SocketAddr) {
-        match self.resolve(index, to) {
+        match self.resolve(index, self.lanes[index].rail, to) {
             Ok(id) => self.lanes[index].id = Some(id),
             Err(fault) => self.fail(index, fault),
         }
@@ -207,28 +185,30 @@ impl Link {
         }
     }
 
-    fn make_queues(&mut self) -> Outcome<&mut Queues> {
-        if let Some(ref mut queues) = self.queues {
+    fn make_queues(&mut self, place: usize) -> Outcome<&mut Queues> {
+        let (domain, has_one_peer) = (self.rails.domain, self.rails.has_one_peer);
+        let rail = &mut self.rails[place];
+        if let Some(ref mut queues) = rail.queues {
             return queues.card.check_device().map(|()| queues);
         }
-        let Listener { port, has_one_peer, domain, .. } = &self.listener;
-        let queues = Queues::new(port, *domain, *has_one_peer).map_err(blame_descriptors)?;
+        let queues = Queues::new(&rail.port, domain, has_one_peer).map_err(blame_descriptors)?;
         let failed = |error| LaneError::os("cannot watch the RDMA device", error);
         let events = queues.card.watch_device(self.timer.clone()).map_err(failed)?;
-        self.watchlist.add(events.raw(), lane_id(0).token(DEVICE)).map_err(failed)?;
-        let added = self.watchlist.add(queues.card.event_fd(), lane_id(0).token(COMPLETIONS));
+        self.watchlist.add(events.raw(), lane_id(place).token(DEVICE)).map_err(failed)?;
+        let added = self.watchlist.add(queues.card.event_fd(), lane_id(place).token(COMPLETIONS));
         added.inspect_err(|_| self.watchlist.remove(events.raw())).map_err(failed)?;
-        self.device_events = Some(events);
-        Ok(self.queues.insert(queues))
+        rail.device_events = Some(events);
+        Ok(rail.queues.insert(queues))
     }
 
     /// Gives a lane its queue pair, and returns how many RDMA reads it can have under way.
     fn add_pair(&mut self, index: usize) -> Outcome<u8> {
-        let queues = self.make_queues()?;
+        let rail = self.lanes[index].rail;
+        let queues = self.make_queues(rail)?;
         let pair = kept::make_room(|| queues.card.create_pair(Purpose::Frames));
         let reads = queues.sizes.reads;
         let pair = pair.map_err(|error| shortage("cannot make a queue pair", error))?;
-        self.by_pair.insert(pair.number(), index);
+        self.rails[rail].by_pair.insert(pair.number(), index);
         let id = self.new_request_id(index);
         self.lanes[index].sender = Some(Sender::new(pair, id));
         Ok(reads)
@@ -236,9 +216,16 @@ impl Link {
 
     pub fn take_connection_events(&mut self) {
         for _ in 0..EVENTS_PER_POLL {
-            match self.listener.manager.next_event() {
+            match self.rails.manager.next_event() {
                 None => return,
-                Some(Event::Request { id, data, reads }) => self.answer(id, &data, reads),
+                Some(Event::Request { id, listener, data, reads }) => {
+                    self.answer(id, NOBODY - listener, &data, reads);
+                }
+                Some(Event::Step(index, Step::HungUp))
+                    if self.lanes.get(index).is_some_and(|lane| lane.is_open) =>
+                {
+                    self.note_hang_up(index);
+                }
                 Some(Event::Step(index, step)) => {
                     if self.lanes.contains(index)
                         && !self.has_failed(index)
@@ -247,7 +234,7 @@ impl Link {
                         if fault.error == Error::CONNRESET && self.may_be_dismissed(index) {
                             self.retry_later(index, "has stopped waiting", RETRY_PAUSE);
                         } else {
-                            self.fail(index, fault);
+                            self.note_break(index, fault);
                         }
                     }
                 }
@@ -259,14 +246,31 @@ impl Link {
     fn may_be_dismissed(&self, index: usize) -> bool {
         let lane = &self.lanes[index];
         let is_old = |it: &Attempt| clock::now() - it.asked_at > CALLER_PATIENCE;
-        lane.sender.is_some() && lane.attempt.as_ref().is_some_and(is_old)
+        lane.joins.is_none() && lane.sender.is_some() && lane.attempt.as_ref().is_some_and(is_old)
     }
 
-    fn answer(&mut self, mut id: Id, data: &[u8], their_reads: u8) {
+    /// Checks a request that has come to a rail. Only a joiner may come to any but the first.
+    fn admit(&mut self, index: usize, rail: usize, request: &[u8]) -> Outcome<()> {
+        if let Some(request) = strip_mark(request) {
+            return self.admit_joiner(index, Some(rail), request);
+        }
+        check_preamble(request)?;
+        handshake::check_voucher(&self.secret, request.get(PREAMBLE_SIZE..).unwrap_or_default())?;
+        if rail == 0 { Ok(()) } else { Err(Violation("a call to a spare card").into()) }
+    }
+
+    fn answer(&mut self, mut id: Id, rail: usize, data: &[u8], their_reads: u8) {
+        // It calls again, and finds nobody.
+        if self.is_closing && strip_mark(data).is_none() {
+            return id.reject(&[]);
+        }
         let index = self.lanes.insert(Lane::default());
+        self.lanes[index].rail = rail;
         id.set_owner(index);
-        let accepted = check_preamble(data).and_then(|()| {
-            handshake::check_voucher(&self.secret, data.get(PREAMBLE_SIZE..).unwrap_or_default())?;
+        if self.has_other_routes() {
+            id.shorten_timeout();
+        }
+        let accepted = self.admit(index, rail, data).and_then(|()| {
             let reads = self.add_pair(index)?.min(their_reads);
             self.start_handshake(index, Role::Answerer)?;
             let sender = self.lanes[index].sender.as_ref().expect("it has just been added");
@@ -279,11 +283,16 @@ impl Link {
                 self.has_new_callers = true;
             }
             Err(fault) => {
-                log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause);
                 let refusal = match fault.error {
+                    // A joiner would take any other reason for our death.
+                    _ if self.detach(index).is_some() => Refusal::Resources,
+                    _ if fault == hello::unknown_lane() => Refusal::Unknown,
                     Error::NOMEM => Refusal::LockedMemory,
                     _ => Refusal::of(&fault),
                 };
+                if refusal != Refusal::Unknown {
+                    log!(Warn, Provider::Verbs, EpCtrl, "refused a caller: {}", fault.cause);
+                }
                 id.reject(&refusal.encode()[..PREAMBLE_SIZE]);
                 self.disconnect(index);
                 self.lanes.remove(index);
@@ -293,7 +302,8 @@ impl Link {
 
     fn take_step(&mut self, index: usize, step: Step) -> Outcome<()> {
         let reads = if matches!(step, Step::RouteResolved) { self.add_pair(index)? } else { 0 };
-        let lane = &mut self.lanes[index];
+        let join = self.lanes[index].joins.map(|join| self.request_to_join(join));
+        let (is_hasty, lane) = (self.has_other_routes(), &mut self.lanes[index]);
         let (Some(id), pair) = (&lane.id, lane.sender.as_ref().map(|it| &*it.pair)) else {
             return Ok(());
         };
@@ -304,7 +314,10 @@ impl Link {
                 attempt.asked_at = clock::now();
                 let voucher = handshake::voucher(&self.secret, random::bytes().map_err(refused)?);
                 let request = [&hello::preamble()[..PREAMBLE_SIZE], &voucher].concat();
-                id.connect(pair, reads, &request).map_err(refused)
+                if is_hasty {
+                    id.shorten_timeout();
+                }
+                id.connect(pair, reads, &join.unwrap_or(request)).map_err(refused)
             }
             (Step::Accepted, Some(pair), _) => {
                 id.establish(pair).map_err(refused)?;
@@ -339,7 +352,7 @@ impl Link {
                 self.retry_later(index, "has not answered", pause);
                 Ok(())
             }
-            (Step::Rejected(..), ..) => Err(LaneError::hang_up(false)),
+            (Step::Rejected(..) | Step::HungUp, ..) => Err(LaneError::hang_up(false)),
             (Step::Failed(fault) | Step::Unanswered(fault) | Step::Unresolved(fault), ..) => {
                 Err(fault)
             }
@@ -356,10 +369,15 @@ impl Link {
         }
     }
 
-    fn start_handshake(&mut self, index: usize, role: Role) -> Outcome<()> {
+    pub fn start_handshake(&mut self, index: usize, role: Role) -> Outcome<()> {
         let nonce = random::bytes().map_err(|error| LaneError::os("no random numbers", error))?;
         let own = Hello { nonce, ..Hello::new(&self.identity, 0) };
-        let (handshake, output) = Handshake::start(role, own, &self.secret);
+        let joined = self.lanes[index].joins.as_mut().map(|join| {
+            join.greeted_at = Some(clock::now());
+            join.lane
+        });
+        let key = joined.and_then(|lane| Some(self.lanes[lane].session.as_ref()?.key.clone()));
+        let (handshake, output) = Handshake::start(role, own, &key.or(self.secret.clone()));
         self.lanes[index].handshake = Some(Box::new(handshake));
         self.lanes[index].unsent_hello.extend(output);
         self.set_to_work(index);
@@ -369,7 +387,7 @@ impl Link {
 
     /// Takes a hello, and returns the peer if that has opened the lane.
     #[cold]
-    pub fn shake_hands(&mut self, index: usize, hello: &[u8]) -> Outcome<Option<Identity>> {
+    pub fn shake_hands(&mut self, index: usize, frame: &[u8]) -> Outcome<Option<Identity>> {
         // Once the lane is open, a hang-up that is waiting here would fail its operations.
         if self.may_be_dismissed(index) {
             self.take_connection_events();
@@ -378,8 +396,9 @@ impl Link {
             }
         }
         let lane = &mut self.lanes[index];
-        let handshake = lane.handshake.as_mut().filter(|it| hello.len() == it.missing());
-        let handshake = handshake.ok_or(Violation("a greeting that is out of place"))?;
+        let handshake = lane.handshake.as_mut().zip(frame.split_at_checked(HELLO_SIZE));
+        let (handshake, (hello, offer)) =
+            handshake.ok_or(Violation("a greeting that is out of place"))?;
         let peer = match handshake.receive(hello, &mut lane.unsent_hello) {
             Ok(()) => handshake.peer().cloned(),
             Err(fault) if handshake.role() == Role::Caller => return Err(fault),
@@ -393,13 +412,23 @@ impl Link {
         };
         lane.caller_heard_at =
             lane.caller_heard_at.filter(|_| peer.is_none()).map(|_| clock::now());
+        if let Some(join) = lane.joins.as_mut() {
+            if peer.is_some() {
+                (join.is_proven, self.has_proven_joiners) = (true, true);
+                (lane.handshake, lane.attempt) = (None, None);
+            }
+            self.set_to_work(index);
+            return Ok(None);
+        }
         if let Some(peer) = &peer {
             let expected = lane.attempt.as_ref().and_then(|attempt| attempt.expected.as_ref());
             if expected.is_some_and(|expected| expected.incarnation != peer.incarnation) {
                 let cause = "another endpoint has its verbs address";
                 return Err(LaneError::new(Error::HOSTUNREACH, cause));
             }
-            (lane.is_open, lane.handshake, lane.attempt) = (true, None, None);
+            (lane.is_open, lane.attempt) = (true, None);
+            let handshake = lane.handshake.take();
+            self.lanes[index].session = handshake.and_then(|it| self.start_session(&it, offer));
         }
         self.set_to_work(index);
         Ok(match (peer, self.identity.address.ip()) {

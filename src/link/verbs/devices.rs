@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::cmp::Reverse;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::Outcome;
@@ -72,12 +72,27 @@ pub fn usable_interfaces() -> Outcome<Vec<(Interface, Port)>> {
     found.sort_by_cached_key(|(at, port)| {
         let name_place = names.names().iter().position(|name| is_interface(at, name));
         let device_place = devices.names().iter().position(|name| is_device(port, name));
-        let is_link_local =
-            matches!(at.address, std::net::SocketAddr::V6(it) if it.scope_id() != 0);
+        let is_link_local = matches!(at.address, SocketAddr::V6(it) if it.scope_id() != 0);
         let speed = Reverse(nic::speed_of(at.device()));
         (!at.has_carrier, is_link_local, name_place, device_place, speed, at.address.is_ipv6())
     });
     Ok(found)
+}
+
+/// An address on each of up to `most` other devices that are as fast as the best. Neighbours by
+/// name often share a PCI switch, so those are paired first.
+pub fn spares(own: IpAddr, port: &Port, most: usize) -> Vec<SocketAddr> {
+    if most == 0 || !nic::has_several_rdma_devices() {
+        return Vec::new();
+    }
+    let mut usable = usable_interfaces().unwrap_or_default();
+    usable.retain(|(at, _)| at.address.is_ipv4() == own.is_ipv4());
+    let mut found = fastest(&usable, own);
+    found.sort_by_key(|(_, port)| (port.device.len(), port.device.clone()));
+    let home = found.iter().position(|(_, it)| it.device == port.device);
+    let mut others: Vec<_> = (0..found.len()).filter(|&place| Some(place) != home).collect();
+    others.sort_by_key(|place| place ^ home.unwrap_or(0));
+    others.into_iter().take(most).map(|place| found[place].0.address).collect()
 }
 
 /// Of what `usable_interfaces` gave: each device that is as good as the first, once. The one that has

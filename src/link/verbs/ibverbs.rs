@@ -18,7 +18,8 @@ use self::events::Events;
 use self::protection::ProtectionDomain;
 use super::Outcome;
 use super::card::{
-    Attributes, Card, Completion, Counterpart, Operation, Port, Purpose, QueuePair, Side, Sizes,
+    Attributes, Card, Completion, Counterpart, NUMBER_MASK, Operation, Port, Purpose, QueuePair,
+    Side, Sizes,
 };
 use super::library::functions;
 use super::manager::LentFd;
@@ -51,6 +52,7 @@ functions!(Functions in "libibverbs.so.1" {
     fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
     fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    fn ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
     fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
     fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
     fn ibv_ack_async_event(*mut ibv_async_event);
@@ -77,8 +79,6 @@ const REFUSALS: [ibv_wc_status::Type; 3] = [
     ibv_wc_status::IBV_WC_REM_INV_REQ_ERR,
     ibv_wc_status::IBV_WC_REM_OP_ERR,
 ];
-/// Numbers of packets, and of pairs, have 24 bits.
-const NUMBER_MASK: u32 = (1 << 24) - 1;
 
 /// An object of libibverbs, with the function that destroys it.
 struct Owned<T>(NonNull<T>, unsafe extern "C" fn(*mut T) -> c_int);
@@ -476,6 +476,17 @@ impl QueuePair for IbvQueuePair {
         {
             self.halt();
         }
+    }
+
+    fn next_packet(&self) -> Option<(u32, usize)> {
+        let (mut attr, mut made) = Default::default();
+        let mask = (ibv_qp_attr_mask::IBV_QP_RQ_PSN | ibv_qp_attr_mask::IBV_QP_PATH_MTU).0 as c_int;
+        let query = self.objects.calls.ibv_query_qp;
+        // SAFETY: the pair is alive, and the structures last through the call.
+        check(unsafe { query(self.pair.raw(), &mut attr, mask, &mut made) }).ok()?;
+        (IBV_MTU_256..=IBV_MTU_4096)
+            .contains(&attr.path_mtu)
+            .then(|| (attr.rq_psn & NUMBER_MASK, 128 << attr.path_mtu))
     }
 
     fn halt(&self) {

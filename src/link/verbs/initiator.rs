@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use super::card::{Operation, QueuePair};
+use super::card::{NUMBER_MASK, Operation, QueuePair};
 use super::queues::Queues;
 use super::slots::{Posted, SLOT_SIZE, Slot};
 use crate::error::Result;
@@ -38,11 +38,15 @@ pub struct Initiator {
     slots: usize,
     /// A region that it is reading has closed.
     has_lost_read: bool,
+    /// The number of the oldest piece's first packet, and the most bytes that one holds.
+    packets: Option<(u32, usize)>,
 }
 
 impl Initiator {
-    pub fn new(pair: Box<dyn QueuePair>, id: u64) -> Self {
-        Self { pair, id, pieces: VecDeque::new(), posted: 0, slots: 0, has_lost_read: false }
+    pub fn new(pair: Box<dyn QueuePair>, id: u64, first_packet: u32) -> Self {
+        let packets = pair.next_packet().map(|(_, size)| (first_packet, size));
+        let (pieces, posted, slots, has_lost_read) = Default::default();
+        Self { pair, id, pieces, posted, slots, has_lost_read, packets }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -148,7 +152,35 @@ impl Initiator {
     pub fn complete(&mut self, queues: &mut Queues) -> Option<Piece> {
         self.posted = self.posted.checked_sub(1)?;
         queues.work -= 1;
-        self.pieces.pop_front().inspect(|piece| self.slots -= usize::from(piece.slot.is_some()))
+        let piece = self.pieces.pop_front()?;
+        self.slots -= usize::from(piece.slot.is_some());
+        if let Some((number, size)) = &mut self.packets {
+            *number = number.wrapping_add(piece.local.len.div_ceil(*size) as u32);
+        }
+        Some(piece)
+    }
+
+    /// After a break: how many of the pieces are writes that have landed, given the packet that
+    /// the target's card expected next. `None` if there is no telling.
+    pub fn landed(&self, next_packet: Option<u32>) -> Option<usize> {
+        let posted = self.pieces.iter().take(self.posted);
+        let writes = posted.clone().take_while(|it| it.direction == Direction::ToPeer).count();
+        if writes == 0 {
+            return Some(0);
+        }
+        let (first, size) = self.packets?;
+        let taken = (next_packet?.wrapping_sub(first) & NUMBER_MASK) as usize;
+        let ends = posted.scan(0, |end, piece| {
+            *end += piece.local.len.div_ceil(size);
+            Some(*end)
+        });
+        (taken <= ends.clone().last()?)
+            .then(|| ends.take(writes).filter(|&end| end <= taken).count())
+    }
+
+    /// Whether it has a write that the program may already count as done.
+    pub fn has_copied_write(&self) -> bool {
+        self.pieces.iter().any(|it| it.direction == Direction::ToPeer && it.slot.is_some())
     }
 
     /// For a link that is closing, and drops what is unfinished.

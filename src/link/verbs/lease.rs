@@ -83,6 +83,7 @@ fn linger_at_exit() {
         {
             std::thread::sleep(PAUSE);
         }
+        link.try_lock().inspect(|link| link.alert_losses("exited"));
     }
 }
 

@@ -4,32 +4,41 @@
 mod callers;
 mod ending;
 mod health;
+mod joining;
 mod native;
+mod resume;
 mod tally;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
 use slab::Slab;
 
+use self::joining::Join;
+pub use self::joining::strip_mark;
 use self::native::{Ended, Native};
 use super::card::{Completion, Side};
-use super::connect::{Attempt, Listener};
+use super::connect::Attempt;
+use super::detour::Detour;
 use super::lane_id;
+use super::lease::JobLease;
 use super::manager::Id;
-use super::queues::Queues;
+use super::rails::Rails;
+use super::replay::Replay;
 use super::sender::Sender;
-use super::slots::Slot;
+use super::session::Session;
 use crate::config::log::log;
 use crate::config::settings;
 use crate::error::Result;
-use crate::link::api::{Fill, Header, Identity, LaneError, LaneId, NoRoom, Sink, Violation};
+use crate::link::api::{
+    Fill, Header, Identity, LaneError, LaneId, NoRoom, Sink, Violation, copy_of,
+};
 use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Secret};
+use crate::link::rdma::{INTERRUPTED, Job};
+use crate::link::resuming::Dial;
 use crate::provider::Provider;
 use crate::sys::clock::SECOND;
-use crate::sys::fd::Fd;
 use crate::sys::poll::Timer;
 use crate::sys::watchlist::Watchlist;
 
@@ -44,10 +53,37 @@ const CLOSED_KEYS: u8 = Header::RESERVED + 6;
 /// Its sender has run out of its allowance.
 const SHORT: u8 = Header::RESERVED + 7;
 const TALLY: u8 = Header::RESERVED + 8;
+/// Those for a further carrier: the first on a socket, and each side's word that it is the lane's.
+const JOIN: u8 = Header::RESERVED + 9;
+const RESUME: u8 = Header::RESERVED + 10;
+
+/// Whether a frame belongs to its lane, and not to the carrier that it takes.
+#[inline]
+fn is_counted(kind: u8) -> bool {
+    !matches!(kind, HELLO | JOIN | RESUME)
+}
 
 #[derive(Default)]
 pub struct Lane {
+    /// Its **carrier** is this pair, or else the socket.
     pub sender: Option<Sender>,
+    detour: Option<Box<Detour>>,
+    /// The card of its pair, or of its last one.
+    pub rail: usize,
+    /// Its carrier has been stopped.
+    is_halted: bool,
+    /// From then until another has been given all that the peer lacks.
+    is_paused: bool,
+    replay: Replay,
+    unsent_resume: Option<Header>,
+    /// If it is open, and both sides can resume it.
+    pub session: Option<Box<Session>>,
+    joiners: Vec<usize>,
+    /// If it is a joiner.
+    pub joins: Option<Join>,
+    /// Earlier carriers, until the peer is known to have left them.
+    former: Vec<(Option<Id>, Option<Box<Detour>>)>,
+    has_said_goodbye: bool,
     /// From the first read or write.
     native: Option<Box<Native>>,
     pub id: Option<Id>,
@@ -107,35 +143,56 @@ impl Lane {
     /// Its sender, while the peer's queue pair is known to be ready to answer.
     fn ready_sender(&mut self) -> Option<&mut Sender> {
         let is_hello = self.attempt.is_some() && self.handshake.is_some();
-        self.sender.as_mut().filter(|_| (self.is_open || is_hello) && self.fault.is_none())
+        self.sender.as_mut().filter(|_| (self.is_open || is_hello) && !self.is_halted)
+    }
+
+    /// Whether it runs between the two endpoints' own cards, the only ones that know their keys.
+    pub fn is_at_home(&self) -> bool {
+        let is_settled = |session: &Session| session.route == 0 && !session.is_broken();
+        self.is_open && !self.is_halted && self.session.as_deref().is_none_or(is_settled)
+    }
+
+    fn epoch(&self) -> u64 {
+        self.session.as_ref().map_or(0, |session| session.epoch.into())
+    }
+
+    /// Gives its carrier `len` bytes, or returns false because there is no room.
+    #[inline]
+    fn carry(&mut self, rails: &mut Rails, len: usize, fill: impl Fill) -> Result<bool> {
+        match (&mut self.sender, &mut rails[self.rail].queues, &mut self.detour) {
+            (Some(sender), Some(queues), _) => sender.send(queues, len, fill),
+            (.., Some(detour)) => detour.send(len, fill),
+            _ => Ok(false),
+        }
     }
 }
 
 pub struct Link {
     pub lanes: Slab<Lane>,
-    /// Halted pairs, oldest first, and when each may be destroyed.
-    retired: VecDeque<(Sender, u64)>,
-    /// Made for the first lane, so that an endpoint with only local peers locks no memory.
-    pub queues: Option<Queues>,
-    pub by_pair: HashMap<u32, usize>,
+    /// Halted pairs, oldest first, each with its rail and when it may be destroyed.
+    retired: VecDeque<(Sender, usize, u64)>,
     pairs_made: u32,
     pub has_warned_of_copying: bool,
     pub has_new_callers: bool,
+    pub has_proven_joiners: bool,
+    /// It may stay set for a while after the last has gone.
+    pub has_detours: bool,
+    pub is_closing: bool,
+    /// The engine has yet to hear that it must repeat writes which it may have reported as done.
+    owes_writes: bool,
+    can_resume: bool,
+    pub dial: Option<Dial>,
     /// Lanes with a job, a hello or a grant that is waiting for room or for a completion.
     busy: Vec<usize>,
     failed: Vec<usize>,
     pub fallbacks: Vec<(LaneId, std::net::SocketAddr)>,
     ended_jobs: Vec<(usize, u32, Result<()>)>,
     ended_accesses: Vec<Ended>,
-    sent: Vec<Completion>,
-    received: Vec<Completion>,
     keepalive: Option<u64>,
     next_keepalive: u64,
     pub timer: Arc<Timer>,
-    /// See `Card::watch_device`.
-    pub device_events: Option<Fd>,
     timer_due: Option<u64>,
-    pub listener: Listener,
+    pub rails: Rails,
     pub identity: Identity,
     pub secret: Secret,
     pub watchlist: Arc<Watchlist>,
@@ -143,7 +200,8 @@ pub struct Link {
 
 impl Link {
     pub fn new(
-        listener: Listener,
+        rails: Rails,
+        can_resume: bool,
         identity: &Identity,
         secret: Secret,
         watchlist: &Arc<Watchlist>,
@@ -152,25 +210,26 @@ impl Link {
         Ok(Self {
             lanes: Slab::new(),
             retired: VecDeque::new(),
-            queues: None,
-            by_pair: HashMap::new(),
             pairs_made: 0,
             has_warned_of_copying: false,
             has_new_callers: false,
+            has_proven_joiners: false,
+            has_detours: false,
+            is_closing: false,
+            owes_writes: false,
+            can_resume,
+            dial: None,
             busy: Vec::new(),
             failed: Vec::new(),
             fallbacks: Vec::new(),
             ended_jobs: Vec::new(),
             ended_accesses: Vec::new(),
-            sent: Vec::new(),
-            received: Vec::new(),
             // The card's own retries take the other half.
             keepalive: (keepalive_seconds > 0).then_some(keepalive_seconds as u64 * SECOND / 2),
             next_keepalive: 0,
             timer: Arc::new(Timer::new()?),
-            device_events: None,
             timer_due: None,
-            listener,
+            rails,
             identity: identity.clone(),
             secret,
             watchlist: watchlist.clone(),
@@ -197,12 +256,14 @@ impl Link {
             return Ok(false);
         }
         let lane = &mut self.lanes[index];
-        let (Some(sender), Some(queues)) = (&mut lane.sender, &mut self.queues) else {
-            return Ok(false);
-        };
         // A short frame needs no slot, and so could overtake a hello that waits for one.
         let has_greeted = lane.is_open && lane.unsent_hello.is_empty();
-        if lane.fault.is_some() || !(has_greeted || header.kind == HELLO) {
+        let may_leave = match header.kind {
+            HELLO => !lane.is_halted,
+            RESUME => has_greeted && !lane.is_halted,
+            _ => has_greeted && !lane.is_paused,
+        };
+        if !may_leave {
             return Ok(false);
         }
         if lane.allowance < cost {
@@ -211,20 +272,32 @@ impl Link {
             }
             return Ok(false);
         }
-        let written = sender.send(queues, PREFIX_SIZE + len, |bytes| {
+        let delivered = lane.frames_delivered as usize;
+        let written = lane.carry(&mut self.rails, PREFIX_SIZE + len, |bytes| {
             let (prefix, payload) = bytes.split_at_mut(PREFIX_SIZE);
-            prefix.copy_from_slice(&framing::encode(header, lane.frames_delivered as usize));
+            prefix.copy_from_slice(&framing::encode(header, delivered));
             fill(payload)
         });
-        if let Some(fault) = sender.fault.clone() {
-            self.fail(index, fault);
-            return Ok(false);
-        }
         if written == Ok(true) {
             lane.allowance -= cost;
             lane.frames_sent = lane.frames_sent.wrapping_add(cost as u32);
+            lane.replay.sent += u64::from(is_counted(header.kind));
         }
-        written
+        self.check_carrier(index);
+        if self.has_failed(index) { Ok(false) } else { written }
+    }
+
+    /// Follows whatever may have left a carrier with a fault.
+    #[inline]
+    fn check_carrier(&mut self, index: usize) {
+        let lane = &self.lanes[index];
+        let of_detour = || lane.detour.as_ref()?.fault.clone();
+        match lane.sender.as_ref().map_or_else(of_detour, |sender| sender.fault.clone()) {
+            None => {}
+            Some(_) if lane.is_halted => {}
+            Some(fault) if fault == LaneError::hang_up(false) => self.note_hang_up(index),
+            Some(fault) => self.note_break(index, fault),
+        }
     }
 
     fn is_grant_due(&self, index: usize) -> bool {
@@ -233,7 +306,8 @@ impl Link {
     }
 
     fn grant(&mut self, index: usize) {
-        let (lane, Some(queues)) = (&mut self.lanes[index], &mut self.queues) else { return };
+        let lane = &mut self.lanes[index];
+        let Some(queues) = &mut self.rails[lane.rail].queues else { return };
         if lane.unsent_grant == 0 {
             let (taken, is_short) =
                 (std::mem::take(&mut lane.taken), std::mem::take(&mut lane.is_peer_short));
@@ -253,6 +327,15 @@ impl Link {
         self.lanes[index].has_asked = self.write(index, &short, 0, |_| Ok(())) == Ok(true);
     }
 
+    pub fn start_job(&mut self, index: usize, job: Job, lease: Arc<JobLease>) {
+        let lane = &mut self.lanes[index];
+        match (lane.is_at_home(), &mut lane.sender) {
+            (true, Some(sender)) => sender.add_job(job, lease),
+            _ => self.ended_jobs.push((index, job.ticket, Err(INTERRUPTED))),
+        }
+        self.set_to_work(index);
+    }
+
     /// Starts on a lane's hello, grant or jobs, and keeps at them until they are done.
     pub fn set_to_work(&mut self, index: usize) {
         if self.work_on(index) && !self.busy.contains(&index) {
@@ -262,23 +345,16 @@ impl Link {
 
     /// Returns whether work is left.
     fn work_on(&mut self, index: usize) -> bool {
-        let hello = std::mem::take(&mut self.lanes[index].unsent_hello);
-        if !hello.is_empty() {
-            if let (lane @ Lane { window: 0, .. }, Some(queues)) =
-                (&mut self.lanes[index], &mut self.queues)
-            {
-                lane.window = queues.shares.open();
-                queues.back_shares();
-            }
-            let header =
-                Header { kind: HELLO, tag: self.lanes[index].window as u64, ..Header::default() };
-            let fill = |to: &mut [u8]| {
-                to.copy_from_slice(&hello);
-                Ok(())
-            };
-            if self.write(index, &header, hello.len(), fill) != Ok(true) {
-                self.lanes[index].unsent_hello = hello;
-                return true;
+        if self.lanes[index].is_halted {
+            return false;
+        }
+        if !self.lanes[index].unsent_hello.is_empty() && !self.greet(index) {
+            return true;
+        }
+        if self.lanes[index].is_paused {
+            let is_waiting = self.catch_up(index);
+            if self.lanes[index].is_paused {
+                return is_waiting;
             }
         }
         if self.is_grant_due(index) {
@@ -286,39 +362,76 @@ impl Link {
         }
         let has_more = self.work_on_native(index) || self.is_grant_due(index);
         let lane = &mut self.lanes[index];
-        let (Some(sender), Some(queues), None) = (&mut lane.sender, &mut self.queues, &lane.fault)
+        let (Some(sender), Some(queues), false) =
+            (&mut lane.sender, self.rails.home(), self.is_closing)
         else {
-            return false;
+            return has_more;
         };
         sender.run_jobs(queues, |ticket, outcome| self.ended_jobs.push((index, ticket, outcome)));
-        let (has_jobs, fault) = (sender.has_jobs(), sender.fault.clone());
-        fault.into_iter().for_each(|fault| self.fail(index, fault));
+        let has_jobs = sender.has_jobs();
+        self.check_carrier(index);
         has_jobs || has_more
+    }
+
+    /// False if there is no room for the hello.
+    #[cold]
+    fn greet(&mut self, index: usize) -> bool {
+        let (offer, lane) = (self.offer(), &mut self.lanes[index]);
+        if let (0, None, None, Some(queues)) =
+            (lane.window, &lane.joins, &lane.detour, self.rails.home())
+        {
+            lane.window = queues.shares.open();
+            queues.back_shares();
+        }
+        let header = Header { kind: HELLO, tag: lane.window as u64, ..Header::default() };
+        let frame = [&lane.unsent_hello[..], &offer].concat();
+        let is_sent = self.write(index, &header, frame.len(), copy_of(&frame)) == Ok(true);
+        if is_sent {
+            self.lanes[index].unsent_hello = Vec::new();
+        }
+        is_sent
     }
 
     /// Takes the completions of what was sent, and returns whether there were any.
     pub fn reap_sends(&mut self) -> bool {
-        let Some(queues) = &self.queues else { return false };
-        while queues.work > 0 && queues.card.poll(Side::Send, &mut self.sent) {}
-        if self.sent.is_empty() {
+        let worked =
+            (0..self.rails.len()).fold(false, |worked, rail| self.reap_rail(rail) | worked);
+        if worked {
+            self.work_on_busy();
+        }
+        worked
+    }
+
+    fn reap_rail(&mut self, place: usize) -> bool {
+        let rail = &mut self.rails[place];
+        let Some(queues) = &rail.queues else { return false };
+        while queues.work > 0 && queues.card.poll(Side::Send, &mut rail.sent) {}
+        if rail.sent.is_empty() {
             return false;
         }
-        let (mut sent, mut refused) = (std::mem::take(&mut self.sent), Vec::new());
+        let (mut sent, mut refused) = (std::mem::take(&mut rail.sent), Vec::new());
         for completion in sent.drain(..) {
-            let (id, index) = (completion.id, completion.id as u32 as usize);
-            let lane = self.lanes.get_mut(index).filter(|lane| lane.fault.is_none());
-            let sender = lane.and_then(|it| it.sender.as_mut()).filter(|it| it.id == id);
-            match (sender.zip(self.queues.as_mut()), completion) {
-                (Some((sender, queues)), Completion { fault: None, .. }) => sender.complete(queues),
-                (Some(_), Completion { fault: Some(fault), .. }) => self.fail(index, *fault),
-                (None, other) => {
-                    refused.extend(self.complete_access(index, other).then_some(index))
-                }
+            let (id, rail) = (completion.id, &mut self.rails[place]);
+            let is_its = |&index: &usize| {
+                let sender = self.lanes.get(index).and_then(|lane| lane.sender.as_ref());
+                sender.is_some_and(|sender| sender.id == id)
+            };
+            // A pair that was made for a joiner has another lane now.
+            let first = id as u32 as usize;
+            let moved = || rail.by_pair.get(&completion.pair).copied().filter(is_its);
+            let Some(index) = Some(first).filter(is_its).or_else(moved) else {
+                refused.extend(self.complete_access(first, completion).then_some(first));
+                continue;
+            };
+            let lane = &mut self.lanes[index];
+            match (lane.sender.as_mut().zip(rail.queues.as_mut()), completion.fault) {
+                _ if lane.is_halted => {}
+                (_, Some(fault)) => self.note_break(index, *fault),
+                (found, None) => found.into_iter().for_each(|(it, queues)| it.complete(queues)),
             }
         }
-        self.sent = sent;
+        self.rails[place].sent = sent;
         refused.into_iter().for_each(|index| self.start_over(index));
-        self.work_on_busy();
         true
     }
 
@@ -329,69 +442,97 @@ impl Link {
     }
 
     /// Takes a batch of frames, or with `all` every one that has come, and says if there were any.
-    fn take_frames(
-        &mut self,
-        all: bool,
-        mut take: impl FnMut(&mut Self, usize, &mut Slot, usize),
-    ) -> bool {
+    fn receive(&mut self, all: bool, sink: &mut impl Sink) -> bool {
+        (0..self.rails.len()).fold(false, |worked, rail| self.receive_on(rail, all, sink) | worked)
+    }
+
+    fn receive_on(&mut self, place: usize, all: bool, sink: &mut impl Sink) -> bool {
         const LASTING: &str = "queues last as long as the link";
-        let Some(queues) = &self.queues else { return false };
+        let rail = &mut self.rails[place];
+        let Some(queues) = &rail.queues else { return false };
         // No buffer goes back meanwhile, so this ends.
-        while queues.card.poll(Side::Receive, &mut self.received) && all {}
-        if self.received.is_empty() {
+        while queues.card.poll(Side::Receive, &mut rail.received) && all {}
+        if rail.received.is_empty() {
             return false;
         }
-        let mut received = std::mem::take(&mut self.received);
+        let mut received = std::mem::take(&mut rail.received);
         for Completion { id, pair, len, fault, .. } in received.drain(..) {
-            let mut slot = self.queues.as_mut().expect(LASTING).take_receive(id);
-            match (self.by_pair.get(&pair), fault) {
-                (Some(&index), None) => take(self, index, &mut slot, len),
-                (Some(&index), Some(fault)) => self.fail(index, *fault),
+            let rail = &mut self.rails[place];
+            let mut slot = rail.queues.as_mut().expect(LASTING).take_receive(id);
+            match (rail.by_pair.get(&pair), fault) {
+                (Some(&index), None) => {
+                    self.take_frame(index, slot.bytes().get(..len).unwrap_or_default(), sink);
+                }
+                (Some(&index), Some(fault)) => self.note_break(index, *fault),
                 (None, _) => {}
             }
-            if let Err(error) = self.queues.as_mut().expect(LASTING).post_receive(id, slot) {
+            let queues = self.rails[place].queues.as_mut().expect(LASTING);
+            if let Err(error) = queues.post_receive(id, slot) {
                 log!(Warn, Provider::Verbs, EpData, "lost a receive buffer: {error}");
             }
         }
-        self.received = received;
+        self.rails[place].received = received;
         true
     }
 
-    fn receive(&mut self, all: bool, sink: &mut impl Sink) -> bool {
-        self.take_frames(all, |link, index, slot, len| {
-            if !link.lanes[index].is_ignored
-                && let Err(fault) = link.deliver(index, slot, len, sink)
-            {
-                // A goodbye says more than the hang-up or the failed send that overtook it.
-                link.fail(index, fault.clone());
-                let lane = &mut link.lanes[index];
-                (lane.fault, lane.is_ignored) = (Some(fault), true);
-            }
-        })
+    /// Reads a lane's socket once, and returns whether anything had come.
+    fn read_detour(&mut self, index: usize, sink: &mut impl Sink) -> bool {
+        let frames = self.lanes[index].detour.as_mut().and_then(|detour| detour.receive());
+        frames.iter().flatten().for_each(|frame| self.take_frame(index, frame, sink));
+        frames.is_some()
+    }
+
+    /// An honest peer has no more on its way than these reads take.
+    fn drain_detour(&mut self, index: usize, sink: &mut impl Sink) {
+        const MOST_READS: usize = 1024;
+        (0..MOST_READS).take_while(|_| self.read_detour(index, sink)).for_each(drop);
+    }
+
+    pub fn serve_detour(&mut self, index: usize, sink: &mut impl Sink) {
+        if self.lanes.get(index).is_some_and(|lane| lane.detour.is_some()) {
+            self.read_detour(index, sink);
+            self.lanes[index].detour.iter_mut().for_each(|detour| detour.flush());
+            self.check_carrier(index);
+            self.set_to_work(index);
+        }
+    }
+
+    /// Delivers all that has come for a lane.
+    pub fn exhaust(&mut self, index: usize, sink: &mut impl Sink) {
+        self.receive(true, sink);
+        self.drain_detour(index, sink);
     }
 
     #[inline]
-    fn deliver(
-        &mut self,
-        index: usize,
-        slot: &mut Slot,
-        len: usize,
-        sink: &mut impl Sink,
-    ) -> super::Outcome<()> {
-        let frame = slot.bytes().get(..len).and_then(|it| it.split_first_chunk());
-        let (prefix, payload) = frame.ok_or(Violation("a frame that is cut short"))?;
+    fn take_frame(&mut self, index: usize, frame: &[u8], sink: &mut impl Sink) {
+        if !self.lanes[index].is_ignored
+            && let Err(fault) = self.deliver(index, frame, sink)
+        {
+            // A goodbye says more than the hang-up or the failed send that overtook it.
+            self.fail(index, fault.clone());
+            let lane = &mut self.lanes[index];
+            (lane.fault, lane.is_ignored) = (Some(fault), true);
+        }
+    }
+
+    #[inline]
+    fn deliver(&mut self, index: usize, frame: &[u8], sink: &mut impl Sink) -> super::Outcome<()> {
+        let (prefix, payload) =
+            frame.split_first_chunk().ok_or(Violation("a frame that is cut short"))?;
         let (header, confirmed) = framing::decode(prefix);
         let lane = &mut self.lanes[index];
         lane.frames_confirmed = confirmed as u32;
+        lane.replay.received += u64::from(is_counted(header.kind));
         match (header.kind, lane.is_open) {
             (GOODBYE, _) => Err(LaneError::hang_up(true)),
             (HELLO, false) => {
                 lane.allowance = header.tag;
-                let hello = payload.to_vec();
-                let peer = self.shake_hands(index, &hello)?;
+                let peer = self.shake_hands(index, payload)?;
                 peer.inspect(|peer| sink.opened(lane_id(index), peer));
                 Ok(())
             }
+            (JOIN, false) => self.on_join(index, payload),
+            (RESUME, _) => self.on_resume(index, &header),
             (GRANT, true) => {
                 (lane.allowance, lane.has_asked) =
                     (lane.allowance.saturating_add(header.tag), false);
@@ -405,7 +546,7 @@ impl Link {
             (CALL..=CLOSED_KEYS, true) => Ok(self.on_native_frame(index, &header, payload)?),
             (_, true) => {
                 let outcome = match lane.held.is_empty() {
-                    true => sink.frame(lane_id(index), &header, payload[..].into()),
+                    true => sink.frame(lane_id(index), &header, payload.into()),
                     false => Err(NoRoom),
                 };
                 match outcome {
@@ -450,7 +591,12 @@ impl Link {
 
     /// Delivers what has happened, and returns whether anything has.
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let mut worked = self.receive(false, sink) | self.reap_sends() | self.report_accesses(sink);
+        let mut worked = self.receive(false, sink) | self.reap_sends();
+        while std::mem::take(&mut self.has_proven_joiners) {
+            self.choose_carriers(sink);
+            worked = true;
+        }
+        worked |= self.report_accesses(sink);
         for (index, ticket, outcome) in self.ended_jobs.drain(..) {
             sink.rdma_ended(lane_id(index), ticket, outcome);
             worked = true;
@@ -464,11 +610,15 @@ impl Link {
 
     /// Has the next completion raise an event. False if `poll` has something to do already.
     pub fn arm(&mut self) -> bool {
-        let Some(queues) = &self.queues else { return true };
-        queues.card.arm();
-        queues.card.poll(Side::Receive, &mut self.received);
+        for rail in self.rails.iter_mut() {
+            if let Some(queues) = &rail.queues {
+                queues.card.arm();
+                queues.card.poll(Side::Receive, &mut rail.received);
+            }
+        }
         !self.reap_sends()
-            && self.received.is_empty()
+            && self.rails.iter().all(|rail| rail.received.is_empty())
+            && !self.has_proven_joiners
             && self.ended_jobs.is_empty()
             && self.ended_accesses.is_empty()
     }

@@ -38,8 +38,12 @@ functions!(Functions in "librdmacm.so.1" {
 
 const TCP_PORT_SPACE: c_int = 0x0106;
 const RESOLVE_MILLISECONDS: c_int = 10_000;
-/// The most there is. For a receiver with no buffer it means for ever.
-const RETRIES: u8 = 7;
+/// One short of the most, which Soft-RoCE takes to mean for ever.
+const RETRIES: u8 = 6;
+/// For a receiver with no buffer, every card takes it so.
+const FOR_EVER: u8 = 7;
+/// Each try waits 4.096 µs times 2 to this power.
+const SHORT_TIMEOUT: u8 = 16;
 
 #[repr(C, align(8))]
 struct Sockaddr([u8; 128]);
@@ -135,8 +139,8 @@ unsafe impl Send for Manager {}
 unsafe impl Sync for Manager {}
 
 pub enum Event {
-    /// With the RDMA reads that the caller will have under way, at most.
-    Request { id: Id, data: Vec<u8>, reads: u8 },
+    /// With its listener's owner, and the RDMA reads that the caller will have under way, at most.
+    Request { id: Id, listener: usize, data: Vec<u8>, reads: u8 },
     /// For the id that has this owner.
     Step(usize, Step),
 }
@@ -152,6 +156,7 @@ pub enum Step {
     /// ARP or the subnet manager has not answered, as happens under load.
     Unresolved(LaneError),
     Failed(LaneError),
+    HungUp,
     Other,
 }
 
@@ -189,7 +194,7 @@ impl Manager {
             let data = data.unwrap_or_default().to_vec();
             let event = if kind == CONNECT_REQUEST {
                 let reads = parameters.responder_resources.min(parameters.initiator_depth);
-                Event::Request { id: Id(id, self.clone()), data, reads }
+                Event::Request { id: Id(id, self.clone()), listener: (*id).context, data, reads }
             } else {
                 Event::Step((*id).context, step(kind, status, data))
             };
@@ -227,7 +232,7 @@ fn step(kind: c_int, status: c_int, data: Vec<u8>) -> Step {
         ADDRESS_ERROR | ROUTE_ERROR => Step::Failed(unreachable("no RDMA path leads to it")),
         CONNECT_ERROR => Step::Failed(unreachable("the RDMA connection could not be made")),
         UNREACHABLE => Step::Unanswered(unreachable("it does not answer by RDMA")),
-        DISCONNECTED => Step::Failed(LaneError::hang_up(false)),
+        DISCONNECTED => Step::HungUp,
         DEVICE_REMOVAL => Step::Failed(LaneError::new(Error::NODEV, "our RDMA device was removed")),
         _ => Step::Other,
     }
@@ -270,14 +275,21 @@ impl Id {
 
     /// Before it resolves a route or listens. A listener's connections inherit it.
     pub fn set_traffic_class(&self, class: Option<u8>) -> Result<()> {
-        const OPTION_ID: c_int = 0;
         const OPTION_ID_TOS: c_int = 0;
-        let Some(class) = class else { return Ok(()) };
+        class.map_or(Ok(()), |class| self.set_option(OPTION_ID_TOS, class))
+    }
+
+    /// Has its pairs give up on a silent peer after about 2 s, and not 20. Linux before 5.1 cannot.
+    pub fn shorten_timeout(&self) {
+        const OPTION_ID_ACK_TIMEOUT: c_int = 3;
+        let _ = self.set_option(OPTION_ID_ACK_TIMEOUT, SHORT_TIMEOUT);
+    }
+
+    fn set_option(&self, name: c_int, value: u8) -> Result<()> {
+        const OPTION_ID: c_int = 0;
         // SAFETY: the id is alive, and the option is one byte.
-        check(unsafe {
-            (self.calls().rdma_set_option)(self.0, OPTION_ID, OPTION_ID_TOS, &class, 1)
-        })
-        .map(drop)
+        check(unsafe { (self.calls().rdma_set_option)(self.0, OPTION_ID, name, &value, 1) })
+            .map(drop)
     }
 
     pub fn listen(&self) -> Result<()> {
@@ -311,7 +323,7 @@ impl Id {
             initiator_depth: reads,
             flow_control: 0,
             retry_count: RETRIES,
-            rnr_retry_count: RETRIES,
+            rnr_retry_count: FOR_EVER,
             srq: 1,
             pair: pair.number(),
         };

@@ -3,6 +3,7 @@
 
 mod card;
 mod connect;
+mod detour;
 mod devices;
 #[cfg(feature = "verbs")]
 mod ibverbs;
@@ -14,9 +15,14 @@ mod link;
 pub mod loopback;
 mod manager;
 mod queues;
+mod rails;
+mod replay;
 mod sender;
+mod session;
 mod shares;
 mod slots;
+#[cfg(test)]
+mod tests;
 
 use std::cell::Cell;
 use std::net::{IpAddr, SocketAddr};
@@ -26,10 +32,10 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 pub use self::card::Port;
-use self::connect::Listener;
 pub use self::devices::{fastest, usable_interfaces};
 use self::lease::JobLease;
 use self::link::Link;
+use self::rails::Rails;
 use super::Outcome;
 use super::api::{Fill, Header, Identity, LaneError, LaneId, Sink, Source};
 use super::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags, LinkKind};
@@ -37,7 +43,9 @@ use super::choice::Listens;
 use super::contract::{self, Connected, Event, Opening};
 use super::framing::PREFIX_SIZE;
 use super::native::{Access, Answer, Lookup, NativeRma};
+use super::pace::Pace;
 use super::rdma::{Direction, Job, Rdma};
+use super::resuming::Dial;
 use crate::address::Address;
 use crate::config::log::log;
 use crate::config::settings;
@@ -59,6 +67,7 @@ const COMPLETIONS: u8 = 1;
 const ENQUIRY: u8 = 2;
 const HEALTH: u8 = 3;
 const DEVICE: u8 = 4;
+const DETOUR: u8 = 5;
 
 fn lane_id(index: usize) -> LaneId {
     LaneId::new(LinkKind::Verbs, index)
@@ -88,15 +97,14 @@ fn blame_descriptors(fault: LaneError) -> LaneError {
 }
 
 /// Takes an address of an RDMA device. Port 0 takes any.
-fn bind(wanted: SocketAddr) -> Outcome<Listener> {
+fn bind(wanted: SocketAddr) -> Outcome<Rails> {
     let manager = devices::open().map_err(blame_descriptors)?;
-    Listener::new(manager, wanted)
-        .map_err(|error| blame_descriptors(LaneError::os("rdma_cm", error)))
+    Rails::new(manager, wanted).map_err(|error| blame_descriptors(LaneError::os("rdma_cm", error)))
 }
 
 /// Takes one for an endpoint that goes by a tcp address: on the device that its domain names, or
 /// else on one of the fastest. Among those, that interface's own comes first.
-fn bind_beside(tcp: SocketAddr, domain: &str) -> Outcome<Listener> {
+fn bind_beside(tcp: SocketAddr, domain: &str) -> Outcome<Rails> {
     if tcp.ip().is_loopback() {
         return Err(LaneError::new(Error::NODEV, "the endpoint is on loopback"));
     }
@@ -105,12 +113,22 @@ fn bind_beside(tcp: SocketAddr, domain: &str) -> Outcome<Listener> {
     bind(named.unwrap_or(fastest(&usable, tcp.ip())[0]).0.address)
 }
 
+/// Adds the cards that are as fast as the endpoint's own. One that cannot be bound is left out.
+fn add_spare_cards(rails: &mut Rails) {
+    let (own, wanted) = (rails[0].address, settings::MAX_RAILS.get() - 1);
+    for address in devices::spares(own.ip(), &rails[0].port, wanted) {
+        let _ = rails.add(address);
+    }
+}
+
 pub struct Verbs {
     /// Locked for the sake of `lease`; the endpoint's own calls never meet each other.
     link: Arc<Mutex<Link>>,
     /// While it is 0, a completion raises an event.
     warm_ticks: Cell<u8>,
     has_cache: bool,
+    /// See `Link::has_detours`.
+    has_detours: bool,
     /// Lanes that failed before they opened, and whose end the sink has not heard of. Each must
     /// go on over tcp before this link makes another.
     pub fallbacks: Vec<(LaneId, SocketAddr)>,
@@ -131,6 +149,7 @@ impl Verbs {
         let mut link = self.link.lock();
         let result = call(&mut link);
         self.fallbacks.append(&mut link.fallbacks);
+        self.has_detours = link.has_detours;
         result
     }
 
@@ -145,7 +164,7 @@ impl Verbs {
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.locked(|link| link.listener.address)
+        self.locked(|link| link.rails[0].address)
     }
 
     pub fn has_lanes(&self) -> bool {
@@ -154,11 +173,21 @@ impl Verbs {
 
     /// Before there is any lane: says that there will be only one, which needs fewer buffers.
     pub fn expect_one_peer(&mut self) {
-        self.locked(|link| link.listener.has_one_peer = true);
+        self.locked(|link| link.rails.has_one_peer = true);
     }
 
     pub fn stop_listening(&mut self) {
-        self.locked(|link| link.listener.stop());
+        self.locked(|link| link.rails.stop_listening());
+    }
+
+    /// Before there is any lane: lets lanes go on over tcp while no card can carry them.
+    pub fn detour_by(&mut self, dial: Dial) {
+        self.locked(|link| link.dial = Some(dial));
+    }
+
+    /// Takes such a connection from a peer.
+    pub fn take_socket(&mut self, socket: Socket) {
+        self.locked(|link| link.take_socket(socket));
     }
 }
 
@@ -194,11 +223,11 @@ impl contract::Link for Verbs {
             wanted.set_port(0);
         }
         let bound = if choice.tcp { bind_beside(wanted, &choice.domain) } else { bind(wanted) };
-        let mut listener = match bound {
-            Ok(listener) if choice.tcp || only_connects => listener,
-            Ok(listener) => {
-                identity.address = Address::Ip(listener.address);
-                listener
+        let mut rails = match bound {
+            Ok(rails) if choice.tcp || only_connects => rails,
+            Ok(rails) => {
+                identity.address = Address::Ip(rails[0].address);
+                rails
             }
             Err(fault) if choice.tcp => {
                 log!(Info, Provider::Hybrid, EpCtrl, "remote peers use tcp: {}", fault.cause);
@@ -207,34 +236,40 @@ impl contract::Link for Verbs {
             Err(fault) => return Err(fault.error),
         };
         let asked = choice.dscp.map(|dscp| dscp << 2);
-        listener.traffic_class = u8::try_from(settings::VERBS_TOS.get()).ok().or(asked);
-        listener.domain = choice.domain_id;
-        if !only_connects {
-            listener.listen()?;
+        rails.traffic_class = u8::try_from(settings::VERBS_TOS.get()).ok().or(asked);
+        rails.domain = choice.domain_id;
+        let can_resume = choice.listens == Listens::ToAnyone && settings::TCP_RESUME.get();
+        if can_resume {
+            add_spare_cards(&mut rails);
         }
-        let link = Link::new(listener, identity, choice.secret.clone(), watchlist)?;
-        watchlist.add(link.listener.manager.fd(), lane_id(0).token(CONNECTIONS))?;
+        if !only_connects {
+            rails.listen()?;
+        }
+        let link = Link::new(rails, can_resume, identity, choice.secret.clone(), watchlist)?;
+        watchlist.add(link.rails.manager.fd(), lane_id(0).token(CONNECTIONS))?;
         watchlist.add(link.timer.raw(), lane_id(0).token(HEALTH))?;
         let link = Arc::new(Mutex::new(link));
         lease::deliver_at_exit(&link, super::linger_time());
-        let has_cache = cache::is_possible();
-        Ok(Some(Self { link, warm_ticks: Cell::new(0), has_cache, fallbacks: Vec::new() }))
+        let (warm_ticks, has_detours, fallbacks) = Default::default();
+        Ok(Some(Self { link, warm_ticks, has_cache: cache::is_possible(), has_detours, fallbacks }))
     }
 
     /// Says goodbye on every connection, and waits until `deadline` for what is undelivered.
     fn close(self, deadline: Instant, _unfinished: &[LaneId]) {
-        let mut silent = self.locked(Link::begin_closing);
+        self.locked(Link::begin_closing);
         loop {
-            let late = self.locked(|link| link.part(&mut silent));
+            let late = self.locked(Link::part);
             if late == 0 {
-                return;
+                break;
             }
             if Instant::now() >= deadline {
                 let what = format_args!("data that {late} peers did not take within FI_LINGER");
-                return log!(Warn, Provider::Verbs, EpCtrl, "closed with {what}");
+                log!(Warn, Provider::Verbs, EpCtrl, "closed with {what}");
+                break;
             }
             std::thread::sleep(lease::PAUSE);
         }
+        self.locked(|link| link.alert_losses("closed"));
     }
 
     #[inline(always)]
@@ -262,12 +297,30 @@ impl contract::Link for Verbs {
                 ENQUIRY => link.serve_enquiry(event.index),
                 HEALTH => link.check_health(),
                 DEVICE => link.check_device(),
-                _ => link.queues.iter().for_each(|queues| queues.card.take_events()),
+                DETOUR => {
+                    link.serve_detour(event.index, sink);
+                    link.dismiss_callers(sink);
+                }
+                _ => link.rails[event.index].queues.iter().for_each(|it| it.card.take_events()),
             }
             link.poll(sink)
         });
         self.warm_ticks.set(WARM_TICKS);
         false
+    }
+
+    #[inline(always)]
+    fn needs_events(&self, _worked: bool, _pace: &Pace) -> bool {
+        self.has_detours
+    }
+
+    fn exhaust(&mut self, index: usize, sink: &mut impl Sink) {
+        self.warm_ticks.set(WARM_TICKS);
+        self.ending_lanes(|link| {
+            if link.lanes[index].is_open && !link.lanes[index].is_at_home() {
+                link.exhaust(index, sink);
+            }
+        });
     }
 
     fn look_for_callers(&mut self, sink: &mut impl Sink) {
@@ -284,7 +337,8 @@ impl contract::Link for Verbs {
     fn tick(&mut self, _is_armed: bool, _sink: &mut impl Sink) {
         if self.is_warm() {
             let is_cooling = self.locked(|link| {
-                link.queues.iter_mut().for_each(|queues| queues.may_grow = true);
+                let queues = link.rails.iter_mut().filter_map(|rail| rail.queues.as_mut());
+                queues.for_each(|queues| queues.may_grow = true);
                 self.warm_ticks.get() > 1 || link.arm()
             });
             *self.warm_ticks.get_mut() -= u8::from(is_cooling);
@@ -306,7 +360,7 @@ impl contract::Link for Verbs {
     }
 
     fn rdma(&self, index: usize) -> Option<&dyn Rdma> {
-        self.locked(|link| link.lanes[index].is_open).then_some(self)
+        self.locked(|link| link.lanes[index].is_at_home()).then_some(self)
     }
 
     /// Out of line, like all that `LinkSet` calls here, to keep it out of the other links' way.
@@ -347,7 +401,7 @@ impl Drop for Verbs {
 impl Rdma for Verbs {
     fn register(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>> {
         self.locked(|link| {
-            let registered = link.queues.as_ref()?.card.register(memory, backing);
+            let registered = link.rails.home()?.card.register(memory, backing);
             if let Err(error) = registered
                 && error != Error::AGAIN
                 && !matches!(backing, Backing::Dmabuf(..))
@@ -361,7 +415,7 @@ impl Rdma for Verbs {
     }
 
     fn protection(&self) -> Option<Arc<dyn Protection>> {
-        self.locked(|link| Some(link.queues.as_ref()?.protection.clone()))
+        self.locked(|link| Some(link.rails.home()?.protection.clone()))
     }
 
     fn native(&self) -> Option<&dyn NativeRma> {
@@ -372,12 +426,7 @@ impl Rdma for Verbs {
         let index = lane.index();
         let lease = JobLease::new(&self.link, index);
         self.locked(|link| {
-            if !link.has_failed(index)
-                && let Some(sender) = &mut link.lanes[index].sender
-            {
-                sender.add_job(job, lease.clone());
-                link.set_to_work(index);
-            }
+            link.start_job(index, job, lease.clone());
         });
         lease
     }

@@ -50,7 +50,10 @@ impl Queues {
     pub fn new(port: &Port, domain: Serial, has_one_peer: bool) -> Outcome<Self> {
         let wanted = if has_one_peer { FOR_ONE_PEER } else { WANTED };
         let receives = share_of_locked_memory().clamp(FEWEST_RECEIVES, wanted.receives);
-        let card = card::open(port, domain, Sizes { receives, ..wanted })?;
+        Self::on(card::open(port, domain, Sizes { receives, ..wanted })?, has_one_peer)
+    }
+
+    pub fn on(card: Box<dyn Card>, has_one_peer: bool) -> Outcome<Self> {
         let sizes = card.sizes();
         let (mut receive_slots, mut send_slots) = (Slots::default(), Slots::default());
         let no_buffers = |error| shortage("cannot register buffers", error);
@@ -97,6 +100,12 @@ impl Queues {
         {
             self.shares.capacity = self.receives.len();
         }
+    }
+
+    /// For a lane that comes from another card.
+    pub fn take_over_share(&mut self, window: usize) {
+        self.shares.promise(window);
+        self.back_shares();
     }
 
     pub fn post_receive(&mut self, id: u64, slot: Slot) -> Result<()> {

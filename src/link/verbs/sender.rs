@@ -10,7 +10,7 @@ use super::queues::Queues;
 use super::slots::Posted;
 use crate::error::{Error, Result};
 use crate::link::api::{Fill, LaneError};
-use crate::link::rdma::Job;
+use crate::link::rdma::{INTERRUPTED, Job};
 use crate::mem::{Sge, sge_at};
 
 const SIGNAL_EVERY: usize = 16;
@@ -19,13 +19,15 @@ const MOST_INLINE: usize = 256;
 
 enum Holds {
     Nothing,
-    Slot(Posted),
+    /// A frame of this length, which is in `Sender::inlined`.
+    Inline(usize),
+    Slot(Posted, usize),
     Sge,
 }
 
-/// A signalled request. Its completion also ends the unsignalled ones before it.
-struct Signalled {
-    ends: usize,
+/// The completion of a signalled request also ends the unsignalled ones before it.
+struct Request {
+    is_signalled: bool,
     holds: Holds,
 }
 
@@ -50,12 +52,13 @@ pub struct Sender {
     pub pair: Box<dyn QueuePair>,
     /// Its requests' id, which no earlier pair has had.
     pub id: u64,
-    /// Why the card refused a request. Nothing more is posted, and the lane must end.
+    /// Why the card refused a request. Nothing more is posted, and the pair must be given up.
     pub fault: Option<LaneError>,
     inline_limit: usize,
-    signalled: VecDeque<Signalled>,
+    requests: VecDeque<Request>,
+    inlined: VecDeque<u8>,
+    /// The last of `requests`.
     unsignalled: usize,
-    work: usize,
     slots: usize,
     pieces: usize,
     jobs: VecDeque<Running>,
@@ -68,9 +71,9 @@ impl Sender {
             pair,
             id,
             fault: None,
-            signalled: VecDeque::new(),
+            requests: VecDeque::new(),
+            inlined: VecDeque::new(),
             unsignalled: 0,
-            work: 0,
             slots: 0,
             pieces: 0,
             jobs: VecDeque::new(),
@@ -78,23 +81,18 @@ impl Sender {
     }
 
     fn has_room(&self, queues: &Queues) -> bool {
-        self.fault.is_none() && queues.has_room(self.work)
+        self.fault.is_none() && queues.has_room(self.requests.len())
     }
 
-    /// `holds` is `None` for a request that needs no completion of its own.
-    fn post(&mut self, queues: &mut Queues, operation: Operation<'_>, holds: Option<Holds>) {
+    fn post(&mut self, queues: &mut Queues, operation: Operation<'_>, holds: Holds) {
         let is_due = self.unsignalled + 1 >= SIGNAL_EVERY.min(queues.sizes.work_per_pair);
-        let holds = holds.or((is_due || queues.is_crowded()).then_some(Holds::Nothing));
-        if let Err(error) = self.pair.post(self.id, operation, holds.is_some()) {
+        let is_signalled = !matches!(holds, Holds::Inline(_)) || is_due || queues.is_crowded();
+        if let Err(error) = self.pair.post(self.id, operation, is_signalled) {
             self.fault = Some(LaneError::os("our RDMA device refused a request", error));
         }
-        self.work += 1;
         queues.work += 1;
-        self.unsignalled += 1;
-        if let Some(holds) = holds {
-            self.signalled
-                .push_back(Signalled { ends: std::mem::take(&mut self.unsignalled), holds });
-        }
+        self.unsignalled = if is_signalled { 0 } else { self.unsignalled + 1 };
+        self.requests.push_back(Request { is_signalled, holds });
     }
 
     /// Sends `len` bytes, or returns false because there is no room.
@@ -106,7 +104,8 @@ impl Sender {
         if len <= self.inline_limit {
             let bytes = &mut [0; MOST_INLINE][..len];
             fill(bytes)?;
-            self.post(queues, Operation::Inline(bytes), None);
+            self.post(queues, Operation::Inline(bytes), Holds::Inline(len));
+            self.inlined.extend(&*bytes);
             return Ok(true);
         }
         let Some(mut slot) = queues.take_slot(self.slots) else { return Ok(false) };
@@ -117,20 +116,20 @@ impl Sender {
         self.slots += 1;
         let slot = slot.post();
         let piece = Sge { len, ..slot.piece() };
-        self.post(queues, Operation::Send(piece), Some(Holds::Slot(slot)));
+        self.post(queues, Operation::Send(piece), Holds::Slot(slot, len));
         Ok(true)
     }
 
     /// Has the peer's card, with no help from its program, confirm all that was sent.
     pub fn ask_for_receipt(&mut self, queues: &mut Queues) {
-        if self.signalled.is_empty() && self.has_room(queues) {
+        if self.requests.len() == self.unsignalled && self.has_room(queues) {
             let nothing = Operation::Write { local: Sge::default(), remote: Sge::default() };
-            self.post(queues, nothing, Some(Holds::Nothing));
+            self.post(queues, nothing, Holds::Nothing);
         }
     }
 
     pub fn has_delivered_all_but(&self, latest: u64) -> bool {
-        self.work as u64 <= latest
+        self.requests.len() as u64 <= latest
     }
 
     pub fn add_job(&mut self, job: Job, lease: Arc<JobLease>) {
@@ -157,7 +156,7 @@ impl Sender {
             running.in_flight += 1;
             self.pieces += 1;
             let operation = Operation::moving(running.job.direction, local, remote);
-            self.post(queues, operation, Some(Holds::Sge));
+            self.post(queues, operation, Holds::Sge);
         }
         while let Some(Running { job, posted, .. }) =
             self.jobs.pop_front_if(|running| running.in_flight == 0 && running.next(most).is_none())
@@ -181,35 +180,51 @@ impl Sender {
 
     /// Notes a successful completion. They come in the order of their requests.
     pub fn complete(&mut self, queues: &mut Queues) {
-        let Some(Signalled { ends, holds }) = self.signalled.pop_front() else { return };
-        self.work -= ends;
-        queues.work -= ends;
-        match holds {
-            Holds::Nothing => {}
-            Holds::Slot(slot) => {
-                self.slots -= 1;
-                queues.free_slots.push(slot.take_back());
-            }
-            Holds::Sge => {
-                self.pieces -= 1;
-                if let Some(running) = self.jobs.iter_mut().find(|running| running.in_flight > 0) {
-                    running.in_flight -= 1;
+        while let Some(Request { is_signalled, holds }) = self.requests.pop_front() {
+            queues.work -= 1;
+            match holds {
+                Holds::Nothing => {}
+                Holds::Inline(len) => drop(self.inlined.drain(..len)),
+                Holds::Slot(slot, _) => {
+                    self.slots -= 1;
+                    queues.free_slots.push(slot.take_back());
                 }
+                Holds::Sge => {
+                    self.pieces -= 1;
+                    if let Some(running) = self.jobs.iter_mut().find(|it| it.in_flight > 0) {
+                        running.in_flight -= 1;
+                    }
+                }
+            }
+            if is_signalled {
+                return;
             }
         }
     }
 
-    /// Stops the pair, and takes the memory of its jobs away from the card.
-    pub fn halt(&mut self) {
+    /// Stops the pair, and takes the memory of its jobs away from the card. Returns how those end.
+    pub fn halt(&mut self) -> Vec<(u32, Error)> {
         self.pair.halt();
-        self.jobs.clear();
+        let error_of =
+            |lease: &JobLease| if lease.is_revoked() { Error::NOKEY } else { INTERRUPTED };
+        self.jobs.drain(..).map(|running| (running.job.ticket, error_of(&running.lease))).collect()
+    }
+
+    /// The frames that the peer of a halted pair may lack, oldest first.
+    pub fn salvage(&mut self) -> Vec<Vec<u8>> {
+        let mut inlined = self.inlined.iter().copied();
+        let copy = |request: &mut Request| match &mut request.holds {
+            Holds::Inline(len) => Some(inlined.by_ref().take(*len).collect()),
+            Holds::Slot(slot, len) => Some(slot.sent()[..*len].into()),
+            Holds::Nothing | Holds::Sge => None,
+        };
+        self.requests.iter_mut().filter_map(copy).collect()
     }
 
     /// Destroys a halted pair, and gives back the room and the slots that it held.
     pub fn destroy(mut self, queues: &mut Queues) {
-        while !self.signalled.is_empty() {
+        while !self.requests.is_empty() {
             self.complete(queues);
         }
-        queues.work -= self.unsignalled;
     }
 }

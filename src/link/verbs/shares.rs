@@ -38,8 +38,12 @@ impl Shares {
 
     pub fn open(&mut self) -> usize {
         let window = self.fair();
-        self.promised += window + SPARE;
+        self.promise(window);
         window
+    }
+
+    pub fn promise(&mut self, window: usize) {
+        self.promised += window + SPARE;
     }
 
     pub fn close(&mut self, window: usize) {
@@ -54,7 +58,7 @@ impl Shares {
         let next = if is_short { window + loan } else { window - taken.min(window) / 2 };
         // Even its fair share may have been lent to others.
         let next = next.max(self.fair().min(window + loan)).min(WIDEST);
-        self.promised += next + SPARE;
+        self.promise(next);
         next
     }
 }

@@ -48,6 +48,11 @@ impl Posted {
         self.0.piece
     }
 
+    /// Only for a send, whose bytes the card does not change.
+    pub fn sent(&mut self) -> &[u8] {
+        self.0.bytes()
+    }
+
     /// Once its request has completed, or its pair has been halted.
     pub fn take_back(self) -> Slot {
         self.0

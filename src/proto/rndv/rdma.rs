@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::hmem::Visit;
 use crate::limits::ONE_SIDED_IN_FLIGHT;
 use crate::link::api::{Checked, Header, Violation};
-use crate::link::rdma::{Direction, Job, Rdma};
+use crate::link::rdma::{Direction, INTERRUPTED, Job, Rdma};
 use crate::mem::{Mover, Registrations, Sge};
 use crate::object::buffer::{BuffersMut, Lent};
 use crate::object::region::Region;
@@ -131,6 +131,11 @@ impl Core {
             self.stats.rdma_transfers += 1;
             self.stats.rdma_bytes += len as u64;
         }
-        self.note_moved(key, outcome.map_or_else(Moved::Failed, |()| Moved::Done(protocol)));
+        let moved = match outcome {
+            Ok(()) => Moved::Done(protocol),
+            Err(INTERRUPTED) => Moved::Refused,
+            Err(error) => Moved::Failed(error),
+        };
+        self.note_moved(key, moved);
     }
 }

@@ -222,6 +222,7 @@ impl World {
             reads_in_place: self.random.bool(),
             copies: self.pick(&[Copies::Made, Copies::Made, Copies::Refused]),
             registrations: self.pick(&[0, 2, usize::MAX, usize::MAX]),
+            interrupts_jobs: self.random.u8(..6) == 0,
         };
         self.network.set_weather(weather);
         self.senders_help.store(self.random.u8(..4) != 0, Relaxed);

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use super::ending::RETIREMENT;
 use super::{Lane, Link};
+use crate::config::alert::alert;
+use crate::link::resuming;
 use crate::sys::clock;
 
 impl Link {
@@ -29,6 +31,8 @@ impl Link {
         self.check_device();
         self.destroy_retired(now);
         self.retry_paused(now);
+        self.tend_sessions(now);
+        self.has_detours = self.lanes.iter().any(|(_, lane)| lane.detour.is_some());
         let native = self.lanes.iter().filter(|(_, it)| it.native.is_some() && it.fault.is_none());
         for index in native.map(|(index, _)| index).collect::<Vec<_>>() {
             self.send_tally(index, false);
@@ -45,37 +49,62 @@ impl Link {
         self.plan_keepalive();
     }
 
-    /// Fails every lane if the device or the queues have broken.
+    /// Takes every lane off a card whose device or queues have broken.
     pub fn check_device(&mut self) {
-        if let Some(Err(fault)) = self.queues.as_ref().map(|queues| queues.card.check_device()) {
-            for index in self.lanes.iter().map(|(index, _)| index).collect::<Vec<_>>() {
-                self.fail(index, fault.clone());
+        for place in 0..self.rails.len() {
+            let rail = &mut self.rails[place];
+            let queues = rail.queues.as_ref().filter(|_| rail.fault.is_none());
+            let Some(Err(fault)) = queues.map(|it| it.card.check_device()) else { continue };
+            rail.fault = Some(fault.clone());
+            rail.unwatch(&self.watchlist);
+            let own = self.lanes.iter().filter(|(_, it)| it.rail == place && it.detour.is_none());
+            for index in own.map(|(index, _)| index).collect::<Vec<_>>() {
+                self.note_break(index, fault.clone());
             }
         }
     }
 
-    /// The live lanes whose peer's card may not have all that was sent. Asks it to say.
+    /// The live lanes whose peer's host may not have all that was sent. Asks it to say.
     pub fn count_undelivered(&mut self) -> usize {
         self.take_connection_events();
         self.reap_sends();
-        let is_accessing = |(_, lane): &(usize, &Lane)| lane.has_accesses() && lane.fault.is_none();
-        self.lanes.iter().filter(is_accessing).count().max(self.ask_for_receipts(|lane| {
+        let is_waiting = |lane: &mut Lane| {
+            let has_output = lane.detour.as_mut().is_some_and(|it| !it.has_delivered_all());
+            lane.is_open && !lane.is_paused && (lane.has_accesses() || has_output)
+        };
+        let waiting = self.lanes.iter_mut().map(|(_, lane)| usize::from(is_waiting(lane)));
+        waiting.sum::<usize>().max(self.ask_for_receipts(|lane| {
             lane.is_open && lane.sender.as_ref().is_some_and(|it| !it.has_delivered_all_but(0))
         }))
     }
 
+    /// Says what is lost if the link makes no more progress.
+    pub fn alert_losses(&self, doing: &str) {
+        let is_cut_off = |lane: &Lane| {
+            let is_alive = lane.session.as_ref().is_some_and(|it| !it.has_hung_up());
+            let is_owed = lane.frames_not_taken() > 0 || lane.has_accesses();
+            lane.is_paused && lane.fault.is_none() && is_alive && is_owed
+        };
+        if self.lanes.iter().any(|(_, lane)| is_cut_off(lane)) {
+            resuming::alert_loss(doing);
+        } else if self.owes_writes {
+            alert(format_args!(
+                "{doing} before writes that a peer's card refused could be repeated"
+            ));
+        }
+    }
+
     /// Returns how many peers' cards were asked.
     fn ask_for_receipts(&mut self, is_chosen: impl Fn(&Lane) -> bool) -> usize {
-        let Some(queues) = &mut self.queues else { return 0 };
-        let (mut asked, mut refused) = (0, Vec::new());
+        let mut asked = Vec::new();
         for (index, lane) in self.lanes.iter_mut().filter(|(_, it)| is_chosen(it)) {
-            if let Some(sender) = lane.ready_sender() {
+            let queues = self.rails[lane.rail].queues.as_mut();
+            if let Some((sender, queues)) = lane.ready_sender().zip(queues) {
                 sender.ask_for_receipt(queues);
-                asked += 1;
-                refused.extend(sender.fault.clone().map(|fault| (index, fault)));
+                asked.push(index);
             }
         }
-        refused.into_iter().for_each(|(index, fault)| self.fail(index, fault));
-        asked
+        asked.iter().for_each(|&index| self.check_carrier(index));
+        asked.len()
     }
 }

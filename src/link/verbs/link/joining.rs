@@ -1,0 +1,155 @@
+//! Making a further carrier for a lane that is open.
+//!
+//! A **joiner** is a lane that the engine never hears of. Its caller names the lane and the route,
+//! and the two sides shake hands with the lane's key in place of the job secret.
+
+use super::{JOIN, Lane, Link, lane_id};
+use crate::error::Error;
+use crate::link::api::{Ending, Header, LaneError, Violation};
+use crate::link::framing;
+use crate::link::handshake::Role;
+use crate::link::hello::{self, PREAMBLE_SIZE, Refusal};
+use crate::link::resuming::Name;
+use crate::link::verbs::detour::Detour;
+use crate::link::verbs::session::Way;
+use crate::link::verbs::{DETOUR, Outcome};
+use crate::sys::clock;
+use crate::sys::socket::Socket;
+
+#[derive(Clone, Copy)]
+pub struct Join {
+    pub lane: usize,
+    pub route: usize,
+    pub is_ours: bool,
+    /// Since when it has waited for the peer's program, rather than for the network.
+    pub greeted_at: Option<u64>,
+    pub is_proven: bool,
+    /// The leader's word that it is the one.
+    pub resume: Option<Header>,
+}
+
+impl Join {
+    fn new(lane: usize, route: usize, is_ours: bool) -> Self {
+        Self { lane, route, is_ours, greeted_at: None, is_proven: false, resume: None }
+    }
+}
+
+/// What starts the request of a joiner, in place of a hello's preamble.
+pub fn strip_mark(request: &[u8]) -> Option<&[u8]> {
+    request.strip_prefix(&Refusal::Rejoin.encode()[..PREAMBLE_SIZE])
+}
+
+impl Link {
+    /// Only the two sides know the name, so a stranger is given no queue pair.
+    pub fn request_to_join(&self, join: Join) -> Vec<u8> {
+        let name = self.lanes[join.lane].session.as_ref().map(|it| it.name).unwrap_or_default();
+        [&Refusal::Rejoin.encode()[..PREAMBLE_SIZE], &name, &[join.route as u8]].concat()
+    }
+
+    pub(super) fn call_by(&mut self, index: usize, route: usize, way: Way) -> Outcome<()> {
+        let join = Join::new(index, route, true);
+        let joiner = match way {
+            Way::Card(rail, to) => self.attempt_once(rail, to)?,
+            Way::Tcp(to) => {
+                let dial = self.dial.as_ref().expect("a route by tcp has it");
+                let mut detour = self.new_detour(dial(to)?, &Refusal::Rejoin.encode())?;
+                let prefix = framing::encode(&Header { kind: JOIN, ..Header::default() }, 0);
+                detour.append([&prefix[..], &self.request_to_join(join)].concat());
+                self.lanes.insert(Lane { detour: Some(detour), ..Lane::default() })
+            }
+        };
+        self.lanes[joiner].joins = Some(join);
+        self.lanes[index].joiners.push(joiner);
+        if let Way::Tcp(_) = way
+            && let Err(fault) = self.start_handshake(joiner, Role::Caller)
+        {
+            self.fail(joiner, fault);
+        }
+        Ok(())
+    }
+
+    /// For the lane that is added next.
+    fn new_detour(&mut self, socket: Socket, opening: &[u8]) -> Outcome<Box<Detour>> {
+        let token = lane_id(self.lanes.vacant_key()).token(DETOUR);
+        let detour = Detour::new(socket, opening, &self.watchlist, token);
+        self.has_detours = true;
+        detour.map(Box::new).map_err(LaneError::connecting)
+    }
+
+    /// Takes a socket that has come to the endpoint's tcp port, and has asked for this link.
+    pub fn take_socket(&mut self, socket: Socket) {
+        // Its caller sees the hang-up, and tries again.
+        if let Ok(detour) = self.new_detour(socket, &[]) {
+            let (detour, caller_heard_at) = (Some(detour), Some(clock::now()));
+            self.lanes.insert(Lane { detour, caller_heard_at, ..Lane::default() });
+            self.has_new_callers = true;
+        }
+    }
+
+    /// `rail` is where the request has come, unless that is by tcp.
+    pub fn admit_joiner(
+        &mut self,
+        joiner: usize,
+        rail: Option<usize>,
+        request: &[u8],
+    ) -> Outcome<()> {
+        let find = |(name, rest): (&Name, &[u8])| {
+            let is_it = |lane: &Lane| lane.session.as_ref().is_some_and(|it| it.name == *name);
+            let (index, lane) =
+                self.lanes.iter().find(|(_, it)| is_it(it) && it.fault.is_none())?;
+            let route = usize::from(*rest.first()?);
+            let by = match lane.session.as_ref()?.routes.get(route)?.way {
+                Way::Card(rail, _) => Some(rail),
+                Way::Tcp(_) => None,
+            };
+            (by == rail).then_some(Join::new(index, route, false))
+        };
+        let join = request.split_first_chunk().and_then(find).ok_or_else(hello::unknown_lane)?;
+        self.lanes[joiner].joins = Some(join);
+        self.lanes[join.lane].joiners.push(joiner);
+        Ok(())
+    }
+
+    /// The first frame on a socket.
+    pub(super) fn on_join(&mut self, joiner: usize, payload: &[u8]) -> Outcome<()> {
+        let lane = &self.lanes[joiner];
+        let request = strip_mark(payload).filter(|_| lane.detour.is_some() && lane.joins.is_none());
+        let request = request.ok_or(Violation("a request that is out of place"))?;
+        if self.admit_joiner(joiner, None, request).is_ok() {
+            return self.start_handshake(joiner, Role::Answerer);
+        }
+        // Hanging up could overtake the reason, so that is left to the caller.
+        self.lanes[joiner].unsent_hello = Refusal::Unknown.encode().into();
+        self.set_to_work(joiner);
+        Ok(())
+    }
+
+    /// Takes a joiner off its lane's list.
+    pub fn detach(&mut self, joiner: usize) -> Option<Join> {
+        let join = self.lanes[joiner].joins.take()?;
+        self.lanes[join.lane].joiners.retain(|&other| other != joiner);
+        self.lanes[joiner].attempt = None;
+        Some(join)
+    }
+
+    pub(super) fn dismiss_joiners(&mut self, index: usize) {
+        for joiner in self.lanes[index].joiners.clone() {
+            self.detach(joiner);
+            self.fail(joiner, LaneError::hang_up(false));
+            // With no lane to join, the rest of its handshake would open it as one of its own.
+            let lane = &mut self.lanes[joiner];
+            (lane.fault, lane.is_ignored) = (Some(LaneError::hang_up(false)), true);
+        }
+    }
+
+    pub(super) fn note_failed_call(&mut self, index: usize, route: usize, fault: &LaneError) {
+        // Whatever else listens there now is not the peer either.
+        let is_refusal = [Error::PROTO, Error::KEYREJECTED].contains(&fault.error)
+            || (fault.error == Error::CONNREFUSED && fault.ending == Ending::Unreached)
+            || fault.cause == hello::unknown_lane().cause;
+        if let Some(session) = &mut self.lanes[index].session {
+            session.note_failed_call(route, is_refusal, clock::now());
+            self.look_again_in(0);
+        }
+    }
+}
