@@ -564,6 +564,7 @@ TEST(the_device_is_reported_with_its_place_on_the_bus, VERBS)
 /* It takes the guest's interface down, so it runs alone and last. */
 TEST(an_idle_connection_notices_a_lost_path, VERBS, .on_request = true)
 {
+	setenv("FI_VERBS_IFACE", "rdma0", 1);
 	setenv("FI_TCP_KEEPALIVE", "2", 1);
 	OPEN_PAIR(a, b, .caps = CAPS);
 	char received[8];

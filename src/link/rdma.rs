@@ -24,14 +24,30 @@ pub struct Job {
     pub direction: Direction,
     pub local: Registrations,
     pub remote: Vec<Sge>,
+    /// Only for one from the peer.
+    pub stripe: Option<Stripe>,
 }
 
-pub trait Rdma {
+/// The same memory, as the two sides' second cards name it.
+pub struct Stripe {
+    pub local: Registrations,
+    pub remote: Vec<Sge>,
+}
+
+/// A card, as far as memory goes.
+pub trait Registrar {
     /// `None` if the card cannot have the memory now; a stream then carries it.
     fn register(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>>;
 
     /// Where regions stay registered, on a card that can keep them.
     fn protection(&self) -> Option<Arc<dyn Protection>> {
+        None
+    }
+}
+
+pub trait Rdma: Registrar {
+    /// A second card, if that reaches the peer's too. Asking may bring one about for later transfers.
+    fn stripe(&self, _lane: LaneId) -> Option<&dyn Registrar> {
         None
     }
 

@@ -10,7 +10,7 @@
 #define ALONE .providers = "verbs", .on_request = true
 #define CAPS (TRAFFIC_CAPS | FI_DIRECTED_RECV)
 
-enum { LARGEST = 160 * KIB, QUICK_TIMEOUT = 12, FIRST_TIMEOUT = 15 };
+enum { LARGEST = 400 * KIB, QUICK_TIMEOUT = 12, FIRST_TIMEOUT = 15 };
 
 static struct rdma_core *core;
 static struct traffic sides[2];
@@ -226,6 +226,58 @@ TEST(traffic_moves_to_the_second_card_then_to_tcp_and_back, ALONE)
 	b->paused = true;
 	write_then_read(a, sides[0].to, sides[0].theirs, LARGEST, 1);
 	b->paused = false;
+}
+
+/* Of the packets of a few large messages from a to b, in percent. */
+static int share_of_second(void)
+{
+	drive_for(0.02);
+	double first = packets_of(0), second = packets_of(1);
+	for (int i = 0; i < 4; i++)
+		TRANSFER(a, b, MIB + i);
+	drive_for(0.02);
+	first = packets_of(0) - first;
+	second = packets_of(1) - second;
+	return 100 * second / (first + second) + 0.5;
+}
+
+static bool is_even(void)
+{
+	return abs(share_of_second() - 50) <= 10;
+}
+
+TEST(two_cards_share_large_messages_and_the_second_may_go_and_come_back, ALONE, .seconds = 60)
+{
+	use_cards(2);
+	start("verbs");
+	WAIT_UNTIL(is_even());
+	CHECK(carries(0) && !carries(1));
+	set_network(1, false);
+	run_round(sides, 2);
+	TRANSFER(a, b, MIB);
+	CHECK_EQ(share_of_second(), 0);
+	set_network(1, true);
+	WAIT_WITHIN(45, is_even());
+}
+
+TEST(unless_one_rail_is_asked_for, ALONE)
+{
+	use_cards(2);
+	setenv("FI_MAX_RAILS", "1", 1);
+	start("verbs");
+	for (int i = 0; i < 3; i++)
+		CHECK_EQ(share_of_second(), 0);
+}
+
+TEST(a_slow_card_carries_less, ALONE, .seconds = 60)
+{
+	use_cards(2);
+	start("verbs");
+	WAIT_UNTIL(is_even());
+	run_command("tc qdisc add dev a1 root tbf rate 8mbit burst 10k limit 10m");
+	int share = share_of_second();
+	run_command("tc qdisc del dev a1 root");
+	CHECK(share > 0 && share < 40);
 }
 
 static void cut_for_a_while(void)

@@ -9,7 +9,7 @@ use super::lane::{Lane, copy};
 use super::{Network, Sim};
 use crate::error::Error;
 use crate::link::api::{Checked, LaneId, Sink, Violation};
-use crate::link::rdma::{Direction, INTERRUPTED, Job, Rdma};
+use crate::link::rdma::{Direction, INTERRUPTED, Job, Rdma, Registrar};
 use crate::mem::{Backing, Grant, Lease, Registration, Sge, Usage, sge_at};
 use crate::sys::span::Span;
 
@@ -59,7 +59,7 @@ impl Lease for Transfer {
     }
 }
 
-impl Rdma for Sim {
+impl Registrar for Sim {
     fn register(&self, memory: Grant, _backing: Backing<'_>) -> Option<Box<dyn Registration>> {
         let (mut keys, own) = (self.network.keys.lock(), self.identity.incarnation);
         let held = keys.grants.values().filter(|it| it.0 == own).count();
@@ -71,7 +71,9 @@ impl Rdma for Sim {
         keys.grants.insert(key, (own, memory));
         Some(Box::new(Registered(self.network.clone(), Sge { address: start as u64, len, key })))
     }
+}
 
+impl Rdma for Sim {
     fn start(&self, lane: LaneId, job: Job) -> Arc<dyn Lease> {
         let transfer = Arc::new(Transfer { ticket: job.ticket, job: Mutex::new(Some((job, 0))) });
         self.lane(lane.index()).transfers.lock().push_back(transfer.clone());

@@ -48,8 +48,7 @@ impl Lease for JobLease {
             // A peer that has died will never finish the piece, and its hang-up says so.
             link.take_connection_events();
             link.reap_sends();
-            let sender = link.lanes.get_mut(self.lane).and_then(|it| it.sender.as_mut());
-            if sender.is_none_or(|sender| sender.release(self)) {
+            if link.release(self.lane, self) {
                 return;
             }
             if Instant::now() >= deadline {

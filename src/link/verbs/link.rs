@@ -7,6 +7,7 @@ mod health;
 mod joining;
 mod native;
 mod resume;
+mod striping;
 mod tally;
 
 use std::collections::VecDeque;
@@ -20,8 +21,8 @@ use self::native::{Ended, Native};
 use super::card::{Completion, Side};
 use super::connect::Attempt;
 use super::detour::Detour;
+use super::jobs::Jobs;
 use super::lane_id;
-use super::lease::JobLease;
 use super::manager::Id;
 use super::rails::Rails;
 use super::replay::Replay;
@@ -35,7 +36,6 @@ use crate::link::api::{
 };
 use crate::link::framing::{self, GOODBYE, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Secret};
-use crate::link::rdma::{INTERRUPTED, Job};
 use crate::link::resuming::Dial;
 use crate::provider::Provider;
 use crate::sys::clock::SECOND;
@@ -79,11 +79,13 @@ pub struct Lane {
     /// If it is open, and both sides can resume it.
     pub session: Option<Box<Session>>,
     joiners: Vec<usize>,
+    stripe: Option<usize>,
     /// If it is a joiner.
     pub joins: Option<Join>,
     /// Earlier carriers, until the peer is known to have left them.
     former: Vec<(Option<Id>, Option<Box<Detour>>)>,
     has_said_goodbye: bool,
+    jobs: Jobs,
     /// From the first read or write.
     native: Option<Box<Native>>,
     pub id: Option<Id>,
@@ -327,15 +329,6 @@ impl Link {
         self.lanes[index].has_asked = self.write(index, &short, 0, |_| Ok(())) == Ok(true);
     }
 
-    pub fn start_job(&mut self, index: usize, job: Job, lease: Arc<JobLease>) {
-        let lane = &mut self.lanes[index];
-        match (lane.is_at_home(), &mut lane.sender) {
-            (true, Some(sender)) => sender.add_job(job, lease),
-            _ => self.ended_jobs.push((index, job.ticket, Err(INTERRUPTED))),
-        }
-        self.set_to_work(index);
-    }
-
     /// Starts on a lane's hello, grant or jobs, and keeps at them until they are done.
     pub fn set_to_work(&mut self, index: usize) {
         if self.work_on(index) && !self.busy.contains(&index) {
@@ -361,16 +354,8 @@ impl Link {
             self.grant(index);
         }
         let has_more = self.work_on_native(index) || self.is_grant_due(index);
-        let lane = &mut self.lanes[index];
-        let (Some(sender), Some(queues), false) =
-            (&mut lane.sender, self.rails.home(), self.is_closing)
-        else {
-            return has_more;
-        };
-        sender.run_jobs(queues, |ticket, outcome| self.ended_jobs.push((index, ticket, outcome)));
-        let has_jobs = sender.has_jobs();
-        self.check_carrier(index);
-        has_jobs || has_more
+        let has_jobs = !self.lanes[index].jobs.is_empty() && !self.is_closing;
+        (has_jobs && self.run_jobs(index)) || has_more
     }
 
     /// False if there is no room for the hello.
@@ -427,7 +412,11 @@ impl Link {
             match (lane.sender.as_mut().zip(rail.queues.as_mut()), completion.fault) {
                 _ if lane.is_halted => {}
                 (_, Some(fault)) => self.note_break(index, *fault),
-                (found, None) => found.into_iter().for_each(|(it, queues)| it.complete(queues)),
+                (found, None) => {
+                    if found.is_some_and(|(sender, queues)| sender.complete(queues)) {
+                        self.complete_job_piece(index);
+                    }
+                }
             }
         }
         self.rails[place].sent = sent;

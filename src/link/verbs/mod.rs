@@ -8,6 +8,7 @@ mod devices;
 #[cfg(feature = "verbs")]
 mod ibverbs;
 mod initiator;
+mod jobs;
 mod keys;
 mod lease;
 mod library;
@@ -44,7 +45,7 @@ use super::contract::{self, Connected, Event, Opening};
 use super::framing::PREFIX_SIZE;
 use super::native::{Access, Answer, Lookup, NativeRma};
 use super::pace::Pace;
-use super::rdma::{Direction, Job, Rdma};
+use super::rdma::{Direction, Job, Rdma, Registrar};
 use super::resuming::Dial;
 use crate::address::Address;
 use crate::config::log::log;
@@ -124,6 +125,8 @@ fn add_spare_cards(rails: &mut Rails) {
 pub struct Verbs {
     /// Locked for the sake of `lease`; the endpoint's own calls never meet each other.
     link: Arc<Mutex<Link>>,
+    /// The card of stripes.
+    second: SecondCard,
     /// While it is 0, a completion raises an event.
     warm_ticks: Cell<u8>,
     has_cache: bool,
@@ -251,7 +254,8 @@ impl contract::Link for Verbs {
         let link = Arc::new(Mutex::new(link));
         lease::deliver_at_exit(&link, super::linger_time());
         let (warm_ticks, has_detours, fallbacks) = Default::default();
-        Ok(Some(Self { link, warm_ticks, has_cache: cache::is_possible(), has_detours, fallbacks }))
+        let (second, has_cache) = (SecondCard(link.clone()), cache::is_possible());
+        Ok(Some(Self { link, second, warm_ticks, has_cache, has_detours, fallbacks }))
     }
 
     /// Says goodbye on every connection, and waits until `deadline` for what is undelivered.
@@ -398,7 +402,20 @@ impl Drop for Verbs {
     }
 }
 
-impl Rdma for Verbs {
+struct SecondCard(Arc<Mutex<Link>>);
+
+impl Registrar for SecondCard {
+    fn register(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>> {
+        let _shield = cancel::shield();
+        self.0.lock().rails.get(1)?.queues.as_ref()?.card.register(memory, backing).ok()
+    }
+
+    fn protection(&self) -> Option<Arc<dyn Protection>> {
+        Some(self.0.lock().rails.get(1)?.queues.as_ref()?.protection.clone())
+    }
+}
+
+impl Registrar for Verbs {
     fn register(&self, memory: Grant, backing: Backing<'_>) -> Option<Box<dyn Registration>> {
         self.locked(|link| {
             let registered = link.rails.home()?.card.register(memory, backing);
@@ -417,9 +434,15 @@ impl Rdma for Verbs {
     fn protection(&self) -> Option<Arc<dyn Protection>> {
         self.locked(|link| Some(link.rails.home()?.protection.clone()))
     }
+}
 
+impl Rdma for Verbs {
     fn native(&self) -> Option<&dyn NativeRma> {
         Some(self)
+    }
+
+    fn stripe(&self, lane: LaneId) -> Option<&dyn Registrar> {
+        self.locked(|link| link.wish_for_stripe(lane.index())).then_some(&self.second)
     }
 
     fn start(&self, lane: LaneId, job: Job) -> Arc<dyn Lease> {

@@ -1,17 +1,14 @@
-//! One queue pair's send queue: frames, and RDMA jobs a piece at a time.
+//! One queue pair's send queue: frames, and pieces of RDMA jobs.
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use super::card::{Operation, QueuePair};
-use super::lease::JobLease;
 use super::queues::Queues;
 use super::slots::Posted;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::link::api::{Fill, LaneError};
-use crate::link::rdma::{INTERRUPTED, Job};
-use crate::mem::{Sge, sge_at};
+use crate::mem::Sge;
 
 const SIGNAL_EVERY: usize = 16;
 const PIECES_IN_FLIGHT: usize = 4;
@@ -22,30 +19,13 @@ enum Holds {
     /// A frame of this length, which is in `Sender::inlined`.
     Inline(usize),
     Slot(Posted, usize),
-    Sge,
+    Piece,
 }
 
 /// The completion of a signalled request also ends the unsignalled ones before it.
 struct Request {
     is_signalled: bool,
     holds: Holds,
-}
-
-struct Running {
-    job: Job,
-    lease: Arc<JobLease>,
-    posted: usize,
-    in_flight: usize,
-}
-
-impl Running {
-    /// The next local and remote piece; `None` once there is nothing more to post.
-    fn next(&self, most: usize) -> Option<(Sge, Sge)> {
-        let local = sge_at(self.job.local.iter().map(|part| part.local()), self.posted)?;
-        let remote = sge_at(self.job.remote.iter().copied(), self.posted)?;
-        let len = most.min(local.len).min(remote.len);
-        (!self.lease.is_revoked()).then_some((Sge { len, ..local }, Sge { len, ..remote }))
-    }
 }
 
 pub struct Sender {
@@ -61,7 +41,6 @@ pub struct Sender {
     unsignalled: usize,
     slots: usize,
     pieces: usize,
-    jobs: VecDeque<Running>,
 }
 
 impl Sender {
@@ -76,7 +55,6 @@ impl Sender {
             unsignalled: 0,
             slots: 0,
             pieces: 0,
-            jobs: VecDeque::new(),
         }
     }
 
@@ -132,54 +110,18 @@ impl Sender {
         self.requests.len() as u64 <= latest
     }
 
-    pub fn add_job(&mut self, job: Job, lease: Arc<JobLease>) {
-        self.jobs.push_back(Running { job, lease, posted: 0, in_flight: 0 });
+    pub fn has_room_for_piece(&self, queues: &Queues) -> bool {
+        self.pieces < PIECES_IN_FLIGHT && self.has_room(queues)
     }
 
-    pub fn has_jobs(&self) -> bool {
-        !self.jobs.is_empty()
+    pub fn post_piece(&mut self, queues: &mut Queues, piece: Operation<'_>) {
+        self.pieces += 1;
+        self.post(queues, piece, Holds::Piece);
     }
 
-    /// Posts what there is room for, and passes each job that has ended to `ended`.
-    pub fn run_jobs(&mut self, queues: &mut Queues, mut ended: impl FnMut(u32, Result<()>)) {
-        let most = queues.sizes.piece;
-        let mut place = 0;
-        while self.pieces < PIECES_IN_FLIGHT
-            && self.has_room(queues)
-            && let Some(running) = self.jobs.get_mut(place)
-        {
-            let Some((local, remote)) = running.next(most) else {
-                place += 1;
-                continue;
-            };
-            running.posted += local.len;
-            running.in_flight += 1;
-            self.pieces += 1;
-            let operation = Operation::moving(running.job.direction, local, remote);
-            self.post(queues, operation, Holds::Sge);
-        }
-        while let Some(Running { job, posted, .. }) =
-            self.jobs.pop_front_if(|running| running.in_flight == 0 && running.next(most).is_none())
-        {
-            let is_whole = posted == job.local.iter().map(|part| part.local().len).sum();
-            ended(job.ticket, if is_whole { Ok(()) } else { Err(Error::NOKEY) });
-        }
-    }
-
-    /// Lets go of a revoked job's memory, and returns false if the card is still using it.
-    pub fn release(&mut self, lease: &JobLease) -> bool {
-        let is_it = |running: &&mut Running| std::ptr::eq(&*running.lease, lease);
-        let Some(running) = self.jobs.iter_mut().find(is_it) else { return true };
-        if running.in_flight == 0 {
-            // Nothing posted of a job with no memory would pass for all of it.
-            running.posted = usize::MAX;
-            running.job.local.clear();
-        }
-        running.in_flight == 0
-    }
-
-    /// Notes a successful completion. They come in the order of their requests.
-    pub fn complete(&mut self, queues: &mut Queues) {
+    /// Notes a successful completion, and returns whether it is a piece's. They come in the order of
+    /// their requests.
+    pub fn complete(&mut self, queues: &mut Queues) -> bool {
         while let Some(Request { is_signalled, holds }) = self.requests.pop_front() {
             queues.work -= 1;
             match holds {
@@ -189,25 +131,16 @@ impl Sender {
                     self.slots -= 1;
                     queues.free_slots.push(slot.take_back());
                 }
-                Holds::Sge => {
+                Holds::Piece => {
                     self.pieces -= 1;
-                    if let Some(running) = self.jobs.iter_mut().find(|it| it.in_flight > 0) {
-                        running.in_flight -= 1;
-                    }
+                    return true;
                 }
             }
             if is_signalled {
-                return;
+                break;
             }
         }
-    }
-
-    /// Stops the pair, and takes the memory of its jobs away from the card. Returns how those end.
-    pub fn halt(&mut self) -> Vec<(u32, Error)> {
-        self.pair.halt();
-        let error_of =
-            |lease: &JobLease| if lease.is_revoked() { Error::NOKEY } else { INTERRUPTED };
-        self.jobs.drain(..).map(|running| (running.job.ticket, error_of(&running.lease))).collect()
+        false
     }
 
     /// The frames that the peer of a halted pair may lack, oldest first.
@@ -216,7 +149,7 @@ impl Sender {
         let copy = |request: &mut Request| match &mut request.holds {
             Holds::Inline(len) => Some(inlined.by_ref().take(*len).collect()),
             Holds::Slot(slot, len) => Some(slot.sent()[..*len].into()),
-            Holds::Nothing | Holds::Sge => None,
+            Holds::Nothing | Holds::Piece => None,
         };
         self.requests.iter_mut().filter_map(copy).collect()
     }

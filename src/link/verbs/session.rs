@@ -23,6 +23,7 @@ const LONGEST_RETURN_PAUSE: u64 = 4 * SECOND;
 const SHUN_AFTER: u32 = 3;
 const MOST_FRUITLESS: u32 = 64;
 const FIRST_SHUNNING: u64 = 8 * SECOND;
+const LONGEST_STRIPE_PAUSE: u64 = 32 * SECOND;
 /// While a lane is broken, it is looked at this often.
 const LOOK: u64 = SECOND / 4;
 
@@ -68,6 +69,11 @@ pub struct Session {
     fruitless: u32,
     /// The frames that the peer had at the last resumption.
     delivered: u64,
+    /// When a stripe may be called for again, and how often that has been done lately.
+    stripe_due: u64,
+    stripe_calls: u32,
+    /// Ours has broken, and the leader, which otherwise calls for it, may not know.
+    pub has_lost_stripe: bool,
 }
 
 /// What an endpoint that can resume says after its hello.
@@ -109,6 +115,9 @@ impl Session {
             outage: None,
             fruitless: 0,
             delivered: 0,
+            stripe_due: 0,
+            stripe_calls: 0,
+            has_lost_stripe: false,
         }
     }
 
@@ -215,6 +224,18 @@ impl Session {
             Some(_) => Some(due),
             None => (self.leads && route < self.route).then_some(due),
         }
+    }
+
+    /// The way for a stripe, if we are to call for one now. It takes a second card at each end.
+    pub fn call_for_stripe(&mut self, now: u64) -> Option<Way> {
+        let [first, second] = self.routes.first_chunk()?.each_ref().map(|route| route.way);
+        let is_apart =
+            matches!((first, second), (Way::Card(_, one), Way::Card(1, other)) if one != other);
+        let is_ours_to_call = self.leads || self.has_lost_stripe;
+        let waited = now.checked_sub(self.stripe_due).filter(|_| is_ours_to_call && is_apart)?;
+        self.stripe_calls = if waited > LONGEST_STRIPE_PAUSE { 0 } else { self.stripe_calls + 1 };
+        self.stripe_due = now + LONGEST_STRIPE_PAUSE.min(LOOK << self.stripe_calls.min(16));
+        Some(second)
     }
 
     /// Gives the lane up, or says how soon to look again.

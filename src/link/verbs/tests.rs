@@ -219,7 +219,7 @@ impl Carrier {
     fn salvage(self, queues: &mut Queues) -> Vec<Vec<u8>> {
         match self {
             Self::Pair(mut sender, ..) => {
-                sender.halt();
+                sender.pair.halt();
                 let frames = sender.salvage();
                 sender.destroy(queues);
                 frames

@@ -10,7 +10,7 @@ use crate::hmem::{Dmabuf, NicAccess, Way};
 use crate::link::LinkSet;
 use crate::link::api::LaneId;
 use crate::link::caps::LinkFlags;
-use crate::link::rdma::Rdma;
+use crate::link::rdma::{Rdma, Registrar};
 use crate::mem::{Backing, Grant, Mover, Registration, Registrations, Sge, cache, kept};
 use crate::object::buffer::{Buffers, Lent};
 use crate::proto::wire::{Location, RemoteSegment, RemoteSegments};
@@ -19,6 +19,8 @@ use crate::sys::span::{Spans, cut};
 
 /// A segment up to this long costs less to copy than a miss in the registration cache might.
 const MOST_COPIED: usize = 16 << 10;
+/// A shorter transfer gains less from a second card than its registration there may cost.
+const STRIPED_FROM: usize = 256 << 10;
 
 /// What has become of a range, whichever way it was to move.
 #[derive(Clone, Copy, PartialEq)]
@@ -91,7 +93,7 @@ pub fn copy_range(
 }
 
 /// The registration of the region that holds one segment of `memory`.
-fn kept(rdma: &dyn Rdma, memory: &Buffers, segment: Grant) -> Option<Box<dyn Registration>> {
+fn kept(rdma: &dyn Registrar, memory: &Buffers, segment: Grant) -> Option<Box<dyn Registration>> {
     let card = rdma.protection()?;
     match memory.device() {
         Some(device) => device.kept(&*card, segment),
@@ -99,19 +101,19 @@ fn kept(rdma: &dyn Rdma, memory: &Buffers, segment: Grant) -> Option<Box<dyn Reg
     }
 }
 
-fn cached(rdma: &dyn Rdma, segment: Grant) -> Option<Box<dyn Registration>> {
+fn cached(rdma: &dyn Registrar, segment: Grant) -> Option<Box<dyn Registration>> {
     cache::find(&*rdma.protection()?, segment)
 }
 
 /// `register` for our own card, if that takes no registration for the one transfer.
-pub fn find_kept(rdma: &dyn Rdma, memory: Lent<'_>) -> Option<Registrations> {
+pub fn find_kept(rdma: &dyn Registrar, memory: Lent<'_>) -> Option<Registrations> {
     let is_worth_caching = |it: Grant| memory.device().is_none() && it.span().len > MOST_COPIED;
     let find =
         |it| kept(rdma, &memory, it).or_else(|| cached(rdma, is_worth_caching(it).then_some(it)?));
     memory.grants(Mover::We).map(find).collect()
 }
 
-pub fn register(rdma: &dyn Rdma, memory: Lent<'_>, mover: Mover) -> Option<Registrations> {
+pub fn register(rdma: &dyn Registrar, memory: Lent<'_>, mover: Mover) -> Option<Registrations> {
     let register_one =
         |grant: Grant| match memory.device().and_then(|it| it.nic_access(grant.span())) {
             None => cached(rdma, grant).or_else(|| rdma.register(grant, Backing::Host)),
@@ -124,11 +126,30 @@ pub fn register(rdma: &dyn Rdma, memory: Lent<'_>, mover: Mover) -> Option<Regis
     memory.grants(mover).map(|it| kept(rdma, &memory, it).or_else(|| register_one(it))).collect()
 }
 
-/// Registers memory for a peer's card, and gives its rkeys.
-pub fn expose(rdma: &dyn Rdma, memory: Lent<'_>) -> Option<(RemoteSegments, Registrations)> {
-    let (mut rkeys, registered) = (RemoteSegments::default(), register(rdma, memory, Mover::Peer)?);
-    for Sge { address, len, key } in registered.iter().map(|part| part.remote()) {
-        rkeys.push(RemoteSegment { address, len, key: key.into() }).ok()?;
+/// The second card, for memory that is worth it. A GPU may be far from that card, and keeps to its own.
+pub fn stripe_for<'a>(
+    rdma: &'a dyn Rdma,
+    lane: LaneId,
+    memory: Lent<'_>,
+) -> Option<&'a dyn Registrar> {
+    let is_worth_it = memory.len() >= STRIPED_FROM && memory.device().is_none();
+    is_worth_it.then(|| rdma.stripe(lane)).flatten()
+}
+
+/// Registers memory for a peer's card, and gives its rkeys. The upper half of each is for the `second`
+/// card, or 0.
+pub fn expose(
+    rdma: &dyn Registrar,
+    second: Option<&dyn Registrar>,
+    memory: Lent<'_>,
+) -> Option<(RemoteSegments, Registrations)> {
+    let (mut rkeys, mut registered) =
+        (RemoteSegments::default(), register(rdma, memory, Mover::Peer)?);
+    let striped = second.and_then(|card| register(card, memory, Mover::Peer)).unwrap_or_default();
+    for (place, Sge { address, len, key }) in registered.iter().map(|it| it.remote()).enumerate() {
+        let upper = striped.get(place).map_or(0, |part| u64::from(part.remote().key) << u32::BITS);
+        rkeys.push(RemoteSegment { address, len, key: upper | u64::from(key) }).ok()?;
     }
+    registered.extend(striped);
     Some((rkeys, registered))
 }

@@ -1,14 +1,14 @@
 //! Large transfers by RDMA. The side that asks gives the keys of its buffer; the
 //! other side checks the request and moves the bytes. Whatever cannot be registered is streamed.
 
-use super::mover::{Moved, register};
+use super::mover::{Moved, register, stripe_for};
 use super::{Awaits, Destination, RndvOp};
 use crate::abi::{FI_REMOTE_READ, FI_REMOTE_WRITE};
 use crate::error::Result;
 use crate::hmem::Visit;
 use crate::limits::ONE_SIDED_IN_FLIGHT;
-use crate::link::api::{Checked, Header, Violation};
-use crate::link::rdma::{Direction, INTERRUPTED, Job, Rdma};
+use crate::link::api::{Checked, Header, LaneId, Violation};
+use crate::link::rdma::{Direction, INTERRUPTED, Job, Rdma, Stripe};
 use crate::mem::{Mover, Registrations, Sge};
 use crate::object::buffer::{BuffersMut, Lent};
 use crate::object::region::Region;
@@ -20,9 +20,29 @@ use crate::sys::bytes::SharedBytes;
 
 const TRANSFERS_PER_AUDIT: usize = 1024;
 
+/// `shift` picks the half of each key: see `expose`.
+fn as_pieces(theirs: &RemoteSegments, shift: u32) -> Vec<Sge> {
+    let piece = |it: &RemoteSegment| Sge {
+        address: it.address,
+        len: it.len,
+        key: (it.key >> shift) as u32,
+    };
+    theirs.as_slice().iter().map(piece).collect()
+}
+
 fn job(ticket: u32, direction: Direction, local: Registrations, theirs: &RemoteSegments) -> Job {
-    let piece = |it: &RemoteSegment| Sge { address: it.address, len: it.len, key: it.key as u32 };
-    Job { ticket, direction, local, remote: theirs.as_slice().iter().map(piece).collect() }
+    Job { ticket, direction, local, remote: as_pieces(theirs, 0), stripe: None }
+}
+
+fn stripe(
+    rdma: &dyn Rdma,
+    lane: LaneId,
+    into: Lent<'_>,
+    theirs: &RemoteSegments,
+) -> Option<Stripe> {
+    let (card, remote) = (stripe_for(rdma, lane, into)?, as_pieces(theirs, u32::BITS));
+    let is_exposed = remote.iter().all(|piece| piece.key != 0);
+    Some(Stripe { local: is_exposed.then(|| register(card, into, Mover::We))??, remote })
 }
 
 impl Core {
@@ -34,7 +54,10 @@ impl Core {
             Destination::Receive(_, receive) => {
                 let into = receive.buffers.slice(0, rndv.len);
                 let lane = self.conns[rndv.conn].lane();
-                let start = |local| rdma.start(lane, job(key, Direction::FromPeer, local, theirs));
+                let start = |local| {
+                    let stripe = stripe(rdma, lane, Lent::ToWrite(&into), theirs);
+                    rdma.start(lane, Job { stripe, ..job(key, Direction::FromPeer, local, theirs) })
+                };
                 Ok(register(rdma, Lent::ToWrite(&into), Mover::We).map(start).is_some())
             }
             Destination::Regions(ours, _) => {

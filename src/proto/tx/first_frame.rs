@@ -9,7 +9,7 @@ use crate::mem::Registrations;
 use crate::object::buffer::{Buffers, Lent};
 use crate::proto::conn::Connection;
 use crate::proto::request::Work;
-use crate::proto::rndv::mover::{expose, locate};
+use crate::proto::rndv::mover::{expose, locate, stripe_for};
 use crate::proto::select::{self, Memory};
 use crate::proto::wire::{Location, Preface, RemoteSegments, Rts, flag, kind};
 use crate::stats::{Protocol, Stats, Way};
@@ -95,7 +95,8 @@ impl TxOp {
                 choose(transport.caps(lane), Memory::of(&memory), memory.len())
             && let Some(rdma) = transport.rdma(lane)
         {
-            let exposed = expose(rdma, memory).map(Box::new);
+            let second = (kind == kind::RTS).then(|| stripe_for(rdma, lane, memory));
+            let exposed = expose(rdma, second.flatten(), memory).map(Box::new);
             self.remote_access = exposed.map_or(RemoteAccess::Hidden, RemoteAccess::Rkeys);
             if self.remote_buffer().is_some() {
                 (self.header.kind, self.protocol) = (kind, protocol);

@@ -28,6 +28,7 @@ impl Link {
             lane.fault = Some(fault);
             self.halt(index);
             self.dismiss_joiners(index);
+            self.dismiss_stripe(index);
             self.failed.push(index);
             self.look_again_in(0);
         }
@@ -80,7 +81,10 @@ impl Link {
             self.disconnect(index);
             if let Some(join) = self.detach(index) {
                 self.lanes.remove(index);
-                if join.is_ours {
+                if join.is_stripe && join.is_proven && fault.error != Error::CONNRESET {
+                    log!(Warn, Provider::Verbs, EpCtrl, "lost a rail: {}", fault.cause);
+                    self.session(join.lane).has_lost_stripe = true;
+                } else if join.is_ours && !join.is_stripe {
                     self.note_failed_call(join.lane, join.route, &fault);
                 }
                 continue;

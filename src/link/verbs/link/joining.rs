@@ -13,14 +13,18 @@ use crate::link::resuming::Name;
 use crate::link::verbs::detour::Detour;
 use crate::link::verbs::session::Way;
 use crate::link::verbs::{DETOUR, Outcome};
-use crate::sys::clock;
+use crate::sys::clock::{self, SECOND};
 use crate::sys::socket::Socket;
+
+/// A joiner that is connected and idle would not notice that its other end has gone.
+pub const JOINER_PATIENCE: u64 = 30 * SECOND;
 
 #[derive(Clone, Copy)]
 pub struct Join {
     pub lane: usize,
     pub route: usize,
     pub is_ours: bool,
+    pub is_stripe: bool,
     /// Since when it has waited for the peer's program, rather than for the network.
     pub greeted_at: Option<u64>,
     pub is_proven: bool,
@@ -29,8 +33,8 @@ pub struct Join {
 }
 
 impl Join {
-    fn new(lane: usize, route: usize, is_ours: bool) -> Self {
-        Self { lane, route, is_ours, greeted_at: None, is_proven: false, resume: None }
+    fn new(lane: usize, route: usize, is_ours: bool, is_stripe: bool) -> Self {
+        Self { lane, route, is_ours, is_stripe, greeted_at: None, is_proven: false, resume: None }
     }
 }
 
@@ -43,11 +47,22 @@ impl Link {
     /// Only the two sides know the name, so a stranger is given no queue pair.
     pub fn request_to_join(&self, join: Join) -> Vec<u8> {
         let name = self.lanes[join.lane].session.as_ref().map(|it| it.name).unwrap_or_default();
-        [&Refusal::Rejoin.encode()[..PREAMBLE_SIZE], &name, &[join.route as u8]].concat()
+        [
+            &Refusal::Rejoin.encode()[..PREAMBLE_SIZE],
+            &name,
+            &[join.route as u8, join.is_stripe.into()],
+        ]
+        .concat()
     }
 
-    pub(super) fn call_by(&mut self, index: usize, route: usize, way: Way) -> Outcome<()> {
-        let join = Join::new(index, route, true);
+    pub(super) fn call_by(
+        &mut self,
+        index: usize,
+        route: usize,
+        way: Way,
+        is_stripe: bool,
+    ) -> Outcome<()> {
+        let join = Join::new(index, route, true, is_stripe);
         let joiner = match way {
             Way::Card(rail, to) => self.attempt_once(rail, to)?,
             Way::Tcp(to) => {
@@ -58,8 +73,7 @@ impl Link {
                 self.lanes.insert(Lane { detour: Some(detour), ..Lane::default() })
             }
         };
-        self.lanes[joiner].joins = Some(join);
-        self.lanes[index].joiners.push(joiner);
+        self.attach(joiner, join);
         if let Way::Tcp(_) = way
             && let Err(fault) = self.start_handshake(joiner, Role::Caller)
         {
@@ -97,16 +111,22 @@ impl Link {
             let is_it = |lane: &Lane| lane.session.as_ref().is_some_and(|it| it.name == *name);
             let (index, lane) =
                 self.lanes.iter().find(|(_, it)| is_it(it) && it.fault.is_none())?;
-            let route = usize::from(*rest.first()?);
+            let [route, is_stripe] = rest.first_chunk()?.map(usize::from);
             let by = match lane.session.as_ref()?.routes.get(route)?.way {
                 Way::Card(rail, _) => Some(rail),
                 Way::Tcp(_) => None,
             };
-            (by == rail).then_some(Join::new(index, route, false))
+            // Of two calls for a stripe that cross, the leader's stands.
+            let own = lane.stripe.and_then(|stripe| self.lanes[stripe].joins);
+            let is_calling = own.is_some_and(|it| it.is_ours && !it.is_proven);
+            if is_stripe != 0 && is_calling && lane.session.as_ref()?.leads {
+                return None;
+            }
+            let is_right = by == rail && (is_stripe == 0 || rail == Some(1));
+            is_right.then_some(Join::new(index, route, false, is_stripe != 0))
         };
         let join = request.split_first_chunk().and_then(find).ok_or_else(hello::unknown_lane)?;
-        self.lanes[joiner].joins = Some(join);
-        self.lanes[join.lane].joiners.push(joiner);
+        self.attach(joiner, join);
         Ok(())
     }
 
@@ -124,22 +144,36 @@ impl Link {
         Ok(())
     }
 
-    /// Takes a joiner off its lane's list.
+    fn attach(&mut self, joiner: usize, join: Join) {
+        self.lanes[joiner].joins = Some(join);
+        if join.is_stripe {
+            self.session(join.lane).has_lost_stripe &= join.is_ours;
+            self.dismiss_stripe(join.lane);
+            self.lanes[join.lane].stripe = Some(joiner);
+        } else {
+            self.lanes[join.lane].joiners.push(joiner);
+        }
+    }
+
+    /// Has a joiner's lane forget it.
     pub fn detach(&mut self, joiner: usize) -> Option<Join> {
         let join = self.lanes[joiner].joins.take()?;
         self.lanes[join.lane].joiners.retain(|&other| other != joiner);
+        self.lanes[join.lane].stripe.take_if(|stripe| *stripe == joiner);
         self.lanes[joiner].attempt = None;
         Some(join)
     }
 
+    pub(super) fn dismiss(&mut self, joiner: usize) {
+        self.fail(joiner, LaneError::hang_up(false));
+        self.detach(joiner);
+        // With no lane to join, the rest of its handshake would open it as one of its own.
+        let lane = &mut self.lanes[joiner];
+        (lane.fault, lane.is_ignored) = (Some(LaneError::hang_up(false)), true);
+    }
+
     pub(super) fn dismiss_joiners(&mut self, index: usize) {
-        for joiner in self.lanes[index].joiners.clone() {
-            self.detach(joiner);
-            self.fail(joiner, LaneError::hang_up(false));
-            // With no lane to join, the rest of its handshake would open it as one of its own.
-            let lane = &mut self.lanes[joiner];
-            (lane.fault, lane.is_ignored) = (Some(LaneError::hang_up(false)), true);
-        }
+        self.lanes[index].joiners.clone().into_iter().for_each(|joiner| self.dismiss(joiner));
     }
 
     pub(super) fn note_failed_call(&mut self, index: usize, route: usize, fault: &LaneError) {

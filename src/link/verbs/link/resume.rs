@@ -8,6 +8,7 @@
 //! Neither side hangs up on a carrier while the other may still count on it. So a hang-up means that
 //! the peer has gone, or that its device has.
 
+use super::joining::JOINER_PATIENCE;
 use super::{Lane, Link, RESUME, is_counted, lane_id};
 use crate::config::log::log;
 use crate::error::Error;
@@ -20,10 +21,8 @@ use crate::link::verbs::rails::NOBODY;
 use crate::link::verbs::session::{self, Session, Way};
 use crate::link::verbs::{DETOUR, Outcome};
 use crate::provider::Provider;
-use crate::sys::clock::{self, SECOND};
+use crate::sys::clock;
 
-/// A joiner that is connected and idle would not notice that its other end has gone.
-const JOINER_PATIENCE: u64 = 30 * SECOND;
 /// The flag of a `RESUME` whose `tag` is the next packet that its sender's card expected of our accesses.
 const HAS_PACKET: u8 = 1;
 
@@ -81,10 +80,15 @@ impl Link {
         let lane = &mut self.lanes[index];
         (lane.is_paused, lane.unsent_resume) = (true, None);
         if !std::mem::replace(&mut lane.is_halted, true) {
-            let ended = lane.sender.iter_mut().flat_map(|sender| sender.halt());
-            self.ended_jobs.extend(ended.map(|(ticket, error)| (index, ticket, Err(error))));
+            lane.sender.iter().for_each(|sender| sender.pair.halt());
             lane.detour.iter_mut().for_each(|detour| detour.halt());
             lane.native.iter_mut().for_each(|native| native.halt());
+            if let Some(join) = lane.joins.filter(|join| join.is_stripe) {
+                self.lanes[join.lane].jobs.lose_stripe();
+            }
+            self.dismiss_stripe(index);
+            let ended = self.lanes[index].jobs.interrupt();
+            self.ended_jobs.extend(ended.map(|(ticket, error)| (index, ticket, Err(error))));
         }
     }
 
@@ -101,7 +105,7 @@ impl Link {
         }
     }
 
-    fn session(&mut self, index: usize) -> &mut Session {
+    pub(super) fn session(&mut self, index: usize) -> &mut Session {
         self.lanes[index].session.as_mut().expect("only a lane that has one is resumed")
     }
 
@@ -124,7 +128,7 @@ impl Link {
             }
             match self.session(index).due(route) {
                 Some(due) if due > now => self.look_again_in(due - now),
-                Some(_) => (self.call_by(index, route, way))
+                Some(_) => (self.call_by(index, route, way, false))
                     .unwrap_or_else(|fault| self.note_failed_call(index, route, &fault)),
                 None => {}
             }
@@ -153,7 +157,10 @@ impl Link {
     /// Gives each lane the joiner that is ready for it.
     #[cold]
     pub(super) fn choose_carriers(&mut self, sink: &mut impl Sink) {
-        let proven = self.lanes.iter().filter(|(_, it)| it.joins.is_some_and(|it| it.is_proven));
+        let proven = self
+            .lanes
+            .iter()
+            .filter(|(_, it)| it.joins.is_some_and(|it| it.is_proven && !it.is_stripe));
         for joiner in proven.map(|(index, _)| index).collect::<Vec<_>>() {
             let lane = &self.lanes[joiner];
             let Some(join) = lane.joins.filter(|_| lane.fault.is_none()) else { continue };
