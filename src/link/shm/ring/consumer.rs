@@ -2,10 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{
-    BACKLOG_READ_AHEAD, DATA, LINE, Place, Position, READ_AHEAD, RETURN_DATA, RETURN_SLOTS, Ring,
-    Slot,
-};
+use super::{DATA, LINE, Place, Position, READ_AHEAD, RETURN_DATA, RETURN_SLOTS, Ring, Slot};
 use crate::link::api::{Checked, FRAME_LIMIT, Header, INLINE_SIZE, Run, Violation};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::cache;
@@ -44,31 +41,18 @@ impl Ring {
     }
 
     /// Offers the published slots from `next`, which is one, and returns the first not taken.
-    /// Only a run of `INLINE` payloads is quick enough to gain by reading further ahead.
     #[inline(always)]
-    fn visit<const INLINE: bool>(
-        &self,
-        mut next: u32,
-        end: u32,
-        mut take: impl FnMut(&Slot) -> bool,
-    ) -> u32 {
+    fn visit(&self, mut next: u32, end: u32, mut take: impl FnMut(&Slot) -> bool) -> u32 {
         // Asking for later lines takes them from the producer, which is worth it only in a run.
         (1..READ_AHEAD).for_each(|ahead| cache::prefetch(self.slot(next.wrapping_add(ahead))));
-        let mut distance = READ_AHEAD;
         loop {
-            cache::prefetch(self.slot(next.wrapping_add(distance)));
+            cache::prefetch(self.slot(next.wrapping_add(READ_AHEAD)));
             if !take(self.slot(next)) {
                 return next;
             }
             next = next.wrapping_add(1);
             if next == end || !self.has_frame_at(next) {
                 return next;
-            }
-            let is_due = INLINE && next.is_multiple_of(READ_AHEAD) && distance == READ_AHEAD;
-            if is_due && self.has_frame_at(next.wrapping_add(READ_AHEAD - 1)) {
-                distance = BACKLOG_READ_AHEAD;
-                (READ_AHEAD..distance)
-                    .for_each(|it| cache::prefetch(self.slot(next.wrapping_add(it))));
             }
         }
     }
@@ -190,7 +174,7 @@ impl Run for Waiting<'_> {
         let (ring, Consumer { next, returned }) = (self.1, &mut *self.0);
         let end = returned.slots.wrapping_add(RETURN_SLOTS);
         if ring.slot(next.slots).len() <= INLINE_SIZE {
-            next.slots = ring.visit::<true>(
+            next.slots = ring.visit(
                 next.slots,
                 end,
                 #[inline(always)]
@@ -198,7 +182,7 @@ impl Run for Waiting<'_> {
             );
             return;
         }
-        next.slots = ring.visit::<false>(
+        next.slots = ring.visit(
             next.slots,
             end,
             #[inline(always)]

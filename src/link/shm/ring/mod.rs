@@ -20,9 +20,8 @@ const LINE: u32 = 64;
 /// would take them from a producer that is about to write there.
 const LONE_GAP: u32 = if cfg!(loom) { 0 } else { 7 * LINE };
 /// Slots ahead whose lines are asked for, so that a stream of frames overlaps its cache misses.
-const READ_AHEAD: u32 = 4;
-/// The same for a consumer that has fallen behind, and so takes no line from the producer.
-const BACKLOG_READ_AHEAD: u32 = 12;
+/// More would take lines that the producer is about to write, and slow it until the consumer has caught up.
+const READ_AHEAD: u32 = 3;
 /// Space is handed back in batches, to keep that cache line still.
 const RETURN_SLOTS: u32 = if cfg!(loom) { 2 } else { SLOTS / 4 };
 const RETURN_DATA: u32 = if cfg!(loom) { DATA / 4 } else { 7 << 10 };
