@@ -153,3 +153,30 @@ TEST(a_poll_returns_when_no_reply_comes, TESTS_SHM)
 	answer(party, party.answerer, 8, USUAL_TAG);
 	check_reply(party, reply, 8, USUAL_TAG);
 }
+
+/* Each side polls once in vain, so that its next poll is the one that may stay. */
+static struct completion read_word(struct node *a, struct node *b, struct region region, uint64_t key)
+{
+	uint64_t word = 0, *theirs = (uint64_t *)region.bytes;
+	++*theirs;
+	POST(rma_read(a, b->addr, &word, sizeof word, region.address, key, FI_COMPLETION));
+	poll_once(a);
+	poll_once(b);
+	poll_once(b);
+	struct completion done = AWAIT_END(a, &word);
+	CHECK_EQ(word, done.err ? 0 : *theirs);
+	return done;
+}
+
+TEST(a_refusal_or_a_message_may_come_in_place_of_an_access, TESTS_SHM)
+{
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
+	struct region region = new_region(b, 8, REMOTE_ACCESS);
+	TRANSFER(a, b, 8);
+	FOR_SOME_SIZES(len) {
+		for (int i = 0; i < EXCHANGES; i++)
+			CHECK_EQ(read_word(a, b, region, region.key).err, 0);
+		CHECK_EQ(read_word(a, b, region, region.key + 1).err, FI_ENOKEY);
+		TRANSFER(a, b, len);
+	}
+}

@@ -336,7 +336,9 @@ impl Engine {
     /// True if that has done all of a poll's work. The poll before it has seen to the clock.
     #[inline(never)]
     fn spin_for_reply(&mut self) -> bool {
-        self.core.is_idle() && self.transport.spin_for_reply(&mut self.core) && self.core.is_idle()
+        self.core.is_idle()
+            && self.transport.spin_for_reply(&mut self.core)
+            && (self.core.is_idle() || (self.progress_scheduled() && self.core.is_idle()))
     }
 }
 
@@ -362,10 +364,9 @@ impl Progress for Endpoint {
         let mut state = self.state.lock();
         let is_unopposed = state.is_unopposed();
         let Some(engine) = &mut state.engine else { return };
-        if engine.transport.expects_reply() && is_unopposed && engine.spin_for_reply() {
-            return;
-        }
-        let has_worked = engine.progress();
+        let has_worked =
+            (engine.transport.expects_reply() && is_unopposed && engine.spin_for_reply())
+                || engine.progress();
         if engine.core.has_msg_conn() {
             engine.tend_msg_conn();
         }

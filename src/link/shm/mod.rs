@@ -237,11 +237,7 @@ impl Shm {
             }
             match lane.poll() {
                 Polled::Empty => continue,
-                Polled::Lone => {
-                    (self.reply_slot, self.last_heard) = (lane.expect_reply(), index);
-                    let outcome = lane.deliver_next(lane_id(index), sink);
-                    self.note_delivery(index, outcome, sink);
-                }
+                Polled::Lone => self.deliver_lone(index, sink),
                 Polled::Flowing if lane.awaits_claim() => continue,
                 Polled::Flowing => self.drain(index, sink),
             }
@@ -256,6 +252,14 @@ impl Shm {
             self.spin.note_send();
         }
         worked
+    }
+
+    #[inline(always)]
+    fn deliver_lone(&mut self, index: usize, sink: &mut impl Sink) {
+        let lane = &mut self.lanes[index];
+        (self.reply_slot, self.last_heard) = (lane.expect_reply(), index);
+        let outcome = lane.deliver_next(lane_id(index), sink);
+        self.note_delivery(index, outcome, sink);
     }
 
     #[inline(never)]

@@ -4,7 +4,7 @@
 #![forbid(unsafe_code)]
 
 use super::Shm;
-use super::lane::Lane;
+use super::lane::{Lane, Polled};
 use super::ring::{Consumer, Ring};
 use crate::link::api::{Header, LaneId, Run, Sink};
 use crate::link::caps::LinkKind;
@@ -20,6 +20,7 @@ struct Awaited<'a> {
     shm: &'a Shm,
     ring: &'a Ring,
     consumer: Consumer,
+    has_waited: bool,
 }
 
 impl Run for Awaited<'_> {
@@ -32,7 +33,8 @@ impl Run for Awaited<'_> {
 
     #[inline(always)]
     fn take_while(&mut self, take: impl FnMut(&Header, SharedBytes<'_>) -> bool) {
-        let Self { shm, ring, consumer } = self;
+        let Self { shm, ring, consumer, has_waited } = self;
+        *has_waited = true;
         for _ in 0..ROUNDS {
             let is_last_round = shm.has_input();
             // With no pause instruction: one takes as long as staying saves.
@@ -63,15 +65,21 @@ impl Shm {
             return false;
         }
         let before = lane.consumer();
-        let mut awaited = Awaited { shm: self, ring: lane.incoming(), consumer: before };
+        let mut awaited =
+            Awaited { shm: self, ring: lane.incoming(), consumer: before, has_waited: false };
         sink.take_run(LaneId::new(LinkKind::Shm, index), &mut awaited);
-        let after = awaited.consumer;
-        let is_taken = after.taken() != before.taken();
-        if is_taken {
-            let lane = &mut self.lanes[index];
+        let Awaited { consumer: after, has_waited, .. } = awaited;
+        let lane = &mut self.lanes[index];
+        let is_taken = if after.taken() != before.taken() {
             self.reply_slot = lane.expect_reply();
             lane.note_lone_frame(after);
-        }
+            true
+        } else if has_waited && let Polled::Lone = lane.poll() {
+            self.deliver_lone(index, sink);
+            true
+        } else {
+            false
+        };
         self.spin.note_spin(is_taken);
         is_taken
     }
