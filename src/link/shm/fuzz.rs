@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::mem::size_of;
 
-use super::layout::{CHUNK_SIZE, CHUNKS, Home};
+use super::layout::{CHUNK_SIZE, Home, LONGEST_RUN};
 use super::ring::{Consumer, Payload, Producer, Ring, Waiting};
 use crate::link::api::{FRAME_LIMIT, Header, Run};
 use crate::sys::bytes::SharedBytes;
@@ -97,7 +97,7 @@ fn take(consumer: &mut Consumer, ring: &Ring, in_run: bool, is_intact: bool) -> 
         (header, Payload::Here(payload)) => Some(check(&header, payload)),
         (header, Payload::Pooled { chunk, len }) => HOME.with(|home| {
             if let Some(payload) = home.chunks(chunk, len) {
-                assert!(payload.len() == len && len <= (CHUNKS - chunk) * CHUNK_SIZE);
+                assert!(payload.len() == len && len <= LONGEST_RUN * CHUNK_SIZE);
                 assert_inside(payload, &**home);
             }
             Some((header, len))

@@ -15,6 +15,8 @@ use crate::sys::shared::{Mapping, Plain};
 
 pub const CHUNKS: usize = 32;
 pub const CHUNK_SIZE: usize = 32 << 10;
+/// A long stream takes up to this many chunks for a frame, as each costs a wait for a cache line.
+pub const LONGEST_RUN: usize = 4;
 
 /// What an endpoint shares with all its peers.
 #[repr(C)]
@@ -31,7 +33,7 @@ impl Home {
     /// Bytes from the start of a chunk on, which their owner has lent to us.
     pub fn chunks(&self, first: usize, len: usize) -> Option<SharedBytes<'_>> {
         let start = Some(first).filter(|&it| it < CHUNKS)? * CHUNK_SIZE;
-        (len <= CHUNKS * CHUNK_SIZE - start).then(|| {
+        (len <= LONGEST_RUN.min(CHUNKS - first) * CHUNK_SIZE).then(|| {
             // SAFETY: the range is in the cell, and its owner does not borrow what it has lent.
             unsafe { SharedBytes::new(self.pool.0.get().cast::<u8>().add(start), len) }
         })
@@ -114,5 +116,21 @@ impl Lanes {
     pub fn incoming(&self) -> &Direction {
         // SAFETY: the mapping lives as long as `self`.
         unsafe { self.incoming.as_ref() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_payload_lies_in_the_pool_and_is_no_longer_than_a_run() {
+        let (home, _) = Mapping::<Home>::create(c"weft-test").unwrap();
+        let longest = LONGEST_RUN * CHUNK_SIZE;
+        for (first, most) in [(0, longest), (CHUNKS - 1, CHUNK_SIZE)] {
+            assert_eq!(home.chunks(first, most).map(|it| it.len()), Some(most));
+            assert!(home.chunks(first, most + 1).is_none());
+        }
+        assert!(home.chunks(CHUNKS, 0).is_none());
     }
 }

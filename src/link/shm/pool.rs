@@ -5,7 +5,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::lane::Lane;
-use super::layout::{CHUNK_SIZE, CHUNKS, Home};
+use super::layout::{CHUNK_SIZE, CHUNKS, Home, LONGEST_RUN};
 use crate::error::Result;
 use crate::link::api::{Header, Source};
 use crate::sys::socket::{Shutdown, Socket};
@@ -16,8 +16,6 @@ const RING_PIECE: usize = 8 << 10;
 /// A stream of up to this many chunks is short. It is quicker than a direct copy, whose system calls
 /// it does without.
 const SHORT_CHUNKS: usize = 8;
-/// A longer one goes in runs of up to this many, as each frame costs a wait for a cache line.
-const LONGEST_RUN: usize = 4;
 
 /// A set of chunks.
 #[derive(Clone, Copy, Default)]
