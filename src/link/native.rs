@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::api::{LaneId, Source};
 use super::rdma::Direction;
+use crate::mem::bounds::offset_in;
 use crate::mem::{Lease, Registrations, Sge};
 
 /// A peer's region, as its card has it.
@@ -20,10 +21,10 @@ pub struct Window {
 impl Window {
     /// The memory of an access, if it is within the bounds and the rights.
     pub fn admit(self, address: u64, len: usize, direction: Direction) -> Option<Sge> {
-        let offset = address.checked_sub(self.base)?;
+        let offset = offset_in(self.base, self.memory.len, address, len)? as u64;
         let is_allowed =
             if direction == Direction::ToPeer { self.may_write } else { self.may_read };
-        (is_allowed && len as u64 <= (self.memory.len as u64).checked_sub(offset)?).then(|| Sge {
+        is_allowed.then(|| Sge {
             address: self.memory.address.wrapping_add(offset),
             len,
             ..self.memory

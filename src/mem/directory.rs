@@ -12,6 +12,7 @@ use slab::Slab;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Lease;
+use super::bounds::offset_in;
 
 const BUCKETS: usize = 256;
 /// A peer that claims more in one bucket is not believed.
@@ -32,9 +33,8 @@ pub struct Entry {
 impl Entry {
     /// Where an access starts in the owner's memory, if it is within the bounds and rights.
     pub fn admit(&self, address: u64, len: usize, rights: u64) -> Option<usize> {
-        let offset = address.checked_sub(self.base)?;
-        let fits = len as u64 <= self.len.checked_sub(offset)? && self.rights & rights == rights;
-        fits.then(|| self.start.wrapping_add(offset) as usize)
+        let offset = offset_in(self.base, self.len as usize, address, len)?;
+        (self.rights & rights == rights).then(|| (self.start as usize).wrapping_add(offset))
     }
 }
 

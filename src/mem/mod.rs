@@ -1,5 +1,6 @@
 //! Memory as a network card knows it: what links, regions and device memory have in common.
 
+pub mod bounds;
 pub mod cache;
 pub mod directory;
 mod grant;

@@ -21,6 +21,7 @@ use crate::config::log::log;
 use crate::error::{Error, Result};
 use crate::hmem::{Registered, Scope, Visit};
 use crate::link::native::Window;
+use crate::mem::bounds::offset_in;
 use crate::mem::directory::{Directory, Entry};
 use crate::mem::kept::{Keeping, Kept};
 use crate::mem::{Lease, Protection, Usage};
@@ -225,13 +226,6 @@ impl Region {
     }
 }
 
-/// Where `len` bytes at `address` start in `size` bytes at `base`, if they are all inside.
-#[inline(always)]
-fn offset_in(base: u64, size: usize, address: u64, len: usize) -> Option<usize> {
-    let offset = usize::try_from(address.checked_sub(base)?).ok()?;
-    (len <= size.checked_sub(offset)?).then_some(offset)
-}
-
 /// Keys that a peer cannot guess from those it has seen: a count under a secretly keyed hash.
 #[derive(Default)]
 struct RandomKeys {
@@ -376,22 +370,5 @@ pub fn name_rights(rights: u64) -> &'static str {
         (true, false) => "reading",
         (false, true) => "writing",
         (false, false) => "no remote access",
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn bounds_hold_at_the_edges_of_the_address_space() {
-        assert_eq!(offset_in(100, 10, 100, 10), Some(0));
-        assert_eq!(offset_in(100, 10, 110, 0), Some(10));
-        assert_eq!(offset_in(100, 10, 99, 1), None);
-        assert_eq!(offset_in(100, 10, 101, 10), None);
-        assert_eq!(offset_in(100, 10, 101, usize::MAX), None);
-        assert_eq!(offset_in(100, 10, u64::MAX, 2), None);
-        assert_eq!(offset_in(0, usize::MAX, 4096, 8), Some(4096));
-        assert_eq!(offset_in(0, usize::MAX, u64::MAX - 3, 8), None);
     }
 }
