@@ -328,9 +328,7 @@ pub fn copy_of(payload: &[u8]) -> impl Fill {
     }
 }
 
-/// Direct copies between two processes.
+/// Direct copies from another process.
 pub trait PeerMemory {
     fn read(&mut self, from: &[Span], to: &LocalMut<'_>) -> Result<()>;
-
-    fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()>;
 }

@@ -113,19 +113,13 @@ pub fn read_process(pid: i32, from: &[Span], to: &LocalMut<'_>) -> Result<()> {
     copy_across(libc::SYS_process_vm_readv, pid, to.spans(), from)
 }
 
-/// # Safety
-/// If `pid` is this process, `to` is memory that the program has lent for writing.
-pub unsafe fn write_process(pid: i32, from: &Local<'_>, to: &[Span]) -> Result<()> {
-    copy_across(libc::SYS_process_vm_writev, pid, from.spans(), to)
-}
-
 /// One call, into `to` from `offset`. Returns how many bytes it has moved.
 pub fn read_shared(pid: i32, from: &SharedSpan, to: &LocalMut<'_>, offset: usize) -> Result<usize> {
     copy_shared(libc::SYS_process_vm_readv, pid, (to.spans(), offset), from)
 }
 
 /// # Safety
-/// As for `write_process`.
+/// If `pid` is this process, `to` is memory that the program has lent for writing.
 pub unsafe fn write_shared(
     pid: i32,
     from: &Local<'_>,

@@ -1,10 +1,9 @@
 //! One peer over shared memory: two rings, and a socket that tells of its sleep and its death.
 #![deny(unsafe_code)]
 
-#[expect(unsafe_code, reason = "it writes where the peer says")]
 mod copies;
 mod overflow;
-#[expect(unsafe_code, reason = "likewise")]
+#[expect(unsafe_code, reason = "it writes where the peer says")]
 mod passive;
 
 use std::num::NonZeroUsize;

@@ -14,7 +14,7 @@ use crate::link::api::{
     Checked, FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink,
 };
 use crate::link::framing::{self, Parser};
-use crate::sys::span::{Local, LocalMut, Span, cut};
+use crate::sys::span::{LocalMut, Span, cut};
 
 pub struct Lane {
     pub id: LaneId,
@@ -158,11 +158,6 @@ impl PeerMemory for Lane {
         self.network.meanwhile.get().inspect(|run| run(&self.peer().address));
         // SAFETY: a simulated peer keeps all its memory allocated.
         unsafe { self.copy_across(from, to.spans()) }
-    }
-
-    fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()> {
-        // SAFETY: as for `read`.
-        unsafe { self.copy_across(from.spans(), to) }
     }
 }
 

@@ -46,7 +46,7 @@ pub fn locate(transport: &mut LinkSet, lane: LaneId, buffers: &Buffers) -> Locat
     location.unwrap_or(Location::Unsaid)
 }
 
-/// Copies `range` between our memory and what a local peer has located, by CMA. By IPC, it starts.
+/// Fetches `range` of what a local peer has located by CMA, or starts a copy either way by IPC.
 pub fn copy_range(
     transport: &mut LinkSet,
     lane: LaneId,
@@ -58,11 +58,10 @@ pub fn copy_range(
     let (start, len) = (range.start, range.len());
     match theirs {
         Location::Host(theirs) => {
+            let Lent::ToWrite(to) = ours else { return Moved::Refused };
             let theirs: Spans = cut(theirs, start, len).collect();
-            let copied = transport.peer_memory(lane).and_then(|peer| match ours {
-                Lent::ToRead(from) => Some(peer.write_to(&from.host_iovecs(start, len)?, &theirs)),
-                Lent::ToWrite(to) => Some(peer.read(&theirs, &to.host_iovecs_mut(start, len)?)),
-            });
+            let copied = (transport.peer_memory(lane).zip(to.host_iovecs_mut(start, len)))
+                .map(|(peer, to)| peer.read(&theirs, &to));
             if copied == Some(Ok(())) { Moved::Done(by_cma) } else { Moved::Refused }
         }
         // Only while the peer is there: once it has closed, its program may reuse the buffer.

@@ -40,6 +40,14 @@ impl TxRequest {
         Header { kind, flags, context, id: 0, tag, data: self.data }
     }
 
+    /// For RMA and atomics. The initiator may do a plain read or write in its target's place.
+    #[inline(always)]
+    pub fn access_header(&self, kind: u8, context: u16, tag: u64) -> Header {
+        let header = self.header(kind, context, tag);
+        let is_plain = kind != kind::ATOMIC && header.flags == 0;
+        Header { flags: if is_plain { Header::CLAIMABLE } else { header.flags }, ..header }
+    }
+
     #[inline(always)]
     pub fn urgency(&self) -> Urgency {
         if self.flags & FI_MORE != 0 { Urgency::Later } else { Urgency::Soon }
@@ -237,10 +245,7 @@ impl Engine {
             return None;
         }
         connection.tx.one_sided += 1;
-        let mut header = request.header(kind, context, tag);
-        if kind != kind::ATOMIC && header.flags & flag::HAS_DATA == 0 {
-            header.flags |= Header::CLAIMABLE;
-        }
+        let mut header = request.access_header(kind, context, tag);
         if work.is_streamed_read() {
             header.tag |= Ticket::encode(Some(self.core.tx.tickets.next()));
         }

@@ -92,10 +92,7 @@ impl Engine {
                 &mut core.stats.atomics,
             ),
         };
-        let mut header = request.header(kind, context, 1 | u64::from(code) << 32);
-        if kind != kind::ATOMIC && header.flags == 0 {
-            header.flags = Header::CLAIMABLE;
-        }
+        let mut header = request.access_header(kind, context, 1 | u64::from(code) << 32);
         header.id = core.tx.short_rmas.vacant_key() as u32 | SHORT_RMA;
         let len = SEGMENT_SIZE + parts.source.len() + parts.compare.len();
         let lane = connection.lane();

@@ -1,4 +1,4 @@
-//! Direct copies to and from the peer's memory, and how a lane's end waits for them.
+//! Direct copies from the peer's memory, and how a lane's end waits for a device's copies into it.
 
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::link::api::PeerMemory;
 use crate::link::shm::gate;
 use crate::sys::clock;
-use crate::sys::span::{self, Local, LocalMut, Span};
+use crate::sys::span::{self, LocalMut, Span};
 
 impl Lane {
     pub fn can_copy_directly(&self) -> bool {
@@ -70,14 +70,6 @@ impl PeerMemory for Lane {
         let outcome = span::read_process(self.live_pid()?, from, to);
         self.note_refusal(outcome)?;
         if self.was_dropped() { Err(Error::CONNRESET) } else { Ok(()) }
-    }
-
-    fn write_to(&mut self, from: &Local<'_>, to: &[Span]) -> Result<()> {
-        let pid = self.live_pid()?;
-        // SAFETY: a peer in this process is this library, which names only memory that it has been
-        // lent for writing, and keeps that while it is attached.
-        let outcome = self.while_attached(|| unsafe { span::write_process(pid, from, to) });
-        self.note_refusal(outcome.ok_or(Error::CONNRESET)?)
     }
 }
 
