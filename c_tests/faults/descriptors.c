@@ -107,6 +107,43 @@ TEST(local_peers_connect_while_the_user_can_pass_no_descriptor, TESTS_SHM)
 	close(hoard);
 }
 
+/* A call that has not been accepted is listed under its listener's name. */
+static size_t named_local_sockets(void)
+{
+	char line[256];
+	size_t count = 0;
+	FILE *table = fopen("/proc/net/unix", "r");
+	CHECK(table);
+	while (fgets(line, sizeof line, table))
+		count += strstr(line, "@weft:") != NULL;
+	fclose(table);
+	return count;
+}
+
+TEST(sends_that_wait_to_pass_descriptors_do_not_keep_calling, TESTS_SHM)
+{
+	enum { PEERS = 36 };
+	struct node *nodes[PEERS + 1];
+	char words[PEERS][8] = {0};
+	int hoard = use_up_allowance();
+	limit_descriptors(256);
+	open_group(nodes, PEERS + 1, &(struct node_spec){0});
+	struct node *centre = nodes[PEERS];
+	size_t listeners = named_local_sockets();
+	for (int i = 0; i < PEERS; i++) {
+		nodes[i]->paused = true;
+		POST(tagged_send(centre, nodes[i]->addr, words[i], 8, 0, 0));
+	}
+	drive_for(0.2);
+	CHECK(named_local_sockets() - listeners <= 2 * PEERS);
+	close(hoard);
+	limit_descriptors(1024);
+	for (int i = 0; i < PEERS; i++) {
+		nodes[i]->paused = false;
+		AWAIT(centre, words[i]);
+	}
+}
+
 static void hide_from_peers(struct node *node, struct peer parent)
 {
 	int hoard = use_up_allowance();

@@ -25,6 +25,7 @@ use crate::sys::socket::Socket;
 /// Each such connect holds a second descriptor.
 const MOST_UNPASSED: usize = 32;
 const PASSING_PERIOD: Duration = Duration::from_millis(10);
+const PROBE_LIFE: u64 = 5 * clock::SECOND;
 
 /// Accepted, and yet to greet us.
 pub struct Caller {
@@ -75,8 +76,7 @@ impl Shm {
         let name = SocketName::of(to, self.directory.as_deref()).map_err(explain_connecting)?;
         self.forget_passed();
         if self.unpassed.iter().filter(|it| it.rings.is_some()).count() >= MOST_UNPASSED {
-            // A peer that is not local must not wait for those.
-            return Err(explain_connecting(name.attempt().err().unwrap_or(Error::AGAIN)));
+            return Err(explain_connecting(self.probe(to, &name).err().unwrap_or(Error::AGAIN)));
         }
         let socket = name.attempt().map_err(explain_connecting)?;
         let pid =
@@ -92,6 +92,21 @@ impl Shm {
                 .map(lane_id)
                 .map_err(explain_connecting),
         }
+    }
+
+    /// Fails unless the peer is here, so that one that is not waits for no local ones. Each probe
+    /// costs the peer an accept, and a host of ranks that repeated them would do little else.
+    fn probe(&mut self, to: &Address, name: &SocketName) -> Result<()> {
+        let now = clock::coarse();
+        if now >= self.probed_until {
+            self.probed.clear();
+            self.probed_until = now + PROBE_LIFE;
+        }
+        if !self.probed.contains(to) {
+            name.attempt()?;
+            self.probed.insert(to.clone());
+        }
+        Ok(())
     }
 
     fn forget_passed(&mut self) {

@@ -27,6 +27,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
+use hashbrown::HashSet;
 use slab::Slab;
 
 use self::connect::{Caller, Unpassed};
@@ -41,6 +42,7 @@ use super::caps::LinkKind;
 use super::choice::{LinkChoice, Listens};
 use super::deadlines::Deadline;
 use super::listener;
+use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::config::settings;
 use crate::error::Result;
@@ -85,6 +87,9 @@ pub struct Shm {
     takes_lanes: bool,
     unpassed: Vec<Unpassed>,
     next_passing: Deadline,
+    /// Peers that wait for a place in `unpassed`, and are taken to be local until that time.
+    probed: HashSet<Address>,
+    probed_until: u64,
     listening: Option<Listening>,
     callers: Slab<Caller>,
     identity: Identity,
@@ -148,6 +153,8 @@ impl Shm {
             takes_lanes: true,
             unpassed: Vec::new(),
             next_passing: Deadline::NEVER,
+            probed: HashSet::new(),
+            probed_until: 0,
             listening,
             callers: Slab::new(),
             identity: identity.clone(),
