@@ -339,6 +339,7 @@ impl Engine {
         self.core.is_idle()
             && self.transport.spin_for_reply(&mut self.core)
             && (self.core.is_idle() || (self.progress_scheduled() && self.core.is_idle()))
+            && !self.core.domain().triggers().has_work()
     }
 }
 
@@ -364,9 +365,10 @@ impl Progress for Endpoint {
         let mut state = self.state.lock();
         let is_unopposed = state.is_unopposed();
         let Some(engine) = &mut state.engine else { return };
-        let has_worked =
-            (engine.transport.expects_reply() && is_unopposed && engine.spin_for_reply())
-                || engine.progress();
+        if engine.transport.expects_reply() && is_unopposed && engine.spin_for_reply() {
+            return;
+        }
+        let has_worked = engine.progress();
         if engine.core.has_msg_conn() {
             engine.tend_msg_conn();
         }

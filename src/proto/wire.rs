@@ -58,10 +58,6 @@ pub mod kind {
     /// Asks how a card can reach the region that has key `tag` and address `data`. The link answers.
     pub const KEY: u8 = 34;
 
-    pub fn is_part_of_access(kind: u8) -> bool {
-        matches!(kind, WRITE | READ | ATOMIC | ACK | RESULT)
-    }
-
     pub fn starts_request(kind: u8) -> bool {
         matches!(
             kind,

@@ -14,13 +14,14 @@ use crate::sys::bytes::SharedBytes;
 /// It lasts a few microseconds.
 const LOOKS: usize = 32;
 const ROUNDS: usize = 96;
+/// As long, with a pause before each.
+const PAUSED_LOOKS: usize = 128;
 
 /// The next frame of one ring, as a run.
 struct Awaited<'a> {
     shm: &'a Shm,
     ring: &'a Ring,
     consumer: Consumer,
-    has_waited: bool,
 }
 
 impl Run for Awaited<'_> {
@@ -33,8 +34,7 @@ impl Run for Awaited<'_> {
 
     #[inline(always)]
     fn take_while(&mut self, take: impl FnMut(&Header, SharedBytes<'_>) -> bool) {
-        let Self { shm, ring, consumer, has_waited } = self;
-        *has_waited = true;
+        let Self { shm, ring, consumer } = self;
         for _ in 0..ROUNDS {
             let is_last_round = shm.has_input();
             // With no pause instruction: one takes as long as staying saves.
@@ -65,22 +65,34 @@ impl Shm {
             return false;
         }
         let before = lane.consumer();
-        let mut awaited =
-            Awaited { shm: self, ring: lane.incoming(), consumer: before, has_waited: false };
+        let mut awaited = Awaited { shm: self, ring: lane.incoming(), consumer: before };
         sink.take_run(LaneId::new(LinkKind::Shm, index), &mut awaited);
-        let Awaited { consumer: after, has_waited, .. } = awaited;
+        let after = awaited.consumer;
+        if after.taken() == before.taken() {
+            return self.spin_for_any_frame(sink);
+        }
         let lane = &mut self.lanes[index];
-        let is_taken = if after.taken() != before.taken() {
-            self.reply_slot = lane.expect_reply();
-            lane.note_lone_frame(after);
-            true
-        } else if has_waited && let Polled::Lone = lane.poll() {
+        self.reply_slot = lane.expect_reply();
+        lane.note_lone_frame(after);
+        self.spin.note_spin(true);
+        true
+    }
+
+    /// For a reply that the sink cannot prepare for, such as an access or its answer.
+    #[inline(never)]
+    fn spin_for_any_frame(&mut self, sink: &mut impl Sink) -> bool {
+        let (index, lane) = (self.last_heard, &self.lanes[self.last_heard]);
+        if lane.consumer().last_header(lane.incoming()).kind != Header::DATA {
+            for _ in (0..PAUSED_LOOKS).take_while(|_| !self.has_input()) {
+                // A peer that has asked for the slot's line can then write before we take it back.
+                std::hint::spin_loop();
+            }
+        }
+        let has_come = matches!(self.lanes[index].poll(), Polled::Lone);
+        if has_come {
             self.deliver_lone(index, sink);
-            true
-        } else {
-            false
-        };
-        self.spin.note_spin(is_taken);
-        is_taken
+        }
+        self.spin.note_spin(has_come);
+        has_come
     }
 }

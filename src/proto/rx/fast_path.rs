@@ -166,10 +166,6 @@ impl Core {
     pub fn match_run<R: Run>(&mut self, lane: LaneId, run: &mut R) {
         let first = run.next_header();
         if first.kind != kind::EAGER {
-            // An access and its answer are worth the wait too, but have nothing to prepare.
-            if R::WAITS && kind::is_part_of_access(first.kind) {
-                run.take_while(|_, _| false);
-            }
             return;
         }
         let conn = self.conns.on(lane);
