@@ -303,6 +303,11 @@ impl Lane {
     }
 
     #[inline(always)]
+    pub fn next_slot(&self) -> *const u8 {
+        self.producer.next_slot(&self.directions.outgoing().ring)
+    }
+
+    #[inline(always)]
     pub fn expect_reply(&mut self) -> Option<NonZeroUsize> {
         self.producer.expect_reply(&self.directions.outgoing().ring)
     }

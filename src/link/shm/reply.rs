@@ -9,6 +9,7 @@ use super::ring::{Consumer, Ring};
 use crate::link::api::{Header, LaneId, Run, Sink};
 use crate::link::caps::LinkKind;
 use crate::sys::bytes::SharedBytes;
+use crate::sys::cache;
 
 /// Looks at the awaited ring between looks at the others, and how many of those make one spin.
 /// It lasts a few microseconds.
@@ -22,6 +23,8 @@ struct Awaited<'a> {
     shm: &'a Shm,
     ring: &'a Ring,
     consumer: Consumer,
+    /// Where an answer to it would go.
+    answer: *const u8,
 }
 
 impl Run for Awaited<'_> {
@@ -34,11 +37,12 @@ impl Run for Awaited<'_> {
 
     #[inline(always)]
     fn take_while(&mut self, take: impl FnMut(&Header, SharedBytes<'_>) -> bool) {
-        let Self { shm, ring, consumer } = self;
+        let Self { shm, ring, consumer, answer } = self;
         for _ in 0..ROUNDS {
             let is_last_round = shm.has_input();
             // With no pause instruction: one takes as long as staying saves.
             if (0..LOOKS).any(|_| consumer.has_frame(ring)) {
+                cache::prefetch_for_writing(*answer);
                 return consumer.offer(ring, take);
             }
             if is_last_round {
@@ -65,14 +69,19 @@ impl Shm {
             return false;
         }
         let before = lane.consumer();
-        let mut awaited = Awaited { shm: self, ring: lane.incoming(), consumer: before };
+        let mut awaited = Awaited {
+            shm: self,
+            ring: lane.incoming(),
+            consumer: before,
+            answer: lane.next_slot(),
+        };
         sink.take_run(LaneId::new(LinkKind::Shm, index), &mut awaited);
         let after = awaited.consumer;
         if after.taken() == before.taken() {
             return self.spin_for_any_frame(sink);
         }
         let lane = &mut self.lanes[index];
-        self.reply_slot = lane.expect_reply();
+        lane.expect_reply();
         lane.note_lone_frame(after);
         self.spin.note_spin(true);
         true

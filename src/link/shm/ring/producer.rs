@@ -114,6 +114,11 @@ impl Producer {
         Some(NonNull::from(slot).addr())
     }
 
+    #[inline(always)]
+    pub fn next_slot(&self, ring: &Ring) -> *const u8 {
+        std::ptr::from_ref(ring.slot(self.next.slots)).cast()
+    }
+
     /// How many frames have been written. It wraps.
     pub fn written(&self) -> u32 {
         self.next.slots
