@@ -1,6 +1,8 @@
 /* Reads and writes end while a local target computes, with the checks and the order that it would keep. */
 #include "support.h"
 
+#include <pthread.h>
+
 #define CAPS .caps = FI_TAGGED | FI_RMA | FI_ATOMIC
 
 static void write_and_read(struct node *node, fi_addr_t to, struct region region, size_t len)
@@ -55,6 +57,29 @@ TEST(an_initiator_that_sleeps_ends_them_too, TESTS_SHM)
 	OK(rma_write(a, b->addr, pattern_of(8, 1), 8, region.address, region.key, 0));
 	RETURNS(fi_cq_sread(a->tx_cq, &entry, 1, NULL, 1000 * scaled(PROMPTLY)), 1);
 	CHECK_PATTERN(region.bytes, 8, 1);
+}
+
+static void *sleep_for_an_entry(void *queue)
+{
+	struct fi_cq_tagged_entry entry;
+	RETURNS(fi_cq_sread(queue, &entry, 1, NULL, -1), 1);
+	return NULL;
+}
+
+TEST(a_thread_that_was_asleep_before_they_were_posted_ends_them, TESTS_SHM)
+{
+	OPEN_PAIR(a, b, CAPS, .wait = FI_WAIT_FD, .threading = FI_THREAD_SAFE);
+	struct region region = new_region(b, MIB, REMOTE_ACCESS);
+	TRANSFER(a, b, 8);
+	for (size_t len = 8; len <= MIB; len *= 128) {
+		pthread_t sleeper;
+		OK(pthread_create(&sleeper, NULL, sleep_for_an_entry, a->tx_cq));
+		sleep_for(0.1);
+		OK(rma_write(a, b->addr, pattern_of(len, len), len, region.address, region.key, 0));
+		OK(pthread_join(sleeper, NULL));
+		CHECK_PATTERN(region.bytes, len, len);
+		TRANSFER(a, b, 8);
+	}
 }
 
 TEST(a_read_that_the_target_leaves_half_done_ends_and_gets_nothing_later, TESTS_SHM)

@@ -216,6 +216,14 @@ impl Core {
 }
 
 impl Engine {
+    /// A thread that is asleep already would otherwise wait for the target's answer alone.
+    pub(super) fn note_local_rma(&mut self) {
+        self.core.tx.has_local_rma = true;
+        if self.transport.is_asleep() {
+            self.transport.set_alarm(Alarm::Retry, NEXT_LOOK);
+        }
+    }
+
     #[cold]
     pub fn look_for_absent_targets(&mut self) {
         self.core.tx.looks_for_targets = false;

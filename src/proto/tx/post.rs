@@ -249,7 +249,9 @@ impl Engine {
         if work.is_streamed_read() {
             header.tag |= Ticket::encode(Some(self.core.tx.tickets.next()));
         }
-        self.core.tx.has_local_rma |= lane.has(LinkFlags::CMA);
+        if lane.has(LinkFlags::CMA) {
+            self.note_local_rma();
+        }
         if kind == kind::WRITE && len > SMALL {
             header.flags |= flag::MULTI_FRAGMENT;
         }

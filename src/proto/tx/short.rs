@@ -73,6 +73,7 @@ impl Engine {
             || core.rx.is_tight()
             || !connection.is_clear()
             || connection.tx.is_target_away()
+            || (self.transport.is_asleep() && connection.lane().has(LinkFlags::CMA))
             || connection.tx.one_sided >= ONE_SIDED_IN_FLIGHT
             || (request.flags & SILENT == 0 && ctx.is_backlogged())
         {
