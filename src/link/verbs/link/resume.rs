@@ -64,8 +64,8 @@ impl Link {
     /// The peer's host has ended a lane's carrier.
     pub fn note_hang_up(&mut self, index: usize) {
         let (fault, session) = (LaneError::hang_up(false), self.lanes[index].session.as_deref());
-        // It may have given up a joiner just as we chose that.
-        if session.is_some_and(|it| it.chosen_at.is_some()) {
+        // It may have given up a joiner that we have chosen, and never heard of the choice.
+        if !self.lanes[index].former.is_empty() {
             return self.note_break(index, fault);
         }
         if self.is_closing || session.is_none_or(|it| it.routes.len() == 1) {
