@@ -551,8 +551,10 @@ impl Outbox<'_> {
             match self.wire.socket.receive(&mut bytes[..state.handshake.missing()]) {
                 Err(Error::AGAIN) => return Ok(()),
                 Ok(len @ 1..) => {
-                    congestion::review_path(&self.wire.socket);
                     state.handshake.receive(&bytes[..len], &mut state.hellos)?;
+                    if state.handshake.missing() == 0 {
+                        congestion::review_path(&self.wire.socket);
+                    }
                 }
                 ended => {
                     let error = ended.err().unwrap_or(Error::CONNRESET);
