@@ -9,6 +9,8 @@
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::time::Duration;
 
@@ -18,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::span::Span;
 use crate::sys::userfault::Userfault;
-use crate::sys::{host_memory, last_thread, poll, thread};
+use crate::sys::{host_memory, last_thread, poll, signals, thread};
 
 /// Beyond this, changes are joined into one that covers them.
 const MOST_CHANGES: usize = 32;
@@ -44,6 +46,8 @@ struct Log {
 struct Shared {
     log: Mutex<Log>,
     has_changes: Condvar,
+    /// By `Watch`. Set before a change is read, and so before its thread goes on.
+    is_stirred: [AtomicBool; 2],
 }
 
 static SHARED: PerProcess<Shared> = PerProcess::new();
@@ -59,7 +63,7 @@ pub struct Guarded(Arc<dyn Gate>);
 
 impl Guarded {
     pub(super) fn new(gate: Arc<dyn Gate>) -> Self {
-        let mut larger = Vec::new();
+        let (_blocked, mut larger) = (signals::block_all(), Vec::new());
         loop {
             let mut log = log();
             if larger.capacity() > log.gates.capacity() {
@@ -79,17 +83,26 @@ impl Guarded {
 
 impl Drop for Guarded {
     fn drop(&mut self) {
+        let _blocked = signals::block_all();
         log().gates.retain(|gate| !Arc::ptr_eq(gate, &self.0));
     }
 }
 
+/// A program's thread blocks signals first: a handler that frees would wait for the monitor, and that for it.
 fn log() -> MutexGuard<'static, Log> {
     SHARED.get().log.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Every change whose thread has gone on, and that no earlier call has given.
 pub(super) fn take_changes(watch: Watch) -> Changes {
-    log().changes[watch as usize].take()
+    let is_stirred = &SHARED.get().is_stirred[watch as usize];
+    if !is_stirred.load(SeqCst) {
+        return Changes::new();
+    }
+    let _blocked = signals::block_all();
+    let mut log = log();
+    is_stirred.store(false, SeqCst);
+    log.changes[watch as usize].take()
 }
 
 /// Returns early if a cached buffer may have changed.
@@ -129,6 +142,7 @@ fn note_changes(events: &[Userfault; 2]) -> bool {
     let mut log = log();
     let is_due = |watch: &Watch| !has_waited || fds[*watch as usize].revents != 0;
     [Watch::Regions, Watch::Buffers].into_iter().filter(is_due).all(|watch| {
+        SHARED.get().is_stirred[watch as usize].store(true, SeqCst);
         match watch {
             Watch::Regions => log.gates.iter().for_each(|gate| gate.shut()),
             Watch::Buffers => SHARED.get().has_changes.notify_one(),

@@ -33,7 +33,7 @@ pub mod resolve;
 pub mod rlimit;
 pub mod robust_mutex;
 pub mod shared;
-mod signals;
+pub mod signals;
 pub mod socket;
 pub mod span;
 pub mod sync;
