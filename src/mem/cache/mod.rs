@@ -24,7 +24,7 @@ use crate::sys::clock::{self, SECOND};
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::span::Span;
 use crate::sys::userfault::{Probed, Userfault};
-use crate::sys::{cancel, fork_gate, memory, rlimit, thread};
+use crate::sys::{cancel, fork_gate, mappings, memory, rlimit, thread};
 
 /// How long an entry lasts without being renewed. Registering again that seldom costs little.
 const LIFE: u64 = 4 * SECOND;
@@ -219,21 +219,27 @@ impl Cache {
         self.entries.insert((entry.buffer.start, Serial::default()), entry);
     }
 
-    /// Lets go of the whole of each mapping that reaches into `range`.
-    fn unwatch(&mut self, range: &Range<usize>) {
-        let (true, Some(Ok(watcher))) = (self.has_sweeper, &self.watcher) else { return };
-        for mapping in watcher.unwatch(range) {
+    /// Lets go of the whole of each mapping that reaches into `range`, and returns whether there were any.
+    fn unwatch(&mut self, range: &Range<usize>) -> bool {
+        let Some(Ok(watcher)) = &self.watcher else { return false };
+        let released = watcher.unwatch(range);
+        for mapping in &released {
             self.unwatchings += 1;
-            self.remove_among(&mapping, |_| true);
+            self.remove_among(mapping, |_| true);
         }
+        !released.is_empty()
     }
 
     /// False once nothing is left to do. The program then has its mappings back as they were.
     fn sweep(&mut self, now: u64) -> bool {
         self.apply_changes();
         self.remove_among(&EVERYWHERE, |it| now >= it.renewed_at + LIFE);
-        if self.entries.is_empty() && now >= self.missed_at + LIFE {
-            self.unwatch(&EVERYWHERE);
+        // The program may grow or move a mapping during a pass, and the list of them may be unreadable.
+        if self.entries.is_empty()
+            && now >= self.missed_at + LIFE
+            && (0..2).any(|_| !self.unwatch(&EVERYWHERE))
+            && mappings::all().next().is_some()
+        {
             (self.has_sweeper, self.longest) = (false, 0);
         }
         self.has_sweeper
