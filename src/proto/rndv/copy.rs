@@ -67,8 +67,9 @@ impl Engine {
                 self.core.rndv.pipelines.pop_front();
                 continue;
             }
-            let has_worked = (!self.core.is_stalled() && self.transport.poll(&mut self.core))
-                | self.progress_scheduled();
+            let may_poll = !self.core.is_stalled() && !self.core.is_congested();
+            let has_worked =
+                (may_poll && self.transport.poll(&mut self.core)) | self.progress_scheduled();
             let now = clock::now();
             if std::mem::replace(&mut streamed, self.core.rndv.pieces) != streamed {
                 (piece, heard_at, worked_at, patience) = (COPIES.start, now, now, PATIENCE_IN_FLOW);
