@@ -146,6 +146,8 @@ impl Registered {
         };
         let kept = visit.0.borrow().clone();
         if let Some(kept) = kept.filter(|kept| kept.starts_with(is_same)) {
+            // It may come from another part of the same region.
+            self.note_visit(&kept);
             return Ok(Some(kept));
         }
         // This starts the last copies into the region before.
@@ -160,10 +162,14 @@ impl Registered {
         let visited_before = visit.0.take();
         let segments =
             Arc::new(Segments { visited_before, ..Segments::new(scope, &memories, true) });
-        let mut visits = self.visits.lock();
-        visits.retain(|visit| visit.strong_count() > 0);
-        visits.push(Arc::downgrade(&segments));
+        self.note_visit(&segments);
         Ok(Some(visit.0.borrow_mut().insert(segments).clone()))
+    }
+
+    fn note_visit(&self, segments: &Arc<Segments>) {
+        let mut visits = self.visits.lock();
+        visits.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(segments));
+        visits.push(Arc::downgrade(segments));
     }
 
     /// Returns when no copy for a peer is in flight. No visit may be under way, or start later.

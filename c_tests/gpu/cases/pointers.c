@@ -36,6 +36,35 @@ TEST(a_part_of_a_device_region_is_device_memory, .once = true)
 	MOVE(a, &from, b, &part, part.len);
 }
 
+TEST(closing_a_part_awaits_a_write_that_began_in_another)
+{
+	enum { LEN = 512 };
+	stage_everything();
+	OPEN_PAIR(a, b, WITH_GPU);
+	struct memory whole = registered(b, DEVICE, 2 * LEN);
+	struct fid_mr *parts[2];
+	struct fi_rma_iov remote[2];
+	for (size_t i = 0; i < 2; i++) {
+		struct iovec range = {whole.bytes + i * LEN, LEN};
+		struct fi_mr_attr attr = {.mr_iov = &range, .iov_count = 1, .access = REMOTE_ACCESS,
+					  .requested_key = 7000 + i, .base_mr = whole.mr};
+		OK(fi_mr_regattr(b->domain, &attr, 0, &parts[i]));
+		remote[i] = (struct fi_rma_iov){whole.address ? whole.address + i * LEN : 0, LEN, fi_mr_key(parts[i])};
+	}
+	TRANSFER(a, b, 8);
+	struct fi_msg_rma write = {.msg_iov = &(struct iovec){pattern_of(2 * LEN, 1), 2 * LEN}, .iov_count = 1,
+				   .addr = b->addr, .rma_iov = remote, .rma_iov_count = 2, .context = a};
+	long before = calls_of(TO_DEVICE);
+	standin_stall_copies(true);
+	POST(fi_writemsg(a->ep, &write, FI_COMPLETION));
+	WAIT_UNTIL(calls_of(TO_DEVICE) > before);
+	standin_stall_copies(false);
+	OK(fi_close(&parts[1]->fid));
+	CHECK_MEMORY(&whole, 2 * LEN, 1);
+	AWAIT_END(a, a);
+	OK(fi_close(&parts[0]->fid));
+}
+
 /* As NCCL's plugin registers. */
 TEST(a_region_may_end_with_the_page_that_its_allocation_ends_in)
 {
