@@ -65,6 +65,12 @@ fn chosen(environment: &Environment, arguments: &[OsString]) -> BTreeMap<String,
 
 pub fn choose_weft(environment: &mut Environment, arguments: &[OsString], is_local: bool) {
     let chosen = chosen(environment, arguments);
+    // Open MPI passes over tcp and its other names, and would be left with nothing.
+    if environment.get("FI_PROVIDER").is_some_and(|it| !it.as_encoded_bytes().starts_with(b"^"))
+        && !chosen.keys().any(|name| name.contains("ofi_provider_"))
+    {
+        environment.suggest(&PROVIDER_LISTS, "shm");
+    }
     let allows = |framework: &str, component: &str| {
         chosen.get(framework).is_none_or(|list| {
             list.starts_with('^')
