@@ -26,6 +26,8 @@ pub struct Job {
     pub remote: Vec<Sge>,
     /// Only for one from the peer.
     pub stripe: Option<Stripe>,
+    /// A region holds its lease, so closing that waits for whatever the card has begun.
+    pub is_revocable: bool,
 }
 
 /// The same memory, as the two sides' second cards name it.

@@ -71,7 +71,7 @@ static struct node *a, *b;
 
 static void open_both(struct node_spec spec)
 {
-	spec.caps = CAPS;
+	spec.caps |= CAPS;
 	move_to('a');
 	a = open_node(&spec);
 	move_to('b');
@@ -292,6 +292,46 @@ TEST(with_one_card_it_waits_for_the_network, ALONE)
 	core->timeout = FIRST_TIMEOUT;
 	start("verbs");
 	run_through(cut_for_a_while);
+}
+
+/* With FI_RMA_EVENT, it is the target's card that moves the bytes. */
+TEST(closing_a_region_in_an_outage_stops_the_card_and_spares_the_connection, ALONE)
+{
+	enum { LEN = 16 * MIB };
+	use_cards(1);
+	open_both((struct node_spec){.caps = FI_RMA_EVENT});
+	char *near = buffer_of(LEN), *far = buffer_of(LEN);
+	struct region region = register_region(b, far, LEN, REMOTE_ACCESS);
+	memset(near, 1, LEN);
+	memset(far, 0, LEN);
+	POST(rma_write(a, b->addr, near, LEN, region.address, region.key, 0));
+	WAIT_UNTIL(*(volatile char *)far);
+	set_network(0, false);
+	drive_for(0.1);
+	capture_stderr();
+	OK(fi_close(&region.mr->fid));
+	memset(far, 2, LEN);
+	set_network(0, true);
+	AWAIT_ERROR(a, near, FI_ENOKEY);
+	CHECK_CONTAINS(captured_stderr(), "resumed a connection by cardb0");
+	TRANSFER(a, b, LARGEST);
+	CHECK_FILLED(far, LEN, 2);
+}
+
+TEST(a_connection_to_itself_is_resumed, ALONE)
+{
+	use_cards(1);
+	core->timeout = FIRST_TIMEOUT;
+	open_both((struct node_spec){0});
+	a->addr = insert_name(a, name_of(a));
+	TRANSFER(a, a, 8);
+	capture_stderr();
+	for (size_t choice = 0; choice < 6; choice++) {
+		CHECK(core->break_pair(choice));
+		TRANSFER(a, a, 8);
+		TRANSFER(a, a, LARGEST);
+	}
+	CHECK_CONTAINS(captured_stderr(), "resumed a connection by carda0");
 }
 
 static void lose_the_card(void)

@@ -412,9 +412,12 @@ impl Link {
         };
         lane.caller_heard_at =
             lane.caller_heard_at.filter(|_| peer.is_none()).map(|_| clock::now());
-        if let Some(join) = lane.joins.as_mut() {
-            if peer.is_some() {
-                (join.is_proven, self.has_proven_joiners) = (true, true);
+        if let Some(join) = lane.joins {
+            if let Some(peer) = &peer {
+                self.session(join.lane).check_joiner(peer)?;
+                let lane = &mut self.lanes[index];
+                lane.joins.iter_mut().for_each(|join| join.is_proven = true);
+                self.has_proven_joiners = true;
                 (lane.handshake, lane.attempt) = (None, None);
             }
             self.set_to_work(index);

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use super::card::{NUMBER_MASK, Operation, QueuePair};
-use super::queues::Queues;
+use super::queues::{Queues, SHORT_PIECE};
 use super::slots::{Posted, SLOT_SIZE, Slot};
 use crate::error::Result;
 use crate::link::api::Source;
@@ -91,10 +91,10 @@ impl Initiator {
             }
         };
         self.has_lost_read &= !self.is_idle();
-        let mut offset = 0;
+        let (mut offset, most) = (0, SHORT_PIECE.min(queues.sizes.piece));
         for (whole, mut slot) in parts {
-            for start in (0..whole.len).step_by(queues.sizes.piece) {
-                let len = queues.sizes.piece.min(whole.len - start);
+            for start in (0..whole.len).step_by(most) {
+                let len = most.min(whole.len - start);
                 let [local, remote] = [(whole, start), (remote, offset)].map(|(it, skipped)| Sge {
                     address: it.address.wrapping_add(skipped as u64),
                     len,

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::card::Operation;
 use super::lease::JobLease;
+use super::queues::SHORT_PIECE;
 use crate::error::{Error, Result};
 use crate::link::rdma::{INTERRUPTED, Job, Stripe};
 use crate::mem::{Sge, sge_at};
@@ -41,9 +42,14 @@ impl Running {
         };
         let local = sge_at(local.iter().map(|part| part.local()), self.posted)?;
         let remote = sge_at(remote.iter().copied(), self.posted)?;
-        let share =
-            self.job.stripe.as_ref().map(|_| SHORTEST_STRIPED.max(self.len / STRIPED_PIECES));
-        let len = share.unwrap_or(most).min(most).min(local.len).min(remote.len);
+        let share = match self.job {
+            Job { stripe: Some(_), .. } => {
+                (self.len / STRIPED_PIECES).clamp(SHORTEST_STRIPED, SHORT_PIECE)
+            }
+            Job { is_revocable: true, .. } => SHORT_PIECE,
+            _ => most,
+        };
+        let len = share.min(most).min(local.len).min(remote.len);
         (!self.lease.is_revoked()).then_some((Sge { len, ..local }, Sge { len, ..remote }))
     }
 

@@ -15,7 +15,7 @@ use crate::mem::Lease;
 use crate::sys::exit::at_exit;
 use crate::sys::fork::{self, PerProcess};
 
-/// A piece can be stuck behind frames that a stopped peer has no room for.
+/// A piece can be stuck in an outage, or behind frames that a stopped peer has no room for.
 const REVOKE_PATIENCE: Duration = Duration::from_secs(5);
 pub const PAUSE: Duration = Duration::from_micros(100);
 
@@ -28,8 +28,8 @@ pub struct JobLease {
 }
 
 impl JobLease {
-    pub fn new(link: &Arc<Mutex<Link>>, lane: usize) -> Arc<Self> {
-        let (link, generation) = (Arc::downgrade(link), fork::generation());
+    pub fn new(link: Weak<Mutex<Link>>, lane: usize) -> Arc<Self> {
+        let generation = fork::generation();
         Arc::new(Self { link, lane, generation, is_revoked: AtomicBool::new(false) })
     }
 
@@ -53,7 +53,8 @@ impl Lease for JobLease {
             }
             if Instant::now() >= deadline {
                 let cause = "it did not finish a transfer with a region that was being closed";
-                return link.fail(self.lane, LaneError::new(Error::CONNABORTED, cause));
+                // That halts the pairs and drops their jobs, whether or not the lane goes on.
+                return link.note_break(self.lane, LaneError::new(Error::CONNABORTED, cause));
             }
             drop(link);
             std::thread::sleep(PAUSE);

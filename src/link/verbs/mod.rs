@@ -38,7 +38,7 @@ use self::lease::JobLease;
 use self::link::Link;
 use self::rails::Rails;
 use super::Outcome;
-use super::api::{Fill, Header, Identity, LaneError, LaneId, Sink, Source};
+use super::api::{FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, Sink, Source};
 use super::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::choice::Listens;
 use super::contract::{self, Connected, Event, Opening};
@@ -382,7 +382,8 @@ impl contract::Link for Verbs {
         offset: usize,
         len: usize,
     ) -> Result<usize> {
-        let len = len.min(STREAM_PIECE);
+        // The last piece may fill its slot, which saves 16 KiB a frame for its last few bytes.
+        let len = if len <= FRAME_LIMIT { len } else { STREAM_PIECE };
         Ok(if self.write(index, header, len, |to| source.read_at(offset, to))? { len } else { 0 })
     }
 
@@ -447,7 +448,7 @@ impl Rdma for Verbs {
 
     fn start(&self, lane: LaneId, job: Job) -> Arc<dyn Lease> {
         let index = lane.index();
-        let lease = JobLease::new(&self.link, index);
+        let lease = JobLease::new(Arc::downgrade(&self.link), index);
         self.locked(|link| {
             link.start_job(index, job, lease.clone());
         });

@@ -16,11 +16,12 @@ const WANTED: Sizes = Sizes {
     work_per_pair: 128,
     work: 8192,
     reads: 16,
-    // Frames wait behind a piece, and so does closing a region.
-    piece: 1 << 20,
+    piece: usize::MAX,
     registrations: 8192,
 };
 const FOR_ONE_PEER: Sizes = Sizes { receives: 128, work: 512, ..WANTED };
+/// For a transfer that cards share, or that the closing of a region may have to wait for.
+pub const SHORT_PIECE: usize = 1 << 20;
 const FEWEST_RECEIVES: usize = 16;
 const SLOTS_PER_BLOCK: usize = 32;
 

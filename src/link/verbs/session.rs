@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::address::Address;
-use crate::link::api::LaneError;
+use crate::error::Error;
+use crate::link::api::{Identity, LaneError};
 use crate::link::resuming::{self, BRIEF_PATIENCE, Name};
 use crate::sys::clock::SECOND;
 
@@ -22,6 +23,8 @@ const LONGEST_RETURN_PAUSE: u64 = 4 * SECOND;
 /// Resumptions in a row that delivered nothing: before the route is avoided, and the lane given up.
 const SHUN_AFTER: u32 = 3;
 const MOST_FRUITLESS: u32 = 64;
+/// Choices in a row that the peer has not taken up. The lane keeps the carrier of each.
+const MOST_UNANSWERED: u32 = 32;
 const FIRST_SHUNNING: u64 = 8 * SECOND;
 const LONGEST_STRIPE_PAUSE: u64 = 32 * SECOND;
 /// While a lane is broken, it is looked at this often.
@@ -56,12 +59,15 @@ struct Outage {
 pub struct Session {
     pub name: Name,
     pub key: Arc<[u8]>,
+    /// The peer's.
+    incarnation: u64,
     /// The side that made the lane. It chooses each carrier.
     pub leads: bool,
     /// How many it has chosen.
     pub epoch: u32,
     /// When it chose the latest, until the peer has answered.
     pub chosen_at: Option<u64>,
+    unanswered: u32,
     /// Best first. Both sides have the same.
     pub routes: Vec<Route>,
     pub route: usize,
@@ -101,15 +107,17 @@ pub fn ways(own: &[SocketAddr], offer: &[u8], tcp: Option<SocketAddr>) -> Option
 }
 
 impl Session {
-    pub fn new(key: Arc<[u8]>, leads: bool, ways: Vec<Way>) -> Self {
+    pub fn new(key: Arc<[u8]>, peer: &Identity, leads: bool, ways: Vec<Way>) -> Self {
         let (due, failures, is_doubted, shunnings, shunned_until) = Default::default();
         let route = |way| Route { way, due, failures, is_doubted, shunnings, shunned_until };
         Self {
             name: resuming::name_of(&key),
             key,
+            incarnation: peer.incarnation,
             leads,
             epoch: 0,
             chosen_at: None,
+            unanswered: 0,
             routes: ways.into_iter().map(route).collect(),
             route: 0,
             outage: None,
@@ -119,6 +127,18 @@ impl Session {
             stripe_calls: 0,
             has_lost_stripe: false,
         }
+    }
+
+    /// An endpoint's connection to itself has two lanes of one name.
+    pub fn is_called_by(&self, name: &Name, caller_leads: bool) -> bool {
+        self.name == *name && self.leads != caller_leads
+    }
+
+    /// We know the key too, so a joiner's proof may be our own, relayed from another joiner.
+    pub fn check_joiner(&self, proven: &Identity) -> Result<(), LaneError> {
+        let cause = "it is not the peer of the connection that it would join";
+        let is_peer = proven.incarnation == self.incarnation;
+        if is_peer { Ok(()) } else { Err(LaneError::new(Error::KEYREJECTED, cause)) }
     }
 
     pub fn is_broken(&self) -> bool {
@@ -197,10 +217,16 @@ impl Session {
         self.chosen_at.is_none_or(|at| now >= at + ANSWER_TIME)
     }
 
-    pub fn note_choice(&mut self, now: u64) {
+    pub fn note_choice(&mut self, now: u64) -> Result<(), LaneError> {
+        if self.unanswered == MOST_UNANSWERED {
+            let cause = "it takes each new connection, and never resumes on one";
+            return Err(LaneError::new(Error::TIMEDOUT, cause));
+        }
+        self.unanswered += 1;
         (self.epoch, self.chosen_at) = (self.epoch.wrapping_add(1), Some(now));
         self.outage(LaneError::hang_up(false), now);
         self.routes.iter_mut().for_each(|route| route.due = now + ANSWER_TIME);
+        Ok(())
     }
 
     /// The peer has `delivered` frames and lacks `lacking`. False if resuming is getting nowhere.
@@ -209,6 +235,7 @@ impl Session {
         (self.fruitless, self.delivered) =
             (if is_fruitless { self.fruitless + 1 } else { 0 }, delivered);
         (self.outage, self.chosen_at, self.routes[self.route].is_doubted) = (None, None, false);
+        self.unanswered = 0;
         for route in &mut self.routes {
             (route.due, route.failures) = (route.shunned_until.max(now + LOOK), 0);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -12,15 +12,17 @@ use super::card::{
 };
 use super::detour::Detour;
 use super::initiator::Initiator;
+use super::jobs::{By, Jobs};
+use super::lease::JobLease;
 use super::queues::Queues;
 use super::replay::Replay;
 use super::sender::Sender;
 use super::session::{self, Session, Way};
 use crate::address::Address;
 use crate::error::{Error, Result};
-use crate::link::api::{LaneError, copy_of};
+use crate::link::api::{Identity, LaneError, copy_of};
 use crate::link::native::{Access, Local};
-use crate::link::rdma::Direction;
+use crate::link::rdma::{Direction, Job, Stripe};
 use crate::link::resuming::{BRIEF_PATIENCE, PATIENCE};
 use crate::mem::{Backing, Grant, Protection, Registration, Serial, Sge, cache};
 use crate::sys::clock::SECOND;
@@ -300,12 +302,32 @@ fn a_write_has_landed_only_if_its_last_packet_has() {
     assert_eq!([landed(1), landed(11), initiator.landed(None)], [None; 3]);
 }
 
+#[test]
+fn a_job_goes_whole_unless_it_is_striped_or_a_region_may_wait_for_it() {
+    const MIB: usize = 1 << 20;
+    let pieces = |is_revocable, is_striped: bool, longest| {
+        let (mut jobs, all) = (Jobs::default(), Sge { address: 0, len: 32 * MIB, key: 0 });
+        let stripe = is_striped.then(|| Stripe { local: vec![Box::new(all)], remote: vec![all] });
+        let (direction, remote) = (Direction::FromPeer, vec![all]);
+        let job =
+            Job { ticket: 0, direction, local: vec![Box::new(all)], remote, stripe, is_revocable };
+        jobs.add(job, JobLease::new(Weak::new(), 0));
+        std::iter::from_fn(|| jobs.next_piece(By::OwnPair, longest)).count()
+    };
+    assert_eq!([1024, 8].map(|longest| pieces(false, false, longest * MIB)), [1, 4]);
+    assert_eq!([pieces(true, false, 8 * MIB), pieces(false, true, 8 * MIB)], [32, 32]);
+}
+
+fn identity(incarnation: u64) -> Identity {
+    Identity { address: Address::Token(0), incarnation }
+}
+
 fn broken_session() -> Session {
     let own = ["10.0.0.1:1", "10.1.0.1:1"].map(|it| it.parse().unwrap());
     let (theirs, tcp) = ("10.0.0.2:2".parse().unwrap(), "10.2.0.2:3".parse().unwrap());
     let ways = session::ways(&own, &session::offer([theirs].into_iter(), true), Some(tcp)).unwrap();
     assert_eq!(ways, [Way::Card(0, theirs), Way::Card(1, theirs), Way::Tcp(tcp)]);
-    let mut session = Session::new([0].into(), true, ways);
+    let mut session = Session::new([0].into(), &identity(1), true, ways);
     session.note_break(LaneError::new(Error::TIMEDOUT, "silence"), 0);
     session
 }
@@ -334,6 +356,32 @@ fn silence_is_waited_out_but_not_a_hang_up_or_a_refusal() {
         assert_eq!([0, 1, 2].map(|route| session.due(route)), [None, Some(0), Some(0)]);
         assert_eq!(wait(&mut session, is_calling), (time, Error::CONNRESET));
     }
+}
+
+#[test]
+fn only_the_other_end_may_join() {
+    let session = broken_session();
+    assert_eq!(
+        [false, true].map(|leads| session.is_called_by(&session.name, leads)),
+        [true, false]
+    );
+    let check = |incarnation| session.check_joiner(&identity(incarnation)).map_err(|it| it.error);
+    assert_eq!([1, 2].map(check), [Ok(()), Err(Error::KEYREJECTED)]);
+}
+
+#[test]
+fn choices_that_go_unanswered_end_the_lane() {
+    let mut session = broken_session();
+    for delivered in 0..100 {
+        session.note_choice(0).unwrap();
+        session.note_resumption(delivered, 0, 0);
+    }
+    let choose = |_: &u32| {
+        session.note_break(LaneError::hang_up(false), 0);
+        session.note_life();
+        session.note_choice(0).is_ok()
+    };
+    assert_eq!((0..100).take_while(choose).count(), 32);
 }
 
 #[test]

@@ -31,7 +31,7 @@ fn as_pieces(theirs: &RemoteSegments, shift: u32) -> Vec<Sge> {
 }
 
 fn job(ticket: u32, direction: Direction, local: Registrations, theirs: &RemoteSegments) -> Job {
-    Job { ticket, direction, local, remote: as_pieces(theirs, 0), stripe: None }
+    Job { ticket, direction, local, remote: as_pieces(theirs, 0), stripe: None, is_revocable: true }
 }
 
 fn stripe(
@@ -56,7 +56,8 @@ impl Core {
                 let lane = self.conns[rndv.conn].lane();
                 let start = |local| {
                     let stripe = stripe(rdma, lane, Lent::ToWrite(&into), theirs);
-                    rdma.start(lane, Job { stripe, ..job(key, Direction::FromPeer, local, theirs) })
+                    let job = job(key, Direction::FromPeer, local, theirs);
+                    rdma.start(lane, Job { stripe, is_revocable: false, ..job })
                 };
                 Ok(register(rdma, Lent::ToWrite(&into), Mover::We).map(start).is_some())
             }

@@ -46,11 +46,12 @@ pub fn strip_mark(request: &[u8]) -> Option<&[u8]> {
 impl Link {
     /// Only the two sides know the name, so a stranger is given no queue pair.
     pub fn request_to_join(&self, join: Join) -> Vec<u8> {
-        let name = self.lanes[join.lane].session.as_ref().map(|it| it.name).unwrap_or_default();
+        let session = self.lanes[join.lane].session.as_ref();
+        let (name, leads) = session.map(|it| (it.name, it.leads)).unwrap_or_default();
         [
             &Refusal::Rejoin.encode()[..PREAMBLE_SIZE],
             &name,
-            &[join.route as u8, join.is_stripe.into()],
+            &[join.route as u8, join.is_stripe.into(), leads.into()],
         ]
         .concat()
     }
@@ -108,10 +109,12 @@ impl Link {
         request: &[u8],
     ) -> Outcome<()> {
         let find = |(name, rest): (&Name, &[u8])| {
-            let is_it = |lane: &Lane| lane.session.as_ref().is_some_and(|it| it.name == *name);
+            let [route, is_stripe, leads] = rest.first_chunk()?.map(usize::from);
+            let is_it = |lane: &Lane| {
+                lane.session.as_ref().is_some_and(|it| it.is_called_by(name, leads != 0))
+            };
             let (index, lane) =
                 self.lanes.iter().find(|(_, it)| is_it(it) && it.fault.is_none())?;
-            let [route, is_stripe] = rest.first_chunk()?.map(usize::from);
             let by = match lane.session.as_ref()?.routes.get(route)?.way {
                 Way::Card(rail, _) => Some(rail),
                 Way::Tcp(_) => None,

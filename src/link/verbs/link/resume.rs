@@ -43,7 +43,7 @@ impl Link {
         let tcp = handshake.peer()?.address.clone().in_scope_of(self.identity.address.ip()?).ip();
         let ways = session::ways(&own, offer, tcp.filter(|_| self.dial.is_some()));
         let (ways, leads) = (ways.filter(|_| self.can_resume)?, handshake.role() == Role::Caller);
-        Some(Box::new(Session::new(handshake.key()?, leads, ways)))
+        Some(Box::new(Session::new(handshake.key()?, handshake.peer()?, leads, ways)))
     }
 
     /// A lane's carrier has failed. That is the lane's end, unless it can be resumed.
@@ -105,7 +105,7 @@ impl Link {
         }
     }
 
-    pub(super) fn session(&mut self, index: usize) -> &mut Session {
+    pub fn session(&mut self, index: usize) -> &mut Session {
         self.lanes[index].session.as_mut().expect("only a lane that has one is resumed")
     }
 
@@ -177,8 +177,9 @@ impl Link {
                 self.report_accesses(sink);
                 self.look_again_in(0);
                 if !self.has_failed(join.lane) && !self.has_failed(joiner) {
-                    self.move_lane(join.lane, joiner, join.route);
-                    if let Some(Err(fault)) = join.resume.map(|it| self.go_on(join.lane, &it)) {
+                    let moved = self.move_lane(join.lane, joiner, join.route);
+                    let go_on = |()| join.resume.map_or(Ok(()), |it| self.go_on(join.lane, &it));
+                    if let Err(fault) = moved.and_then(go_on) {
                         self.fail(join.lane, fault);
                     }
                     self.set_to_work(join.lane);
@@ -188,7 +189,7 @@ impl Link {
     }
 
     /// Replaces the halted carrier of a lane with that of a joiner.
-    fn move_lane(&mut self, index: usize, joiner: usize, route: usize) {
+    fn move_lane(&mut self, index: usize, joiner: usize, route: usize) -> Outcome<()> {
         self.detach(joiner);
         self.dismiss_joiners(index);
         self.busy.retain(|&busy| busy != joiner);
@@ -212,17 +213,18 @@ impl Link {
         detour.iter_mut().for_each(|it| it.rename(lane_id(index).token(DETOUR)));
         (lane.sender, lane.detour, lane.id, lane.unsent_hello) = (sender, detour, id, unsent_hello);
         let packet = lane.native.as_mut().and_then(|native| native.close_inbound());
+        lane.is_halted = false;
         let session = self.session(index);
         session.route = route;
         if session.leads {
-            session.note_choice(clock::now());
+            session.note_choice(clock::now())?;
         }
         let id = session.epoch;
         let lane = &mut self.lanes[index];
         let (flags, tag) = packet.map_or((0, 0), |packet| (HAS_PACKET, packet.into()));
         let data = lane.replay.received;
         lane.unsent_resume = Some(Header { kind: RESUME, flags, id, tag, data, context: 0 });
-        lane.is_halted = false;
+        Ok(())
     }
 
     #[cold]
