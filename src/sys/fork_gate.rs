@@ -1,5 +1,5 @@
 //! Holds `fork` off while another thread is inside a `PthreadMutex` or a `Once`, which would
-//! otherwise stay locked in the child for ever.
+//! otherwise stay locked in the child for ever. Our own threads work inside it too.
 
 use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;

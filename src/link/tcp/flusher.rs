@@ -14,7 +14,7 @@ use super::wire::{Outbox, Wire};
 use crate::error::Result;
 use crate::sys::fork::PerProcess;
 use crate::sys::poll::{self, EventFd};
-use crate::sys::thread;
+use crate::sys::{fork_gate, thread};
 
 /// Bytes wait between one and two of these.
 const TICK: Duration = Duration::from_micros(800);
@@ -78,6 +78,8 @@ impl Flusher {
     fn run(&self, waker: &EventFd) {
         let (mut watched, mut awaited) = (Vec::<Watched>::new(), Vec::new());
         loop {
+            // See `fork::unpin_with`.
+            let no_forks = fork_gate::enter();
             awaited.clear();
             watched.retain_mut(|watched| watched.visit(&mut awaited));
             let fresh = std::mem::take(&mut *self.newly_watched.lock());
@@ -100,6 +102,7 @@ impl Flusher {
                 _ => Some(TICK),
             };
             awaited.push(poll::interest(waker.raw(), libc::POLLIN));
+            drop(no_forks);
             if poll::wait_or_nap(&mut awaited, timeout) != Ok(false) {
                 waker.clear();
             }

@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::link::pace::{self, Pace};
 use crate::object::worker::Worker;
 use crate::sys::clock;
+use crate::sys::fork_gate;
 
 const MILLISECOND: u64 = 1000 * clock::MICROSECOND;
 /// With nothing left it stays this long, so that a loop of triggers does not make a thread each.
@@ -89,6 +90,8 @@ fn watch(shared: &Shared) {
         let is_done = awaited.is_empty() && !is_escorting && quiet > LINGER;
         let mut has_moved = is_news;
         if is_news || is_escorting || is_done {
+            // See `fork::unpin_with`.
+            let _no_forks = fork_gate::enter();
             let mut queues = shared.queues.lock();
             shared.run(&mut queues);
             has_moved |= drive(&mut queues);
