@@ -2,6 +2,7 @@
 #include "rdma_double.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <sys/shm.h>
 
 enum { PAGE = 4 * KIB, READ_WRITE = PROT_READ | PROT_WRITE };
@@ -110,11 +111,12 @@ static void fork_beside_a_cached_buffer(void)
 	check_both_ways(a, own, b, 1);
 	fill_pattern(own, LEAST, 7);
 	struct peer child = start_peer(overwrite_and_unmap, own);
+	CHECK_EQ(the_double()->live_registrations, 0);
 	check_both_ways(a, own, b, 2);
 	barrier(child);
 	join_peer(child);
 	check_both_ways(a, own, b, 4);
-	CHECK_EQ(the_double()->registrations, 1);
+	CHECK_EQ(the_double()->registrations, 2);
 }
 
 TEST(a_fork_leaves_each_process_its_own_pages, ALONE)
@@ -126,6 +128,38 @@ TEST(even_if_rdma_core_is_told_to_keep_pages_from_children, ALONE)
 {
 	setenv("RDMAV_FORK_SAFE", "1", 1);
 	fork_beside_a_cached_buffer();
+}
+
+/* Further than a huge page, all of which counts as pinned. */
+enum { FAR_WORD = 4 * MIB / sizeof(atomic_ulong) };
+
+static void *count_in_both(void *argument)
+{
+	atomic_ulong *words = argument;
+	for (unsigned long count = 1;; count++) {
+		words[0] = count;
+		words[FAR_WORD] = count;
+	}
+	return NULL;
+}
+
+static void compare_counts(struct peer parent, void *argument)
+{
+	(void)parent;
+	atomic_ulong *words = argument;
+	CHECK(words[0] >= words[FAR_WORD]);
+}
+
+/* As when a thread frees a small block in a page that a buffer once had. */
+TEST(a_child_has_no_write_of_another_thread_without_the_earlier_ones, ALONE)
+{
+	char *own = count_in(MAP_PRIVATE, 5 * MIB), *far = buffer_of(LEAST);
+	OPEN_PAIR(a, b);
+	CHECK(!pthread_create(&(pthread_t){0}, NULL, count_in_both, own));
+	for (int round = 0; round < 20; round++) {
+		send_between(a, own + 8, b, far);
+		join_peer(start_peer(compare_counts, own));
+	}
 }
 
 static void find_unmapped(struct peer parent, void *own)
@@ -192,6 +226,24 @@ TEST(with_no_call_a_freed_buffer_is_unpinned_and_an_idle_one_let_go, ALONE)
 		usleep(100000);
 	check_both_ways(a, own + LARGE, b, 1);
 	CHECK_EQ(the_double()->registrations, 3);
+}
+
+TEST(closing_the_last_endpoint_ends_the_watch_and_the_next_starts_it_again, ALONE)
+{
+	size_t threads = entries_in("/proc/self/task");
+	for (int round = 0; round < 4; round++) {
+		char *own = count_in(MAP_PRIVATE, LARGE);
+		OPEN_PAIR(a, b);
+		struct fid_mr *region = round % 2 ? register_region(a, own, LARGE, FI_SEND | FI_RECV).mr : NULL;
+		check_both_ways(a, own, b, round);
+		CHECK(the_double()->registrations == 1 && watched_mappings());
+		if (region)
+			OK(fi_close(&region->fid));
+		close_all_nodes();
+		WAIT_UNTIL(entries_in("/proc/self/task") == threads);
+		CHECK_EQ(watched_mappings(), 0);
+		SYSTEM(munmap(own, LARGE));
+	}
 }
 
 TEST(a_peers_key_reaches_only_bytes_that_were_sent_lately, ALONE)

@@ -14,13 +14,12 @@ use std::sync::Arc;
 use parking_lot::ReentrantMutex;
 
 use super::lasting::{Lasting, Protection, Serial};
-use super::monitor::{self, Gate, Guarded, Watch};
+use super::monitor::{self, Gate, Guarded, Monitor, Watch};
 use super::{Backing, Grant, Registration, Sge, Usage, cache};
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
 use crate::sys::fork::PerProcess;
 use crate::sys::span::Span;
-use crate::sys::userfault::Userfault;
 use crate::sys::{cancel, mappings, rlimit, thread};
 
 /// Each may split a mapping in three, and a process gets 65,530.
@@ -78,7 +77,8 @@ struct Table {
     /// Those that have registrations, and are watched if they need it.
     kept: BTreeSet<Key>,
     pinned: usize,
-    events: Option<Result<&'static Userfault>>,
+    /// While any is kept.
+    monitor: Option<Result<Arc<Monitor>>>,
 }
 
 /// Every use starts by ending the registrations that have gone stale.
@@ -86,10 +86,12 @@ fn with_table<R>(use_it: impl FnOnce(&mut Table) -> R) -> R {
     static TABLE: PerProcess<ReentrantMutex<RefCell<Table>>> = PerProcess::new();
     let (_shield, table) = (cancel::shield(), TABLE.get().lock());
     let Ok(mut table) = table.try_borrow_mut() else { thread::refuse_reentry() };
-    if table.events.is_some() {
-        table.apply_changes();
+    table.apply_changes();
+    let result = use_it(&mut table);
+    if table.kept.is_empty() {
+        table.monitor.take_if(|it| it.is_ok());
     }
-    use_it(&mut table)
+    result
 }
 
 impl Table {
@@ -124,7 +126,8 @@ impl Table {
         self.pinned -= entry.pinned();
         entry.registrations.clear();
         entry.windows.clear();
-        let (true, Some(Ok(events))) = (entry.keeping.is_watched(), &self.events) else { return };
+        let (true, Some(Ok(monitor))) = (entry.keeping.is_watched(), &self.monitor) else { return };
+        let events = monitor.events(Watch::Regions);
         let pages = monitor::pages_to_watch(entry.memory.span());
         let mut rest = pages.clone();
         let others = self.kept.range(..(rest.end, Serial::FIRST)).map(|key| &self.entries[key]);
@@ -151,8 +154,8 @@ impl Table {
             self.kept.insert(key);
             return Ok(());
         }
-        let events = *self.events.get_or_insert_with(|| monitor::events(Watch::Regions));
-        let watched = events.and_then(|events| cache::hand_over(&pages, events));
+        let monitor = self.monitor.get_or_insert_with(Monitor::get).clone();
+        let watched = monitor.and_then(|it| cache::hand_over(&pages, it.events(Watch::Regions)));
         if entry.keeping == Keeping::Promised {
             let keeping = if watched.is_ok() { Keeping::Promised } else { Keeping::Always };
             self.entries.entry(key).and_modify(|entry| entry.keeping = keeping);
@@ -198,7 +201,7 @@ impl Table {
         let known = |it: &Entry| it.registrations.iter().find_map(|it| it.part(card, part));
         let (&key, _) = holders().next()?;
         // The thread that has the address now may not be the one that is waiting to give it up.
-        if matches!(&self.events, Some(Ok(events)) if events.is_changing()) {
+        if matches!(&self.monitor, Some(Ok(it)) if it.events(Watch::Regions).is_changing()) {
             return None;
         }
         // The monitor may have let such a thread go on since this call began.

@@ -11,16 +11,18 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
 use crate::error::{Error, Result};
 use crate::sys::fork::{self, PerProcess};
+use crate::sys::last_thread::Vigil;
+use crate::sys::poll::EventFd;
 use crate::sys::span::Span;
-use crate::sys::userfault::Userfault;
-use crate::sys::{host_memory, last_thread, poll, signals, thread};
+use crate::sys::userfault::{Probed, Userfault};
+use crate::sys::{host_memory, mappings, poll, signals, thread};
 
 /// Beyond this, changes are joined into one that covers them.
 const MOST_CHANGES: usize = 32;
@@ -111,34 +113,114 @@ pub(super) fn await_changes(most: Duration) {
     drop(SHARED.get().has_changes.wait_timeout_while(log(), most, is_quiet));
 }
 
-/// Starts the thread if this is the first call.
-pub(super) fn events(watch: Watch) -> Result<&'static Userfault> {
-    static EVENTS: PerProcess<OnceLock<Result<Arc<[Userfault; 2]>>>> = PerProcess::new();
-    EVENTS.get().get_or_init(start).as_ref().map(|all| &all[watch as usize]).map_err(|&error| error)
+/// Ends `await_changes` early, with a change of no pages.
+pub(super) fn stir() {
+    let _blocked = signals::block_all();
+    let _ = log().changes[Watch::Buffers as usize].try_push(0..0);
+    SHARED.get().has_changes.notify_one();
 }
 
-fn start() -> Result<Arc<[Userfault; 2]>> {
-    let events = Arc::new([Userfault::open()?, Userfault::open()?]);
-    let (own, (started, has_started)) = (events.clone(), mpsc::channel());
-    thread::spawn("weft-monitor", move || {
-        let _bystander = fork::Bystander::new();
-        drop(log());
-        // The sender outlives the loop, as dropping it might free.
-        let _ = started.send(());
-        while note_changes(&own) {}
-    })?;
-    has_started.recv().or(Err(Error::NOMEM))?;
-    last_thread::exit_after_the_programs();
-    Ok(events)
+struct Descriptors {
+    /// By `Watch`.
+    events: [Userfault; 2],
+    stop: EventFd,
+}
+
+/// The thread and its descriptors last as long as this.
+pub(super) struct Monitor(Arc<Descriptors>);
+
+#[derive(Default)]
+struct Users {
+    cards: usize,
+    monitor: Weak<Monitor>,
+    /// While a card is open, so that the thread does not come and go with each region.
+    held: Option<Arc<Monitor>>,
+}
+
+static USERS: PerProcess<parking_lot::Mutex<Users>> = PerProcess::new();
+
+/// Held with each protection domain. What watches pages is given back after the last.
+pub struct OpenCard(u32);
+
+#[cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "only a card opens"))]
+impl OpenCard {
+    pub fn new() -> Self {
+        USERS.get().lock().cards += 1;
+        Self(fork::generation())
+    }
+}
+
+impl Drop for OpenCard {
+    fn drop(&mut self) {
+        if self.0 != fork::generation() {
+            return;
+        }
+        let mut users = USERS.get().lock();
+        users.cards -= 1;
+        if users.cards == 0 {
+            let _held = users.held.take();
+            drop(users);
+            super::cache::wind_up();
+        }
+    }
+}
+
+impl Monitor {
+    /// Starts the thread if none is running.
+    pub(super) fn get() -> Result<Arc<Self>> {
+        let mut users = USERS.get().lock();
+        let monitor = users.monitor.upgrade().map_or_else(|| Self::start().map(Arc::new), Ok)?;
+        users.monitor = Arc::downgrade(&monitor);
+        users.held = (users.cards > 0).then(|| monitor.clone());
+        Ok(monitor)
+    }
+
+    pub(super) fn events(&self, watch: Watch) -> &Userfault {
+        &self.0.events[watch as usize]
+    }
+
+    fn start() -> Result<Self> {
+        let events = [Userfault::open()?, Userfault::open()?];
+        let descriptors = Arc::new(Descriptors { events, stop: EventFd::new()? });
+        let (own, (started, has_started)) = (descriptors.clone(), mpsc::channel());
+        let vigil = Vigil::new();
+        thread::spawn("weft-monitor", move || {
+            let (_bystander, _vigil) = (fork::Bystander::new(), vigil);
+            drop(log());
+            // The sender outlives the loop, as dropping it might free.
+            let _ = started.send(());
+            while note_changes(&own) {}
+        })?;
+        has_started.recv().or(Err(Error::NOMEM))?;
+        Ok(Self(descriptors))
+    }
+}
+
+impl Drop for Monitor {
+    /// Nobody may be left waiting for the thread, which frees as it ends. Watched pages may have moved.
+    fn drop(&mut self) {
+        for mapping in mappings::all().filter(|it| it.is_anonymous) {
+            for events in &self.0.events {
+                if events.probe(&mapping.pages) != Probed::Unwatched {
+                    events.unwatch(&mapping.pages);
+                }
+            }
+        }
+        self.0.stop.signal();
+    }
 }
 
 /// Waits for changes and notes them. False if there can be no more.
-fn note_changes(events: &[Userfault; 2]) -> bool {
-    let mut fds = events.each_ref().map(|it| poll::interest(it.raw(), libc::POLLIN));
+fn note_changes(Descriptors { events, stop }: &Descriptors) -> bool {
+    let fds = [events[0].raw(), events[1].raw(), stop.raw()];
+    let mut fds = fds.map(|fd| poll::interest(fd, libc::POLLIN));
     let has_waited = match poll::wait_or_nap(&mut fds, None) {
         Err(Error::INTR) => return true,
         waited => waited == Ok(true),
     };
+    if fds[2].revents != 0 && !events.iter().any(Userfault::is_changing) {
+        return false;
+    }
     let mut log = log();
     let is_due = |watch: &Watch| !has_waited || fds[*watch as usize].revents != 0;
     [Watch::Regions, Watch::Buffers].into_iter().filter(is_due).all(|watch| {

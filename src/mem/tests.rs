@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::monitor::{self, Watch};
+use super::monitor::Monitor;
 use super::{Backing, Grant, Protection, Registration, Serial, Sge, Usage, cache};
 use crate::error::{Error, Result};
 use crate::sys::memory;
@@ -83,7 +83,7 @@ fn a_buffer_is_registered_once_and_its_mapping_can_still_grow() {
     unsafe {
         // Nothing is lent while another test changes a mapping.
         let found = (0..1_000_000).filter_map(|_| stamp_and_find(&card, pages.add(LEN), 1));
-        let expected = if monitor::events(Watch::Buffers).is_ok() { (100, 1) } else { (0, 0) };
+        let expected = if Monitor::get().is_ok() { (100, 1) } else { (0, 0) };
         assert_eq!((found.take(100).count(), card.registrations.load(Relaxed)), expected);
         let grown = libc::mremap(pages.cast(), 3 * LEN, 30 * LEN, libc::MREMAP_MAYMOVE);
         assert_eq!(libc::munmap(grown, 30 * LEN), 0);

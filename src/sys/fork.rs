@@ -3,7 +3,8 @@
 use std::cell::UnsafeCell;
 use std::os::fd::RawFd;
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use super::{fork_gate, signals};
@@ -86,8 +87,27 @@ fn unlock() {
     unsafe { libc::pthread_mutex_unlock(REGISTRY.0.get()) };
 }
 
-/// The gate comes first: a thread inside it may yet open a descriptor.
+static UNPIN: OnceLock<fn()> = OnceLock::new();
+static UNDER_WAY: AtomicU32 = AtomicU32::new(0);
+
+/// Has `unpin` run before each fork. The kernel copies a pinned page at once and lets other threads go
+/// on writing, so the child can have a later write without an earlier one. glibc's `free` takes no lock
+/// for a small block, and its lists then break.
+pub fn unpin_with(unpin: fn()) {
+    UNPIN.get_or_init(|| unpin);
+}
+
+/// True from before that call until the child has its memory.
+pub fn is_under_way() -> bool {
+    UNDER_WAY.load(SeqCst) > 0
+}
+
+/// The gate comes before the lock: a thread inside it may yet open a descriptor.
 extern "C" fn before_fork() {
+    UNDER_WAY.fetch_add(1, SeqCst);
+    if let Some(unpin) = UNPIN.get() {
+        let _ = std::panic::catch_unwind(unpin);
+    }
     fork_gate::close();
     lock();
     HAS_THREADS.store(!is_only_thread(), Relaxed);
@@ -96,6 +116,7 @@ extern "C" fn before_fork() {
 extern "C" fn enter_parent() {
     unlock();
     fork_gate::reopen();
+    UNDER_WAY.fetch_sub(1, SeqCst);
 }
 
 /// Copies left open in a child would hide the parent's death from its peers.
@@ -103,6 +124,7 @@ extern "C" fn enter_child() {
     GENERATION.fetch_add(1, Relaxed);
     EPOCH.fetch_add(HAS_THREADS.load(Relaxed).into(), Relaxed);
     BYSTANDERS.store(0, Relaxed);
+    UNDER_WAY.store(0, SeqCst);
     fork_gate::reset();
     // SAFETY: `lock` ran before the fork, and the child has only this thread.
     let descriptors = unsafe { &mut *REGISTRY.1.get() };

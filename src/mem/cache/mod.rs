@@ -10,6 +10,8 @@ mod watcher;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use parking_lot::ReentrantMutex;
@@ -107,7 +109,7 @@ struct Cache {
     /// It bounds how far below an address its entry can start.
     longest: usize,
     pinned: usize,
-    /// From the first miss, if pages can be watched.
+    /// From a miss until the sweeper ends, if pages can be watched.
     watcher: Option<Result<Watcher>>,
     /// Counts the times that mappings were let go, which spoils a registration that is under way.
     unwatchings: u64,
@@ -126,6 +128,9 @@ enum Lookup {
 }
 
 static CACHE: PerProcess<ReentrantMutex<RefCell<Cache>>> = PerProcess::new();
+
+/// Whether the last card has closed since the latest miss.
+static IS_WINDING_UP: AtomicBool = AtomicBool::new(false);
 
 /// `None` in a signal handler that has interrupted another use.
 fn with_cache<R>(use_it: impl FnOnce(&mut Cache) -> R) -> Option<R> {
@@ -182,16 +187,22 @@ impl Cache {
     fn prepare(&mut self, mut limits: Limits, buffer: Span) -> Option<Lookup> {
         // Regions may have half, and queues a quarter.
         limits.bytes = limits.bytes.min(rlimit::locked_memory() / 4);
-        if limits.count == 0 || monitor::pages_of(buffer).len() > limits.bytes {
+        let pages = monitor::pages_to_watch(buffer);
+        if limits.count == 0 || pages.is_empty() || monitor::pages_of(buffer).len() > limits.bytes {
             return None;
         }
         let watcher = self.watcher.get_or_insert_with(Watcher::new).as_mut().ok()?;
-        let pages = monitor::pages_to_watch(buffer);
-        if pages.is_empty() || watcher.refuses(&pages) {
+        if watcher.refuses(&pages) {
             return None;
         }
         self.has_sweeper = self.has_sweeper || thread::spawn("weft-sweeper", sweep).is_ok();
-        self.missed_at = self.has_sweeper.then(clock::coarse)?;
+        if !self.has_sweeper {
+            self.watcher = None;
+            return None;
+        }
+        self.missed_at = clock::coarse();
+        IS_WINDING_UP.store(false, SeqCst);
+        fork::unpin_with(unpin_all);
         let mut newly_watched = Vec::new();
         let runs = watcher.watch(&pages, &mut newly_watched);
         self.apply_changes();
@@ -236,11 +247,12 @@ impl Cache {
         self.remove_among(&EVERYWHERE, |it| now >= it.renewed_at + LIFE);
         // The program may grow or move a mapping during a pass, and the list of them may be unreadable.
         if self.entries.is_empty()
-            && now >= self.missed_at + LIFE
+            && (now >= self.missed_at + LIFE || IS_WINDING_UP.load(SeqCst))
             && (0..2).any(|_| !self.unwatch(&EVERYWHERE))
             && mappings::all().next().is_some()
         {
-            (self.has_sweeper, self.longest) = (false, 0);
+            (self.has_sweeper, self.longest, self.watcher) = (false, 0, None);
+            self.unwatchings += 1;
         }
         self.has_sweeper
     }
@@ -299,7 +311,7 @@ pub fn find(card: &dyn Protection, buffer: Grant) -> Option<Box<dyn Registration
         let mut entry =
             Entry { buffer: span, runs, registration, is_exposed, renewed_at: 0, used_at: 0 };
         let lent = entry.lend(card, buffer);
-        if cache.unwatchings == unwatchings && cache.has_sweeper {
+        if cache.unwatchings == unwatchings && cache.has_sweeper && !fork::is_under_way() {
             cache.insert(entry, limits);
         }
         lent
@@ -310,6 +322,21 @@ pub fn find(card: &dyn Protection, buffer: Grant) -> Option<Box<dyn Registration
 #[cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "only a card closes"))]
 pub fn forget(card: Serial) {
     with_cache(|cache| cache.remove_among(&EVERYWHERE, |it| it.registration.card() == card));
+}
+
+/// Has the sweeper end now if it has no entry. The caller may be in the middle of using the cache.
+pub(super) fn wind_up() {
+    if CACHE.existing().is_some() {
+        IS_WINDING_UP.store(true, SeqCst);
+        monitor::stir();
+    }
+}
+
+/// Before a fork. The program may have freed a cached buffer, and the heap's lists may run through it.
+fn unpin_all() {
+    if CACHE.existing().is_some() {
+        with_cache(|cache| cache.remove_among(&EVERYWHERE, |_| true));
+    }
 }
 
 /// If `make` finds no locked memory, the cache gives all of its own back.

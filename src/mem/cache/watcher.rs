@@ -4,10 +4,11 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::config::log::{Core, log};
 use crate::error::Result;
-use crate::mem::monitor::{self, Watch};
+use crate::mem::monitor::{Monitor, Watch};
 use crate::sys::clock::{self, SECOND};
 use crate::sys::mappings;
 use crate::sys::userfault::{Probed, Userfault};
@@ -19,7 +20,7 @@ const MOST_REFUSALS: usize = 64;
 const MEMORY: u64 = SECOND;
 
 pub struct Watcher {
-    events: &'static Userfault,
+    monitor: Arc<Monitor>,
     /// Pages whose buffers are not cached, and since when.
     refusals: VecDeque<(Range<usize>, u64)>,
     /// How many more may be watched before they are counted again.
@@ -33,16 +34,20 @@ fn overlap(one: &Range<usize>, other: &Range<usize>) -> Range<usize> {
 
 impl Watcher {
     pub fn new() -> Result<Self> {
-        let events = monitor::events(Watch::Buffers).inspect_err(|error| {
+        let monitor = Monitor::get().inspect_err(|error| {
             log!(Info, Core, Mr, "buffers are registered for each transfer: userfaultfd: {error}");
         })?;
-        Ok(Self { events, refusals: VecDeque::new(), spare_mappings: 0, next_count: 0 })
+        Ok(Self { monitor, refusals: VecDeque::new(), spare_mappings: 0, next_count: 0 })
+    }
+
+    fn events(&self) -> &Userfault {
+        self.monitor.events(Watch::Buffers)
     }
 
     /// The kernel reports an unmapping only once another thread may have the address, and `shmat` not
     /// at all. So it is asked before each use of an entry.
     pub fn probe(&self, runs: &[Range<usize>]) -> Probed {
-        let mut answers = runs.iter().map(|run| self.events.probe(run));
+        let mut answers = runs.iter().map(|run| self.events().probe(run));
         answers.find(|&it| it != Probed::Watched).unwrap_or(Probed::Watched)
     }
 
@@ -64,7 +69,7 @@ impl Watcher {
         pages: &Range<usize>,
         new: &mut Vec<Range<usize>>,
     ) -> Option<Vec<Range<usize>>> {
-        let holders = match self.events.probe(pages) {
+        let holders = match self.events().probe(pages) {
             Probed::Watched => vec![pages.clone()],
             Probed::Changing => return None,
             Probed::Unwatched if !self.has_spare_mappings() => return None,
@@ -75,18 +80,18 @@ impl Watcher {
         let mut runs = Vec::new();
         for mapping in holders {
             let run = overlap(&mapping, pages);
-            if self.events.probe(&run) != Probed::Watched {
+            if self.events().probe(&run) != Probed::Watched {
                 self.spare_mappings = self.spare_mappings.saturating_sub(1);
                 new.push(mapping.clone());
             }
             // Even if it is watched, for that may be by another userfaultfd.
-            if let Err(error) = self.events.watch(&mapping) {
+            if let Err(error) = self.events().watch(&mapping) {
                 self.refuse(run, &format!("userfaultfd cannot watch it: {error}"));
                 return None;
             }
             runs.push(run);
         }
-        let have_joined = runs.len() > 1 && self.events.probe(pages) == Probed::Watched;
+        let have_joined = runs.len() > 1 && self.events().probe(pages) == Probed::Watched;
         Some(if have_joined { vec![pages.clone()] } else { runs })
     }
 
@@ -103,7 +108,7 @@ impl Watcher {
         let within = mappings::all().take_while(|it| it.pages.start < range.end);
         let within = within.filter(|it| it.is_anonymous && it.pages.end > range.start);
         let mut ours: Vec<_> = within.map(|it| it.pages).collect();
-        ours.retain(|it| self.events.probe(it) != Probed::Unwatched && self.events.unwatch(it));
+        ours.retain(|it| self.events().probe(it) != Probed::Unwatched && self.events().unwatch(it));
         ours
     }
 }

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::{Device, DmabufFunctions, Functions, OptionalFlagFunctions, Owned, fork_safety};
 use crate::config::settings;
 use crate::error::{Error, Result};
+use crate::mem::monitor::OpenCard;
 use crate::mem::{Backing, Grant, Protection, Registration, Serial, Sge, Usage, cache};
 use crate::sys::fork::{self, PerProcess};
 use crate::sys::span::Span;
@@ -35,6 +36,7 @@ pub struct ProtectionDomain {
     relaxed: Option<&'static OptionalFlagFunctions>,
     cache_limits: cache::Limits,
     hides_from_children: bool,
+    _open: OpenCard,
 }
 
 fn access_for(usage: Usage) -> ibv_access_flags {
@@ -82,6 +84,7 @@ impl ProtectionDomain {
             relaxed,
             cache_limits,
             hides_from_children,
+            _open: OpenCard::new(),
         });
         open.push(Arc::downgrade(&made));
         Ok(made)
