@@ -38,9 +38,7 @@ impl ProgressThread {
             let work = Arc::clone(&self.work);
             *running = Some(Worker::spawn("weft-progress", move || {
                 let stopped = || work.stop.load(Ordering::Acquire);
-                while Waiting::run(|waiting| work.wait.block_between_forks(waiting, stopped))
-                    .is_err()
-                {}
+                while Waiting::run(|waiting| work.wait.block(waiting, stopped)).is_err() {}
             })?);
         }
         self.work.wait.attach(source)

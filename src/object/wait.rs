@@ -14,8 +14,8 @@ use super::roster::{Roster, Signature};
 use super::sleeper::{Arming, Idle, Sleeper, Sources};
 use super::waiting::Waiting;
 use crate::error::{Error, Result};
+use crate::sys::clock;
 use crate::sys::lock::{Lock, Sharing};
-use crate::sys::{clock, fork_gate};
 
 /// Fruitless polls for each visit to an endpoint that nobody serves.
 const POLLS_FOR_A_VISIT: u8 = 32;
@@ -183,15 +183,6 @@ impl Wait {
         }
     }
 
-    /// `block`, for a thread of ours. See `fork::unpin_with` for why it rests during a fork.
-    pub fn block_between_forks(
-        &self,
-        waiting: &mut Waiting,
-        is_done: impl FnMut() -> bool,
-    ) -> Poll<Result<()>> {
-        self.sleeper.block(&BetweenForks(self), self.kind.idle(), waiting, is_done)
-    }
-
     /// Once for each tick: signs for its own endpoints, and serves those that nobody signs for.
     #[cold]
     fn turn_to_roster(&self, now: u64) {
@@ -269,25 +260,6 @@ impl Sources for Wait {
             stalled.extend(is_stalled.then(|| source.watchlist().id()));
             is_stalled || source.arm(waker)
         })
-    }
-}
-
-struct BetweenForks<'a>(&'a Wait);
-
-impl Sources for BetweenForks<'_> {
-    fn progress(&self) {
-        let _no_forks = fork_gate::enter();
-        self.0.progress();
-    }
-
-    fn idle(&self) {
-        let _no_forks = fork_gate::enter();
-        self.0.idle();
-    }
-
-    fn arm(&self, arming: &mut Arming) -> bool {
-        let _no_forks = fork_gate::enter();
-        self.0.arm(arming)
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::sleeper::Leading;
 use crate::config::audit::warn_once;
 use crate::error::{Error, Result};
+use crate::sys::fork_gate;
 use crate::sys::poll::{EventFd, wait_any};
 
 /// Of a wait that cannot sleep on its descriptors. Each turn polls and arms every source.
@@ -47,15 +48,19 @@ impl Waiting {
         Self { timeout, ..Self::default() }
     }
 
-    /// A whole call with no timeout, for a library thread, which nobody cancels.
+    /// A whole call with no timeout, for a library thread, which nobody cancels. A fork finds it asleep:
+    /// see `fork::unpin_with`.
     pub fn run<R>(mut step: impl FnMut(&mut Self) -> Poll<R>) -> R {
+        let mut no_forks = fork_gate::enter();
         let mut waiting = Self::new(None);
         loop {
             if let Poll::Ready(outcome) = step(&mut waiting) {
                 return outcome;
             }
             let (awaited, timeout) = waiting.nap();
+            drop(no_forks);
             let outcome = wait_any(awaited, timeout);
+            no_forks = fork_gate::enter();
             waiting.woke(outcome.map(drop));
         }
     }
