@@ -16,10 +16,15 @@ impl Engine {
     #[inline(always)]
     pub fn try_send(&mut self, request: TxRequest, queue: Queue, tag: u64, bytes: &[u8]) -> bool {
         let route = self.core.peers.route(request.to);
-        let send = |transport: &mut LinkSet, lane, header| {
-            transport.send(lane, header, bytes, request.urgency())
-        };
-        self.send_by(route, request, (queue, tag, bytes.len()), send)
+        self.send_by(
+            route,
+            request,
+            (queue, tag, bytes.len()),
+            // A call would copy the request and the header in wider pieces than they were stored in.
+            // Such a load waits for all earlier stores, and so for the last message's cache misses.
+            #[inline(always)]
+            |transport, lane, header| transport.send(lane, header, bytes, request.urgency()),
+        )
     }
 
     /// The commonest case of `try_send`, which calls nothing on its way.
