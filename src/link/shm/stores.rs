@@ -44,9 +44,18 @@ impl Stores {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn copy(&mut self, to: &mut [u8], from: &[u8]) {
-        if from.len() < CHOSEN_FROM || !Copier::has_choice() {
+        if from.len() < CHOSEN_FROM {
+            copier::copy(to, from.into())
+        } else {
+            self.copy_long(to, from)
+        }
+    }
+
+    #[inline(never)]
+    fn copy_long(&mut self, to: &mut [u8], from: &[u8]) {
+        if !Copier::has_choice() {
             return copier::copy(to, from.into());
         }
         if self.until_trial == 0 {

@@ -42,11 +42,21 @@ impl Ring {
 
     /// Offers the published slots from `next`, which is one, and returns the first not taken.
     #[inline(always)]
-    fn visit(&self, mut next: u32, end: u32, mut take: impl FnMut(&Slot) -> bool) -> u32 {
-        // Asking for later lines takes them from the producer, which is worth it only in a run.
-        (1..READ_AHEAD).for_each(|ahead| cache::prefetch(self.slot(next.wrapping_add(ahead))));
+    fn visit<const READS_AHEAD: bool>(
+        &self,
+        mut next: u32,
+        end: u32,
+        mut take: impl FnMut(&Slot) -> bool,
+    ) -> u32 {
+        // Asking for later lines takes them from the producer, which is worth it only in a run
+        // of the smallest frames: the producer of any others is the slower side.
+        if READS_AHEAD {
+            (1..READ_AHEAD).for_each(|ahead| cache::prefetch(self.slot(next.wrapping_add(ahead))));
+        }
         loop {
-            cache::prefetch(self.slot(next.wrapping_add(READ_AHEAD)));
+            if READS_AHEAD {
+                cache::prefetch(self.slot(next.wrapping_add(READ_AHEAD)));
+            }
             if !take(self.slot(next)) {
                 return next;
             }
@@ -174,7 +184,7 @@ impl Run for Waiting<'_> {
         let (ring, Consumer { next, returned }) = (self.1, &mut *self.0);
         let end = returned.slots.wrapping_add(RETURN_SLOTS);
         if ring.slot(next.slots).len() <= INLINE_SIZE {
-            next.slots = ring.visit(
+            next.slots = ring.visit::<true>(
                 next.slots,
                 end,
                 #[inline(always)]
@@ -182,7 +192,7 @@ impl Run for Waiting<'_> {
             );
             return;
         }
-        next.slots = ring.visit(
+        next.slots = ring.visit::<false>(
             next.slots,
             end,
             #[inline(always)]

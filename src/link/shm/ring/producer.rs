@@ -17,9 +17,12 @@ const WRITE_AHEAD: usize = 4;
 /// The shortest burst that `end_burst` follows, and the most slots and bytes that it takes.
 const PREPARED_BURSTS: RangeInclusive<u32> = 8..=64;
 const PREPARED_BURST_BYTES: u32 = 8 << 10;
-/// The longest payloads whose lines are worth asking for: in a burst, and as a reply.
-const PREPARED_PAYLOAD: usize = 512;
-const PREPARED_REPLY: u32 = 2 << 10;
+/// The longest payloads whose lines are worth asking for, in a burst or as a reply.
+const PREPARED_PAYLOAD: u32 = 2 << 10;
+/// What a burst asks for beyond its next payload, since a short one is written sooner than a line comes.
+const BYTES_AHEAD: u32 = 4 * LINE;
+/// The longest lone payload that `LONE_GAP` follows.
+const GAPPED_PAYLOAD: usize = 512;
 
 /// Stores that wait for a slot's line hold up all later ones, so a frame takes as few as it can.
 impl Slot {
@@ -108,7 +111,7 @@ impl Producer {
         let slot = ring.slot(self.next.slots);
         cache::prefetch_for_writing(slot);
         let last_reply = self.next.bytes.wrapping_sub(before.bytes);
-        if let len @ 1..=PREPARED_REPLY = last_reply.wrapping_sub(self.gap) {
+        if let len @ 1..=PREPARED_PAYLOAD = last_reply.wrapping_sub(self.gap) {
             ring.prepare_bytes(self.next.bytes, len);
         }
         Some(NonNull::from(slot).addr())
@@ -205,15 +208,15 @@ impl Producer {
             fill(unsafe { &mut (&mut *slot.inline.get())[..len] })?;
         } else {
             let Some((at, end)) = self.find_room(ring, len) else { return Ok(false) };
-            if self.is_in_burst() && len <= PREPARED_PAYLOAD {
-                ring.prepare_bytes(end, len as u32);
+            if self.is_in_burst() && len <= PREPARED_PAYLOAD as usize {
+                ring.prepare_bytes(end, len as u32 + BYTES_AHEAD);
             }
             // SAFETY: `find_room` gives returned bytes that do not wrap, and the slot is returned too.
             unsafe {
                 fill(std::slice::from_raw_parts_mut(ring.data_at(at), len))?;
                 slot.inline.get().cast::<Place>().write(Place { in_pool: 0, at });
             }
-            self.gap = if self.is_in_burst() || len > PREPARED_PAYLOAD { 0 } else { LONE_GAP };
+            self.gap = if self.is_in_burst() || len > GAPPED_PAYLOAD { 0 } else { LONE_GAP };
             self.next.bytes = end.wrapping_add(self.gap);
         }
         slot.set_header(header, len);
@@ -221,7 +224,7 @@ impl Producer {
         Ok(true)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn find_room(&mut self, ring: &Ring, len: usize) -> Option<(u32, u32)> {
         assert!(len <= FRAME_LIMIT);
         let len = (len as u32).next_multiple_of(LINE);
