@@ -26,6 +26,7 @@ use crate::config::log::{self, log};
 use crate::config::settings;
 use crate::error::{Error, Result};
 use crate::hmem::{self, Scope};
+use crate::link::api::Spun;
 use crate::link::{self, LinkChoice, LinkSet, Listens, Secret, offers_shm, pace};
 use crate::object::av::RemovalWatcher;
 use crate::object::domain::Domain;
@@ -337,9 +338,17 @@ impl Engine {
     #[inline(never)]
     fn spin_for_reply(&mut self) -> bool {
         self.core.is_idle()
-            && self.transport.spin_for_reply(&mut self.core)
-            && (self.core.is_idle() || (self.progress_scheduled() && self.core.is_idle()))
-            && !self.core.domain().triggers().has_work()
+            && match self.transport.spin_for_reply(&mut self.core) {
+                Spun::Nothing => false,
+                Spun::Run => self.core.is_idle(),
+                Spun::Frame => {
+                    // An answer must not wait for a look at the next slot.
+                    if !self.core.is_idle() {
+                        self.progress_scheduled();
+                    }
+                    self.core.is_idle() && !self.core.domain().triggers().has_work()
+                }
+            }
     }
 }
 

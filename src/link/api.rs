@@ -267,6 +267,11 @@ pub trait Sink {
     /// The coarse clock has moved on.
     fn tick(&mut self) {}
 
+    /// Whether another frame like this one is worth a spin, although `take_run` would not take it.
+    fn is_worth_awaiting(&self, _last: &Header) -> bool {
+        false
+    }
+
     /// Many polls in a row have found nothing.
     fn idle(&mut self) {}
 
@@ -278,6 +283,15 @@ pub trait Sink {
 
     /// The time given to `LinkSet::set_alarm` has passed.
     fn alarm(&mut self, alarm: Alarm);
+}
+
+/// What a spin for a reply has delivered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Spun {
+    Nothing,
+    /// By `Sink::take_run`.
+    Run,
+    Frame,
 }
 
 /// Whole frames of one lane, in order.

@@ -186,6 +186,10 @@ impl Sink for Core {
         self.wonder_about_targets();
     }
 
+    fn is_worth_awaiting(&self, last: &Header) -> bool {
+        matches!(last.kind, kind::WRITE | kind::READ | kind::ATOMIC | kind::ACK | kind::RESULT)
+    }
+
     fn idle(&mut self) {
         self.wonder_about_targets();
     }

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::LinkSet;
-use crate::link::api::Sink;
+use crate::link::api::{Sink, Spun};
 use crate::link::caps::LinkFlags;
 use crate::link::contract::Link;
 use crate::link::list::each_link;
@@ -16,17 +16,16 @@ impl LinkSet {
     }
 
     /// After `expects_reply`: waits a moment for it, unless that would keep another link waiting.
-    /// True if the sink has taken it.
     #[inline(always)]
-    pub fn spin_for_reply(&mut self, sink: &mut impl Sink) -> bool {
+    pub fn spin_for_reply(&mut self, sink: &mut impl Sink) -> Spun {
         let mut is_busy = self.is_asleep();
         each_link!(self.as_ref(), link => is_busy = is_busy || is_remote_and_warm(link));
-        let is_taken =
-            !is_busy && self.links.shm.as_mut().is_some_and(|it| it.spin_for_reply(sink));
-        if is_taken {
+        let shm = self.links.shm.as_mut().filter(|_| !is_busy);
+        let spun = shm.map_or(Spun::Nothing, |it| it.spin_for_reply(sink));
+        if spun != Spun::Nothing {
             self.pace.note_work();
         }
-        is_taken
+        spun
     }
 }
 

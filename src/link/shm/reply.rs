@@ -6,7 +6,7 @@
 use super::Shm;
 use super::lane::{Lane, Polled};
 use super::ring::{Consumer, Ring};
-use crate::link::api::{Header, LaneId, Run, Sink};
+use crate::link::api::{Header, LaneId, Run, Sink, Spun};
 use crate::link::caps::LinkKind;
 use crate::sys::bytes::SharedBytes;
 use crate::sys::cache;
@@ -58,15 +58,15 @@ impl Shm {
         self.spin.is_due()
     }
 
-    /// After `expects_reply`: waits a moment for it. True if the sink has taken it.
+    /// After `expects_reply`: waits a moment for it.
     #[inline(always)]
-    pub fn spin_for_reply(&mut self, sink: &mut impl Sink) -> bool {
+    pub fn spin_for_reply(&mut self, sink: &mut impl Sink) -> Spun {
         let index = self.last_heard;
         let Some(lane) = self.lanes.get(index).filter(|it| it.is_paused()) else {
-            return false;
+            return Spun::Nothing;
         };
         if self.any_hot(Lane::has_sent) {
-            return false;
+            return Spun::Nothing;
         }
         let before = lane.consumer();
         let mut awaited = Awaited {
@@ -84,24 +84,24 @@ impl Shm {
         lane.expect_reply();
         lane.note_lone_frame(after);
         self.spin.note_spin(true);
-        true
+        Spun::Run
     }
 
     /// For a reply that the sink cannot prepare for, such as an access or its answer.
     #[inline(never)]
-    fn spin_for_any_frame(&mut self, sink: &mut impl Sink) -> bool {
+    fn spin_for_any_frame(&mut self, sink: &mut impl Sink) -> Spun {
         let (index, lane) = (self.last_heard, &self.lanes[self.last_heard]);
-        if lane.consumer().last_header(lane.incoming()).kind != Header::DATA {
+        let has_come = sink.is_worth_awaiting(&lane.consumer().last_header(lane.incoming())) && {
             for _ in (0..PAUSED_LOOKS).take_while(|_| !self.has_input()) {
                 // A peer that has asked for the slot's line can then write before we take it back.
                 std::hint::spin_loop();
             }
-        }
-        let has_come = matches!(self.lanes[index].poll(), Polled::Lone);
+            matches!(self.lanes[index].poll(), Polled::Lone)
+        };
         if has_come {
             self.deliver_lone(index, sink);
         }
         self.spin.note_spin(has_come);
-        has_come
+        if has_come { Spun::Frame } else { Spun::Nothing }
     }
 }
