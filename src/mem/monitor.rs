@@ -18,7 +18,7 @@ use arrayvec::ArrayVec;
 
 use crate::error::{Error, Result};
 use crate::sys::fork::{self, PerProcess};
-use crate::sys::last_thread::Vigil;
+use crate::sys::last_thread::ExitWatch;
 use crate::sys::poll::EventFd;
 use crate::sys::span::Span;
 use crate::sys::userfault::{Probed, Userfault};
@@ -183,9 +183,9 @@ impl Monitor {
         let events = [Userfault::open()?, Userfault::open()?];
         let descriptors = Arc::new(Descriptors { events, stop: EventFd::new()? });
         let (own, (started, has_started)) = (descriptors.clone(), mpsc::channel());
-        let vigil = Vigil::new();
+        let exit_watch = ExitWatch::new();
         thread::spawn("weft-monitor", move || {
-            let (_bystander, _vigil) = (fork::Bystander::new(), vigil);
+            let (_bystander, _exit_watch) = (fork::Bystander::new(), exit_watch);
             drop(log());
             // The sender outlives the loop, as dropping it might free.
             let _ = started.send(());

@@ -12,14 +12,14 @@ use super::{kernel_file, thread};
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// The number of the `Vigil` in force, or 0.
+/// The number of the `ExitWatch` in force, or 0.
 static CURRENT: PerProcess<AtomicUsize> = PerProcess::new();
 
 /// While it lives, the process exits once only bystanders are left. Nothing looks for that until the
 /// thread that made it has ended.
-pub struct Vigil(usize);
+pub struct ExitWatch(usize);
 
-impl Vigil {
+impl ExitWatch {
     pub fn new() -> Self {
         static MADE: AtomicUsize = AtomicUsize::new(0);
         static KEY: PerProcess<OnceLock<Option<libc::pthread_key_t>>> = PerProcess::new();
@@ -38,7 +38,7 @@ impl Vigil {
     }
 }
 
-impl Drop for Vigil {
+impl Drop for ExitWatch {
     fn drop(&mut self) {
         let _ = CURRENT.get().compare_exchange(self.0, 0, SeqCst, SeqCst);
     }
