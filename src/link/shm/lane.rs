@@ -194,7 +194,12 @@ impl Lane {
     fn read_answer(&mut self) {
         if self.remote.is_none() && self.fault.is_none() {
             match Remote::read(&self.socket) {
-                Ok(answer) => self.remote = answer.map(|(remote, _)| remote),
+                Ok(None) => {}
+                Ok(Some((remote, _))) => {
+                    self.remote = Some(remote);
+                    // A send may have read it, and then only the peer's first frame has it introduced.
+                    self.say_attached();
+                }
                 Err(fault) => {
                     // The peer then hangs up, which has the fault reported. Ending our own input would
                     // look as if it had, while it may still read what we have lent it.
@@ -225,11 +230,15 @@ impl Lane {
         if let Some(remote) = self.remote.as_ref().filter(|_| !self.introduced) {
             self.introduced = true;
             sink.opened(id, &remote.identity);
-            self.directions.outgoing().control.0.attached.store(1, Release);
-            // The peer may be waiting to write until it sees that.
-            self.return_space();
+            self.say_attached();
         }
         self.introduced
+    }
+
+    /// A peer that could not pass its descriptors writes nothing until it sees this.
+    fn say_attached(&mut self) {
+        self.directions.outgoing().control.0.attached.store(1, Release);
+        self.return_space();
     }
 
     #[inline(always)]

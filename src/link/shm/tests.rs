@@ -1,4 +1,4 @@
-//! What a peer that is still running does to an endpoint that has given it up.
+//! What a peer that is still running does to an endpoint that has given it up, or has just met it.
 
 use super::layout::{CHUNK_SIZE, CHUNKS};
 use super::*;
@@ -85,4 +85,14 @@ fn it_does_not_use_up_the_wake_up_of_another() {
         assert!(peer.lane(0).send_inline(&Header::default(), &[]));
     }
     assert!(!centre.watchlist.ready().is_empty());
+}
+
+#[test]
+fn a_caller_whose_send_reads_the_answer_says_that_it_has_the_memory() {
+    let (mut centre, [mut peer, _]) = star();
+    centre.lane(0).has_passed_memory = false;
+    // A sleeper has to be woken, for which a sender looks for its answer.
+    assert!(centre.arm() && !centre.lane(0).peer_has_memory());
+    assert!(peer.lane(0).send_inline(&Header::default(), &[]));
+    assert!(centre.lane(0).peer_has_memory());
 }
