@@ -459,6 +459,8 @@ TEST(closing_gives_back_descriptors_and_locked_memory, VERBS)
 		TRANSFER(a, b, LARGE);
 		close_node(a);
 		close_node(b);
+		/* The cache's threads close their own as they end. */
+		WAIT_UNTIL(entries_in("/proc/self/task") == 1);
 		if (!round)
 			descriptors = open_descriptors();
 	}
