@@ -140,6 +140,12 @@ impl Socket {
         })
     }
 
+    /// Whether the connection has ended both ways, as a reset does and the peer's close does not.
+    pub fn is_closed(&self) -> bool {
+        const TCP_CLOSE: u8 = 7;
+        self.tcp_info().is_ok_and(|info| info.tcpi_state == TCP_CLOSE)
+    }
+
     /// Zero if it is not known.
     pub fn round_trip(&self) -> Duration {
         Duration::from_micros(self.tcp_info().map_or(0, |info| info.tcpi_rtt.into()))

@@ -69,6 +69,44 @@ TEST(nor_do_they_among_several_streams, RESETS_SOCKETS, .seconds = 120)
 	soak(200, MIB);
 }
 
+enum { LENT_ROUNDS = 100, LENT_AT_ONCE = 4, LENT_SIZE = MIB };
+
+static void receive_and_reset(struct peer parent, void *argument)
+{
+	(void)argument;
+	struct node *node = OPEN_NODE();
+	char *bytes = buffer_of(LENT_AT_ONCE * LENT_SIZE);
+	meet(parent, node);
+	for (int round = 0; round < LENT_ROUNDS; round++) {
+		for (int i = 0; i < LENT_AT_ONCE; i++)
+			POST(tagged_receive(node, FI_ADDR_UNSPEC, bytes + i * LENT_SIZE, LENT_SIZE, 1, 0));
+		WAIT_UNTIL(*(volatile char *)(bytes + 1));
+		reset_all();
+		for (int i = 0; i < LENT_AT_ONCE; i++)
+			AWAIT(node, bytes + i * LENT_SIZE);
+		CHECK_FILLED(bytes, LENT_AT_ONCE * LENT_SIZE, 7);
+		memset(bytes, 0, LENT_AT_ONCE * LENT_SIZE);
+	}
+	barrier(parent);
+}
+
+/* A splice that has sent something returns that count, and the socket's error is gone for good. */
+TEST(nor_do_those_that_come_while_the_sender_lends_its_pages, RESETS_SOCKETS, .seconds = 60)
+{
+	struct peer peer = start_peer(receive_and_reset, NULL);
+	struct node *node = OPEN_NODE();
+	fi_addr_t to = meet(peer, node);
+	char *bytes = memset(buffer_of(LENT_SIZE), 7, LENT_SIZE);
+	for (int round = 0; round < LENT_ROUNDS; round++) {
+		for (int i = 0; i < LENT_AT_ONCE; i++)
+			POST(tagged_send(node, to, bytes, LENT_SIZE, 1, 0));
+		for (int i = 0; i < LENT_AT_ONCE; i++)
+			AWAIT(node, bytes);
+	}
+	barrier(peer);
+	join_peer(peer);
+}
+
 TEST(nor_with_a_job_secret, RESETS_SOCKETS, .quick = true)
 {
 	setenv("FI_TCP_SECRET", "a long random one", 1);

@@ -66,6 +66,10 @@ impl Loan {
                 note_failure(error);
                 Ok(0)
             }
+            // A `splice` that has sent something swallows the error that stopped it.
+            Ok(sent) if sent < self.len && socket.is_closed() => {
+                socket.take_error().and(Err(Error::CONNRESET))
+            }
             sent => sent,
         }
     }
