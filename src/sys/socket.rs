@@ -151,6 +151,14 @@ impl Socket {
         Duration::from_micros(self.tcp_info().map_or(0, |info| info.tcpi_rtt.into()))
     }
 
+    /// The most bytes that the kernel passes to the card as one packet, for it to cut into segments.
+    pub fn packet_size(&self) -> usize {
+        // 64 KiB, less what Linux keeps for headers.
+        const OFFLOADED: usize = 65_215;
+        let segment = self.tcp_info().map_or(1, |info| info.tcpi_snd_mss.max(1)) as usize;
+        segment * (OFFLOADED / segment).max(1)
+    }
+
     pub fn congestion_control(&self) -> Result<String> {
         Ok(net::sockopt::tcp_congestion(&self.0)?)
     }

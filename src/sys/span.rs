@@ -1,6 +1,5 @@
 //! Runs of memory that Rust does not own: the program's buffers, or another process's.
 
-use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -75,9 +74,13 @@ impl<'a> Local<'a> {
         self.0.iter().map(|span| span.len).sum()
     }
 
-    /// Copies its first `len` bytes.
-    pub fn append_to(&self, len: usize, bytes: &mut VecDeque<u8>) {
-        for span in cut(self.spans(), 0, len) {
+    pub fn first(&self, len: usize) -> Self {
+        Self(cut(self.spans(), 0, len).collect(), PhantomData)
+    }
+
+    /// Copies `len` bytes from `offset`.
+    pub fn append_to(&self, offset: usize, len: usize, bytes: &mut impl Extend<&'a u8>) {
+        for span in cut(self.spans(), offset, len) {
             let start = std::ptr::with_exposed_provenance::<u8>(span.start);
             // SAFETY: the promise of `new`.
             bytes.extend(unsafe { std::slice::from_raw_parts(start, span.len) });

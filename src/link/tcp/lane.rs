@@ -8,10 +8,10 @@ use super::burst::Burst;
 use super::origin;
 use super::rails::Rails;
 use super::session::Session;
-use super::wire::{Outbox, Wire};
-use crate::error::Error;
+use super::wire::{Outbox, Portion, Wire, peek_at_receipt};
+use crate::error::{Error, Result};
 use crate::link::api::{
-    Header, Identity, LaneError, LaneId, NoRoom, Rejection, Sink, Urgency, Violation, copy_of,
+    Header, Identity, LaneError, LaneId, NoRoom, Rejection, Sink, Source, Urgency, Violation,
 };
 use crate::link::framing::{GOODBYE, PREFIX_SIZE, Parser, RECEIPT};
 use crate::link::handshake::Role;
@@ -137,12 +137,32 @@ impl Lane {
     #[inline(always)]
     pub fn send(&mut self, frame: (&Header, &[u8]), urgency: Urgency, polls: u64) -> Option<bool> {
         let ((header, payload), mut outbox) = (frame, self.wire.lock());
-        let is_added = outbox.append(header, payload.len(), copy_of(payload)) == Ok(true);
+        let is_added = outbox.append_whole(header, payload);
         if is_added && self.owes_receipt(RECEIPT_FROM) {
             self.bytes_receipted = self.add_receipt(&mut outbox);
         }
         self.look_for_receipts(&mut outbox);
         is_added.then(|| self.burst.push(&self.wire, outbox, urgency, polls))
+    }
+
+    /// See `Outbox::stream`.
+    pub fn stream(
+        &mut self,
+        (header, source): (&Header, &impl Source),
+        (offset, left): (usize, usize),
+        polls: u64,
+    ) -> Result<usize> {
+        let may_peek =
+            self.parser.kept() == 0 && self.parser.stream().is_none() && !self.is_suspended;
+        let send = |outbox: &mut Outbox<'_>, portion| {
+            let portion =
+                if portion == Portion::Lone && !may_peek { Portion::All } else { portion };
+            outbox.stream(header, source, offset, left, portion)
+        };
+        match header.flags & Header::STEADY {
+            0 => self.burst.stream(&mut self.wire.lock(), polls, send),
+            _ => send(&mut self.wire.lock(), Portion::All),
+        }
     }
 
     /// How many of the peer's bytes have been delivered.
@@ -179,16 +199,8 @@ impl Lane {
         if self.parser.rail() != 0 || self.is_suspended {
             return;
         }
-        let mut bytes = vec![0; self.parser.kept() + SCRATCH_SIZE];
-        let kept = self.parser.restore(&mut bytes);
-        match self.wire.socket.peek(&mut bytes[kept..]) {
-            Ok(len) => outbox.replay.confirm(self.parser.last_receipt(&bytes[..kept + len])),
-            Err(Error::AGAIN) => {}
-            Err(error) => {
-                let fault = outbox.explain(error);
-                outbox.fail(fault);
-            }
-        }
+        let bytes = &mut vec![0; self.parser.kept() + SCRATCH_SIZE];
+        outbox.note_peek(peek_at_receipt(&self.wire.socket, &self.parser, bytes));
     }
 
     /// It leaves at the next push.

@@ -12,7 +12,7 @@ use super::join::{Joiner, joined};
 use super::lane::{Input, Lane};
 use super::replay::Piece;
 use super::resume::Cause;
-use super::wire::Wire;
+use super::wire::{Portion, Wire};
 use super::{OUTBOUND_RAIL, Tcp, flusher, lane_id, sockets};
 use crate::error::{Error, Result};
 use crate::link::api::{Header, LaneError, Source};
@@ -149,7 +149,7 @@ impl Lane {
         let share = (offset + left).div_ceil(count).clamp(SMALLEST_PIECE, LARGEST_PIECE);
         let most = if left < share + STRIPED_FROM { left } else { share };
         let Some(memory) = source.host_iovecs(offset, most) else {
-            return self.wire.lock().stream(header, source, offset, left, None);
+            return self.wire.lock().stream(header, source, offset, left, Portion::All);
         };
         let wire_at =
             |place: usize| self.rails.outbound.get(place).map_or(&self.wire, |it| &it.wire);
@@ -164,7 +164,13 @@ impl Lane {
             if rail.is_some() && !self.wire.lock().takes_prefix(completes_send) {
                 continue;
             }
-            let len = wire_at(place).lock().stream(header, source, offset, left, Some(most))?;
+            let len = wire_at(place).lock().stream(
+                header,
+                source,
+                offset,
+                left,
+                Portion::AtMost(most),
+            )?;
             if len == 0 {
                 continue;
             }
@@ -204,7 +210,7 @@ impl Tcp {
                 return self.lanes[index].stripe(header, source, offset, left);
             }
         }
-        self.lanes[index].wire.lock().stream(header, source, offset, left, None)
+        self.lanes[index].stream((header, source), (offset, left), self.polls)
     }
 
     /// Calls for the sockets that the settings allow and the lane lacks.

@@ -14,6 +14,9 @@ use crate::sys::span::Local;
 const LONGEST: u64 = 4 * PEER_REPLAY as u64;
 /// More copies than this are worth a look for receipts, and giving back.
 const PILE: usize = 1 << 20;
+/// What is copied between looks for a receipt. None can come as soon as the first few are done.
+const SLICE: usize = 64 << 10;
+const SLICES_UNASKED: usize = 2;
 
 /// Some bytes of a stream, as the engine gave them.
 pub struct Piece<'a> {
@@ -64,6 +67,16 @@ impl Replay {
 
     /// `prefix` is its header as it was sent.
     pub fn add_piece(&mut self, prefix: &Header, piece: Piece<'_>) {
+        self.add_piece_until(prefix, piece, || 0);
+    }
+
+    /// Likewise. A long copy asks for the peer's latest `receipt` as it goes, and may be spared the rest.
+    pub fn add_piece_until(
+        &mut self,
+        prefix: &Header,
+        piece: Piece<'_>,
+        mut receipt: impl FnMut() -> u64,
+    ) {
         let Piece { header, memory, offset, len } = piece;
         self.add(&framing::encode(prefix, len));
         if header.flags & Header::STEADY != 0 && self.is_on {
@@ -71,8 +84,13 @@ impl Replay {
             self.end += len as u64;
             self.forget_before(self.end.saturating_sub(LONGEST));
         } else if self.make_room(len) {
-            memory.append_to(len, &mut self.copied);
             self.has_streams = true;
+            for done in (0..len).step_by(SLICE) {
+                if done >= SLICES_UNASKED * SLICE && receipt() >= self.end {
+                    return self.confirm(self.end);
+                }
+                memory.append_to(done, SLICE.min(len - done), &mut self.copied);
+            }
         }
     }
 
@@ -199,6 +217,23 @@ mod tests {
                 assert_eq!(replay.since(position.wrapping_sub(1), reread), None);
                 assert_eq!(replay.since(replay.end + 1, reread), None);
             }
+        }
+    }
+
+    #[test]
+    fn a_long_copy_stops_only_at_a_receipt_for_all_of_it() {
+        let (bytes, header) = (vec![7; 5 * SLICE + 1], &Header::default());
+        let (memory, len) = (&Local::of(&bytes), bytes.len());
+        let end = (framing::PREFIX_SIZE + len) as u64;
+        for (receipt, looks, kept) in [(end - 1, 4, end), (end, 1, 0)] {
+            let (mut replay, mut asked) = (Replay { is_on: true, ..Replay::default() }, 0);
+            replay.add_piece_until(header, Piece { header, memory, offset: 0, len }, || {
+                asked += 1;
+                receipt
+            });
+            assert_eq!((asked, replay.copied.len() as u64), (looks, kept));
+            replay.add(b"next");
+            assert_eq!(replay.since(end, |_, _, _| false).unwrap(), b"next");
         }
     }
 

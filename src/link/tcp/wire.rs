@@ -18,7 +18,7 @@ use super::replay::{Piece, Replay};
 use crate::error::{Error, Result};
 use crate::limits::PEER_OVERFLOW;
 use crate::link::api::{Ending, Fill, Header, LaneError, Source};
-use crate::link::framing::{self, PREFIX_SIZE};
+use crate::link::framing::{self, PREFIX_SIZE, Parser};
 use crate::link::handshake::{Handshake, Role};
 use crate::link::hello::HELLO_SIZE;
 use crate::sys::poll;
@@ -45,6 +45,8 @@ const COPIED_PIECE: usize = 128 << 10;
 const BATCH: usize = 1 << 10;
 /// What an idle connection may keep allocated.
 const IDLE_CAPACITY: usize = 4 << 10;
+/// Enough for the frames that come before a reply's receipt.
+const REPLY_START: usize = 256;
 /// The errors by which a network ends a connection.
 const BREAKS: [i32; 6] = [
     libc::ECONNRESET,
@@ -54,6 +56,18 @@ const BREAKS: [i32; 6] = [
     libc::EHOSTDOWN,
     libc::ENETUNREACH,
 ];
+
+/// How much of a stream leaves at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Portion {
+    All,
+    /// All of a lone message, while the input is between frames. So a reply starts with a receipt.
+    Lone,
+    /// No more than this, as the next piece may take another socket.
+    AtMost(usize),
+    /// Whole packets. A rest of less than this waits for what is sent next.
+    Packets(usize),
+}
 
 pub struct Wire {
     pub socket: Socket,
@@ -78,6 +92,8 @@ pub struct State {
     blocked: bool,
     /// Bytes that the socket is known to have room for.
     room: usize,
+    /// See `Socket::packet_size`. It is renewed with `room`.
+    packet: usize,
     /// All that it has taken.
     pub bytes_sent: u64,
     /// Some of the waiting frames went beyond its room, and their sends are complete.
@@ -123,6 +139,7 @@ impl Wire {
             is_rail: false,
             blocked: false,
             room: 0,
+            packet: 1,
             bytes_sent: 0,
             has_overflow: false,
             owes_sends: false,
@@ -193,6 +210,15 @@ impl Wire {
     }
 }
 
+/// What the last receipt says in as much unread input as fits `bytes`, or 0. The kernel gives an error only once.
+pub fn peek_at_receipt(socket: &Socket, parser: &Parser, bytes: &mut [u8]) -> Result<u64> {
+    let kept = parser.restore(bytes);
+    match socket.peek(&mut bytes[kept..]) {
+        Err(Error::AGAIN) => Ok(0),
+        len => Ok(parser.last_receipt(&bytes[..kept + len?])),
+    }
+}
+
 impl Deref for Outbox<'_> {
     type Target = State;
 
@@ -259,7 +285,7 @@ impl Outbox<'_> {
     fn measure_room(&mut self) -> bool {
         let (size, used) = self.wire.socket.send_buffer().unwrap_or((UNKNOWN_ROOM, 0));
         let free = size.saturating_sub(used);
-        self.room = free - free / 8;
+        (self.room, self.packet) = (free - free / 8, self.wire.socket.packet_size());
         free >= used / 2
     }
 
@@ -277,6 +303,22 @@ impl Outbox<'_> {
         Ok(true)
     }
 
+    /// `append`, for a payload that is ready.
+    #[inline(always)]
+    pub fn append_whole(&mut self, header: &Header, payload: &[u8]) -> bool {
+        let has_room = !self.is_full(payload.len());
+        if has_room {
+            self.add_frame(header, payload);
+        }
+        has_room
+    }
+
+    #[inline(always)]
+    fn add_frame(&mut self, header: &Header, payload: &[u8]) {
+        self.frames.extend_from_slice(&framing::encode(header, payload.len()));
+        self.frames.extend_from_slice(payload);
+    }
+
     pub fn overflow_room(&self) -> usize {
         if self.fault.is_some() { 0 } else { PEER_OVERFLOW.saturating_sub(self.frames.len()) }
     }
@@ -287,8 +329,7 @@ impl Outbox<'_> {
         if self.overflow_room() < len || self.frames.try_reserve(len).is_err() {
             return false;
         }
-        self.frames.extend_from_slice(&framing::encode(header, payload.len()));
-        self.frames.extend_from_slice(payload);
+        self.add_frame(header, payload);
         (self.has_overflow, self.owes_sends) = (true, true);
         true
     }
@@ -296,8 +337,7 @@ impl Outbox<'_> {
     /// Adds one of the link's own frames, however much is waiting.
     pub fn append_own(&mut self, header: &Header, payload: &[u8]) {
         if self.fault.is_none() {
-            self.frames.extend_from_slice(&framing::encode(header, payload.len()));
-            self.frames.extend_from_slice(payload);
+            self.add_frame(header, payload);
         }
     }
 
@@ -345,15 +385,14 @@ impl Outbox<'_> {
     }
 
     /// Sends the next piece of a stream from where it lies, with whatever was waiting before it.
-    /// Nothing of `source` is kept, so a region can be closed at any time. `most` is for a stream whose
-    /// next piece may take another socket.
+    /// Nothing of `source` is kept, so a region can be closed at any time.
     pub fn stream(
         &mut self,
         header: &Header,
         source: &impl Source,
         offset: usize,
         left: usize,
-        most: Option<usize>,
+        portion: Portion,
     ) -> Result<usize> {
         let is_clear = |own: &Self| {
             !own.blocked
@@ -367,7 +406,8 @@ impl Outbox<'_> {
                 return Ok(0);
             }
         }
-        let mut len = left.min(most.unwrap_or(STREAM_PIECE));
+        let mut len =
+            left.min(if let Portion::AtMost(most) = portion { most } else { STREAM_PIECE });
         // The last piece completes an eager send. A rendezvous waits for its answer.
         if len == left && header.flags & Header::STEADY == 0 && !self.has_room(len) {
             self.measure_room();
@@ -390,25 +430,53 @@ impl Outbox<'_> {
             && (header.flags & Header::BACKLOG != 0 || offset + left >= LEND_ALONE_FROM)
             && let Some(loan) = Loan::of(&memory)
         {
-            let (len, more) = (loan.len, loan.len < left && most.is_none());
+            let (len, more) = (loan.len, loan.len < left && portion == Portion::All);
             self.send_lent(header, loan, more);
             self.replay.add_piece(header, Piece { header, memory: &memory, offset, len });
             return Ok(len);
         }
         self.append_prefix(copied, len);
         let waiting = self.unsent();
-        let outcome = self.wire.socket.send_to(&[], &self.frames[self.frames_sent..], &memory);
-        let sent = self.account(outcome, waiting + len);
+        let rest = match portion {
+            Portion::Packets(most) if len == left => {
+                Some((waiting + len) % self.packet).filter(|&it| it < most)
+            }
+            _ => None,
+        };
+        let mut sent = 0;
+        if let Some(now) = len.checked_sub(rest.unwrap_or(0)) {
+            let (first, socket) = (&self.frames[self.frames_sent..], &self.wire.socket);
+            sent = self.account(socket.send_to(&[], first, &memory.first(now)), waiting + now);
+        }
         if self.fault.is_some() {
             return Ok(0);
         }
-        self.replay.add_piece(copied, Piece { header, memory: &memory, offset, len });
+        let (socket, mut peeked) = (&self.wire.socket, Ok(0));
+        let may_be_answered = portion == Portion::Lone && len == left && sent == waiting + len;
+        self.replay.add_piece_until(copied, Piece { header, memory: &memory, offset, len }, || {
+            if may_be_answered && peeked.is_ok() {
+                peeked = peek_at_receipt(socket, &Parser::default(), &mut [0; REPLY_START]);
+            }
+            peeked.unwrap_or(0)
+        });
         self.consume_frames(sent.min(waiting));
-        let (payload_sent, end) = (sent.saturating_sub(waiting), self.frames.len());
-        self.frames.resize(end + len - payload_sent, 0);
+        let payload_sent = sent.saturating_sub(waiting);
+        memory.append_to(payload_sent, len - payload_sent, &mut self.frames);
         self.frames_noted = self.frames.len();
-        source.read_at(offset + payload_sent, &mut self.frames[end..])?;
+        self.note_peek(peeked);
         Ok(len)
+    }
+
+    /// Takes what `peek_at_receipt` has found.
+    pub fn note_peek(&mut self, peeked: Result<u64>) {
+        match peeked {
+            Ok(0) => {}
+            Ok(position) => self.replay.confirm(position),
+            Err(error) => {
+                let fault = self.explain(error);
+                self.fail(fault);
+            }
+        }
     }
 
     /// Sends the lent bytes, and copies aside what does not fit. Some may have left even if it fails.
