@@ -104,6 +104,21 @@ TEST(the_descriptor_alone_reports_connections_and_messages, .quick = true)
 	receive_by(OPEN_NODE(.wait = FI_WAIT_FD), await_on_descriptor);
 }
 
+/* A socket that input keeps coming on is set up for polling, which a sleep must undo. */
+TEST(one_byte_reaches_the_descriptor_after_a_long_exchange)
+{
+	struct pollfd awaited = {.events = POLLIN};
+	OPEN_PAIR(a, b, .wait = FI_WAIT_FD);
+	struct fid *queue = &b->rx_cq->fid;
+	OK(fi_control(queue, FI_GETWAIT, &awaited.fd));
+	for (int i = 0; i < 300; i++)
+		TRANSFER(a, b, 8);
+	WAIT_UNTIL(!fi_trywait(b->fabric, &queue, 1));
+	OK(fi_tinject(a->ep, "x", 1, b->addr, 1));
+	CHECK_EQ(poll(&awaited, 1, scaled(500)), 1);
+	AWAIT_ARRIVAL(b, 1);
+}
+
 TEST(a_signal_releases_every_blocked_reader_or_else_the_next, .once = true)
 {
 	struct place place = OPEN_PLACE(.threading = FI_THREAD_SAFE);

@@ -20,8 +20,8 @@ use crate::link::pace::Pace;
 const BUSY_AFTER: u32 = 3;
 /// And after which it leaves the watchlist, whose bookkeeping delays each arrival.
 const UNLISTED_AFTER: u32 = 64;
-/// Polls between looks at the other sockets, while one is read directly.
-const BUSY_SOCKET_POLLS: u32 = 16;
+/// Polls between looks at the other sockets, while each finds something.
+const FRUITFUL_POLLS: u32 = 64;
 /// On an idle connection, the round trip of a rendezvous costs more than it saves below this.
 const LONE_EAGER_LIMIT: usize = 1 << 20;
 
@@ -95,15 +95,14 @@ impl Link for Tcp {
     #[inline(never)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         self.flush_held();
-        if self.streak < BUSY_AFTER {
+        if self.streak < BUSY_AFTER || !self.reads.take_turn() {
             return false;
         }
         if self.streak >= UNLISTED_AFTER
             && !self.unlisted
             && !self.lanes[self.latest].rails.has_inbound()
         {
-            self.unlisted = true;
-            self.watchlist.remove(self.lanes[self.latest].wire.socket.raw());
+            self.unlist();
         }
         self.read(self.latest, sink)
     }
@@ -147,8 +146,8 @@ impl Link for Tcp {
     #[inline(always)]
     fn needs_events(&self, worked: bool, pace: &Pace) -> bool {
         match worked {
-            false => self.streak < BUSY_AFTER || pace.every(BUSY_SOCKET_POLLS),
-            true => pace.every(4 * BUSY_SOCKET_POLLS),
+            false => self.streak < BUSY_AFTER || self.reads.is_look_due(),
+            true => pace.every(FRUITFUL_POLLS),
         }
     }
 

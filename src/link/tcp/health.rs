@@ -19,6 +19,8 @@ const STALLED_AFTER: usize = 2;
 impl Tcp {
     pub(super) fn check_health(&mut self, sink: &mut impl Sink) {
         self.is_check_urgent = false;
+        // See `sockets::acknowledge_on_arrival`.
+        self.end_streak();
         for index in std::mem::take(&mut self.checked) {
             self.check_lane(index, sink);
         }

@@ -39,6 +39,7 @@ impl Tcp {
                     self.latest = index;
                 }
                 self.streak = self.streak.saturating_add(1);
+                self.reads.note_input();
                 self.warm_ticks = WARM_TICKS;
                 if len >= BACKLOG_FROM {
                     self.catch_up(index, sink);
@@ -96,10 +97,12 @@ impl Tcp {
     #[inline(never)]
     fn catch_up(&mut self, index: usize, sink: &mut impl Sink) {
         self.note_presence();
-        let lane = &mut self.lanes[index];
-        if std::mem::replace(&mut lane.absences, self.absences) == self.absences {
+        if std::mem::replace(&mut self.lanes[index].absences, self.absences) == self.absences {
             return;
         }
+        // See `sockets::acknowledge_on_arrival`.
+        self.end_streak();
+        let lane = &mut self.lanes[index];
         let start = Instant::now();
         let gap = 2 * lane.wire.socket.round_trip() + Duration::from_micros(200);
         while let Some(left) = LONGEST_CATCH_UP.checked_sub(start.elapsed())

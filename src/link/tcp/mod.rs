@@ -6,6 +6,7 @@ mod cm_listener;
 mod cm_socket;
 mod congestion;
 mod contract;
+mod direct_reads;
 mod fallback;
 mod flusher;
 #[cfg(any(test, fuzzing))]
@@ -36,6 +37,7 @@ use slab::Slab;
 
 pub use self::cm_listener::CmListener;
 pub use self::cm_socket::{CmKind, CmMessage, CmSocket};
+use self::direct_reads::DirectReads;
 use self::join::Joiner;
 use self::lane::{Input, Lane, SCRATCH_SIZE};
 use self::linger::Patience;
@@ -77,6 +79,7 @@ pub struct Tcp {
     latest: usize,
     streak: u32,
     unlisted: bool,
+    reads: DirectReads,
     held: Vec<usize>,
     /// Lanes whose host may not have acknowledged everything.
     checked: Vec<usize>,
@@ -124,6 +127,7 @@ impl Tcp {
             latest: 0,
             streak: 0,
             unlisted: false,
+            reads: DirectReads::default(),
             held: Vec::new(),
             checked: Vec::new(),
             next_check: Deadline::NEVER,
@@ -288,8 +292,16 @@ impl Tcp {
         self.checked.push(index);
     }
 
+    #[inline(always)]
     fn flush_held(&mut self) {
         self.polls += 1;
+        if !self.held.is_empty() {
+            self.push_held();
+        }
+    }
+
+    #[inline(never)]
+    fn push_held(&mut self) {
         let lanes = &mut self.lanes;
         self.held.retain(|&index| {
             let lane = &mut lanes[index];
@@ -298,12 +310,32 @@ impl Tcp {
         });
     }
 
+    #[cold]
+    fn unlist(&mut self) {
+        let Lane { wire, session, .. } = &self.lanes[self.latest];
+        self.unlisted = true;
+        self.watchlist.remove(wire.socket.raw());
+        // The program may be polling the socket of a connected endpoint.
+        sockets::acknowledge_on_arrival(&wire.socket, session.is_some());
+    }
+
     /// Ends the special treatment of the busy socket.
     fn end_streak(&mut self) {
-        self.streak = 0;
-        if std::mem::take(&mut self.unlisted) {
+        if self.forget_streak(self.latest) {
             self.watch_again(self.latest);
         }
+    }
+
+    /// `end_streak`, if it is that lane's. Returns whether its socket is left out of the watchlist.
+    fn forget_streak(&mut self, index: usize) -> bool {
+        if index != self.latest {
+            return false;
+        }
+        self.streak = 0;
+        if self.unlisted {
+            sockets::acknowledge_on_arrival(&self.lanes[index].wire.socket, false);
+        }
+        std::mem::take(&mut self.unlisted)
     }
 
     /// Puts a socket back in the watchlist.
@@ -361,9 +393,7 @@ impl Tcp {
     }
 
     fn take_out(&mut self, index: usize) -> Lane {
-        if index == self.latest {
-            (self.streak, self.unlisted) = (0, false);
-        }
+        self.forget_streak(index);
         let lane = self.lanes.remove(index);
         self.held.retain(|&held| held != index);
         self.callers.retain(|&caller| caller != index);

@@ -117,9 +117,7 @@ impl Tcp {
     }
 
     fn stop_reading(&mut self, index: usize) {
-        if index == self.latest {
-            (self.streak, self.unlisted) = (0, false);
-        }
+        self.forget_streak(index);
         let lane = &mut self.lanes[index];
         (lane.is_suspended, lane.wire.lock().is_stuck) = (true, true);
         self.watchlist.remove(lane.wire.socket.raw());

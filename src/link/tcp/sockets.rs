@@ -31,6 +31,16 @@ pub fn tune(socket: &Socket, keepalive_seconds: usize) -> Result<()> {
     Ok(())
 }
 
+/// Linux often leaves the acknowledgement of several segments to the read that takes them, which then
+/// returns microseconds later. It does not while the input is below the socket's low-water mark, but
+/// nor does `poll` report such input.
+pub fn acknowledge_on_arrival(socket: &Socket, is_wanted: bool) {
+    // A higher mark would acknowledge each packet of a long stream, which slows it.
+    let mark = if is_wanted { 48 << 10 } else { 1 };
+    // It fails for no open socket.
+    let _ = socket.set_option(libc::SOL_SOCKET, libc::SO_RCVLOWAT, mark);
+}
+
 fn bound_to(address: SocketAddr) -> Result<Socket> {
     let socket = new_socket(address)?;
     // A restarted process gets its address back at once. With port 0 the option would let the
