@@ -7,6 +7,7 @@ use crate::link::caps::LinkFlags;
 use crate::link::contract::Link;
 use crate::link::list::each_link;
 use crate::link::shm::Shm;
+use crate::sys::lock::unlikely;
 
 impl LinkSet {
     /// Whether the program is likely to be waiting for a local peer's reply that is about to come.
@@ -18,9 +19,12 @@ impl LinkSet {
     /// After `expects_reply`: waits a moment for it, unless that would keep another link waiting.
     #[inline(always)]
     pub fn spin_for_reply(&mut self, sink: &mut impl Sink) -> Spun {
-        let mut is_busy = self.is_asleep();
-        each_link!(self.as_ref(), link => is_busy = is_busy || is_remote_and_warm(link));
-        let shm = self.links.shm.as_mut().filter(|_| !is_busy);
+        each_link!(self.as_ref(), link => if is_remote_and_warm(link) {
+            unlikely();
+            return Spun::Nothing;
+        });
+        let is_asleep = self.is_asleep();
+        let shm = self.links.shm.as_mut().filter(|_| !is_asleep);
         let spun = shm.map_or(Spun::Nothing, |it| it.spin_for_reply(sink));
         if spun != Spun::Nothing {
             self.pace.note_work();

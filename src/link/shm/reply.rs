@@ -38,17 +38,17 @@ impl Run for Awaited<'_> {
     #[inline(always)]
     fn take_while(&mut self, take: impl FnMut(&Header, SharedBytes<'_>) -> bool) {
         let Self { shm, ring, consumer, answer } = self;
-        for _ in 0..ROUNDS {
-            let is_last_round = shm.has_input();
-            // With no pause instruction: one takes as long as staying saves.
-            if (0..LOOKS).any(|_| consumer.has_frame(ring)) {
-                cache::prefetch_for_writing(*answer);
-                return consumer.offer(ring, take);
-            }
-            if is_last_round {
+        let mut rounds = ROUNDS;
+        // With no pause instruction: one takes as long as staying saves.
+        while !(0..LOOKS).any(|_| consumer.has_frame(ring)) {
+            if rounds == 0 {
                 return;
             }
+            // The input may be this very frame.
+            rounds = if shm.has_input() { 0 } else { rounds - 1 };
         }
+        cache::prefetch_for_writing(*answer);
+        consumer.offer(ring, take);
     }
 }
 

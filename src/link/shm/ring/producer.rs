@@ -79,13 +79,21 @@ impl Producer {
         self.next.slots != self.burst_start.slots
     }
 
-    /// The program has turned from sending to polling. Uses the wait to take the lines for another
-    /// such burst, except those that the consumer is about to look at.
-    #[inline(never)]
+    /// The program has turned from sending to polling.
+    #[inline(always)]
     pub fn end_burst(&mut self, ring: &Ring) {
         let start = std::mem::replace(&mut self.burst_start, self.next);
         let frames = self.next.slots.wrapping_sub(start.slots);
         let bytes = self.next.bytes.wrapping_sub(start.bytes);
+        if frames >= *PREPARED_BURSTS.start() || bytes > 0 {
+            self.prepare_burst(ring, frames, bytes);
+        }
+    }
+
+    /// Uses the wait to take the lines for another such burst, except those that the consumer is
+    /// about to look at.
+    #[inline(never)]
+    fn prepare_burst(&mut self, ring: &Ring, frames: u32, bytes: u32) {
         let is_long = frames >= *PREPARED_BURSTS.start();
         if is_long || self.free_bytes() / 2 < bytes {
             self.refresh(ring);
