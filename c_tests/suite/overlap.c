@@ -41,6 +41,43 @@ TEST(a_burst_beyond_the_shared_buffers_arrives_without_the_sender, TESTS_SHM)
 	}
 }
 
+TEST(a_sender_may_compute_during_some_long_messages_and_poll_during_others, TESTS_SHM)
+{
+	OPEN_PAIR(a, b);
+	TRANSFER(a, b, 8);
+	for (uint64_t round = 0; round < 24; round++) {
+		size_t len = MIB - 8 + round % 5 * 4;
+		char *sent = pattern_of(len, round);
+		OK(tagged_send(a, b->addr, sent, len, round, 0));
+		a->paused = round % 4 != 3;
+		RECEIVE(b, len, round);
+		a->paused = false;
+		AWAIT(a, sent);
+	}
+}
+
+TEST(the_end_of_a_burst_of_medium_messages_leaves_without_the_sender, ONLY_ON("tcp", "others hold nothing back"))
+{
+	enum { COUNT = 6 };
+	char *sent[COUNT];
+	OPEN_PAIR(a, b);
+	for (int i = 0; i < 4; i++)
+		TRANSFER(a, b, 2 * MIB);
+	for (size_t len = 8 * KIB + 1; len <= 80 * KIB; len += 7 * KIB + 3) {
+		note("%zu bytes", len);
+		for (int i = 0; i < COUNT; i++)
+			sent[i] = pattern_of(len, i);
+		for (int i = 0; i < COUNT; i++)
+			OK(tagged_send(a, b->addr, sent[i], len, i, i % 2 ? FI_MORE : 0));
+		a->paused = true;
+		for (int i = 0; i < COUNT; i++)
+			RECEIVE(b, len, i);
+		a->paused = false;
+		for (int i = 0; i < COUNT; i++)
+			AWAIT(a, sent[i]);
+	}
+}
+
 TEST(unmatched_medium_messages_leave_credit_for_a_small_one, TESTS_SHM)
 {
 	enum { COUNT = 40 };

@@ -345,4 +345,7 @@ pub fn copy_of(payload: &[u8]) -> impl Fill {
 /// Direct copies from another process.
 pub trait PeerMemory {
     fn read(&mut self, from: &[Span], to: &LocalMut<'_>) -> Result<()>;
+
+    /// A hint: whether it has polled since it last wrote a frame.
+    fn is_polling(&self) -> bool;
 }

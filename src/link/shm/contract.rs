@@ -158,6 +158,7 @@ impl Link for Shm {
 
     #[inline(always)]
     fn write(&mut self, lane: usize, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
+        self.home.note_polling(false);
         self.lane(lane).write(header, len, fill)
     }
 

@@ -4,6 +4,7 @@ use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::claim::Claims;
 use super::gate::Gate;
@@ -22,6 +23,8 @@ pub const LONGEST_RUN: usize = 4;
 #[repr(C)]
 pub struct Home {
     pub bell: Doorbell,
+    /// See `PeerMemory::is_polling`.
+    is_polling: Padded<AtomicU32>,
     /// Its outgoing bulk data, whichever peer that is for.
     pool: Padded<UnsafeCell<[u8; CHUNKS * CHUNK_SIZE]>>,
 }
@@ -30,6 +33,15 @@ pub struct Home {
 unsafe impl Plain for Home {}
 
 impl Home {
+    #[inline(always)]
+    pub fn note_polling(&self, is_polling: bool) {
+        self.is_polling.0.store(is_polling.into(), Relaxed);
+    }
+
+    pub fn is_polling(&self) -> bool {
+        self.is_polling.0.load(Relaxed) != 0
+    }
+
     /// Bytes from the start of a chunk on, which their owner has lent to us.
     pub fn chunks(&self, first: usize, len: usize) -> Option<SharedBytes<'_>> {
         let start = Some(first).filter(|&it| it < CHUNKS)? * CHUNK_SIZE;

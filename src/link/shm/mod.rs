@@ -250,6 +250,7 @@ impl Shm {
             }
             worked = true;
         }
+        self.home.note_polling(true);
         if self.home.bell.is_rung() {
             worked |= self.answer_bell(sink);
         }

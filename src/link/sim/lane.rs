@@ -11,7 +11,7 @@ use super::network::{Cable, Copies, Medium, Network, Pipe};
 use super::passive;
 use crate::error::{Error, Result};
 use crate::link::api::{
-    Checked, FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink,
+    Checked, Fill, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink,
 };
 use crate::link::framing::{self, Parser};
 use crate::sys::span::{LocalMut, Span, cut};
@@ -104,9 +104,8 @@ impl Lane {
             self.parser.skip_stream(taken);
         } else {
             taken = arrived.len();
-            let mut bytes = vec![0; framing::PREFIX_SIZE + FRAME_LIMIT];
-            let kept = self.parser.restore(&mut bytes);
-            bytes.truncate(kept);
+            let mut bytes = vec![0; self.parser.kept()];
+            self.parser.restore(&mut bytes);
             bytes.extend_from_slice(arrived);
             let deliver =
                 |header: &Header, payload: &[u8]| passive::deliver(sink, id, header, payload);
@@ -158,6 +157,11 @@ impl PeerMemory for Lane {
         self.network.meanwhile.get().inspect(|run| run(&self.peer().address));
         // SAFETY: a simulated peer keeps all its memory allocated.
         unsafe { self.copy_across(from, to.spans()) }
+    }
+
+    /// Either answer must do.
+    fn is_polling(&self) -> bool {
+        self.incoming().starts.len().is_multiple_of(3)
     }
 }
 

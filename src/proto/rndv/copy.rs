@@ -10,6 +10,7 @@ use std::ops::Range;
 use super::mover::{Moved, copy_range};
 use super::{Awaits, Destination};
 use crate::object::buffer::Lent;
+use crate::proto::conn::ConnId;
 use crate::proto::engine::{Core, Engine};
 use crate::proto::wire::Location;
 use crate::stats::Protocol;
@@ -28,15 +29,25 @@ const COPIES: Range<usize> = 64 << 10..1 << 20;
 impl Engine {
     pub(super) fn copy_rndv(&mut self, key: u32) -> Moved {
         let rndv = &self.core.rndv.ops[key as usize];
-        if rndv.len >= STREAMED_FROM
+        let (conn, len) = (rndv.conn, rndv.len);
+        let may_stream = len >= STREAMED_FROM
             && matches!(rndv.location, Location::Host(_))
             && matches!(&rndv.landing, Destination::Receive(_, it) if it.buffers.device().is_none())
-            && self.transport.peer_memory(self.core.conns[rndv.conn].lane()).is_some()
-        {
+            && self.transport.peer_memory(self.core.conns[conn].lane()).is_some();
+        if may_stream && (len > COPIES.end || !self.is_still_computing(conn)) {
             self.core.start_pipeline(key);
             return Moved::Started(Awaits::Stream);
         }
-        self.copy_part(key, 0..rndv.len)
+        let moved = self.copy_part(key, 0..len);
+        self.core.conns[conn].rx.was_computing = self.is_still_computing(conn);
+        moved
+    }
+
+    /// Whether a sender is likely to stream nothing, so that asking would only lose time.
+    fn is_still_computing(&mut self, conn: ConnId) -> bool {
+        let connection = &self.core.conns[conn];
+        connection.rx.was_computing
+            && self.transport.peer_memory(connection.lane()).is_some_and(|it| !it.is_polling())
     }
 
     fn copy_part(&mut self, key: u32, range: Range<usize>) -> Moved {

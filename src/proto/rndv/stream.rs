@@ -103,6 +103,7 @@ impl Core {
         if rndv.ticket.is_some() {
             self.stats.copied_directly += 1;
             self.stats.copies_split += u64::from(rndv.received > 0);
+            self.conns[rndv.conn].rx.was_computing = rndv.received == 0;
         }
         self.end_once_landed(key);
     }

@@ -175,6 +175,8 @@ pub struct RecvState {
     at_sender: HashSet<UnexpectedId, foldhash::fast::FixedState>,
     /// The peer has been told that we are short of memory.
     is_rationed: bool,
+    /// The peer made no progress during its last rendezvous.
+    pub was_computing: bool,
 }
 
 impl RecvState {

@@ -71,6 +71,10 @@ impl PeerMemory for Lane {
         self.note_refusal(outcome)?;
         if self.was_dropped() { Err(Error::CONNRESET) } else { Ok(()) }
     }
+
+    fn is_polling(&self) -> bool {
+        self.remote.as_ref().is_some_and(|remote| remote.home.is_polling())
+    }
 }
 
 impl Drop for Lane {
