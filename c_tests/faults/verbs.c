@@ -485,6 +485,17 @@ TEST(with_little_locked_memory_large_transfers_are_copied, VERBS)
 	CHECK_EQ(target.transfers, 1);
 }
 
+TEST(a_peer_under_a_low_limit_gets_frames_that_fit_its_slots, VERBS)
+{
+	OPEN_PAIR(a, b);
+	TRANSFER(a, a, 8);
+	limit_locked_memory(32 * MIB);
+	for (int round = 0; round < 2; round++) {
+		TRANSFER(a, b, 16 * KIB);
+		TRANSFER(b, a, 16 * KIB);
+	}
+}
+
 static void starve(struct fi_info *hints)
 {
 	(void)hints;

@@ -64,6 +64,20 @@ TEST(both_ends_count_every_byte_under_one_protocol, .quick = true)
 	}
 }
 
+TEST(a_medium_message_is_one_frame, ONLY_ON("shm hybrid verbs", "tcp streams it"), .quick = true)
+{
+	size_t longest = provider_is("verbs") ? 16 * KIB : 32 * KIB;
+	OPEN_PAIR(a, b);
+	TRANSFER(a, b, 0);
+	struct fid_profile *profile = profile_of(b);
+	TRANSFER(a, b, longest);
+	SEND(a, b->addr, 9 * KIB, 1);
+	AWAIT_ARRIVAL(b, 1);
+	RECEIVE(b, 9 * KIB, 1);
+	TRANSFER(a, b, longest + 1);
+	CHECK_EQ(total(profile, "", "eager_received_bytes"), longest + 9 * KIB);
+}
+
 TEST(a_burst_is_counted_message_by_message)
 {
 	enum { BURST = 50 };

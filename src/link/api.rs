@@ -44,6 +44,8 @@ impl Header {
 
     /// The one kind whose payload a link may cut anywhere, repeating the header for each piece.
     pub const DATA: u8 = 1;
+    /// The one kind that `LinkSet::send_long` takes.
+    pub const EAGER: u8 = 2;
     /// A flag of a stream: its sender leaves the bytes alone until the receiver says it has them all.
     pub const STEADY: u8 = 1 << 7;
     /// Beside that flag: its sender has other transfers under way.

@@ -63,13 +63,15 @@ impl Costs {
 /// Sizes past which the simpler protocol is not used, however cheap it is.
 #[derive(Clone, Copy)]
 pub struct Bounds {
+    /// See `LinkCaps::whole_limit`.
+    pub whole: usize,
     pub eager: usize,
     pub rma_am: usize,
 }
 
 impl Bounds {
     /// An unexpected eager message takes the receiver's memory, and a second copy.
-    pub const RECEIVER_MEMORY: Self = Self { eager: 256 << 10, rma_am: usize::MAX };
+    pub const RECEIVER_MEMORY: Self = Self { whole: 0, eager: 256 << 10, rma_am: usize::MAX };
 }
 
 /// The size up to which `simple` is the cheaper. Costs are rough, so it is a power of two.
@@ -88,6 +90,8 @@ pub struct LinkCaps {
     pub name: &'static str,
     pub flags: LinkFlags,
     costs: Costs,
+    /// Up to it, a message in one piece of host memory may be one frame, however long.
+    pub whole_limit: usize,
     /// Above it, a message in host memory takes a rendezvous.
     pub eager_limit: usize,
     /// Above it, a write or a read is done by the card.
@@ -107,6 +111,7 @@ impl LinkCaps {
             name,
             flags,
             costs,
+            whole_limit: bounds.whole,
             eager_limit: crossover(costs.eager, rndv, bounds.eager),
             rma_am_limit: crossover(costs.rma_am, costs.rma_direct, bounds.rma_am),
             device_limit: crossover(costs.device_staged, costs.device_direct, usize::MAX),
@@ -116,6 +121,7 @@ impl LinkCaps {
     /// A rendezvous then needs its sender too, so only the receiver's memory bounds eager sends.
     pub const fn without_cma(&self) -> Self {
         let costs = Costs { rndv_direct: None, rma_direct: None, ..self.costs };
-        Self::new(self.name, self.flags.difference(LinkFlags::CMA), costs, Bounds::RECEIVER_MEMORY)
+        let bounds = Bounds { whole: self.whole_limit, ..Bounds::RECEIVER_MEMORY };
+        Self::new(self.name, self.flags.difference(LinkFlags::CMA), costs, bounds)
     }
 }

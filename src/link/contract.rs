@@ -133,6 +133,10 @@ pub trait Link: Sized {
         false
     }
 
+    fn send_long(&mut self, _index: usize, _header: &Header, _payload: &[u8]) -> bool {
+        false
+    }
+
     #[inline(always)]
     fn prepare_to_send(&mut self) {}
 

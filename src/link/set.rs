@@ -286,6 +286,11 @@ impl LinkSet {
         on_lane!(self, lane.try_send_inline(&header, payload), false)
     }
 
+    /// `send` for a message of up to `LinkCaps::whole_limit`, if it can leave as one frame just now.
+    pub fn send_long(&mut self, lane: LaneId, header: Header, payload: &[u8]) -> bool {
+        on_lane!(self, lane.send_long(&header, payload), false)
+    }
+
     /// A hint that `try_send_inline` is about to be called.
     #[inline(always)]
     pub fn prepare_to_send(&mut self) {

@@ -50,7 +50,8 @@ pub fn for_message(link: &LinkCaps, memory: Memory, len: usize) -> Protocol {
     } else if takes_rdma(link, memory, len, link.eager_limit) {
         Protocol::RndvRead
     } else if len <= link.eager_limit {
-        Protocol::EagerMulti
+        let is_whole = memory == Memory::Host && len <= link.whole_limit;
+        if is_whole { Protocol::Eager } else { Protocol::EagerMulti }
     } else if link.flags.contains(LinkFlags::CMA) {
         Protocol::RndvCma
     } else {
@@ -72,7 +73,7 @@ pub fn for_rma(link: &LinkCaps, memory: Memory, len: usize) -> Protocol {
 
 /// Each protocol that `choose` gives for a link, with the least size that takes it.
 fn ranges(link: &LinkCaps, choose: impl Fn(usize) -> Protocol) -> Vec<(usize, Protocol)> {
-    let limits = [SMALL, link.eager_limit, link.rma_am_limit, link.device_limit];
+    let limits = [SMALL, link.whole_limit, link.eager_limit, link.rma_am_limit, link.device_limit];
     let mut starts: Vec<_> = limits.iter().filter_map(|it| it.checked_add(1)).chain([0]).collect();
     starts.sort_unstable();
     let mut ranges: Vec<_> = starts.into_iter().map(|start| (start, choose(start))).collect();
@@ -115,16 +116,19 @@ mod tests {
 
     #[test]
     fn each_message_takes_its_protocol() {
-        for (link, memory, limit, rendezvous) in [
-            (SHM, Memory::Host, 20, RndvCma),
-            (SHM, Memory::Device, 16, RndvIpc),
-            (SHM_WITHOUT_CMA, Memory::Host, 256, RndvStream),
-            (TCP, Memory::Host, 256, RndvStream),
-            (TCP, Memory::Device, 256, RndvStream),
-            (VERBS, Memory::Host, 16, RndvRead),
-            (VERBS, Memory::Device, 16, RndvRead),
+        for (link, memory, whole, limit, rendezvous) in [
+            (SHM, Memory::Host, 20, 20, RndvCma),
+            (SHM, Memory::Device, 8, 16, RndvIpc),
+            (SHM_WITHOUT_CMA, Memory::Host, 32, 256, RndvStream),
+            (TCP, Memory::Host, 8, 256, RndvStream),
+            (TCP, Memory::Device, 8, 256, RndvStream),
+            (VERBS, Memory::Host, 16, 16, RndvRead),
+            (VERBS, Memory::Device, 8, 16, RndvRead),
         ] {
-            let expected = [(0, Eager), (past(8), EagerMulti), (past(limit), rendezvous)];
+            let mut expected = vec![(0, Eager), (past(limit), rendezvous)];
+            if whole < limit {
+                expected.insert(1, (past(whole), EagerMulti));
+            }
             assert_eq!(ranges(link, |len| for_message(link, memory, len)), expected);
         }
         assert_eq!(for_message(SHM, Memory::PeerToPeer, 1), RndvIpc);

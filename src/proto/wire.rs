@@ -17,7 +17,7 @@ pub mod kind {
     /// Bytes of a transfer: the `MULTI_FRAGMENT` one, the `RESULT` of a read, or else inbound transfer `id`.
     pub const DATA: u8 = super::Header::DATA;
     /// A whole message.
-    pub const EAGER: u8 = 2;
+    pub const EAGER: u8 = super::Header::EAGER;
     /// A message's `Rts`. Its bytes follow, or wait for `CTS` or a copy.
     pub const RTS: u8 = 3;
     /// Asks for `data` bytes of a rendezvous, as inbound transfer `tag`, which may have a `Ticket`.

@@ -3,6 +3,7 @@
 
 use std::time::Instant;
 
+use super::layout::CHUNK_SIZE;
 use super::wake::Attention;
 use super::{CALLER, COLD_AFTER, COOLING_AFTER, LISTENER, SLEEPY_TICKS, Shm, lane_id};
 use crate::address::Address;
@@ -28,7 +29,8 @@ const COSTS: Costs = Costs {
 };
 
 /// CMA needs only one side to be running, and a longer message may find no room for its frames.
-const WITHOUT_THE_PEER: Bounds = Bounds { eager: 20 << 10, ..Bounds::RECEIVER_MEMORY };
+const WITHOUT_THE_PEER: Bounds =
+    Bounds { whole: CHUNK_SIZE, eager: 20 << 10, ..Bounds::RECEIVER_MEMORY };
 
 impl Link for Shm {
     const CAPS: &'static LinkCaps = &LinkCaps::new(
@@ -154,6 +156,10 @@ impl Link for Shm {
     #[inline(always)]
     fn try_send_inline(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
         self.lane(index).send_inline(header, payload)
+    }
+
+    fn send_long(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
+        self.pool.send(&self.home, (&mut self.lanes, index), header, payload)
     }
 
     #[inline(always)]

@@ -330,12 +330,13 @@ impl Lane {
         let (payload, borrowed) = match payload {
             Payload::Here(payload) => (payload, false),
             Payload::Pooled { chunk, len } => {
-                let home = self.remote.as_ref().filter(|_| header.kind == Header::DATA);
+                let may_be_long = matches!(header.kind, Header::DATA | Header::EAGER);
+                let home = self.remote.as_ref().filter(|_| may_be_long);
                 let payload = home.and_then(|remote| remote.home.chunks(chunk, len));
                 (payload.ok_or(Violation("a payload outside its pool"))?, true)
             }
         };
-        if borrowed {
+        if borrowed && header.kind == Header::DATA {
             self.consumer.read_next(self.incoming());
         }
         let claims = &self.directions.incoming().claims.0;

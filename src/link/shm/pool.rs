@@ -6,6 +6,7 @@ use slab::Slab;
 
 use super::lane::Lane;
 use super::layout::{CHUNK_SIZE, CHUNKS, Home, LONGEST_RUN};
+use super::stores::Stores;
 use crate::error::Result;
 use crate::link::api::{Header, Source};
 use crate::sys::socket::{Shutdown, Socket};
@@ -16,6 +17,8 @@ const RING_PIECE: usize = 8 << 10;
 /// A stream of up to this many chunks is short. It is quicker than a direct copy, whose system calls
 /// it does without.
 const SHORT_CHUNKS: usize = 8;
+/// The rest are not touched, and so take no memory, until several lanes need them at once.
+const USUAL_CHUNKS: usize = CHUNKS / 4 * 3;
 
 /// A set of chunks.
 #[derive(Clone, Copy, Default)]
@@ -99,10 +102,48 @@ impl Pool {
                 && lanes[index].write_piece(header, RING_PIECE, source, offset)?;
             return Ok(if is_written { RING_PIECE } else { 0 });
         }
+        let fill = |stores: &mut Stores, to: &mut [u8]| stores.fill(to, source, offset);
+        self.lend(home, (lanes, index), header, len.min(run * CHUNK_SIZE), fill)
+    }
+
+    /// Writes and announces a frame whose payload fits a chunk. False if there is none to be had.
+    pub fn send(
+        &mut self,
+        home: &Home,
+        (lanes, index): (&mut Slab<Lane>, usize),
+        header: &Header,
+        payload: &[u8],
+    ) -> bool {
+        let fill = |stores: &mut Stores, to: &mut [u8]| {
+            stores.copy(to, payload);
+            Ok(())
+        };
+        let is_written = self.has_room(lanes, index, payload.len())
+            && self.lend(home, (lanes, index), header, payload.len(), fill).is_ok();
+        if is_written {
+            lanes[index].notify();
+        }
+        is_written
+    }
+
+    /// After `can_lend`: writes a frame with up to `len` bytes, and at least a chunk's worth of them.
+    #[inline(always)]
+    fn lend(
+        &mut self,
+        home: &Home,
+        (lanes, index): (&mut Slab<Lane>, usize),
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut Stores, &mut [u8]) -> Result<()>,
+    ) -> Result<usize> {
+        if self.next + len.div_ceil(CHUNK_SIZE) > USUAL_CHUNKS {
+            self.collect_consumed(lanes);
+            self.next = 0;
+        }
         let unavailable = self.unavailable();
         let first = unavailable.next_absent(self.next);
-        let len = len.min(run.min(unavailable.absent_from(first)) * CHUNK_SIZE);
-        let fill = |to: &mut [u8]| lanes[index].stores.fill(to, source, offset);
+        let len = len.min(unavailable.absent_from(first) * CHUNK_SIZE);
+        let fill = |to: &mut [u8]| fill(&mut lanes[index].stores, to);
         // SAFETY: this pool lends `home`'s chunks, and these have come back.
         unsafe { home.fill_chunks(first, len, fill) }?;
         let frame = lanes[index].write_pooled(header, len, first);

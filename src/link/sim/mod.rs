@@ -27,7 +27,7 @@ use crate::address::Address;
 use crate::error::{Error, Result};
 
 const fn caps(flags: LinkFlags, eager: usize, rma_am: usize) -> LinkCaps {
-    LinkCaps::new("sim", flags, Costs::NONE, Bounds { eager, rma_am })
+    LinkCaps::new("sim", flags, Costs::NONE, Bounds { whole: 0, eager, rma_am })
 }
 
 const LOCAL: LinkFlags = LinkFlags::SAME_HOST.union(LinkFlags::DURABLE_OVERFLOW);

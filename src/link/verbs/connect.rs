@@ -186,12 +186,14 @@ impl Link {
     }
 
     fn make_queues(&mut self, place: usize) -> Outcome<&mut Queues> {
-        let (domain, has_one_peer) = (self.rails.domain, self.rails.has_one_peer);
+        let (domain, has_one_peer, slot_size) =
+            (self.rails.domain, self.rails.has_one_peer, self.rails.slot_size());
         let rail = &mut self.rails[place];
         if let Some(ref mut queues) = rail.queues {
             return queues.card.check_device().map(|()| queues);
         }
-        let queues = Queues::new(&rail.port, domain, has_one_peer).map_err(blame_descriptors)?;
+        let queues =
+            Queues::new(&rail.port, domain, has_one_peer, slot_size).map_err(blame_descriptors)?;
         let failed = |error| LaneError::os("cannot watch the RDMA device", error);
         let events = queues.card.watch_device(self.timer.clone()).map_err(failed)?;
         self.watchlist.add(events.raw(), lane_id(place).token(DEVICE)).map_err(failed)?;

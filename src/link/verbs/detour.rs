@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::slots::SLOT_SIZE;
+use super::slots::WIDE_SLOT_SIZE;
 use crate::error::{Error, Result};
 use crate::link::api::{Fill, LaneError, Violation};
 use crate::sys::poll;
@@ -161,7 +161,7 @@ impl Detour {
             let words: [[u8; 4]; 2] = zerocopy::transmute!(start);
             let [len, confirmed] = words.map(u32::from_le_bytes);
             let more = confirmed.wrapping_sub(self.confirmed) as usize;
-            if len as usize > SLOT_SIZE || more > self.kept.len() {
+            if len as usize > WIDE_SLOT_SIZE || more > self.kept.len() {
                 self.fault.get_or_insert(Violation("a malformed record").into());
                 rest = &[];
                 break;

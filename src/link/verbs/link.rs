@@ -39,7 +39,8 @@ use crate::sys::clock::SECOND;
 use crate::sys::poll::Timer;
 use crate::sys::watchlist::Watchlist;
 
-/// The kinds of the link's own frames. Each lets the peer send `tag` more of the engine's.
+/// The kinds of the link's own frames. Each lets the peer send `tag` more of the engine's. A
+/// hello's `data` is the size of its sender's slots.
 const HELLO: u8 = Header::RESERVED + 1;
 const GRANT: u8 = Header::RESERVED + 2;
 /// Those for native reads and writes: making a pair, and what a region's key leads to.
@@ -97,6 +98,8 @@ pub struct Lane {
     /// Frames that the peer has room for. Without it, the card would repeat all that a busy peer
     /// has not taken a thousand times a second, and hold RDMA up behind it.
     allowance: u64,
+    /// The size of the slots that both sides have.
+    pub slot_size: usize,
     /// We have said that it ran out, since the last grant.
     has_asked: bool,
     /// The peer's share of our queue, from our first hello.
@@ -365,7 +368,8 @@ impl Link {
             lane.window = queues.shares.open();
             queues.back_shares();
         }
-        let header = Header { kind: HELLO, tag: lane.window as u64, ..Header::default() };
+        let (tag, data) = (lane.window as u64, self.rails.slot_size() as u64);
+        let header = Header { kind: HELLO, tag, data, ..Header::default() };
         let frame = [&lane.unsent_hello[..], &offer].concat();
         let is_sent = self.write(index, &header, frame.len(), copy_of(&frame)) == Ok(true);
         if is_sent {

@@ -109,7 +109,8 @@ fn too_slow() -> LaneError {
 impl Loopback {
     fn new(address: SocketAddr, port: &Port) -> Outcome<Self> {
         let _manager = devices::open()?;
-        let (card, mut slots) = (card::open(port, Serial::default(), SIZES)?, Slots::default());
+        let (card, mut slots) =
+            (card::open(port, Serial::default(), SIZES)?, Slots::new(SLOT_SIZE));
         let grown = slots.grow(&*card, 1);
         let buffer = grown.map_err(|error| shortage("cannot register a buffer", error))?.pop();
         Ok(Self { connection: None, card, _slots: slots, buffer, address, requests: 0 })

@@ -37,8 +37,9 @@ pub use self::devices::{fastest, usable_interfaces};
 use self::lease::JobLease;
 use self::link::Link;
 use self::rails::Rails;
+use self::slots::WIDE_PAYLOAD;
 use super::Outcome;
-use super::api::{FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, Sink, Source};
+use super::api::{FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, Sink, Source, copy_of};
 use super::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::choice::Listens;
 use super::contract::{self, Connected, Event, Opening};
@@ -203,7 +204,12 @@ const CACHED: Option<Cost> = Some(Cost { fixed_ns: 6000, ps_per_byte: 80 });
 const fn caps_with(rndv_direct: Option<Cost>) -> LinkCaps {
     let costs =
         Costs { eager: FRAMES, rndv_direct, rma_am: FRAMES, rma_direct: RDMA, ..Costs::DEVICE };
-    LinkCaps::new("verbs", LinkFlags::RDMA, costs, Bounds::RECEIVER_MEMORY)
+    LinkCaps::new(
+        "verbs",
+        LinkFlags::RDMA,
+        costs,
+        Bounds { whole: WIDE_PAYLOAD, ..Bounds::RECEIVER_MEMORY },
+    )
 }
 
 impl contract::Link for Verbs {
@@ -372,6 +378,11 @@ impl contract::Link for Verbs {
     fn write(&mut self, lane: usize, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         self.warm_ticks.set(WARM_TICKS);
         self.locked(|link| link.write(lane, header, len, fill))
+    }
+
+    fn send_long(&mut self, index: usize, header: &Header, payload: &[u8]) -> bool {
+        self.locked(|link| PREFIX_SIZE + payload.len() <= link.lanes[index].slot_size)
+            && self.write(index, header, payload.len(), copy_of(payload)) == Ok(true)
     }
 
     fn write_stream(

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use super::card::{self, Card, Port, Sizes};
-use super::shares::{FOR_ONE_LANE, Shares};
-use super::slots::{Posted, SLOT_SIZE, Slot, Slots};
+use super::shares::{FOR_ONE_LANE, POOL, Shares};
+use super::slots::{Posted, SLOT_SIZE, Slot, Slots, WIDE_SLOT_SIZE};
 use super::{Outcome, shortage};
 use crate::error::Result;
 use crate::mem::{Protection, Serial, kept};
@@ -27,8 +27,14 @@ const SLOTS_PER_BLOCK: usize = 32;
 
 /// The slots that receiving may lock, and sending too. Most of a low limit is left for transfers
 /// and for the process's other endpoints.
-fn share_of_locked_memory() -> usize {
-    rlimit::locked_memory() / 8 / SLOT_SIZE
+fn share_of_locked_memory(slot_size: usize) -> usize {
+    rlimit::locked_memory() / 8 / slot_size
+}
+
+/// Under a low limit, more slots are worth more than wider ones. A process may have many connected endpoints.
+pub fn slot_size_for(has_one_peer: bool) -> usize {
+    let is_wide = !has_one_peer && share_of_locked_memory(WIDE_SLOT_SIZE) >= POOL;
+    if is_wide { WIDE_SLOT_SIZE } else { SLOT_SIZE }
 }
 
 pub struct Queues {
@@ -48,15 +54,15 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn new(port: &Port, domain: Serial, has_one_peer: bool) -> Outcome<Self> {
+    pub fn new(port: &Port, domain: Serial, has_one_peer: bool, slot_size: usize) -> Outcome<Self> {
         let wanted = if has_one_peer { FOR_ONE_PEER } else { WANTED };
-        let receives = share_of_locked_memory().clamp(FEWEST_RECEIVES, wanted.receives);
-        Self::on(card::open(port, domain, Sizes { receives, ..wanted })?, has_one_peer)
+        let receives = share_of_locked_memory(slot_size).clamp(FEWEST_RECEIVES, wanted.receives);
+        Self::on(card::open(port, domain, Sizes { receives, ..wanted })?, has_one_peer, slot_size)
     }
 
-    pub fn on(card: Box<dyn Card>, has_one_peer: bool) -> Outcome<Self> {
+    pub fn on(card: Box<dyn Card>, has_one_peer: bool, slot_size: usize) -> Outcome<Self> {
         let sizes = card.sizes();
-        let (mut receive_slots, mut send_slots) = (Slots::default(), Slots::default());
+        let (mut receive_slots, mut send_slots) = (Slots::new(slot_size), Slots::new(slot_size));
         let no_buffers = |error| shortage("cannot register buffers", error);
         let grow = |slots: &mut Slots, count| kept::make_room(|| slots.grow(&*card, count));
         let receives =
@@ -133,7 +139,8 @@ impl Queues {
     /// A slot for a lane that has `held`, by the same rule.
     pub fn take_slot(&mut self, held: usize) -> Option<Slot> {
         if self.free_slots.len() <= held && self.may_grow {
-            let fits = self.send_slots.count + SLOTS_PER_BLOCK <= share_of_locked_memory();
+            let fits = self.send_slots.count + SLOTS_PER_BLOCK
+                <= share_of_locked_memory(self.send_slots.size);
             match fits.then(|| self.send_slots.grow(&*self.card, SLOTS_PER_BLOCK)) {
                 Some(Ok(slots)) => self.free_slots.extend(slots),
                 _ => self.may_grow = false,

@@ -9,7 +9,7 @@ use hashbrown::HashMap;
 
 use super::card::{Completion, Port};
 use super::manager::{Id, Manager};
-use super::queues::Queues;
+use super::queues::{self, Queues};
 use crate::error::Result;
 use crate::link::api::LaneError;
 use crate::mem::Serial;
@@ -47,14 +47,15 @@ pub struct Rails {
     all: Vec<Rail>,
     pub manager: Arc<Manager>,
     pub has_one_peer: bool,
+    slot_size: Option<usize>,
     pub traffic_class: Option<u8>,
     pub domain: Serial,
 }
 
 impl Rails {
     pub fn new(manager: Arc<Manager>, wanted: SocketAddr) -> Result<Self> {
-        let (all, has_one_peer, traffic_class, domain) = Default::default();
-        let mut rails = Self { all, manager, has_one_peer, traffic_class, domain };
+        let (all, has_one_peer, slot_size, traffic_class, domain) = Default::default();
+        let mut rails = Self { all, manager, has_one_peer, slot_size, traffic_class, domain };
         rails.add(wanted).map(|()| rails)
     }
 
@@ -83,6 +84,11 @@ impl Rails {
 
     pub fn stop_listening(&mut self) {
         self.all.iter_mut().for_each(|rail| rail.listener = None);
+    }
+
+    /// The same on every card, as a frame may be sent again on another.
+    pub fn slot_size(&mut self) -> usize {
+        *self.slot_size.get_or_insert_with(|| queues::slot_size_for(self.has_one_peer))
     }
 
     /// Those of the endpoint's own card, which has all that the engine registers.

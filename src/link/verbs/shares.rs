@@ -6,7 +6,7 @@
 
 const WIDEST: usize = 256;
 /// The buffers that go to peers unasked. Each that is posted costs cache, as they are used in turn.
-const POOL: usize = 4 * WIDEST;
+pub const POOL: usize = 4 * WIDEST;
 /// For the link's own frames, which are outside the window.
 const SPARE: usize = 2;
 /// What one lane can use.

@@ -12,6 +12,9 @@ use crate::sys::memory;
 use crate::sys::span::Span;
 
 pub const SLOT_SIZE: usize = (PREFIX_SIZE + FRAME_LIMIT).next_multiple_of(64);
+/// The payload of a **wide** slot, for an endpoint that may lock plenty of memory.
+pub const WIDE_PAYLOAD: usize = 16 << 10;
+pub const WIDE_SLOT_SIZE: usize = (PREFIX_SIZE + WIDE_PAYLOAD).next_multiple_of(64);
 
 struct Pages(Span);
 
@@ -32,7 +35,7 @@ impl Slot {
     pub fn bytes(&mut self) -> &mut [u8] {
         let start = ptr::with_exposed_provenance_mut(self.piece.address as usize);
         // SAFETY: the slot lies in the pages, and only this value reaches it.
-        unsafe { std::slice::from_raw_parts_mut(start, SLOT_SIZE) }
+        unsafe { std::slice::from_raw_parts_mut(start, self.piece.len) }
     }
 
     pub fn post(self) -> Posted {
@@ -60,15 +63,19 @@ impl Posted {
 }
 
 /// The registrations behind slots, which are added a block at a time.
-#[derive(Default)]
 pub struct Slots {
+    pub size: usize,
     blocks: Vec<(Box<dyn Registration>, Arc<Pages>)>,
     pub count: usize,
 }
 
 impl Slots {
+    pub fn new(size: usize) -> Self {
+        Self { size, blocks: Vec::new(), count: 0 }
+    }
+
     pub fn grow(&mut self, card: &dyn Card, count: usize) -> Result<Vec<Slot>> {
-        let len = count * SLOT_SIZE;
+        let len = count * self.size;
         // Before Linux 5.12, a fork could leave the card with the child's copy of an inherited page.
         let start = memory::map(len, None)?.as_ptr().expose_provenance();
         let pages = Arc::new(Pages(Span { start, len }));
@@ -79,8 +86,8 @@ impl Slots {
         self.blocks.push((registration, pages.clone()));
         self.count += count;
         let slot = |place| {
-            let address = (pages.0.start + place * SLOT_SIZE) as u64;
-            Slot { piece: Sge { address, len: SLOT_SIZE, ..block }, _pages: pages.clone() }
+            let address = (pages.0.start + place * self.size) as u64;
+            Slot { piece: Sge { address, len: self.size, ..block }, _pages: pages.clone() }
         };
         Ok((0..count).map(slot).collect())
     }

@@ -156,7 +156,7 @@ impl QueuePair for Wire {
 }
 
 fn queues() -> Queues {
-    Queues::on(Box::new(Paper), false).unwrap()
+    Queues::on(Box::new(Paper), false, super::slots::SLOT_SIZE).unwrap()
 }
 
 enum Carrier {

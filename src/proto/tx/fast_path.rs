@@ -1,4 +1,4 @@
-//! The commonest small send. It does nothing, and says so, in a case that `post` must take.
+//! The commonest sends. Each does nothing, and says so, in a case that `post` must take.
 
 use super::post::ARRIVAL_LEVELS;
 use crate::abi::{FI_FENCE, FI_INJECT, FI_MATCH_COMPLETE, FI_SEND, FI_TRIGGER};
@@ -12,10 +12,13 @@ use crate::proto::request::{Queue, SILENT, TxRequest};
 use crate::proto::wire::{SMALL, kind};
 
 impl Engine {
-    /// A small message that needs no answer, on a connection with nothing waiting.
+    /// A message of one frame that needs no answer, on a connection with nothing waiting.
     #[inline(always)]
     pub fn try_send(&mut self, request: TxRequest, queue: Queue, tag: u64, bytes: &[u8]) -> bool {
         let route = self.core.peers.route(request.to);
+        if bytes.len() > if request.flags & FI_INJECT != 0 { INJECT_SIZE } else { SMALL } {
+            return self.try_send_long(route, &TxRequest { ..request }, (queue, tag), bytes);
+        }
         self.send_by(
             route,
             request,
@@ -25,6 +28,25 @@ impl Engine {
             #[inline(always)]
             |transport, lane, header| transport.send(lane, header, bytes, request.urgency()),
         )
+    }
+
+    /// A message that would otherwise take several frames, each with its bookkeeping at both ends.
+    #[inline(never)]
+    fn try_send_long(
+        &mut self,
+        route: Option<Route>,
+        request: &TxRequest,
+        (queue, tag): (Queue, u64),
+        bytes: &[u8],
+    ) -> bool {
+        let connection = route.and_then(|it| self.core.conns.get_mut(it.conn));
+        let may_be_whole = connection.is_some_and(|it| {
+            bytes.len() <= it.lane().link().caps().whole_limit && it.credit.can_spare(bytes.len())
+        });
+        let send = |transport: &mut LinkSet, lane, header| transport.send_long(lane, header, bytes);
+        may_be_whole
+            && request.flags & FI_INJECT == 0
+            && self.send_by(route, *request, (queue, tag, bytes.len()), send)
     }
 
     /// The commonest case of `try_send`, which calls nothing on its way.
@@ -62,8 +84,7 @@ impl Engine {
         else {
             return false;
         };
-        if len > if inject { INJECT_SIZE } else { SMALL }
-            || request.flags & (FI_FENCE | FI_TRIGGER | FI_MATCH_COMPLETE | ARRIVAL_LEVELS) != 0
+        if request.flags & (FI_FENCE | FI_TRIGGER | FI_MATCH_COMPLETE | ARRIVAL_LEVELS) != 0
             || connection.is_tentative()
             || !connection.is_clear()
             || !connection.credit.allows_payload(len, inject)

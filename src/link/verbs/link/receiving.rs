@@ -97,6 +97,7 @@ impl Link {
             (GOODBYE, _) => Err(LaneError::hang_up(true)),
             (HELLO, false) => {
                 lane.allowance = header.tag;
+                lane.slot_size = self.rails.slot_size().min(header.data as usize);
                 let peer = self.shake_hands(index, payload)?;
                 peer.inspect(|peer| sink.opened(lane_id(index), peer));
                 Ok(())
