@@ -240,11 +240,13 @@ pub trait Sink {
     /// many it put. False if they have no such place, and must come through `frame`.
     fn stream_in_place(
         &mut self,
-        lane: LaneId,
-        header: &Header,
-        limit: usize,
-        read: impl FnOnce(&LocalMut<'_>) -> usize,
-    ) -> Checked<bool>;
+        _lane: LaneId,
+        _header: &Header,
+        _limit: usize,
+        _read: impl FnOnce(&LocalMut<'_>) -> usize,
+    ) -> Checked<bool> {
+        Ok(false)
+    }
 
     /// Gives bytes of a `STEADY` stream again, from `offset`. False if the stream has been given up.
     fn reread(&mut self, _lane: LaneId, _header: &Header, _offset: usize, _to: &mut [u8]) -> bool {
@@ -258,10 +260,10 @@ pub trait Sink {
     fn closed(&mut self, lane: LaneId, fault: LaneError);
 
     /// A lane that we made, and has taken no frame, goes on as another.
-    fn moved(&mut self, from: LaneId, to: LaneId);
+    fn moved(&mut self, _from: LaneId, _to: LaneId) {}
 
     /// A job of `Rdma::start` has ended, and the card is done with its memory.
-    fn rdma_ended(&mut self, lane: LaneId, ticket: u32, outcome: Result<()>);
+    fn rdma_ended(&mut self, _lane: LaneId, _ticket: u32, _outcome: Result<()>) {}
 
     /// News of the accesses of `NativeRma::start_access`.
     fn native(&mut self, _lane: LaneId, _report: Report<'_>) {}
@@ -280,11 +282,11 @@ pub trait Sink {
     /// Comes in place of a claimable frame that its writer has carried out.
     fn forgo(&mut self, _lane: LaneId, _header: &Header) {}
 
-    /// What the peer has read or written by itself since the last such call.
+    /// What the peer or its card has read or written by itself since the last such call.
     fn visited(&mut self, _lane: LaneId, _is_read: bool, _operations: u64, _bytes: u64) {}
 
     /// The time given to `LinkSet::set_alarm` has passed.
-    fn alarm(&mut self, alarm: Alarm);
+    fn alarm(&mut self, _alarm: Alarm) {}
 }
 
 /// What a spin for a reply has delivered.

@@ -74,12 +74,6 @@ pub enum Report<'a> {
         bytes: &'a [u8],
     },
     Done(u32),
-    /// What the peer's card has done here, in the peer's direction. It is only for the statistics.
-    Served {
-        direction: Direction,
-        operations: u64,
-        bytes: u64,
-    },
     /// The peer's card has turned the oldest access away. Each that is not done may be repeated, and
     /// the engine must ask again for that one's key.
     Refused,

@@ -5,13 +5,12 @@ use std::net::SocketAddr;
 
 use sha2::{Digest, Sha256};
 
-use super::api::{Alarm, Checked, Header, Identity, LaneError, LaneId, NoRoom, Sink};
+use super::api::{Checked, Header, Identity, LaneError, LaneId, NoRoom, Sink};
 use crate::config::alert::alert;
 use crate::error::{Error, Result};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::clock::{MICROSECOND, SECOND};
 use crate::sys::socket::Socket;
-use crate::sys::span::LocalMut;
 
 /// As long as the kernel keeps a tcp connection that is not answered.
 pub const PATIENCE: u64 = 900 * SECOND;
@@ -59,26 +58,10 @@ impl Sink for Closing {
         if self.drops_streams && header.kind == Header::DATA { Ok(()) } else { Err(NoRoom) }
     }
 
-    fn stream_in_place(
-        &mut self,
-        _: LaneId,
-        _: &Header,
-        _: usize,
-        _: impl FnOnce(&LocalMut<'_>) -> usize,
-    ) -> Checked<bool> {
-        Ok(false)
-    }
-
     fn reread(&mut self, _: LaneId, _: &Header, _: usize, _: &mut [u8]) -> bool {
         self.has_lost = true;
         false
     }
 
     fn closed(&mut self, _: LaneId, _: LaneError) {}
-
-    fn moved(&mut self, _: LaneId, _: LaneId) {}
-
-    fn rdma_ended(&mut self, _: LaneId, _: u32, _: Result<()>) {}
-
-    fn alarm(&mut self, _: Alarm) {}
 }

@@ -11,6 +11,7 @@ use crate::error::Result;
 use crate::link::api::{
     Alarm, Checked, Header, Identity, LaneError, LaneId, Origin, Run, Sink, Violation,
 };
+use crate::link::caps::LinkFlags;
 use crate::link::native::Report;
 use crate::stats::{Count, Protocol, Way};
 use crate::sys::bytes::SharedBytes;
@@ -196,7 +197,8 @@ impl Sink for Core {
 
     fn visited(&mut self, lane: LaneId, is_read: bool, operations: u64, bytes: u64) {
         let (conn, way) = (self.conns.on(lane), if is_read { Way::Sent } else { Way::Received });
-        self.conns[conn].counts.add_many(Protocol::RmaCma, way, Count { operations, bytes });
+        let protocol = if lane.has(LinkFlags::RDMA) { Protocol::RmaRdma } else { Protocol::RmaCma };
+        self.conns[conn].counts.add_many(protocol, way, Count { operations, bytes });
     }
 
     fn forgo(&mut self, lane: LaneId, header: &Header) {

@@ -21,7 +21,7 @@ use crate::proto::request::{SILENT, Work};
 use crate::proto::rndv::mover::{find_kept, register};
 use crate::proto::select::{self, Memory};
 use crate::proto::wire::{RemoteSegment, SMALL, flag, kind};
-use crate::stats::{Count, Protocol, Way};
+use crate::stats::Protocol;
 
 impl SendQueue {
     pub(super) fn has_native(&self) -> bool {
@@ -82,14 +82,6 @@ impl Core {
                 }
                 self.conns[conn].note_heard();
                 self.end_tx_op(id, Ok(()));
-            }
-            Report::Served { direction, operations, bytes } => {
-                let way = if direction == Direction::ToPeer { Way::Received } else { Way::Sent };
-                self.conns[conn].counts.add_many(
-                    Protocol::RmaRdma,
-                    way,
-                    Count { operations, bytes },
-                );
             }
             Report::Refused => self.repeat_by_frames(conn),
         }

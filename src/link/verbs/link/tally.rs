@@ -4,7 +4,6 @@
 
 use super::{Link, TALLY, lane_id};
 use crate::link::api::{Checked, Header, Sink, Violation, copy_of};
-use crate::link::native::Report;
 use crate::link::rdma::Direction;
 use crate::sys::clock::SECOND;
 
@@ -74,7 +73,7 @@ impl Link {
         let words: [[[u8; 8]; 2]; 2] = zerocopy::transmute!(bytes);
         for direction in [Direction::FromPeer, Direction::ToPeer] {
             let [operations, bytes] = words[direction as usize].map(u64::from_le_bytes);
-            sink.native(lane_id(index), Report::Served { direction, operations, bytes });
+            sink.visited(lane_id(index), direction == Direction::FromPeer, operations, bytes);
         }
         tally.owes_answer = true;
         self.send_tally(index, false);
