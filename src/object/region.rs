@@ -27,6 +27,14 @@ use crate::mem::kept::{Keeping, Kept};
 use crate::mem::{Lease, Protection, Usage};
 use crate::sys::thread;
 
+/// Bytes of a region, as a peer names them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteSegment {
+    pub address: u64,
+    pub len: usize,
+    pub key: u64,
+}
+
 /// What the program asks to register.
 pub struct Registration {
     /// To be written only in an access that `rights` admits for writing.

@@ -12,18 +12,10 @@ use parking_lot::Mutex;
 
 use super::atomic::Operation;
 use super::buffer::BuffersMut;
-use super::region::Regions;
+use super::region::{Regions, RemoteSegment};
 use crate::error::{Error, Result};
 use crate::hmem::{Scope, Visit};
 use crate::limits::IOV_LIMIT;
-
-/// Bytes of a region, as a peer names them.
-#[derive(Clone, Copy)]
-pub struct Part {
-    pub key: u64,
-    pub address: u64,
-    pub len: usize,
-}
 
 /// An atomic's values. Those that it does not use are empty.
 pub struct Update {
@@ -33,7 +25,7 @@ pub struct Update {
 }
 
 struct State {
-    parts: ArrayVec<Part, IOV_LIMIT>,
+    parts: ArrayVec<RemoteSegment, IOV_LIMIT>,
     rights: u64,
     update: Option<Update>,
     scope: Arc<Scope>,
@@ -74,7 +66,7 @@ impl State {
 
     fn try_advance(&mut self, regions: &Regions) -> Result<bool> {
         while self.visit.has_landed()? {
-            let Some(&Part { key, address, len }) = self.parts.get(self.served) else {
+            let Some(&RemoteSegment { key, address, len }) = self.parts.get(self.served) else {
                 return Ok(true);
             };
             let place = self.parts[..self.served].iter().map(|part| part.len).sum();
@@ -110,13 +102,13 @@ impl RemoteAccess {
     /// With no `update` it is a read. It keeps `fetches` bytes of what it finds: all or none.
     pub fn new(
         (regions, scope): (&Regions, &Arc<Scope>),
-        parts: impl Iterator<Item = Part>,
+        parts: &[RemoteSegment],
         (rights, fetches): (u64, usize),
         update: Option<Update>,
     ) -> Self {
         let takes_turn = update.is_some();
         let state = Arc::new(Mutex::new(State {
-            parts: parts.collect(),
+            parts: parts.iter().copied().collect(),
             rights,
             update,
             scope: scope.clone(),

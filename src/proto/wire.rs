@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::hmem::Description;
 use crate::limits::{IOV_LIMIT, MAX_MESSAGE_SIZE};
 use crate::link::api::{Checked, Header, Violation};
+pub use crate::object::region::RemoteSegment;
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::{Span, Spans};
 
@@ -203,14 +204,6 @@ impl Rts {
         };
         Ok(Self { len, location: location.ok_or(Violation("a malformed announcement"))? })
     }
-}
-
-/// A range of a peer's memory region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RemoteSegment {
-    pub address: u64,
-    pub len: usize,
-    pub key: u64,
 }
 
 pub const SEGMENT_SIZE: usize = 24;

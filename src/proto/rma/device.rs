@@ -4,10 +4,10 @@ use super::fast_path::atomic_rights;
 use crate::abi::FI_REMOTE_READ;
 use crate::link::api::Header;
 use crate::object::atomic::{Kind, Operation};
-use crate::object::remote_access::{Part, RemoteAccess, Update};
+use crate::object::remote_access::{RemoteAccess, Update};
 use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
-use crate::proto::wire::{RemoteSegment, RemoteSegments};
+use crate::proto::wire::RemoteSegments;
 use crate::sys::bytes::SharedBytes;
 
 /// A request whose answer waits for a device.
@@ -41,18 +41,13 @@ impl Core {
             return false;
         }
         let update = atomic.map(|(operation, values)| {
-            let [operand, compare] = values.map(|values| {
-                let mut copy = vec![0; values.len()];
-                values.copy_to(&mut copy);
-                copy
-            });
+            let [operand, compare] = values.map(SharedBytes::to_vec);
             Update { operation, operand, compare }
         });
         let fetches = operation.is_none_or(|it| it.kind() != Kind::Write);
-        let part = |&RemoteSegment { key, address, len }| Part { key, address, len };
         let access = RemoteAccess::new(
             (self.domain.regions(), &self.scope),
-            segments.as_slice().iter().map(part),
+            segments.as_slice(),
             (rights, if fetches { segments.len() } else { 0 }),
             update,
         );
@@ -69,11 +64,7 @@ impl Core {
     pub fn end_serving(&mut self, conn: ConnId, header: &Header, serving: Serving) {
         let Serving { segments, operation, access } = serving;
         let found = access.finish(self.domain.regions());
-        let bounce = found.map(|found| {
-            let mut bounce = self.bounces.take(found.len());
-            bounce.copy_from_slice(&found);
-            bounce
-        });
+        let bounce = found.map(|found| self.bounces.copy(found[..].into()));
         match (bounce, operation) {
             (Ok(bytes), None) => self.answer_read(conn, header, bytes),
             (Ok(bytes), Some(it)) => self.answer_atomic(conn, (header, &segments), it, bytes),

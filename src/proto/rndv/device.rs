@@ -26,7 +26,7 @@ impl RndvOp {
         match &self.landing {
             Destination::Receive(_, receive) => receive.buffers.has_landed(),
             Destination::Regions(_, visit) => visit.has_landed(),
-            Destination::Nowhere => Ok(true),
+            _ => Ok(true),
         }
     }
 
@@ -34,14 +34,15 @@ impl RndvOp {
         match &self.landing {
             Destination::Receive(_, receive) => receive.buffers.is_congested(),
             Destination::Regions(_, visit) => visit.is_congested(),
-            Destination::Nowhere => false,
+            _ => false,
         }
     }
 
     /// Its peer's later requests must not be seen to overtake it.
     fn holds_peer(&self) -> bool {
         self.awaits == Awaits::Landing
-            && (self.is_followed || matches!(self.landing, Destination::Regions(..)))
+            && (self.is_followed
+                || matches!(self.landing, Destination::Regions(..) | Destination::Serving(_)))
     }
 }
 
@@ -88,25 +89,20 @@ impl Core {
         if rndv.holds_peer() {
             self.review_turn(rndv.conn);
         }
-        let Some(serving) = self.rndv.servings.remove(&key) else {
-            return self.end_rndv(key, Ok(()));
-        };
-        let RndvOp { conn, header, .. } = self.rndv.ops.remove(key as usize);
-        self.end_serving(conn, &header, serving);
+        self.end_rndv(key, Ok(()));
     }
 
     pub fn await_serving(&mut self, conn: ConnId, header: Header, serving: Serving) {
-        let rndv =
-            RndvOp { is_followed: true, ..RndvOp::new(conn, header, Destination::Nowhere, 0) };
+        let rndv = RndvOp::new(conn, header, Destination::Serving(Box::new(serving)), 0);
         let key = self.rndv.ops.insert(rndv) as u32;
-        self.rndv.servings.insert(key, serving);
         self.await_landing(key);
     }
 
     fn has_ended_on_device(&self, key: u32) -> Result<bool> {
-        match self.rndv.servings.get(&key) {
-            Some(serving) => Ok(serving.access.advance(self.domain.regions())),
-            None => self.rndv.ops[key as usize].has_landed(),
+        let rndv = &self.rndv.ops[key as usize];
+        match &rndv.landing {
+            Destination::Serving(serving) => Ok(serving.access.advance(self.domain.regions())),
+            _ => rndv.has_landed(),
         }
     }
 

@@ -9,7 +9,7 @@ pub mod mover;
 mod rdma;
 mod stream;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use slab::Slab;
 
@@ -32,6 +32,8 @@ enum Destination {
     Receive(Envelope, Receive),
     /// Checked anew for each piece, so that closing a region ends the write.
     Regions(RemoteSegments, Visit),
+    /// A short read or an atomic on a device, for which no bytes come.
+    Serving(Box<Serving>),
     Nowhere,
 }
 
@@ -104,8 +106,6 @@ pub struct RndvTable {
     ops: Slab<RndvOp>,
     /// Those that wait for a device, oldest first.
     on_device: Vec<u32>,
-    /// Of those, the short reads and atomics, for which no bytes come.
-    servings: BTreeMap<u32, Serving>,
     /// The streams that have brought more than their devices can take. Some may have ended.
     congested: Vec<Inflow>,
     /// Oldest first. Some may have ended.
@@ -300,12 +300,16 @@ impl Core {
     fn end_rndv(&mut self, key: u32, outcome: Outcome) {
         let RndvOp { conn, header, landing, outcome: landed, is_cancelled, .. } =
             self.rndv.ops.remove(key as usize);
+        if let Destination::Serving(serving) = landing {
+            // If its connection has ended, nobody is left to answer.
+            return outcome.map_or((), |()| self.end_serving(conn, &header, *serving));
+        }
         let outcome = outcome.and(match &landing {
             Destination::Receive(_, Receive { buffers, .. }) => {
                 landed.and(buffers.settle()).map_err(|error| Failure::in_memory(error, buffers))
             }
             Destination::Regions(_, visit) => landed.and(visit.settle()).map_err(Failure::from),
-            Destination::Nowhere => landed.map_err(Failure::from),
+            _ => landed.map_err(Failure::from),
         });
         let answer = outcome.as_ref().map_err(|detail| detail.error).copied();
         if let Some(connection) = self.conns.get_mut(conn) {

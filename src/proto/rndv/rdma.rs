@@ -64,7 +64,7 @@ impl Core {
             Destination::Regions(ours, _) => {
                 self.lend_regions(rdma, key, (ours.as_slice(), theirs), Registrations::new(), &[])
             }
-            Destination::Nowhere => Ok(false),
+            Destination::Serving(_) | Destination::Nowhere => Ok(false),
         };
         match has_started {
             Ok(true) => Moved::Started(Awaits::Card),
