@@ -12,8 +12,9 @@ use crate::link::api::{FRAME_LIMIT, Header, INLINE_SIZE, words_of};
 use crate::sys::cache;
 use crate::sys::span::copy_bytes;
 
-/// Slots ahead whose lines are asked for during a burst.
-const WRITE_AHEAD: usize = 4;
+/// The slots ahead whose lines each frame of a burst asks for. A distant line takes as long as a dozen
+/// frames, and a consumer that has caught up keeps taking the near ones back.
+const WRITE_AHEAD: [u32; 4] = [1, 2, 4, 16];
 /// The shortest burst that `end_burst` follows, and the most slots and bytes that it takes.
 const PREPARED_BURSTS: RangeInclusive<u32> = 8..=64;
 const PREPARED_BURST_BYTES: u32 = 8 << 10;
@@ -190,7 +191,7 @@ impl Producer {
             return false;
         }
         let slot = ring.slot(self.next.slots);
-        let stamp = self.advance(slot);
+        let stamp = self.advance(ring);
         slot.set_header(header, payload.len());
         // SAFETY: the consumer has returned this slot.
         copy_bytes(unsafe { &mut *slot.inline.get() }, payload);
@@ -228,7 +229,7 @@ impl Producer {
             self.next.bytes = end.wrapping_add(self.gap);
         }
         slot.set_header(header, len);
-        slot.publish(self.advance(slot));
+        slot.publish(self.advance(ring));
         Ok(true)
     }
 
@@ -250,7 +251,7 @@ impl Producer {
         // SAFETY: the consumer has returned this slot.
         unsafe { slot.inline.get().cast::<Place>().write(Place { in_pool: 1, at: chunk as u32 }) };
         slot.set_header(header, len);
-        slot.publish(self.advance(slot));
+        slot.publish(self.advance(ring));
         number
     }
 
@@ -262,13 +263,11 @@ impl Producer {
 
     /// Moves past the next slot, and returns its stamp.
     #[inline(always)]
-    fn advance(&mut self, slot: &Slot) -> u32 {
+    fn advance(&mut self, ring: &Ring) -> u32 {
         // For a lone frame the request would only delay that for its own line.
         if self.is_in_burst() {
-            // All of them each time: a consumer that has caught up keeps taking them back.
-            // Wrapping at the end of the ring would cost more than those few lines gain.
-            for ahead in 0..WRITE_AHEAD {
-                cache::prefetch_for_writing(std::ptr::from_ref(slot).wrapping_add(ahead + 1));
+            for ahead in WRITE_AHEAD {
+                cache::prefetch_for_writing(ring.slot(self.next.slots.wrapping_add(ahead)));
             }
         }
         self.next.slots = self.next.slots.wrapping_add(1);
