@@ -411,9 +411,12 @@ impl Outbox<'_> {
         // The last piece completes an eager send. A rendezvous waits for its answer.
         if len == left && header.flags & Header::STEADY == 0 && !self.has_room(len) {
             self.measure_room();
-            if len > STREAM_TAIL && !self.has_room(len) {
+            // The kernel finishes a packet that it has begun, and a first window allows half a packet.
+            let is_one_packet = self.unsent() + PREFIX_SIZE + len <= self.packet;
+            let needed = if is_one_packet { len.min(self.packet / 2) } else { len };
+            if len > STREAM_TAIL && !self.has_room(needed) {
                 len -= STREAM_TAIL;
-            } else if self.is_full(len) {
+            } else if self.is_full(needed) {
                 return Ok(0);
             }
         }
