@@ -12,36 +12,63 @@ use crate::sys::clock::{self, MICROSECOND};
 const BURST_GAP: u64 = 10 * MICROSECOND;
 /// The first sends of a burst leave at once: a header and its body should not wait.
 const BURST_PRELUDE: u32 = 2;
+/// But they wait too once this many bursts in a row have had that many sends, with no lone send between.
+const HABIT_BURSTS: u8 = 3;
+const HABIT_SENDS: u32 = 8;
 /// A burst's frames leave when another might not fit their packet, or the oldest has waited this long.
 const BURST_BYTES: usize = 52 << 10;
 const BURST_DELAY: u64 = 100 * MICROSECOND;
 
-#[derive(Default)]
 pub struct Burst {
     poll_number: u64,
     sends: u32,
+    /// Those of this burst that leave at once.
+    prelude: u32,
+    long_bursts: u8,
     last_send: u64,
     last_flush: u64,
 }
 
+impl Default for Burst {
+    fn default() -> Self {
+        let (poll_number, sends, long_bursts, last_send, last_flush) = Default::default();
+        Self { poll_number, sends, prelude: BURST_PRELUDE, long_bursts, last_send, last_flush }
+    }
+}
+
 impl Burst {
-    /// Whether a send that starts now follows the last closely.
+    /// Starts another burst, unless a send that starts now follows the last closely.
     #[inline(always)]
-    fn goes_on(&mut self, poll_number: u64) -> bool {
+    fn note_send(&mut self, poll_number: u64) {
         // A send that follows a poll is often awaited, and need not wait for the clock.
-        std::mem::replace(&mut self.poll_number, poll_number) == poll_number && {
+        let goes_on = std::mem::replace(&mut self.poll_number, poll_number) == poll_number && {
             let now = clock::now();
             now - std::mem::replace(&mut self.last_send, now) < BURST_GAP
+        };
+        if goes_on {
+            return;
+        }
+        if std::mem::take(&mut self.sends) < HABIT_SENDS {
+            (self.long_bursts, self.prelude) = (0, BURST_PRELUDE);
+        } else {
+            self.note_long_burst();
+        }
+    }
+
+    #[inline(never)]
+    fn note_long_burst(&mut self) {
+        self.long_bursts = self.long_bursts.saturating_add(1);
+        if self.long_bursts >= HABIT_BURSTS {
+            let now = clock::now();
+            (self.prelude, self.last_send, self.last_flush) = (0, now, now);
         }
     }
 
     fn portion(&mut self, poll_number: u64) -> Portion {
-        if !self.goes_on(poll_number) {
-            self.sends = 0;
-        }
+        self.note_send(poll_number);
         match self.sends {
+            sends if sends >= self.prelude => Portion::Packets(BURST_BYTES),
             0 => Portion::Lone,
-            BURST_PRELUDE.. => Portion::Packets(BURST_BYTES),
             _ => Portion::All,
         }
     }
@@ -73,14 +100,15 @@ impl Burst {
         poll_number: u64,
     ) -> bool {
         if urgency != Urgency::Now {
-            self.sends = if self.goes_on(poll_number) { self.sends.saturating_add(1) } else { 1 };
+            self.note_send(poll_number);
+            self.sends = self.sends.saturating_add(1);
         }
         if outbox.unsent() == 0 {
             return false;
         }
         if urgency != Urgency::Now {
             let is_bursting =
-                self.sends > BURST_PRELUDE && self.last_send - self.last_flush < BURST_DELAY;
+                self.sends > self.prelude && self.last_send - self.last_flush < BURST_DELAY;
             if (is_bursting || urgency == Urgency::Later)
                 && outbox.unsent() < BURST_BYTES
                 && flusher::watch(wire, &mut outbox).is_ok()
@@ -105,16 +133,25 @@ impl Burst {
 mod tests {
     use super::*;
 
+    /// How many of each burst's sends leave at once.
+    fn preludes<const N: usize>(bursts: [u32; N]) -> [usize; N] {
+        let (mut burst, mut poll_number) = (Burst::default(), 0);
+        bursts.map(|sends| {
+            poll_number += 1;
+            let portions = (0..sends).map(|_| {
+                clock::SIMULATED.set(Some(0));
+                let portion = burst.portion(poll_number);
+                burst.sends += 1;
+                portion
+            });
+            portions.filter(|&it| it != Portion::Packets(BURST_BYTES)).count()
+        })
+    }
+
     #[test]
-    fn only_the_third_and_later_sends_with_no_poll_between_are_cut_at_packets() {
-        let mut burst = Burst::default();
-        let portions = [1, 1, 1, 1, 2].map(|poll_number| {
-            clock::SIMULATED.set(Some(0));
-            let portion = burst.portion(poll_number);
-            burst.sends += 1;
-            portion
-        });
-        let packets = Portion::Packets(BURST_BYTES);
-        assert_eq!(portions, [Portion::Lone, Portion::All, packets, packets, Portion::Lone]);
+    fn the_first_sends_leave_at_once_unless_long_bursts_are_a_habit() {
+        assert_eq!(preludes([1, 2, 3, 7, 7, 7, 7]), [1, 2, 2, 2, 2, 2, 2]);
+        assert_eq!(preludes([8, 8, 1, 8, 8, 1]), [2, 2, 1, 2, 2, 1]);
+        assert_eq!(preludes([8, 8, 8, 8, 1, 1]), [2, 2, 2, 0, 0, 1]);
     }
 }
