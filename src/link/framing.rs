@@ -154,7 +154,9 @@ impl Parser {
             }
         }
         self.partial.clear();
-        self.partial.extend_from_slice(bytes);
+        if !bytes.is_empty() {
+            self.keep(bytes);
+        }
         Ok(())
     }
 
