@@ -1,6 +1,9 @@
 /* A peer that reads nothing closes its tcp window, and then only the kernel's probes are answered. */
 #include "support.h"
 
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+
 enum { PAIRS = 10, BACKLOG = 50, LEN = 200000 };
 
 /* Linux ignores a probe that comes within half a second of the last, which leaves a short time in
@@ -70,4 +73,42 @@ TEST(a_host_that_is_lost_behind_one_is_still_found, TESTS_TCP, .seconds = 90)
 	for (int i = 0; i < BACKLOG; i++)
 		CHECK(AWAIT_END(node, sent).err);
 	kill_peer(peer);
+}
+
+/* What this process's sockets have been given, and nobody has read. */
+static size_t bytes_in_sockets(void)
+{
+	size_t total = 0;
+	for (int fd = 3, unsent, unread; fd < 64; fd++)
+		if (!ioctl(fd, SIOCOUTQNSD, &unsent) && !ioctl(fd, SIOCINQ, &unread))
+			total += unsent + unread;
+	return total;
+}
+
+/* The last that fits may start in one packet and end in another, for which there is no room. */
+TEST(a_send_completes_only_once_the_kernel_has_all_of_it, ONLY_ON("tcp", "it tests the tcp link"))
+{
+	require_isolation();
+	run_command("ip link set lo mtu 1500");
+	for (size_t size = 100000; size < 500000; size += 7000) {
+		size_t len = 62000 - size / 7000 % 3 * 4000;
+		char *sent = buffer_of(len);
+		struct completion done;
+		note("%zu bytes, into a buffer of %zu", len, size);
+		run_command("echo 4096 %zu %zu >/proc/sys/net/ipv4/tcp_wmem", size, size);
+		OPEN_PAIR(a, b);
+		TRANSFER(a, b, 8);
+		b->paused = true;
+		for (size_t given = len;; given += len) {
+			OK(tagged_send(a, b->addr, sent, len, 1, 0));
+			drive_for(0.002);
+			if (!take_completion(a, sent, &done))
+				break;
+			CHECK(bytes_in_sockets() >= given);
+		}
+		b->paused = false;
+		AWAIT(a, sent);
+		close_node(b);
+		close_node(a);
+	}
 }

@@ -276,17 +276,18 @@ impl Outbox<'_> {
             return false;
         }
         // A writable socket must take something, or a sleeper would be woken in vain.
-        let is_writable = self.measure_room();
+        let (free, used) = self.measure_room();
+        let is_writable = free >= used / 2;
         self.blocked = !is_writable && !self.has_room(len);
         !self.blocked
     }
 
-    /// Returns whether `poll` would call the socket writable.
-    fn measure_room(&mut self) -> bool {
+    /// Returns how much of the socket's buffer is free, and how much in use.
+    fn measure_room(&mut self) -> (usize, usize) {
         let (size, used) = self.wire.socket.send_buffer().unwrap_or((UNKNOWN_ROOM, 0));
         let free = size.saturating_sub(used);
         (self.room, self.packet) = (free - free / 8, self.wire.socket.packet_size());
-        free >= used / 2
+        (free, used)
     }
 
     /// False if too much is waiting already.
@@ -410,9 +411,9 @@ impl Outbox<'_> {
             left.min(if let Portion::AtMost(most) = portion { most } else { STREAM_PIECE });
         // The last piece completes an eager send. A rendezvous waits for its answer.
         if len == left && header.flags & Header::STEADY == 0 && !self.has_room(len) {
-            self.measure_room();
-            // The kernel finishes a packet that it has begun, and a first window allows half a packet.
-            let is_one_packet = self.unsent() + PREFIX_SIZE + len <= self.packet;
+            let (_, used) = self.measure_room();
+            // An empty socket begins a packet, and finishes it. A first window allows half a packet.
+            let is_one_packet = used == 0 && self.unsent() + PREFIX_SIZE + len <= self.packet;
             let needed = if is_one_packet { len.min(self.packet / 2) } else { len };
             if len > STREAM_TAIL && !self.has_room(needed) {
                 len -= STREAM_TAIL;
@@ -462,6 +463,8 @@ impl Outbox<'_> {
             }
             peeked.unwrap_or(0)
         });
+        // The kernel has had less room than it said, and the send completes.
+        self.owes_sends |= self.blocked && len == left && header.flags & Header::STEADY == 0;
         self.consume_frames(sent.min(waiting));
         let payload_sent = sent.saturating_sub(waiting);
         memory.append_to(payload_sent, len - payload_sent, &mut self.frames);
