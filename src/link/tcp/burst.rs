@@ -15,6 +15,8 @@ const BURST_PRELUDE: u32 = 2;
 /// But they wait too once this many bursts in a row have had that many sends, with no lone send between.
 const HABIT_BURSTS: u8 = 3;
 const HABIT_SENDS: u32 = 8;
+/// A longer pause ends that. It dwarfs the system calls that would be saved.
+const HABIT_PAUSE: u64 = 1000 * MICROSECOND;
 /// A burst's frames leave when another might not fit their packet, or the oldest has waited this long.
 const BURST_BYTES: usize = 52 << 10;
 const BURST_DELAY: u64 = 100 * MICROSECOND;
@@ -57,11 +59,11 @@ impl Burst {
 
     #[inline(never)]
     fn note_long_burst(&mut self) {
-        self.long_bursts = self.long_bursts.saturating_add(1);
-        if self.long_bursts >= HABIT_BURSTS {
-            let now = clock::now();
-            (self.prelude, self.last_send, self.last_flush) = (0, now, now);
-        }
+        let now = clock::now();
+        let is_recent = now - self.last_send < HABIT_PAUSE;
+        self.long_bursts = if is_recent { self.long_bursts.saturating_add(1) } else { 0 };
+        self.prelude = if self.long_bursts >= HABIT_BURSTS { 0 } else { BURST_PRELUDE };
+        (self.last_send, self.last_flush) = (now, now);
     }
 
     fn portion(&mut self, poll_number: u64) -> Portion {
@@ -153,5 +155,16 @@ mod tests {
         assert_eq!(preludes([1, 2, 3, 7, 7, 7, 7]), [1, 2, 2, 2, 2, 2, 2]);
         assert_eq!(preludes([8, 8, 1, 8, 8, 1]), [2, 2, 1, 2, 2, 1]);
         assert_eq!(preludes([8, 8, 8, 8, 1, 1]), [2, 2, 2, 0, 0, 1]);
+    }
+
+    #[test]
+    fn a_pause_ends_the_habit() {
+        for (pause, expected) in [(HABIT_PAUSE - 1, 0), (HABIT_PAUSE, BURST_PRELUDE)] {
+            let mut burst =
+                Burst { sends: HABIT_SENDS, long_bursts: HABIT_BURSTS, ..Burst::default() };
+            clock::SIMULATED.set(Some(pause));
+            burst.note_send(1);
+            assert_eq!(burst.prelude, expected);
+        }
     }
 }
