@@ -20,8 +20,8 @@ use crate::link::pace::Pace;
 const BUSY_AFTER: u32 = 3;
 /// And after which it leaves the watchlist, whose bookkeeping delays each arrival.
 const UNLISTED_AFTER: u32 = 64;
-/// Polls between looks at the other sockets, while each finds something.
-const FRUITFUL_POLLS: u32 = 64;
+/// Polls between looks at the other sockets, whatever they find.
+const MOST_POLLS_UNLOOKED: u32 = 64;
 /// On an idle connection, the round trip of a rendezvous costs more than it saves below this.
 const LONE_EAGER_LIMIT: usize = 1 << 20;
 
@@ -145,10 +145,8 @@ impl Link for Tcp {
     /// A poll that has found something returns at once, unless every poll does.
     #[inline(always)]
     fn needs_events(&self, worked: bool, pace: &Pace) -> bool {
-        match worked {
-            false => self.streak < BUSY_AFTER || self.reads.is_look_due(),
-            true => pace.every(FRUITFUL_POLLS),
-        }
+        pace.every(MOST_POLLS_UNLOOKED)
+            || (!worked && (self.streak < BUSY_AFTER || self.reads.is_look_due()))
     }
 
     fn on_event(&mut self, event: Event, sink: &mut impl Sink) -> bool {

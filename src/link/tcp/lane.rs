@@ -152,8 +152,10 @@ impl Lane {
         (offset, left): (usize, usize),
         polls: u64,
     ) -> Result<usize> {
-        let may_peek =
-            self.parser.kept() == 0 && self.parser.stream().is_none() && !self.is_suspended;
+        let may_peek = self.open
+            && self.parser.kept() == 0
+            && self.parser.stream().is_none()
+            && !self.is_suspended;
         let send = |outbox: &mut Outbox<'_>, portion| {
             let portion =
                 if portion == Portion::Lone && !may_peek { Portion::All } else { portion };
