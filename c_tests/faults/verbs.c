@@ -485,15 +485,31 @@ TEST(with_little_locked_memory_large_transfers_are_copied, VERBS)
 	CHECK_EQ(target.transfers, 1);
 }
 
+static void narrow_the_slots(struct fi_info *hints)
+{
+	(void)hints;
+	limit_locked_memory(32 * MIB);
+}
+
+static void exchange_a_wide_slot(struct node *node, struct peer parent)
+{
+	(void)parent;
+	for (int round = 0; round < 3; round++) {
+		RECEIVE(node, 16 * KIB, 1);
+		SEND(node, 0, 16 * KIB, 2);
+	}
+}
+
 TEST(a_peer_under_a_low_limit_gets_frames_that_fit_its_slots, VERBS)
 {
-	OPEN_PAIR(a, b);
-	TRANSFER(a, a, 8);
-	limit_locked_memory(32 * MIB);
-	for (int round = 0; round < 2; round++) {
-		TRANSFER(a, b, 16 * KIB);
-		TRANSFER(b, a, 16 * KIB);
+	struct node *node = OPEN_NODE();
+	struct remote remote =
+		start_remote(node, (struct node_spec){.edit_hints = narrow_the_slots}, exchange_a_wide_slot);
+	for (int round = 0; round < 3; round++) {
+		SEND(node, remote.addr, 16 * KIB, 1);
+		RECEIVE(node, 16 * KIB, 2);
 	}
+	dismiss_remote(remote);
 }
 
 static void starve(struct fi_info *hints)
