@@ -1,5 +1,5 @@
 /* Large transfers read the sender's memory in place, and closing gives that memory back. */
-#include "test.h"
+#include "support.h"
 
 static void close_and_reuse(int rounds)
 {
@@ -37,6 +37,29 @@ static void close_and_reuse(int rounds)
 
 TEST(a_receive_never_succeeds_with_what_the_sender_stored_after_closing, .seconds = 60)
 {
+	/* The kernel may not let them grow, on a busy machine. */
+	if (provider_is("tcp") && is_isolated())
+		run_command("echo 4096 8388608 8388608 >/proc/sys/net/ipv4/tcp_rmem");
 	for (int rounds = 0; rounds < 6; rounds++)
 		close_and_reuse(rounds);
+}
+
+TEST(a_close_that_must_take_lent_pages_back_warns_of_what_goes_with_them, ONLY_ON("tcp", "only it lends pages"))
+{
+	setenv("FI_LINGER", "100", 1);
+	OPEN_PAIR(a, b);
+	char *sent = buffer_of(16 * MIB), *received = buffer_of(16 * MIB);
+	TRANSFER(a, b, 8);
+	POST(tagged_send(a, b->addr, sent, 16 * MIB, 1, 0));
+	AWAIT_ARRIVAL(b, 1);
+	a->paused = true;
+	POST(tagged_receive(b, FI_ADDR_UNSPEC, received, 16 * MIB, 1, 0));
+	drive();
+	a->paused = false, b->paused = true;
+	drive_for(0.05);
+	capture_stderr();
+	close_node(a);
+	CHECK_CONTAINS(captured_stderr(), "other sends to it may be lost");
+	b->paused = false;
+	CHECK(AWAIT_END(b, received).err);
 }

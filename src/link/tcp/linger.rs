@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::flusher;
 use super::wire::{Outbox, Wire};
-use crate::config::alert::alert;
+use crate::config::alert::{alert, alert_once};
 use crate::config::log::{Core, log};
 use crate::config::{Origin, settings};
 use crate::link::linger_time;
@@ -101,6 +101,11 @@ pub fn close(wires: Vec<(Arc<Wire>, bool)>, deadline: Instant) {
     for (wire, is_pulling) in &wires {
         if *is_pulling && wire.lock().has_lent {
             wire.socket.reset();
+            if late.iter().any(|it| Arc::ptr_eq(it, wire)) {
+                alert_once(
+                    "closed in the middle of a large send that its peer did not take within FI_LINGER, so other sends to it may be lost",
+                );
+            }
         }
     }
     if late.is_empty() {
