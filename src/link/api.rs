@@ -11,7 +11,7 @@ use crate::limits::ATOMIC_SIZE;
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::{Local, LocalMut, Span, copy_bytes};
 
-/// The largest payload that arrives in one piece: a compare-and-swap with its remote segments.
+/// The largest payload that every link takes in one piece: a compare-and-swap with its remote segments.
 pub const FRAME_LIMIT: usize = 2 * ATOMIC_SIZE + 128;
 
 /// The largest payload that shares a cache line with its header on shm.

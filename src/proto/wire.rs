@@ -81,7 +81,7 @@ pub mod flag {
     pub const RESULT: u8 = 1 << 6;
 }
 
-/// The most bytes that share a frame with their header.
+/// The most bytes that share a frame with their header, outside the fast path.
 pub const SMALL: usize = 8 << 10;
 
 /// Messages of one queue never meet receives of another.

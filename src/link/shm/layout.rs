@@ -23,7 +23,7 @@ pub const LONGEST_RUN: usize = 4;
 #[repr(C)]
 pub struct Home {
     pub bell: Doorbell,
-    /// See `PeerMemory::is_polling`.
+    /// Its owner has polled since it last wrote a frame.
     is_polling: Padded<AtomicU32>,
     /// Its outgoing bulk data, whichever peer that is for.
     pool: Padded<UnsafeCell<[u8; CHUNKS * CHUNK_SIZE]>>,

@@ -18,7 +18,7 @@ const HABIT_SENDS: u32 = 8;
 /// A longer pause ends that. It dwarfs the system calls that would be saved.
 const HABIT_PAUSE: u64 = 1000 * MICROSECOND;
 /// A burst's frames leave when another might not fit their packet, or the oldest has waited this long.
-const BURST_BYTES: usize = 52 << 10;
+pub const BURST_BYTES: usize = 52 << 10;
 const BURST_DELAY: u64 = 100 * MICROSECOND;
 
 pub struct Burst {
@@ -43,11 +43,11 @@ impl Burst {
     #[inline(always)]
     fn note_send(&mut self, poll_number: u64) {
         // A send that follows a poll is often awaited, and need not wait for the clock.
-        let goes_on = std::mem::replace(&mut self.poll_number, poll_number) == poll_number && {
-            let now = clock::now();
-            now - std::mem::replace(&mut self.last_send, now) < BURST_GAP
-        };
-        if goes_on {
+        if std::mem::replace(&mut self.poll_number, poll_number) == poll_number
+            && let now = clock::now()
+            && now - self.last_send < BURST_GAP
+        {
+            self.last_send = now;
             return;
         }
         if std::mem::take(&mut self.sends) < HABIT_SENDS {
@@ -69,7 +69,7 @@ impl Burst {
     fn portion(&mut self, poll_number: u64) -> Portion {
         self.note_send(poll_number);
         match self.sends {
-            sends if sends >= self.prelude => Portion::Packets(BURST_BYTES),
+            sends if sends >= self.prelude => Portion::Packets,
             0 => Portion::Lone,
             _ => Portion::All,
         }
@@ -146,7 +146,7 @@ mod tests {
                 burst.sends += 1;
                 portion
             });
-            portions.filter(|&it| it != Portion::Packets(BURST_BYTES)).count()
+            portions.filter(|&it| it != Portion::Packets).count()
         })
     }
 
@@ -158,13 +158,15 @@ mod tests {
     }
 
     #[test]
-    fn a_pause_ends_the_habit() {
+    fn a_pause_ends_the_habit_with_or_without_a_poll() {
         for (pause, expected) in [(HABIT_PAUSE - 1, 0), (HABIT_PAUSE, BURST_PRELUDE)] {
-            let mut burst =
-                Burst { sends: HABIT_SENDS, long_bursts: HABIT_BURSTS, ..Burst::default() };
-            clock::SIMULATED.set(Some(pause));
-            burst.note_send(1);
-            assert_eq!(burst.prelude, expected);
+            for polls in [0, 1] {
+                let mut burst =
+                    Burst { sends: HABIT_SENDS, long_bursts: HABIT_BURSTS, ..Burst::default() };
+                clock::SIMULATED.set(Some(pause));
+                burst.note_send(polls);
+                assert_eq!(burst.prelude, expected);
+            }
         }
     }
 }

@@ -4,6 +4,8 @@
 //! has ended. So a frame is taken only while the socket is known to have room for it.
 #![forbid(unsafe_code)]
 
+mod stream;
+
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,13 +14,13 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
+pub use self::stream::{Portion, peek_at_receipt};
 use super::congestion;
-use super::lender::Loan;
-use super::replay::{Piece, Replay};
+use super::replay::Replay;
 use crate::error::{Error, Result};
 use crate::limits::PEER_OVERFLOW;
-use crate::link::api::{Ending, Fill, Header, LaneError, Source};
-use crate::link::framing::{self, PREFIX_SIZE, Parser};
+use crate::link::api::{Ending, Fill, Header, LaneError};
+use crate::link::framing::{self, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Role};
 use crate::link::hello::HELLO_SIZE;
 use crate::sys::poll;
@@ -31,22 +33,10 @@ const BACKLOG_LIMIT: usize = 256 << 10;
 const SEND_COST: usize = 1 << 10;
 /// The room assumed where the kernel does not say.
 const UNKNOWN_ROOM: usize = 64 << 10;
-/// The end of a stream, which waits until the socket has taken the rest.
-const STREAM_TAIL: usize = 8 << 10;
-/// One system call's worth of a stream. What the socket does not take of it is copied aside.
-pub const STREAM_PIECE: usize = 1 << 20;
-/// Below this, a copy is cheaper than lending the pages.
-const LEND_FROM: usize = 128 << 10;
-/// Lending spares the sender and burdens the receiver, so a lone message gains only from here.
-const LEND_ALONE_FROM: usize = 8 << 20;
-/// A piece of memory that the kernel cannot read.
-const COPIED_PIECE: usize = 128 << 10;
 /// Frames that have been sent stay until there are this many bytes, and are then copied together.
 const BATCH: usize = 1 << 10;
 /// What an idle connection may keep allocated.
 const IDLE_CAPACITY: usize = 4 << 10;
-/// Enough for the frames that come before a reply's receipt.
-const REPLY_START: usize = 256;
 /// The errors by which a network ends a connection.
 const BREAKS: [i32; 6] = [
     libc::ECONNRESET,
@@ -56,18 +46,6 @@ const BREAKS: [i32; 6] = [
     libc::EHOSTDOWN,
     libc::ENETUNREACH,
 ];
-
-/// How much of a stream leaves at once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Portion {
-    All,
-    /// All of a lone message, while the input is between frames. So a reply starts with a receipt.
-    Lone,
-    /// No more than this, as the next piece may take another socket.
-    AtMost(usize),
-    /// Whole packets. A rest of less than this waits for what is sent next.
-    Packets(usize),
-}
 
 pub struct Wire {
     pub socket: Socket,
@@ -207,15 +185,6 @@ impl Wire {
         let mut outbox = self.lock();
         outbox.stop(LaneError::new(Error::CONNRESET, "the connection broke"));
         (outbox.was_reset, outbox.owes_sends) = (true, false);
-    }
-}
-
-/// What the last receipt says in as much unread input as fits `bytes`, or 0. The kernel gives an error only once.
-pub fn peek_at_receipt(socket: &Socket, parser: &Parser, bytes: &mut [u8]) -> Result<u64> {
-    let kept = parser.restore(bytes);
-    match socket.peek(&mut bytes[kept..]) {
-        Err(Error::AGAIN) => Ok(0),
-        len => Ok(parser.last_receipt(&bytes[..kept + len?])),
     }
 }
 
@@ -359,158 +328,6 @@ impl Outbox<'_> {
         let state = &mut *self.state;
         state.replay.add(&state.frames[state.frames_noted..]);
         state.frames_noted = state.frames.len();
-    }
-
-    /// Whether a piece may go by a rail now. If it completes a send, its prefix must be sure to leave.
-    pub fn takes_prefix(&mut self, completes_send: bool) -> bool {
-        match completes_send {
-            true => !self.is_full(0),
-            false => self.fault.is_none() && self.frames.len() < 2 * STREAM_PIECE,
-        }
-    }
-
-    /// Adds the prefix of a piece that a rail has taken.
-    pub fn append_for_rail(&mut self, rail: u8, piece: Piece<'_>) {
-        self.note_frames();
-        self.frames.extend(framing::encode_for_rail(piece.header, piece.len, rail));
-        self.frames_noted = self.frames.len();
-        self.replay.add_piece(piece.header, piece);
-    }
-
-    fn append_prefix(&mut self, header: &Header, len: usize) {
-        self.note_frames();
-        if !self.is_rail {
-            self.frames.extend_from_slice(&framing::encode(header, len));
-        }
-        self.frames_noted = self.frames.len();
-    }
-
-    /// Sends the next piece of a stream from where it lies, with whatever was waiting before it.
-    /// Nothing of `source` is kept, so a region can be closed at any time.
-    pub fn stream(
-        &mut self,
-        header: &Header,
-        source: &impl Source,
-        offset: usize,
-        left: usize,
-        portion: Portion,
-    ) -> Result<usize> {
-        let is_clear = |own: &Self| {
-            !own.blocked
-                && own.hellos.is_empty()
-                && own.handshake.lets_frames_leave()
-                && own.fault.is_none()
-        };
-        if !is_clear(self) {
-            self.flush();
-            if !is_clear(self) {
-                return Ok(0);
-            }
-        }
-        let mut len =
-            left.min(if let Portion::AtMost(most) = portion { most } else { STREAM_PIECE });
-        // The last piece completes an eager send. A rendezvous waits for its answer.
-        if len == left && header.flags & Header::STEADY == 0 && !self.has_room(len) {
-            let (_, used) = self.measure_room();
-            // An empty socket begins a packet, and finishes it. A first window allows half a packet.
-            let is_one_packet = used == 0 && self.unsent() + PREFIX_SIZE + len <= self.packet;
-            let needed = if is_one_packet { len.min(self.packet / 2) } else { len };
-            if len > STREAM_TAIL && !self.has_room(needed) {
-                len -= STREAM_TAIL;
-            } else if self.is_full(needed) {
-                return Ok(0);
-            }
-        }
-        // On the wire the flag says that the pages were in fact lent.
-        let copied = &Header { flags: header.flags & !Header::STEADY, ..*header };
-        let Some(memory) = source.host_iovecs(offset, len) else {
-            let len = len.min(COPIED_PIECE);
-            let taken = self.append(copied, len, |to| source.read_at(offset, to))?;
-            self.flush();
-            return Ok(if taken { len } else { 0 });
-        };
-        if header.flags & Header::STEADY != 0
-            && len >= LEND_FROM
-            && (header.flags & Header::BACKLOG != 0 || offset + left >= LEND_ALONE_FROM)
-            && let Some(loan) = Loan::of(&memory)
-        {
-            let (len, more) = (loan.len, loan.len < left && portion == Portion::All);
-            self.send_lent(header, loan, more);
-            self.replay.add_piece(header, Piece { header, memory: &memory, offset, len });
-            return Ok(len);
-        }
-        self.append_prefix(copied, len);
-        let waiting = self.unsent();
-        let rest = match portion {
-            Portion::Packets(most) if len == left => {
-                Some((waiting + len) % self.packet).filter(|&it| it < most)
-            }
-            _ => None,
-        };
-        let mut sent = 0;
-        if let Some(now) = len.checked_sub(rest.unwrap_or(0)) {
-            let (first, socket) = (&self.frames[self.frames_sent..], &self.wire.socket);
-            sent = self.account(socket.send_to(&[], first, &memory.first(now)), waiting + now);
-        }
-        if self.fault.is_some() {
-            return Ok(0);
-        }
-        let (socket, mut peeked) = (&self.wire.socket, Ok(0));
-        let may_be_answered = portion == Portion::Lone && len == left && sent == waiting + len;
-        self.replay.add_piece_until(copied, Piece { header, memory: &memory, offset, len }, || {
-            if may_be_answered && peeked.is_ok() {
-                peeked = peek_at_receipt(socket, &Parser::default(), &mut [0; REPLY_START]);
-            }
-            peeked.unwrap_or(0)
-        });
-        // The kernel has had less room than it said, and the send completes.
-        self.owes_sends |= self.blocked && len == left && header.flags & Header::STEADY == 0;
-        self.consume_frames(sent.min(waiting));
-        let payload_sent = sent.saturating_sub(waiting);
-        memory.append_to(payload_sent, len - payload_sent, &mut self.frames);
-        self.frames_noted = self.frames.len();
-        self.note_peek(peeked);
-        Ok(len)
-    }
-
-    /// Takes what `peek_at_receipt` has found.
-    pub fn note_peek(&mut self, peeked: Result<u64>) {
-        match peeked {
-            Ok(0) => {}
-            Ok(position) => self.replay.confirm(position),
-            Err(error) => {
-                let fault = self.explain(error);
-                self.fail(fault);
-            }
-        }
-    }
-
-    /// Sends the lent bytes, and copies aside what does not fit. Some may have left even if it fails.
-    ///
-    /// A short segment costs about as much as a full one. So the prefix waits for the pages, and
-    /// their tail for the next piece, without which the receiver could do nothing anyway.
-    fn send_lent(&mut self, header: &Header, loan: Loan, more: bool) {
-        let len = loan.len;
-        self.has_lent = true;
-        self.append_prefix(header, len);
-        if self.unsent() > 0 {
-            self.send_frames(Socket::send_more);
-        }
-        let socket = &self.wire.socket;
-        let sent = match self.unsent() {
-            0 if self.fault.is_none() => self.account(loan.send_to(socket, more), len),
-            _ => 0,
-        };
-        let end = self.frames.len();
-        self.frames.resize(end + len - sent, 0);
-        self.frames_noted = self.frames.len();
-        if let Err(error) = loan.end(&mut self.frames[end..]) {
-            self.fail(LaneError::os("cannot send", error));
-        }
-        if self.fault.is_some() {
-            // Left waiting, they would keep the flusher spinning on a socket that has ended.
-            (self.frames, self.frames_noted) = (Vec::new(), 0);
-        }
     }
 
     /// Sends as much as the socket takes.
