@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -33,6 +34,12 @@ static void raise_event(int type, void *element)
 static bool break_pair(size_t choice);
 
 struct rdma_core rdma_core = {.raise = raise_event, .break_pair = break_pair};
+
+/* For running cases that know nothing of the double. */
+__attribute__((constructor)) static void read_environment(void)
+{
+	rdma_core.has_no_shared_queue = getenv("WEFT_NO_SHARED_QUEUE");
+}
 
 #define REPLACE(result, name, parameters) \
 	static result (*real_##name) parameters; \
@@ -79,6 +86,8 @@ REPLACE(void *, ibv_alloc_pd, (void *context))
 
 REPLACE(void *, ibv_create_srq, (void *domain, void *attributes))
 {
+	if (rdma_core.has_no_shared_queue)
+		return errno = EOPNOTSUPP, NULL;
 	return rdma_core.shared_queues[rdma_core.shared_queue_count++ % 8] = real_ibv_create_srq(domain, attributes);
 }
 

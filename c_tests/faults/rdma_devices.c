@@ -19,15 +19,6 @@ static const char *offered(const char *name, bool fabrics)
 	return text;
 }
 
-TEST(a_device_with_no_shared_receive_queue_is_refused_with_the_reason, ALONE)
-{
-	setenv("FI_LOG_LEVEL", "warn", 1);
-	the_double()->has_no_shared_queue = true;
-	capture_stderr();
-	CHECK(!*offered("verbs", false));
-	CHECK_CONTAINS(captured_stderr(), "rxe0 has no shared receive queue");
-}
-
 TEST(a_few_timeouts_of_an_address_or_a_route_are_retried, ALONE)
 {
 	OPEN_PAIR(a, b);
@@ -204,6 +195,28 @@ TEST(eight_senders_fit_the_queue_of_a_paused_peer_or_else_their_cards_try_again,
 	CHECK(!flood_from_eight(RLIM_INFINITY));
 	CHECK(!flood_from_eight(8 * MIB));
 	CHECK(flood_from_eight(MIB));
+}
+
+TEST(with_no_shared_receive_queue_each_pair_has_room_for_its_sender, ALONE)
+{
+	the_double()->has_no_shared_queue = true;
+	CHECK_CONTAINS(offered("verbs", false), "rxe0");
+	CHECK(!flood_from_eight(RLIM_INFINITY));
+	CHECK(!flood_from_eight(8 * MIB));
+	CHECK_EQ(the_double()->shared_queue_count, 0);
+}
+
+TEST(and_peers_beyond_its_completion_queue_are_refused_with_the_reason, ALONE)
+{
+	struct node *nodes[5];
+	the_double()->has_no_shared_queue = true;
+	/* It leaves room for three. */
+	SYSTEM(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){256 * KIB, RLIM_INFINITY}));
+	open_group(nodes, COUNT_OF(nodes), &(struct node_spec){0});
+	for (int i = 1; i < 4; i++)
+		TRANSFER(nodes[0], nodes[i], 8);
+	CHECK_CONTAINS(refused_send(nodes[0], nodes[4]->addr).text, "serves only 3 peers");
+	TRANSFER(nodes[1], nodes[0], LARGE);
 }
 
 TEST(a_caller_with_the_wrong_secret_gets_no_queue_pair, ALONE)

@@ -182,6 +182,13 @@ TEST(nor_with_tcp_beside_them, ALONE, .seconds = 60)
 	soak("hybrid", 40, reset_or_cut_at_random);
 }
 
+TEST(nor_on_cards_with_no_shared_receive_queue, ALONE, .seconds = 60)
+{
+	use_cards(2);
+	core->has_no_shared_queue = true;
+	soak("verbs", 20, reset_or_cut_at_random);
+}
+
 static void (*pending)(void);
 
 /* In the middle of a round. */

@@ -8,7 +8,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 #[cfg(feature = "verbs")]
-pub use super::ibverbs::{check_device as check, open};
+pub use super::ibverbs::open;
 use crate::error::Result;
 use crate::link::api::LaneError;
 use crate::link::rdma::Direction;
@@ -26,8 +26,11 @@ pub struct Port {
 /// What the link would like, and then as much of that as the device allows.
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {
-    /// Buffers in the shared receive queue.
+    /// Buffers in the shared receive queue. The device's is 0 if it has no such queue.
     pub receives: usize,
+    /// Only then: those in each pair's own queue, and how many pairs can have one.
+    pub receives_per_pair: usize,
+    pub receiving_pairs: usize,
     /// Unfinished work on one queue pair, and on them all.
     pub work_per_pair: usize,
     pub work: usize,
@@ -89,7 +92,7 @@ pub struct Completion {
     pub is_refusal: bool,
 }
 
-/// One endpoint's shared receive queue and two completion queues, in its domain's protection domain.
+/// One endpoint's shared receive queue, if any, and two completion queues, in its domain's protection domain.
 pub trait Card: Send {
     fn sizes(&self) -> Sizes;
 
@@ -102,6 +105,7 @@ pub trait Card: Send {
 
     fn create_pair(&self, purpose: Purpose) -> Result<Box<dyn QueuePair>>;
 
+    /// To the shared queue.
     fn post_receive(&self, id: u64, buffer: Sge) -> Result<()>;
 
     /// Adds a batch of completions, and returns whether there may be more.
@@ -145,6 +149,8 @@ pub trait QueuePair: Send + Sync {
     fn inline_limit(&self) -> usize;
     fn make_ready(&self, attributes: Attributes<'_>, other: Option<Counterpart>) -> Result<()>;
     fn post(&self, id: u64, operation: Operation<'_>, signalled: bool) -> Result<()>;
+    /// To its own queue, after `make_ready`.
+    fn post_receive(&self, id: u64, buffer: Sge) -> Result<()>;
     /// Has the card refuse the peer's reads and writes from now on. It does not allocate.
     fn refuse_access(&self);
     /// The number of the packet that it expects next, and the most bytes that one holds.
@@ -155,10 +161,5 @@ pub trait QueuePair: Send + Sync {
 
 #[cfg(not(feature = "verbs"))]
 pub fn open(_: &Port, _: crate::mem::Serial, _: Sizes) -> super::Outcome<Box<dyn Card>> {
-    unreachable!("`devices::open` refuses first")
-}
-
-#[cfg(not(feature = "verbs"))]
-pub fn check(_: &Port) -> super::Outcome<()> {
     unreachable!("`devices::open` refuses first")
 }

@@ -210,9 +210,10 @@ impl Link {
         let pair = kept::make_room(|| queues.card.create_pair(Purpose::Frames));
         let reads = queues.sizes.reads;
         let pair = pair.map_err(|error| shortage("cannot make a queue pair", error))?;
+        let receives = queues.receives_for_pair()?;
         self.rails[rail].by_pair.insert(pair.number(), index);
         let id = self.new_request_id(index);
-        self.lanes[index].sender = Some(Sender::new(pair, id));
+        self.lanes[index].sender.insert(Sender::new(pair, id)).receives = receives;
         Ok(reads)
     }
 
@@ -276,7 +277,10 @@ impl Link {
             let reads = self.add_pair(index)?.min(their_reads);
             self.start_handshake(index, Role::Answerer)?;
             let sender = self.lanes[index].sender.as_ref().expect("it has just been added");
-            id.accept(&*sender.pair, reads).map_err(|error| LaneError::os("cannot accept", error))
+            id.make_ready(&*sender.pair, None)
+                .and_then(|()| sender.post_receives())
+                .and_then(|()| id.accept(&*sender.pair, reads))
+                .map_err(|error| LaneError::os("cannot accept", error))
         });
         match accepted {
             Ok(()) => {
@@ -323,6 +327,7 @@ impl Link {
             }
             (Step::Accepted, Some(pair), _) => {
                 id.establish(pair).map_err(refused)?;
+                lane.sender.iter().try_for_each(Sender::post_receives).map_err(refused)?;
                 self.start_handshake(index, Role::Caller)
             }
             (Step::Rejected(NO_SUCH_SERVICE, _), ..) => {

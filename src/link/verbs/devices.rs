@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::Outcome;
-use super::card::{self, Port};
+use super::card::Port;
 use super::manager::Manager;
 use crate::config::settings::{VERBS_DEVICE_NAME, VERBS_IFACE};
 use crate::config::value::NameFilter;
@@ -43,11 +43,6 @@ pub fn usable_interfaces() -> Outcome<Vec<(Interface, Port)>> {
     if found.is_empty() {
         let cause = "no RDMA device has an interface that is up and has an IP address";
         return Err(LaneError::new(Error::NODEV, cause));
-    }
-    let mut lack = None;
-    found.retain(|(_, port)| card::check(port).map_err(|fault| lack = Some(fault)).is_ok());
-    if let Some(fault) = lack.filter(|_| found.is_empty()) {
-        return Err(fault);
     }
     let listing: Vec<_> =
         found.iter().map(|(at, port)| format!("{} on {}", at.name, port.device)).collect();

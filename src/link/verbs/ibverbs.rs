@@ -152,7 +152,7 @@ fn open_device(calls: &Functions, name: &str) -> Result<Arc<Device>> {
 
 /// The fields are in the order in which they must be destroyed.
 struct Objects {
-    receive_queue: Owned<ibv_srq>,
+    receive_queue: Option<Owned<ibv_srq>>,
     /// By `Side`.
     completions: [Owned<ibv_cq>; 2],
     event_fd: LentFd,
@@ -179,33 +179,20 @@ pub fn open(port: &Port, domain: Serial, wanted: Sizes) -> Outcome<Box<dyn Card>
     Ok(Box::new(Arc::new(objects.map_err(|error| super::shortage(&doing, error))?)))
 }
 
-/// Refuses a device that the link cannot use. One that cannot be asked now may yet work.
-pub fn check_device(port: &Port) -> Outcome<()> {
-    static SEEN: PerProcess<Mutex<Vec<(String, bool)>>> = PerProcess::new();
-    let ask = |calls: &Functions| {
-        let (device, mut limits) = (open_device(calls, &port.device).ok()?, Default::default());
-        // SAFETY: the device is open, and the structure lasts through the call.
-        check(unsafe { (calls.ibv_query_device)(device.raw(), &mut limits) }).ok()?;
-        let has_queue = limits.max_srq > 0 && limits.max_srq_wr > 0;
-        SEEN.get().lock().push((port.device.clone(), has_queue));
-        Some(has_queue)
-    };
-    let seen = SEEN.get().lock().iter().find(|it| it.0 == port.device).map(|it| it.1);
-    if seen.or_else(|| ask(Functions::get().ok()?)) == Some(false) {
-        let cause =
-            format!("{} has no shared receive queue, which Weft's verbs needs", port.device);
-        return Err(LaneError::new(Error::NODEV, cause));
-    }
-    Ok(())
-}
-
 fn fit(wanted: Sizes, device: &ibv_device_attr, port: &ibv_port_attr) -> Sizes {
     let least = |wanted: usize, limits: &[c_int]| {
         limits.iter().fold(wanted, |least, &limit| least.min(limit.max(0) as usize))
     };
     let reads = [device.max_qp_rd_atom, device.max_qp_init_rd_atom];
+    let has_shared_queue = device.max_srq > 0 && device.max_srq_wr > 0;
+    let (shared, own) =
+        if has_shared_queue { (wanted.receives, 0) } else { (0, wanted.receives_per_pair) };
+    let receives_per_pair = least(own, &[device.max_qp_wr]);
+    let in_all = least(receives_per_pair * wanted.receiving_pairs, &[device.max_cqe]);
     Sizes {
-        receives: least(wanted.receives, &[device.max_srq_wr, device.max_cqe]),
+        receives: least(shared, &[device.max_srq_wr, device.max_cqe]),
+        receives_per_pair,
+        receiving_pairs: in_all.checked_div(receives_per_pair).unwrap_or(0),
         work_per_pair: least(wanted.work_per_pair, &[device.max_qp_wr]),
         work: least(wanted.work, &[device.max_cqe]),
         reads: least(wanted.reads.into(), &reads) as u8,
@@ -232,12 +219,18 @@ impl Objects {
                     (calls.ibv_create_cq)(context, len as c_int, ptr::null_mut(), events.raw(), 0);
                 Owned::new(queue, calls.ibv_destroy_cq)
             };
-            let completions = [queue(sizes.work)?, queue(sizes.receives)?];
+            let receives = sizes.receives + sizes.receives_per_pair * sizes.receiving_pairs;
+            let completions = [queue(sizes.work)?, queue(receives)?];
             let attr = ibv_srq_attr { max_wr: sizes.receives as u32, max_sge: 1, srq_limit: 0 };
             let mut attr = ibv_srq_init_attr { attr, ..Default::default() };
-            let receive_queue = (calls.ibv_create_srq)(protection.raw(), &mut attr);
+            let receive_queue = (sizes.receives > 0).then(|| {
+                Owned::new(
+                    (calls.ibv_create_srq)(protection.raw(), &mut attr),
+                    calls.ibv_destroy_srq,
+                )
+            });
             Ok(Self {
-                receive_queue: Owned::new(receive_queue, calls.ibv_destroy_srq)?,
+                receive_queue: receive_queue.transpose()?,
                 completions,
                 event_fd: LentFd::new((*events.raw()).fd),
                 events,
@@ -248,6 +241,10 @@ impl Objects {
                 registrations: Arc::default(),
             })
         }
+    }
+
+    fn shared_queue(&self) -> *mut ibv_srq {
+        self.receive_queue.as_ref().map_or(ptr::null_mut(), Owned::raw)
     }
 
     /// The data path is inline in C, and so has no exported functions.
@@ -262,6 +259,19 @@ const EVERY_DRIVER_HAS_IT: &str = "a driver has the whole data path";
 
 fn segment(piece: Sge) -> ibv_sge {
     ibv_sge { addr: piece.address, length: piece.len as u32, lkey: piece.key }
+}
+
+type PostReceive<T> =
+    unsafe extern "C" fn(*mut T, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
+
+impl<T> Owned<T> {
+    #[inline]
+    fn post_receive(&self, post: PostReceive<T>, id: u64, buffer: Sge) -> Result<()> {
+        let sg_list = &mut segment(buffer);
+        let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge: 1 };
+        // SAFETY: the queue is alive, the request lasts through the call, and the card checks the key.
+        check(unsafe { post(self.raw(), &mut request, &mut ptr::null_mut()) })
+    }
 }
 
 #[cold]
@@ -312,18 +322,19 @@ impl Card for Arc<Objects> {
     fn create_pair(&self, purpose: Purpose) -> Result<Box<dyn QueuePair>> {
         let has_frames = purpose == Purpose::Frames;
         let sends = if purpose == Purpose::Target { 1 } else { self.sizes.work_per_pair };
+        // Some drivers refuse an empty queue.
+        let receives = if has_frames { self.sizes.receives_per_pair } else { 1 };
         let create = |max_inline_data| {
             let mut attr = ibv_qp_init_attr {
                 send_cq: self.completions[Side::Send as usize].raw(),
                 recv_cq: self.completions[Side::Receive as usize].raw(),
-                srq: if has_frames { self.receive_queue.raw() } else { ptr::null_mut() },
+                srq: if has_frames { self.shared_queue() } else { ptr::null_mut() },
                 cap: ibv_qp_cap {
                     max_send_wr: sends as u32,
                     max_send_sge: 1,
                     max_inline_data,
-                    // Some drivers refuse an empty queue.
-                    max_recv_wr: (!has_frames).into(),
-                    max_recv_sge: (!has_frames).into(),
+                    max_recv_wr: receives as u32,
+                    max_recv_sge: (receives > 0).into(),
                 },
                 qp_type: ibv_qp_type::IBV_QPT_RC,
                 ..Default::default()
@@ -340,11 +351,8 @@ impl Card for Arc<Objects> {
     }
 
     fn post_receive(&self, id: u64, buffer: Sge) -> Result<()> {
-        let sg_list = &mut segment(buffer);
-        let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge: 1 };
-        let post = self.driver().post_srq_recv.expect(EVERY_DRIVER_HAS_IT);
-        // SAFETY: the request lasts through the call, and the card checks the buffer's key.
-        check(unsafe { post(self.receive_queue.raw(), &mut request, &mut ptr::null_mut()) })
+        let queue = self.receive_queue.as_ref().ok_or(Error::OPNOTSUPP)?;
+        queue.post_receive(self.driver().post_srq_recv.expect(EVERY_DRIVER_HAS_IT), id, buffer)
     }
 
     fn poll(&self, side: Side, completions: &mut Vec<Completion>) -> bool {
@@ -466,6 +474,11 @@ impl QueuePair for IbvQueuePair {
         let post = self.objects.driver().post_send.expect(EVERY_DRIVER_HAS_IT);
         // SAFETY: the request and any inline bytes last through the call; the card checks keys.
         check(unsafe { post(self.pair.raw(), &mut request, &mut ptr::null_mut()) })
+    }
+
+    fn post_receive(&self, id: u64, buffer: Sge) -> Result<()> {
+        let post = self.objects.driver().post_recv.expect(EVERY_DRIVER_HAS_IT);
+        self.pair.post_receive(post, id, buffer)
     }
 
     fn refuse_access(&self) {

@@ -22,6 +22,8 @@ use crate::sys::random;
 
 const SIZES: Sizes = Sizes {
     receives: 1,
+    receives_per_pair: 1,
+    receiving_pairs: 2,
     work_per_pair: 2,
     work: 8,
     reads: 1,
@@ -132,7 +134,8 @@ impl Loopback {
         while Instant::now() < deadline {
             match manager.next_event() {
                 Some(Event::Request { id, data, .. }) if data.starts_with(&password) => {
-                    answerer.insert(id).accept(&*pairs[1], reads)
+                    let id = answerer.insert(id);
+                    id.make_ready(&*pairs[1], None).and_then(|()| id.accept(&*pairs[1], reads))
                 }
                 Some(Event::Step(_, Step::AddressResolved)) => caller.resolve_route(),
                 Some(Event::Step(_, Step::RouteResolved)) => {

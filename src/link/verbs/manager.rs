@@ -347,8 +347,8 @@ impl Id {
         self.offer(self.calls().rdma_connect, pair, reads, data)
     }
 
+    /// The pair has been made ready.
     pub fn accept(&self, pair: &dyn QueuePair, reads: u8) -> Result<()> {
-        self.make_ready(pair, None)?;
         self.offer(self.calls().rdma_accept, pair, reads, &[])
     }
 

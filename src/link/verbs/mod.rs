@@ -1,4 +1,4 @@
-//! The verbs link: frames as sends into one shared receive queue, and RDMA for what is large.
+//! The verbs link: frames as sends into receive queues, and RDMA for what is large.
 //! `docs/verbs.md` is the manual.
 
 mod card;
@@ -17,6 +17,7 @@ pub mod loopback;
 mod manager;
 mod queues;
 mod rails;
+mod receives;
 mod replay;
 mod sender;
 mod session;

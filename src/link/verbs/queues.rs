@@ -4,25 +4,30 @@
 use std::sync::Arc;
 
 use super::card::{self, Card, Port, Sizes};
+use super::receives::Receives;
 use super::shares::{FOR_ONE_LANE, POOL, Shares};
-use super::slots::{Posted, SLOT_SIZE, Slot, Slots, WIDE_SLOT_SIZE};
+use super::slots::{SLOT_SIZE, Slot, Slots, WIDE_SLOT_SIZE};
 use super::{Outcome, shortage};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::link::api::LaneError;
 use crate::mem::{Protection, Serial, kept};
 use crate::sys::rlimit;
 
 const WANTED: Sizes = Sizes {
     receives: 4096,
+    receives_per_pair: 66,
+    receiving_pairs: 2048,
     work_per_pair: 128,
     work: 8192,
     reads: 16,
     piece: usize::MAX,
     registrations: 8192,
 };
-const FOR_ONE_PEER: Sizes = Sizes { receives: 128, work: 512, ..WANTED };
+const FOR_ONE_PEER: Sizes = Sizes { receives: 128, receiving_pairs: 8, work: 512, ..WANTED };
 /// For a transfer that cards share, or that the closing of a region may have to wait for.
 pub const SHORT_PIECE: usize = 1 << 20;
 const FEWEST_RECEIVES: usize = 16;
+const FEWEST_PER_PAIR: usize = 8;
 const SLOTS_PER_BLOCK: usize = 32;
 
 /// The slots that receiving may lock, and sending too. Most of a low limit is left for transfers
@@ -37,15 +42,20 @@ pub fn slot_size_for(has_one_peer: bool) -> usize {
     if is_wide { WIDE_SLOT_SIZE } else { SLOT_SIZE }
 }
 
+fn no_buffers(error: Error) -> LaneError {
+    shortage("cannot register buffers", error)
+}
+
 pub struct Queues {
     pub card: Box<dyn Card>,
     pub protection: Arc<dyn Protection>,
     pub sizes: Sizes,
     pub shares: Shares,
-    receive_slots: Slots,
     send_slots: Slots,
-    /// By the id of their requests. `None` while a frame is read from it.
-    receives: Vec<Option<Posted>>,
+    /// Those of the shared queue.
+    pub receives: Receives,
+    /// The pairs that have their own, and so need room in the completion queue.
+    pub receiving_pairs: usize,
     pub free_slots: Vec<Slot>,
     /// Requests that are not known to have ended. Any of them may yet need a completion entry.
     pub work: usize,
@@ -56,40 +66,67 @@ pub struct Queues {
 impl Queues {
     pub fn new(port: &Port, domain: Serial, has_one_peer: bool, slot_size: usize) -> Outcome<Self> {
         let wanted = if has_one_peer { FOR_ONE_PEER } else { WANTED };
-        let receives = share_of_locked_memory(slot_size).clamp(FEWEST_RECEIVES, wanted.receives);
-        Self::on(card::open(port, domain, Sizes { receives, ..wanted })?, has_one_peer, slot_size)
+        let share = share_of_locked_memory(slot_size);
+        let receives_per_pair = (share / 8).clamp(FEWEST_PER_PAIR, wanted.receives_per_pair);
+        let sizes = Sizes {
+            receives: share.clamp(FEWEST_RECEIVES, wanted.receives),
+            receives_per_pair,
+            // No more could be given buffers.
+            receiving_pairs: (8 * share / receives_per_pair).clamp(1, wanted.receiving_pairs),
+            ..wanted
+        };
+        Self::on(card::open(port, domain, sizes)?, has_one_peer, slot_size)
     }
 
     pub fn on(card: Box<dyn Card>, has_one_peer: bool, slot_size: usize) -> Outcome<Self> {
-        let sizes = card.sizes();
-        let (mut receive_slots, mut send_slots) = (Slots::new(slot_size), Slots::new(slot_size));
-        let no_buffers = |error| shortage("cannot register buffers", error);
-        let grow = |slots: &mut Slots, count| kept::make_room(|| slots.grow(&*card, count));
-        let receives =
-            grow(&mut receive_slots, sizes.receives.min(FOR_ONE_LANE)).map_err(no_buffers)?;
-        let free_slots = grow(&mut send_slots, SLOTS_PER_BLOCK).map_err(no_buffers)?;
+        let (sizes, mut send_slots) = (card.sizes(), Slots::new(slot_size));
+        let free_slots = kept::make_room(|| send_slots.grow(&*card, SLOTS_PER_BLOCK));
         let mut queues = Self {
             protection: card.protection(),
             card,
             sizes,
-            shares: Shares::new(sizes.receives, has_one_peer),
-            receive_slots,
+            shares: Shares::new(sizes.receives, has_one_peer)
+                .with_own_queues(sizes.receives_per_pair),
             send_slots,
-            receives: Vec::new(),
-            free_slots,
+            receives: Receives::new(slot_size),
+            receiving_pairs: 0,
+            free_slots: free_slots.map_err(no_buffers)?,
             work: 0,
             may_grow: true,
         };
-        queues.add_receives(receives).map_err(no_buffers)?;
+        if queues.has_shared_queue() {
+            let count = sizes.receives.min(FOR_ONE_LANE);
+            kept::make_room(|| queues.add_receives(count)).map_err(no_buffers)?;
+        }
         queues.card.arm();
         Ok(queues)
     }
 
-    fn add_receives(&mut self, slots: Vec<Slot>) -> Result<()> {
-        slots.into_iter().try_for_each(|slot| {
-            self.receives.push(None);
-            self.post_receive(self.receives.len() as u64 - 1, slot)
-        })
+    pub fn has_shared_queue(&self) -> bool {
+        self.sizes.receives > 0
+    }
+
+    fn add_receives(&mut self, count: usize) -> Result<()> {
+        let mut places = self.receives.grow(&*self.card, count)?;
+        places.try_for_each(|it| self.card.post_receive(it as u64, self.receives.buffer(it)))
+    }
+
+    /// The buffers of a new pair, if it needs its own. `Sender::destroy` gives their room back.
+    pub fn receives_for_pair(&mut self) -> Outcome<Option<Receives>> {
+        if self.has_shared_queue() {
+            return Ok(None);
+        }
+        let mut own = Receives::new(self.send_slots.size);
+        kept::make_room(|| own.grow(&*self.card, self.sizes.receives_per_pair))
+            .map_err(no_buffers)?;
+        if self.receiving_pairs == self.sizes.receiving_pairs {
+            let most = self.receiving_pairs;
+            let cause =
+                format!("with no shared receive queue, the device serves only {most} peers");
+            return Err(LaneError::new(Error::NOMEM, cause));
+        }
+        self.receiving_pairs += 1;
+        Ok(Some(own))
     }
 
     /// Posts buffers for all that has been promised. Where it cannot, peers' cards may have to try again.
@@ -98,13 +135,7 @@ impl Queues {
         let lacking =
             self.shares.promised().saturating_sub(count).next_multiple_of(SLOTS_PER_BLOCK);
         let more = lacking.min(self.shares.capacity - count);
-        if more > 0
-            && self
-                .receive_slots
-                .grow(&*self.card, more)
-                .and_then(|it| self.add_receives(it))
-                .is_err()
-        {
+        if more > 0 && self.add_receives(more).is_err() {
             self.shares.capacity = self.receives.len();
         }
     }
@@ -113,16 +144,6 @@ impl Queues {
     pub fn take_over_share(&mut self, window: usize) {
         self.shares.promise(window);
         self.back_shares();
-    }
-
-    pub fn post_receive(&mut self, id: u64, slot: Slot) -> Result<()> {
-        let posted = self.receives[id as usize].insert(slot.post());
-        self.card.post_receive(id, posted.piece())
-    }
-
-    /// The slot of a receive that has completed.
-    pub fn take_receive(&mut self, id: u64) -> Slot {
-        self.receives[id as usize].take().expect("a receive completes once").take_back()
     }
 
     /// Whether a lane that has `held` requests unfinished may post another. It never gets more

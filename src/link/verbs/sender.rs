@@ -1,11 +1,12 @@
-//! One queue pair's send queue: frames, and pieces of RDMA jobs.
+//! One queue pair and its unfinished requests: frames, pieces of RDMA jobs, and any receives of its own.
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
 
 use super::card::{Operation, QueuePair};
 use super::queues::Queues;
-use super::slots::Posted;
+use super::receives::Receives;
+use super::slots::{Posted, Slot};
 use crate::error::Result;
 use crate::link::api::{Fill, LaneError};
 use crate::mem::Sge;
@@ -30,6 +31,8 @@ struct Request {
 
 pub struct Sender {
     pub pair: Box<dyn QueuePair>,
+    /// Unless its card has a shared queue. They must outlast the pair.
+    pub receives: Option<Receives>,
     /// Its requests' id, which no earlier pair has had.
     pub id: u64,
     /// Why the card refused a request. Nothing more is posted, and the pair must be given up.
@@ -48,6 +51,7 @@ impl Sender {
         Self {
             inline_limit: pair.inline_limit().min(MOST_INLINE),
             pair,
+            receives: None,
             id,
             fault: None,
             requests: VecDeque::new(),
@@ -56,6 +60,34 @@ impl Sender {
             slots: 0,
             pieces: 0,
         }
+    }
+
+    /// The lower half of a receive's id is its place.
+    fn receive_id(&self, place: usize) -> u64 {
+        self.id & !u64::from(u32::MAX) | place as u64
+    }
+
+    /// Once the pair is ready.
+    pub fn post_receives(&self) -> Result<()> {
+        let Some(own) = &self.receives else { return Ok(()) };
+        (0..own.len())
+            .try_for_each(|it| self.pair.post_receive(self.receive_id(it), own.buffer(it)))
+    }
+
+    /// Its buffers and a place among them, unless the receive was that of an earlier pair with its number.
+    fn find_receive(&mut self, id: u64) -> Option<(&mut Receives, usize)> {
+        let place = id as u32 as usize;
+        let is_ours = self.receive_id(place) == id;
+        self.receives.as_mut().filter(|_| is_ours).map(|own| (own, place))
+    }
+
+    pub fn take_receive(&mut self, id: u64) -> Option<Slot> {
+        self.find_receive(id).map(|(own, place)| own.take(place))
+    }
+
+    pub fn post_receive(&mut self, id: u64, slot: Slot) -> Result<()> {
+        let buffer = self.find_receive(id).map(|(own, place)| own.put_back(place, slot));
+        buffer.map_or(Ok(()), |buffer| self.pair.post_receive(id, buffer))
     }
 
     fn has_room(&self, queues: &Queues) -> bool {
@@ -159,5 +191,6 @@ impl Sender {
         while !self.requests.is_empty() {
             self.complete(queues);
         }
+        queues.receiving_pairs -= usize::from(self.receives.is_some());
     }
 }

@@ -17,11 +17,18 @@ pub struct Shares {
     pub capacity: usize,
     has_one_peer: bool,
     promised: usize,
+    /// Every lane's window, where there is no queue to share.
+    fixed: Option<usize>,
 }
 
 impl Shares {
     pub fn new(capacity: usize, has_one_peer: bool) -> Self {
-        Self { capacity, has_one_peer, promised: 0 }
+        Self { capacity, has_one_peer, promised: 0, fixed: None }
+    }
+
+    /// For a card whose pairs each have that many buffers of their own, unless it is 0.
+    pub fn with_own_queues(self, buffers: usize) -> Self {
+        Self { fixed: (buffers > 0).then(|| buffers.saturating_sub(SPARE).max(1)), ..self }
     }
 
     /// The buffers that must be posted. With very many peers, it is beyond the capacity.
@@ -37,7 +44,7 @@ impl Shares {
     }
 
     pub fn open(&mut self) -> usize {
-        let window = self.fair();
+        let window = self.fixed.unwrap_or_else(|| self.fair());
         self.promise(window);
         window
     }
@@ -58,6 +65,8 @@ impl Shares {
         let next = if is_short { window + loan } else { window - taken.min(window) / 2 };
         // Even its fair share may have been lent to others.
         let next = next.max(self.fair().min(window + loan)).min(WIDEST);
+        // One that has come from another card shrinks as fast as it can.
+        let next = self.fixed.map_or(next, |fixed| fixed.max(window.saturating_sub(taken)));
         self.promise(next);
         next
     }
@@ -79,6 +88,16 @@ mod tests {
             }
             windows.into_iter().for_each(|window| shares.close(window));
             assert_eq!(shares.promised(), 0);
+        }
+    }
+
+    #[test]
+    fn a_window_settles_at_what_a_pair_of_its_own_holds() {
+        let mut shares = Shares::new(0, false).with_own_queues(66);
+        assert_eq!(shares.open(), 64);
+        for (window, taken, next) in [(64, 33, 64), (16, 9, 64), (256, 129, 127), (127, 64, 64)] {
+            shares.promise(window);
+            assert_eq!(shares.review(window, taken, true), next);
         }
     }
 

@@ -69,7 +69,16 @@ impl Protection for Paper {
 
 impl Card for Paper {
     fn sizes(&self) -> Sizes {
-        Sizes { receives: 1, work_per_pair: 8, work: 64, reads: 1, piece: 4096, registrations: 8 }
+        Sizes {
+            receives: 1,
+            receives_per_pair: 0,
+            receiving_pairs: 0,
+            work_per_pair: 8,
+            work: 64,
+            reads: 1,
+            piece: 4096,
+            registrations: 8,
+        }
     }
 
     fn register(&self, memory: Grant, _: Backing<'_>) -> Result<Box<dyn Registration>> {
@@ -143,6 +152,10 @@ impl QueuePair for Wire {
             _ => &[],
         };
         self.0.lock().push_back((bytes.into(), signalled));
+        Ok(())
+    }
+
+    fn post_receive(&self, _: u64, _: Sge) -> Result<()> {
         Ok(())
     }
 

@@ -42,7 +42,7 @@ impl Events {
         let fd =
             Fd::open(|| unsafe { BorrowedFd::borrow_raw(self.fd.raw()) }.try_clone_to_owned())?;
         let [sends, receives] = objects.completions.each_ref().map(|queue| queue.raw().addr());
-        let queues = [objects.receive_queue.raw().addr(), sends, receives];
+        let queues = [objects.shared_queue().addr(), sends, receives];
         let (objects, alarm) = (Arc::downgrade(objects), Arc::downgrade(&alarm));
         let mut watchers = self.watchers.lock();
         watchers.retain(|watcher| watcher.objects.strong_count() > 0);

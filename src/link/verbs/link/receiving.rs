@@ -4,11 +4,14 @@ use super::{
     CALL, CLOSED_KEYS, GRANT, HELLO, JOIN, Link, RESUME, SHORT, TALLY, is_counted, lane_id,
 };
 use crate::config::log::log;
+use crate::error::{Error, Result};
 use crate::link::api::{LaneError, NoRoom, Sink, Violation};
 use crate::link::framing::{self, GOODBYE};
 use crate::link::verbs::Outcome;
 use crate::link::verbs::card::{Completion, Side};
 use crate::provider::Provider;
+
+const LASTING: &str = "queues last as long as the link";
 
 impl Link {
     /// Takes a batch of frames, or with `all` every one that has come, and says if there were any.
@@ -17,7 +20,6 @@ impl Link {
     }
 
     fn receive_on(&mut self, place: usize, all: bool, sink: &mut impl Sink) -> bool {
-        const LASTING: &str = "queues last as long as the link";
         let rail = &mut self.rails[place];
         let Some(queues) = &rail.queues else { return false };
         // No buffer goes back meanwhile, so this ends.
@@ -25,24 +27,66 @@ impl Link {
         if rail.received.is_empty() {
             return false;
         }
+        let is_shared = queues.has_shared_queue();
         let mut received = std::mem::take(&mut rail.received);
-        for Completion { id, pair, len, fault, .. } in received.drain(..) {
-            let rail = &mut self.rails[place];
-            let mut slot = rail.queues.as_mut().expect(LASTING).take_receive(id);
-            match (rail.by_pair.get(&pair), fault) {
-                (Some(&index), None) => {
-                    self.take_frame(index, slot.bytes().get(..len).unwrap_or_default(), sink);
-                }
-                (Some(&index), Some(fault)) => self.note_break(index, *fault),
-                (None, _) => {}
-            }
-            let queues = self.rails[place].queues.as_mut().expect(LASTING);
-            if let Err(error) = queues.post_receive(id, slot) {
+        for completion in received.drain(..) {
+            let posted = match is_shared {
+                true => self.take_shared(place, completion, sink),
+                false => self.take_own(place, completion, sink),
+            };
+            if let Err(error) = posted {
                 log!(Warn, Provider::Verbs, EpData, "lost a receive buffer: {error}");
             }
         }
         self.rails[place].received = received;
         true
+    }
+
+    /// Delivers a frame from the shared queue, and posts its buffer again.
+    #[inline]
+    fn take_shared(
+        &mut self,
+        place: usize,
+        completion: Completion,
+        sink: &mut impl Sink,
+    ) -> Result<()> {
+        let (Completion { id, pair, len, fault, .. }, rail) = (completion, &mut self.rails[place]);
+        let mut slot = rail.queues.as_mut().expect(LASTING).receives.take(id as usize);
+        match (rail.by_pair.get(&pair), fault) {
+            (Some(&index), None) => {
+                self.take_frame(index, slot.bytes().get(..len).unwrap_or_default(), sink)
+            }
+            (Some(&index), Some(fault)) => self.note_break(index, *fault),
+            (None, _) => {}
+        }
+        let queues = self.rails[place].queues.as_mut().expect(LASTING);
+        queues.card.post_receive(id, queues.receives.put_back(id as usize, slot))
+    }
+
+    /// Likewise from a pair's own queue, which goes with the pair.
+    fn take_own(
+        &mut self,
+        place: usize,
+        completion: Completion,
+        sink: &mut impl Sink,
+    ) -> Result<()> {
+        let Completion { id, pair, len, fault, .. } = completion;
+        let Some(&index) = self.rails[place].by_pair.get(&pair) else { return Ok(()) };
+        let slot = self.lanes[index].sender.as_mut().and_then(|it| it.take_receive(id));
+        match (slot, fault) {
+            (Some(mut slot), None) => {
+                self.take_frame(index, slot.bytes().get(..len).unwrap_or_default(), sink);
+                let lane = self.lanes.get_mut(index).filter(|lane| !lane.is_halted);
+                let sender = lane.and_then(|lane| lane.sender.as_mut());
+                return sender.map_or(Ok(()), |sender| sender.post_receive(id, slot));
+            }
+            // A flushed receive must not overtake the send that has the reason.
+            (Some(_), Some(fault)) if fault.error != Error::CONNRESET => {
+                self.note_break(index, *fault)
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Reads a lane's socket once, and returns whether anything had come.
