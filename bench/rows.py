@@ -366,6 +366,11 @@ class Catalogue:
                 [self.weft("threads one"), self.weft("threads two", "two processes")],
                 Goal(Measure.SPEED, 0.9),
             ),
+            Row(
+                "Two threads on contexts of one scalable endpoint, rate of each",
+                [self.weft("threads contexts"), self.weft("threads one", "endpoints of their own")],
+                Goal(Measure.SPEED, 0.9),
+            ),
         ]
 
     def matching(self) -> list[Row]:

@@ -25,6 +25,8 @@ pub const COMPLETION_BACKLOG: usize = 1 << 20;
 pub const EVENT_BACKLOG: usize = 1 << 16;
 /// Transmit contexts, and receive contexts, of one scalable endpoint.
 pub const CONTEXTS: usize = 256;
+/// The engines among which those can be divided.
+pub const SHARDS: usize = 64;
 /// Addresses in a named address vector.
 pub const SHARED_ADDRESSES: usize = 1 << 20;
 /// Bytes of the program's own in a connection request or its answer. They fit an error entry.

@@ -110,7 +110,9 @@ static void share_a_vector(void)
 static void open_scalable(void)
 {
 	struct fid_ep *scalable, *context;
+	pair[0]->info->ep_attr->tx_ctx_cnt = 2;
 	OK(fi_scalable_ep(pair[0]->domain, pair[0]->info, &scalable, NULL));
+	pair[0]->info->ep_attr->tx_ctx_cnt = 1;
 	OK(fi_tx_context(scalable, 0, NULL, &context, NULL));
 	OK(fi_close(&context->fid));
 	OK(fi_close(&scalable->fid));

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use super::setting::{Setting, Spec};
 use super::sources::DEFAULT_FILE;
 use super::value::Kind::{self, Bool, Choice, Int, Secret, Size, Text, Time};
+use crate::limits::SHARDS;
 
 type Words = Option<String>;
 
@@ -64,6 +65,8 @@ settings! {
         "Milliseconds that closing or exiting may wait to deliver finished sends.";
     CONNECT_TIMEOUT: usize = SECONDS, "10",
         "Seconds that a peer which was never heard from has to start listening.";
+    SEP_SHARDS: usize = Int(1, SHARDS as _), "16",
+        "Engines among which a scalable endpoint's contexts are divided. Peers must have the same.";
     UNEXPECTED_LIMIT: usize = Size, "768M",
         "Memory that an endpoint gives to messages that no receive has matched. Past it, senders \
          wait. -1 is no limit.";

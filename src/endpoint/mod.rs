@@ -95,18 +95,21 @@ impl Endpoint {
         let links = LinkSet::open(address, choice).inspect_err(|error| {
             log!(Warn, provider, EpCtrl, "cannot listen at {address}: {error}")
         })?;
-        let watchlist = links.watchlist().clone();
-        let engine = Engine::new(Held::new(domain), settings, links);
+        Ok(Self::around(domain, Engine::new(Held::new(domain), settings, links)))
+    }
+
+    fn around(domain: &Arc<Domain>, engine: Box<Engine>) -> Arc<Self> {
+        let watchlist = engine.transport.watchlist().clone();
         let (scope, engine) = (engine.core.scope().clone(), Some(engine));
         let state = State { engine, wakers: Vec::new(), bound: Vec::new(), listing: None };
-        Ok(domain.enrol(Arc::new(Self {
+        domain.enrol(Arc::new(Self {
             enabled_in: AtomicU32::new(0),
             state: Lock::new(state, domain.sharing()),
             opened_in: fork::generation(),
             watchlist,
             scope,
             domain: Held::new(domain),
-        })))
+        }))
     }
 
     pub fn domain(&self) -> &Domain {
@@ -272,7 +275,9 @@ impl Endpoint {
         engine.flush_injects();
         let Engine { core, transport } = &mut *engine;
         let (pid, provider) = (std::process::id(), self.domain.provider().name());
-        let prefix = format!("weft: {pid} {provider} {}:", transport.address());
+        let shard = Some(transport.shard()).filter(|&it| it > 0).map(|it| format!(" shard {it}"));
+        let prefix =
+            format!("weft: {pid} {provider} {}{}:", transport.address(), shard.unwrap_or_default());
         let has_hmem = self.domain.caps() & FI_HMEM != 0;
         if has_hmem {
             // A peer that sees the lane end has its memory back.

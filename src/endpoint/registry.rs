@@ -71,7 +71,11 @@ pub unsafe fn describe_other(shift: isize, out: &mut impl Write) -> fmt::Result 
             let engine = unsafe { &*ptr::with_exposed_provenance::<Engine>(entry.0) };
             let (domain, address) = (engine.core.domain(), engine.transport.address());
             let (provider, name) = (domain.provider(), domain.name());
-            write!(out, "endpoint\taddress={address}\tprovider={provider}\tdomain={name}")?;
+            let shard = engine.transport.shard();
+            write!(
+                out,
+                "endpoint\taddress={address}\tshard={shard}\tprovider={provider}\tdomain={name}"
+            )?;
             engine.core.inspect(out)
         })
     })

@@ -1,4 +1,4 @@
-//! Closing one context of a scalable endpoint while the others go on.
+//! A scalable endpoint: opening its further shards, and closing one context while the others go on.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
@@ -7,10 +7,12 @@ use std::time::Instant;
 use super::Endpoint;
 use super::binding::Bound;
 use crate::error::{Error, Result};
-use crate::link;
+use crate::link::api::Shard;
+use crate::link::{self, LinkSet};
+use crate::object::Held;
 use crate::object::progress::{Progress, Side};
 use crate::proto::completion::Completer;
-use crate::proto::engine::Engine;
+use crate::proto::engine::{Engine, Settings};
 use crate::proto::request::Queue;
 use crate::proto::rx::Place;
 
@@ -46,6 +48,23 @@ impl Engine {
 }
 
 impl Endpoint {
+    /// Opens a further shard of this endpoint, with its address and its GPU settings.
+    #[inline(never)]
+    pub fn open_shard(&self, shard: Shard, settings: Settings) -> Result<Arc<Self>> {
+        let first = self.configure(|engine| Ok(engine.transport.as_first_shard()))?;
+        let domain = self.domain.arc();
+        let mut engine =
+            Engine::new(Held::new(domain), settings, LinkSet::open_shard(&first, shard)?);
+        engine.core.share_scope(&self.scope);
+        Ok(Self::around(domain, engine))
+    }
+
+    /// Has a further shard take the address that the first has been given.
+    pub fn follow(&self, first: &Self) -> Result<()> {
+        let first = first.configure(|engine| Ok(engine.transport.as_first_shard()))?;
+        self.before_enabling(|links| links.follow(&first))
+    }
+
     /// Drops the context's unfinished operations with no entry, and lets go of its queue and
     /// counters. Its unexpected messages stay, as it may be opened again.
     pub fn close_side(self: &Arc<Self>, side: Side) -> Result<()> {

@@ -120,7 +120,23 @@ impl LaneId {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
     pub address: Address,
+    /// Its top byte is the shard. The rest is random, and the same in all of an endpoint's shards.
     pub incarnation: u64,
+}
+
+/// One engine of a scalable endpoint, with links of its own. Any other endpoint is shard 0.
+pub type Shard = u8;
+const SHARD_SHIFT: u32 = u64::BITS - Shard::BITS;
+
+impl Identity {
+    pub fn shard(&self) -> Shard {
+        (self.incarnation >> SHARD_SHIFT) as Shard
+    }
+
+    /// The incarnation of another shard of the same endpoint.
+    pub fn incarnation_of(&self, shard: Shard) -> u64 {
+        self.incarnation & u64::MAX >> Shard::BITS | u64::from(shard) << SHARD_SHIFT
+    }
 }
 
 /// The names of a caller whose connection does not come from the address that it states.

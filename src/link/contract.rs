@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::api::{
-    Fill, Header, Identity, LaneError, LaneId, PeerMemory, Sink, Source, Urgency, copy_of,
+    Fill, Header, Identity, LaneError, LaneId, PeerMemory, Shard, Sink, Source, Urgency, copy_of,
 };
 use super::caps::{LinkCaps, LinkFlags};
 use super::choice::LinkChoice;
@@ -44,7 +44,7 @@ pub trait Link: Sized {
     fn open(opening: Opening<'_>) -> Result<Option<Self>>;
 
     /// `None` for a kind of address that it never reaches.
-    fn connect(&mut self, to: &Address) -> Option<Connected>;
+    fn connect(&mut self, to: &Address, shard: Shard) -> Option<Connected>;
 
     /// See `LinkSet::close`.
     fn close(self, deadline: Instant, unfinished: &[LaneId]);

@@ -6,13 +6,13 @@ use std::mem::offset_of;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
 
-use super::api::{Identity, LaneError, Violation};
+use super::api::{Identity, LaneError, Shard, Violation};
 use crate::address::Address;
 use crate::error::Error;
-use crate::limits::ADDRESS_SIZE;
+use crate::limits::{ADDRESS_SIZE, SHARDS};
 
 /// Raised with any change to frames, rings or this hello. The magic and the version stay first.
-pub const WIRE_VERSION: u16 = 7;
+pub const WIRE_VERSION: u16 = 8;
 const MAGIC: &[u8; 4] = b"WEFT";
 
 #[derive(FromBytes, IntoBytes)]
@@ -40,6 +40,19 @@ pub const REJOIN: Error = Error::ISCONN;
 
 /// In `Hello::detail`: the socket is for a lane that exists.
 pub const JOIN: u8 = 2;
+const SHARD_SHIFT: u32 = 2;
+const _: () = assert!(SHARDS << SHARD_SHIFT <= 1 << u8::BITS);
+
+/// The part of a tcp hello's `detail` that names the shard which is called.
+pub fn calling(shard: Shard) -> u8 {
+    shard << SHARD_SHIFT
+}
+
+/// That shard, if these bytes are the start of a hello.
+pub fn called(start: &[u8]) -> Option<Shard> {
+    let is_ours = start.starts_with(&preamble()[..offset_of!(Wire, refusal)]);
+    start.get(offset_of!(Wire, detail)).filter(|_| is_ours).map(|detail| detail >> SHARD_SHIFT)
+}
 
 pub type Nonce = [u8; 16];
 pub type Proof = [u8; 32];
@@ -48,7 +61,7 @@ pub type Whereabouts = [u8; 32];
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
     pub identity: Identity,
-    /// On shm, the doorbell bit that stands for this lane. On tcp, whether there is a secret, and `JOIN`.
+    /// On shm, the doorbell bit that stands for this lane. On tcp, whether there is a secret, `JOIN` and `calling`.
     pub detail: u8,
     pub nonce: Nonce,
     pub proof: Proof,
@@ -66,6 +79,7 @@ pub enum Refusal {
     User = 4,
     /// There is no such lane to join.
     Unknown = 5,
+    Context = 6,
     /// No refusal, but a caller that has a further carrier for a verbs lane.
     Rejoin = 13,
     LockedMemory = 14,
@@ -85,7 +99,12 @@ impl Refusal {
     }
 
     pub fn encode(self) -> [u8; HELLO_SIZE] {
-        transmute!(Wire { refusal: self as u8, ..blank() })
+        self.encode_for(0)
+    }
+
+    /// For one that is a request.
+    pub fn encode_for(self, shard: Shard) -> [u8; HELLO_SIZE] {
+        transmute!(Wire { refusal: self as u8, detail: calling(shard), ..blank() })
     }
 
     fn explain(code: u8) -> LaneError {
@@ -99,6 +118,11 @@ impl Refusal {
             another_user()
         } else if is(Self::Unknown) {
             unknown_lane()
+        } else if is(Self::Context) {
+            LaneError::new(
+                Error::CONNREFUSED,
+                "it has no such receive context, or FI_SEP_SHARDS differs",
+            )
         } else if is(Self::Rejoin) {
             LaneError::new(REJOIN, "it asked to resume a verbs connection")
         } else if is(Self::LockedMemory) {
@@ -203,11 +227,11 @@ mod tests {
     fn the_bytes_on_the_wire_are_fixed() {
         let mut hello = sample();
         hello.identity.address = Address::Ip(([10, 0, 0, 1], 0x1234).into());
-        let start = b"WEFT\x07\0\0\x05\x09\0\0\0\0\0\0\0";
+        let start = b"WEFT\x08\0\0\x05\x09\0\0\0\0\0\0\0";
         let address = b"\x02\0\x12\x34\x0a\0\0\x01";
         let bytes = [&start[..], &[1; 16], &[2; 32], &[3; 32], address, &[0; 88]].concat();
         assert_eq!(hello.encode()[..], bytes);
-        assert_eq!(Refusal::User.encode()[..], [&b"WEFT\x07\0\x04"[..], &[0; 185]].concat());
-        assert_eq!(preamble()[..PREAMBLE_SIZE], *b"WEFT\x07\0\0");
+        assert_eq!(Refusal::User.encode()[..], [&b"WEFT\x08\0\x04"[..], &[0; 185]].concat());
+        assert_eq!(preamble()[..PREAMBLE_SIZE], *b"WEFT\x08\0\0");
     }
 }

@@ -33,7 +33,7 @@ use crate::mem::kept::Keeping;
 use crate::provider::Provider;
 use crate::sys::interfaces::Interface;
 use crate::sys::lock::{OneAtATime, Sharing};
-use crate::sys::{barrier, nic};
+use crate::sys::{barrier, clock, nic};
 
 /// What a domain keeps of the `fi_info` that opened it.
 #[derive(Default)]
@@ -239,6 +239,11 @@ impl Domain {
         self.roaming_counters.lock().add_endpoint(&source)?;
         self.roster.iter().for_each(|roster| roster.add(&source));
         Ok(())
+    }
+
+    /// Drives the endpoints that nobody does, at most once for each tick. No lock may be held.
+    pub fn sweep(&self) {
+        self.roster.iter().for_each(|roster| roster.sweep(clock::coarse()));
     }
 
     pub fn detach(&self, source: &Arc<dyn Progress>) {

@@ -14,6 +14,7 @@ use super::conn::{ConnId, ConnManager, Conns};
 use super::rndv::RndvTable;
 use super::rx::RxQueue;
 use super::rx::bounce::BouncePool;
+use super::sharding::Sharding;
 use super::triggered::Deferred;
 use super::tx::TxTable;
 use crate::abi::FI_HMEM;
@@ -37,6 +38,7 @@ pub struct Settings {
     pub has_rx_cq_data: bool,
     pub tx_contexts: usize,
     pub rx_contexts: usize,
+    pub sharding: Sharding,
     /// How long a peer that owes an answer may stay silent.
     pub peer_timeout: Option<Duration>,
     /// How long a peer that was never heard from may refuse connections.
@@ -84,12 +86,17 @@ impl Core {
         &self.scope
     }
 
+    /// Before any use: takes those of the endpoint's first shard.
+    pub fn share_scope(&mut self, scope: &Arc<Scope>) {
+        self.scope = scope.clone();
+    }
+
     pub fn vector(&self) -> Option<&Held<AddressVector>> {
         self.peers.vector()
     }
 
     pub fn set_vector(&mut self, vector: Option<Held<AddressVector>>) {
-        self.peers.set_vector(vector);
+        self.peers.set_vector(vector, self.settings.sharding);
     }
 
     pub(super) fn address_of(&self, conn: ConnId) -> &Address {
@@ -136,10 +143,12 @@ impl Engine {
             Box::default()
         }
         #[inline(never)]
-        fn rx_queue(contexts: usize) -> Box<RxQueue> {
-            Box::new(RxQueue::new(contexts))
+        fn rx_queue(contexts: usize, is_own: impl Fn(u16) -> bool) -> Box<RxQueue> {
+            Box::new(RxQueue::new(contexts, is_own))
         }
-        let rx = rx_queue(settings.rx_contexts);
+        let rx = rx_queue(settings.rx_contexts, |ctx| {
+            settings.sharding.shard_of(ctx) == transport.shard()
+        });
         let mut engine = Self::assemble(domain, settings, transport, part(), rx);
         engine.finish_opening();
         engine

@@ -106,9 +106,10 @@ impl Core {
                 |way| peer.ended_bytes(way).wrapping_add(sum(&|it| it.all_counts().bytes(way)));
             writeln!(
                 out,
-                "peers\taddress={}\tlink={}\tstate={}\tsent_bytes={}\treceived_bytes={}\t\
+                "peers\taddress={}\tshard={}\tlink={}\tstate={}\tsent_bytes={}\treceived_bytes={}\t\
                  queued={}\towes_us={}\twe_owe={}",
                 peer.address(),
+                peer.shard(),
                 connection.lane().link().name(),
                 state_of(connection),
                 bytes(Way::Sent),

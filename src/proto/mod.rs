@@ -12,6 +12,7 @@ mod rma;
 mod rndv;
 pub mod rx;
 pub mod select;
+pub mod sharding;
 #[cfg(any(test, fuzzing))]
 pub mod simulation;
 mod ticket;

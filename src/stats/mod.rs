@@ -23,6 +23,14 @@ pub struct LinkStats {
 /// By `LinkKind`.
 pub type ByLink = [LinkStats; LinkKind::ALL.len()];
 
+pub fn add_all(links: &mut ByLink, more: &ByLink) {
+    for (total, more) in links.iter_mut().zip(more) {
+        total.connections += more.connections;
+        total.frames += more.frames;
+        total.counts += &more.counts;
+    }
+}
+
 pub fn add_connection(links: &mut [LinkStats], link: LinkKind, frames: Count, counts: &Counts) {
     let Some(total) = links.get_mut(link as usize) else { return };
     total.connections += 1;

@@ -1,6 +1,7 @@
 /* A verbs connection outlives its queue pairs, its network and its card. scripts/suites/verbs runs
  * these one at a time, with doubles/rdma_core.c preloaded. */
 #include "../../doubles/rdma_core.h"
+#include "scalable.h"
 #include "traffic.h"
 
 #include <dlfcn.h>
@@ -233,6 +234,23 @@ TEST(traffic_moves_to_the_second_card_then_to_tcp_and_back, ALONE)
 	b->paused = true;
 	write_then_read(a, sides[0].to, sides[0].theirs, LARGEST, 1);
 	b->paused = false;
+}
+
+TEST(the_shards_of_a_scalable_endpoint_each_take_the_card_and_then_tcp, ALONE, .seconds = 60)
+{
+	use_cards(1);
+	move_to('a');
+	struct scalable near = OPEN_SCALABLE(HYBRID);
+	move_to('b');
+	struct scalable far = OPEN_SCALABLE(HYBRID);
+	introduce(&near, &far);
+	transfer_between_all(&near, &far, LARGEST);
+	a = near.tx[1], b = far.rx[2];
+	CHECK(carries(0));
+	set_network(0, false);
+	TRANSFER(a, b, LARGEST);
+	set_network(0, true);
+	WAIT_UNTIL(carries(0));
 }
 
 /* Of the packets of a few large messages from a to b, in percent. */

@@ -1,4 +1,5 @@
 /* A connection that is reset goes on, and the program sees nothing of it. */
+#include "scalable.h"
 #include "traffic.h"
 
 #include <netinet/in.h>
@@ -13,7 +14,7 @@ static int resets, most_resets;
 static size_t list_connections(int *found, size_t room)
 {
 	size_t count = 0;
-	for (int fd = 3; fd < 64 && count < room; fd++) {
+	for (int fd = 3; fd < 128 && count < room; fd++) {
 		struct sockaddr_in other;
 		if (!getpeername(fd, (void *)&other, &(socklen_t){sizeof other}) && other.sin_family == AF_INET)
 			found[count++] = fd;
@@ -111,6 +112,25 @@ TEST(nor_with_a_job_secret, RESETS_SOCKETS, .quick = true)
 {
 	setenv("FI_TCP_SECRET", "a long random one", 1);
 	soak(30, 64 * KIB);
+}
+
+TEST(nor_between_the_shards_of_scalable_endpoints, RESETS_SOCKETS)
+{
+	setenv("FI_TCP_SECRET", "a long random one", 1);
+	setenv("FI_TCP_STREAMS", "2", 1);
+	OPEN_SCALABLE_PAIR(a, b);
+	char *sent = pattern_of(MIB, 1), *received = buffer_of(MIB);
+	for (int i = 0; i < 4 * CONTEXTS * CONTEXTS; i++) {
+		struct node *tx = a.tx[i / CONTEXTS % CONTEXTS], *rx = b.rx[i % CONTEXTS];
+		TRANSFER(tx, rx, 8);
+		POST(tagged_receive(rx, FI_ADDR_UNSPEC, memset(received, 0, MIB), MIB, 1, 0));
+		POST(tagged_send(tx, rx->addr, sent, MIB, 1, 0));
+		drive();
+		reset_all();
+		AWAIT(tx, sent);
+		AWAIT(rx, received);
+		CHECK_PATTERN(received, MIB, 1);
+	}
 }
 
 TEST(nor_while_the_receiver_has_no_room, RESETS_SOCKETS)

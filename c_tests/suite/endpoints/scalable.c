@@ -1,85 +1,131 @@
-#include "test.h"
+#include "scalable.h"
 
 #include <pthread.h>
+#include <rdma/fi_collective.h>
 #include <rdma/fi_trigger.h>
-
-enum { CONTEXTS = 3, CONTEXT_BITS = 2 };
-
-/* Each context stands in for the endpoint of a node, whose queue it uses. */
-struct scalable {
-	struct node *owner, *tx[CONTEXTS], *rx[CONTEXTS];
-	struct fid_ep *sep;
-	struct fid_av *av;
-};
-
-static void ask_for_contexts(struct fi_info *hints)
-{
-	hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_TRIGGER | FI_NAMED_RX_CTX;
-	hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = CONTEXTS;
-}
-
-static void close_context(struct node *node)
-{
-	OK(fi_close(&node->ep->fid));
-	node->ep = NULL;
-}
-
-static void open_context(struct scalable *own, struct node *node, int index, uint64_t side)
-{
-	if (side == FI_RECV)
-		OK(fi_rx_context(own->sep, index, NULL, &node->ep, NULL));
-	else
-		OK(fi_tx_context(own->sep, index, NULL, &node->ep, NULL));
-	RETURNS(fi_enable(node->ep), -FI_ENOCQ);
-	OK(fi_ep_bind(node->ep, &node->tx_cq->fid, side));
-	OK(fi_enable(node->ep));
-}
-
-static struct scalable open_scalable(void)
-{
-	struct node_spec spec = {.edit_hints = ask_for_contexts, .disabled = true,
-				 .threading = FI_THREAD_COMPLETION};
-	struct scalable own = {.owner = open_node(&spec)};
-	spec.domain_of = own.owner;
-	OK(fi_av_open(own.owner->domain, &(struct fi_av_attr){.rx_ctx_bits = CONTEXT_BITS}, &own.av,
-		      NULL));
-	OK(fi_scalable_ep(own.owner->domain, own.owner->info, &own.sep, NULL));
-	close_with_node(own.owner, &own.av->fid);
-	close_with_node(own.owner, &own.sep->fid);
-	OK(fi_scalable_ep_bind(own.sep, &own.av->fid, 0));
-	OK(fi_enable(own.sep));
-	for (int i = 0; i < CONTEXTS; i++) {
-		close_context(own.tx[i] = open_node(&spec));
-		close_context(own.rx[i] = open_node(&spec));
-		open_context(&own, own.tx[i], i, FI_TRANSMIT);
-		open_context(&own, own.rx[i], i, FI_RECV);
-	}
-	return own;
-}
-
-/* Gives each receive context of `to` its address at `from`. */
-static void introduce(struct scalable *from, struct scalable *to)
-{
-	struct name name = {.len = sizeof name.bytes};
-	fi_addr_t addr;
-	OK(fi_getname(&to->sep->fid, name.bytes, &name.len));
-	RETURNS(fi_av_insert(from->av, name.bytes, 1, &addr, 0, NULL), 1);
-	for (int i = 0; i < CONTEXTS; i++)
-		to->rx[i]->addr = fi_rx_addr(addr, i, CONTEXT_BITS);
-}
-
-#define OPEN_SCALABLE_PAIR(a, b) \
-	struct scalable a = open_scalable(), b = open_scalable(); \
-	introduce(&a, &b)
 
 TEST(every_transmit_context_reaches_every_named_receive_context, .quick = true)
 {
 	OPEN_SCALABLE_PAIR(a, b);
-	for (int from = 0; from < CONTEXTS; from++)
-		for (int to = 0; to < CONTEXTS; to++) {
-			TRANSFER(a.tx[from], b.rx[to], 8);
-			TRANSFER(a.tx[from], b.rx[to], MIB);
-		}
+	for (size_t len = 8; len <= MIB; len *= 128 * KIB) {
+		transfer_between_all(&a, &b, len);
+		transfer_between_all(&b, &a, len);
+	}
+}
+
+TEST(and_does_so_with_fewer_shards_than_contexts)
+{
+	for (char shards[] = "1"; *shards < '3'; ++*shards) {
+		setenv("FI_SEP_SHARDS", shards, 1);
+		OPEN_SCALABLE_PAIR(a, b);
+		transfer_between_all(&a, &b, 64 * KIB);
+		transfer_between_all(&b, &a, 8);
+	}
+}
+
+TEST(a_sender_has_one_address_whichever_context_it_uses)
+{
+	OPEN_SCALABLE_PAIR(a, b, .caps = FI_DIRECTED_RECV | FI_SOURCE);
+	char early[8], other[8];
+	fi_addr_t own = insert_in_scalable(&b, name_of_scalable(&b));
+	for (int i = 0; i < CONTEXTS * CONTEXTS; i++) {
+		struct node *tx = a.tx[i / CONTEXTS], *rx = b.rx[i % CONTEXTS];
+		POST(tagged_receive(rx, own, other, 8, 1, 0));
+		POST(tagged_receive(rx, 0, early, 8, 1, 0));
+		SEND(tx, rx->addr, 8, 1);
+		SEND(tx, rx->addr, 8, 2);
+		CHECK_EQ(AWAIT(rx, early).source, 0);
+		AWAIT_ARRIVAL(rx, 2);
+		POST(tagged_receive(rx, fi_rx_addr(0, 1, CONTEXT_BITS), early, 8, 2, 0));
+		CHECK_EQ(AWAIT(rx, early).source, 0);
+		OK(fi_cancel(i % 2 ? &b.sep->fid : &rx->ep->fid, other));
+		AWAIT_ERROR(rx, other, FI_ECANCELED);
+	}
+}
+
+static struct name chosen;
+
+static void take_chosen_name(struct node *whole)
+{
+	OK(fi_setname(&whole->ep->fid, chosen.bytes, chosen.len));
+}
+
+TEST(a_new_name_is_that_of_every_context)
+{
+	struct node *former = OPEN_NODE();
+	chosen = name_of(former);
+	close_node(former);
+	struct scalable a = OPEN_SCALABLE(), b = OPEN_SCALABLE(.before_enable = take_chosen_name);
+	struct name name = name_of(b.rx[2]);
+	CHECK(!memcmp(name.bytes, chosen.bytes, chosen.len));
+	introduce(&a, &b);
+	transfer_between_all(&a, &b, 8);
+}
+
+TEST(one_queue_serves_contexts_whose_own_are_never_read)
+{
+	OPEN_SCALABLE_PAIR(a, b);
+	struct region region = new_region(b.owner, 8, REMOTE_ACCESS);
+	b.owner->paused = true;
+	for (int i = 0; i < CONTEXTS; i++)
+		b.tx[i]->paused = true, b.rx[i]->paused = i != 2;
+	TRANSFER(a.tx[1], b.rx[2], MIB);
+	char *written = pattern_of(8, 1);
+	POST(rma_write(a.tx[2], b.rx[1]->addr, written, 8, region.address, region.key, 0));
+	AWAIT(a.tx[2], written);
+	CHECK_PATTERN(region.bytes, 8, 1);
+}
+
+TEST(so_does_a_call_that_is_refused_and_repeated)
+{
+	enum { COUNT = 40000 };
+	struct scalable a = OPEN_SCALABLE();
+	struct region region = new_region(a.owner, sizeof(int), REMOTE_ACCESS);
+	introduce(&a, &a);
+	double deadline = now() + scaled(WAIT_SECONDS);
+	for (int i = 1; i <= COUNT; i++)
+		for (ssize_t result; (result = fi_inject_write(a.tx[1]->ep, &i, sizeof i, a.rx[2]->addr,
+							       region.address, region.key));)
+			CHECK(result == -FI_EAGAIN && now() < deadline);
+	WAIT_UNTIL(*(volatile int *)region.bytes == COUNT);
+}
+
+static struct fid_eq *queues[2];
+
+static void bind_events(struct node *whole)
+{
+	struct fid_eq **queue = &queues[!!queues[0]];
+	OK(fi_eq_open(whole->fabric, &(struct fi_eq_attr){0}, queue, NULL));
+	OK(fi_ep_bind(whole->ep, &(*queue)->fid, 0));
+	close_with_node(whole, &(*queue)->fid);
+}
+
+TEST(members_of_a_group_may_each_use_another_context)
+{
+	OPEN_SCALABLE_PAIR(a, b, .caps = FI_COLLECTIVE, .before_enable = bind_events);
+	struct scalable *all[] = {&a, &b};
+	struct fid_mc *groups[2];
+	for (int i = 0; i < 2; i++) {
+		struct fi_av_set_attr attr = {.start_addr = FI_ADDR_NOTAVAIL, .end_addr = FI_ADDR_NOTAVAIL};
+		struct fid_av_set *set;
+		fi_addr_t parent, own = insert_in_scalable(all[i], name_of_scalable(all[i]));
+		OK(fi_av_set(all[i]->av, &attr, &set, NULL));
+		OK(fi_av_set_insert(set, i ? 0 : own));
+		OK(fi_av_set_insert(set, i ? own : 0));
+		OK(fi_av_set_addr(set, &parent));
+		OK(fi_join_collective(all[i]->tx[i + 1]->ep, parent, set, 0, &groups[i], NULL));
+		OK(fi_close(&set->fid));
+	}
+	for (int i = 0; i < 2; i++) {
+		struct fi_eq_entry entry;
+		RETURNS(RETRY(fi_eq_read(queues[i], &(uint32_t){0}, &entry, sizeof entry, 0)), sizeof entry);
+	}
+	for (int i = 0; i < 2; i++)
+		POST(fi_barrier(all[i]->tx[2 - i]->ep, fi_mc_addr(groups[i]), all[i]));
+	for (int i = 0; i < 2; i++) {
+		AWAIT(all[i]->tx[2 - i], all[i]);
+		OK(fi_close(&groups[i]->fid));
+	}
 }
 
 TEST(a_receive_context_sees_only_its_own_messages_and_remote_data)
@@ -179,7 +225,7 @@ TEST(a_closed_context_leaves_its_write_to_a_target_that_is_away, TESTS_SHM)
 
 TEST(contexts_have_their_own_flags_and_misuse_is_refused)
 {
-	struct scalable a = open_scalable();
+	struct scalable a = OPEN_SCALABLE();
 	struct fid_ep *ep;
 	struct fi_tx_attr attr = {.op_flags = FI_DELIVERY_COMPLETE};
 	uint64_t flags = FI_TRANSMIT;
@@ -228,7 +274,7 @@ static void *use_lane(void *argument)
 
 TEST(a_thread_for_each_context)
 {
-	struct scalable a = open_scalable();
+	struct scalable a = OPEN_SCALABLE();
 	struct lane lanes[CONTEXTS];
 	pthread_t threads[CONTEXTS];
 	introduce(&a, &a);

@@ -21,7 +21,7 @@ use crate::object::event_queue::Subject;
 #[inline(never)]
 pub fn open(domain: &Arc<Domain>, info: &mut Info, context: *mut c_void) -> Result<*mut fid_ep> {
     info.caps &= !caps::ADDRESSING;
-    let (settings, key) = (engine_settings(info, (1, 1)), auth_key(domain, info)?);
+    let (settings, key) = (engine_settings(domain, info, (1, 1)), auth_key(domain, info)?);
     let inheritance = passive::inherit(domain.provider(), info.handle)?;
     let request = matches!(inheritance, Inheritance::Request(_)).then(|| info.handle.addr());
     domain.start_locking();

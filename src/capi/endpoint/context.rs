@@ -137,6 +137,14 @@ impl Context {
         (!self.is_alias).then(|| Arc::strong_count(&self.sizes) - 1)
     }
 
+    /// All the engines of its endpoint. `endpoint` is the one that it uses itself.
+    pub fn shards(&self) -> &[Arc<Endpoint>] {
+        match &self.role {
+            Role::Scalable(scalable) | Role::Part(scalable, _) => &scalable.shards,
+            _ => std::slice::from_ref(&self.endpoint),
+        }
+    }
+
     pub fn provider(&self) -> Provider {
         self.endpoint.domain().provider()
     }

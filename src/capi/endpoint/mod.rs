@@ -53,6 +53,7 @@ use crate::object::domain::Domain;
 use crate::object::event_queue::EventQueue;
 use crate::object::progress::Side;
 use crate::proto::engine::Settings;
+use crate::proto::sharding::Sharding;
 use crate::provider::Provider;
 
 object!(Context, fid_ep, FID_OPS);
@@ -97,7 +98,7 @@ fn check_type(provider: Provider, kind: fi_ep_type) -> Result<()> {
 #[inline(never)]
 fn open_engine(domain: &Arc<Domain>, info: &Info, ports: (usize, usize)) -> Result<Arc<Endpoint>> {
     let (address, key) = (own_address(domain, info)?, auth_key(domain, info)?);
-    let open = |address| Endpoint::open(domain, engine_settings(info, ports), address, key);
+    let open = |address| Endpoint::open(domain, engine_settings(domain, info, ports), address, key);
     match open(address) {
         Err(Error::ADDRINUSE) if shm_site::is_preference(&info.src_addr) => open(None),
         opened => opened,
@@ -113,7 +114,16 @@ fn auth_key<'a>(domain: &'a Domain, info: &'a Info) -> Result<&'a [u8]> {
     Ok(auth_key)
 }
 
-fn engine_settings(info: &Info, (tx_contexts, rx_contexts): (usize, usize)) -> Settings {
+/// Only tcp can hand a caller on to another shard, and `verbs` has none.
+fn sharding(provider: Provider) -> Sharding {
+    Sharding::among(if provider == Provider::Verbs { 1 } else { settings::SEP_SHARDS.get() })
+}
+
+fn engine_settings(
+    domain: &Domain,
+    info: &Info,
+    (tx_contexts, rx_contexts): (usize, usize),
+) -> Settings {
     let timeout = settings::PEER_TIMEOUT.get() as u64;
     Settings {
         caps: info.caps,
@@ -121,6 +131,7 @@ fn engine_settings(info: &Info, (tx_contexts, rx_contexts): (usize, usize)) -> S
         has_rx_cq_data: info.has_rx_cq_data(),
         tx_contexts,
         rx_contexts,
+        sharding: sharding(domain.provider()),
         peer_timeout: (timeout > 0).then(|| Duration::from_secs(timeout)),
         connect_timeout: Duration::from_secs(settings::CONNECT_TIMEOUT.get() as u64),
         unexpected_limit: settings::UNEXPECTED_LIMIT.get(),
@@ -192,7 +203,8 @@ unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
             }
             FI_CLASS_AV => {
                 check_flags(provider, "binding an address vector", flags, 0)?;
-                endpoint.bind_vector(Handle::<Arc<AddressVector>>::get(other)?)
+                let vector = Handle::<Arc<AddressVector>>::get(other)?;
+                own.shards().iter().try_for_each(|shard| shard.bind_vector(vector))
             }
             FI_CLASS_CQ => {
                 let allowed = FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION;
@@ -205,7 +217,7 @@ unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
                 let sides = own.sides(flags)?;
                 endpoint.bind_counter(&sides, Handle::<Arc<Counter>>::get(other)?, flags)
             }
-            FI_CLASS_EQ => endpoint.bind_events(Handle::<Arc<EventQueue>>::get(other)?),
+            FI_CLASS_EQ => own.shards()[0].bind_events(Handle::<Arc<EventQueue>>::get(other)?),
             class => Err(invalid!(provider, EpCtrl, "an object of class {class} cannot be bound")),
         }
     })
@@ -264,7 +276,7 @@ fn enable(own: &Context) -> Result<()> {
             return Err(Error::NOCQ);
         }
     }
-    own.with_events(|| own.endpoint.enable())
+    own.with_events(|| own.shards().iter().try_for_each(Endpoint::enable))
 }
 
 unsafe extern "C" fn close(fid: *mut fid) -> c_int {
@@ -283,7 +295,7 @@ unsafe extern "C" fn close(fid: *mut fid) -> c_int {
         }
         match &own.role {
             Role::Part(scalable, side) => scalable.close_context(own, *side),
-            _ => own.endpoint.close(),
+            _ => own.shards().iter().rev().for_each(Endpoint::close),
         }
         Ok(())
     };

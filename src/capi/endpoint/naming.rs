@@ -79,6 +79,8 @@ unsafe extern "C" fn set_name(fid: *mut fid, name: *mut c_void, len: usize) -> c
     status(|| {
         // SAFETY: the program passes an open handle and `len` bytes.
         let (own, name) = unsafe { (Handle::<Context>::get(fid)?, array(name.cast::<u8>(), len)?) };
-        own.endpoint.set_address(&check_kind(own.endpoint.domain(), Address::from_bytes(name)?)?)
+        let (first, further) = (&own.shards()[0], &own.shards()[1..]);
+        first.set_address(&check_kind(first.domain(), Address::from_bytes(name)?)?)?;
+        further.iter().try_for_each(|shard| shard.follow(first))
     })
 }

@@ -12,6 +12,7 @@ use crate::capi::object::{copy_out, in_out, need_room};
 use crate::capi::unsupported::Longer;
 use crate::error::{Error, Result};
 use crate::limits::{ATOMIC_SIZE, CONNECTION_DATA_SIZE, INJECT_SIZE, MAX_MESSAGE_SIZE, QUEUE_SIZE};
+use crate::proto::engine::Engine;
 
 pub static OPS: Longer<fi_ops_ep> = Longer::new(fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
@@ -69,7 +70,7 @@ fn set(own: &Context, name: c_int, value: &[u8]) -> Result<()> {
             own.endpoint.set_min_multi_recv(own.rx_context.ok_or(Error::NOPROTOOPT)?, size()?)
         }
         (FI_OPT_SHARED_MEMORY_PERMITTED, [permitted]) => {
-            own.endpoint.permit_shared_memory(*permitted != 0)
+            own.shards().iter().try_for_each(|shard| shard.permit_shared_memory(*permitted != 0))
         }
         (FI_OPT_SHARED_MEMORY_PERMITTED, _) => Err(Error::INVAL),
         _ => {
@@ -187,17 +188,25 @@ unsafe extern "C" fn cancel(fid: *mut fid, context: *mut c_void) -> ssize_t {
     posted(|| {
         // SAFETY: the program passes an open handle.
         let own = unsafe { Handle::<Context>::get(fid) }?;
+        // A context keeps to its own shard, as another's lock may be biased to its thread.
+        let is_whole = matches!(own.role, Role::Scalable(_));
+        let further = if is_whole { &own.shards()[1..] } else { &[] };
         let triggers = own.endpoint.domain().triggers();
         if own.caps & FI_TRIGGER != 0
             && own.endpoint.is_enabled()
-            && triggers.cancel(&*own.endpoint, context.addr())
+            && further
+                .iter()
+                .chain([&own.endpoint])
+                .any(|it| triggers.cancel(&**it, context.addr()))
         {
             return Ok(());
         }
-        own.on_receives(|engine| {
+        let cancel = |engine: &mut Engine| {
             engine.cancel(context.addr());
             Ok(())
-        })
+        };
+        own.on_receives(cancel)?;
+        further.iter().try_for_each(|shard| shard.post(cancel))
     })
 }
 

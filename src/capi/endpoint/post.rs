@@ -103,10 +103,20 @@ impl Context {
             // SAFETY: the caller's promise.
             return unsafe { self.postpone(Request::Transmit(request, Box::new(work))) };
         }
-        self.endpoint.post(
-            #[inline(always)]
-            move |engine| engine.transmit(&request, work),
-        )
+        self.endpoint
+            .post(
+                #[inline(always)]
+                move |engine| engine.transmit(&request, work),
+            )
+            .inspect_err(|_| self.serve_other_shards())
+    }
+
+    /// A program may repeat a refused call with no poll, while its peer does the same at another context.
+    #[cold]
+    fn serve_other_shards(&self) {
+        if self.shards().len() > 1 && self.endpoint.is_enabled() {
+            self.endpoint.domain().sweep();
+        }
     }
 
     /// # Safety

@@ -14,7 +14,7 @@ use crate::capi::unsupported::fid_ops;
 use crate::endpoint::Endpoint;
 use crate::error::{Error, Result};
 use crate::link::caps::LinkKind;
-use crate::stats::{ByLink, Protocol, Way};
+use crate::stats::{self, ByLink, Protocol, Way};
 use crate::sys::once::Once;
 
 /// Where the ids of a provider's own variables start.
@@ -78,12 +78,18 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    fn of(endpoint: &Weak<Endpoint>) -> Result<Self> {
-        endpoint.upgrade().ok_or(Error::OPBADSTATE)?.configure(|engine| {
-            let core = &engine.core;
-            let (unexpected, connections) = core.census();
-            Ok(Self { unexpected, connections, links: core.totals() })
-        })
+    fn of(shards: &[Weak<Endpoint>]) -> Result<Self> {
+        let mut sum = Self::default();
+        for shard in shards {
+            shard.upgrade().ok_or(Error::OPBADSTATE)?.configure(|engine| {
+                let (unexpected, connections) = engine.core.census();
+                sum.unexpected += unexpected;
+                sum.connections += connections;
+                stats::add_all(&mut sum.links, &engine.core.totals());
+                Ok(())
+            })?;
+        }
+        Ok(sum)
     }
 
     /// Counts start again at `reset`.
@@ -103,7 +109,7 @@ impl Snapshot {
 }
 
 pub struct Profile {
-    endpoint: Weak<Endpoint>,
+    shards: Vec<Weak<Endpoint>>,
     reset: Mutex<Snapshot>,
     /// Between `fi_profile_start_reads` and `fi_profile_end_reads`.
     frozen: Mutex<Option<Snapshot>>,
@@ -135,9 +141,9 @@ pub unsafe extern "C" fn open(
         let own = Handle::<Context>::get(fid)?;
         text(name).filter(|name| name == "fi_profile_ops").ok_or(Error::NOSYS)?;
         check_flags(own.provider(), "fi_profile_open", flags, 0)?;
-        let (ops, endpoint) = (output(ops)?, Arc::downgrade(&own.endpoint));
+        let (ops, shards) = (output(ops)?, own.shards().iter().map(Arc::downgrade).collect());
         let fid = Handle::<Profile>::fid(FI_CLASS_PROFILE, context);
-        let profile = Profile { endpoint, reset: Mutex::default(), frozen: Mutex::default() };
+        let profile = Profile { shards, reset: Mutex::default(), frozen: Mutex::default() };
         let handle = Handle::publish(fid_profile { fid, ops: table(&OPS) }, profile);
         ops.write((&raw mut (*handle).ops).cast());
         Ok(())
@@ -152,12 +158,12 @@ unsafe fn change(profile: *mut fid_profile, change: impl FnOnce(&Profile) -> Res
 
 unsafe extern "C" fn reset(profile: *mut fid_profile, _flags: u64) {
     // SAFETY: the program passes an open handle.
-    unsafe { change(profile, |own| Snapshot::of(&own.endpoint).map(|now| *own.reset.lock() = now)) }
+    unsafe { change(profile, |own| Snapshot::of(&own.shards).map(|now| *own.reset.lock() = now)) }
 }
 
 unsafe extern "C" fn start_reads(profile: *mut fid_profile, _flags: u64) {
     let freeze =
-        |own: &Profile| Snapshot::of(&own.endpoint).map(|now| *own.frozen.lock() = Some(now));
+        |own: &Profile| Snapshot::of(&own.shards).map(|now| *own.frozen.lock() = Some(now));
     // SAFETY: the program passes an open handle.
     unsafe { change(profile, freeze) }
 }
@@ -233,7 +239,7 @@ unsafe extern "C" fn read_variable(
         let read = |snapshot: &Snapshot| snapshot.read(variable.reading, &own.reset.lock());
         let value = match &*own.frozen.lock() {
             Some(frozen) => read(frozen),
-            None => read(&Snapshot::of(&own.endpoint)?),
+            None => read(&Snapshot::of(&own.shards)?),
         };
         output(data.cast::<[u8; 8]>())?.write(value.to_ne_bytes());
         Ok(())

@@ -61,7 +61,8 @@ pub unsafe extern "C" fn fi_srx_context(
             if info.rx.op_flags & FI_PEER != 0 {
                 return Err(invalid!(domain.provider(), EpCtrl, "FI_PEER is not supported"));
             }
-            let shared = Arc::new(SharedReceive::open(domain, engine_settings(&info, (0, 1)))?);
+            let shared =
+                Arc::new(SharedReceive::open(domain, engine_settings(domain, &info, (0, 1)))?);
             let object = Context::new(shared.pool().clone(), &info, None, Some(0));
             Ok(publish(object.in_role(Role::SharedReceive(shared)), FI_CLASS_SRX_CTX, context))
         })

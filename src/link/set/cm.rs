@@ -117,7 +117,7 @@ impl LinkSet {
         // Behind address translation, the address that it states may be somebody else's here.
         let to = call.peer_address().ok().filter(|seen| Some(seen) == call.stated_address())?;
         self.open_shm().ok()?;
-        self.links.shm.as_mut()?.attempt(&to).ok()
+        self.links.shm.as_mut()?.attempt(&to, 0).ok()
     }
 
     /// Makes a lane of a call that was accepted on its own socket.

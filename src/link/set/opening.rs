@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{LinkSet, Sleep};
 use crate::address::Address;
 use crate::error::Result;
-use crate::link::api::Identity;
+use crate::link::api::{Identity, Shard};
 use crate::link::choice::{LinkChoice, Listens};
 use crate::link::contract::{Link, Opening};
 use crate::link::deadlines::WakeUp;
@@ -14,8 +14,21 @@ use crate::link::list::{LinkKind, Links, each_link};
 use crate::link::listener;
 use crate::link::pace::Pace;
 use crate::link::shm::Shm;
+use crate::link::tcp::{SharedPort, Tcp};
 use crate::sys::watchlist::Watchlist;
 use crate::sys::{interfaces, random};
+
+/// That of a first shard.
+fn new_incarnation() -> Result<u64> {
+    random::bytes().map(|bytes| u64::from_ne_bytes(bytes) >> Shard::BITS)
+}
+
+/// What the further shards of an endpoint take from its first.
+pub struct FirstShard {
+    identity: Identity,
+    choice: LinkChoice,
+    port: Option<Arc<SharedPort>>,
+}
 
 impl LinkSet {
     /// Starts listening. An IP address with port 0 is given a port.
@@ -23,12 +36,40 @@ impl LinkSet {
         listener::keep_spare_descriptor();
         let watchlist =
             if choice.has_many_peers() { Watchlist::long()? } else { Watchlist::short() };
-        Self::start(wanted, choice, watchlist)
+        Self::start(wanted, new_incarnation()?, choice, watchlist)
+    }
+
+    pub fn as_first_shard(&mut self) -> FirstShard {
+        let port = self.links.tcp.as_mut().map(Tcp::share_port);
+        FirstShard { identity: self.identity.clone(), choice: self.choice.clone(), port }
+    }
+
+    pub fn open_shard(first: &FirstShard, shard: Shard) -> Result<Box<Self>> {
+        Self::start_shard(first, shard, Watchlist::long()?)
+    }
+
+    fn start_shard(
+        first: &FirstShard,
+        shard: Shard,
+        watchlist: Arc<Watchlist>,
+    ) -> Result<Box<Self>> {
+        let FirstShard { identity, choice, port } = first;
+        let wanted = port.as_ref().map_or(identity.address.clone(), |it| Address::Ip(it.bound));
+        let mut set =
+            Self::start(&wanted, identity.incarnation_of(shard), choice.clone(), watchlist)?;
+        if let (Some(tcp), Some(port)) = (&mut set.links.tcp, port) {
+            tcp.take_calls_from(port)?;
+        }
+        Ok(set)
     }
 
     #[inline(never)]
-    fn start(wanted: &Address, choice: LinkChoice, watchlist: Arc<Watchlist>) -> Result<Box<Self>> {
-        let incarnation = u64::from_ne_bytes(random::bytes()?);
+    fn start(
+        wanted: &Address,
+        incarnation: u64,
+        choice: LinkChoice,
+        watchlist: Arc<Watchlist>,
+    ) -> Result<Box<Self>> {
         let mut set = Box::new(Self {
             links: Links::default(),
             pace: Pace::default(),
@@ -64,11 +105,27 @@ impl LinkSet {
     /// Before there is any lane: listens at another address instead.
     pub fn move_to(&mut self, wanted: &Address) -> Result<()> {
         if wanted != self.address() {
-            let mut moved = Self::start(wanted, self.choice.clone(), self.watchlist.clone())?;
-            (moved.alarms, moved.wake_up) = (self.alarms, std::mem::take(&mut self.wake_up));
-            std::mem::swap(self, &mut moved);
+            let (choice, watchlist) = (self.choice.clone(), self.watchlist.clone());
+            self.replace(Self::start(wanted, new_incarnation()?, choice, watchlist)?);
         }
         Ok(())
+    }
+
+    /// Likewise for a further shard, once the first has moved.
+    pub fn follow(&mut self, first: &FirstShard) -> Result<()> {
+        if first.identity.incarnation != self.identity.incarnation_of(0) {
+            self.replace(Self::start_shard(first, self.shard(), self.watchlist.clone())?);
+        }
+        Ok(())
+    }
+
+    fn replace(&mut self, mut moved: Box<Self>) {
+        (moved.alarms, moved.wake_up) = (self.alarms, std::mem::take(&mut self.wake_up));
+        std::mem::swap(self, &mut moved);
+    }
+
+    pub fn shard(&self) -> Shard {
+        self.identity.shard()
     }
 
     /// The address of its RDMA device, if it has one.

@@ -14,7 +14,7 @@ use super::{CALLER, LANE, Shm, lane_id};
 use crate::address::Address;
 use crate::config::log::{Core, log};
 use crate::error::{Error, Result};
-use crate::link::api::{Ending, LaneError, Sink, Violation};
+use crate::link::api::{Ending, LaneError, Shard, Sink, Violation};
 use crate::link::contract::Connected;
 use crate::link::hello::{Hello, Refusal, another_user};
 use crate::link::listener::{self, ACCEPTS_PER_POLL};
@@ -72,13 +72,19 @@ impl Shm {
         Ok(index)
     }
 
-    pub fn attempt(&mut self, to: &Address) -> Connected {
-        let name = SocketName::of(to, self.directory.as_deref()).map_err(explain_connecting)?;
+    pub fn attempt(&mut self, to: &Address, shard: Shard) -> Connected {
+        let name =
+            SocketName::of(to, shard, self.directory.as_deref()).map_err(explain_connecting)?;
         self.forget_passed();
         if self.unpassed.iter().filter(|it| it.rings.is_some()).count() >= MOST_UNPASSED {
             return Err(explain_connecting(self.probe(to, &name).err().unwrap_or(Error::AGAIN)));
         }
-        let socket = name.attempt().map_err(explain_connecting)?;
+        let socket = name.attempt().map_err(|error| match error {
+            Error::CONNREFUSED if shard > 0 => {
+                absent("no endpoint on this host has that address and receive context")
+            }
+            _ => explain_connecting(error),
+        })?;
         let pid =
             socket.own_users_peer().map_err(explain_connecting)?.filter(|_| self.direct_copies);
         let (memory, rings) = Memory::create().map_err(explain_connecting)?;
@@ -229,10 +235,13 @@ impl Shm {
     }
 }
 
+fn absent(cause: &'static str) -> LaneError {
+    LaneError::new(Error::CONNREFUSED, cause).with(Ending::Unreached)
+}
+
 fn explain_connecting(error: Error) -> LaneError {
     match error {
-        Error::CONNREFUSED => LaneError::new(error, "no endpoint on this host has that address")
-            .with(Ending::Unreached),
+        Error::CONNREFUSED => absent("no endpoint on this host has that address"),
         Error::ACCES => another_user(),
         _ => LaneError::connecting(error),
     }

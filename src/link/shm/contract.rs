@@ -8,7 +8,7 @@ use super::wake::Attention;
 use super::{CALLER, COLD_AFTER, COOLING_AFTER, LISTENER, SLEEPY_TICKS, Shm, lane_id};
 use crate::address::Address;
 use crate::error::Result;
-use crate::link::api::{Fill, Header, LaneError, LaneId, PeerMemory, Sink, Source, Urgency};
+use crate::link::api::{Fill, Header, LaneError, LaneId, PeerMemory, Shard, Sink, Source, Urgency};
 use crate::link::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags};
 use crate::link::choice::Listens;
 use crate::link::contract::{Connected, Event, Link, Opening};
@@ -46,8 +46,8 @@ impl Link for Shm {
         if is_due { Self::start(identity, choice, watchlist) } else { Ok(None) }
     }
 
-    fn connect(&mut self, to: &Address) -> Option<Connected> {
-        Some(self.attempt(to))
+    fn connect(&mut self, to: &Address, shard: Shard) -> Option<Connected> {
+        Some(self.attempt(to, shard))
     }
 
     fn close(self, _deadline: Instant, _unfinished: &[LaneId]) {

@@ -131,7 +131,7 @@ impl Shm {
 
     fn new(identity: &Identity, choice: &LinkChoice, watchlist: &Arc<Watchlist>) -> Result<Self> {
         let directory = settings::SHM_DIR.get().map(PathBuf::from);
-        let name = SocketName::of(&identity.address, directory.as_deref())?;
+        let name = SocketName::of(&identity.address, identity.shard(), directory.as_deref())?;
         let direct_copies = !settings::SHM_DISABLE_CMA.get();
         let listening = (choice.listens != Listens::Never).then(|| name.listen()).transpose()?;
         let (home, home_fd) = Mapping::create(c"weft-endpoint")?;
@@ -223,7 +223,11 @@ impl Shm {
         self.pool.recall(&lane);
         self.watchlist.remove(lane.socket.raw());
         if let Some(remote) = lane.remote.as_ref().filter(|_| !fault.is_orderly())
-            && let Ok(name) = SocketName::of(&remote.identity.address, self.directory.as_deref())
+            && let Ok(name) = SocketName::of(
+                &remote.identity.address,
+                remote.identity.shard(),
+                self.directory.as_deref(),
+            )
         {
             name.clean_up();
         }

@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 
 use crate::address::Address;
 use crate::error::{Error, Result};
+use crate::link::api::Shard;
 use crate::sys::fork;
 use crate::sys::socket::Socket;
 
@@ -21,11 +22,13 @@ pub struct SocketName {
 }
 
 impl SocketName {
-    pub fn of(address: &Address, directory: Option<&Path>) -> Result<Self> {
+    pub fn of(address: &Address, shard: Shard, directory: Option<&Path>) -> Result<Self> {
+        // No address has a control character.
+        let address = if shard == 0 { address.to_string() } else { format!("{address}\t{shard}") };
         let mut sockaddr = (libc::AF_UNIX as u16).to_ne_bytes().to_vec();
         let file = directory.map(|directory| {
             // An address may hold slashes, and a path has little room.
-            let digest = Sha256::digest(address.to_string());
+            let digest = Sha256::digest(&address);
             let digits: String = digest[..10].iter().map(|byte| format!("{byte:02x}")).collect();
             directory.join(format!("weft-{digits}"))
         });

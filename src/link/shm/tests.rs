@@ -31,7 +31,7 @@ fn star() -> (Shm, [Shm; 2]) {
         Shm::new(&Identity { address, incarnation: 1 }, &LinkChoice::default(), &watchlist).unwrap()
     });
     let peers = [first, second].map(|mut peer| {
-        peer.attempt(&centre.identity.address).unwrap();
+        peer.attempt(&centre.identity.address, 0).unwrap();
         centre.accept(&mut Recorder::default());
         peer
     });

@@ -16,8 +16,8 @@ use self::lane::Lane;
 use self::network::{Cable, Pipe};
 pub use self::network::{Copies, Medium, Network, Weather};
 use super::api::{
-    FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Sink, Source,
-    Urgency,
+    FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, NoRoom, PeerMemory, Shard, Sink,
+    Source, Urgency,
 };
 use super::caps::{Bounds, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::contract::{Connected, Event, Link, Opening};
@@ -135,7 +135,7 @@ impl Link for Sim {
         }))
     }
 
-    fn connect(&mut self, to: &Address) -> Option<Connected> {
+    fn connect(&mut self, to: &Address, _: Shard) -> Option<Connected> {
         Some(self.call(to))
     }
 

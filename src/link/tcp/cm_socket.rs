@@ -112,7 +112,8 @@ pub struct CmSocket {
 impl CmSocket {
     pub fn new(socket: Socket, role: Role, identity: &Identity, secret: &Secret) -> Result<Self> {
         tune(&socket, settings::TCP_KEEPALIVE.get())?;
-        let (handshake, output) = Handshake::start(role, origin::hello(identity, &socket)?, secret);
+        let (handshake, output) =
+            Handshake::start(role, origin::hello(identity, 0, &socket)?, secret);
         Ok(Self { watch: None, socket, handshake, output, unsaid: Vec::new(), input: Vec::new() })
     }
 

@@ -9,7 +9,7 @@ use super::wire::Wire;
 use super::{JOINER, LISTENER, OUTBOUND_RAIL, Tcp, lane_id, lender, linger, sockets};
 use crate::address::Address;
 use crate::error::{Error, Result};
-use crate::link::api::{Fill, Header, LaneError, LaneId, Sink, Source, Urgency};
+use crate::link::api::{Fill, Header, LaneError, LaneId, Shard, Sink, Source, Urgency};
 use crate::link::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags};
 use crate::link::choice::Listens;
 use crate::link::contract::{Connected, Event, Link, Opening};
@@ -48,6 +48,7 @@ impl Link for Tcp {
         }
         let mut bound = wanted.ip().ok_or(Error::INVAL)?;
         let socket = match choice.listens {
+            _ if identity.shard() > 0 => None,
             Listens::ToAnyone => Some(sockets::listen(&mut bound)?),
             Listens::ForAnswer => Some(sockets::reserve(&mut bound)?),
             Listens::Never => None,
@@ -68,13 +69,13 @@ impl Link for Tcp {
         Ok(Some(link))
     }
 
-    fn connect(&mut self, to: &Address) -> Option<Connected> {
-        Some(self.attempt(to.ip()?))
+    fn connect(&mut self, to: &Address, shard: Shard) -> Option<Connected> {
+        Some(self.attempt(to.ip()?, shard))
     }
 
     fn close(mut self, deadline: Instant, unfinished: &[LaneId]) {
         self.finish_resuming(deadline);
-        drop(self.listeners);
+        drop((self.listeners, self.inbox));
         let known = self.lanes.into_iter().filter(|(_, lane)| lane.known);
         let wires = known.flat_map(|(index, lane)| {
             lane.say_goodbye();

@@ -18,7 +18,7 @@ use crate::link::Outcome;
 use crate::link::api::{Header, LaneError, Sink, Violation};
 use crate::link::framing::{self, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Role};
-use crate::link::hello::{Hello, JOIN, Refusal};
+use crate::link::hello::{Hello, JOIN, Refusal, calling};
 use crate::link::listener;
 use crate::link::resuming::Name;
 use crate::sys::{random, rlimit};
@@ -105,7 +105,9 @@ impl Tcp {
         let (name, epoch, leads) = (session.name, session.epoch.into(), session.leads.into());
         let whereabouts = transmute!(Ticket { name, epoch, leads, rail, unused: [0; 10] });
         let nonce = random::bytes().map_err(LaneError::connecting)?;
-        let hello = Hello { nonce, whereabouts, ..Hello::new(&self.identity, JOIN) };
+        let called = if role == Role::Caller { session.shard } else { self.identity.shard() };
+        let hello =
+            Hello { nonce, whereabouts, ..Hello::new(&self.identity, JOIN | calling(called)) };
         Ok(Handshake::start(role, hello, &Some(session.key.clone())))
     }
 

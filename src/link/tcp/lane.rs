@@ -74,6 +74,8 @@ pub struct Lane {
     burst: Burst,
     /// The engine knows of it: we connected, or the handshake is done.
     pub known: bool,
+    /// Its caller wants this shard.
+    pub is_kept: bool,
     pub open: bool,
     pub input: Input,
     /// Something between the two sockets may acknowledge bytes that it then loses.
@@ -112,6 +114,7 @@ impl Lane {
             rails: Rails::default(),
             burst: Burst::default(),
             known,
+            is_kept: false,
             open: false,
             input: Input::Flowing,
             is_translated: false,

@@ -22,6 +22,7 @@ mod rails;
 mod replay;
 mod resume;
 mod session;
+mod shards;
 mod sockets;
 #[cfg(test)]
 mod tests;
@@ -42,10 +43,12 @@ use self::join::Joiner;
 use self::lane::{Input, Lane, SCRATCH_SIZE};
 use self::linger::Patience;
 use self::session::Paths;
+use self::shards::Inbox;
+pub use self::shards::SharedPort;
 pub use self::sockets::connect_from;
 use self::sockets::listen;
 use self::wire::Wire;
-use super::api::{Header, Identity, LaneError, LaneId, Sink, Urgency};
+use super::api::{Header, Identity, LaneError, LaneId, Shard, Sink, Urgency};
 use super::caps::LinkKind;
 use super::contract::{Connected, Link};
 use super::deadlines::Deadline;
@@ -99,6 +102,8 @@ pub struct Tcp {
     callers: VecDeque<usize>,
     scratch: Vec<u8>,
     listeners: Vec<Socket>,
+    shared_port: Option<Arc<SharedPort>>,
+    inbox: Option<Arc<Inbox>>,
     /// The socket from which a connected endpoint is going to call.
     pub reserved: Option<Socket>,
     /// The address that calls come from. It may be a wildcard.
@@ -141,6 +146,8 @@ impl Tcp {
             callers: VecDeque::new(),
             scratch: Vec::new(),
             listeners: Vec::new(),
+            shared_port: None,
+            inbox: None,
             reserved: None,
             bound,
             identity: own.clone(),
@@ -160,11 +167,18 @@ impl Tcp {
     }
 
     /// `to` is for a socket that is still connecting.
-    fn add(&mut self, socket: Socket, role: Role, to: Option<SocketAddr>) -> Result<usize> {
+    fn add(
+        &mut self,
+        socket: Socket,
+        role: Role,
+        to: Option<(SocketAddr, Shard)>,
+    ) -> Result<usize> {
         sockets::tune(&socket, self.keepalive_seconds)?;
-        let remote_end = to.or_else(|| socket.peer_address().ok());
+        let called = to.map_or(self.identity.shard(), |(_, shard)| shard);
+        let remote_end = to.map(|(to, _)| to).or_else(|| socket.peer_address().ok());
         let token = lane_id(self.lanes.vacant_key()).token(LANE);
-        let started = Handshake::start(role, origin::hello(&self.identity, &socket)?, &self.secret);
+        let started =
+            Handshake::start(role, origin::hello(&self.identity, called, &socket)?, &self.secret);
         let wire = Wire::new(socket, started, &self.watchlist, token)?;
         wire.lock().replay.is_on = self.keeps_for_replay();
         let lane = Lane::new(wire, role == Role::Caller, remote_end);
@@ -173,9 +187,10 @@ impl Tcp {
         Ok(self.lanes.insert(lane))
     }
 
-    pub fn attempt(&mut self, to: SocketAddr) -> Connected {
+    pub fn attempt(&mut self, to: SocketAddr, shard: Shard) -> Connected {
         let (socket, to) = sockets::attempt(self.bound, to)?;
-        let index = self.add(socket, Role::Caller, Some(to)).map_err(LaneError::connecting)?;
+        let index =
+            self.add(socket, Role::Caller, Some((to, shard))).map_err(LaneError::connecting)?;
         self.flush(index, Urgency::Now);
         Ok(lane_id(index))
     }
@@ -215,6 +230,7 @@ impl Tcp {
 
     /// Returns whether more callers may be waiting.
     fn accept(&mut self, sink: &mut impl Sink) -> bool {
+        self.empty_inbox(sink);
         (0..self.listeners.len()).filter(|&which| self.accept_from(which, sink)).count() > 0
     }
 
@@ -222,12 +238,8 @@ impl Tcp {
         for _ in 0..ACCEPTS_PER_POLL {
             let listener = &self.listeners[which];
             let fd = listener.raw();
-            match listener.accept().and_then(|socket| self.add(socket, Role::Answerer, None)) {
-                Ok(index) => {
-                    self.callers.push_back(index);
-                    self.serve(index, false, sink);
-                    self.dismiss_callers(PATIENT_CALLERS, CALLER_PATIENCE, sink);
-                }
+            match listener.accept().and_then(|socket| self.answer(socket, sink)) {
+                Ok(()) => {}
                 Err(error) if listener::is_out_of_descriptors(error) => {
                     // The kernel reports this before it looks whether anybody is calling.
                     if poll::is_ready(fd, libc::POLLIN) && !self.dismiss_callers(0, SECOND, sink) {
@@ -239,6 +251,14 @@ impl Tcp {
             }
         }
         true
+    }
+
+    fn answer(&mut self, socket: Socket, sink: &mut impl Sink) -> Result<()> {
+        let index = self.add(socket, Role::Answerer, None)?;
+        self.callers.push_back(index);
+        self.serve(index, false, sink);
+        self.dismiss_callers(PATIENT_CALLERS, CALLER_PATIENCE, sink);
+        Ok(())
     }
 
     /// Drops the oldest silent callers until `keep` are left, and returns whether it dropped any.
@@ -369,6 +389,10 @@ impl Tcp {
             return false;
         }
         if !lane.open {
+            if !lane.known && !lane.is_kept && !self.keep_caller(index) {
+                return false;
+            }
+            let lane = &mut self.lanes[index];
             // That a peer can call us says nothing of the way back.
             let called = lane.remote_end.filter(|_| lane.known);
             if let Err(fault) = lane.shake_hands(lane_id(index), sink) {

@@ -5,15 +5,15 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::address::Address;
 use crate::error::Result;
-use crate::link::api::{Identity, Origin};
-use crate::link::hello::Hello;
+use crate::link::api::{Identity, Origin, Shard};
+use crate::link::hello::{Hello, calling};
 use crate::sys::socket::Socket;
 use crate::sys::{interfaces, random};
 
 /// A fresh hello, which also gives the address of our end of `socket`.
-pub fn hello(identity: &Identity, socket: &Socket) -> Result<Hello> {
+pub fn hello(identity: &Identity, called: Shard, socket: &Socket) -> Result<Hello> {
     let own_end = Address::Ip(socket.own_address()?).to_bytes();
-    let mut hello = Hello { nonce: random::bytes()?, ..Hello::new(identity, 0) };
+    let mut hello = Hello { nonce: random::bytes()?, ..Hello::new(identity, calling(called)) };
     hello.whereabouts[..own_end.len()].copy_from_slice(&own_end);
     Ok(hello)
 }

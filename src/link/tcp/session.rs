@@ -9,7 +9,7 @@ use super::{Tcp, listen};
 use crate::address::Address;
 use crate::config::alert::alert_once;
 use crate::config::settings;
-use crate::link::api::Header;
+use crate::link::api::{Header, Shard};
 use crate::link::fallback;
 use crate::link::framing::ROUTES;
 use crate::link::handshake::Role;
@@ -27,6 +27,7 @@ const RETRY_UNPROVEN: u64 = 64 * SECOND;
 const FIRST_SHUNNING: u64 = 60 * SECOND;
 
 /// This endpoint's side of the routes.
+#[derive(Clone)]
 pub struct Paths {
     can_resume: bool,
     pub max_rails: usize,
@@ -55,6 +56,8 @@ pub struct Route {
 pub struct Session {
     pub name: Name,
     pub key: Arc<[u8]>,
+    /// The peer's.
+    pub shard: Shard,
     /// The side that made the lane. It chooses the socket to resume on.
     pub leads: bool,
     /// How many times it has chosen one.
@@ -192,12 +195,13 @@ impl Tcp {
     /// For a lane that has just opened.
     #[cold]
     pub(super) fn start_session(&mut self, index: usize) {
+        let takes_calls = self.takes_calls();
         let lane = &mut self.lanes[index];
         let mut outbox = lane.wire.lock();
         let (Some(key), Some(peer)) = (outbox.handshake.key(), outbox.handshake.peer()) else {
             return;
         };
-        let Some(seen) = lane.remote_end.filter(|_| !self.listeners.is_empty()) else { return };
+        let Some(seen) = lane.remote_end.filter(|_| takes_calls) else { return };
         let leads = outbox.handshake.role() == Role::Caller;
         let main = (!lane.is_translated).then(|| seen.ip().to_canonical());
         let stated = peer.address.clone().in_scope_of(seen).ip().filter(|_| main.is_some());
@@ -206,7 +210,7 @@ impl Tcp {
             is_proven: leads,
             ..Route::new(to)
         });
-        let name = resuming::name_of(&key);
+        let (name, shard) = (resuming::name_of(&key), peer.shard());
         // On one host, every route is the same.
         let is_local = lane.wire.socket.own_address().is_ok_and(|own| own.ip() == seen.ip());
         if !self.paths.list.is_empty() && !is_local {
@@ -215,11 +219,11 @@ impl Tcp {
         let (routes, can_resume) = (Vec::from_iter(first), self.paths.can_resume);
         let (epoch, outage, next_look) = (0, None, 0);
         let session =
-            Session { name, key, leads, epoch, can_resume, outage, routes, main, next_look };
+            Session { name, key, shard, leads, epoch, can_resume, outage, routes, main, next_look };
         lane.session = Some(Box::new(session));
     }
 
     pub(super) fn keeps_for_replay(&self) -> bool {
-        self.paths.can_resume && !self.listeners.is_empty()
+        self.paths.can_resume && self.takes_calls()
     }
 }

@@ -16,7 +16,7 @@ use super::{COMPLETIONS, DEVICE, ENQUIRY, Outcome, blame_descriptors, lane_id, s
 use crate::address::Address;
 use crate::config::log::log;
 use crate::error::Error;
-use crate::link::api::{Identity, LaneError, Violation};
+use crate::link::api::{Identity, LaneError, Shard, Violation};
 use crate::link::handshake::{self, Handshake, Role};
 use crate::link::hello::{self, HELLO_SIZE, Hello, PREAMBLE_SIZE, Refusal};
 use crate::link::listener::CALLER_PATIENCE;
@@ -42,6 +42,7 @@ pub const HEARD_AFTER: u64 = 300 * SECOND;
 /// The question to a peer's tcp port, and as much of the answer as has come.
 struct Enquiry {
     socket: Socket,
+    shard: Shard,
     is_sent: bool,
     answer: Vec<u8>,
 }
@@ -50,7 +51,7 @@ impl Enquiry {
     fn advance(&mut self) -> Outcome<Option<Identity>> {
         let mut bytes = [0; HELLO_SIZE];
         let moved = match self.is_sent {
-            false => self.socket.send(&Refusal::Enquiry.encode()),
+            false => self.socket.send(&Refusal::Enquiry.encode_for(self.shard)),
             true => self.socket.receive(&mut bytes),
         };
         match moved {
@@ -71,7 +72,7 @@ pub struct Attempt {
     enquiry: Option<Enquiry>,
     /// Who gave us the verbs address over tcp. Another fabric may have the same addresses.
     pub expected: Option<Identity>,
-    pub fallback: Option<SocketAddr>,
+    pub fallback: Option<(SocketAddr, Shard)>,
     retries: u32,
     timeouts: u32,
     paused_until: Option<u64>,
@@ -100,17 +101,17 @@ impl Link {
     pub fn attempt(
         &mut self,
         to: SocketAddr,
-        socket: Option<Socket>,
+        socket: Option<(Socket, Shard)>,
         expected: Option<Identity>,
     ) -> Outcome<usize> {
         let index = self.lanes.vacant_key();
         let (mut lane, mut enquiry) = (Lane::default(), None);
-        let fallback = socket.as_ref().map(|_| to);
-        if let Some(socket) = socket {
+        let fallback = socket.as_ref().map(|&(_, shard)| (to, shard));
+        if let Some((socket, shard)) = socket {
             let (fd, token) = (socket.raw(), lane_id(index).token(ENQUIRY));
             self.watchlist.add(fd, token).map_err(LaneError::connecting)?;
             self.watchlist.watch_output(fd, token, true).map_err(LaneError::connecting)?;
-            enquiry = Some(Enquiry { socket, is_sent: false, answer: Vec::new() });
+            enquiry = Some(Enquiry { socket, shard, is_sent: false, answer: Vec::new() });
         } else {
             lane.id = Some(self.resolve(index, 0, to)?);
         }

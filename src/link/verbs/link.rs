@@ -31,7 +31,7 @@ use super::sender::Sender;
 use super::session::Session;
 use crate::config::settings;
 use crate::error::Result;
-use crate::link::api::{Fill, Header, Identity, LaneError, LaneId, Sink, copy_of};
+use crate::link::api::{Fill, Header, Identity, LaneError, LaneId, Shard, Sink, copy_of};
 use crate::link::framing::{self, PREFIX_SIZE};
 use crate::link::handshake::{Handshake, Secret};
 use crate::link::resuming::Dial;
@@ -187,7 +187,7 @@ pub struct Link {
     /// Lanes with a job, a hello or a grant that is waiting for room or for a completion.
     busy: Vec<usize>,
     failed: Vec<usize>,
-    pub fallbacks: Vec<(LaneId, std::net::SocketAddr)>,
+    pub fallbacks: Vec<(LaneId, (std::net::SocketAddr, Shard))>,
     ended_jobs: Vec<(usize, u32, Result<()>)>,
     ended_accesses: Vec<Ended>,
     keepalive: Option<u64>,

@@ -40,7 +40,9 @@ use self::link::Link;
 use self::rails::Rails;
 use self::slots::WIDE_PAYLOAD;
 use super::Outcome;
-use super::api::{FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, Sink, Source, copy_of};
+use super::api::{
+    FRAME_LIMIT, Fill, Header, Identity, LaneError, LaneId, Shard, Sink, Source, copy_of,
+};
 use super::caps::{Bounds, Cost, Costs, LinkCaps, LinkFlags, LinkKind};
 use super::choice::Listens;
 use super::contract::{self, Connected, Event, Opening};
@@ -136,7 +138,7 @@ pub struct Verbs {
     has_detours: bool,
     /// Lanes that failed before they opened, and whose end the sink has not heard of. Each must
     /// go on over tcp before this link makes another.
-    pub fallbacks: Vec<(LaneId, SocketAddr)>,
+    pub fallbacks: Vec<(LaneId, (SocketAddr, Shard))>,
 }
 
 impl Verbs {
@@ -159,7 +161,7 @@ impl Verbs {
     }
 
     /// With an `enquiry`, `to` is the tcp address that this socket is calling.
-    pub fn attempt(&mut self, to: SocketAddr, enquiry: Option<Socket>) -> Connected {
+    pub fn attempt(&mut self, to: SocketAddr, enquiry: Option<(Socket, Shard)>) -> Connected {
         self.locked(|link| link.attempt(to, enquiry, None)).map(lane_id)
     }
 
@@ -362,7 +364,8 @@ impl contract::Link for Verbs {
         is_quiet
     }
 
-    fn connect(&mut self, to: &Address) -> Option<Connected> {
+    /// With no tcp to ask over, an endpoint has only one shard.
+    fn connect(&mut self, to: &Address, _: Shard) -> Option<Connected> {
         Some(self.attempt(to.ip()?, None))
     }
 

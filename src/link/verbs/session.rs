@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::address::Address;
 use crate::error::Error;
-use crate::link::api::{Identity, LaneError};
+use crate::link::api::{Identity, LaneError, Shard};
 use crate::link::resuming::{self, BRIEF_PATIENCE, Name};
 use crate::sys::clock::SECOND;
 
@@ -61,6 +61,7 @@ pub struct Session {
     pub key: Arc<[u8]>,
     /// The peer's.
     incarnation: u64,
+    pub shard: Shard,
     /// The side that made the lane. It chooses each carrier.
     pub leads: bool,
     /// How many it has chosen.
@@ -114,6 +115,7 @@ impl Session {
             name: resuming::name_of(&key),
             key,
             incarnation: peer.incarnation,
+            shard: peer.shard(),
             leads,
             epoch: 0,
             chosen_at: None,

@@ -7,7 +7,7 @@ use super::{ConnId, Connection, Lifetime};
 use crate::config::alert::alert;
 use crate::config::log::log;
 use crate::error::{Error, Failure};
-use crate::link::api::{Ending, Identity, LaneError, LaneId, Origin};
+use crate::link::api::{Ending, Identity, LaneError, LaneId, Origin, Shard};
 use crate::proto::engine::{Core, Engine};
 
 /// A listener whose backlog is full answers nothing, like a host that is down. It gets the time that
@@ -36,10 +36,11 @@ impl Engine {
     #[cold]
     pub fn connect_to(&mut self, peer: PeerId) -> Result<ConnId, Failure> {
         // If the peer has just connected to us, its lane serves both.
-        let address = self.core.peers[peer].address.clone();
+        let (address, shard) = (self.core.peers[peer].address.clone(), self.core.peers[peer].shard);
         self.transport.look_for_callers(&mut self.core);
         // That may have swept the peer away: one from a shared vector has no route to keep it.
-        let peer = self.core.peers.at(&address);
+        let first = self.core.peers.at(&address);
+        let peer = self.core.peers.shard_of(first, shard);
         if let Some(conn) = self.core.peers[peer].conn {
             return Ok(conn);
         }
@@ -67,15 +68,15 @@ impl Engine {
     /// Gives a connection its lane, or plans another try.
     fn connect(&mut self, conn: ConnId) -> Result<(), LaneError> {
         let (peer, own) = (self.core.conns[conn].peer, self.core.conns.lifetime(conn));
-        let address = self.core.peers[peer].address.clone();
-        let mut made = self.transport.connect(&address);
+        let (address, shard) = (self.core.peers[peer].address.clone(), self.core.peers[peer].shard);
+        let mut made = self.transport.connect(&address, shard);
         while made.as_ref().is_err_and(|fault| fault.error == Error::MFILE) && self.drop_needless()
         {
             // Ending one lane may deliver the hello of another, from this very peer.
             if !self.core.awaits_lane(own) {
                 return Ok(());
             }
-            made = self.transport.connect(&address);
+            made = self.transport.connect(&address, shard);
         }
         match made {
             Ok(lane) => {
@@ -98,7 +99,7 @@ impl Core {
 
     fn add_connection(&mut self, peer: PeerId) -> ConnId {
         let conn = self.conns.insert(Box::default());
-        self.conns[conn].peer = peer;
+        (self.conns[conn].peer, self.conns[conn].source) = (peer, self.peers[peer].first);
         let peer = &mut self.peers[peer];
         peer.conns.push(conn);
         peer.conn.get_or_insert(conn);
@@ -106,7 +107,8 @@ impl Core {
     }
 
     /// Takes a lane that the peer made. It goes to what was waiting to reach the peer, if anything.
-    pub(super) fn add_caller(&mut self, lane: LaneId, peer: PeerId) -> ConnId {
+    pub(super) fn add_caller(&mut self, lane: LaneId, first: PeerId, shard: Shard) -> ConnId {
+        let peer = self.peers.shard_of(first, shard);
         let waiting = self.peers[peer].conns.iter().copied().find(|&it| !self.conns[it].has_lane());
         let conn = waiting.unwrap_or_else(|| self.add_connection(peer));
         self.on_moved(conn, lane);
@@ -119,8 +121,10 @@ impl Core {
             return;
         }
         let has_life = |peer: PeerId, is_same: bool| {
-            let lives = self.peers[peer].conns.iter().filter_map(|&it| self.conns[it].incarnation);
-            lives.into_iter().any(|life| (life == identity.incarnation) == is_same)
+            self.peers.all_conns(peer).map(|it| &self.conns[it]).any(|it| {
+                let own = identity.incarnation_of(self.peers[it.peer].shard);
+                it.incarnation.is_some_and(|life| (life == own) == is_same)
+            })
         };
         let translated = self.peers.find(&origin.translated);
         let stated = origin.stated.as_ref().and_then(|address| self.peers.find(address));
@@ -134,7 +138,7 @@ impl Core {
             let address = origin.exact.filter(|_| is_taken).unwrap_or(origin.translated);
             self.peers.at_either(&address, origin.stated)
         });
-        self.add_caller(lane, peer);
+        self.add_caller(lane, peer, identity.shard());
     }
 
     fn park(&mut self, peer: PeerId) -> ConnId {
@@ -149,6 +153,8 @@ impl Core {
         if fault.ending != Ending::Unreached || self.cm.msg_conn.is_some() {
             return None;
         }
+        let shards = || self.peers.shards(self.peers[peer].first);
+        let was_heard = shards().any(|it| self.peers[it].incarnation.is_some());
         let peer = &mut self.peers[peer];
         // Tries in silence would go on for minutes, and look like a hang.
         if fault.error == Error::TIMEDOUT
@@ -160,7 +166,7 @@ impl Core {
         let patience = match fault.error {
             Error::AGAIN => Duration::MAX,
             Error::TIMEDOUT => SILENT_LISTENER_PATIENCE,
-            _ if peer.incarnation.is_some() => Duration::ZERO,
+            _ if was_heard => Duration::ZERO,
             _ => self.settings.connect_timeout,
         };
         let pause = (absence / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);

@@ -58,7 +58,7 @@ impl Core {
     pub fn forget_address(&mut self, fi_addr: u64, address: &Address) {
         self.peers.remove_route(fi_addr);
         if let Some(peer) = self.peers.find(address) {
-            for conn in self.peers[peer].conns.clone() {
+            for conn in self.peers.all_conns(peer).collect::<Vec<_>>() {
                 self.plan_leaving(conn, GRACE);
             }
             self.cm.retries.hasten_leaving(MOST_IN_GRACE, &self.conns);
@@ -78,7 +78,7 @@ impl Core {
     fn is_needless(&self, conn: ConnId) -> bool {
         let connection = &self.conns[conn];
         let peer = &self.peers[connection.peer];
-        !connection.has_hung_up && (!peer.is_routed || peer.conn != Some(conn))
+        !connection.has_hung_up && (!self.peers[peer.first].is_routed || peer.conn != Some(conn))
     }
 
     pub fn on_leave(&mut self, conn: ConnId, header: &Header) -> Checked {

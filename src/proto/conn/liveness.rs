@@ -44,7 +44,7 @@ impl Core {
         let mut conn = self.conns.on(lane);
         if conn == ConnId::NONE {
             let peer = self.peers.at(&identity.address);
-            conn = self.add_caller(lane, peer);
+            conn = self.add_caller(lane, peer, identity.shard());
         }
         if !self.admits(lane, identity) {
             let fault = LaneError::new(Error::ISCONN, "it called a connected endpoint");
@@ -55,13 +55,14 @@ impl Core {
         (connection.is_tentative, connection.was_heard) = (false, true);
         connection.incarnation = Some(identity.incarnation);
         let (peer, has_called) = (connection.peer, !connection.is_initiator);
+        self.stats.reconnects +=
+            u64::from(std::mem::take(&mut self.peers[connection.source].is_lost));
         let known = &mut self.peers[peer];
         // A successor that calls is owed its answer, and nothing that was sent to the dead.
         let is_successor =
             known.incarnation.replace(identity.incarnation) != Some(identity.incarnation);
         known.unreported.take_if(|fault| fault.ending == Ending::Unreached);
         known.absent_since = None;
-        self.stats.reconnects += u64::from(std::mem::take(&mut known.is_lost));
         if let Some(loss) = known.unreported.take_if(|_| is_successor && has_called) {
             self.alert_loss(peer, &loss);
         }
@@ -163,7 +164,7 @@ impl Core {
         let peer = &mut self.peers[connection.peer];
         peer.unreported = peer.unreported.take().or(refusal);
         self.fail_transmits(conn, Some(&connection.tx), detail);
-        self.note_loss(connection.peer, fault, detail);
+        self.note_loss(connection.source, fault, detail);
     }
 
     /// What the next operation must be told, if completed sends may be lost and no later one fails.
@@ -200,10 +201,10 @@ impl Core {
     /// Fails the receives that name a peer which has vanished. They stay posted for one that closed
     /// its endpoint, or has not been heard of and may be yet to start.
     fn note_loss(&mut self, id: PeerId, fault: &LaneError, detail: &Failure) {
-        let peer = &mut self.peers[id];
-        if !peer.conns.is_empty() {
+        if self.peers.all_conns(id).next().is_some() {
             return;
         }
+        let peer = &mut self.peers[id];
         let has_vanished =
             !fault.is_orderly() && (fault.error != Error::CONNREFUSED || peer.is_lost);
         if has_vanished {
@@ -253,7 +254,7 @@ impl Core {
         for conn in self.conns.ids() {
             let connection = &mut self.conns[conn];
             // A peer that we are not reading cannot be heard.
-            let owes = (!connection.tx.is_at_rest() || awaited.contains(&connection.peer))
+            let owes = (!connection.tx.is_at_rest() || awaited.contains(&connection.source))
                 && !self.rx.holds(conn);
             let is_silent = !std::mem::take(&mut connection.was_heard) && owes;
             connection.silent_looks = if is_silent { connection.silent_looks + 1 } else { 0 };

@@ -39,6 +39,8 @@ pub struct Connection {
     /// It lacks the sends of the fast path, which `all_counts` adds.
     pub counts: Counts,
     peer: PeerId,
+    /// See `Peer::first`.
+    source: PeerId,
     /// Nothing yet says that the peer will take our frames, so every send waits for an answer.
     is_tentative: bool,
     /// No request may leave: it has no lane yet, or we have agreed to its end.
@@ -63,6 +65,12 @@ impl Connection {
     #[inline(always)]
     pub fn peer(&self) -> PeerId {
         self.peer
+    }
+
+    /// The peer that receives name.
+    #[inline(always)]
+    pub fn source(&self) -> PeerId {
+        self.source
     }
 
     /// `LaneId::NONE` while the peer cannot be reached.

@@ -86,7 +86,7 @@ impl Core {
         msg_conn.lane = Some(lane);
         let address = msg_conn.peer.clone().expect("a call has a peer");
         let peer = self.peers.at(&address);
-        self.add_caller(lane, peer);
+        self.add_caller(lane, peer, 0);
     }
 
     /// Has every address name the peer on `lane`.

@@ -2,6 +2,7 @@
 //!
 //! Messages are matched by peer, not by `fi_addr_t`, so a sender may be inserted into the address
 //! vector after its message has come. Nothing but four bytes exists for an address until it is used.
+//! Each shard of a scalable endpoint is a peer to connect to, and its first stands for them all.
 
 use std::ops::{Index, IndexMut};
 use std::time::Instant;
@@ -14,10 +15,11 @@ use super::routes::{RecentRoutes, Route};
 use crate::abi::{FI_ADDR_NOTAVAIL, FI_ADDR_UNSPEC, FI_SOURCE};
 use crate::address::Address;
 use crate::error::{Error, Result};
-use crate::link::api::LaneError;
+use crate::link::api::{LaneError, Shard};
 use crate::object::Held;
 use crate::object::av::AddressVector;
 use crate::proto::matching::ANY_SOURCE;
+use crate::proto::sharding::Sharding;
 use crate::stats::Way;
 
 pub type PeerId = u32;
@@ -25,6 +27,11 @@ const NO_PEER: PeerId = PeerId::MAX;
 const FEW_PEERS: usize = 64;
 
 pub struct Peer {
+    pub(super) shard: Shard,
+    /// The first shard of its endpoint, whose `is_lost`, `is_routed`, `alias` and `source` count.
+    pub(super) first: PeerId,
+    /// In a first shard: the others that have been dealt with.
+    further: Vec<PeerId>,
     /// The one connection that carries our requests, which keeps them in order.
     pub(super) conn: Option<ConnId>,
     /// It vanished without closing, and has not been heard from since.
@@ -49,6 +56,29 @@ pub struct Peer {
 }
 
 impl Peer {
+    fn new(address: Address, shard: Shard, first: PeerId) -> Self {
+        Self {
+            shard,
+            first,
+            further: Vec::new(),
+            conn: None,
+            is_lost: false,
+            conns: Vec::new(),
+            address,
+            alias: None,
+            is_routed: false,
+            incarnation: None,
+            absent_since: None,
+            unreported: None,
+            ended_bytes: [0; 2],
+            source: None,
+        }
+    }
+
+    pub fn shard(&self) -> Shard {
+        self.shard
+    }
+
     pub fn address(&self) -> &Address {
         &self.address
     }
@@ -87,6 +117,7 @@ pub struct Peers {
     context_mask: u64,
     /// Those that are ignored in finding the peer: the same, or all on a connected endpoint.
     ignored_bits: u64,
+    sharding: Sharding,
     by_address: HashMap<Address, PeerId>,
     by_alias: HashMap<Address, Vec<PeerId>>,
     vector: Option<Held<AddressVector>>,
@@ -98,13 +129,13 @@ impl Peers {
         self.vector.as_ref()
     }
 
-    pub fn set_vector(&mut self, vector: Option<Held<AddressVector>>) {
+    pub fn set_vector(&mut self, vector: Option<Held<AddressVector>>, sharding: Sharding) {
         let bits = vector.as_ref().map_or(0, |vector| vector.rx_ctx_bits());
         self.context_mask = !u64::MAX.unbounded_shr(bits);
         self.ignored_bits = self.context_mask;
         self.routes.clear();
         self.recent.clear();
-        self.vector = vector;
+        (self.vector, self.sharding) = (vector, sharding);
     }
 
     /// Has every address name the peer given to `connect`.
@@ -148,13 +179,18 @@ impl Peers {
 
     #[inline(never)]
     fn find_route(&mut self, fi_addr: u64) -> Option<Route> {
+        let context = self.context_of(fi_addr);
         let (peer, conn) = match self.known(fi_addr) {
-            Some((id, peer)) if !peer.is_lost && peer.unreported.is_none() => (id, peer.conn),
+            Some((id, peer)) if !peer.is_lost => {
+                match self.find_shard(id, self.sharding.shard_of(context)).map(|it| &self[it]) {
+                    Some(target) if target.unreported.is_some() => return None,
+                    target => (id, target.and_then(Peer::conn)),
+                }
+            }
             _ if fi_addr == FI_ADDR_UNSPEC => (ANY_SOURCE, None),
             _ => return None,
         };
-        let conn = conn.unwrap_or(ConnId::NONE);
-        let route = Route { peer, conn, context: self.context_of(fi_addr) };
+        let route = Route { peer, conn: conn.unwrap_or(ConnId::NONE), context };
         self.recent.insert(fi_addr, route);
         Some(route)
     }
@@ -165,6 +201,16 @@ impl Peers {
             Some((id, _)) => Ok(id),
             None => self.add_route(fi_addr & !self.context_mask),
         }
+    }
+
+    /// `resolve`, to the shard that has the receive context.
+    #[inline(always)]
+    pub fn resolve_target(&mut self, fi_addr: u64) -> Result<PeerId> {
+        let first = self.resolve(fi_addr)?;
+        Ok(match self.context_of(fi_addr) {
+            0 => first,
+            context => self.shard_of(first, self.sharding.shard_of(context)),
+        })
     }
 
     #[cold]
@@ -217,7 +263,7 @@ impl Peers {
         };
         let mut claimants = self.by_alias.get(address).into_iter().flatten().filter(is_claimant);
         let (Some(&id), None) = (claimants.next(), claimants.next()) else { return };
-        let is_in_use = |it: PeerId| self[it].is_routed || !self[it].conns.is_empty();
+        let is_in_use = |it: PeerId| self[it].is_routed || self.all_conns(it).next().is_some();
         if self.find(address).is_some_and(is_in_use) {
             return;
         }
@@ -225,25 +271,42 @@ impl Peers {
         self.by_address.remove(&std::mem::replace(&mut peer.address, address.clone()));
         self.by_address.insert(address.clone(), id);
         (peer.alias, peer.source) = (None, None);
+        for further in peer.further.clone() {
+            self[further].address = address.clone();
+        }
     }
 
     /// The peer with this address, which is added if it is new.
     pub fn at(&mut self, address: &Address) -> PeerId {
         *self.by_address.entry(address.clone()).or_insert_with(|| {
-            let peer = Peer {
-                conn: None,
-                is_lost: false,
-                conns: Vec::new(),
-                address: address.clone(),
-                alias: None,
-                is_routed: false,
-                incarnation: None,
-                absent_since: None,
-                unreported: None,
-                ended_bytes: [0; 2],
-                source: None,
-            };
-            self.peers.insert(peer) as PeerId
+            let id = self.peers.vacant_key() as PeerId;
+            self.peers.insert(Peer::new(address.clone(), 0, id));
+            id
+        })
+    }
+
+    /// A first shard and its further ones.
+    pub(super) fn shards(&self, first: PeerId) -> impl Iterator<Item = PeerId> {
+        [first].into_iter().chain(self[first].further.iter().copied())
+    }
+
+    /// The connections to all of them.
+    pub(super) fn all_conns(&self, first: PeerId) -> impl Iterator<Item = ConnId> {
+        self.shards(first).flat_map(|id| self[id].conns.iter().copied())
+    }
+
+    fn find_shard(&self, first: PeerId, shard: Shard) -> Option<PeerId> {
+        self.shards(first).find(|&id| self[id].shard == shard)
+    }
+
+    /// It is added if it is new.
+    #[inline(never)]
+    pub(super) fn shard_of(&mut self, first: PeerId, shard: Shard) -> PeerId {
+        self.find_shard(first, shard).unwrap_or_else(|| {
+            let id =
+                self.peers.insert(Peer::new(self[first].address.clone(), shard, first)) as PeerId;
+            self[first].further.push(id);
+            id
         })
     }
 
@@ -282,9 +345,11 @@ impl Peers {
                 *keep = true;
             }
         }
-        self.peers.retain(|id, peer| {
-            keep[id] || !peer.conns.is_empty() || (peer.is_routed && peer.unreported.is_some())
-        });
+        for (_, peer) in &self.peers {
+            keep[peer.first as usize] |=
+                !peer.conns.is_empty() || (self[peer.first].is_routed && peer.unreported.is_some());
+        }
+        self.peers.retain(|_, peer| keep[peer.first as usize]);
         self.by_address.retain(|_, id| self.peers.contains(*id as usize));
         self.by_alias.retain(|alias, ids| {
             let states_it = |peer: &Peer| peer.alias.as_ref() == Some(alias);

@@ -7,6 +7,7 @@ const PLACES: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Route {
+    /// The first shard, whichever the connection leads to.
     pub peer: PeerId,
     /// `ConnId::NONE` until the peer has one.
     pub conn: ConnId,

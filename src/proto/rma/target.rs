@@ -199,7 +199,7 @@ impl Core {
     #[inline]
     pub fn note_remote_write(&mut self, conn: ConnId, header: &Header, segments: &RemoteSegments) {
         if header.flags & flag::HAS_DATA != 0 {
-            let peer = self.conns[conn].peer();
+            let peer = self.conns[conn].source();
             let source = self.peers.source(peer, self.settings.caps);
             let class = if header.kind == kind::ATOMIC { FI_ATOMIC } else { FI_RMA };
             let flags = FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA | class;

@@ -20,7 +20,7 @@ impl Core {
         self.rx.check_context(header)?;
         let connection = &mut self.conns[conn];
         connection.note_heard();
-        Ok(Envelope { header: *header, len, peer: connection.peer() })
+        Ok(Envelope { header: *header, len, peer: connection.source() })
     }
 
     #[inline(never)]

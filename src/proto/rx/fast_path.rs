@@ -135,8 +135,8 @@ impl Core {
         let data_flag = if header.flags & flag::HAS_DATA != 0 { FI_REMOTE_CQ_DATA } else { 0 };
         let sender = Sender {
             flags: FI_RECV | message_flags(queue) | data_flag,
-            peer: connection.peer(),
-            source: self.peers.source(connection.peer(), self.settings.caps),
+            peer: connection.source(),
+            source: self.peers.source(connection.source(), self.settings.caps),
         };
         Some(Path { connection, posted, completions: receive.completer.queue()?, sender })
     }

@@ -45,6 +45,8 @@ struct RxContext {
     completer: Completer,
     queues: [MatchQueues; Queue::COUNT],
     min_multi_recv: usize,
+    /// If not, it is another shard's.
+    is_own: bool,
 }
 
 /// Which `MatchQueues`.
@@ -209,10 +211,15 @@ pub struct RxQueue {
 }
 
 impl RxQueue {
-    pub fn new(contexts: usize) -> Self {
-        let context = |_| {
+    pub fn new(contexts: usize, is_own: impl Fn(u16) -> bool) -> Self {
+        let context = |ctx| {
             let (completer, queues) = Default::default();
-            RxContext { completer, queues, min_multi_recv: DEFAULT_MIN_MULTI_RECV }
+            RxContext {
+                completer,
+                queues,
+                min_multi_recv: DEFAULT_MIN_MULTI_RECV,
+                is_own: is_own(ctx as u16),
+            }
         };
         let (claimed, multi_buffers, budget, membership) = Default::default();
         let contexts = (0..contexts).map(context).collect();
@@ -221,8 +228,11 @@ impl RxQueue {
 
     #[inline(always)]
     pub fn check_context(&self, header: &Header) -> Checked {
-        let refusal = Violation("it named a receive context that this endpoint does not have");
-        self.try_completer(header.context).map(drop).ok_or(refusal)
+        let refusal = Violation(
+            "it named a receive context that this endpoint does not have, or FI_SEP_SHARDS differs",
+        );
+        let context = self.contexts.get(usize::from(header.context));
+        context.filter(|it| it.is_own).map(drop).ok_or(refusal)
     }
 
     #[inline(always)]

@@ -87,6 +87,7 @@ impl Node {
             has_rx_cq_data: false,
             tx_contexts: 1,
             rx_contexts: 1,
+            sharding: Default::default(),
             peer_timeout: None,
             connect_timeout: Duration::ZERO,
             unexpected_limit: usize::MAX,
@@ -97,7 +98,7 @@ impl Node {
         let links = LinkSet::open(&address_of(own), choice).unwrap();
         let mut engine = Engine::new(Held::new(&domain), settings, links);
         let core = &mut engine.core;
-        core.peers.set_vector(Some(Held::new(&vector)));
+        core.set_vector(Some(Held::new(&vector)));
         for side in [Side::Transmit(0), Side::Receive(0)] {
             core.completer(side).bind_queue(Some(Held::new(&queue)), false);
         }

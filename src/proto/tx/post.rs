@@ -71,7 +71,7 @@ impl Engine {
         if std::mem::take(&mut self.core.tx.owes_poll) {
             self.poll_now();
         }
-        let peer = self.core.peers.resolve(request.to)?;
+        let peer = self.core.peers.resolve_target(request.to)?;
         let ctx = self.core.tx.contexts.get(usize::from(request.ctx));
         let is_backlogged =
             request.flags & SILENT == 0 && ctx.is_some_and(Completer::is_backlogged);

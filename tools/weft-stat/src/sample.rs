@@ -68,7 +68,9 @@ impl Sample {
     pub fn with_rates_since(mut self, earlier: &Self) -> Self {
         let seconds = (self.taken - earlier.taken).as_secs_f64();
         for endpoint in &mut self.endpoints {
-            let before = earlier.endpoints.iter().find(|it| it["address"] == endpoint["address"]);
+            let is_it =
+                |it: &&Value| ["address", "shard"].iter().all(|&key| it[key] == endpoint[key]);
+            let before = earlier.endpoints.iter().find(is_it);
             let before = before.map_or(&[][..], |it| rows(it, "traffic"));
             for row in endpoint["traffic"].as_array_mut().into_iter().flatten() {
                 let is_same =

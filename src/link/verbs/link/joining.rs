@@ -67,8 +67,9 @@ impl Link {
         let joiner = match way {
             Way::Card(rail, to) => self.attempt_once(rail, to)?,
             Way::Tcp(to) => {
+                let opening = Refusal::Rejoin.encode_for(self.session(index).shard);
                 let dial = self.dial.as_ref().expect("a route by tcp has it");
-                let mut detour = self.new_detour(dial(to)?, &Refusal::Rejoin.encode())?;
+                let mut detour = self.new_detour(dial(to)?, &opening)?;
                 let prefix = framing::encode(&Header { kind: JOIN, ..Header::default() }, 0);
                 detour.append([&prefix[..], &self.request_to_join(join)].concat());
                 self.lanes.insert(Lane { detour: Some(detour), ..Lane::default() })
