@@ -2,6 +2,7 @@
 #include "scalable.h"
 #include "support.h"
 
+#include <poll.h>
 #include <rdma/fi_ext.h>
 
 static void send_from_every_context(struct peer parent, void *argument)
@@ -36,6 +37,73 @@ TEST(a_receive_that_names_a_dead_peer_fails_whichever_context_it_had_used)
 	POST(tagged_receive(own.rx[1], from, bytes, 8, 7, 0));
 	AWAIT_FAILURE(own.rx[1], bytes, theirs);
 	CHECK(means_peer_is_gone(refused_send(own.tx[1], fi_rx_addr(from, 0, CONTEXT_BITS)).err));
+}
+
+TEST(and_so_it_does_when_the_last_connection_to_end_was_only_being_made)
+{
+	struct peer peer = start_peer(send_from_every_context, NULL);
+	struct scalable own = OPEN_SCALABLE(.caps = FI_DIRECTED_RECV);
+	struct name theirs, name = name_of_scalable(&own);
+	char bytes[8], sent[8] = "";
+	HEAR(peer, theirs);
+	TELL(peer, name);
+	fi_addr_t from = insert_in_scalable(&own, theirs);
+	for (int i = 1; i < CONTEXTS; i++)
+		RECEIVE(own.rx[1], 8, i);
+	barrier(peer);
+	POST(tagged_receive(own.rx[1], from, bytes, 8, 7, 0));
+	stop_peer(peer);
+	POST(tagged_send(own.tx[1], from, sent, 8, 1, 0));
+	kill_peer(peer);
+	AWAIT_FAILURE(own.tx[1], sent, theirs);
+	AWAIT_FAILURE(own.rx[1], bytes, theirs);
+}
+
+static int descriptor_of(struct node *node)
+{
+	int fd;
+	OK(fi_control(&node->rx_cq->fid, FI_GETWAIT, &fd));
+	WAIT_UNTIL(!fi_trywait(node->fabric, &(struct fid *){&node->rx_cq->fid}, 1));
+	return fd;
+}
+
+TEST(a_sleeper_on_one_context_hears_a_caller_although_the_others_are_left_alone, ONLY_ON("tcp", "it has one port"))
+{
+	struct peer peer = start_peer(send_from_every_context, NULL);
+	struct scalable own = OPEN_SCALABLE(.wait = FI_WAIT_FD);
+	struct name theirs, name = name_of_scalable(&own);
+	struct fi_cq_tagged_entry entry;
+	char bytes[CONTEXTS][8];
+	HEAR(peer, theirs);
+	for (int i = 1; i < CONTEXTS; i++)
+		POST(tagged_receive(own.rx[1], FI_ADDR_UNSPEC, bytes[i], 8, i, 0));
+	descriptor_of(own.rx[0]);
+	descriptor_of(own.rx[2]);
+	struct pollfd sleeper = {descriptor_of(own.rx[1]), POLLIN, 0};
+	TELL(peer, name);
+	for (int left = CONTEXTS - 1; left; left -= fi_cq_read(own.rx[1]->rx_cq, &entry, 1) == 1)
+		if (!fi_trywait(own.owner->fabric, &(struct fid *){&own.rx[1]->rx_cq->fid}, 1))
+			RETURNS(poll(&sleeper, 1, 1000 * scaled(PROMPTLY)), 1);
+	barrier(peer);
+	kill_peer(peer);
+}
+
+TEST(closing_a_context_delivers_its_unwatched_sends_to_another_shard, ONLY_ON("tcp shm", "one link is enough"))
+{
+	enum { COUNT = 500, SIZE = 6 * KIB };
+	struct scalable own = OPEN_SCALABLE();
+	introduce(&own, &own);
+	TRANSFER(own.tx[0], own.rx[1], 8);
+	close_context(own.tx[0]);
+	OK(fi_tx_context(own.sep, 0, NULL, &own.tx[0]->ep, NULL));
+	OK(fi_ep_bind(own.tx[0]->ep, &own.tx[0]->tx_cq->fid, FI_TRANSMIT | FI_SELECTIVE_COMPLETION));
+	OK(fi_enable(own.tx[0]->ep));
+	char *sent = pattern_of(SIZE, 1);
+	for (int i = 0; i < COUNT; i++)
+		OK(tagged_send(own.tx[0], own.rx[1]->addr, sent, SIZE, 1, 0));
+	close_context(own.tx[0]);
+	for (int i = 0; i < COUNT; i++)
+		RECEIVE(own.rx[1], SIZE, 1);
 }
 
 #define HAS_SHARDS ONLY_ON("hybrid tcp shm", "it has only one shard")

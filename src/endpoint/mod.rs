@@ -256,8 +256,13 @@ impl Endpoint {
     }
 
     /// Unfinished operations are dropped with no entry. What was injected or reported complete is
-    /// delivered, for as long as `FI_LINGER` allows.
-    pub fn close(self: &Arc<Self>) {
+    /// delivered, for as long as `FI_LINGER` allows all of them together.
+    pub fn close(shards: &[Arc<Self>]) {
+        let deadline = Instant::now() + link::linger_time();
+        shards.iter().for_each(|shard| shard.close_by(deadline));
+    }
+
+    fn close_by(self: &Arc<Self>, deadline: Instant) {
         if self.opened_in != fork::generation() {
             // The parent's endpoint lives on, and another thread may have held its lock at the fork.
             return std::mem::forget(self.clone());
@@ -269,7 +274,6 @@ impl Endpoint {
         let Some(mut engine) = self.state.lock().engine.take() else { return };
         // It is listed for as long as it lingers.
         let _listing = self.state.lock().listing.take();
-        let deadline = Instant::now() + link::linger_time();
         engine.core.silence_completers();
         engine.deliver_owed_frames(deadline);
         engine.flush_injects();

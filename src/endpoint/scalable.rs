@@ -31,9 +31,6 @@ impl Completer {
 impl Engine {
     /// Gives back what the context was bound to.
     fn close_side(&mut self, side: Side) -> Completer {
-        if let Side::Transmit(_) = side {
-            self.deliver_owed_frames(Instant::now() + link::linger_time());
-        }
         let closed = std::mem::take(self.core.completer(side));
         match side {
             Side::Transmit(ctx) => self.abandon_transmits(ctx),
@@ -51,7 +48,7 @@ impl Endpoint {
     /// Opens a further shard of this endpoint, with its address and its GPU settings.
     #[inline(never)]
     pub fn open_shard(&self, shard: Shard, settings: Settings) -> Result<Arc<Self>> {
-        let first = self.configure(|engine| Ok(engine.transport.as_first_shard()))?;
+        let first = self.configure(|engine| engine.transport.as_first_shard())?;
         let domain = self.domain.arc();
         let mut engine =
             Engine::new(Held::new(domain), settings, LinkSet::open_shard(&first, shard)?);
@@ -61,16 +58,35 @@ impl Endpoint {
 
     /// Has a further shard take the address that the first has been given.
     pub fn follow(&self, first: &Self) -> Result<()> {
-        let first = first.configure(|engine| Ok(engine.transport.as_first_shard()))?;
+        let first = first.configure(|engine| engine.transport.as_first_shard())?;
         self.before_enabling(|links| links.follow(&first))
+    }
+
+    /// Its peer may be doing the same, and waiting for any of our shards to read.
+    fn deliver_owed_frames(&self, shards: &[Arc<Self>]) {
+        let deadline = Instant::now() + link::linger_time();
+        while self.post(|engine| Ok(engine.owes_frames())) == Ok(true) && Instant::now() < deadline
+        {
+            if shards
+                .iter()
+                .filter(|it| it.post(|engine| Ok(engine.progress())) == Ok(true))
+                .count()
+                == 0
+            {
+                std::thread::sleep(Engine::LINGER_PAUSE);
+            }
+        }
     }
 
     /// Drops the context's unfinished operations with no entry, and lets go of its queue and
     /// counters. Its unexpected messages stay, as it may be opened again.
-    pub fn close_side(self: &Arc<Self>, side: Side) -> Result<()> {
+    pub fn close_side(self: &Arc<Self>, side: Side, shards: &[Arc<Self>]) -> Result<()> {
         // A forked child stops here.
         self.configure(|_| Ok(()))?;
         self.domain.triggers().forget_side(&**self, side);
+        if let Side::Transmit(_) = side {
+            self.deliver_owed_frames(shards);
+        }
         let closed = self.configure(|engine| Ok(engine.close_side(side)))?;
         let mut guard = self.state.lock();
         let state = &mut *guard;

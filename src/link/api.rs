@@ -133,9 +133,14 @@ impl Identity {
         (self.incarnation >> SHARD_SHIFT) as Shard
     }
 
+    /// The part of an incarnation that an endpoint's shards have in common.
+    pub fn life(incarnation: u64) -> u64 {
+        incarnation & u64::MAX >> Shard::BITS
+    }
+
     /// The incarnation of another shard of the same endpoint.
     pub fn incarnation_of(&self, shard: Shard) -> u64 {
-        self.incarnation & u64::MAX >> Shard::BITS | u64::from(shard) << SHARD_SHIFT
+        Self::life(self.incarnation) | u64::from(shard) << SHARD_SHIFT
     }
 }
 

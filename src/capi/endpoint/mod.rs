@@ -295,7 +295,7 @@ unsafe extern "C" fn close(fid: *mut fid) -> c_int {
         }
         match &own.role {
             Role::Part(scalable, side) => scalable.close_context(own, *side),
-            _ => own.shards().iter().rev().for_each(Endpoint::close),
+            _ => Endpoint::close(own.shards()),
         }
         Ok(())
     };

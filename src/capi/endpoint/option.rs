@@ -55,8 +55,8 @@ fn get(own: &Context, name: c_int) -> Result<Value> {
         FI_OPT_CM_DATA_SIZE if matches!(own.role, Role::Connected { .. }) => {
             Value::Size(CONNECTION_DATA_SIZE)
         }
-        // Answers go back on the connection that the peer made.
-        FI_OPT_FIREWALL_ADDR => Value::Bool(true),
+        // Answers go back on the connection that the peer made, which only one pair of shards has.
+        FI_OPT_FIREWALL_ADDR => Value::Bool(own.shards().len() == 1),
         // Each trigger has a variable of its own.
         FI_OPT_XPU_TRIGGER_ANY_ORDER if own.caps & FI_XPU_TRIGGER != 0 => Value::Bool(true),
         _ => Value::Size(own.sizes.lock()[size_option(name)?]),

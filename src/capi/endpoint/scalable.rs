@@ -37,7 +37,7 @@ impl Scalable {
 
     pub fn close_context(&self, own: &Context, side: Side) {
         // It fails only in a forked child, which has nothing to end.
-        let _ = own.endpoint.close_side(side);
+        let _ = own.endpoint.close_side(side, &self.shards);
         self.opened.lock().retain(|&other| other != side);
     }
 }

@@ -20,7 +20,7 @@ use crate::sys::{interfaces, random};
 
 /// That of a first shard.
 fn new_incarnation() -> Result<u64> {
-    random::bytes().map(|bytes| u64::from_ne_bytes(bytes) >> Shard::BITS)
+    random::bytes().map(|bytes| Identity::life(u64::from_ne_bytes(bytes)))
 }
 
 /// What the further shards of an endpoint take from its first.
@@ -39,9 +39,9 @@ impl LinkSet {
         Self::start(wanted, new_incarnation()?, choice, watchlist)
     }
 
-    pub fn as_first_shard(&mut self) -> FirstShard {
-        let port = self.links.tcp.as_mut().map(Tcp::share_port);
-        FirstShard { identity: self.identity.clone(), choice: self.choice.clone(), port }
+    pub fn as_first_shard(&mut self) -> Result<FirstShard> {
+        let port = self.links.tcp.as_mut().map(Tcp::share_port).transpose()?;
+        Ok(FirstShard { identity: self.identity.clone(), choice: self.choice.clone(), port })
     }
 
     pub fn open_shard(first: &FirstShard, shard: Shard) -> Result<Box<Self>> {

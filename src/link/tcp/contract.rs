@@ -75,7 +75,7 @@ impl Link for Tcp {
 
     fn close(mut self, deadline: Instant, unfinished: &[LaneId]) {
         self.finish_resuming(deadline);
-        drop((self.listeners, self.inbox));
+        drop((self.listeners, self.share));
         let known = self.lanes.into_iter().filter(|(_, lane)| lane.known);
         let wires = known.flat_map(|(index, lane)| {
             lane.say_goodbye();
@@ -158,6 +158,13 @@ impl Link for Tcp {
             _ => _ = self.serve(event.index, event.is_writable, sink),
         }
         false
+    }
+
+    /// Another shard may have one in its hands, which no descriptor shows.
+    fn look_for_callers(&mut self, sink: &mut impl Sink) {
+        if self.share.is_some() {
+            self.accept(sink);
+        }
     }
 
     fn describe(&self) -> (&'static str, Option<IpAddr>) {

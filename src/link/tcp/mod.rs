@@ -43,7 +43,7 @@ use self::join::Joiner;
 use self::lane::{Input, Lane, SCRATCH_SIZE};
 use self::linger::Patience;
 use self::session::Paths;
-use self::shards::Inbox;
+use self::shards::Share;
 pub use self::shards::SharedPort;
 pub use self::sockets::connect_from;
 use self::sockets::listen;
@@ -101,9 +101,8 @@ pub struct Tcp {
     /// Accepted lanes, oldest first, that had not finished the handshake when last seen.
     callers: VecDeque<usize>,
     scratch: Vec<u8>,
-    listeners: Vec<Socket>,
-    shared_port: Option<Arc<SharedPort>>,
-    inbox: Option<Arc<Inbox>>,
+    listeners: Vec<Arc<Socket>>,
+    share: Option<Share>,
     /// The socket from which a connected endpoint is going to call.
     pub reserved: Option<Socket>,
     /// The address that calls come from. It may be a wildcard.
@@ -146,8 +145,7 @@ impl Tcp {
             callers: VecDeque::new(),
             scratch: Vec::new(),
             listeners: Vec::new(),
-            shared_port: None,
-            inbox: None,
+            share: None,
             reserved: None,
             bound,
             identity: own.clone(),
@@ -160,7 +158,8 @@ impl Tcp {
         }
     }
 
-    fn listen_on(&mut self, listener: Socket) -> Result<()> {
+    fn listen_on(&mut self, listener: impl Into<Arc<Socket>>) -> Result<()> {
+        let listener = listener.into();
         self.watchlist.add(listener.raw(), lane_id(0).token(LISTENER))?;
         self.listeners.push(listener);
         Ok(())
@@ -230,15 +229,19 @@ impl Tcp {
 
     /// Returns whether more callers may be waiting.
     fn accept(&mut self, sink: &mut impl Sink) -> bool {
+        let busy = (0..self.listeners.len()).filter(|&which| self.accept_from(which, sink)).count();
         self.empty_inbox(sink);
-        (0..self.listeners.len()).filter(|&which| self.accept_from(which, sink)).count() > 0
+        busy > 0
     }
 
     fn accept_from(&mut self, which: usize, sink: &mut impl Sink) -> bool {
         for _ in 0..ACCEPTS_PER_POLL {
             let listener = &self.listeners[which];
             let fd = listener.raw();
-            match listener.accept().and_then(|socket| self.answer(socket, sink)) {
+            match self
+                .next_caller(listener)
+                .and_then(|own| own.map_or(Ok(()), |it| self.answer(it, sink)))
+            {
                 Ok(()) => {}
                 Err(error) if listener::is_out_of_descriptors(error) => {
                     // The kernel reports this before it looks whether anybody is calling.

@@ -195,13 +195,12 @@ impl Tcp {
     /// For a lane that has just opened.
     #[cold]
     pub(super) fn start_session(&mut self, index: usize) {
-        let takes_calls = self.takes_calls();
         let lane = &mut self.lanes[index];
         let mut outbox = lane.wire.lock();
         let (Some(key), Some(peer)) = (outbox.handshake.key(), outbox.handshake.peer()) else {
             return;
         };
-        let Some(seen) = lane.remote_end.filter(|_| takes_calls) else { return };
+        let Some(seen) = lane.remote_end.filter(|_| !self.listeners.is_empty()) else { return };
         let leads = outbox.handshake.role() == Role::Caller;
         let main = (!lane.is_translated).then(|| seen.ip().to_canonical());
         let stated = peer.address.clone().in_scope_of(seen).ip().filter(|_| main.is_some());
@@ -224,6 +223,6 @@ impl Tcp {
     }
 
     pub(super) fn keeps_for_replay(&self) -> bool {
-        self.paths.can_resume && self.takes_calls()
+        self.paths.can_resume && !self.listeners.is_empty()
     }
 }

@@ -1,4 +1,5 @@
-//! One port for all the shards of a scalable endpoint. The first listens, and hands callers on.
+//! One port for all the shards of a scalable endpoint. Any of them may be the only one that is being
+//! driven, so each accepts, and hands a caller to the shard that its hello names.
 #![forbid(unsafe_code)]
 
 use std::net::SocketAddr;
@@ -7,85 +8,123 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::session::Paths;
-use super::{LISTENER, Tcp, lane_id};
+use super::{LISTENER, Tcp, lane_id, sockets};
 use crate::error::{Error, Result};
 use crate::limits::SHARDS;
-use crate::link::api::{LaneError, Sink};
+use crate::link::api::{LaneError, Shard, Sink};
 use crate::link::hello::{self, PREAMBLE_SIZE, Refusal};
 use crate::link::listener;
 use crate::sys::poll::EventFd;
 use crate::sys::socket::Socket;
 
-/// What a further shard has in place of a listener.
-pub struct Inbox {
+struct Inbox {
     /// Nothing has been read from them.
     callers: Mutex<Vec<Socket>>,
     bell: EventFd,
 }
 
+type Inboxes = [Weak<Inbox>; SHARDS];
+
 pub struct SharedPort {
     pub bound: SocketAddr,
+    listeners: Vec<Arc<Socket>>,
     paths: Paths,
-    inboxes: Mutex<[Weak<Inbox>; SHARDS]>,
+    /// Locked from an accept to its hand-over, so that a shard which looks for callers misses none.
+    inboxes: Mutex<Inboxes>,
+}
+
+/// One shard's part in that.
+pub struct Share {
+    port: Arc<SharedPort>,
+    inbox: Arc<Inbox>,
+}
+
+/// The shard that a caller's unread hello names. `FI_EAGAIN` if it has sent nothing yet.
+fn called(caller: &Socket) -> Result<Option<Shard>> {
+    let mut start = [0; PREAMBLE_SIZE + 1];
+    caller.peek(&mut start).map(|len| hello::called(&start[..len]))
+}
+
+fn hand_over(caller: Socket, to: Option<&Weak<Inbox>>) {
+    let Some(inbox) = to.and_then(Weak::upgrade) else {
+        return listener::refuse(&caller, Refusal::Context);
+    };
+    inbox.callers.lock().push(caller);
+    inbox.bell.signal();
 }
 
 impl Tcp {
     /// For the first shard.
-    pub fn share_port(&mut self) -> Arc<SharedPort> {
-        let (bound, paths) = (self.bound, &self.paths);
-        let new = || SharedPort {
-            bound,
-            paths: paths.clone(),
+    pub fn share_port(&mut self) -> Result<Arc<SharedPort>> {
+        if let Some(share) = &self.share {
+            return Ok(share.port.clone());
+        }
+        self.listeners.iter().for_each(|listener| sockets::accept_only_with_data(listener));
+        let port = Arc::new(SharedPort {
+            bound: self.bound,
+            listeners: self.listeners.clone(),
+            paths: self.paths.clone(),
             inboxes: Mutex::new([const { Weak::new() }; SHARDS]),
-        };
-        self.shared_port.get_or_insert_with(|| Arc::new(new())).clone()
+        });
+        self.open_inbox(&port).map(|()| port)
     }
 
     /// For any other.
-    pub fn take_calls_from(&mut self, port: &SharedPort) -> Result<()> {
+    pub fn take_calls_from(&mut self, port: &Arc<SharedPort>) -> Result<()> {
+        self.paths = port.paths.clone();
+        port.listeners.iter().try_for_each(|listener| self.listen_on(listener.clone()))?;
+        self.open_inbox(port)
+    }
+
+    fn open_inbox(&mut self, port: &Arc<SharedPort>) -> Result<()> {
         let inbox = Arc::new(Inbox { callers: Mutex::default(), bell: EventFd::new()? });
         self.watchlist.add(inbox.bell.raw(), lane_id(0).token(LISTENER))?;
         port.inboxes.lock()[usize::from(self.identity.shard())] = Arc::downgrade(&inbox);
-        (self.inbox, self.paths) = (Some(inbox), port.paths.clone());
+        self.share = Some(Share { port: port.clone(), inbox });
         Ok(())
     }
 
-    pub(super) fn takes_calls(&self) -> bool {
-        !self.listeners.is_empty() || self.inbox.is_some()
+    /// Accepts one. `None` if it was another shard's.
+    pub(super) fn next_caller(&self, listener: &Socket) -> Result<Option<Socket>> {
+        let Some(share) = &self.share else { return listener.accept().map(Some) };
+        let inboxes = share.port.inboxes.lock();
+        let caller = listener.accept()?;
+        match called(&caller) {
+            Ok(Some(shard)) if shard != self.identity.shard() => {
+                hand_over(caller, inboxes.get(usize::from(shard)));
+                Ok(None)
+            }
+            _ => Ok(Some(caller)),
+        }
     }
 
     pub(super) fn empty_inbox(&mut self, sink: &mut impl Sink) {
-        let Some(inbox) = self.inbox.as_ref().filter(|inbox| inbox.bell.clear()) else { return };
-        let callers = std::mem::take(&mut *inbox.callers.lock());
-        for socket in callers {
-            if let Err(error) = self.answer(socket, sink) {
+        let Some(share) = self.share.as_ref().filter(|it| it.inbox.bell.clear()) else { return };
+        let callers = std::mem::take(&mut *share.inbox.callers.lock());
+        for caller in callers {
+            if let Err(error) = self.answer(caller, sink) {
                 listener::report_shortage(&LaneError::os("cannot accept", error));
             }
         }
     }
 
-    /// Looks whom a caller wants, before its hello is read. False while it has not said, or if it has gone to another shard.
+    /// For a caller that was taken before it spoke, or by an endpoint with one shard. False while it
+    /// is silent, or if it is another shard's.
     pub(super) fn keep_caller(&mut self, index: usize) -> bool {
-        let (lane, mut start) = (&mut self.lanes[index], [0; PREAMBLE_SIZE + 1]);
-        let called = match lane.wire.socket.peek(&mut start) {
-            Err(Error::AGAIN) => return false,
-            peeked => hello::called(&start[..peeked.unwrap_or(0)]),
+        let lane = &mut self.lanes[index];
+        let called = called(&lane.wire.socket);
+        lane.is_kept = called != Err(Error::AGAIN);
+        let Some(shard) = called.ok().flatten().filter(|&it| it != self.identity.shard()) else {
+            return lane.is_kept;
         };
-        lane.is_kept = true;
-        let Some(shard) = called.filter(|&it| it != self.identity.shard()) else { return true };
         let wire = self.take_out(index).wire;
         self.watchlist.remove(wire.socket.raw());
-        let inbox = |port: &Arc<SharedPort>| port.inboxes.lock()[usize::from(shard)].upgrade();
-        match (self.shared_port.as_ref().and_then(inbox), wire.socket.duplicate()) {
-            (None, _) => listener::refuse(&wire.socket, Refusal::Context),
-            (_, Err(error)) => {
-                listener::report_shortage(&LaneError::os("cannot accept", error));
-                listener::refuse(&wire.socket, Refusal::Resources);
+        let inboxes = self.share.as_ref().map(|share| share.port.inboxes.lock());
+        match wire.socket.duplicate() {
+            Ok(caller) => {
+                hand_over(caller, inboxes.as_ref().and_then(|it| it.get(usize::from(shard))))
             }
-            (Some(inbox), Ok(socket)) => {
-                inbox.callers.lock().push(socket);
-                inbox.bell.signal();
-            }
+            Err(_) => listener::refuse(&wire.socket, Refusal::Resources),
         }
         false
     }

@@ -41,6 +41,12 @@ pub fn acknowledge_on_arrival(socket: &Socket, is_wanted: bool) {
     let _ = socket.set_option(libc::SOL_SOCKET, libc::SO_RCVLOWAT, mark);
 }
 
+/// Has the kernel keep a caller until its first bytes have come, for up to a minute.
+pub fn accept_only_with_data(listener: &Socket) {
+    // Without it, a caller may wait a little longer for its shard.
+    let _ = listener.set_option(libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, 60);
+}
+
 fn bound_to(address: SocketAddr) -> Result<Socket> {
     let socket = new_socket(address)?;
     // A restarted process gets its address back at once. With port 0 the option would let the

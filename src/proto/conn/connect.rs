@@ -121,10 +121,9 @@ impl Core {
             return;
         }
         let has_life = |peer: PeerId, is_same: bool| {
-            self.peers.all_conns(peer).map(|it| &self.conns[it]).any(|it| {
-                let own = identity.incarnation_of(self.peers[it.peer].shard);
-                it.incarnation.is_some_and(|life| (life == own) == is_same)
-            })
+            let lives = self.peers.all_conns(peer).filter_map(|it| self.conns[it].incarnation);
+            let own = Identity::life(identity.incarnation);
+            lives.into_iter().any(|other| (Identity::life(other) == own) == is_same)
         };
         let translated = self.peers.find(&origin.translated);
         let stated = origin.stated.as_ref().and_then(|address| self.peers.find(address));

@@ -55,17 +55,15 @@ impl Core {
         (connection.is_tentative, connection.was_heard) = (false, true);
         connection.incarnation = Some(identity.incarnation);
         let (peer, has_called) = (connection.peer, !connection.is_initiator);
-        self.stats.reconnects +=
-            u64::from(std::mem::take(&mut self.peers[connection.source].is_lost));
-        let known = &mut self.peers[peer];
-        // A successor that calls is owed its answer, and nothing that was sent to the dead.
-        let is_successor =
-            known.incarnation.replace(identity.incarnation) != Some(identity.incarnation);
-        known.unreported.take_if(|fault| fault.ending == Ending::Unreached);
-        known.absent_since = None;
-        if let Some(loss) = known.unreported.take_if(|_| is_successor && has_called) {
-            self.alert_loss(peer, &loss);
+        let first = &mut self.peers[connection.source];
+        self.stats.reconnects += u64::from(std::mem::take(&mut first.is_lost));
+        first.is_suspect = false;
+        if has_called {
+            self.note_successor(self.conns[conn].source, identity);
         }
+        let known = &mut self.peers[peer];
+        known.unreported.take_if(|fault| fault.ending == Ending::Unreached);
+        (known.incarnation, known.absent_since) = (Some(identity.incarnation), None);
         self.find_place(conn);
         // Handshakes do not end in the order of the peer's lives, so a lane to another
         // incarnation is not ended here. The ping ends whichever leads nowhere.
@@ -78,6 +76,19 @@ impl Core {
             // A host that crashed and came back never hung up, and its new call is the better guess.
             if incarnation != identity.incarnation && !self.conns[conn].is_initiator {
                 self.peers[peer].conn = Some(conn);
+            }
+        }
+    }
+
+    /// A successor that calls is owed its answer, and nothing that was sent to the dead.
+    fn note_successor(&mut self, first: PeerId, caller: &Identity) {
+        for peer in self.peers.shards(first).collect::<Vec<_>>() {
+            let known = &mut self.peers[peer];
+            if known.incarnation.map(Identity::life) != Some(Identity::life(caller.incarnation))
+                && let Some(loss) = known.unreported.take()
+                && loss.ending != Ending::Unreached
+            {
+                self.alert_loss(peer, &loss);
             }
         }
     }
@@ -180,8 +191,10 @@ impl Core {
     /// Leaves a loss for the next operation, unless that would be an answer to the peer's successor.
     fn report_loss(&mut self, peer: PeerId, life: Option<u64>, loss: Option<Box<LaneError>>) {
         let Some(loss) = loss else { return };
-        let mut others = self.peers[peer].conns.iter().map(|&it| &self.conns[it]);
-        if others.any(|other| !other.is_initiator && other.incarnation != life) {
+        let is_successor = |other: &Connection| {
+            !other.is_initiator && other.incarnation.map(Identity::life) != life.map(Identity::life)
+        };
+        if self.peers.all_conns(self.peers[peer].first).any(|it| is_successor(&self.conns[it])) {
             self.alert_loss(peer, &loss);
         } else {
             self.peers[peer].unreported = Some(loss);
@@ -201,12 +214,14 @@ impl Core {
     /// Fails the receives that name a peer which has vanished. They stay posted for one that closed
     /// its endpoint, or has not been heard of and may be yet to start.
     fn note_loss(&mut self, id: PeerId, fault: &LaneError, detail: &Failure) {
-        if self.peers.all_conns(id).next().is_some() {
+        let is_last = self.peers.all_conns(id).next().is_none();
+        let peer = &mut self.peers[id];
+        let has_vanished = !fault.is_orderly()
+            && (fault.error != Error::CONNREFUSED || peer.is_lost || peer.is_suspect);
+        peer.is_suspect = has_vanished && !is_last;
+        if !is_last {
             return;
         }
-        let peer = &mut self.peers[id];
-        let has_vanished =
-            !fault.is_orderly() && (fault.error != Error::CONNREFUSED || peer.is_lost);
         if has_vanished {
             if !std::mem::replace(&mut peer.is_lost, true) {
                 self.name_lost_peer(&detail.cause);

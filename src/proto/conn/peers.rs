@@ -28,7 +28,7 @@ const FEW_PEERS: usize = 64;
 
 pub struct Peer {
     pub(super) shard: Shard,
-    /// The first shard of its endpoint, whose `is_lost`, `is_routed`, `alias` and `source` count.
+    /// The first shard of its endpoint, which alone says whether that is lost or routed, and its names.
     pub(super) first: PeerId,
     /// In a first shard: the others that have been dealt with.
     further: Vec<PeerId>,
@@ -36,6 +36,8 @@ pub struct Peer {
     pub(super) conn: Option<ConnId>,
     /// It vanished without closing, and has not been heard from since.
     pub(super) is_lost: bool,
+    /// A connection to one of its shards has broken, while another was left to tell more.
+    pub(super) is_suspect: bool,
     /// Two sides that connect to each other at the same moment have two.
     pub(super) conns: Vec<ConnId>,
     pub(super) address: Address,
@@ -63,6 +65,7 @@ impl Peer {
             further: Vec::new(),
             conn: None,
             is_lost: false,
+            is_suspect: false,
             conns: Vec::new(),
             address,
             alias: None,

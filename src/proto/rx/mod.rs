@@ -231,13 +231,12 @@ impl RxQueue {
         let refusal = Violation(
             "it named a receive context that this endpoint does not have, or FI_SEP_SHARDS differs",
         );
-        let context = self.contexts.get(usize::from(header.context));
-        context.filter(|it| it.is_own).map(drop).ok_or(refusal)
+        self.try_completer(header.context).map(drop).ok_or(refusal)
     }
 
     #[inline(always)]
     pub fn try_completer(&self, ctx: u16) -> Option<&Completer> {
-        Some(&self.contexts.get(usize::from(ctx))?.completer)
+        Some(&self.contexts.get(usize::from(ctx)).filter(|it| it.is_own)?.completer)
     }
 
     #[inline(always)]

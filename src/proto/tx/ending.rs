@@ -150,16 +150,19 @@ impl Core {
 }
 
 impl Engine {
+    /// Between fruitless turns of one that is closing.
+    pub const LINGER_PAUSE: Duration = Duration::from_micros(100);
+
     pub fn deliver_owed_frames(&mut self, deadline: Instant) {
         while self.owes_frames() && Instant::now() < deadline {
             if !self.progress() {
-                std::thread::sleep(Duration::from_micros(100));
+                std::thread::sleep(Self::LINGER_PAUSE);
             }
         }
     }
 
     /// Whether a peer waits for a reply, or a send that the program cannot follow is still queued.
-    fn owes_frames(&mut self) -> bool {
+    pub fn owes_frames(&mut self) -> bool {
         self.core.conns.ids().into_iter().any(|conn| {
             let (core, connection) = (&self.core, &self.core.conns[conn]);
             let is_unwatched =
