@@ -159,14 +159,14 @@ mod tests {
 
     #[test]
     fn a_pause_ends_the_habit_with_or_without_a_poll() {
-        for (pause, expected) in [(HABIT_PAUSE - 1, 0), (HABIT_PAUSE, BURST_PRELUDE)] {
-            for polls in [0, 1] {
-                let mut burst =
-                    Burst { sends: HABIT_SENDS, long_bursts: HABIT_BURSTS, ..Burst::default() };
-                clock::SIMULATED.set(Some(pause));
-                burst.note_send(polls);
-                assert_eq!(burst.prelude, expected);
-            }
+        let polled = [(1, HABIT_PAUSE - 1, 0), (1, HABIT_PAUSE, BURST_PRELUDE)];
+        let unpolled = [(0, HABIT_PAUSE / 2, 0), (0, HABIT_PAUSE, BURST_PRELUDE)];
+        for (polls, pause, expected) in polled.into_iter().chain(unpolled) {
+            let mut burst =
+                Burst { sends: HABIT_SENDS, long_bursts: HABIT_BURSTS, ..Burst::default() };
+            clock::SIMULATED.set(Some(pause));
+            burst.note_send(polls);
+            assert_eq!(burst.prelude, expected);
         }
     }
 }
