@@ -15,7 +15,7 @@ from sampling import Result, Row, Run, RunFailed, output_of, sample
 from survey import Findings, Survey
 
 GROUPS = ["floor", "shm", "tcp", "ucx", "mpi", "patterns", "one-sided", "application"]
-GROUPS += ["scaling", "rails", "trigger", "sizes", "verbs"]
+GROUPS += ["scaling", "rails", "delay", "trigger", "sizes", "verbs"]
 
 
 class Bench:
@@ -106,6 +106,8 @@ class Bench:
                 return self.table(group, self.catalogue.scaling(), report.scaling_table)
             case "rails":
                 return self.table(group, self.catalogue.rails(), report.scaling_table)
+            case "delay":
+                return self.table(group, self.catalogue.delay(), report.scaling_table)
             case "sizes":
                 return self.table(group, self.catalogue.sizes(), report.size_table)
             case "ucx":

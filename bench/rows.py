@@ -82,7 +82,7 @@ FLOORS = {
 
 def size_name(size: int) -> str:
     for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
-        if size >= unit:
+        if size >= unit and size % unit == 0:
             return f"{size // unit} {name}"
     return f"{size} B"
 
@@ -330,6 +330,27 @@ class Catalogue:
                 Goal(Measure.SPEED, 3.5),
                 most_turns=3,
             ),
+        ]
+
+    def delay(self) -> list[Row]:
+        def run(name: str, library: Path, test: str) -> Run:
+            cable = [str(HERE / "ethernet"), *self.command("delayed 150 8"), "env"]
+            variables = [f"{key}={value}" for key, value in preloading(library).items()]
+            command = [*cable, *variables, *self.command(f"fibench tcp {test}")]
+            return Run(name, command, is_peer=library != self.library)
+
+        tests = [("lat", size * KIB) for size in (64, 384, 768, 1024, 1536, 3072)]
+        return [
+            Row(
+                sweep_label("`tcp`", test, size),
+                [
+                    run("Weft", self.library, f"{test} {size}"),
+                    run("libfabric", self.libfabric, f"{test} {size}"),
+                ],
+                Goal(Measure.SPEED, 1),
+                most_turns=3,
+            )
+            for test, size in [*tests, ("bw", 192 * KIB), ("bw", MIB)]
         ]
 
     def hybrid(self) -> list[Row]:

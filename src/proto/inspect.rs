@@ -12,6 +12,7 @@ use super::engine::Core;
 use super::matching::{ANY_SOURCE, Pattern};
 use super::request::{Queue, Work};
 use super::rx::{Contents, Receive};
+use super::wire::head_of;
 use crate::link::caps::LinkKind;
 use crate::stats::{ByLink, Way};
 
@@ -138,8 +139,8 @@ impl Core {
             let state = match unexpected_msg.contents {
                 _ if self.rx.is_claimed(key) => "claimed",
                 Contents::Whole => "here",
-                Contents::Filling(_) => "arriving",
-                Contents::AtSender => "at the sender",
+                Contents::Filling(_) if head_of(&unexpected_msg.envelope.header) == 0 => "arriving",
+                Contents::Filling(_) | Contents::AtSender => "at the sender",
                 Contents::Lost(_) => "lost",
             };
             writeln!(

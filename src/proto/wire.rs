@@ -21,7 +21,7 @@ pub mod kind {
     pub const EAGER: u8 = super::Header::EAGER;
     /// A message's `Rts`. Its bytes follow, or wait for `CTS` or a copy.
     pub const RTS: u8 = 3;
-    /// Asks for `data` bytes of a rendezvous, as inbound transfer `tag`, which may have a `Ticket`.
+    /// Asks for a rendezvous from its head up to byte `data`, as inbound transfer `tag`, which may have a `Ticket`.
     pub const CTS: u8 = 4;
     /// No more is needed of the read with this `Ticket`.
     pub const CANCEL: u8 = 5;
@@ -79,6 +79,17 @@ pub mod flag {
     /// The bytes come next, as a stream, ahead of the sender's next request.
     pub const MULTI_FRAGMENT: u8 = 1 << 5;
     pub const RESULT: u8 = 1 << 6;
+    /// On the `RTS` of a rendezvous: its first `HEAD_SIZE` bytes come as with `MULTI_FRAGMENT`.
+    pub const HEAD: u8 = 1 << 6;
+}
+
+/// What a fast network carries in the round trip of `RTS` and `CTS`.
+pub const HEAD_SIZE: usize = 512 << 10;
+
+/// The bytes of a rendezvous that do not wait for `CTS`.
+#[inline(always)]
+pub fn head_of(request: &Header) -> usize {
+    if request.kind == kind::RTS && request.flags & flag::HEAD != 0 { HEAD_SIZE } else { 0 }
 }
 
 /// The most bytes that share a frame with their header, outside the fast path.

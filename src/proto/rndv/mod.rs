@@ -22,7 +22,7 @@ use super::rma::device::Serving;
 use super::rx::{Envelope, Following, Receive};
 use super::ticket::{Ticket, Tickets};
 use super::tx::queue::Reply;
-use super::wire::{Location, Queue, RemoteSegments, kind};
+use super::wire::{Location, Queue, RemoteSegments, head_of, kind};
 use crate::error::{Failure, Result};
 use crate::hmem::Visit;
 use crate::link::api::{Checked, Header, Violation};
@@ -200,7 +200,7 @@ impl Core {
         queue.owe(Reply::Rendezvous(self.rndv.ops.insert(rndv) as u32));
     }
 
-    /// For a matched message whose bytes follow its `RTS`. Those in `first` have come already.
+    /// For a matched message whose bytes, or head, follow its `RTS`. Those in `first` have come already.
     pub fn follow_message(
         &mut self,
         conn: ConnId,
@@ -208,9 +208,25 @@ impl Core {
         receive: Option<Receive>,
         first: &[u8],
     ) {
-        let mut rndv = RndvOp::message(conn, envelope, receive, envelope.len);
+        let head = head_of(&envelope.header);
+        let room = receive.as_ref().map_or(0, |receive| receive.buffers.len());
+        // All that follows is taken, so that the answer comes after it.
+        let len = if head > 0 { room.clamp(head, envelope.len) } else { envelope.len };
+        let mut rndv = RndvOp::message(conn, envelope, receive, len);
         rndv.land((self.domain.regions(), &self.scope), first.into());
-        self.follow(rndv);
+        if head == 0 {
+            return self.follow(rndv);
+        }
+        let key = self.rndv.ops.insert(rndv) as u32;
+        if first.len() < head {
+            self.conns[conn].rx.follow(Following::RndvOp(key));
+        }
+        if len > head {
+            self.note_moved(key, Moved::Refused);
+            self.offer_to_held();
+        } else {
+            self.end_if_whole(key);
+        }
     }
 
     /// For a write whose bytes follow. They are dropped unless it is `allowed`.

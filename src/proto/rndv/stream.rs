@@ -13,7 +13,7 @@ use crate::object::region::Regions;
 use crate::proto::conn::ConnId;
 use crate::proto::engine::Core;
 use crate::proto::rx::Following;
-use crate::proto::wire::{RemoteSegment, flag, kind, outcome_of};
+use crate::proto::wire::{RemoteSegment, flag, head_of, kind, outcome_of};
 use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::span::LocalMut;
@@ -80,6 +80,9 @@ impl Core {
             return Err(Violation("more bytes than it announced"));
         }
         let result = land(rndv, (self.domain.regions(), &self.scope));
+        if (1..=rndv.received).contains(&head_of(&rndv.header)) {
+            self.conns[rndv.conn].rx.stop_following(Following::RndvOp(key));
+        }
         self.end_if_whole(key);
         Ok(result)
     }

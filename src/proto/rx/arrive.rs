@@ -6,7 +6,7 @@ use crate::error::{Failure, Result};
 use crate::link::api::{Checked, Header, Violation};
 use crate::proto::conn::{ConnId, credit};
 use crate::proto::engine::Core;
-use crate::proto::wire::{Location, Rts, flag};
+use crate::proto::wire::{Location, Rts, flag, head_of};
 use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
@@ -48,8 +48,13 @@ impl Core {
         let bounce = self.bounces.copy(payload);
         let Rts { len, location } = Rts::decode(bounce[..].into())?;
         let envelope = self.envelope(conn, header, len)?;
-        let follows = header.flags & flag::MULTI_FRAGMENT != 0;
-        if follows && (len == 0 || len > MOST_FOLLOWING || self.conns[conn].rx.following.is_some())
+        let (is_eager, head) = (header.flags & flag::MULTI_FRAGMENT != 0, head_of(header));
+        let (follows, unasked) = (is_eager || head > 0, if is_eager { len } else { head });
+        if follows
+            && (len <= head
+                || (is_eager && head > 0)
+                || unasked > MOST_FOLLOWING
+                || self.conns[conn].rx.following.is_some())
         {
             return Err(Violation("a stream that is out of place"));
         }
@@ -61,8 +66,8 @@ impl Core {
                 return Ok(());
             }
             (None, true) => {
-                self.admit(conn, &envelope, len)?;
-                let room = self.bounces.take(len);
+                self.admit(conn, &envelope, unasked)?;
+                let room = self.bounces.take(unasked);
                 let key = self.keep(conn, envelope, Contents::Filling(0), room);
                 self.conns[conn].rx.following = Some(Following::UnexpectedMsg(key));
             }
@@ -71,11 +76,11 @@ impl Core {
                 self.start_rndv(conn, envelope, Some(receive), location);
             }
             (Some(receive), true) => {
-                self.note_match(conn, len);
+                self.note_match(conn, unasked);
                 self.follow_message(conn, envelope, Some(receive), &[]);
             }
         }
-        if follows {
+        if is_eager {
             self.conns[conn].counts.add(Protocol::EagerMulti, Way::Received, len);
         }
         self.bounces.give_back(bounce);
@@ -143,7 +148,7 @@ impl Core {
         contents: Contents,
         bounce: BounceBuffer,
     ) -> UnexpectedId {
-        let payload = if matches!(contents, Contents::AtSender) { 0 } else { envelope.len };
+        let payload = if matches!(contents, Contents::AtSender) { 0 } else { bounce.len() };
         self.stats.add_unexpected(payload);
         let (place, sender) = (envelope.place(), self.conns.lifetime(conn));
         let (payload, arrived_at) = (payload as u32, self.clock.stamp());
@@ -170,6 +175,7 @@ impl Core {
         let (UnexpectedMsg { envelope, contents, bounce, .. }, conn) = self.remove_unexpected(key);
         match (contents, conn) {
             (Contents::Filling(filled), Some(conn)) => {
+                self.conns[conn].rx.at_sender.remove(&key);
                 self.follow_message(conn, envelope, receive, &bounce[..filled]);
             }
             (Contents::AtSender, Some(conn)) => {
@@ -210,6 +216,10 @@ impl Core {
             self.conns[conn].rx.following = None;
             self.acknowledge_arrival(conn, &mut header, Ok(()));
             self.rx.unexpected_msg_mut(key).envelope.header = header;
+        } else if *filled == unexpected_msg.bounce.len() {
+            let state = &mut self.conns[conn].rx;
+            state.following = None;
+            state.at_sender.insert(key);
         }
         Ok(())
     }

@@ -140,7 +140,7 @@ impl Envelope {
 
 pub enum Contents {
     Whole,
-    /// This many bytes have come, and the rest follow.
+    /// This many bytes have come, and the rest follow. Past a head, they are at the sender.
     Filling(usize),
     /// The bytes are at the sender, and the bounce buffer holds its RTS.
     AtSender,

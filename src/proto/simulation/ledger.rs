@@ -12,7 +12,7 @@ use crate::proto::request::{Queue, RecvRequest};
 
 /// The only node that is ever cut off or killed. Nothing between the others may fail.
 pub const VICTIM: usize = 2;
-pub const LARGEST: usize = 400_000;
+pub const LARGEST: usize = 600_000;
 const OFFSETS: usize = 4096;
 
 static POISON: [u8; LARGEST] = [0xdd; LARGEST];

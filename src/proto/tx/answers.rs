@@ -11,15 +11,24 @@ use crate::proto::engine::Core;
 use crate::proto::request::Work;
 use crate::proto::rma::copy::DECLINED;
 use crate::proto::ticket::Ticket;
-use crate::proto::wire::{flag, kind, outcome_of};
+use crate::proto::wire::{flag, head_of, kind, outcome_of};
 use crate::stats::Protocol;
 
 impl Core {
     /// The operation that a peer's answer names.
     #[inline]
     fn awaiting(&mut self, conn: ConnId, id: u32) -> Checked<&mut TxOp> {
-        let operation = self.tx.ops.get_mut(id as usize);
-        let awaiting = operation.filter(|it| it.conn == conn && it.stage == Stage::Awaiting);
+        self.answered(conn, id, |it| it.stage == Stage::Awaiting)
+    }
+
+    #[inline]
+    fn answered(
+        &mut self,
+        conn: ConnId,
+        id: u32,
+        is_due: impl Fn(&TxOp) -> bool,
+    ) -> Checked<&mut TxOp> {
+        let awaiting = self.tx.ops.get_mut(id as usize).filter(|it| it.conn == conn && is_due(it));
         let operation = awaiting.ok_or(Violation("an answer to nothing that we asked"))?;
         let connection = &mut self.conns[conn];
         connection.tx.confirmed = connection.tx.confirmed.max(operation.follows);
@@ -92,9 +101,11 @@ impl Core {
     }
 
     pub fn on_cts(&mut self, conn: ConnId, header: &Header) -> Checked {
-        let operation = self.awaiting(conn, header.id)?;
+        let is_due = |it: &TxOp| matches!(it.stage, Stage::Awaiting | Stage::Streaming);
+        let operation = self.answered(conn, header.id, is_due)?;
+        let sent = head_of(&operation.header);
         if !(operation.is_held_back() || operation.is_rdma_write())
-            || header.data > operation.work.len() as u64
+            || !(sent as u64..=operation.work.len() as u64).contains(&header.data)
         {
             return Err(Violation("a request for bytes that we did not announce"));
         }
@@ -112,7 +123,7 @@ impl Core {
         let flags = Header::STEADY | if has_company { Header::BACKLOG } else { 0 };
         let piece = Header { kind: kind::DATA, flags, id, tag, ..Header::default() };
         let streams = &mut self.conns.schedule(conn).tx.streams;
-        streams.push_back(Stream { header: piece, from, sent: 0, len, is_new: streams.is_empty() });
+        streams.push_back(Stream { header: piece, from, sent, len, is_new: streams.is_empty() });
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use crate::proto::conn::Connection;
 use crate::proto::request::Work;
 use crate::proto::rndv::mover::{expose, locate, stripe_for};
 use crate::proto::select::{self, Memory};
-use crate::proto::wire::{Location, Preface, RemoteSegments, Rts, flag, kind};
+use crate::proto::wire::{Location, Preface, RemoteSegments, Rts, flag, head_of, kind};
 use crate::stats::{Protocol, Stats, Way};
 use crate::sys::span::copy_bytes;
 
@@ -152,7 +152,7 @@ impl TxOp {
         connection: &mut Connection,
         stats: &mut Stats,
     ) -> Result<bool> {
-        let follows = self.header.flags & flag::MULTI_FRAGMENT != 0;
+        let follows = self.header.flags & flag::MULTI_FRAGMENT != 0 || head_of(&self.header) > 0;
         let is_whole = !follows && matches!(self.protocol, Protocol::Eager | Protocol::RmaAm);
         let announced = (!is_whole).then(|| self.announce(transport, connection));
         let whole;

@@ -27,7 +27,7 @@ use super::engine::Core;
 use super::request::Work;
 use super::ticket::{Ticket, Tickets};
 use super::triggered::DEFERRED_CTX;
-use super::wire::{flag, kind};
+use super::wire::{flag, head_of, kind};
 use crate::abi::{FI_READ, FI_RMA, FI_SEND, FI_WRITE};
 use crate::error::Failure;
 use crate::link::api::Header;
@@ -75,9 +75,9 @@ struct TxOp {
 }
 
 impl TxOp {
-    /// What a message spends of its connection's credit.
+    /// The bytes that leave unasked. A message spends that much of its connection's credit.
     fn eager_bytes(&self) -> usize {
-        if self.is_held_back() { 0 } else { self.work.len() }
+        if self.is_held_back() { head_of(&self.header) } else { self.work.len() }
     }
 
     /// The bytes of a message or a write on that connection.

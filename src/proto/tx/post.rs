@@ -17,7 +17,7 @@ use crate::proto::engine::Engine;
 use crate::proto::request::{SILENT, TxRequest, Work};
 use crate::proto::select::{self, Memory};
 use crate::proto::ticket::Ticket;
-use crate::proto::wire::{SMALL, flag, kind};
+use crate::proto::wire::{HEAD_SIZE, SMALL, flag, head_of, kind};
 use crate::stats::Protocol;
 
 pub(super) const ARRIVAL_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
@@ -200,15 +200,17 @@ impl Engine {
             Work::Message { queue, tag, data } => {
                 let inject = request.flags & FI_INJECT != 0;
                 let caps = self.transport.caps(lane);
-                let eager = match select::for_message(caps, Memory::of(data), len) {
+                let protocol = select::for_message(caps, Memory::of(data), len);
+                let is_first = connection.is_clear()
+                    && connection.tx.streams.is_empty()
+                    && request.flags & FI_FENCE == 0;
+                let eager = match protocol {
                     _ if inject => true,
                     Protocol::Eager | Protocol::EagerMulti => true,
                     // A receiver can fetch a rendezvous while the sender computes, so a longer
                     // message is eager only if nothing is queued before it and the link agrees.
                     Protocol::RndvCma | Protocol::RndvStream => {
-                        connection.is_clear()
-                            && connection.tx.streams.is_empty()
-                            && request.flags & FI_FENCE == 0
+                        is_first
                             && connection.credit.can_spare(len)
                             && self.transport.has_eager_room(lane, len)
                     }
@@ -221,12 +223,24 @@ impl Engine {
                     return None;
                 }
                 let connection = &mut self.core.conns[conn];
-                connection.credit.spend(if eager { len } else { 0 });
                 let whole = eager && len <= SMALL;
                 let mut header =
                     request.header(if whole { kind::EAGER } else { kind::RTS }, context, *tag);
                 header.flags |=
                     *queue as u8 | if eager && !whole { flag::MULTI_FRAGMENT } else { 0 };
+                // Other transfers would fill the round trip, and on one host it is short.
+                if !eager
+                    && (protocol, Memory::of(data)) == (Protocol::RndvStream, Memory::Host)
+                    && !lane.has(LinkFlags::SAME_HOST)
+                    && len > HEAD_SIZE
+                    && is_first
+                    && connection.is_open()
+                    && connection.tx.is_at_rest()
+                    && connection.credit.can_spare(HEAD_SIZE)
+                {
+                    header.flags |= flag::HEAD;
+                }
+                connection.credit.spend(if eager { len } else { head_of(&header) });
                 if !eager || request.flags & FI_MATCH_COMPLETE != 0 {
                     header.flags |= flag::ACK_MATCH;
                 } else if request.flags & ARRIVAL_LEVELS != 0 || connection.is_tentative() {

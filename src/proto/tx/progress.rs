@@ -298,14 +298,19 @@ impl Engine {
         };
         let is_claimable = operation.header.is_claimable();
         let flags = flag::MULTI_FRAGMENT | if is_claimable { Header::CLAIMABLE } else { 0 };
-        let header = Header { kind: kind::DATA, flags, id, ..Header::default() };
-        let Some(ready) = on_device.at_hand(data, operation.moved..data.len())? else {
+        let mut header = Header { kind: kind::DATA, flags, id, ..Header::default() };
+        if operation.is_held_back() {
+            // As in `on_cts`.
+            (header.flags, header.tag) = (flags | Header::STEADY, id.into());
+        }
+        let end = operation.eager_bytes();
+        let Some(ready) = on_device.at_hand(data, operation.moved..end)? else {
             return Ok(false);
         };
         let out = &mut self.core.conns[conn].out;
         let sent = out.write_data(&mut self.transport, &header, data, ready)?;
         operation.moved += sent;
-        if operation.moved == data.len() {
+        if operation.moved == end {
             operation.stage = Stage::Awaiting;
         }
         Ok(sent > 0)
@@ -326,6 +331,12 @@ impl Engine {
             if std::mem::take(&mut stream.is_new) {
                 return Step::Paused;
             }
+        }
+        if let StreamSource::Message(id) = stream.from
+            && core.tx.ops.get(id as usize).is_some_and(|it| it.stage == Stage::Streaming)
+        {
+            // Its head has yet to leave.
+            return Step::Paused;
         }
         let (out, rest) = (&mut connection.out, stream.sent..stream.len);
         let TxTable { ops, on_device, .. } = &mut core.tx;

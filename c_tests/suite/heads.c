@@ -1,0 +1,77 @@
+/* Over tcp, the start of a lone rendezvous does not wait for the receiver's answer. */
+#include "test.h"
+
+#define HAS_HEADS ONLY_ON("tcp", "only a stream between hosts has a head")
+
+enum { HEAD = 512 * KIB, LEN = 2 * MIB, SEED = 1 };
+
+/* Returns once the head has arrived, as a write behind it has. */
+static char *announce(struct node *a, struct node *b, struct region marker)
+{
+	char *sent = pattern_of(LEN, SEED);
+	POST(tagged_send(a, b->addr, sent, LEN, 1, 0));
+	POST(rma_write(a, b->addr, &marker, 1, marker.address, marker.key, 0));
+	AWAIT(a, &marker);
+	return sent;
+}
+
+TEST(it_lands_with_no_call_by_the_sender_and_its_credit_comes_back, HAS_HEADS)
+{
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
+	struct region marker = new_region(b, 1, REMOTE_ACCESS);
+	char *received = buffer_of(LEN);
+	TRANSFER(a, b, 8);
+	for (int i = 0; i < 20; i++) {
+		char *sent = announce(a, b, marker);
+		a->paused = true;
+		POST(tagged_receive(b, FI_ADDR_UNSPEC, memset(received, 0, LEN), LEN, 1, 0));
+		CHECK_QUIET(b);
+		CHECK(!memcmp(received, sent, HEAD));
+		CHECK_FILLED(received + HEAD, LEN - HEAD, 0);
+		a->paused = false;
+		AWAIT(b, received);
+		AWAIT(a, sent);
+		CHECK_PATTERN(received, LEN, SEED);
+	}
+}
+
+TEST(a_receive_of_any_size_takes_it_before_during_or_after_its_arrival, HAS_HEADS)
+{
+	const size_t rooms[] = {0, 1, HEAD - 1, HEAD, HEAD + 1, LEN - 1, LEN, LEN + 1};
+	for (size_t i = 0; i < 3 * COUNT_OF(rooms); i++) {
+		/* A new connection's socket takes only part of a head. */
+		OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
+		size_t room = rooms[i / 3], len = room < LEN ? room : LEN;
+		char *received = buffer_of(room + 1), *sent = pattern_of(LEN, SEED);
+		note("%zu bytes, moment %zu", room, i % 3);
+		TRANSFER(a, b, 8);
+		if (i % 3 == 1) {
+			POST(tagged_send(a, b->addr, sent, LEN, 1, 0));
+			CHECK_EQ(AWAIT_ARRIVAL(b, 1).len, LEN);
+		} else if (i % 3 == 2) {
+			sent = announce(a, b, new_region(b, 1, REMOTE_ACCESS));
+		}
+		POST(tagged_receive(b, FI_ADDR_UNSPEC, received, room, 1, 0));
+		if (i % 3 == 0)
+			POST(tagged_send(a, b->addr, sent, LEN, 1, 0));
+		struct completion done = AWAIT_END(b, received);
+		CHECK(done.err == (room < LEN ? FI_ETRUNC : 0) && done.len == len);
+		CHECK(!memcmp(received, sent, len) && !received[len]);
+		AWAIT(a, sent);
+		TRANSFER(a, b, LEN);
+		close_all_nodes();
+	}
+}
+
+TEST(it_can_be_discarded_and_goes_with_its_sender, HAS_HEADS)
+{
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
+	struct region marker = new_region(b, 1, REMOTE_ACCESS);
+	TRANSFER(a, b, 8);
+	char *sent = announce(a, b, marker);
+	CHECK_EQ(peek(b, FI_ADDR_UNSPEC, 1, 0, FI_DISCARD, &marker).len, LEN);
+	AWAIT(a, sent);
+	announce(a, b, marker);
+	close_node(a);
+	WAIT_UNTIL(peek(b, FI_ADDR_UNSPEC, 1, 0, 0, &marker).err == FI_ENOMSG);
+}
