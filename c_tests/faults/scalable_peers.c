@@ -19,18 +19,26 @@ static void send_from_every_context(struct peer parent, void *argument)
 	pause();
 }
 
+/* Gives the peer's name. Its address is 0. */
+static struct name hear_from_every_context(struct peer peer, struct scalable *own)
+{
+	struct name theirs, name = name_of_scalable(own);
+	HEAR(peer, theirs);
+	TELL(peer, name);
+	insert_in_scalable(own, theirs);
+	for (int i = 1; i < CONTEXTS; i++)
+		RECEIVE(own->rx[1], 8, i);
+	barrier(peer);
+	return theirs;
+}
+
 TEST(a_receive_that_names_a_dead_peer_fails_whichever_context_it_had_used)
 {
 	struct peer peer = start_peer(send_from_every_context, NULL);
 	struct scalable own = OPEN_SCALABLE(.caps = FI_DIRECTED_RECV);
-	struct name theirs, name = name_of_scalable(&own);
+	struct name theirs = hear_from_every_context(peer, &own);
+	fi_addr_t from = 0;
 	char bytes[8];
-	HEAR(peer, theirs);
-	TELL(peer, name);
-	fi_addr_t from = insert_in_scalable(&own, theirs);
-	for (int i = 1; i < CONTEXTS; i++)
-		RECEIVE(own.rx[1], 8, i);
-	barrier(peer);
 	POST(tagged_receive(own.rx[1], from, bytes, 8, 7, 0));
 	kill_peer(peer);
 	AWAIT_FAILURE(own.rx[1], bytes, theirs);
@@ -43,14 +51,9 @@ TEST(and_so_it_does_when_the_last_connection_to_end_was_only_being_made)
 {
 	struct peer peer = start_peer(send_from_every_context, NULL);
 	struct scalable own = OPEN_SCALABLE(.caps = FI_DIRECTED_RECV);
-	struct name theirs, name = name_of_scalable(&own);
+	struct name theirs = hear_from_every_context(peer, &own);
+	fi_addr_t from = 0;
 	char bytes[8], sent[8] = "";
-	HEAR(peer, theirs);
-	TELL(peer, name);
-	fi_addr_t from = insert_in_scalable(&own, theirs);
-	for (int i = 1; i < CONTEXTS; i++)
-		RECEIVE(own.rx[1], 8, i);
-	barrier(peer);
 	POST(tagged_receive(own.rx[1], from, bytes, 8, 7, 0));
 	stop_peer(peer);
 	POST(tagged_send(own.tx[1], from, sent, 8, 1, 0));

@@ -1,6 +1,8 @@
 /* Over tcp, the start of a lone rendezvous does not wait for the receiver's answer. */
 #include "test.h"
 
+#include <sys/socket.h>
+
 #define HAS_HEADS ONLY_ON("tcp", "only a stream between hosts has a head")
 
 enum { HEAD = 512 * KIB, LEN = 2 * MIB, SEED = 1 };
@@ -39,7 +41,6 @@ TEST(a_receive_of_any_size_takes_it_before_during_or_after_its_arrival, HAS_HEAD
 {
 	const size_t rooms[] = {0, 1, HEAD - 1, HEAD, HEAD + 1, LEN - 1, LEN, LEN + 1};
 	for (size_t i = 0; i < 3 * COUNT_OF(rooms); i++) {
-		/* A new connection's socket takes only part of a head. */
 		OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
 		size_t room = rooms[i / 3], len = room < LEN ? room : LEN;
 		char *received = buffer_of(room + 1), *sent = pattern_of(LEN, SEED);
@@ -74,4 +75,24 @@ TEST(it_can_be_discarded_and_goes_with_its_sender, HAS_HEADS)
 	announce(a, b, marker);
 	close_node(a);
 	WAIT_UNTIL(peek(b, FI_ADDR_UNSPEC, 1, 0, 0, &marker).err == FI_ENOMSG);
+}
+
+TEST(a_socket_with_no_room_gets_none_so_that_later_sends_are_not_held_up, HAS_HEADS)
+{
+	OPEN_PAIR(a, b);
+	TRANSFER(a, b, 8);
+	for (int fd = 3; fd < 64; fd++)
+		setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){32 * KIB}, sizeof(int));
+	/* So that the link has seen the new size. */
+	for (int i = 0; i < 4; i++)
+		TRANSFER(a, b, LEN);
+	char *sent = pattern_of(LEN, SEED), *later = pattern_of(8, 2);
+	b->paused = true;
+	POST(tagged_send(a, b->addr, sent, LEN, 1, 0));
+	POST(tagged_send(a, b->addr, later, 8, 2, 0));
+	AWAIT(a, later);
+	b->paused = false;
+	RECEIVE(b, 8, 2);
+	RECEIVE(b, LEN, SEED);
+	AWAIT(a, sent);
 }

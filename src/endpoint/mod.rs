@@ -259,7 +259,11 @@ impl Endpoint {
     /// delivered, for as long as `FI_LINGER` allows all of them together.
     pub fn close(shards: &[Arc<Self>]) {
         let deadline = Instant::now() + link::linger_time();
-        shards.iter().for_each(|shard| shard.close_by(deadline));
+        for (shard, left) in shards.iter().zip((1..=shards.len() as u32).rev()) {
+            // One with a stalled peer must leave the others their part.
+            let now = Instant::now();
+            shard.close_by(now + deadline.saturating_duration_since(now) / left);
+        }
     }
 
     fn close_by(self: &Arc<Self>, deadline: Instant) {

@@ -155,6 +155,10 @@ pub trait Link: Sized {
         false
     }
 
+    fn takes_head(&mut self, _index: usize, _len: usize) -> bool {
+        false
+    }
+
     fn overflow_room(&mut self, _index: usize) -> usize {
         0
     }

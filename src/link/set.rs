@@ -313,6 +313,12 @@ impl LinkSet {
         on_lane!(self, lane.has_eager_room(len), false)
     }
 
+    /// Whether the start of a rendezvous should leave unasked: the lane has a round trip to fill, and
+    /// room for it now, so that it holds up nothing that follows.
+    pub fn takes_head(&mut self, lane: LaneId, len: usize) -> bool {
+        on_lane!(self, lane.takes_head(len), false)
+    }
+
     /// Runs `copy`, which uses memory that a local peer named, and has that peer's closing wait for
     /// it. `None` if the peer is not local, or has left and so may have reused the memory.
     pub fn while_attached<R>(&mut self, lane: LaneId, copy: impl FnOnce() -> R) -> Option<R> {

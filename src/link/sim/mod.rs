@@ -211,6 +211,10 @@ impl Link for Sim {
         &MEDIA[index % MEDIA.len()]
     }
 
+    fn takes_head(&mut self, index: usize, _len: usize) -> bool {
+        self.lane(index).cable.medium != Medium::Local
+    }
+
     fn rdma(&self, index: usize) -> Option<&dyn Rdma> {
         let lane = self.lane(index);
         (lane.cable.medium == Medium::Rdma && lane.is_open).then_some(self)

@@ -180,6 +180,10 @@ impl Link for Tcp {
         len < LONE_EAGER_LIMIT
     }
 
+    fn takes_head(&mut self, index: usize, len: usize) -> bool {
+        self.lanes[index].wire.lock().takes_at_once(len)
+    }
+
     #[inline]
     fn write(&mut self, lane: usize, header: &Header, len: usize, fill: impl Fill) -> Result<bool> {
         self.lanes[lane].wire.lock().append(header, len, fill)

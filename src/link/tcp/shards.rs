@@ -72,8 +72,8 @@ impl Tcp {
     /// For any other.
     pub fn take_calls_from(&mut self, port: &Arc<SharedPort>) -> Result<()> {
         self.paths = port.paths.clone();
-        port.listeners.iter().try_for_each(|listener| self.listen_on(listener.clone()))?;
-        self.open_inbox(port)
+        self.open_inbox(port)?;
+        port.listeners.iter().try_for_each(|listener| self.listen_on(listener.clone()))
     }
 
     fn open_inbox(&mut self, port: &Arc<SharedPort>) -> Result<()> {

@@ -192,7 +192,9 @@ impl Core {
     fn report_loss(&mut self, peer: PeerId, life: Option<u64>, loss: Option<Box<LaneError>>) {
         let Some(loss) = loss else { return };
         let is_successor = |other: &Connection| {
-            !other.is_initiator && other.incarnation.map(Identity::life) != life.map(Identity::life)
+            other.has_lane()
+                && !other.is_initiator
+                && other.incarnation.map(Identity::life) != life.map(Identity::life)
         };
         if self.peers.all_conns(self.peers[peer].first).any(|it| is_successor(&self.conns[it])) {
             self.alert_loss(peer, &loss);

@@ -228,15 +228,15 @@ impl Engine {
                     request.header(if whole { kind::EAGER } else { kind::RTS }, context, *tag);
                 header.flags |=
                     *queue as u8 | if eager && !whole { flag::MULTI_FRAGMENT } else { 0 };
-                // Other transfers would fill the round trip, and on one host it is short.
+                // Other transfers would fill the round trip.
                 if !eager
                     && (protocol, Memory::of(data)) == (Protocol::RndvStream, Memory::Host)
-                    && !lane.has(LinkFlags::SAME_HOST)
                     && len > HEAD_SIZE
                     && is_first
                     && connection.is_open()
                     && connection.tx.is_at_rest()
                     && connection.credit.can_spare(HEAD_SIZE)
+                    && self.transport.takes_head(lane, HEAD_SIZE)
                 {
                     header.flags |= flag::HEAD;
                 }

@@ -75,6 +75,13 @@ impl Outbox<'_> {
             && self.fault.is_none()
     }
 
+    pub fn takes_at_once(&mut self, len: usize) -> bool {
+        if !self.has_room(len) {
+            self.measure_room();
+        }
+        self.has_room(len)
+    }
+
     /// How much to take of a piece that would complete an eager send: all only if it is sure to leave.
     fn fit_last_piece(&mut self, len: usize) -> Option<usize> {
         if self.has_room(len) {
