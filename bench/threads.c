@@ -18,6 +18,7 @@ static struct fid_ep *scalable[2];
 static void open_scalables(void)
 {
 	struct fi_av_attr attr = {.type = FI_AV_TABLE, .rx_ctx_bits = CONTEXT_BITS};
+	setenv("FI_SEP_SHARDS", "2", 0);
 	OK(fi_close(&site.av->fid));
 	OK(fi_av_open(site.domain, &attr, &site.av, NULL));
 	site.info->ep_attr->tx_ctx_cnt = site.info->ep_attr->rx_ctx_cnt = 2;

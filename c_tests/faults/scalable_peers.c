@@ -34,6 +34,7 @@ static struct name hear_from_every_context(struct peer peer, struct scalable *ow
 
 TEST(a_receive_that_names_a_dead_peer_fails_whichever_context_it_had_used)
 {
+	USE_SHARDS();
 	struct peer peer = start_peer(send_from_every_context, NULL);
 	struct scalable own = OPEN_SCALABLE(.caps = FI_DIRECTED_RECV);
 	struct name theirs = hear_from_every_context(peer, &own);
@@ -49,6 +50,7 @@ TEST(a_receive_that_names_a_dead_peer_fails_whichever_context_it_had_used)
 
 TEST(and_so_it_does_when_the_last_connection_to_end_was_only_being_made)
 {
+	USE_SHARDS();
 	struct peer peer = start_peer(send_from_every_context, NULL);
 	struct scalable own = OPEN_SCALABLE(.caps = FI_DIRECTED_RECV);
 	struct name theirs = hear_from_every_context(peer, &own);
@@ -72,6 +74,7 @@ static int descriptor_of(struct node *node)
 
 TEST(a_sleeper_on_one_context_hears_a_caller_although_the_others_are_left_alone, ONLY_ON("tcp", "it has one port"))
 {
+	USE_SHARDS();
 	struct peer peer = start_peer(send_from_every_context, NULL);
 	struct scalable own = OPEN_SCALABLE(.wait = FI_WAIT_FD);
 	struct name theirs, name = name_of_scalable(&own);
@@ -94,6 +97,7 @@ TEST(a_sleeper_on_one_context_hears_a_caller_although_the_others_are_left_alone,
 TEST(closing_a_context_delivers_its_unwatched_sends_to_another_shard, ONLY_ON("tcp shm", "one link is enough"))
 {
 	enum { COUNT = 500, SIZE = 6 * KIB };
+	USE_SHARDS();
 	struct scalable own = OPEN_SCALABLE();
 	introduce(&own, &own);
 	TRANSFER(own.tx[0], own.rx[1], 8);
@@ -113,6 +117,7 @@ TEST(closing_a_context_delivers_its_unwatched_sends_to_another_shard, ONLY_ON("t
 
 TEST(a_context_that_the_peer_lacks_is_refused_and_the_others_go_on, HAS_SHARDS)
 {
+	USE_SHARDS();
 	OPEN_SCALABLE_PAIR(a, b, .caps = FI_DIRECTED_RECV);
 	char bytes[8];
 	TRANSFER(a.tx[1], b.rx[1], 8);
@@ -125,6 +130,7 @@ TEST(a_context_that_the_peer_lacks_is_refused_and_the_others_go_on, HAS_SHARDS)
 
 TEST(peers_that_divide_their_contexts_differently_are_told, ONLY_ON("tcp", "it has one link"))
 {
+	USE_SHARDS();
 	struct scalable a = OPEN_SCALABLE();
 	setenv("FI_SEP_SHARDS", "1", 1);
 	setenv("FI_LOG_LEVEL", "warn", 1);
@@ -145,6 +151,7 @@ static void without_shm(struct node *whole)
 
 TEST(an_option_reaches_every_shard, ONLY_ON("hybrid", "it has a choice of links"))
 {
+	USE_SHARDS();
 	setenv("FI_STATS", "1", 1);
 	OPEN_SCALABLE_PAIR(a, b, .before_enable = without_shm);
 	transfer_between_all(&a, &b, 8);
@@ -157,6 +164,7 @@ TEST(an_option_reaches_every_shard, ONLY_ON("hybrid", "it has a choice of links"
 
 TEST(removing_an_address_ends_the_connections_to_all_its_shards, HAS_SHARDS)
 {
+	USE_SHARDS();
 	OPEN_SCALABLE_PAIR(a, b);
 	transfer_between_all(&a, &b, 8);
 	size_t connected = open_descriptors();

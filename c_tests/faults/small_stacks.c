@@ -110,6 +110,7 @@ static void share_a_vector(void)
 static void open_scalable(void)
 {
 	struct fid_ep *scalable, *context;
+	setenv("FI_SEP_SHARDS", "2", 1);
 	pair[0]->info->ep_attr->tx_ctx_cnt = 2;
 	OK(fi_scalable_ep(pair[0]->domain, pair[0]->info, &scalable, NULL));
 	pair[0]->info->ep_attr->tx_ctx_cnt = 1;

@@ -11,6 +11,16 @@ struct scalable {
 	struct fid_av *av;
 };
 
+/* For the endpoints that are opened from now on: a shard for each context. */
+#define USE_SHARDS() setenv("FI_SEP_SHARDS", "16", 1)
+
+/* Defines a case that runs as it is, and NAME_in_shards. */
+#define BOTH_WAYS(name, ...) \
+	static void name(void); \
+	TEST(name, __VA_ARGS__) { name(); } \
+	TEST(name##_in_shards, __VA_ARGS__) { USE_SHARDS(), name(); } \
+	static void name(void)
+
 /* The spec's `caps` are added to the usual ones, and its `before_enable` gets the scalable endpoint. */
 struct scalable open_scalable(struct node_spec spec);
 #define OPEN_SCALABLE(...) open_scalable((struct node_spec){__VA_ARGS__})

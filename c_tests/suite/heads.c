@@ -37,7 +37,7 @@ TEST(it_lands_with_no_call_by_the_sender_and_its_credit_comes_back, HAS_HEADS)
 	}
 }
 
-TEST(a_receive_of_any_size_takes_it_before_during_or_after_its_arrival, HAS_HEADS)
+static void receive_every_size_at_every_moment(void)
 {
 	const size_t rooms[] = {0, 1, HEAD - 1, HEAD, HEAD + 1, LEN - 1, LEN, LEN + 1};
 	for (size_t i = 0; i < 3 * COUNT_OF(rooms); i++) {
@@ -64,6 +64,17 @@ TEST(a_receive_of_any_size_takes_it_before_during_or_after_its_arrival, HAS_HEAD
 	}
 }
 
+TEST(a_receive_of_any_size_takes_it_before_during_or_after_its_arrival, HAS_HEADS)
+{
+	receive_every_size_at_every_moment();
+}
+
+TEST(and_gets_it_again_if_there_was_no_memory_to_keep_it, HAS_HEADS)
+{
+	setenv("FI_UNEXPECTED_LIMIT", "1M", 1);
+	receive_every_size_at_every_moment();
+}
+
 TEST(it_can_be_discarded_and_goes_with_its_sender, HAS_HEADS)
 {
 	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
@@ -77,22 +88,43 @@ TEST(it_can_be_discarded_and_goes_with_its_sender, HAS_HEADS)
 	WAIT_UNTIL(peek(b, FI_ADDR_UNSPEC, 1, 0, 0, &marker).err == FI_ENOMSG);
 }
 
-TEST(a_socket_with_no_room_gets_none_so_that_later_sends_are_not_held_up, HAS_HEADS)
+TEST(those_of_many_senders_leave_the_room_to_the_messages_behind_them, HAS_HEADS)
 {
-	OPEN_PAIR(a, b);
+	enum { SENDERS = 10 };
+	struct node *nodes[SENDERS + 1];
+	setenv("FI_UNEXPECTED_LIMIT", "5M", 1);
+	open_group(nodes, COUNT_OF(nodes), &(struct node_spec){0});
+	struct node *receiver = nodes[SENDERS];
+	for (int i = 0; i < SENDERS; i++)
+		TRANSFER(nodes[i], receiver, 8);
+	for (int i = 0; i < SENDERS; i++) {
+		POST(tagged_send(nodes[i], receiver->addr, pattern_of(LEN, i), LEN, i, 0));
+		POST(fi_tinject(nodes[i]->ep, pattern_of(8, SENDERS), 8, receiver->addr, SENDERS));
+	}
+	for (int i = 0; i < SENDERS; i++)
+		RECEIVE(receiver, 8, SENDERS);
+	for (int i = 0; i < SENDERS; i++) {
+		RECEIVE(receiver, LEN, i);
+		AWAIT(nodes[i], ANY_CONTEXT);
+	}
+}
+
+TEST(a_socket_with_no_room_gets_none, HAS_HEADS)
+{
+	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
+	struct region marker = new_region(b, 1, REMOTE_ACCESS);
+	char *received = buffer_of(LEN);
 	TRANSFER(a, b, 8);
 	for (int fd = 3; fd < 64; fd++)
-		setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){32 * KIB}, sizeof(int));
-	/* So that the link has seen the new size. */
-	for (int i = 0; i < 4; i++)
-		TRANSFER(a, b, LEN);
-	char *sent = pattern_of(LEN, SEED), *later = pattern_of(8, 2);
-	b->paused = true;
-	POST(tagged_send(a, b->addr, sent, LEN, 1, 0));
-	POST(tagged_send(a, b->addr, later, 8, 2, 0));
-	AWAIT(a, later);
-	b->paused = false;
-	RECEIVE(b, 8, 2);
-	RECEIVE(b, LEN, SEED);
+		setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){128 * KIB}, sizeof(int));
+	/* It uses up the room that the link had seen. */
+	TRANSFER(a, b, 4 * LEN);
+	char *sent = announce(a, b, marker);
+	a->paused = true;
+	POST(tagged_receive(b, FI_ADDR_UNSPEC, received, LEN, 1, 0));
+	CHECK_QUIET(b);
+	CHECK_FILLED(received, LEN, 0);
+	a->paused = false;
+	AWAIT(b, received);
 	AWAIT(a, sent);
 }

@@ -65,7 +65,7 @@ settings! {
         "Milliseconds that closing or exiting may wait to deliver finished sends.";
     CONNECT_TIMEOUT: usize = SECONDS, "10",
         "Seconds that a peer which was never heard from has to start listening.";
-    SEP_SHARDS: usize = Int(1, SHARDS as _), "16",
+    SEP_SHARDS: usize = Int(1, SHARDS as _), "1",
         "Engines among which a scalable endpoint's contexts are divided. Peers must have the same.";
     UNEXPECTED_LIMIT: usize = Size, "768M",
         "Memory that an endpoint gives to messages that no receive has matched. Past it, senders \

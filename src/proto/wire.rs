@@ -21,7 +21,7 @@ pub mod kind {
     pub const EAGER: u8 = super::Header::EAGER;
     /// A message's `Rts`. Its bytes follow, or wait for `CTS` or a copy.
     pub const RTS: u8 = 3;
-    /// Asks for a rendezvous from its head up to byte `data`, as inbound transfer `tag`, which may have a `Ticket`.
+    /// Asks for a rendezvous up to byte `data`, as inbound transfer `tag`, which may have a `Ticket`.
     pub const CTS: u8 = 4;
     /// No more is needed of the read with this `Ticket`.
     pub const CANCEL: u8 = 5;
@@ -80,6 +80,7 @@ pub mod flag {
     pub const MULTI_FRAGMENT: u8 = 1 << 5;
     pub const RESULT: u8 = 1 << 6;
     /// On the `RTS` of a rendezvous: its first `HEAD_SIZE` bytes come as with `MULTI_FRAGMENT`.
+    /// On its `CTS`: they were kept.
     pub const HEAD: u8 = 1 << 6;
 }
 

@@ -239,6 +239,7 @@ TEST(traffic_moves_to_the_second_card_then_to_tcp_and_back, ALONE)
 TEST(the_shards_of_a_scalable_endpoint_each_take_the_card_and_then_tcp, ALONE, .seconds = 60)
 {
 	use_cards(1);
+	USE_SHARDS();
 	move_to('a');
 	struct scalable near = OPEN_SCALABLE(HYBRID);
 	move_to('b');

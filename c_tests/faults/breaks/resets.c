@@ -118,6 +118,7 @@ TEST(nor_between_the_shards_of_scalable_endpoints, RESETS_SOCKETS)
 {
 	setenv("FI_TCP_SECRET", "a long random one", 1);
 	setenv("FI_TCP_STREAMS", "2", 1);
+	USE_SHARDS();
 	OPEN_SCALABLE_PAIR(a, b);
 	char *sent = pattern_of(MIB, 1), *received = buffer_of(MIB);
 	for (int i = 0; i < 4 * CONTEXTS * CONTEXTS; i++) {

@@ -4,7 +4,7 @@
 #include <rdma/fi_collective.h>
 #include <rdma/fi_trigger.h>
 
-TEST(every_transmit_context_reaches_every_named_receive_context, .quick = true)
+BOTH_WAYS(every_transmit_context_reaches_every_named_receive_context, .quick = true)
 {
 	OPEN_SCALABLE_PAIR(a, b);
 	for (size_t len = 8; len <= MIB; len *= 128 * KIB) {
@@ -15,15 +15,13 @@ TEST(every_transmit_context_reaches_every_named_receive_context, .quick = true)
 
 TEST(and_does_so_with_fewer_shards_than_contexts)
 {
-	for (char shards[] = "1"; *shards < '3'; ++*shards) {
-		setenv("FI_SEP_SHARDS", shards, 1);
-		OPEN_SCALABLE_PAIR(a, b);
-		transfer_between_all(&a, &b, 64 * KIB);
-		transfer_between_all(&b, &a, 8);
-	}
+	setenv("FI_SEP_SHARDS", "2", 1);
+	OPEN_SCALABLE_PAIR(a, b);
+	transfer_between_all(&a, &b, 64 * KIB);
+	transfer_between_all(&b, &a, 8);
 }
 
-TEST(a_sender_has_one_address_whichever_context_it_uses)
+BOTH_WAYS(a_sender_has_one_address_whichever_context_it_uses)
 {
 	OPEN_SCALABLE_PAIR(a, b, .caps = FI_DIRECTED_RECV | FI_SOURCE);
 	char early[8], other[8];
@@ -50,7 +48,7 @@ static void take_chosen_name(struct node *whole)
 	OK(fi_setname(&whole->ep->fid, chosen.bytes, chosen.len));
 }
 
-TEST(a_new_name_is_that_of_every_context)
+BOTH_WAYS(a_new_name_is_that_of_every_context)
 {
 	struct node *former = OPEN_NODE();
 	chosen = name_of(former);
@@ -62,7 +60,7 @@ TEST(a_new_name_is_that_of_every_context)
 	transfer_between_all(&a, &b, 8);
 }
 
-TEST(one_queue_serves_contexts_whose_own_are_never_read)
+BOTH_WAYS(one_queue_serves_contexts_whose_own_are_never_read)
 {
 	OPEN_SCALABLE_PAIR(a, b);
 	struct region region = new_region(b.owner, 8, REMOTE_ACCESS);
@@ -76,7 +74,7 @@ TEST(one_queue_serves_contexts_whose_own_are_never_read)
 	CHECK_PATTERN(region.bytes, 8, 1);
 }
 
-TEST(so_does_a_call_that_is_refused_and_repeated)
+BOTH_WAYS(so_does_a_call_that_is_refused_and_repeated)
 {
 	enum { COUNT = 40000 };
 	struct scalable a = OPEN_SCALABLE();
@@ -100,7 +98,7 @@ static void bind_events(struct node *whole)
 	close_with_node(whole, &(*queue)->fid);
 }
 
-TEST(members_of_a_group_may_each_use_another_context)
+BOTH_WAYS(members_of_a_group_may_each_use_another_context)
 {
 	OPEN_SCALABLE_PAIR(a, b, .caps = FI_COLLECTIVE, .before_enable = bind_events);
 	struct scalable *all[] = {&a, &b};
@@ -128,7 +126,7 @@ TEST(members_of_a_group_may_each_use_another_context)
 	}
 }
 
-TEST(a_receive_context_sees_only_its_own_messages_and_remote_data)
+BOTH_WAYS(a_receive_context_sees_only_its_own_messages_and_remote_data)
 {
 	OPEN_SCALABLE_PAIR(a, b);
 	struct region region = new_region(b.owner, 8, REMOTE_ACCESS);
@@ -142,7 +140,7 @@ TEST(a_receive_context_sees_only_its_own_messages_and_remote_data)
 	CHECK(!strcmp(region.bytes, "written"));
 }
 
-TEST(a_closed_context_gives_its_memory_back_and_can_be_reopened)
+BOTH_WAYS(a_closed_context_gives_its_memory_back_and_can_be_reopened)
 {
 	OPEN_SCALABLE_PAIR(a, b);
 	char posted[8] = "", *large = buffer_of(8 * MIB);
@@ -164,7 +162,7 @@ TEST(a_closed_context_gives_its_memory_back_and_can_be_reopened)
 	TRANSFER(a.tx[0], b.rx[2], 8);
 }
 
-TEST(a_closed_context_starts_nothing_and_reads_into_nothing)
+BOTH_WAYS(a_closed_context_starts_nothing_and_reads_into_nothing)
 {
 	OPEN_SCALABLE_PAIR(a, b);
 	struct region region = new_region(b.owner, 8, REMOTE_ACCESS);
@@ -193,7 +191,7 @@ TEST(a_closed_context_starts_nothing_and_reads_into_nothing)
 	CHECK_FILLED(read, 8, 0);
 }
 
-TEST(a_write_takes_nothing_from_a_context_that_has_closed)
+BOTH_WAYS(a_write_takes_nothing_from_a_context_that_has_closed)
 {
 	/* Or the write would be over before the call returns. */
 	setenv("FI_SHM_DISABLE_CMA", "1", 1);
@@ -208,7 +206,7 @@ TEST(a_write_takes_nothing_from_a_context_that_has_closed)
 	CHECK(!memchr(region.bytes, 0xee, MIB));
 }
 
-TEST(a_closed_context_leaves_its_write_to_a_target_that_is_away, TESTS_SHM)
+BOTH_WAYS(a_closed_context_leaves_its_write_to_a_target_that_is_away, TESTS_SHM)
 {
 	OPEN_SCALABLE_PAIR(a, b);
 	struct region region = new_region(b.owner, 64 * KIB, REMOTE_ACCESS);
@@ -223,7 +221,7 @@ TEST(a_closed_context_leaves_its_write_to_a_target_that_is_away, TESTS_SHM)
 	CHECK_PATTERN(region.bytes, 64 * KIB, 1);
 }
 
-TEST(contexts_have_their_own_flags_and_misuse_is_refused)
+BOTH_WAYS(contexts_have_their_own_flags_and_misuse_is_refused)
 {
 	struct scalable a = OPEN_SCALABLE();
 	struct fid_ep *ep;
@@ -272,7 +270,7 @@ static void *use_lane(void *argument)
 	return NULL;
 }
 
-TEST(a_thread_for_each_context)
+BOTH_WAYS(a_thread_for_each_context)
 {
 	struct scalable a = OPEN_SCALABLE();
 	struct lane lanes[CONTEXTS];

@@ -22,8 +22,8 @@ use super::rma::device::Serving;
 use super::rx::{Envelope, Following, Receive};
 use super::ticket::{Ticket, Tickets};
 use super::tx::queue::Reply;
-use super::wire::{Location, Queue, RemoteSegments, head_of, kind};
-use crate::error::{Failure, Result};
+use super::wire::{Location, Queue, RemoteSegments, flag, head_of, kind};
+use crate::error::{Error, Failure, Result};
 use crate::hmem::Visit;
 use crate::link::api::{Checked, Header, Violation};
 use crate::stats::{Protocol, Way};
@@ -189,7 +189,13 @@ impl Core {
         location: Location,
     ) {
         let len = receive.as_ref().map_or(0, |receive| receive.buffers.len().min(envelope.len));
-        self.queue_rndv(RndvOp { location, ..RndvOp::message(conn, envelope, receive, len) });
+        let mut rndv = RndvOp { location, ..RndvOp::message(conn, envelope, receive, len) };
+        if head_of(&rndv.header) > 0 {
+            // It was dropped. Some byte must be asked for, so that the answer comes after it.
+            (rndv.len, rndv.location) = (len.max(1), Location::Unsaid);
+            rndv.header.flags &= !flag::HEAD;
+        }
+        self.queue_rndv(rndv);
         self.offer_to_held();
     }
 
@@ -227,6 +233,11 @@ impl Core {
         } else {
             self.end_if_whole(key);
         }
+    }
+
+    pub fn drop_following(&mut self, conn: ConnId, len: usize) {
+        let dropped = RndvOp::new(conn, Header::default(), Destination::Nowhere, len);
+        self.follow(RndvOp { outcome: Err(Error::CANCELED), ..dropped });
     }
 
     /// For a write whose bytes follow. They are dropped unless it is `allowed`.
@@ -283,10 +294,11 @@ impl Core {
     }
 
     fn ask_for_stream(&mut self, key: u32) {
-        let RndvOp { conn, header: Header { id, .. }, len, ticket, .. } =
+        let RndvOp { conn, header: request @ Header { id, .. }, len, ticket, .. } =
             self.rndv.ops[key as usize];
         let (tag, data) = (u64::from(key) | Ticket::encode(ticket), len as u64);
-        self.conns.reply(conn, Header { kind: kind::CTS, id, tag, data, ..Header::default() });
+        let flags = if head_of(&request) > 0 { flag::HEAD } else { 0 };
+        self.conns.reply(conn, Header { kind: kind::CTS, flags, id, tag, data, context: 0 });
     }
 
     /// The initiator has done the rest of the write that this piece belongs to.

@@ -58,11 +58,17 @@ impl Core {
         {
             return Err(Violation("a stream that is out of place"));
         }
-        match (self.take_receive(&envelope), follows) {
+        let receive = self.take_receive(&envelope);
+        let drops_head = head > 0 && receive.is_none() && !self.has_room_for_head(head);
+        match (receive, follows && !drops_head) {
             (None, false) => {
                 self.admit(conn, &envelope, bounce.len())?;
                 let key = self.keep(conn, envelope, Contents::AtSender, bounce);
                 self.conns[conn].rx.at_sender.insert(key);
+                if drops_head {
+                    self.note_match(conn, head);
+                    self.drop_following(conn, head);
+                }
                 return Ok(());
             }
             (None, true) => {

@@ -28,6 +28,7 @@ const ALLOWANCE_FOR_ANSWERS: usize = 2 * PEER_OVERFLOW;
 const WORTH_RETURNING: usize = 16 << 20;
 /// A program that needs the memory again in every round keeps it.
 const RETURN_PERIOD: u64 = 2 * SECOND;
+const MOST_FOR_HEADS: usize = 8 << 20;
 
 #[inline(always)]
 pub fn cost_of(bounce_len: usize) -> usize {
@@ -128,6 +129,11 @@ impl Core {
         self.rx.budget.used += cost;
         self.conns[conn].rx.cost += cost;
         Ok(())
+    }
+
+    /// A head can be asked for again, so it must not take the room of messages that cannot.
+    pub(super) fn has_room_for_head(&self, len: usize) -> bool {
+        self.rx.budget.used + cost_of(len) <= MOST_FOR_HEADS.min(self.settings.unexpected_limit / 8)
     }
 
     pub fn awaits_answer(&self, conn: ConnId) -> bool {

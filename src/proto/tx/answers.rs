@@ -103,7 +103,7 @@ impl Core {
     pub fn on_cts(&mut self, conn: ConnId, header: &Header) -> Checked {
         let is_due = |it: &TxOp| matches!(it.stage, Stage::Awaiting | Stage::Streaming);
         let operation = self.answered(conn, header.id, is_due)?;
-        let sent = head_of(&operation.header);
+        let sent = if header.flags & flag::HEAD != 0 { head_of(&operation.header) } else { 0 };
         if !(operation.is_held_back() || operation.is_rdma_write())
             || !(sent as u64..=operation.work.len() as u64).contains(&header.data)
         {
