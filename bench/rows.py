@@ -389,7 +389,10 @@ class Catalogue:
             ),
             Row(
                 "Two threads on contexts of one scalable endpoint, rate of each",
-                [self.weft("threads contexts"), self.weft("threads one", "endpoints of their own")],
+                [
+                    self.weft("threads contexts"),
+                    self.weft("threads one", "endpoints of their own"),
+                ],
                 Goal(Measure.SPEED, 0.9),
             ),
         ]

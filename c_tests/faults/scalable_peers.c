@@ -5,6 +5,8 @@
 #include <poll.h>
 #include <rdma/fi_ext.h>
 
+#define HAS_SHARDS ONLY_ON("hybrid tcp shm", "it has only one shard")
+
 static void send_from_every_context(struct peer parent, void *argument)
 {
 	(void)argument;
@@ -48,7 +50,7 @@ TEST(a_receive_that_names_a_dead_peer_fails_whichever_context_it_had_used)
 	CHECK(means_peer_is_gone(refused_send(own.tx[1], fi_rx_addr(from, 0, CONTEXT_BITS)).err));
 }
 
-TEST(and_so_it_does_when_the_last_connection_to_end_was_only_being_made)
+TEST(and_so_it_does_when_the_last_connection_to_end_was_only_being_made, HAS_SHARDS)
 {
 	USE_SHARDS();
 	struct peer peer = start_peer(send_from_every_context, NULL);
@@ -112,8 +114,6 @@ TEST(closing_a_context_delivers_its_unwatched_sends_to_another_shard, ONLY_ON("t
 	for (int i = 0; i < COUNT; i++)
 		RECEIVE(own.rx[1], SIZE, 1);
 }
-
-#define HAS_SHARDS ONLY_ON("hybrid tcp shm", "it has only one shard")
 
 TEST(a_context_that_the_peer_lacks_is_refused_and_the_others_go_on, HAS_SHARDS)
 {
