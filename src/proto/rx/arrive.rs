@@ -27,7 +27,23 @@ impl Core {
     pub fn on_message(&mut self, conn: ConnId, header: &Header, bytes: SharedBytes<'_>) -> Checked {
         self.check_turn(conn)?;
         let mut envelope = self.envelope(conn, header, bytes.len())?;
-        if let Some(receive) = self.take_receive(&envelope) {
+        let posted = &mut self.rx.match_queues(envelope.place()).posted;
+        let node = posted.find(envelope.label());
+        if let Some(node) = node
+            && let &Receive { rx_info, ref buffers } = posted.get(node)
+            && rx_info.multi.is_none()
+            && buffers.device().is_none()
+        {
+            // Used where it lies, as moving a receive costs more than filling it.
+            let (memory, landed) = ((buffers.start(), buffers.len()), buffers.write_at(0, bytes));
+            let outcome = landed.map_err(|error| Failure::in_memory(error, buffers));
+            posted.remove(node);
+            self.note_match(conn, bytes.len());
+            self.end_receive(&envelope, rx_info, memory, outcome);
+            self.acknowledge(conn, header, landed);
+        } else if (node.is_some() || self.rx.membership.is_some())
+            && let Some(receive) = self.take_receive(&envelope)
+        {
             self.note_match(conn, bytes.len());
             self.land_whole(Some(conn), &envelope, Some(receive), bytes);
         } else {
