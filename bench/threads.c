@@ -18,7 +18,6 @@ static struct fid_ep *scalable[2];
 static void open_scalables(void)
 {
 	struct fi_av_attr attr = {.type = FI_AV_TABLE, .rx_ctx_bits = CONTEXT_BITS};
-	setenv("FI_SEP_SHARDS", "2", 0);
 	OK(fi_close(&site.av->fid));
 	OK(fi_av_open(site.domain, &attr, &site.av, NULL));
 	site.info->ep_attr->tx_ctx_cnt = site.info->ep_attr->rx_ctx_cnt = 2;
@@ -87,6 +86,8 @@ int main(int argc, char **argv)
 	pthread_t thread;
 	neighbour = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	bool is_neighbour = !threaded && !fork_dependant();
+	/* Before fi_getinfo, which reads the environment. */
+	setenv("FI_SEP_SHARDS", "2", 0);
 	site = open_site("shm", TAGGED_CAPS, FI_THREAD_SAFE);
 	prove_library();
 	if (is(argv[1], "contexts"))

@@ -110,10 +110,12 @@ static void share_a_vector(void)
 static void open_scalable(void)
 {
 	struct fid_ep *scalable, *context;
-	setenv("FI_SEP_SHARDS", "2", 1);
+	bool has_one_shard;
 	pair[0]->info->ep_attr->tx_ctx_cnt = 2;
 	OK(fi_scalable_ep(pair[0]->domain, pair[0]->info, &scalable, NULL));
 	pair[0]->info->ep_attr->tx_ctx_cnt = 1;
+	OK(fi_getopt(&scalable->fid, FI_OPT_ENDPOINT, FI_OPT_FIREWALL_ADDR, &has_one_shard, &(size_t){sizeof(bool)}));
+	CHECK_EQ(has_one_shard, provider_is("verbs"));
 	OK(fi_tx_context(scalable, 0, NULL, &context, NULL));
 	OK(fi_close(&context->fid));
 	OK(fi_close(&scalable->fid));
@@ -158,6 +160,8 @@ TEST(every_call_leaves_room, .on_request = true)
 		     STEP(reduce), STEP(block), STEP(share_a_vector), STEP(open_scalable),
 		     STEP(connect_and_send), STEP(close_all_nodes)};
 	size_t most = 0;
+	/* Before fi_getinfo, which reads the environment. */
+	setenv("FI_SEP_SHARDS", "2", 1);
 	for (size_t i = 0; i < COUNT_OF(steps); i++) {
 		size_t used = stack_for(steps[i].run);
 		printf("%s: %zu bytes\n", steps[i].name, used);
