@@ -34,3 +34,17 @@ fn a_silent_caller_that_follows_a_brief_one_is_dismissed_once() {
         assert!(tcp.lanes.is_empty() && tcp.callers.is_empty());
     }
 }
+
+/// A frame that it took would be in no socket and in no replay.
+#[test]
+fn a_stopped_wire_has_no_room_although_its_socket_has() {
+    let mut port = "127.0.0.1:0".parse().unwrap();
+    let _listener = listen(&mut port).unwrap();
+    let own = Identity { address: Address::Ip(port), incarnation: 1 };
+    let mut tcp = Tcp::new("127.0.0.1:0".parse().unwrap(), &own, None, &Watchlist::long().unwrap());
+    tcp.attempt(port, 0).unwrap();
+    assert!(tcp.takes_head(0, 100));
+    tcp.lanes[0].wire.retire();
+    assert!(!tcp.takes_head(0, 100));
+    assert!(!tcp.lanes[0].wire.lock().append_whole(&Header::default(), &[]));
+}

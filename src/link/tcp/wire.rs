@@ -254,7 +254,8 @@ impl Outbox<'_> {
     /// Returns how much of the socket's buffer is free, and how much in use.
     fn measure_room(&mut self) -> (usize, usize) {
         let (size, used) = self.wire.socket.send_buffer().unwrap_or((UNKNOWN_ROOM, 0));
-        let free = size.saturating_sub(used);
+        // Frames that a stopped wire took would be lost.
+        let free = if self.fault.is_some() { 0 } else { size.saturating_sub(used) };
         (self.room, self.packet) = (free - free / 8, self.wire.socket.packet_size());
         (free, used)
     }
