@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::context::Role;
-use super::{Context, engine_settings, open_engine, publish, sharding};
+use super::{Context, engine_settings, open_engine, publish};
 use crate::abi::*;
 use crate::capi::getinfo::read_info;
 use crate::capi::handle::Handle;
@@ -22,7 +22,6 @@ use crate::proto::sharding::Sharding;
 /// What a scalable endpoint and its contexts share.
 pub struct Scalable {
     pub shards: Vec<Arc<Endpoint>>,
-    sharding: Sharding,
     tx: fi_tx_attr,
     rx: fi_rx_attr,
     /// The contexts that can be opened. One that is shared is used through the endpoint itself.
@@ -79,14 +78,8 @@ pub unsafe extern "C" fn fi_scalable_ep(
             let own_port = |count| (count == 0).then_some(0);
             let object =
                 Context::new(shards[0].clone(), &info, own_port(counts.0), own_port(counts.1));
-            let scalable = Scalable {
-                shards,
-                sharding: sharding(provider),
-                tx: info.tx,
-                rx: info.rx,
-                counts,
-                opened: Mutex::default(),
-            };
+            let scalable =
+                Scalable { shards, tx: info.tx, rx: info.rx, counts, opened: Mutex::default() };
             Ok(publish(object.in_role(Role::Scalable(Arc::new(scalable))), FI_CLASS_SEP, context))
         })
     }
@@ -113,7 +106,8 @@ fn reserve(
     let info = Info { caps: own.caps, tx: scalable.tx, rx: scalable.rx, ..Info::default() };
     // A collective's messages go to a peer's first context, and so must be awaited in the first shard.
     let has_collectives = matches!(side, Side::Transmit(_)) && own.caps & FI_COLLECTIVE != 0;
-    let shard = if has_collectives { 0 } else { scalable.sharding.shard_of(index as u16) };
+    let sharding = Sharding::among(scalable.shards.len());
+    let shard = if has_collectives { 0 } else { sharding.shard_of(index as u16) };
     Ok((scalable.shards[usize::from(shard)].clone(), Role::Part(scalable.clone(), side), info))
 }
 
