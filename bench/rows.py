@@ -333,24 +333,26 @@ class Catalogue:
         ]
 
     def delay(self) -> list[Row]:
-        def run(name: str, library: Path, test: str) -> Run:
-            cable = [str(HERE / "ethernet"), *self.command("delayed 150 8"), "env"]
+        def run(name: str, library: Path, test: str, delay: int) -> Run:
+            cable = [str(HERE / "ethernet"), *self.command(f"delayed {delay} 8"), "env"]
             variables = [f"{key}={value}" for key, value in preloading(library).items()]
             command = [*cable, *variables, *self.command(f"fibench tcp {test}")]
             return Run(name, command, is_peer=library != self.library)
 
-        tests = [("lat", size * KIB) for size in (64, 384, 768, 1024, 1536, 3072)]
+        tests = [(150, "lat", size * KIB) for size in (64, 384, 768, 1024, 1536, 3072)]
+        tests += [(150, "bw", 192 * KIB), (150, "bw", MIB)]
+        tests += [(1000, "lat", size * KIB) for size in (1024, 2304, 4096)]
         return [
             Row(
-                sweep_label("`tcp`", test, size),
+                sweep_label(f"{delay:,} us, `tcp`", test, size),
                 [
-                    run("Weft", self.library, f"{test} {size}"),
-                    run("libfabric", self.libfabric, f"{test} {size}"),
+                    run("Weft", self.library, f"{test} {size}", delay),
+                    run("libfabric", self.libfabric, f"{test} {size}", delay),
                 ],
                 Goal(Measure.SPEED, 1),
                 most_turns=3,
             )
-            for test, size in [*tests, ("bw", 192 * KIB), ("bw", MIB)]
+            for delay, test, size in tests
         ]
 
     def hybrid(self) -> list[Row]:

@@ -1,11 +1,32 @@
 /* Over tcp, the start of a lone rendezvous does not wait for the receiver's answer. */
 #include "test.h"
 
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #define HAS_HEADS ONLY_ON("tcp", "only a stream between hosts has a head")
 
-enum { HEAD = 512 * KIB, LEN = 2 * MIB, SEED = 1 };
+enum { LEN = 3 * MIB, SEED = 1 };
+
+static size_t head = 512 * KIB;
+static bool is_far;
+
+/* It takes the place of libc's, for the library too. */
+int getsockopt(int fd, int level, int name, void *value, socklen_t *len)
+{
+	int outcome = syscall(SYS_getsockopt, fd, level, name, value, len);
+	if (is_far && !outcome && level == IPPROTO_TCP && name == TCP_INFO)
+		((struct tcp_info *)value)->tcpi_min_rtt = 2000;
+	return outcome;
+}
+
+static void move_far_apart(void)
+{
+	is_far = true;
+	head = 1536 * KIB;
+}
 
 /* Returns once the head has arrived, as a write behind it has. */
 static char *announce(struct node *a, struct node *b, struct region marker)
@@ -17,7 +38,7 @@ static char *announce(struct node *a, struct node *b, struct region marker)
 	return sent;
 }
 
-TEST(it_lands_with_no_call_by_the_sender_and_its_credit_comes_back, HAS_HEADS)
+static void land_with_no_call_by_the_sender(void)
 {
 	OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
 	struct region marker = new_region(b, 1, REMOTE_ACCESS);
@@ -28,8 +49,8 @@ TEST(it_lands_with_no_call_by_the_sender_and_its_credit_comes_back, HAS_HEADS)
 		a->paused = true;
 		POST(tagged_receive(b, FI_ADDR_UNSPEC, memset(received, 0, LEN), LEN, 1, 0));
 		CHECK_QUIET(b);
-		CHECK(!memcmp(received, sent, HEAD));
-		CHECK_FILLED(received + HEAD, LEN - HEAD, 0);
+		CHECK(!memcmp(received, sent, head));
+		CHECK_FILLED(received + head, LEN - head, 0);
 		a->paused = false;
 		AWAIT(b, received);
 		AWAIT(a, sent);
@@ -37,9 +58,32 @@ TEST(it_lands_with_no_call_by_the_sender_and_its_credit_comes_back, HAS_HEADS)
 	}
 }
 
+TEST(it_lands_with_no_call_by_the_sender_and_its_credit_comes_back, HAS_HEADS)
+{
+	land_with_no_call_by_the_sender();
+}
+
+TEST(a_distant_peer_gets_a_longer_one, HAS_HEADS)
+{
+	move_far_apart();
+	land_with_no_call_by_the_sender();
+}
+
+TEST(and_all_of_a_message_that_half_the_credit_covers, HAS_HEADS)
+{
+	move_far_apart();
+	OPEN_PAIR(a, b);
+	TRANSFER(a, b, 8);
+	for (size_t len = MIB; len < 2 * MIB; len += 300 * KIB) {
+		SEND(a, b->addr, len, len);
+		RECEIVE(b, len, len);
+		TRANSFER(b, a, 8);
+	}
+}
+
 static void receive_every_size_at_every_moment(void)
 {
-	const size_t rooms[] = {0, 1, HEAD - 1, HEAD, HEAD + 1, LEN - 1, LEN, LEN + 1};
+	const size_t rooms[] = {0, 1, head - 1, head, head + 1, LEN - 1, LEN, LEN + 1};
 	for (size_t i = 0; i < 3 * COUNT_OF(rooms); i++) {
 		OPEN_PAIR(a, b, .caps = FI_TAGGED | FI_RMA);
 		size_t room = rooms[i / 3], len = room < LEN ? room : LEN;
@@ -71,6 +115,14 @@ TEST(a_receive_of_any_size_takes_it_before_during_or_after_its_arrival, HAS_HEAD
 
 TEST(and_gets_it_again_if_there_was_no_memory_to_keep_it, HAS_HEADS)
 {
+	setenv("FI_UNEXPECTED_LIMIT", "1M", 1);
+	receive_every_size_at_every_moment();
+}
+
+TEST(so_it_does_a_longer_one, HAS_HEADS)
+{
+	move_far_apart();
+	receive_every_size_at_every_moment();
 	setenv("FI_UNEXPECTED_LIMIT", "1M", 1);
 	receive_every_size_at_every_moment();
 }

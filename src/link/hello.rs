@@ -12,7 +12,7 @@ use crate::error::Error;
 use crate::limits::{ADDRESS_SIZE, SHARDS};
 
 /// Raised with any change to frames, rings or this hello. The magic and the version stay first.
-pub const WIRE_VERSION: u16 = 8;
+pub const WIRE_VERSION: u16 = 9;
 const MAGIC: &[u8; 4] = b"WEFT";
 
 #[derive(FromBytes, IntoBytes)]
@@ -227,11 +227,11 @@ mod tests {
     fn the_bytes_on_the_wire_are_fixed() {
         let mut hello = sample();
         hello.identity.address = Address::Ip(([10, 0, 0, 1], 0x1234).into());
-        let start = b"WEFT\x08\0\0\x05\x09\0\0\0\0\0\0\0";
+        let start = b"WEFT\x09\0\0\x05\x09\0\0\0\0\0\0\0";
         let address = b"\x02\0\x12\x34\x0a\0\0\x01";
         let bytes = [&start[..], &[1; 16], &[2; 32], &[3; 32], address, &[0; 88]].concat();
         assert_eq!(hello.encode()[..], bytes);
-        assert_eq!(Refusal::User.encode()[..], [&b"WEFT\x08\0\x04"[..], &[0; 185]].concat());
-        assert_eq!(preamble()[..PREAMBLE_SIZE], *b"WEFT\x08\0\0");
+        assert_eq!(Refusal::User.encode()[..], [&b"WEFT\x09\0\x04"[..], &[0; 185]].concat());
+        assert_eq!(preamble()[..PREAMBLE_SIZE], *b"WEFT\x09\0\0");
     }
 }

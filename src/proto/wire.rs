@@ -82,15 +82,22 @@ pub mod flag {
     /// On the `RTS` of a rendezvous: its first `HEAD_SIZE` bytes come as with `MULTI_FRAGMENT`.
     /// On its `CTS`: they were kept.
     pub const HEAD: u8 = 1 << 6;
+    /// Beside that flag on the `RTS`: it is `LONG_HEAD_SIZE` bytes.
+    pub const LONG_HEAD: u8 = 1 << 7;
 }
 
 /// What a fast network carries in the round trip of `RTS` and `CTS`.
 pub const HEAD_SIZE: usize = 512 << 10;
+/// The same between distant hosts. It fits in half the credit while a batch is still to be returned.
+pub const LONG_HEAD_SIZE: usize = 3 * HEAD_SIZE;
 
 /// The bytes of a rendezvous that do not wait for `CTS`.
 #[inline(always)]
 pub fn head_of(request: &Header) -> usize {
-    if request.kind == kind::RTS && request.flags & flag::HEAD != 0 { HEAD_SIZE } else { 0 }
+    if request.kind != kind::RTS || request.flags & flag::HEAD == 0 {
+        return 0;
+    }
+    if request.flags & flag::LONG_HEAD != 0 { LONG_HEAD_SIZE } else { HEAD_SIZE }
 }
 
 /// The most bytes that share a frame with their header, outside the fast path.

@@ -151,6 +151,12 @@ impl Socket {
         Duration::from_micros(self.tcp_info().map_or(0, |info| info.tcpi_rtt.into()))
     }
 
+    /// Likewise, without the time in queues.
+    pub fn least_round_trip(&self) -> Duration {
+        let least = self.tcp_info().map_or(0, |info| info.tcpi_min_rtt);
+        Duration::from_micros(if least == u32::MAX { 0 } else { least.into() })
+    }
+
     /// The most bytes that the kernel passes to the card as one packet, for it to cut into segments.
     pub fn packet_size(&self) -> usize {
         // 64 KiB, less what Linux keeps for headers.

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::net::IpAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::lane::{Input, RECEIPT_FROM};
 use super::wire::Wire;
@@ -24,6 +24,8 @@ const UNLISTED_AFTER: u32 = 64;
 const MOST_POLLS_UNLOOKED: u32 = 64;
 /// On an idle connection, the round trip of a rendezvous costs more than it saves below this.
 const LONE_EAGER_LIMIT: usize = 1 << 20;
+/// A longer round trip outlasts a short head, and hides the copy for resending.
+const FAR: Duration = Duration::from_micros(250);
 
 /// Measured by ping-pong of 64 KiB to 1 MiB, on two cores of a virtual Ice Lake Xeon with an MTU of
 /// 1500 and no real network. Eager was the quicker throughout, so the bound decides.
@@ -176,12 +178,12 @@ impl Link for Tcp {
         self.send_whole(index, &Header { ..*header }, payload, urgency)
     }
 
-    fn has_eager_room(&mut self, _index: usize, len: usize) -> bool {
-        len < LONE_EAGER_LIMIT
+    fn has_eager_room(&mut self, index: usize, len: usize) -> bool {
+        len < LONE_EAGER_LIMIT || self.lanes[index].wire.socket.least_round_trip() > FAR
     }
 
     fn takes_head(&mut self, index: usize, len: usize) -> bool {
-        self.lanes[index].wire.lock().takes_at_once(len)
+        self.has_eager_room(index, len) && self.lanes[index].wire.lock().takes_at_once(len)
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use super::bounce::BounceBuffer;
 use super::{Contents, Envelope, Following, Receive, RecvState, UnexpectedId, UnexpectedMsg};
 use crate::error::{Failure, Result};
+use crate::limits::UNMATCHED_BYTES;
 use crate::link::api::{Checked, Header, Violation};
 use crate::proto::conn::{ConnId, credit};
 use crate::proto::engine::Core;
@@ -11,8 +12,8 @@ use crate::stats::{Protocol, Way};
 use crate::sys::bytes::SharedBytes;
 
 const ANY_ACK: u8 = flag::ACK_ARRIVAL | flag::ACK_MATCH;
-/// No link sends more than this unasked.
-const MOST_FOLLOWING: usize = 1 << 20;
+/// No message has more than this sent unasked: see `Credit::can_spare`.
+const MOST_FOLLOWING: usize = UNMATCHED_BYTES / 2;
 
 impl Core {
     #[inline(always)]

@@ -17,7 +17,7 @@ use crate::link::sim::{Copies, Medium, Network, Weather};
 use crate::object::atomic;
 use crate::object::buffer::Buffers;
 use crate::proto::request::{Queue, RecvRequest, RemoteSegment, RemoteSegments, TxRequest, Work};
-use crate::proto::wire::HEAD_SIZE;
+use crate::proto::wire::{HEAD_SIZE, LONG_HEAD_SIZE};
 use crate::stats::{Protocol, Way};
 
 const NODES: usize = 3;
@@ -83,7 +83,8 @@ impl World {
             self.pick(&[1, 32, 32, 500, 4096, 8 << 10, 12 << 10, 16 << 10, 60_000, 256 << 10]);
         let random = &mut self.random;
         if edge == 256 << 10 && random.u8(..3) == 0 {
-            return HEAD_SIZE + random.choice([0, 1, 70_000]).unwrap();
+            let head = if random.u8(..4) == 0 { LONG_HEAD_SIZE } else { HEAD_SIZE };
+            return head + random.choice([0, 1, 70_000]).unwrap();
         }
         if random.bool() { edge + random.usize(..3) - 1 } else { random.usize(..=edge) }
     }

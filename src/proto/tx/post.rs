@@ -17,7 +17,7 @@ use crate::proto::engine::Engine;
 use crate::proto::request::{SILENT, TxRequest, Work};
 use crate::proto::select::{self, Memory};
 use crate::proto::ticket::Ticket;
-use crate::proto::wire::{HEAD_SIZE, SMALL, flag, head_of, kind};
+use crate::proto::wire::{HEAD_SIZE, LONG_HEAD_SIZE, SMALL, flag, head_of, kind};
 use crate::stats::Protocol;
 
 pub(super) const ARRIVAL_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
@@ -27,6 +27,9 @@ const HELD_BACK_COST: usize = 2 << 10;
 const FEWEST_HELD_BACK: usize = 1 << 16;
 /// A sender that never polls must still hear that its lane was accepted. It looks this often.
 const TENTATIVE_RUN: usize = 16;
+/// The sizes of a head, longest first, each with its flags.
+const HEADS: [(usize, u8); 2] =
+    [(LONG_HEAD_SIZE, flag::HEAD | flag::LONG_HEAD), (HEAD_SIZE, flag::HEAD)];
 
 impl TxRequest {
     #[inline(always)]
@@ -231,14 +234,16 @@ impl Engine {
                 // Other transfers would fill the round trip.
                 if !eager
                     && (protocol, Memory::of(data)) == (Protocol::RndvStream, Memory::Host)
-                    && len > HEAD_SIZE
                     && is_first
                     && connection.is_open()
                     && connection.tx.is_at_rest()
-                    && connection.credit.can_spare(HEAD_SIZE)
-                    && self.transport.takes_head(lane, HEAD_SIZE)
+                    && let Some((_, flags)) = HEADS.into_iter().find(|&(head, _)| {
+                        len > head
+                            && connection.credit.can_spare(head)
+                            && self.transport.takes_head(lane, head)
+                    })
                 {
-                    header.flags |= flag::HEAD;
+                    header.flags |= flags;
                 }
                 connection.credit.spend(if eager { len } else { head_of(&header) });
                 if !eager || request.flags & FI_MATCH_COMPLETE != 0 {
