@@ -44,6 +44,8 @@ pub struct Lane {
     pub borrowed: Chunks,
     /// The last poll found a frame, or the next frame is for `drain` for another reason.
     is_flowing: bool,
+    /// See `Consumer::lines_to_poll`.
+    polled_lines: u8,
     /// Ticks since the last frame, while the ring is in the hot list.
     pub quiet_ticks: Option<u8>,
     /// Whether the engine has been told who the peer is.
@@ -91,6 +93,7 @@ impl Lane {
             stores: Stores::default(),
             borrowed: Chunks::default(),
             is_flowing: true,
+            polled_lines: 0,
             quiet_ticks: None,
             introduced: false,
             remote,
@@ -281,6 +284,9 @@ impl Lane {
 
     #[inline(always)]
     pub fn poll(&mut self) -> Polled {
+        if self.polled_lines > 0 && !self.is_flowing {
+            self.consumer.poll_payload(self.incoming(), self.polled_lines);
+        }
         if !self.has_frame() {
             self.pause();
             return Polled::Empty;
@@ -309,6 +315,18 @@ impl Lane {
     pub fn note_lone_frame(&mut self, consumer: Consumer) {
         (self.consumer, self.is_flowing) = (consumer, true);
         self.publish_taken();
+        self.expect_alike();
+    }
+
+    /// After a lone frame. The next is likely to be as long.
+    #[inline(always)]
+    pub fn expect_alike(&mut self) {
+        self.polled_lines = self.consumer.lines_to_poll(self.incoming());
+    }
+
+    #[inline(always)]
+    pub fn polled_lines(&self) -> u8 {
+        self.polled_lines
     }
 
     #[inline(always)]
@@ -366,6 +384,7 @@ impl Lane {
     pub fn drain(&mut self, id: LaneId, sink: &mut impl Sink) -> Checked {
         self.check_introduced(id, sink)?;
         self.return_owed_space();
+        self.polled_lines = 0;
         let start = self.consumer.taken();
         loop {
             let before = self.consumer.taken();

@@ -271,6 +271,7 @@ impl Shm {
         let lane = &mut self.lanes[index];
         (self.reply_slot, self.last_heard) = (lane.expect_reply(), index);
         let outcome = lane.deliver_next(lane_id(index), sink);
+        lane.expect_alike();
         self.note_delivery(index, outcome, sink);
     }
 

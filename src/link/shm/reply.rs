@@ -25,6 +25,7 @@ struct Awaited<'a> {
     consumer: Consumer,
     /// Where an answer to it would go.
     answer: *const u8,
+    polled_lines: u8,
 }
 
 impl Run for Awaited<'_> {
@@ -37,8 +38,16 @@ impl Run for Awaited<'_> {
 
     #[inline(always)]
     fn take_while(&mut self, take: impl FnMut(&Header, SharedBytes<'_>) -> bool) {
-        let Self { shm, ring, consumer, answer } = self;
+        let Self { shm, ring, consumer, answer, polled_lines } = self;
         let mut rounds = ROUNDS;
+        if *polled_lines > 0 {
+            // Its writer needs several lines at once, and must be left them for a moment.
+            for _ in (0..PAUSED_LOOKS).take_while(|_| !shm.has_input()) {
+                std::hint::spin_loop();
+                consumer.poll_payload(ring, *polled_lines);
+            }
+            rounds = 0;
+        }
         // With no pause instruction: one takes as long as staying saves.
         while !(0..LOOKS).any(|_| consumer.has_frame(ring)) {
             if rounds == 0 {
@@ -74,6 +83,7 @@ impl Shm {
             ring: lane.incoming(),
             consumer: before,
             answer: lane.next_slot(),
+            polled_lines: lane.polled_lines(),
         };
         sink.take_run(LaneId::new(LinkKind::Shm, index), &mut awaited);
         let after = awaited.consumer;

@@ -2,7 +2,10 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{DATA, LINE, Place, Position, READ_AHEAD, RETURN_DATA, RETURN_SLOTS, Ring, Slot};
+use super::{
+    DATA, GAPPED_PAYLOAD, LINE, LONE_GAP, Place, Position, READ_AHEAD, RETURN_DATA, RETURN_SLOTS,
+    Ring, Slot,
+};
 use crate::link::api::{Checked, FRAME_LIMIT, Header, INLINE_SIZE, Run, Violation};
 use crate::sys::bytes::SharedBytes;
 use crate::sys::cache;
@@ -141,6 +144,22 @@ impl Consumer {
     #[inline(always)]
     pub fn last_header(&self, ring: &Ring) -> Header {
         ring.slot(self.next.slots.wrapping_sub(1)).header()
+    }
+
+    /// After a lone frame: the lines of its payload, if another like it is worth polling for. Else 0.
+    #[inline(always)]
+    pub fn lines_to_poll(&self, ring: &Ring) -> u8 {
+        let len = ring.slot(self.next.slots.wrapping_sub(1)).len();
+        let is_polled = len > INLINE_SIZE && len <= GAPPED_PAYLOAD;
+        if is_polled { len.div_ceil(LINE as usize) as u8 } else { 0 }
+    }
+
+    /// Asks for those lines beside the next slot, so that the two cache misses overlap.
+    #[inline(always)]
+    pub fn poll_payload(&self, ring: &Ring, lines: u8) {
+        for line in 0..u32::from(lines) {
+            cache::prefetch(ring.data_at(self.next.bytes.wrapping_add(LONE_GAP + line * LINE)));
+        }
     }
 
     /// Starts fetching the next slot, before a long copy.

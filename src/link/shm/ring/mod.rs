@@ -19,6 +19,8 @@ const LINE: u32 = 64;
 /// Left free after a short, lone payload. Reading one makes the processor fetch the lines behind it, which
 /// would take them from a producer that is about to write there.
 const LONE_GAP: u32 = if cfg!(loom) { 0 } else { 7 * LINE };
+/// The longest such payload. Polling the lines of a longer one costs its producer more than it saves.
+const GAPPED_PAYLOAD: usize = 512;
 /// Slots ahead whose lines are asked for, so that a stream of frames overlaps its cache misses.
 /// More would take lines that the producer is about to write, and slow it until the consumer has caught up.
 const READ_AHEAD: u32 = 3;

@@ -6,7 +6,9 @@ use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{Consumer, DATA, LINE, LONE_GAP, Place, Position, READ_AHEAD, Ring, SLOTS, Slot};
+use super::{
+    Consumer, DATA, GAPPED_PAYLOAD, LINE, LONE_GAP, Place, Position, READ_AHEAD, Ring, SLOTS, Slot,
+};
 use crate::error::Result;
 use crate::link::api::{FRAME_LIMIT, Header, INLINE_SIZE, words_of};
 use crate::sys::cache;
@@ -22,8 +24,6 @@ const PREPARED_BURST_BYTES: u32 = 8 << 10;
 const PREPARED_PAYLOAD: u32 = 2 << 10;
 /// What a burst asks for beyond its next payload, since a short one is written sooner than a line comes.
 const BYTES_AHEAD: u32 = 4 * LINE;
-/// The longest lone payload that `LONE_GAP` follows.
-const GAPPED_PAYLOAD: usize = 512;
 
 /// Stores that wait for a slot's line hold up all later ones, so a frame takes as few as it can.
 impl Slot {
