@@ -1,7 +1,10 @@
 /* Who is kept out, and what a peer that breaks the rules can do. Every target is the case's own. */
+#include "scalable.h"
 #include "support.h"
 
 #include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 enum { GREETING_SIZE = 192, VERSION_AT = 4, FRAME_PREFIX_SIZE = 28, NOBODY = 65534 };
@@ -63,6 +66,49 @@ TEST(a_caller_with_another_wire_version_is_refused_and_logged, DIALS_SOCKETS)
 	CHECK(await_hang_up(caller) > VERSION_AT);
 	CHECK_CONTAINS(captured_stderr(), "wire version 99");
 	TRANSFER(a, b, 8);
+}
+
+/* The answer's incarnation tells which shard gave it. The first one takes the call. */
+static uint64_t who_answers(struct scalable *called, const char *greeting, size_t split)
+{
+	uint64_t answer[2];
+	struct fid *queue = &called->rx[0]->rx_cq->fid;
+	struct pollfd sleeper = {.events = POLLIN};
+	OK(fi_control(queue, FI_GETWAIT, &sleeper.fd));
+	int caller = dial_port(name_of_scalable(called));
+	SYSTEM(setsockopt(caller, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
+	SYSTEM(send(caller, greeting, split, 0));
+	fi_cq_read(called->rx[0]->rx_cq, NULL, 0);
+	drive_for(0.02);
+	/* The first part does not keep it awake. */
+	WAIT_UNTIL(!fi_trywait(called->owner->fabric, &queue, 1) && !poll(&sleeper, 1, 0));
+	SYSTEM(send(caller, greeting + split, GREETING_SIZE - split, 0));
+	WAIT_UNTIL(recv(caller, answer, sizeof answer, MSG_PEEK | MSG_DONTWAIT) == sizeof answer);
+	close(caller);
+	return answer[1];
+}
+
+TEST(a_greeting_that_comes_in_two_parts_reaches_the_shard_that_it_names, ONLY_ON("tcp", "it has one port"))
+{
+	enum { SHARD_AT = 7, LAST_SHARD = (CONTEXTS - 1) << 2 };
+	struct name stranger;
+	char greeting[GREETING_SIZE];
+	struct node *node = OPEN_NODE();
+	close(overhear_greeting(node, &stranger, greeting));
+	AWAIT_FAILURE(node, node, stranger);
+	USE_SHARDS();
+	struct scalable called = OPEN_SCALABLE(.wait = FI_WAIT_FD);
+	uint64_t first = who_answers(&called, greeting, GREETING_SIZE);
+	greeting[SHARD_AT] |= LAST_SHARD;
+	uint64_t last = who_answers(&called, greeting, GREETING_SIZE);
+	CHECK(first != last);
+	for (size_t split = 1; split <= SHARD_AT + 1; split++)
+		CHECK_EQ(who_answers(&called, greeting, split), last);
+	int caller = dial_port(name_of_scalable(&called));
+	SYSTEM(send(caller, greeting, 2, 0));
+	drive_for(0.02);
+	SYSTEM(shutdown(caller, SHUT_WR));
+	await_hang_up(caller);
 }
 
 /* Small numbers reach more of the parser than random bytes do. */

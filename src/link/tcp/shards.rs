@@ -39,10 +39,15 @@ pub struct Share {
     inbox: Arc<Inbox>,
 }
 
-/// The shard that a caller's unread hello names. `FI_EAGAIN` if it has sent nothing yet.
+/// The shard that a caller's unread hello names. `FI_EAGAIN` if it has not got so far yet.
 fn called(caller: &Socket) -> Result<Option<Shard>> {
     let mut start = [0; PREAMBLE_SIZE + 1];
-    caller.peek(&mut start).map(|len| hello::called(&start[..len]))
+    let len = caller.peek(&mut start)?;
+    let is_unsaid =
+        len < start.len() && hello::preamble().starts_with(&start[..len]) && !caller.has_hung_up();
+    // Bytes that stay unread must not keep waking the endpoint.
+    sockets::report_input_from(caller, if is_unsaid { start.len() as i32 } else { 1 });
+    if is_unsaid { Err(Error::AGAIN) } else { Ok(hello::called(&start[..len])) }
 }
 
 fn hand_over(caller: Socket, to: Option<&Weak<Inbox>>) {
@@ -109,7 +114,7 @@ impl Tcp {
     }
 
     /// For a caller that was taken before it spoke, or by an endpoint with one shard. False while it
-    /// is silent, or if it is another shard's.
+    /// has named no shard, or if it is another shard's.
     pub(super) fn keep_caller(&mut self, index: usize) -> bool {
         let lane = &mut self.lanes[index];
         let called = called(&lane.wire.socket);

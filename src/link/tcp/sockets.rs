@@ -36,9 +36,12 @@ pub fn tune(socket: &Socket, keepalive_seconds: usize) -> Result<()> {
 /// nor does `poll` report such input.
 pub fn acknowledge_on_arrival(socket: &Socket, is_wanted: bool) {
     // A higher mark would acknowledge each packet of a long stream, which slows it.
-    let mark = if is_wanted { 48 << 10 } else { 1 };
+    report_input_from(socket, if is_wanted { 48 << 10 } else { 1 });
+}
+
+pub fn report_input_from(socket: &Socket, bytes: i32) {
     // It fails for no open socket.
-    let _ = socket.set_option(libc::SOL_SOCKET, libc::SO_RCVLOWAT, mark);
+    let _ = socket.set_option(libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes);
 }
 
 /// Has the kernel keep a caller until its first bytes have come, for up to a minute.
