@@ -254,13 +254,20 @@ TEST(the_shards_of_a_scalable_endpoint_each_take_the_card_and_then_tcp, ALONE, .
 	WAIT_UNTIL(carries(0));
 }
 
-/* Of the packets of a few large messages from a to b, in percent. */
+static void send_large(int turn)
+{
+	TRANSFER(a, b, MIB + turn);
+}
+
+static void (*move_large)(int turn) = send_large;
+
+/* Of the packets of a few large transfers from a to b, in percent. */
 static int share_of_second(void)
 {
 	drive_for(0.02);
 	double first = packets_of(0), second = packets_of(1);
 	for (int i = 0; i < 4; i++)
-		TRANSFER(a, b, MIB + i);
+		move_large(i);
 	drive_for(0.02);
 	first = packets_of(0) - first;
 	second = packets_of(1) - second;
@@ -284,6 +291,50 @@ TEST(two_cards_share_large_messages_and_the_second_may_go_and_come_back, ALONE, 
 	CHECK_EQ(share_of_second(), 0);
 	set_network(1, true);
 	WAIT_WITHIN(45, is_even());
+}
+
+static void write_large(int turn)
+{
+	static struct region region;
+	if (!region.mr)
+		region = new_region(b, 2 * MIB, REMOTE_ACCESS);
+	char *near = pattern_of(MIB, turn);
+	POST(rma_write(a, b->addr, near, MIB, region.address + turn, region.key, 0));
+	AWAIT(a, near);
+	CHECK_PATTERN(region.bytes + turn, MIB, turn);
+}
+
+TEST(and_the_large_writes_that_their_target_serves, ALONE, .seconds = 60)
+{
+	use_cards(2);
+	open_both((struct node_spec){.caps = FI_RMA_EVENT});
+	move_large = write_large;
+	WAIT_UNTIL(is_even());
+	set_network(1, false);
+	write_large(5);
+	CHECK_EQ(share_of_second(), 0);
+}
+
+TEST(closing_a_region_stops_the_second_card_too, ALONE, .seconds = 60)
+{
+	enum { LEN = 16 * MIB };
+	use_cards(2);
+	open_both((struct node_spec){.caps = FI_RMA_EVENT});
+	move_large = write_large;
+	WAIT_UNTIL(is_even());
+	char *near = memset(buffer_of(LEN), 1, LEN), *far = memset(buffer_of(LEN), 0, LEN);
+	struct region region = register_region(b, far, LEN, REMOTE_ACCESS);
+	POST(rma_write(a, b->addr, near, LEN, region.address, region.key, 0));
+	WAIT_UNTIL(*(volatile char *)far);
+	set_network(1, false);
+	drive_for(0.1);
+	OK(fi_close(&region.mr->fid));
+	memset(far, 2, LEN);
+	set_network(1, true);
+	AWAIT_ERROR(a, near, FI_ENOKEY);
+	write_large(0);
+	drive_for(scaled(0.5));
+	CHECK_FILLED(far, LEN, 2);
 }
 
 TEST(unless_one_rail_is_asked_for, ALONE)

@@ -62,7 +62,10 @@ impl Core {
                 Ok(register(rdma, Lent::ToWrite(&into), Mover::We).map(start).is_some())
             }
             Destination::Regions(ours, _) => {
-                self.lend_regions(rdma, key, (ours.as_slice(), theirs), Registrations::new(), &[])
+                let is_read = rndv.header.kind == kind::RDMA_READ;
+                let direction = if is_read { Direction::ToPeer } else { Direction::FromPeer };
+                let job = job(key, direction, Registrations::new(), theirs);
+                self.lend_regions(rdma, job, (ours.as_slice(), theirs), &[])
             }
             Destination::Serving(_) | Destination::Nowhere => Ok(false),
         };
@@ -78,31 +81,27 @@ impl Core {
     fn lend_regions(
         &self,
         rdma: &dyn Rdma,
-        key: u32,
+        mut job: Job,
         (segments, theirs): (&[RemoteSegment], &RemoteSegments),
-        mut local: Registrations,
         regions: &[&Region],
     ) -> Result<bool> {
-        let rndv = &self.rndv.ops[key as usize];
-        let (rights, direction) = match rndv.header.kind {
-            kind::RDMA_READ => (FI_REMOTE_READ, Direction::ToPeer),
-            _ => (FI_REMOTE_WRITE, Direction::FromPeer),
-        };
+        let lane = self.conns[self.rndv.ops[job.ticket as usize].conn].lane();
         let Some((first, rest)) = segments.split_first() else {
-            let lane = self.conns[rndv.conn].lane();
-            let lease = rdma.start(lane, job(key, direction, local, theirs));
+            let lease = rdma.start(lane, job);
             regions.iter().for_each(|region| region.lend(&lease));
             return Ok(true);
         };
+        let is_write = job.direction == Direction::FromPeer;
         let lend = |region: &Region, memory: BuffersMut| {
-            let memory = match direction {
-                Direction::ToPeer => Lent::ToRead(&memory),
-                Direction::FromPeer => Lent::ToWrite(&memory),
-            };
+            let memory = if is_write { Lent::ToWrite(&memory) } else { Lent::ToRead(&memory) };
             let Some(registered) = register(rdma, memory, Mover::We) else { return Ok(false) };
-            local.extend(registered);
-            self.lend_regions(rdma, key, (rest, theirs), local, &[regions, &[region]].concat())
+            job.local.extend(registered);
+            if is_write && first.len == theirs.len() {
+                job.stripe = stripe(rdma, lane, memory, theirs);
+            }
+            self.lend_regions(rdma, job, (rest, theirs), &[regions, &[region]].concat())
         };
+        let rights = if is_write { FI_REMOTE_WRITE } else { FI_REMOTE_READ };
         let via = (&self.scope, &Visit::default());
         self.domain.regions().access(first.key, first.address, first.len, rights, via, lend)?
     }

@@ -95,7 +95,7 @@ impl TxOp {
                 choose(transport.caps(lane), Memory::of(&memory), memory.len())
             && let Some(rdma) = transport.rdma(lane)
         {
-            let second = (kind == kind::RTS).then(|| stripe_for(rdma, lane, memory));
+            let second = (kind != kind::RDMA_READ).then(|| stripe_for(rdma, lane, memory));
             let exposed = expose(rdma, second.flatten(), memory).map(Box::new);
             self.remote_access = exposed.map_or(RemoteAccess::Hidden, RemoteAccess::Rkeys);
             if self.remote_buffer().is_some() {
