@@ -48,10 +48,15 @@ pub fn calling(shard: Shard) -> u8 {
     shard << SHARD_SHIFT
 }
 
-/// That shard, if these bytes are the start of a hello.
+/// Whether these bytes have our magic and version, as far as they go.
+pub fn may_start_hello(start: &[u8]) -> bool {
+    start.iter().zip(&preamble()[..offset_of!(Wire, refusal)]).all(|(theirs, ours)| theirs == ours)
+}
+
+/// The shard that is called, if these bytes are the start of a hello.
 pub fn called(start: &[u8]) -> Option<Shard> {
-    let is_ours = start.starts_with(&preamble()[..offset_of!(Wire, refusal)]);
-    start.get(offset_of!(Wire, detail)).filter(|_| is_ours).map(|detail| detail >> SHARD_SHIFT)
+    let detail = start.get(offset_of!(Wire, detail)).filter(|_| may_start_hello(start));
+    detail.map(|detail| detail >> SHARD_SHIFT)
 }
 
 pub type Nonce = [u8; 16];
@@ -233,5 +238,13 @@ mod tests {
         assert_eq!(hello.encode()[..], bytes);
         assert_eq!(Refusal::User.encode()[..], [&b"WEFT\x09\0\x04"[..], &[0; 185]].concat());
         assert_eq!(preamble()[..PREAMBLE_SIZE], *b"WEFT\x09\0\0");
+    }
+
+    #[test]
+    fn every_start_of_a_call_may_yet_name_a_shard() {
+        for call in [sample().encode(), Refusal::Enquiry.encode(), Refusal::Rejoin.encode()] {
+            assert!((0..=PREAMBLE_SIZE).all(|len| may_start_hello(&call[..len])));
+        }
+        assert!(!may_start_hello(b"G") && !may_start_hello(b"WEFT\x63"));
     }
 }

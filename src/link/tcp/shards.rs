@@ -44,7 +44,7 @@ fn called(caller: &Socket) -> Result<Option<Shard>> {
     let mut start = [0; PREAMBLE_SIZE + 1];
     let len = caller.peek(&mut start)?;
     let is_unsaid =
-        len < start.len() && hello::preamble().starts_with(&start[..len]) && !caller.has_hung_up();
+        len < start.len() && hello::may_start_hello(&start[..len]) && !caller.has_hung_up();
     // Bytes that stay unread must not keep waking the endpoint.
     sockets::report_input_from(caller, if is_unsaid { start.len() as i32 } else { 1 });
     if is_unsaid { Err(Error::AGAIN) } else { Ok(hello::called(&start[..len])) }

@@ -83,10 +83,14 @@ impl TxOp {
     /// Registers its buffer if it is to go by RDMA. That waits until it is next to leave, so that
     /// a long queue pins no memory.
     pub(super) fn consider_rdma(&mut self, transport: &mut LinkSet, lane: LaneId) {
-        let (memory, kind) = match &self.work {
-            Work::Message { data, .. } if self.is_held_back() => (Lent::ToRead(data), kind::RTS),
-            Work::Write { data, .. } => (Lent::ToRead(data), kind::RDMA_WRITE),
-            Work::Read { into, .. } => (Lent::ToWrite(into), kind::RDMA_READ),
+        let (memory, kind, may_stripe) = match &self.work {
+            Work::Message { data, .. } if self.is_held_back() => {
+                (Lent::ToRead(data), kind::RTS, true)
+            }
+            Work::Write { data, remote } => {
+                (Lent::ToRead(data), kind::RDMA_WRITE, remote.as_slice().len() == 1)
+            }
+            Work::Read { into, .. } => (Lent::ToWrite(into), kind::RDMA_READ, false),
             _ => return,
         };
         let choose = if kind == kind::RTS { select::for_message } else { select::for_rma };
@@ -95,7 +99,7 @@ impl TxOp {
                 choose(transport.caps(lane), Memory::of(&memory), memory.len())
             && let Some(rdma) = transport.rdma(lane)
         {
-            let second = (kind != kind::RDMA_READ).then(|| stripe_for(rdma, lane, memory));
+            let second = may_stripe.then(|| stripe_for(rdma, lane, memory));
             let exposed = expose(rdma, second.flatten(), memory).map(Box::new);
             self.remote_access = exposed.map_or(RemoteAccess::Hidden, RemoteAccess::Rkeys);
             if self.remote_buffer().is_some() {
