@@ -1,8 +1,9 @@
 /* A peer that reads nothing closes its tcp window, and then only the kernel's probes are answered. */
 #include "support.h"
 
-#include <linux/sockios.h>
-#include <sys/ioctl.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 
 enum { PAIRS = 10, BACKLOG = 50, LEN = 200000 };
 
@@ -75,13 +76,14 @@ TEST(a_host_that_is_lost_behind_one_is_still_found, TESTS_TCP, .seconds = 90)
 	kill_peer(peer);
 }
 
-/* What this process's sockets have been given, and nobody has read. */
-static size_t bytes_in_sockets(void)
+/* All that this process's sockets have been given. Their queues would miss a segment on its way. */
+static size_t bytes_in_kernel(void)
 {
 	size_t total = 0;
-	for (int fd = 3, unsent, unread; fd < 64; fd++)
-		if (!ioctl(fd, SIOCOUTQNSD, &unsent) && !ioctl(fd, SIOCINQ, &unread))
-			total += unsent + unread;
+	struct tcp_info info;
+	for (int fd = 3; fd < 64; fd++)
+		if (!getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}))
+			total += info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes;
 	return total;
 }
 
@@ -99,16 +101,17 @@ TEST(a_send_completes_only_once_the_kernel_has_all_of_it, ONLY_ON("tcp", "it tes
 		OPEN_PAIR(a, b);
 		TRANSFER(a, b, 8);
 		b->paused = true;
-		for (size_t given = len;; given += len) {
+		for (size_t given = bytes_in_kernel() + len;; given += len) {
 			OK(tagged_send(a, b->addr, sent, len, 1, 0));
 			drive_for(0.002);
 			if (!take_completion(a, sent, &done))
 				break;
-			CHECK(bytes_in_sockets() >= given);
+			CHECK(bytes_in_kernel() >= given);
 		}
 		b->paused = false;
 		AWAIT(a, sent);
 		close_node(b);
 		close_node(a);
+		WAIT_UNTIL(!bytes_in_kernel());
 	}
 }

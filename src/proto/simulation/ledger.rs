@@ -9,10 +9,11 @@ use crate::error::Error;
 use crate::object::cq::Completion;
 use crate::object::region::Region;
 use crate::proto::request::{Queue, RecvRequest};
+use crate::proto::wire::LONG_HEAD_SIZE;
 
 /// The only node that is ever cut off or killed. Nothing between the others may fail.
 pub const VICTIM: usize = 2;
-pub const LARGEST: usize = 600_000;
+pub const LARGEST: usize = LONG_HEAD_SIZE + 80_000;
 const OFFSETS: usize = 4096;
 
 static POISON: [u8; LARGEST] = [0xdd; LARGEST];
